@@ -1,0 +1,29 @@
+"""Every error and warning that Longtail raises on purpose."""
+
+
+class LongtailError(Exception):
+    """The base of all of Longtail's errors. The message names the cause and the way out."""
+
+
+class InvalidValueError(LongtailError, ValueError):
+    """An argument, a setting or a cell has a value that cannot be used."""
+
+
+class InvalidTypeError(LongtailError, TypeError):
+    """An argument has a type that cannot be used."""
+
+
+class StateError(LongtailError, RuntimeError):
+    """The call does not suit the object's present state, such as a closed table."""
+
+
+class NonFiniteGradientError(LongtailError, FloatingPointError, ValueError):
+    """A gradient held NaN or infinity. It was discarded, and no table changed."""
+
+
+class CheckpointError(LongtailError, ValueError):
+    """A checkpoint is missing, damaged, or does not fit the model."""
+
+
+class LongtailWarning(UserWarning):
+    """Something that is allowed, but probably not what was meant."""
