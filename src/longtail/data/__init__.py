@@ -1,0 +1,1 @@
+"""From files to batches: readers, the feature spec, its inference, and shuffling. No torch."""
