@@ -1,0 +1,59 @@
+PYTHON ?= python3
+BIN := .venv/bin
+CORE := CMakeLists.txt $(shell find csrc -type f)
+CXX_FILES := $(filter %.h %.cpp,$(CORE))
+# CI sets WERROR=ON. It is off here, so that a newer compiler's warnings cannot stop an install.
+WERROR ?= OFF
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: install demo test test-slow lint format sanitize bench clean
+
+install: .venv/core-$(WERROR).stamp
+
+.venv/dependencies.stamp: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	$(BIN)/python -m pip install --quiet -c constraints.txt --group dev
+	touch $@
+
+.venv/core-$(WERROR).stamp: .venv/dependencies.stamp $(CORE)
+	rm -f .venv/core-*.stamp
+	$(BIN)/python -m pip install --quiet -c constraints.txt --no-build-isolation --editable . \
+		-Cbuild-dir=build/core -Ccmake.define.LONGTAIL_TEST_VARIANT=ON \
+		-Ccmake.define.LONGTAIL_WERROR=$(WERROR)
+	touch $@
+
+demo: install
+	$(BIN)/longtail demo
+
+test: install
+	$(BIN)/python -m pytest
+
+test-slow: install
+	$(BIN)/python -m pytest -m slow
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: install
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format --quiet .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+sanitize: install
+	tests/sanitize.sh address,undefined tests/table tests/nn tests/optim tests/checkpoint
+	tests/sanitize.sh thread tests/table/test_concurrency.py
+
+.venv/peers.stamp: .venv/dependencies.stamp
+	$(BIN)/python -m pip install --quiet --no-deps fbgemm-gpu-cpu==1.8.0
+	touch $@
+
+bench: install .venv/peers.stamp
+	$(BIN)/python -m benchmarks $(ONLY)
+
+clean:
+	rm -rf .venv build dist

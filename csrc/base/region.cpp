@@ -1,0 +1,97 @@
+#include "base/region.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <new>
+
+namespace longtail {
+namespace {
+
+constexpr size_t kLine = 64;
+constexpr size_t kHugePage = size_t{2} << 20;
+constexpr size_t kLargest = size_t{1} << 56;
+
+size_t round_up(size_t n, size_t unit) { return (n + unit - 1) / unit * unit; }
+
+// From half a huge page up, rounding up to whole ones wastes little and spares the TLB.
+bool is_mapped([[maybe_unused]] size_t bytes) {
+#ifdef LONGTAIL_SANITIZE
+  return false;  // The sanitizers check the bounds of heap blocks only.
+#else
+  return bytes >= kHugePage / 2;
+#endif
+}
+
+void* map_aligned(size_t bytes) {
+  void* mapping = mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (mapping == MAP_FAILED) throw std::bad_alloc();
+  const auto address = reinterpret_cast<uintptr_t>(mapping);
+  const size_t lead = round_up(address, kHugePage) - address;
+  char* start = static_cast<char*>(mapping) + lead;
+  if (lead > 0) munmap(mapping, lead);
+  munmap(start + bytes, kHugePage - lead);
+#ifdef MADV_HUGEPAGE
+  madvise(start, bytes, MADV_HUGEPAGE);
+#endif
+  return start;
+}
+
+}  // namespace
+
+Region::Region(size_t bytes) {
+  if (bytes == 0) return;
+  if (bytes > kLargest) throw std::bad_alloc();
+  bytes = round_up(bytes, kLine);
+  if (is_mapped(bytes)) {
+    bytes = round_up(bytes, kHugePage);
+    data_ = map_aligned(bytes);
+  } else {
+    data_ = std::aligned_alloc(kLine, bytes);
+    if (data_ == nullptr) throw std::bad_alloc();
+    std::memset(data_, 0, bytes);
+  }
+  bytes_ = bytes;
+}
+
+Region::~Region() {
+  if (is_mapped(bytes_)) {
+    munmap(data_, bytes_);
+  } else {
+    std::free(data_);
+  }
+}
+
+void Region::reserve(size_t bytes) {
+  if (bytes <= bytes_) return;
+  Region larger(std::max(bytes, 2 * bytes_));
+#ifdef __linux__
+  if (is_mapped(bytes_)) {
+    if (mremap(data_, bytes_, larger.bytes_, MREMAP_MAYMOVE | MREMAP_FIXED, larger.data_) ==
+        MAP_FAILED) {
+      // The kernel may have unmapped the target, and another thread may own that range by now.
+      larger.data_ = nullptr;
+      larger.bytes_ = 0;
+      throw std::bad_alloc();
+    }
+    data_ = std::exchange(larger.data_, nullptr);
+    bytes_ = std::exchange(larger.bytes_, 0);
+    return;
+  }
+#endif
+  if (bytes_ > 0) std::memcpy(larger.data_, data_, bytes_);
+  *this = std::move(larger);
+}
+
+void Region::release_before(size_t offset) {
+  offset -= offset % kHugePage;
+  if (!is_mapped(bytes_) || offset <= released_) return;
+  madvise(as<char>() + released_, offset - released_, MADV_DONTNEED);
+  released_ = offset;
+}
+
+}  // namespace longtail

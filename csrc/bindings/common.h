@@ -1,0 +1,74 @@
+// What all bindings share: array types, checks, and how to leave Python for a while.
+//
+// Python checks users' arguments and words the errors. The checks here only make sure that no
+// call can reach outside its arrays.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include <span>
+
+#include "base/threads.h"
+#include "table/table.h"
+
+namespace longtail::bindings {
+
+namespace nb = nanobind;
+
+// Bind outputs with out_arg(): a converted copy would silently swallow the writes.
+template <class T, size_t kDims = 1>
+using Array = nb::ndarray<T, nb::ndim<kDims>, nb::c_contig, nb::device::cpu>;
+inline auto out_arg(const char* name) { return nb::arg(name).noconvert(); }
+
+template <class T>
+std::span<T> span_of(const Array<T>& array) {
+  return {array.data(), array.size()};
+}
+
+inline void require(bool condition, const char* what) {
+  if (!condition) throw nb::value_error(what);
+}
+
+// The data of an array that may be left out, and else has exactly `size` elements.
+template <class AnyArray>
+auto* data_of(const std::optional<AnyArray>& array, size_t size) {
+  require(!array || array->size() == size, "an array has the wrong size");
+  return array ? array->data() : nullptr;
+}
+
+template <class Pointer>
+void require_tables(const std::vector<Pointer>& tables) {
+  for (const auto& table : tables) require(table != nullptr, "a table is None");
+}
+
+// Releases the GIL for one call into the core. Locks are only ever awaited without the GIL.
+struct Outside {
+  explicit Outside(int threads = 1) : call(threads) {}
+  nb::gil_scoped_release release;
+  Call call;
+};
+
+template <TableLock::Access kAccess>
+struct Using : Outside {
+  explicit Using(Table& one, int threads = 1)
+      : Outside(threads), table(&one), lock({&table, 1}, kAccess) {}
+  Table* table;
+  TableLock lock;
+};
+using Reading = Using<TableLock::kRead>;
+using Writing = Using<TableLock::kWrite>;
+
+void bind_keys(nb::module_& module);
+void bind_table(nb::module_& module);
+void bind_pooling(nb::module_& module);
+void bind_step(nb::module_& module);
+
+}  // namespace longtail::bindings

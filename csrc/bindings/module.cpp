@@ -1,0 +1,35 @@
+#include "base/fault.h"
+#include "bindings/common.h"
+#include "kernels/dispatch.h"
+
+namespace longtail::bindings {
+namespace {
+
+void translate_fault(const std::exception_ptr& error, void* type) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const Fault& fault) {
+    const nb::tuple args =
+        nb::make_tuple(fault.kind, fault.item, fault.index, fault.value, fault.bound);
+    PyErr_SetObject(static_cast<PyObject*>(type), args.ptr());
+  }
+}
+
+}  // namespace
+
+NB_MODULE(_core, module) {
+  nb::set_leak_warnings(false);  // A table that outlives the interpreter is no fault.
+  PyObject* fault = PyErr_NewException("longtail._core.Fault", nullptr, nullptr);
+  module.attr("Fault") = nb::handle(fault);
+  nb::register_exception_translator(translate_fault, fault);
+
+  module.def("available_isas", available_isas);
+  module.def("current_isa", current_isa);
+  module.def("select_isa", select_isa);
+  bind_keys(module);
+  bind_table(module);
+  bind_pooling(module);
+  bind_step(module);
+}
+
+}  // namespace longtail::bindings

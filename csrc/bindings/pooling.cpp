@@ -1,0 +1,80 @@
+#include "lookup/pooling.h"
+
+#include "base/fault.h"
+#include "bindings/common.h"
+
+namespace longtail::bindings {
+namespace {
+
+using Grads = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
+
+Matrix<const float> matrix_of(const Grads& grads, const Pooling& pooling) {
+  require(grads.shape(0) == pooling.bags() && grads.shape(1) == pooling.width(),
+          "the gradient needs the output's shape");
+  const bool one_row = grads.shape(0) <= 1;
+  require(grads.size() == 0 ||
+              ((grads.shape(1) == 1 || grads.stride(1) == 1) && (one_row || grads.stride(0) >= 0)),
+          "the gradient's rows must be contiguous");
+  return {grads.data(), one_row ? 0 : static_cast<size_t>(grads.stride(0))};
+}
+
+std::unique_ptr<Pooling> pool(std::vector<std::shared_ptr<Table>> tables,
+                              std::vector<size_t> features, Array<const int64_t> keys,
+                              std::optional<Array<const int64_t>> offsets,
+                              std::optional<Array<const float>> weights, Array<float, 2> out,
+                              int mode, std::optional<float> max_norm,
+                              std::optional<int64_t> padding, bool training, bool weight_grads,
+                              int threads) {
+  require_tables(tables);
+  require(tables.size() == features.size(), "each table needs a feature");
+  require(mode >= 0 && mode <= static_cast<int>(Mode::kMax), "there is no such mode");
+  require(weights ? static_cast<Mode>(mode) != Mode::kMax : !weight_grads, "weights do not fit");
+  require(!offsets || offsets->size() > 0, "offsets need their last element");
+  const size_t bags = out.shape(0), all_bags = offsets ? offsets->size() - 1 : keys.size();
+  if (bags > kMaxBatch) throw Fault{"batch_size", 0, 0, static_cast<int64_t>(bags), kMaxBatch};
+  for (size_t feature : features) {
+    require(bags == 0 || feature < all_bags / bags, "a feature is past the input's end");
+  }
+  const Jagged input = {span_of(keys), offsets ? offsets->data() : nullptr,
+                        data_of(weights, keys.size()), bags};
+  auto pooling = std::make_unique<Pooling>(
+      std::move(tables), std::move(features),
+      LookupOptions{static_cast<Mode>(mode), max_norm, padding, training, weight_grads});
+  require(out.shape(1) == pooling->width(), "the output needs the tables' total width");
+  {
+    const Outside outside(threads);
+    pooling->forward(input, {out.data(), pooling->width()});
+  }
+  return pooling;
+}
+
+void backward(const Pooling& pooling, Grads grads, const std::vector<bool>& trainable,
+              int threads) {
+  require(trainable.size() == pooling.size(), "each table needs a flag");
+  const Matrix<const float> matrix = matrix_of(grads, pooling);
+  const Outside outside(threads);
+  pooling.backward(matrix, trainable);
+}
+
+void weight_backward(const Pooling& pooling, Grads grads, Array<float> out, int threads) {
+  require(pooling.has_weight_grads() && out.size() == pooling.keys(), "weights do not fit");
+  const Matrix<const float> matrix = matrix_of(grads, pooling);
+  const Outside outside(threads);
+  pooling.weight_backward(matrix, out.data());
+}
+
+}  // namespace
+
+void bind_pooling(nb::module_& module) {
+  nb::class_<Pooling>(module, "Pooling")
+      .def("backward", backward, nb::arg("grads").noconvert(), nb::arg("trainable"),
+           nb::arg("threads"))
+      .def("weight_backward", weight_backward, nb::arg("grads").noconvert(), out_arg("out"),
+           nb::arg("threads"));
+  module.def("pool", pool, nb::arg("tables"), nb::arg("features"), nb::arg("keys"),
+             nb::arg("offsets").none(), nb::arg("weights").none(), out_arg("out"), nb::arg("mode"),
+             nb::arg("max_norm").none(), nb::arg("padding").none(), nb::arg("training"),
+             nb::arg("weight_grads"), nb::arg("threads"));
+}
+
+}  // namespace longtail::bindings

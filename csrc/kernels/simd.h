@@ -1,0 +1,126 @@
+// Vectors of any width, down to one lane. The only file that knows about instruction sets.
+//
+// Every operation is exactly rounded and works lane by lane, and sums across lanes have one fixed
+// shape, so all variants give the same bits.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#if defined(__SSE2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define LONGTAIL_INLINE inline __attribute__((always_inline))
+
+namespace longtail {
+namespace {
+
+constexpr int kLanes = LONGTAIL_LANES;
+
+template <class T, int N>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(N * sizeof(T))));
+};
+template <int N>
+using Floats = typename VectorOf<float, N>::Type;
+template <int N>
+using Words = typename VectorOf<uint32_t, N>::Type;
+template <int N>
+using Ints = typename VectorOf<int32_t, N>::Type;
+
+// N adjacent columns of a row, starting at `first`.
+template <int N>
+struct Columns {
+  static constexpr int kCount = N;
+  size_t first;
+
+  LONGTAIL_INLINE Floats<N> load(const float* row) const {
+    Floats<N> x;
+    __builtin_memcpy(&x, row + first, sizeof x);
+    return x;
+  }
+  LONGTAIL_INLINE void store(float* row, Floats<N> x) const {
+    __builtin_memcpy(row + first, &x, sizeof x);
+  }
+  LONGTAIL_INLINE Words<N> numbers() const {
+    Words<N> x = {};
+    for (int i = 0; i < N; ++i) x[i] = i;
+    return x + static_cast<uint32_t>(first);
+  }
+};
+
+// Covers columns [first, dim) with the widest vectors that fit, and never touches one beyond.
+template <class Body>
+LONGTAIL_INLINE void for_columns(size_t dim, const Body& body, size_t first = 0) {
+  for (; first + kLanes <= dim; first += kLanes) body(Columns<kLanes>{first});
+  if (first == dim) return;
+  if constexpr (kLanes > 4) {
+    for (; first + 4 <= dim; first += 4) body(Columns<4>{first});
+  }
+  for (; first < dim; ++first) body(Columns<1>{first});
+}
+
+template <class To, class From>
+LONGTAIL_INLINE To bits_as(From x) {
+  return __builtin_bit_cast(To, x);
+}
+
+template <class Vector>
+LONGTAIL_INLINE Vector sqrt(Vector x) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof x == 64) return _mm512_maskz_sqrt_ps(0xffff, x);
+#endif
+#if defined(__AVX__)
+  if constexpr (sizeof x == 32) return _mm256_sqrt_ps(x);
+#endif
+#if defined(__SSE2__)
+  if constexpr (sizeof x == 16) return _mm_sqrt_ps(x);
+#elif defined(__aarch64__)
+  if constexpr (sizeof x == 16) return vsqrtq_f32(x);
+#endif
+  for (size_t i = 0; i < sizeof x / sizeof(float); ++i) x[i] = __builtin_sqrtf(x[i]);
+  return x;
+}
+
+// Asks for the cache lines of `bytes` bytes. Past the first few, the hardware follows on its own.
+template <bool kForWriting = false>
+LONGTAIL_INLINE void prefetch(const void* start, size_t bytes) {
+  const char* first = static_cast<const char*>(start);
+  if (bytes > 512) bytes = 512;
+  for (size_t offset = 0; offset < bytes; offset += 64) {
+    __builtin_prefetch(first + offset, kForWriting);
+  }
+  // Only a size that neither divides a line nor is made of whole ones reaches into one more.
+  if (bytes % 64 != 0 && (bytes & (bytes - 1)) != 0) {
+    __builtin_prefetch(first + bytes - 1, kForWriting);
+  }
+}
+
+// Calls body(dim) with the common widths as constants, so that their loops unroll.
+template <size_t kDim>
+struct FixedDim {
+  constexpr operator size_t() const { return kDim; }
+};
+template <class Body>
+LONGTAIL_INLINE void with_dim(size_t dim, const Body& body) {
+  switch (dim) {
+    case 1:
+      return body(FixedDim<1>{});
+    case 8:
+      return body(FixedDim<8>{});
+    case 16:
+      return body(FixedDim<16>{});
+    case 32:
+      return body(FixedDim<32>{});
+    case 64:
+      return body(FixedDim<64>{});
+    default:
+      return body(dim);
+  }
+}
+
+}  // namespace
+}  // namespace longtail

@@ -1,0 +1,50 @@
+// One feature's pooled lookup in one table, and its backward pass.
+#pragma once
+
+#include <optional>
+
+#include "lookup/bags.h"
+#include "table/table.h"
+
+namespace longtail {
+
+struct LookupOptions {
+  Mode mode = Mode::kSum;
+  std::optional<float> max_norm;
+  std::optional<int64_t> padding;
+  bool training = false;      // A key with no row reads as its initial value, not as zeros.
+  bool weight_grads = false;  // Keep what the weights' gradient needs.
+};
+
+// Remembers what backward needs, so the table may change in between.
+class Lookup {
+ public:
+  // Needs a read lock. Writes one row of `out` for each bag.
+  void forward(const Table& table, Bags bags, const LookupOptions& options, Matrix<float> out);
+
+  // Needs a write lock. Adds to the table's pending gradient, and may be repeated.
+  void backward(Table& table, Matrix<const float> grads) const;
+
+  // Adds the gradient of each of this feature's weights to `out`, which parallels the input.
+  void weight_backward(Matrix<const float> grads, float* out) const;
+
+  size_t cost() const { return (bags_.terms() + bags_.count) * (dim_ + 8); }
+
+ private:
+  Buffer<const float*> locate(const Table& table, bool keep_copies);
+  void clip_copies();
+  void pool_max(const float* const* vectors, Matrix<float> out);
+  Buffer<float> sum_by_key(Matrix<const float> grads) const;
+  void unclip(float* sums) const;
+
+  size_t dim_ = 0;
+  LookupOptions options_;
+  Bags bags_;
+  Buffer<uint32_t> rows_;
+  uint64_t epoch_ = 0;
+  Buffer<float> copies_;      // Vectors that are not read from the table itself.
+  Buffer<float> shrinks_;     // With max_norm: the factor that each key's vector was scaled by.
+  Buffer<uint32_t> winners_;  // With kMax: which key gave each output.
+};
+
+}  // namespace longtail

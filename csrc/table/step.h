@@ -1,0 +1,22 @@
+// The optimizer step: the one place where training changes tables.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "table/table.h"
+
+namespace longtail {
+
+struct StepSettings {
+  const Rule* rule;
+  std::vector<double> settings;
+  float weight_decay;
+  bool maximize;
+};
+
+// Applies and consumes the gradient of each table, which must be distinct and locked for writing.
+// If one is not finite, it discards them all, writes nothing and throws a Fault.
+void step(std::span<Table* const> tables, std::span<const StepSettings* const> settings);
+
+}  // namespace longtail

@@ -1,0 +1,93 @@
+"""The C++ core. Private: see csrc/bindings/ for what each call checks and locks."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+MAX_DIM: int
+
+class Fault(Exception):
+    """A refused call. `args` is (kind, item, index, value, bound)."""
+
+def available_isas() -> list[str]: ...
+def current_isa() -> str: ...
+def select_isa(name: str, /) -> bool: ...
+def xxh64(data: NDArray[np.uint8]) -> int: ...
+def text_keys(
+    offsets: NDArray[np.int32] | NDArray[np.int64],
+    data: NDArray[np.uint8],
+    keys: NDArray[np.int64],
+    present: NDArray[np.bool_],
+) -> int: ...
+
+class Table:
+    def __init__(self, dim: int) -> None: ...
+    def set_init(self, seed: int, normal: bool, offset: float, scale: float, /) -> None: ...
+    def state(self) -> tuple[str, int, int, float]: ...
+    def set_state(self, name: str, vectors: int, scalars: int, initial: float, /) -> None: ...
+    def clocks(self) -> tuple[int, int]: ...
+    def set_clocks(self, clock: int, updates: int, /) -> None: ...
+    def size(self) -> int: ...
+    def nbytes(self) -> int: ...
+    def read(
+        self,
+        keys: NDArray[np.int64],
+        found: NDArray[np.bool_] | None = None,
+        values: NDArray[np.float32] | None = None,
+        states: NDArray[np.float32] | None = None,
+        counts: NDArray[np.int64] | None = None,
+        last_steps: NDArray[np.int64] | None = None,
+        threads: int = 1,
+    ) -> None: ...
+    def scan(
+        self,
+        cursor: int,
+        keys: NDArray[np.int64],
+        values: NDArray[np.float32] | None = None,
+        states: NDArray[np.float32] | None = None,
+        counts: NDArray[np.int64] | None = None,
+        last_steps: NDArray[np.int64] | None = None,
+        threads: int = 1,
+    ) -> tuple[int, int]: ...
+    def upsert(
+        self,
+        keys: NDArray[np.int64],
+        values: NDArray[np.float32],
+        states: NDArray[np.float32] | None = None,
+        counts: NDArray[np.int64] | None = None,
+        last_steps: NDArray[np.int64] | None = None,
+        threads: int = 1,
+    ) -> None: ...
+    def remove(self, keys: NDArray[np.int64], /) -> int: ...
+    def clear(self) -> None: ...
+    def close(self) -> None: ...
+
+def swap_contents(tables: Sequence[Table], others: Sequence[Table], /) -> None: ...
+
+class Pooling:
+    def backward(
+        self, grads: NDArray[np.float32], trainable: Sequence[bool], threads: int
+    ) -> None: ...
+    def weight_backward(
+        self, grads: NDArray[np.float32], out: NDArray[np.float32], threads: int
+    ) -> None: ...
+
+def pool(
+    tables: Sequence[Table],
+    features: Sequence[int],
+    keys: NDArray[np.int64],
+    offsets: NDArray[np.int64] | None,
+    weights: NDArray[np.float32] | None,
+    out: NDArray[np.float32],
+    mode: int,
+    max_norm: float | None,
+    padding: int | None,
+    training: bool,
+    weight_grads: bool,
+    threads: int,
+) -> Pooling: ...
+def step(
+    groups: Sequence[tuple[Sequence[Table], str, Sequence[float], float, bool]], threads: int
+) -> None: ...
+def discard_gradients(tables: Sequence[Table], /) -> None: ...
