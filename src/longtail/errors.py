@@ -25,5 +25,9 @@ class CheckpointError(LongtailError, ValueError):
     """A checkpoint is missing, damaged, or does not fit the model."""
 
 
+class StorageError(LongtailError, OSError):
+    """A file could not be written or read, such as on a full disk."""
+
+
 class LongtailWarning(UserWarning):
     """Something that is allowed, but probably not what was meant."""

@@ -1,0 +1,54 @@
+"""Longtail trains and serves recommendation models whose ids never stop growing.
+
+Names load on first use, so importing the package is quick and only the torch parts load torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from longtail.errors import LongtailError
+
+if TYPE_CHECKING:
+    from longtail import init, nn, optim
+    from longtail.checkpoint import load, save
+    from longtail.nn.jagged import Jagged
+    from longtail.table.discovery import tables
+    from longtail.table.keys import keys
+    from longtail.table.table import Table
+
+__version__ = "0.1.0"
+__all__ = [
+    "Jagged",
+    "LongtailError",
+    "Table",
+    "init",
+    "keys",
+    "load",
+    "nn",
+    "optim",
+    "save",
+    "tables",
+]
+
+_HOMES = {
+    "Jagged": "nn.jagged",
+    "Table": "table.table",
+    "keys": "table.keys",
+    "load": "checkpoint",
+    "save": "checkpoint",
+    "tables": "table.discovery",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'longtail' has no attribute {name!r}")
+        if name in _HOMES:
+            globals()[name] = getattr(import_module(f"longtail.{_HOMES[name]}"), name)
+            return globals()[name]
+        return import_module(f"longtail.{name}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,125 @@
+"""The dense state of a model and of its optimizers: capturing it, and putting it back."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from longtail.checkpoint import tree
+from longtail.checkpoint.report import LoadReport
+from longtail.errors import CheckpointError, InvalidTypeError
+from longtail.table.discovery import dense_only, plain_path, unwrapped
+
+
+def as_list(optimizers: Any) -> list[Any]:
+    """Optimizers, schedulers, or anything else with a state dict; one alone is fine."""
+    listed = list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
+    for one in listed:
+        if not (hasattr(one, "state_dict") and hasattr(one, "load_state_dict")):
+            raise InvalidTypeError(f"optimizers must be a list of optimizers, but has {one!r}")
+    return listed
+
+
+@contextmanager
+def _without_tables() -> Iterator[None]:
+    token = dense_only.set(True)
+    try:
+        yield
+    finally:
+        dense_only.reset(token)
+
+
+def _model_state(model: Any) -> dict[str, Any]:
+    with _without_tables():
+        state: dict[str, Any] = unwrapped(model).state_dict()
+    return state
+
+
+def _kind(optimizer: Any) -> str:
+    """Such as "torch.Adam": lt.optim and torch.optim share names, but not state."""
+    return f"{type(optimizer).__module__.partition('.')[0]}.{type(optimizer).__name__}"
+
+
+def capture(model: Any, optimizers: Sequence[Any]) -> bytes:
+    state = {plain_path(name): value for name, value in _model_state(model).items()}
+    saved = [{"kind": _kind(one), "state": one.state_dict()} for one in optimizers]
+    return tree.encode({"model": state, "optimizers": saved})
+
+
+class Restoration:
+    """Saved dense state, matched against a model and its optimizers but not yet applied."""
+
+    def __init__(self, data: bytes, model: Any, optimizers: Sequence[Any], report: LoadReport):
+        saved = tree.decode(data)
+        self._model = unwrapped(model)
+        self._entries = _match_model(saved["model"], _model_state(model), report)
+        self._optimizers = _match_optimizers(saved["optimizers"], optimizers, report)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Applies it, and takes it back if that or the block fails."""
+        before = copy.deepcopy(_model_state(self._model))
+        optimizers_before = [(one, one.state_dict()) for one, _ in self._optimizers]
+        try:
+            entries = copy.copy(before)  # With the modules' version metadata.
+            entries.update(self._entries)
+            self._put(entries, self._optimizers)
+            yield
+        except BaseException:
+            self._put(before, optimizers_before)
+            raise
+
+    def _put(self, entries: dict[str, Any], optimizers: Sequence[tuple[Any, Any]]) -> None:
+        try:
+            with _without_tables():
+                self._model.load_state_dict(entries)
+            for optimizer, state in optimizers:
+                optimizer.load_state_dict(state)
+        except (RuntimeError, ValueError, KeyError) as error:
+            raise CheckpointError(f"the saved dense state does not fit: {error}") from error
+
+
+def _match_model(saved: dict[str, Any], own: dict[str, Any], report: LoadReport) -> dict[str, Any]:
+    entries, left = {}, dict(saved)
+    for own_name, value in own.items():
+        name = plain_path(own_name)
+        if name not in left:
+            report.new.append(name)
+        elif _shape(value) not in (None, _shape(left[name])):
+            report.new.append(name)
+            report.skipped[name] = f"saved as {_shape(left.pop(name))}, but is {_shape(value)}"
+        else:
+            entries[own_name] = left.pop(name)
+            report.loaded.append(name)
+    report.skipped.update(dict.fromkeys(left, "not in the model"))
+    return entries
+
+
+def _match_optimizers(
+    saved: list[dict[str, Any]], optimizers: Sequence[Any], report: LoadReport
+) -> list[tuple[Any, Any]]:
+    """Pairs each optimizer with the first saved one of its kind. Others may stay unused."""
+    matched, left = [], list(saved)
+    same_model = not report.new and not report.skipped
+    for position, optimizer in enumerate(optimizers):
+        name = f"optimizer {position} ({_kind(optimizer)})"
+        index = next((i for i, one in enumerate(left) if one["kind"] == _kind(optimizer)), None)
+        state = None if index is None else left.pop(index)["state"]
+        # State is kept by position, which means nothing once the parameters differ.
+        if state is not None and same_model and _sizes(state) == _sizes(optimizer.state_dict()):
+            matched.append((optimizer, state))
+            report.loaded.append(name)
+        else:
+            report.new.append(name)
+    return matched
+
+
+def _shape(value: Any) -> tuple[int, ...] | None:
+    lazy = isinstance(value, torch.nn.parameter.UninitializedTensorMixin)
+    return tuple(value.shape) if torch.is_tensor(value) and not lazy else None
+
+
+def _sizes(state: dict[str, Any]) -> list[int]:
+    return [len(group["params"]) for group in state.get("param_groups", ())]

@@ -1,0 +1,154 @@
+"""A checkpoint directory: which versions it has, and checked access to their files."""
+
+import json
+import re
+import uuid
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longtail.checkpoint import manifest as manifests
+from longtail.checkpoint.files import PathLike, open_folder
+from longtail.checkpoint.manifest import BadVersionError, File, Manifest, checksum
+from longtail.errors import LongtailError, StorageError
+
+_MARKER = "longtail.json"
+_MANIFEST = "manifest.json"
+_VERSION = re.compile(r"v([0-9]{8}|[1-9][0-9]{8,})")
+
+
+def _name(version: int, file: str = "") -> str:
+    return f"v{version:08d}/{file}".rstrip("/")
+
+
+class Directory:
+    """A version exists once its manifest does. A folder without one is an unfinished save."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.folder = open_folder(path)
+
+    def __str__(self) -> str:
+        return self.folder.where()
+
+    def where(self, version: int, file: str = "") -> str:
+        return self.folder.where(_name(version, file))
+
+    def folders(self) -> list[int]:
+        """The numbers in use, ascending, finished or not."""
+        with self._reporting("list"):
+            matches = map(_VERSION.fullmatch, self.folder.names())
+        return sorted(int(match[1]) for match in matches if match)
+
+    def is_finished(self, version: int) -> bool:
+        with self._reporting("list"):
+            return self.folder.exists(_name(version, _MANIFEST))
+
+    def versions(self) -> list[int]:
+        return [version for version in self.folders() if self.is_finished(version)]
+
+    def run(self) -> str | None:
+        """The id that this directory's versions share. None if only versions were copied here."""
+        with self._reporting("read"):
+            try:
+                marker = json.loads(self.folder.read(_MARKER).tobytes())
+                return marker["run"] if marker["checksum"] == _run_checksum(marker["run"]) else None
+            except (FileNotFoundError, ValueError, KeyError, TypeError):
+                return None
+
+    def manifest(self, version: int) -> Manifest:
+        where = self.where(version, _MANIFEST)
+        manifest = manifests.decode(self._read(version, _MANIFEST).tobytes(), where)
+        if manifest.version != version:
+            raise BadVersionError(
+                f"{where} is version {manifest.version}'s; rename its folder back"
+            )
+        if self.run() not in (None, manifest.run):
+            raise BadVersionError(f"{where} is from another run; move it to a directory of its own")
+        return manifest
+
+    def read(self, version: int, file: File) -> NDArray[np.uint8]:
+        """The file's bytes, exactly as they were written."""
+        data = self._read(version, file.name, file.size)
+        if checksum(data) != file.xxh64:
+            where = self.where(version, file.name)
+            raise BadVersionError(f"{where} is damaged: its checksum does not match")
+        return data
+
+    def _read(self, version: int, file: str, size: int | None = None) -> NDArray[np.uint8]:
+        name, where = _name(version, file), self.where(version, file)
+        with self._reporting("read"):
+            try:
+                if size is not None and (found := self.folder.size(name)) != size:
+                    raise BadVersionError(f"{where} is damaged: it has {found} bytes, not {size}")
+                return self.folder.read(name)
+            except (FileNotFoundError, NotADirectoryError):
+                raise BadVersionError(f"{where} is missing") from None
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Makes this the directory's only writer."""
+        with self._reporting("write to"):
+            self.folder.make()
+            with self.folder.locked():
+                yield
+
+    def begin(self) -> tuple[str, int]:
+        """Clears unfinished saves away and starts a version. Returns the run and its number."""
+        versions = self.versions()
+        latest = max(versions, default=0)
+        for unfinished in self.folders():
+            if unfinished > latest:
+                self.remove(unfinished)
+        run = self.run() or self._mark(versions)
+        self.folder.make(_name(latest + 1))
+        return run, latest + 1
+
+    def _mark(self, versions: list[int]) -> str:
+        run = uuid.uuid4().hex
+        for version in versions:
+            try:
+                run = self.manifest(version).run
+            except BadVersionError:
+                continue
+        marker = {"format": manifests.FORMAT, "run": run, "checksum": _run_checksum(run)}
+        self.folder.publish(_MARKER, json.dumps(marker).encode())
+        return run
+
+    def write(self, version: int, name: str, data: Any) -> File:
+        self.folder.write(_name(version, name), [data])
+        return File(name=name, size=len(data), xxh64=checksum(data))
+
+    def finish(self, manifest: Manifest) -> None:
+        self.folder.publish(_name(manifest.version, _MANIFEST), manifests.encode(manifest))
+
+    def remove(self, version: int) -> None:
+        """The manifest goes first, so that a crash leaves no version that only seems whole."""
+        self.folder.remove(_name(version, _MANIFEST))
+        self.folder.remove(_name(version))
+
+    @contextmanager
+    def _reporting(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except LongtailError:
+            raise
+        except OSError as error:
+            failure = StorageError(f"cannot {action} the checkpoint directory {self}: {error}")
+            failure.errno = error.errno
+            raise failure from error
+
+
+def _run_checksum(run: object) -> str:
+    return checksum(str(run).encode(errors="replace"))
+
+
+def prune(path: PathLike, keep: Collection[int]) -> None:
+    """Deletes every version that is not in `keep`."""
+    directory = Directory(path)
+    with directory.writing():
+        for version in reversed(directory.folders()):
+            if version not in keep:
+                directory.remove(version)

@@ -1,0 +1,78 @@
+"""The manifest: the file that makes a version exist, and vouches for all its other files."""
+
+import json
+import re
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from longtail import _core
+from longtail.errors import CheckpointError
+from longtail.table.snapshot import Header
+
+FORMAT = 1
+
+_CHECKSUM = re.compile(rb'"checksum": "([0-9a-f]{16})"')
+
+
+class BadVersionError(CheckpointError):
+    """A version is damaged, incomplete, foreign or too new. An older one may still be whole."""
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class File(_Record):
+    name: str = Field(pattern=r"^\w[\w.-]*$")  # Never a path out of the version's folder.
+    size: int = Field(ge=0)
+    xxh64: str
+
+
+class SavedTable(_Record):
+    header: Header
+    rows: list[File]
+
+
+class Manifest(_Record):
+    format: int = FORMAT
+    checksum: str = "0" * 16
+    run: str
+    version: int
+    created: str
+    tables: dict[str, SavedTable]
+    dense: File
+    extra: Any = None
+
+
+def checksum(data: Any) -> str:
+    return f"{_core.xxh64(np.frombuffer(data, np.uint8)):016x}"
+
+
+def encode(manifest: Manifest) -> bytes:
+    """JSON whose checksum is that of the same bytes with zeros in its place."""
+    blank = json.dumps(manifest.model_dump() | {"checksum": "0" * 16}, indent=1).encode()
+    return _CHECKSUM.sub(f'"checksum": "{checksum(blank)}"'.encode(), blank, count=1)
+
+
+def decode(data: bytes, where: str) -> Manifest:
+    try:
+        fields = json.loads(data)
+        newer = fields["format"] > FORMAT
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise BadVersionError(f"{where} is damaged: it is not a manifest") from None
+    if newer:
+        raise BadVersionError(
+            f"{where} has format {fields['format']}, but this release reads up to {FORMAT}; "
+            "upgrade Longtail"
+        )
+    blank = _CHECKSUM.sub(b'"checksum": "0000000000000000"', data, count=1)
+    if fields.get("checksum") != checksum(blank):
+        raise BadVersionError(f"{where} is damaged: its checksum does not match")
+    try:
+        return Manifest.model_validate(fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        field = ".".join(map(str, problem["loc"]))
+        raise BadVersionError(f"{where} is damaged: {field}: {problem['msg']}") from None

@@ -1,0 +1,69 @@
+"""Lookups in many tables at once."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from longtail.errors import InvalidTypeError, InvalidValueError
+from longtail.nn.jagged import as_jagged
+from longtail.nn.module import TableModule, checked_table
+from longtail.nn.pooling import Pooler
+from longtail.table.table import Table
+
+
+class EmbeddingBagCollection(TableModule):
+    """Pools the bags of many features in one call into the core.
+
+    Args:
+        tables: Each feature's table, in the order of the output's columns. Features may share a
+            table, and tables may differ in width.
+        mode: As for `EmbeddingBag`.
+    """
+
+    def __init__(self, tables: Mapping[str, Table], mode: str = "sum") -> None:
+        super().__init__()
+        if not isinstance(tables, Mapping) or not all(isinstance(name, str) for name in tables):
+            raise InvalidTypeError(f"tables must map features' names to tables, not {tables!r}")
+        if not tables:
+            raise InvalidValueError("an EmbeddingBagCollection needs at least one feature")
+        self._tables = {name: checked_table(self, table) for name, table in tables.items()}
+        self._width = sum(table.dim for table in tables.values())
+        self._pooler = Pooler.checked(mode, None, None)
+
+    @property
+    def tables(self) -> Mapping[str, Table]:
+        return MappingProxyType(self._tables)
+
+    def _held_tables(self) -> Mapping[str, Table]:
+        return self._tables
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(self, batch: Any) -> Tensor:
+        """An `lt.Jagged` or KeyedJaggedTensor gives (B, sum of dims) float32.
+
+        Features are matched by name, and any others in the batch are ignored.
+        """
+        jagged = as_jagged(batch)
+        positions = {name: position for position, name in enumerate(jagged.features)}
+        try:
+            features = [positions[name] for name in self._tables]
+        except KeyError as error:
+            raise InvalidValueError(
+                f"the batch has no feature {error.args[0]!r}, only {list(jagged.features)}"
+            ) from None
+        return self._pooler(
+            list(self._tables.values()),
+            features,
+            jagged.values,
+            jagged.offsets,
+            jagged.weights,
+            (jagged.batch_size, self._width),
+            self.training,
+        )
+
+    def extra_repr(self) -> str:
+        lines = [f"{name!r}: {table!r}," for name, table in self._tables.items()]
+        return "\n".join([*lines, f"mode={self._pooler.mode!r}"])

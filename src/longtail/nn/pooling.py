@@ -1,0 +1,156 @@
+"""The bridge between autograd and the core's pooled lookup."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from longtail import _core
+from longtail.errors import InvalidValueError, LongtailWarning
+from longtail.table import checks
+from longtail.table.faults import explain
+from longtail.table.keys import KeyArray, keys
+from longtail.table.table import Table
+
+_MODES = ("sum", "mean", "sqrtn", "max")  # In the order of the core's `Mode`.
+
+# A table is no tensor, so this leaf stands in for it and gives backward a reason to come.
+with torch.inference_mode(False):
+    _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+
+
+@dataclass(frozen=True)
+class Pooler:
+    """How the rows of a bag become one vector."""
+
+    mode: str = "sum"
+    max_norm: float | None = None
+    padding: int | None = None
+
+    @classmethod
+    def checked(cls, mode: str, max_norm: float | None, padding_key: object) -> "Pooler":
+        if mode not in _MODES:
+            raise InvalidValueError(f"mode must be one of {', '.join(_MODES)}, not {mode!r}")
+        if max_norm is not None:
+            max_norm = checks.number("max_norm", max_norm, above=0)
+        if padding_key is None:
+            return cls(mode, max_norm)
+        padding = keys([padding_key])
+        if padding.size != 1:
+            raise InvalidValueError(f"padding_key must be one id, not {padding_key!r}")
+        return cls(mode, max_norm, padding.item())
+
+    def __call__(
+        self,
+        tables: Sequence[Table],
+        features: Sequence[int],
+        values: KeyArray,
+        offsets: NDArray[np.int64] | None,
+        weights: Tensor | None,
+        shape: tuple[int, ...],
+        training: bool,
+    ) -> Tensor:
+        """Pools feature `features[i]` of a feature-major batch in `tables[i]`, side by side.
+
+        Args:
+            offsets: F * B + 1 of them, or None where each bag is one key.
+            shape: The result's: B bags in any arrangement, then the tables' total width.
+        """
+        if weights is not None and self.mode == "max":
+            raise InvalidValueError("mode 'max' takes no weights; drop them or use another mode")
+        record = torch.is_grad_enabled()
+        weight_grads = record and weights is not None and weights.requires_grad
+        out = torch.empty(shape, dtype=torch.float32, device="cpu")
+        try:
+            pooling = _core.pool(
+                [table._core for table in tables],
+                features,
+                values,
+                offsets,
+                None if weights is None else weights.numpy(force=True),
+                out.numpy().reshape(-1, shape[-1]),
+                _MODES.index(self.mode),
+                self.max_norm,
+                self.padding,
+                training,
+                weight_grads,
+                torch.get_num_threads(),
+            )
+        except _core.Fault as fault:
+            raise explain(fault, tables) from None
+        # Two nodes, so that asking for the weights' gradient alone leaves the tables untouched.
+        if record and any(table.trainable for table in tables):
+            out = _TableGradient.apply(out, _ANCHOR, pooling, tables)  # type: ignore[no-untyped-call]
+        if weight_grads:
+            out = _WeightGradient.apply(out, weights, pooling)  # type: ignore[no-untyped-call]
+        return out
+
+
+def _as_rows(grad: Tensor) -> NDArray[np.float32]:
+    if grad.layout != torch.strided:
+        grad = grad.to_dense()
+    rows = grad if grad.ndim == 2 else grad.reshape(-1, grad.shape[-1])
+    return (rows if rows.stride(1) == 1 else rows.contiguous()).numpy(force=True)
+
+
+class _TableGradient(torch.autograd.Function):
+    """Leaves the output as it is, and on the way back adds to the tables' pending gradients."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, out: Tensor, anchor: Tensor, pooling: _core.Pooling, tables: Sequence[Table]
+    ) -> Tensor:
+        ctx.mark_dirty(out)
+        ctx.save_for_backward(anchor)
+        ctx.pooling, ctx.tables = pooling, tables
+        return out
+
+    @staticmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None, None]:
+        _ = ctx.saved_tensors  # Raises on a second backward without retain_graph, as torch does.
+        tables: Sequence[Table] = ctx.tables
+        for table in tables:
+            if table._optimizer is None or table._optimizer() is None:
+                _warn_of_no_optimizer(table)
+        trainable = [bool(table.trainable) for table in tables]
+        try:
+            ctx.pooling.backward(_as_rows(grad), trainable, torch.get_num_threads())
+        except _core.Fault as fault:
+            raise explain(fault, tables) from None
+        return None, None, None, None
+
+
+class _WeightGradient(torch.autograd.Function):
+    """Leaves the output as it is, and on the way back gives the weights their gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, weights: Tensor, pooling: _core.Pooling) -> Tensor:
+        ctx.mark_dirty(out)
+        ctx.pooling, ctx.size = pooling, weights.numel()
+        return out
+
+    @staticmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        result = np.empty(ctx.size, np.float32)
+        ctx.pooling.weight_backward(_as_rows(grad), result, torch.get_num_threads())
+        return grad, torch.from_numpy(result), None
+
+
+def _warn_of_no_optimizer(table: Table) -> None:
+    if table.trainable and not table._warned_of_no_optimizer:
+        table._warned_of_no_optimizer = True
+        warnings.warn(
+            f"{table} is gathering gradients, but has no optimizer and will not learn. Tables are "
+            "not in model.parameters(): use lt.optim.Adagrad(lt.tables(model)), or freeze this one "
+            "with table.trainable = False",
+            LongtailWarning,
+            stacklevel=2,
+        )

@@ -1,0 +1,1 @@
+"""Tables and keys, with no torch."""

@@ -1,0 +1,67 @@
+"""Finds and names the tables of a torch model."""
+
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any
+
+from longtail.errors import InvalidTypeError, InvalidValueError
+from longtail.table.table import Table
+
+dense_only: ContextVar[bool] = ContextVar("dense_only", default=False)
+"""While set, `state_dict` and `load_state_dict` leave tables out: checkpoints stream them."""
+
+
+class TableHolder:
+    """A module that looks keys up in tables."""
+
+    def _held_tables(self) -> Mapping[str, Table]:
+        """Its tables, by what each adds to the module's path: "" for a module's only one."""
+        raise NotImplementedError
+
+
+def tables(model: Any) -> dict[str, Table]:
+    """Maps names to the tables in `model`. A shared table appears once.
+
+    A table's name is the one that it was given, or else its first module path.
+    """
+    if not hasattr(model, "named_modules"):
+        raise InvalidTypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+    found: dict[str, Table] = {}
+    seen: set[Table] = set()
+    for path, table in _paths(unwrapped(model)):
+        if table in seen:
+            continue
+        seen.add(table)
+        table._path = plain_path(path) or "table"
+        name = table._name or table._path
+        if found.setdefault(name, table) is not table:
+            raise InvalidValueError(f"two tables are named {name!r}; give one another name=")
+    return found
+
+
+def unwrapped(model: Any) -> Any:
+    """The user's own module, out of the wrappers of torch.compile and DistributedDataParallel."""
+    while True:
+        if "_orig_mod" in getattr(model, "_modules", ()):
+            model = model._orig_mod
+        elif type(model).__name__ == "DistributedDataParallel":
+            model = model.module
+        else:
+            return model
+
+
+def plain_path(path: str) -> str:
+    """A module path as it would be without torch.compile."""
+    return ".".join(part for part in path.split(".") if part != "_orig_mod")
+
+
+def _paths(model: Any) -> Iterator[tuple[str, Table]]:
+    modules = list(model.named_modules())
+    for path, module in modules:
+        if isinstance(module, TableHolder):
+            for suffix, table in module._held_tables().items():
+                yield ".".join(filter(None, (path, suffix))), table
+    for path, module in modules:  # A table that is only an attribute must not miss a checkpoint.
+        for attribute, value in vars(module).items():
+            if isinstance(value, Table):
+                yield ".".join(filter(None, (path, attribute))), value
