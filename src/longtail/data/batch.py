@@ -1,0 +1,61 @@
+"""Rows after encoding: what a model is fed."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Batch:
+    """B rows of F features, N of them numbers, with T labels (none when predicting).
+
+    Attributes:
+        keys: int64, feature-major: every row's bag for the first feature, then the second...
+        offsets: (F * B + 1,) int64. Bag `f * B + b` is `keys[offsets[f * B + b]:offsets[... + 1]]`.
+        numbers: (B, N) float32, standardised.
+        labels: (B, T) float32.
+    """
+
+    keys: NDArray[np.int64]
+    offsets: NDArray[np.int64]
+    numbers: NDArray[np.float32]
+    labels: NDArray[np.float32]
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def take(self, rows: NDArray[np.int64]) -> "Batch":
+        """The given rows, in the given order."""
+        first_bags = np.arange(0, len(self.offsets) - 1, len(self))
+        bags = (first_bags[:, None] + rows).ravel()
+        starts = self.offsets[bags]
+        lengths = self.offsets[bags + 1] - starts
+        offsets = offsets_of(lengths)
+        positions = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+        return Batch(self.keys[positions], offsets, self.numbers[rows], self.labels[rows])
+
+    def split(self, size: int) -> Iterator["Batch"]:
+        """Consecutive batches of at most `size` rows."""
+        for start in range(0, len(self), size):
+            yield self.take(np.arange(start, min(start + size, len(self))))
+
+    @staticmethod
+    def concatenate(batches: Sequence["Batch"]) -> "Batch":
+        """The rows of several batches, none of them empty, one after another."""
+        keys = [np.split(b.keys, b.offsets[len(b) : -1 : len(b)]) for b in batches]
+        lengths = [np.diff(b.offsets).reshape(-1, len(b)) for b in batches]
+        return Batch(
+            np.concatenate([part for feature in zip(*keys, strict=True) for part in feature]),
+            offsets_of(np.concatenate(lengths, axis=1).ravel()),
+            np.concatenate([b.numbers for b in batches]),
+            np.concatenate([b.labels for b in batches]),
+        )
+
+
+def offsets_of(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+    """[2, 0, 1] gives [0, 2, 2, 3]."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets

@@ -1,0 +1,62 @@
+"""Steps between files and a model: encode, hold out, shuffle. Each takes bounded memory."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from longtail.data.batch import Batch
+from longtail.data.features import FeatureSpec
+from longtail.data.source import Source
+
+
+def encoded(source: Source, spec: FeatureSpec, labels: Sequence[str] = ()) -> Iterator[Batch]:
+    """Every row in order, in batches of whatever size the readers deliver."""
+    return (spec.encode(chunk, labels) for chunk in source.chunks([*spec.columns, *labels]))
+
+
+def split_off(batches: Iterable[Batch], share: float, seed: int, *, held: bool) -> Iterator[Batch]:
+    """The held-out `share` of the rows, or with `held=False` all the others.
+
+    A row's side depends on the seed and its position alone, not on how the rows are batched.
+    """
+    rng = np.random.default_rng(seed)
+    for batch in batches:
+        rows = np.flatnonzero((rng.random(len(batch)) < share) == held)
+        if len(rows):
+            yield batch.take(rows)
+
+
+def shuffled(
+    batches: Iterable[Batch], *, batch_size: int, buffer_rows: int, seed: Sequence[int]
+) -> Iterator[Batch]:
+    """Every row once, in batches drawn at random from a buffer.
+
+    Whenever the buffer is full, a random half of it leaves. What remains at the end is divided
+    evenly, so that no step rests on a handful of rows. Data that fits is shuffled uniformly.
+    """
+    rng = np.random.default_rng(seed)
+    buffer: list[Batch] = []
+    for batch in batches:
+        buffer.append(batch)
+        if sum(map(len, buffer)) >= max(buffer_rows, 2 * batch_size):
+            yield from _drain(buffer, rng, batch_size, max(buffer_rows // 2, batch_size))
+    if buffer:
+        pool = _merge(buffer)
+        count = max(min(-(-len(pool) // batch_size), len(pool) // 2), 1)
+        yield from map(pool.take, np.array_split(rng.permutation(len(pool)), count))
+
+
+def _drain(buffer: list[Batch], rng: np.random.Generator, size: int, keep: int) -> Iterator[Batch]:
+    """Yield whole batches of random rows, and leave at least `keep` rows in the buffer."""
+    pool = _merge(buffer)
+    order = rng.permutation(len(pool))
+    leaving = (len(pool) - keep) // size * size
+    yield from map(pool.take, order[:leaving].reshape(-1, size))
+    staying = np.sort(order[leaving:])
+    buffer.extend(map(pool.take, np.array_split(staying, -(-len(staying) // 8192))))
+
+
+def _merge(buffer: list[Batch]) -> Batch:
+    pool = Batch.concatenate(buffer)
+    buffer.clear()
+    return pool

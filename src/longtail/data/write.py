@@ -1,0 +1,111 @@
+"""Write batches of results as CSV, TSV or Parquet."""
+
+import contextlib
+import csv
+import gzip
+import io
+import itertools
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, BinaryIO, TextIO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from longtail.data.cells import is_list, is_numeric, plain
+from longtail.errors import InvalidValueError, LongtailWarning
+
+_FORMULA = re.compile(r"[=@\t\r]|[-+](?!\d*\.?\d*([eE][-+]?\d+)?\Z)")
+
+
+def write_text(batches: Iterator[pa.RecordBatch], file: TextIO, delimiter: str = ",") -> None:
+    """Write a header and rows. Text that a spreadsheet would run gets a leading apostrophe."""
+    first = next(batches)
+    # The writer quotes only the line breaks that its own terminator holds, so give it both.
+    writer = csv.writer(_UnixLines(file), delimiter=delimiter, lineterminator="\r\n")
+    writer.writerow(map(_inert, first.schema.names))
+    for batch in itertools.chain([first], batches):
+        writer.writerows(zip(*map(_as_text, batch.columns), strict=True))
+
+
+def write_file(batches: Iterator[pa.RecordBatch], path: Path) -> None:
+    """Write the format that the name asks for. The file appears whole or not at all."""
+    suffixes = [suffix.lower() for suffix in path.suffixes[-2:]]
+    with _publishing(path) as file:
+        if suffixes[-1:] == [".parquet"]:
+            _write_parquet(batches, file)
+            return
+        raw = gzip.GzipFile("", "wb", 6, file) if suffixes[-1:] == [".gz"] else file
+        with io.TextIOWrapper(raw, "utf-8", newline="") as text:
+            write_text(batches, text, "\t" if ".tsv" in suffixes else ",")
+
+
+class _UnixLines:
+    def __init__(self, file: TextIO) -> None:
+        self._file = file
+
+    def write(self, row: str) -> int:
+        return self._file.write(row[:-2] + "\n")
+
+
+def _write_parquet(batches: Iterator[pa.RecordBatch], file: IO[bytes]) -> None:
+    first = next(batches)
+    with pq.ParquetWriter(file, first.schema) as writer:
+        for batch in itertools.chain([first], batches):
+            for ours, theirs in zip(first.schema, batch.schema, strict=True):
+                if ours.type != theirs.type:
+                    raise InvalidValueError(
+                        f"column {ours.name!r} is {ours.type} in one input and {theirs.type} in "
+                        "another; write CSV, or one Parquet file for each input"
+                    )
+            writer.write_batch(batch)
+
+
+def _as_text(column: pa.Array) -> list[Any]:
+    column = plain(column)
+    if is_numeric(column.type) or column.type == pa.bool_():
+        return list(column.cast(pa.string()).to_pylist())  # The fewest digits that read back.
+    cells = column.to_pylist()
+    if is_list(column.type):
+        cells = ["|".join(map(_cell_text, cell or ())) for cell in cells]
+    return [_inert(_cell_text(cell)) for cell in cells]
+
+
+def _cell_text(cell: object) -> str:
+    if isinstance(cell, bytes):
+        return cell.decode(errors="backslashreplace")
+    return "" if cell is None else str(cell)
+
+
+def _inert(text: str) -> str:
+    if not _FORMULA.match(text):
+        return text
+    warnings.warn(
+        "text that a spreadsheet would run as a formula was written with a leading apostrophe; "
+        "write to a .parquet file to keep it exact",
+        LongtailWarning,
+        stacklevel=1,
+    )
+    return "'" + text
+
+
+@contextlib.contextmanager
+def _publishing(path: Path) -> Iterator[BinaryIO]:
+    if path.exists() and not path.is_file():  # A device or a pipe must not be renamed over.
+        with path.open("wb") as file:
+            yield file
+        return
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        with draft.open("wb") as file:
+            yield file
+        with draft.open("rb") as written:
+            os.fsync(written.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

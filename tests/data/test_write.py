@@ -1,0 +1,53 @@
+import csv
+import io
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from longtail.data.source import Source
+from longtail.data.write import write_file, write_text
+from longtail.errors import InvalidValueError, LongtailWarning
+
+
+def through_csv(**columns):
+    file = io.StringIO(newline="")
+    write_text(iter([pa.record_batch(columns)]), file)
+    file.seek(0)
+    return list(csv.reader(file))[1:]
+
+
+def test_text_reads_back_exactly():
+    cells = ["007", 'a,"b"', "x\ny", "x\ry", "猫", "-5", "-1.5e3", ""]
+    assert through_csv(id=cells) == [[cell] for cell in cells]
+
+
+def test_scores_read_back_exactly():
+    scores = np.random.default_rng(0).random(1000, np.float32) ** 9
+    np.testing.assert_array_equal(np.array(through_csv(p=scores), np.float32)[:, 0], scores)
+
+
+def test_lists_are_joined_and_nulls_are_empty():
+    assert through_csv(a=[[1, 2], None], b=[None, 2**63 - 1]) == [["1|2", ""], ["", str(2**63 - 1)]]
+
+
+@pytest.mark.parametrize("cell", ["=1+1", "@SUM(A1)", "-1+2", "+A1"])
+def test_a_formula_stays_text(cell):
+    with pytest.warns(LongtailWarning, match="apostrophe"):
+        assert through_csv(id=[cell]) == [["'" + cell]]
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.tsv", "out.csv.gz", "new/out.parquet"])
+def test_a_written_file_can_be_read(tmp_path, name):
+    batch = pa.record_batch({"a": ["007"], "b": ["x,y"]})
+    write_file(iter([batch, batch]), tmp_path / name)
+    [chunk] = Source([tmp_path / name]).chunks(["a", "b"])
+    assert chunk.cells.to_pylist() == batch.to_pylist() * 2
+
+
+def test_a_failure_leaves_the_old_file_and_nothing_else(write, tmp_path):
+    path = write("old", "out.parquet")
+    with pytest.raises(InvalidValueError, match="int64 in one input and string in another"):
+        write_file(iter([pa.record_batch({"a": [1]}), pa.record_batch({"a": ["x"]})]), path)
+    assert list(tmp_path.iterdir()) == [path]
+    assert path.read_text() == "old"
