@@ -1,0 +1,1 @@
+"""Runs: their config and folder, the trainer, metrics, and scoring with a trained model."""

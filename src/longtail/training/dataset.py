@@ -1,0 +1,76 @@
+"""A run's data: its features, its training batches epoch by epoch, and its validation rows."""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator
+
+from longtail.data.batch import Batch
+from longtail.data.infer import infer_features
+from longtail.data.source import Source
+from longtail.data.stream import encoded, shuffled, split_off
+from longtail.errors import InvalidValueError
+from longtail.training.config import RunConfig
+
+_MAX_HELD_OUT_ROWS = 100_000
+_CHECKS_PER_EPOCH = 4
+_MIN_STEPS_PER_CHECK = 8
+
+
+class Dataset:
+    """Opens a config's files and resolves the config against them.
+
+    Attributes:
+        config: the given config, with the features and the validation interval filled in.
+        reasons: why each feature has its kind.
+        estimated_rows: roughly how many rows an epoch has.
+    """
+
+    def __init__(self, config: RunConfig) -> None:
+        data = config.data
+        self._train = Source(data.train, data.format)
+        self._valid = Source(data.valid, data.format) if data.valid else None
+        spec, self.reasons = infer_features(self._train, data.labels, data.ignore, config.features)
+        rows = max(self._train.estimate_rows(), 1)
+        self._held_share = 0 if self._valid else min(data.holdout, _MAX_HELD_OUT_ROWS / rows)
+        self.estimated_rows = math.ceil(rows * (1 - self._held_share))
+        every = config.train.validate_every or self._steps_per_check(config.train.batch_size)
+        train = config.train.model_copy(update={"validate_every": every})
+        self.config = config.model_copy(update={"features": spec.features, "train": train})
+        self._check_validation()
+
+    def epoch(self, number: int) -> Iterator[Batch]:
+        """The training rows, in an order that depends on the seed and the epoch's number."""
+        batches = self._encoded(self._train)
+        if self._held_share:
+            batches = split_off(batches, self._held_share, self.config.seed, held=False)
+        return shuffled(
+            batches,
+            batch_size=self.config.train.batch_size,
+            buffer_rows=self.config.data.shuffle_rows,
+            seed=(self.config.seed, number),
+        )
+
+    def validation(self) -> Iterable[Batch]:
+        """The rows of the validation files, or else those held out of training."""
+        return self._encoded(self._valid) if self._valid else self._held_out
+
+    @functools.cached_property
+    def _held_out(self) -> list[Batch]:
+        rows = self._encoded(self._train)
+        parts = list(split_off(rows, self._held_share, self.config.seed, held=True))
+        return [Batch.concatenate(parts)] if parts else []
+
+    def _encoded(self, source: Source) -> Iterator[Batch]:
+        return encoded(source, self.config.spec, self.config.data.labels)
+
+    def _steps_per_check(self, batch_size: int) -> int:
+        steps = math.ceil(self.estimated_rows / batch_size)
+        return max(math.ceil(steps / _CHECKS_PER_EPOCH), _MIN_STEPS_PER_CHECK)
+
+    def _check_validation(self) -> None:
+        """Fail now, not a quarter of an epoch into the run."""
+        if next(iter(self.validation()), None) is not None:
+            return
+        if self._valid:
+            raise InvalidValueError(f"{self._valid} has no rows; there is nothing to validate on")
+        raise InvalidValueError(f"{self._train} has too few rows to hold some out; pass --valid")

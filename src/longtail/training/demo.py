@@ -1,0 +1,59 @@
+"""The demo: simulate a log, train on it as on any other, and test."""
+
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+from numpy.typing import NDArray
+
+from longtail.data.simulate import ClickSimulator
+from longtail.errors import InvalidValueError
+from longtail.training.metrics import BinaryMetrics
+from longtail.training.overrides import build_config
+from longtail.training.scoring import TrainedRun
+from longtail.training.trainer import train
+
+_TRAIN_ROWS, _TEST_ROWS, _EPOCHS = 500_000, 50_000, 1
+
+
+class DemoResult(NamedTuple):
+    """`best_auc` is what the true click probabilities score on the same test rows."""
+
+    test_rows: int
+    auc: float | None
+    best_auc: float | None
+    samples_per_second: float
+    table_rows: dict[str, int]
+
+
+def run_demo(folder: Path) -> DemoResult:
+    """Create `train.csv`, `test.csv` and `run/` in a new or empty folder."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InvalidValueError(f"{folder} exists and is not an empty folder; choose another --out")
+    print("Simulating a click log with a long tail of users and items...", file=sys.stderr)
+    best_auc = _simulate(folder)
+    data = {"train": str(folder / "train.csv"), "labels": "click"}
+    result = train(build_config({"data": data, "train": {"epochs": _EPOCHS}}), folder / "run")
+    run = TrainedRun(folder / "run")
+    test = run.evaluate([folder / "test.csv"])
+    rows = {name: result.table_rows[name] for name in run.config.features}
+    rate = result.samples / result.seconds
+    return DemoResult(test.rows, test.metrics["click"].auc, best_auc, rate, rows)
+
+
+def _simulate(folder: Path) -> float | None:
+    folder.mkdir(parents=True, exist_ok=True)
+    simulator = ClickSimulator()
+    pyarrow.csv.write_csv(simulator.draw(_TRAIN_ROWS)[0], folder / "train.csv")
+    test, probability = simulator.draw(_TEST_ROWS)
+    pyarrow.csv.write_csv(test, folder / "test.csv")
+    return _auc(probability, test["click"])
+
+
+def _auc(probability: NDArray[np.float64], clicks: pa.ChunkedArray) -> float | None:
+    with BinaryMetrics() as metrics:
+        metrics.add(np.log(probability / (1 - probability)).astype(np.float32), clicks.to_numpy())
+        return metrics.result().auc

@@ -1,0 +1,71 @@
+"""A model with its optimizers: the state that a step changes and a checkpoint holds."""
+
+from pathlib import Path
+
+import torch
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+import longtail as lt
+from longtail import checkpoint
+from longtail.data.batch import Batch
+from longtail.errors import InvalidValueError
+from longtail.training.config import RunConfig
+from longtail.training.folder import checkpoint_note
+
+
+class Learner:
+    """Trains on batches, and can return to the state it last kept."""
+
+    def __init__(self, config: RunConfig, checkpoints: Path) -> None:
+        self.model = config.build_model()
+        self._norms = [m for m in self.model.modules() if isinstance(m, torch.nn.BatchNorm1d)]
+        self._checkpoints = checkpoints
+        self._note = checkpoint_note(config)
+        self._rates = [config.optimizer.tables.lr, config.optimizer.dense.lr]
+        self._optimizers: list[torch.optim.Optimizer] = [
+            lt.optim.Adagrad(lt.tables(self.model), lr=config.optimizer.tables.lr),
+            torch.optim.Adam(self.model.parameters(), lr=config.optimizer.dense.lr, fused=True),
+        ]
+
+    def step(self, batch: Batch) -> float:
+        """Take one step, and return the mean loss before it."""
+        if len(batch) < 2:
+            raise InvalidValueError("there is only one row to train on; a model needs more data")
+        self._prepare()
+        loss = binary_cross_entropy_with_logits(self.model(batch), torch.from_numpy(batch.labels))
+        if not loss.isfinite():
+            raise InvalidValueError(
+                f"training diverged (the loss is {loss.item()}); "
+                "lower optimizer.dense.lr or optimizer.tables.lr"
+            )
+        torch.autograd.backward(loss)
+        for optimizer in self._optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        return loss.item()
+
+    def keep(self) -> int:
+        """Save the present state in place of any earlier one, and return its version."""
+        version = checkpoint.save(self._checkpoints, self.model, self._optimizers, extra=self._note)
+        checkpoint.prune(self._checkpoints, keep={version})
+        return version
+
+    def go_back(self, version: int, lr_scale: float) -> None:
+        """Return to a kept state, with the configured learning rates times `lr_scale`."""
+        checkpoint.load(self._checkpoints, self.model, self._optimizers, version=version)
+        for optimizer, rate in zip(self._optimizers, self._rates, strict=True):
+            for group in optimizer.param_groups:
+                group["lr"] = rate * lr_scale
+
+    def table_rows(self) -> dict[str, int]:
+        """How many rows each table holds."""
+        return {name: len(table) for name, table in lt.tables(self.model).items()}
+
+    def _prepare(self) -> None:
+        if not self.model.training:
+            self.model.train()
+        # Batch norm's running variance starts at 1, thousands of times that of fresh embeddings,
+        # and would spoil the first 100 steps' validations. Start it as a plain average instead.
+        for norm in self._norms:
+            assert norm.num_batches_tracked is not None
+            norm.momentum = max(0.1, 1 / (int(norm.num_batches_tracked) + 1))

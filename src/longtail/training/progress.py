@@ -1,0 +1,76 @@
+"""What a person sees of a run while it trains. All of it goes to stderr."""
+
+from collections.abc import Mapping
+from typing import Self
+
+from rich import progress
+from rich.console import Console
+from rich.table import Table
+
+from longtail.data.features import FeatureSpec
+from longtail.training.metrics import Evaluation
+from longtail.training.stopping import Verdict
+
+
+def printable(text: str) -> str:
+    """A user's text, with control characters spelled out so that they cannot drive a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def describe(evaluation: Evaluation) -> list[str]:
+    """One line for each label."""
+    return [
+        f"{printable(label)}: AUC {'undefined' if m.auc is None else format(m.auc, '.4f')}, "
+        f"log loss {m.logloss:.4f}"
+        for label, m in evaluation.metrics.items()
+    ]
+
+
+class Progress:
+    """A bar for the current epoch on a terminal, and a line for each validation anywhere."""
+
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+        self._bar = progress.Progress(
+            progress.TextColumn("{task.description}"),
+            progress.BarColumn(),
+            progress.TaskProgressColumn(),
+            progress.TextColumn("{task.fields[status]}"),
+            progress.TimeRemainingColumn(),
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=4,
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("reading the data", total=None, status="")
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def features(self, spec: FeatureSpec, reasons: Mapping[str, str]) -> None:
+        """Show each feature's kind, and why it was chosen."""
+        table = Table(box=None, pad_edge=False)
+        for heading in ("feature", "kind", "because"):
+            table.add_column(heading, overflow="fold")
+        for name, feature in spec.features.items():
+            table.add_row(printable(name), feature.kind, reasons[name])
+        self._console.print(table)
+
+    def epoch(self, number: int, rows: int) -> None:
+        """Start the bar again."""
+        self._bar.reset(self._task, total=rows, description=f"epoch {number}", status="")
+
+    def step(self, rows: int, loss: float, rate: float) -> None:
+        """Move the bar on."""
+        self._bar.update(self._task, advance=rows, status=f"loss {loss:.4f}  {rate:,.0f} samples/s")
+
+    def validated(self, epoch: int, step: int, evaluation: Evaluation, verdict: Verdict) -> None:
+        """Log a validation and what came of it."""
+        parts = [f"epoch {epoch}, step {step:,}", *describe(evaluation), verdict.value]
+        self._console.print("  ".join(parts).rstrip(), soft_wrap=True)

@@ -1,0 +1,60 @@
+import tomllib
+
+import pytest
+
+from longtail.data.features import Id
+from longtail.errors import InvalidValueError
+from longtail.training.overrides import build_config, parse_assignment
+
+BASE = {"data": {"train": ["log.csv"], "labels": ["click"]}}
+
+
+def config(*assignments):
+    return build_config(BASE, *map(parse_assignment, assignments))
+
+
+def test_the_written_config_reads_back_the_same():
+    original = config("model.name=dlrm", "model.top=[8, 4]", 'features."a.b [c]".kind=id')
+    assert build_config(tomllib.loads(original.to_toml())) == original
+    assert original.features == {"a.b [c]": Id()}
+
+
+def test_later_layers_win_and_leave_the_rest():
+    result = config("tables.dim=4", "tables.init_std=0.5", "tables.dim=8", "data.ignore=ts")
+    assert (result.tables.dim, result.tables.init_std, result.data.ignore) == (8, 0.5, ("ts",))
+
+
+def test_another_kind_or_model_drops_the_settings_of_the_old_one():
+    number = ["features.x.kind=number", "features.x.mean=1"]
+    assert config(*number, "features.x.kind=id").features == {"x": Id()}
+    assert config("model.hidden=[4]", "model.name=dlrm").model.name == "dlrm"
+
+
+def test_paths_are_made_absolute(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert config().data.train == (str(tmp_path / "log.csv"),)
+
+
+@pytest.mark.parametrize(
+    ("assignment", "message"),
+    [
+        ("train.epoch=2", "no setting 'train.epoch'; did you mean 'epochs'"),
+        ("model.hiden=[2]", "no setting 'model.hiden'; did you mean 'hidden'"),
+        ("modle.name=dlrm", "did you mean 'model'"),
+        ("model.name=deepfn", "model.name cannot be 'deepfn'; did you mean 'deepfm'"),
+        ("model.hidden=[4, 0]", "model.hidden.1 cannot be 0"),
+        ("model=dlrm", "model cannot be 'dlrm'"),
+        ("tables.dim=wide", "tables.dim cannot be 'wide'"),
+        ("optimizer.dense.lr=nan", "optimizer.dense.lr cannot be nan"),
+        ("features.x.separator=;", "'features.x' needs the key 'kind'"),
+        ("features.x={kind='number', boundaries=[2, 1]}", "features.x.boundaries: .* increasing"),
+        ("features.click.kind=id", "a label and a feature"),
+        ("data.ignore=click", "also ignored"),
+        ("data.labels=[]", "no label was given"),
+        ("format_version=2", "format version 2"),
+        ("seed", "is not key=value"),
+    ],
+)
+def test_a_bad_setting_is_named(assignment, message):
+    with pytest.raises(InvalidValueError, match=message):
+        config(assignment)
