@@ -1,0 +1,40 @@
+"""The `longtail` command. Each subcommand imports what it needs when it runs, so help is quick."""
+
+import sys
+import warnings
+from typing import NoReturn
+
+import typer
+
+from longtail.cli.demo import demo
+from longtail.cli.evaluate import evaluate
+from longtail.cli.predict import predict
+from longtail.cli.train import train
+from longtail.errors import LongtailError
+
+app = typer.Typer(
+    help="Train recommendation models whose ids never stop growing.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (demo, train, evaluate, predict):
+    app.command()(command)
+
+
+def main() -> None:
+    """Run the command line. A user's mistake ends in one message and exit status 2."""
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    try:
+        app(prog_name="longtail")
+    except LongtailError as error:
+        _fail(str(error))
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(2)

@@ -1,0 +1,28 @@
+"""`longtail demo`."""
+
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+
+def demo(
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="Keep the log and the run in this new folder.")
+    ] = None,
+) -> None:
+    """Simulate a click log, train on it, and compare with the best possible AUC."""
+    from longtail.training.demo import run_demo
+
+    with tempfile.TemporaryDirectory(prefix="longtail-demo-") as scratch:
+        result = run_demo(out or Path(scratch))
+    print(f"DeepFM on a simulated click log, tested on {result.test_rows:,} new rows")
+    print(f"  AUC            {result.auc:.4f}")
+    print(f"  best possible  {result.best_auc:.4f}  (from the simulator's true probabilities)")
+    print(f"  samples/s      {result.samples_per_second:,.0f}")
+    print("Rows per table, with no vocabulary or size given")
+    for name, rows in result.table_rows.items():
+        print(f"  {name:<15}{rows:,}")
+    if out:
+        print(f"Next: longtail predict {out / 'run'} {out / 'test.csv'} --keep user_id")
