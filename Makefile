@@ -20,7 +20,7 @@ install: .venv/core-$(WERROR).stamp
 	rm -f .venv/core-*.stamp
 	$(BIN)/python -m pip install --quiet -c constraints.txt --no-build-isolation --editable . \
 		-Cbuild-dir=build/core -Ccmake.define.LONGTAIL_TEST_VARIANT=ON \
-		-Ccmake.define.LONGTAIL_WERROR=$(WERROR)
+		-Ccmake.define.LONGTAIL_WERROR=$(WERROR) -Cinstall.strip=false
 	touch $@
 
 demo: install

@@ -8,6 +8,8 @@
 #include <cstring>
 #include <new>
 
+#include "base/threads.h"
+
 namespace longtail {
 namespace {
 
@@ -85,6 +87,20 @@ void Region::reserve(size_t bytes) {
 #endif
   if (bytes_ > 0) std::memcpy(larger.data_, data_, bytes_);
   *this = std::move(larger);
+}
+
+void Region::list_new_pages(size_t offset, std::vector<char*>& pages) {
+  if (!is_mapped(bytes_)) return;
+  for (; listed_ < std::min(offset, bytes_); listed_ += kHugePage) {
+    pages.push_back(as<char>() + listed_);
+  }
+}
+
+void populate([[maybe_unused]] const std::vector<char*>& pages) {
+#ifdef __linux__
+  constexpr int kPopulateWrite = 23;  // From Linux 5.14. Where it is refused, nothing is lost.
+  run_tasks(pages.size(), [&](size_t i) { madvise(pages[i], kHugePage, kPopulateWrite); });
+#endif
 }
 
 void Region::release_before(size_t offset) {

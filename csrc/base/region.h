@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <utility>
+#include <vector>
 
 namespace longtail {
 
@@ -15,6 +16,7 @@ class Region {
   Region& operator=(Region&& other) noexcept {
     std::swap(data_, other.data_);
     std::swap(bytes_, other.bytes_);
+    std::swap(listed_, other.listed_);
     std::swap(released_, other.released_);
     return *this;
   }
@@ -23,6 +25,9 @@ class Region {
   // Makes room for at least `bytes` and keeps the contents, but not their address. On Linux a
   // large range moves by its page tables, so growth copies nothing and needs no second copy.
   void reserve(size_t bytes);
+
+  // Appends the huge pages that lie before `offset` and have not been listed yet.
+  void list_new_pages(size_t offset, std::vector<char*>& pages);
 
   // Hands the pages before `offset` back to the system. They must not be read again.
   void release_before(size_t offset);
@@ -36,7 +41,12 @@ class Region {
  private:
   void* data_ = nullptr;
   size_t bytes_ = 0;
+  size_t listed_ = 0;
   size_t released_ = 0;
 };
+
+// Faults the pages in on all threads. Fresh pages are most of the cost of growth, above all in a
+// virtual machine, and a loop that writes in order would wait for them one at a time.
+void populate(const std::vector<char*>& pages);
 
 }  // namespace longtail

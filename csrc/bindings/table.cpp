@@ -1,6 +1,4 @@
-#include "base/fault.h"
 #include "bindings/common.h"
-#include "keys/distinct.h"
 
 namespace longtail::bindings {
 namespace {
@@ -10,10 +8,6 @@ constexpr size_t kMaxDim = size_t{1} << 24;
 template <class T, size_t kDims = 1>
 using Maybe = std::optional<Array<T, kDims>>;
 using Keys = Array<const int64_t>;
-
-void require_batch(size_t n) {
-  if (n > kMaxBatch) throw Fault{"batch_size", 0, 0, static_cast<int64_t>(n), kMaxBatch};
-}
 
 void construct(Table* table, size_t dim) {
   require(dim >= 1 && dim <= kMaxDim, "dim is out of range");
@@ -77,13 +71,10 @@ auto scan(Table& table, size_t cursor, Array<int64_t> keys, Maybe<float, 2> valu
 void upsert(Table& table, Keys keys, Array<const float, 2> values, Maybe<const float, 2> states,
             Maybe<const int64_t> counts, Maybe<const int64_t> last_steps, int threads) {
   const size_t n = keys.size();
-  require_batch(n);
   require(values.size() == n * table.dim, "values need one row for each key");
   const Writing writing(table, threads);
-  // A copy: keys that changed under us could outrun the room reserved for them.
-  table.upsert(Buffer<int64_t>(span_of(keys)),
-               {values.data(), data_of(states, n * table.store.state_width()), data_of(counts, n),
-                data_of(last_steps, n)});
+  table.upsert(span_of(keys), {values.data(), data_of(states, n * table.store.state_width()),
+                               data_of(counts, n), data_of(last_steps, n)});
 }
 
 size_t remove(Table& table, Keys keys) {

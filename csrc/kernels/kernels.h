@@ -85,7 +85,8 @@ struct Kernels {
                   size_t begin, size_t end);
   // Sums each key's gradient and applies it at once. `scratch` holds `dim` floats.
   void (*update)(const Update& update, float* scratch, size_t begin, size_t end);
-  void (*initialise)(Init init, uint64_t noise, float* row, size_t dim);
+  // Writes the initial value that noises[i] stands for to rows[i].
+  void (*initialise)(Init init, const uint64_t* noises, float* const* rows, size_t n, size_t dim);
   float (*dot)(const float* a, const float* b, size_t n);
   // The largest magnitude; not finite if any value is not.
   float (*max_abs)(const float* values, size_t n);

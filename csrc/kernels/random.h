@@ -45,23 +45,60 @@ LONGTAIL_INLINE Floats<N> log(Floats<N> x) {
          s * polynomial(s * s, {2.0f / 7, 2.0f / 5, 2.0f / 3, 2.0f});
 }
 
-// The normal quantile, with the coefficients of M. Giles, "Approximating the erfinv function".
-template <int N>
-LONGTAIL_INLINE Floats<N> normal(Floats<N> p) {
-  const Floats<N> w = -log<N>(4.0f * p * (1.0f - p));
-  const Floats<N> centre = polynomial(
-      w - 2.5f, {2.81022636e-08f, 3.43273939e-07f, -3.5233877e-06f, -4.39150654e-06f,
-                 0.00021858087f, -0.00125372503f, -0.00417768164f, 0.246640727f, 1.50140941f});
-  const Floats<N> tail = polynomial(
-      sqrt(w) - 3.0f, {-0.000200214257f, 0.000100950558f, 0.00134934322f, -0.00367342844f,
-                       0.00573950773f, -0.0076224613f, 0.00943887047f, 1.00167406f, 2.83297682f});
-  return (w < 5.0f ? centre : tail) * (2.0f * p - 1.0f) * 1.41421356f;
+// Values are made a block at a time, in short passes that the CPU can overlap.
+constexpr size_t kBlock = 256;
+
+// Turns probabilities into normal quantiles, with the coefficients of M. Giles, "Approximating the
+// erfinv function". `n` is a multiple of the lanes.
+inline void to_normal(float* block, size_t n) {
+  float w[kBlock], ratio[kBlock];
+  for (Columns<kLanes> c{0}; c.first < n; c.first += kLanes) {
+    c.store(w, -log<kLanes>(4.0f * c.load(block) * (1.0f - c.load(block))));
+  }
+  for (Columns<kLanes> c{0}; c.first < n; c.first += kLanes) {
+    c.store(ratio, polynomial(c.load(w) - 2.5f, {2.81022636e-08f, 3.43273939e-07f, -3.5233877e-06f,
+                                                 -4.39150654e-06f, 0.00021858087f, -0.00125372503f,
+                                                 -0.00417768164f, 0.246640727f, 1.50140941f}));
+  }
+  for (Columns<kLanes> c{0}; c.first < n; c.first += kLanes) {
+    Floats<kLanes> r = c.load(ratio);
+    if (const auto in_tail = c.load(w) >= 5.0f; any(in_tail)) [[unlikely]] {
+      r = in_tail ? polynomial(
+                        sqrt(c.load(w)) - 3.0f,
+                        {-0.000200214257f, 0.000100950558f, 0.00134934322f, -0.00367342844f,
+                         0.00573950773f, -0.0076224613f, 0.00943887047f, 1.00167406f, 2.83297682f})
+                  : r;
+    }
+    c.store(block, r * (2.0f * c.load(block) - 1.0f) * 1.41421356f);
+  }
 }
 
-inline void initialise(Init init, uint64_t noise, float* row, size_t dim) {
-  for_columns(dim, [=]<int N>(Columns<N> c) {
-    const Floats<N> p = uniform<N>(random_words(noise, c));
-    c.store(row, init.offset + init.scale * (init.normal ? normal<N>(p) : p));
+inline void initialise(Init init, const uint64_t* noises, float* const* rows, size_t n,
+                       size_t any_dim) {
+  with_dim(any_dim, [=](auto fixed_dim) {
+    const size_t dim = fixed_dim, width = dim < kBlock ? dim : kBlock, group = kBlock / width;
+    float block[kBlock];
+    for (size_t first = 0; first < n; first += group) {
+      const size_t count = n - first < group ? n - first : group;
+      for (size_t column = 0; column < dim; column += width) {
+        const size_t used = dim - column < width ? dim - column : width;
+        for (size_t r = 0; r < count; ++r) {
+          for_columns(used, [&]<int N>(Columns<N> c) {
+            const Words<N> words = random_words(noises[first + r], Columns<N>{column + c.first});
+            c.store(block + r * used, uniform<N>(words));
+          });
+        }
+        size_t filled = count * used;
+        while (filled % kLanes != 0) block[filled++] = 0.5f;
+        if (init.normal) to_normal(block, filled);
+        for (size_t r = 0; r < count; ++r) {
+          float* row = rows[first + r] + column;
+          for_columns(used, [&](auto c) {
+            c.store(row, init.offset + init.scale * c.load(block + r * used));
+          });
+        }
+      }
+    }
   });
 }
 

@@ -85,6 +85,17 @@ LONGTAIL_INLINE Vector sqrt(Vector x) {
   return x;
 }
 
+// Whether any lane of a comparison's result is true.
+template <class Mask>
+LONGTAIL_INLINE bool any(Mask mask) {
+#if defined(__AVX__)
+  if constexpr (sizeof mask == 32) return _mm256_movemask_ps(bits_as<__m256>(mask)) != 0;
+#endif
+  int32_t all = 0;
+  for (size_t i = 0; i < sizeof mask / sizeof all; ++i) all |= mask[i];
+  return all != 0;
+}
+
 // Asks for the cache lines of `bytes` bytes. Past the first few, the hardware follows on its own.
 template <bool kForWriting = false>
 LONGTAIL_INLINE void prefetch(const void* start, size_t bytes) {

@@ -46,12 +46,13 @@ Buffer<const float*> Lookup::locate(const Table& table, bool keep_copies) {
     }
   }
   parallel_for(copied, 2 * dim_, [&](size_t begin, size_t end) {
+    Initialiser initialiser(table);
     for (size_t j = begin; j < end; ++j) {
       float* copy = copies_.data() + j * dim_;
       if (const uint32_t row = rows_[slots[j]]; row != kNoRow) {
         std::copy_n(table.store.value(row), dim_, copy);
       } else if (options_.training) {
-        table.write_initial_value(keys[slots[j]], copy);
+        initialiser.write(keys[slots[j]], copy);
       } else {
         std::fill_n(copy, dim_, 0.0f);
       }

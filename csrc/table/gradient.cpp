@@ -1,6 +1,7 @@
 #include "table/gradient.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/threads.h"
 #include "kernels/dispatch.h"
@@ -60,8 +61,11 @@ void Gradient::add(const Contribution& c, size_t dim) {
 // Returns the position here of each of the contribution's keys, appending the new ones.
 Buffer<uint32_t> Gradient::merge_keys(const Contribution& c) {
   const size_t n = c.keys.size();
-  slots_.reserve(keys.size() - slots_.size() + n);
-  for (size_t slot = slots_.size(); slot < keys.size(); ++slot) slots_.insert(keys[slot], slot);
+  const size_t indexed = slots_.size();
+  Buffer<uint32_t> positions(keys.size() - indexed);
+  std::iota(positions.begin(), positions.end(), indexed);
+  slots_.reserve(positions.size());
+  slots_.insert({keys.begin() + indexed, keys.end()}, positions.data());
   Buffer<uint32_t> slots(n);
   const size_t total = keys.size() + slots_.find(c.keys, slots.data());
   keys.reserve(total);

@@ -38,7 +38,7 @@ class Gradient {
   bool reached = false;  // By a backward call, even one without keys.
   Buffer<int64_t> keys;
   Buffer<int64_t> counts;
-  Buffer<uint32_t> rows;  // A row that was found holds as long as the table's epoch is `epoch`.
+  Buffer<uint32_t> rows;  // Or kNoRow. They hold as long as the table's epoch is `epoch`.
   uint64_t epoch = 0;
   float scale = 1;
 

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <bit>
 #include <stdexcept>
+#include <vector>
+
+#include "base/threads.h"
 
 namespace longtail {
 namespace {
@@ -15,6 +18,18 @@ constexpr size_t kSweptPerInsert = 2;
 constexpr size_t kSweptAtLeast = 256;
 // The chance that a run of full buckets outlasts these is below 2^-150.
 constexpr size_t kSpareBuckets = 64;
+constexpr size_t kAhead = 32;
+constexpr size_t kEntries = 512;
+constexpr size_t kKeysPerTask = 4096;
+
+size_t tasks_for(size_t keys) {
+  return std::clamp<size_t>(keys / kKeysPerTask, 1, thread_budget());
+}
+
+// The least hash that scale_hash maps to `part` or above, of `parts`; for part < parts.
+uint64_t first_hash(uint64_t part, uint64_t parts) {
+  return static_cast<uint64_t>(((static_cast<__uint128_t>(part) << 64) + parts - 1) / parts);
+}
 
 }  // namespace
 
@@ -24,56 +39,110 @@ size_t Index::bytes() const {
   return (levels_[0].buckets * swept + levels_[1].buckets * (1 - swept)) * sizeof(Bucket);
 }
 
-inline uint32_t Index::probe(const Bucket* bucket, int64_t key) {
-  for (;; ++bucket) {
-    uint32_t stored = 0;  // A free slot adds nothing, whatever key it last held.
-    for (int i = 0; i < kSlots; ++i) stored |= bucket->rows[i] & -uint32_t{bucket->keys[i] == key};
-    // One branch for both ways to end, so that present and absent keys predict alike.
-    if ((stored | uint32_t{bucket->passed == 0}) != 0) [[likely]]
-      return stored - 1;
-  }
+// A free slot adds nothing, whatever key it last held.
+inline uint32_t Index::match(const Bucket& bucket, int64_t key) {
+  uint32_t stored = 0;
+  for (int i = 0; i < kSlots; ++i) stored |= bucket.rows[i] & -uint32_t{bucket.keys[i] == key};
+  return stored;
 }
 
-uint32_t Index::find(int64_t key) const { return size_ == 0 ? kNoRow : probe(home_of(key), key); }
-
-void Index::prefetch(int64_t key) const { __builtin_prefetch(home_of(key)); }
-
+// Probes go in rounds over a block, with no branch on what they find: a key that must look in the
+// next bucket joins the next round, by when that bucket has been fetched.
 size_t Index::find(std::span<const int64_t> keys, uint32_t* rows) const {
-  const size_t n = keys.size();
   if (size_ == 0) {
-    std::fill_n(rows, n, kNoRow);
-    return n;
+    std::fill_n(rows, keys.size(), kNoRow);
+    return keys.size();
   }
-  constexpr size_t kAhead = 32;
-  const Bucket* homes[kAhead];
-  size_t absent = 0;
-  for (size_t i = 0; i < n + kAhead; ++i) {
-    const Bucket*& home = homes[i % kAhead];
-    if (i >= kAhead) absent += (rows[i - kAhead] = probe(home, keys[i - kAhead])) == kNoRow;
-    if (i < n) __builtin_prefetch(home = home_of(keys[i]));
-  }
-  return absent;
-}
-
-inline void Index::place(const Level& level, uint64_t hash, int64_t key, uint32_t stored_row) {
-  for (Bucket* bucket = level.home(hash);; ++bucket) {
-    unsigned free = 0;
-    for (int i = 0; i < kSlots; ++i) free |= unsigned{bucket->rows[i] == 0} << i;
-    if (free != 0) {
-      const int slot = std::countr_zero(free);
-      bucket->keys[slot] = key;
-      bucket->rows[slot] = stored_row;
-      return;
+  constexpr size_t kBlock = 512;
+  const Bucket* buckets[kBlock];
+  uint32_t open[kBlock];
+  for (size_t first = 0; first < keys.size(); first += kBlock) {
+    const size_t size = std::min(kBlock, keys.size() - first);
+    size_t left = 0;
+    const auto probe = [&](const Bucket* bucket, uint32_t i) {
+      const uint32_t stored = match(*bucket, keys[first + i]);
+      const bool goes_on = (stored == 0) & (bucket->passed > 0);
+      rows[first + i] = stored - 1;
+      __builtin_prefetch(buckets[left] = bucket + goes_on);
+      open[left] = i;
+      left += goes_on;
+    };
+    for (size_t i = 0; i < size + kAhead; ++i) {
+      if (i < size) __builtin_prefetch(buckets[i] = home_of(keys[first + i]));
+      if (i >= kAhead) probe(buckets[i - kAhead], i - kAhead);
     }
-    if (bucket + 1 == level.end()) throw std::length_error("the index has no spare bucket");
-    ++bucket->passed;
+    while (const size_t round = std::exchange(left, 0)) {
+      for (size_t j = 0; j < round; ++j) probe(buckets[j], open[j]);
+    }
+  }
+  return std::count(rows, rows + keys.size(), kNoRow);
+}
+
+// Goes in rounds, like find(). Threads own ranges of buckets; the few entries that would run into
+// the next thread's are left in `spilled`.
+template <bool kScattered>
+void Index::place(Entry* entries, size_t n, Entries& spilled) {
+  for (size_t i = 0; kScattered && i < std::min(n, kAhead); ++i) {
+    __builtin_prefetch(entries[i].bucket, 1);
+  }
+  while (const size_t round = std::exchange(n, 0)) {
+    for (size_t i = 0; i < round; ++i) {
+      if (kScattered && i + kAhead < round) __builtin_prefetch(entries[i + kAhead].bucket, 1);
+      Entry entry = entries[i];
+      Bucket& bucket = *entry.bucket;
+      if (entry.bucket >= entry.limit) [[unlikely]] {
+        spilled.push_back(entry);
+      } else if (const int slot = bucket.size; slot < kSlots) {
+        bucket.keys[slot] = entry.key;
+        bucket.rows[slot] = entry.stored_row;
+        bucket.size = slot + 1;
+      } else {
+        ++bucket.passed;
+        __builtin_prefetch(++entry.bucket, 1);
+        entries[n++] = entry;
+      }
+    }
   }
 }
 
-void Index::insert(int64_t key, uint32_t row) {
-  const uint64_t hash = hash_of(key);
-  place(level_of(hash), hash, key, row + 1);
-  ++size_;
+void Index::place_spilled(std::span<Entries> lists) {
+  Entries homeless;
+  for (Entries& entries : lists) {
+    for (Entry& entry : entries) entry.limit = level_of(hash_of(entry.key)).end();
+    place<false>(entries.data(), entries.size(), homeless);
+  }
+  if (!homeless.empty()) throw std::length_error("the index has no spare bucket");
+}
+
+void Index::insert(std::span<const int64_t> keys, const uint32_t* rows) {
+  const size_t tasks = tasks_for(keys.size());
+  std::vector<Entries> spilled(tasks);
+  run_tasks(tasks, [&](size_t task) {
+    const auto limit = [&](const Level& level) {
+      return task + 1 < tasks ? level.home(first_hash(task + 1, tasks)) : level.end();
+    };
+    const Bucket* const limits[] = {limit(levels_[0]), limit(levels_[1])};
+    Entry entries[kEntries];
+    for (size_t i = 0; i < keys.size();) {
+      size_t n = 0;
+      for (; i < keys.size() && n < kEntries; ++i) {
+        const uint64_t hash = hash_of(keys[i]);
+        const Level& level = level_of(hash);
+        entries[n] = {level.home(hash), limits[&level != levels_], keys[i], rows[i] + 1};
+        n += scale_hash(hash, tasks) == task;
+      }
+      place<true>(entries, n, spilled[task]);
+    }
+  });
+  place_spilled(spilled);
+  size_ += keys.size();
+}
+
+void Index::erase(std::span<const int64_t> keys, uint32_t* rows) {
+  for (size_t i = 0; i < keys.size(); ++i) {
+    if (i + kAhead < keys.size()) __builtin_prefetch(home_of(keys[i + kAhead]), 1);
+    rows[i] = erase(keys[i]);
+  }
 }
 
 uint32_t Index::erase(int64_t key) {
@@ -106,26 +175,54 @@ void Index::refill(const Level& level, Bucket* hole, int slot) {
       break;
     }
   }
-  hole->rows[slot] = 0;
+  const int last = --hole->size;
+  hole->keys[slot] = hole->keys[last];
+  hole->rows[slot] = hole->rows[last];
+  hole->rows[last] = 0;
 }
 
 void Index::sweep(size_t buckets) {
   if (cursor_ == SIZE_MAX) return;
   Level& old = levels_[1];
-  const Bucket* bucket = old.memory.as<Bucket>() + cursor_;
-  // It stops only where no key has passed, so every key is on the same side as its home.
-  for (size_t done = 0; bucket != old.end() && (done < buckets || bucket[-1].passed > 0); ++done) {
-    for (int i = 0; i < kSlots; ++i) {
-      if (bucket->rows[i] == 0) continue;
-      place(levels_[0], hash_of(bucket->keys[i]), bucket->keys[i], bucket->rows[i]);
-    }
-    ++bucket;
+  const Bucket* source = old.memory.as<Bucket>();
+  buckets = std::min(buckets, old.buckets - cursor_);
+  const size_t tasks = tasks_for(buckets * kSlots / 2);
+  // Cuts fall only where no key has passed, so every key is on the same side as its home.
+  std::vector<size_t> cuts = {cursor_};
+  for (size_t task = 1; task <= tasks; ++task) {
+    size_t cut = std::max(cuts.back(), cursor_ + buckets * task / tasks);
+    while (source[cut - 1].passed > 0) ++cut;
+    cuts.push_back(cut < old.homes ? cut : old.buckets);
   }
-  if (bucket == old.end()) {
+  const auto hash_at = [&](size_t cut) {
+    return cut < old.homes ? first_hash(cut, old.homes) : UINT64_MAX;
+  };
+  std::vector<char*> pages;
+  const size_t reach = scale_hash(hash_at(cuts.back()), levels_[0].homes);
+  levels_[0].memory.list_new_pages(reach * sizeof(Bucket), pages);
+  populate(pages);
+  cursor_ = cuts.back();
+  std::vector<Entries> spilled(tasks);
+  run_tasks(tasks, [&](size_t task) {
+    const Level& level = levels_[0];
+    const Bucket* limit = task + 1 < tasks ? level.home(hash_at(cuts[task + 1])) : level.end();
+    Entry entries[kEntries];
+    for (const Bucket *from = source + cuts[task], *end = source + cuts[task + 1]; from != end;) {
+      size_t n = 0;
+      for (; from != end && n + kSlots <= kEntries; n += from++->size) {
+        for (int i = 0; i < kSlots; ++i) {
+          entries[n + i] = {level.home(hash_of(from->keys[i])), limit, from->keys[i],
+                            from->rows[i]};
+        }
+      }
+      place<false>(entries, n, spilled[task]);
+    }
+  });
+  place_spilled(spilled);
+  if (cursor_ == old.buckets) {
     old = Level();
     cursor_ = SIZE_MAX;
   } else {
-    cursor_ = bucket - old.memory.as<Bucket>();
     old.memory.release_before(cursor_ * sizeof(Bucket));
   }
 }
@@ -139,7 +236,7 @@ void Index::reserve(size_t extra) {
     larger.memory = Region(larger.buckets * sizeof(Bucket));
     sweep(SIZE_MAX);
     levels_[1] = std::exchange(levels_[0], std::move(larger));
-    cursor_ = 0;
+    cursor_ = levels_[1].buckets > 0 ? 0 : SIZE_MAX;
   }
   sweep(extra * kSweptPerInsert + kSweptAtLeast);
 }

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "base/hash.h"
 #include "base/region.h"
@@ -22,13 +23,13 @@ class Index {
 
   // Writes each key's row, or kNoRow. Returns how many were absent.
   size_t find(std::span<const int64_t> keys, uint32_t* rows) const;
-  uint32_t find(int64_t key) const;
-  void prefetch(int64_t key) const;
 
   // Does all the allocation and growth that the next `extra` inserts need.
   void reserve(size_t extra);
-  void insert(int64_t key, uint32_t row);  // The key must be absent, and room reserved.
-  uint32_t erase(int64_t key);             // Returns the key's row, or kNoRow.
+  // The keys must be distinct and absent, and room reserved.
+  void insert(std::span<const int64_t> keys, const uint32_t* rows);
+  // Writes each key's row, or kNoRow.
+  void erase(std::span<const int64_t> keys, uint32_t* rows);
 
  private:
   static constexpr int kSlots = 5;
@@ -37,7 +38,8 @@ class Index {
   struct alignas(64) Bucket {
     int64_t keys[kSlots];
     uint32_t rows[kSlots];  // Row + 1, or 0 for a free slot.
-    uint32_t passed;        // How many keys found this bucket full and live further on.
+    uint16_t size;          // The first this many slots are in use.
+    uint16_t passed;        // How many keys found this bucket full and live further on.
   };
 
   // Probes never wrap: spare buckets follow the `homes` that hashes map to.
@@ -50,13 +52,25 @@ class Index {
     Bucket* end() const { return memory.as<Bucket>() + buckets; }
   };
 
+  // A key on its way in. It is placed from `bucket` on, and only by this thread before `limit`.
+  struct Entry {
+    Bucket* bucket;
+    const Bucket* limit;
+    int64_t key;
+    uint32_t stored_row;
+  };
+  using Entries = std::vector<Entry>;
+
   const Level& level_of(uint64_t hash) const {
     return levels_[scale_hash(hash, levels_[1].homes) >= cursor_];
   }
   uint64_t hash_of(int64_t key) const { return placement_hash(salt_, key); }
   Bucket* home_of(int64_t key) const { return level_of(hash_of(key)).home(hash_of(key)); }
-  static uint32_t probe(const Bucket* bucket, int64_t key);
-  static void place(const Level& level, uint64_t hash, int64_t key, uint32_t stored_row);
+  static uint32_t match(const Bucket& bucket, int64_t key);
+  template <bool kScattered>
+  static void place(Entry* entries, size_t n, Entries& spilled);
+  void place_spilled(std::span<Entries> lists);
+  uint32_t erase(int64_t key);
   void refill(const Level& level, Bucket* bucket, int slot);
   void sweep(size_t buckets);
 

@@ -30,6 +30,15 @@ uint32_t RowStore::allocate() {
   return row;
 }
 
+void RowStore::populate() {
+  std::vector<char*> pages;
+  keys_.list_new_pages(end_ * sizeof(int64_t), pages);
+  usage_.list_new_pages(end_ * sizeof(Usage), pages);
+  values_.list_new_pages(end_ * dim_ * sizeof(float), pages);
+  states_.list_new_pages(end_ * state_width() * sizeof(float), pages);
+  longtail::populate(pages);
+}
+
 void RowStore::start(uint32_t row, int64_t key, Usage first_usage) {
   keys_.as<int64_t>()[row] = key;
   usage(row) = first_usage;

@@ -33,6 +33,7 @@ class RowStore {
 
   void reserve(size_t extra);  // Does all the allocation that the next `extra` rows need.
   uint32_t allocate();         // The row's contents are unspecified until start().
+  void populate();             // Speeds up the first writes to the rows allocated so far.
   void start(uint32_t row, int64_t key, Usage usage);  // With fresh state; the vector is left.
   void release(uint32_t row);
   bool is_live(size_t row) const { return usage(row).count >= 0; }

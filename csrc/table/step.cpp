@@ -28,7 +28,6 @@ class TableStep {
     finite_ = gradient_.is_within(layout_.name.empty() ? FLT_MAX : kLargestToSquare, table_.dim);
     if (!finite_) return;
     if (gradient_.epoch == table_.epoch) {
-      // Any that another step has created since the forward pass are found by create().
       absent_ = std::count(gradient_.rows.begin(), gradient_.rows.end(), kNoRow);
     } else {
       absent_ = table_.find(gradient_.keys, gradient_.rows.data());

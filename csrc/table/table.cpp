@@ -5,6 +5,7 @@
 
 #include "base/fault.h"
 #include "kernels/dispatch.h"
+#include "keys/distinct.h"
 
 namespace longtail {
 namespace {
@@ -25,10 +26,6 @@ size_t Table::find(std::span<const int64_t> keys, uint32_t* rows) const {
     absent += index.find(keys.subspan(begin, end - begin), rows + begin);
   });
   return absent;
-}
-
-void Table::write_initial_value(int64_t key, float* out) const {
-  kernels().initialise(init, key_noise(seed, key), out, dim);
 }
 
 void Table::read(std::span<const uint32_t> rows, RowArrays<Out> out) const {
@@ -55,41 +52,42 @@ void Table::reserve(size_t extra) {
 }
 
 void Table::create(std::span<const int64_t> keys, uint32_t* rows, bool initialise) {
-  Buffer<uint32_t> absent(keys.size());
-  size_t n = 0, created = 0;
+  Buffer<int64_t> new_keys(keys.size());
+  Buffer<uint32_t> new_rows(keys.size());
+  size_t n = 0;
   for (size_t i = 0; i < keys.size(); ++i) {
-    absent[n] = i;
+    new_keys[n] = keys[i];
+    new_rows[n] = i;
     n += rows[i] == kNoRow;
   }
+  if (n == 0) return;
+  new_keys.resize(n);
   for (size_t j = 0; j < n; ++j) {
-    if (j + kAhead < n) index.prefetch(keys[absent[j + kAhead]]);
-    const uint32_t i = absent[j];
-    rows[i] = index.find(keys[i]);
-    if (rows[i] != kNoRow) continue;  // A repeat of a key created just now.
-    rows[i] = store.allocate();
-    index.insert(keys[i], rows[i]);
-    absent[created++] = i;
+    uint32_t& row = rows[new_rows[j]];
+    new_rows[j] = row = store.allocate();
   }
-  parallel_for(created, 2 * dim, [&](size_t begin, size_t end) {
+  index.insert(new_keys, new_rows.data());
+  store.populate();
+  parallel_for(n, 2 * dim, [&](size_t begin, size_t end) {
+    Initialiser initialiser(*this);
     for (size_t j = begin; j < end; ++j) {
-      const uint32_t i = absent[j];
-      store.start(rows[i], keys[i], {0, clock});
-      if (initialise) write_initial_value(keys[i], store.value(rows[i]));
+      store.start(new_rows[j], new_keys[j], {0, clock});
+      if (initialise) initialiser.write(new_keys[j], store.value(new_rows[j]));
     }
   });
+  ++epoch;
 }
 
 void Table::upsert(std::span<const int64_t> keys, RowArrays<In> in) {
-  const size_t n = keys.size(), width = store.state_width();
-  Buffer<uint32_t> rows(n);
-  reserve(find(keys, rows.data()));
-  create(keys, rows.data(), false);
-  // Tasks share out the rows, not the input, so a repeated key is written in order.
-  const size_t tasks = std::clamp<size_t>(n * dim / (8 * kTaskCost), 1, thread_budget());
-  run_tasks(tasks, [&](size_t task) {
-    for (size_t i = 0; i < n; ++i) {
-      const uint32_t row = rows[i];
-      if (tasks > 1 && (row >> 14) % tasks != task) continue;
+  const Distinct distinct(keys);
+  const size_t n = distinct.keys.size(), width = store.state_width();
+  Buffer<uint32_t> rows(n), last(n);
+  for (size_t i = 0; i < keys.size(); ++i) last[distinct.slots[i]] = i;
+  reserve(find(distinct.keys, rows.data()));
+  create(distinct.keys, rows.data(), false);
+  parallel_for(n, dim + width, [&](size_t begin, size_t end) {
+    for (size_t k = begin; k < end; ++k) {
+      const size_t row = rows[k], i = last[k];
       std::copy_n(in.values + i * dim, dim, store.value(row));
       if (in.states) std::copy_n(in.states + i * width, width, store.state(row));
       if (in.counts) store.usage(row).count = std::max<int64_t>(in.counts[i], 0);
@@ -100,10 +98,11 @@ void Table::upsert(std::span<const int64_t> keys, RowArrays<In> in) {
 
 size_t Table::remove(std::span<const int64_t> keys) {
   const size_t before = index.size();
+  const Buffer<uint32_t> rows(keys.size());
   ++epoch;
-  for (size_t i = 0; i < keys.size(); ++i) {
-    if (i + kAhead < keys.size()) index.prefetch(keys[i + kAhead]);
-    if (const uint32_t row = index.erase(keys[i]); row != kNoRow) store.release(row);
+  index.erase(keys, rows.data());
+  for (uint32_t row : rows) {
+    if (row != kNoRow) store.release(row);
   }
   return before - index.size();
 }
@@ -129,6 +128,10 @@ void Table::close() {
   gradient = Gradient();
   closed = true;
   drop_cached_regions();
+}
+
+void Initialiser::flush() {
+  kernels().initialise(table_.init, noises_, rows_, std::exchange(size_, 0), table_.dim);
 }
 
 TableLock::TableLock(std::span<Table* const> tables, Access access)

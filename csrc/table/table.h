@@ -44,7 +44,6 @@ class Table : public Contents {
 
   // Writes each key's row number, or kNoRow. Returns how many were absent.
   size_t find(std::span<const int64_t> keys, uint32_t* rows) const;
-  void write_initial_value(int64_t key, float* out) const;
 
   // Copies rows out; kNoRow gives zeros.
   void read(std::span<const uint32_t> rows, RowArrays<Out> out) const;
@@ -58,15 +57,36 @@ class Table : public Contents {
 
   // Does all the allocation that the next `extra` new rows need.
   void reserve(size_t extra);
-  // Gives each key whose row is kNoRow a new one, in reserved room, with its initial value if
-  // asked.
+  // Gives each of these distinct keys whose row is kNoRow a new one, in reserved room.
   void create(std::span<const int64_t> keys, uint32_t* rows, bool initialise);
 
   const size_t dim;
   Gradient gradient;
-  uint64_t epoch = 0;  // Advances whenever a row number stops meaning its key.
+  uint64_t epoch = 0;  // Advances whenever a key gains or loses its row.
   bool closed = false;
   mutable SharedMutex mutex;
+};
+
+// Writes keys' initial values in batches, the last of them when it goes out of scope.
+class Initialiser {
+ public:
+  explicit Initialiser(const Table& table) : table_(table) {}
+  ~Initialiser() { flush(); }
+
+  void write(int64_t key, float* row) {
+    noises_[size_] = key_noise(table_.seed, key);
+    rows_[size_] = row;
+    if (++size_ == kBatch) flush();
+  }
+
+ private:
+  static constexpr size_t kBatch = 64;
+  void flush();
+
+  const Table& table_;
+  uint64_t noises_[kBatch];
+  float* rows_[kBatch];
+  size_t size_ = 0;
 };
 
 // Locks tables in one global order, so that calls on overlapping sets cannot deadlock.
