@@ -7,7 +7,7 @@ import torch
 import longtail as lt
 from longtail.data.chunk import Chunk
 from longtail.data.features import FeatureSpec, Id, IdList
-from longtail.models.base import Inputs, Sizes
+from longtail.models.base import Dropout, Inputs, Sizes
 from longtail.models.deepfm import DeepFMOptions
 from longtail.models.dlrm import DLRMOptions
 from longtail.models.recommender import Recommender, TableOptions
@@ -63,6 +63,17 @@ def test_lookups_are_mean_pooled_and_unknown_ids_read_as_zeros(options):
     batch = spec.encode(Chunk(pa.record_batch({"user.id": [7, 8], "tags": ["1|2", ""]})))
     assert model.look_up(batch).embeddings.tolist() == [[[1, 2], [3, 1]], [[0, 0], [0, 0]]]
     assert model(batch).shape == (2, 1)
+
+
+@pytest.mark.parametrize("p", [0, 0.3, 0.9])
+def test_dropout_drops_its_share_of_every_column_and_keeps_the_mean(p):
+    torch.manual_seed(0)
+    x = torch.ones(200_001, 4)
+    y = Dropout(p)(x)
+    assert (y == 0).float().mean(0).tolist() == pytest.approx([p] * 4, abs=0.005)
+    assert y.mean().item() == pytest.approx(1, abs=0.02)
+    assert Dropout(p)(x[:3, :3]).shape == (3, 3)
+    assert Dropout(p).eval()(x) is x
 
 
 def test_deepfm_follows_its_equation():

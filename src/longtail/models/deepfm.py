@@ -3,10 +3,10 @@
 from typing import ClassVar, Literal
 
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import Field
 from torch import Tensor, nn
 
-from longtail.models.base import Inputs, NetOptions, Sizes, mlp
+from longtail.models.base import Inputs, NetOptions, Sizes, Width, mlp
 
 
 class DeepFMOptions(NetOptions):
@@ -15,7 +15,7 @@ class DeepFMOptions(NetOptions):
     uses_wide: ClassVar[bool] = True
 
     name: Literal["deepfm"] = "deepfm"
-    hidden: tuple[PositiveInt, ...] = Field(default=(256, 128), min_length=1)
+    hidden: tuple[Width, ...] = Field(default=(256, 128), min_length=1)
     dropout: float = Field(default=0.3, ge=0, lt=1)
 
     def build(self, sizes: Sizes) -> nn.Module:

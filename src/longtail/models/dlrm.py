@@ -3,18 +3,18 @@
 from typing import Literal
 
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import Field
 from torch import Tensor, nn
 
-from longtail.models.base import Inputs, NetOptions, Sizes, mlp
+from longtail.models.base import Inputs, NetOptions, Sizes, Width, mlp
 
 
 class DLRMOptions(NetOptions):
     """Hidden widths of the two MLPs, and the top one's dropout. The bottom one ends at width D."""
 
     name: Literal["dlrm"] = "dlrm"
-    bottom: tuple[PositiveInt, ...] = (64,)
-    top: tuple[PositiveInt, ...] = Field(default=(256, 128), min_length=1)
+    bottom: tuple[Width, ...] = (64,)
+    top: tuple[Width, ...] = Field(default=(256, 128), min_length=1)
     dropout: float = Field(default=0.3, ge=0, lt=1)
 
     def build(self, sizes: Sizes) -> nn.Module:
