@@ -1,5 +1,6 @@
 """Rows after encoding: what a model is fed."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -44,14 +45,24 @@ class Batch:
     @staticmethod
     def concatenate(batches: Sequence["Batch"]) -> "Batch":
         """The rows of several batches, none of them empty, one after another."""
-        keys = [np.split(b.keys, b.offsets[len(b) : -1 : len(b)]) for b in batches]
-        lengths = [np.diff(b.offsets).reshape(-1, len(b)) for b in batches]
+        by_feature = zip(*(batch._features() for batch in batches), strict=True)
+        parts = list(itertools.chain.from_iterable(by_feature))
+        offsets, bags = np.zeros(1 + sum(len(b.offsets) - 1 for b in batches), np.int64), 0
+        for _, bounds in parts:
+            offsets[bags : bags + len(bounds)] = bounds + (offsets[bags] - bounds[0])
+            bags += len(bounds) - 1
         return Batch(
-            np.concatenate([part for feature in zip(*keys, strict=True) for part in feature]),
-            offsets_of(np.concatenate(lengths, axis=1).ravel()),
-            np.concatenate([b.numbers for b in batches]),
-            np.concatenate([b.labels for b in batches]),
+            np.concatenate([keys for keys, _ in parts]),
+            offsets,
+            np.concatenate([batch.numbers for batch in batches]),
+            np.concatenate([batch.labels for batch in batches]),
         )
+
+    def _features(self) -> Iterator[tuple[NDArray[np.int64], NDArray[np.int64]]]:
+        """Views of each feature's keys and of its B + 1 offsets."""
+        for first in range(0, len(self.offsets) - 1, len(self)):
+            bounds = self.offsets[first : first + len(self) + 1]
+            yield self.keys[bounds[0] : bounds[-1]], bounds
 
 
 def offsets_of(lengths: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -61,7 +61,7 @@ def to_ids(cells: pa.Array) -> Bags:
     try:
         keys, present = keys_from_arrow(cells)
     except BadKeyError as error:
-        problem = f"cannot be an id: {error.reason}, or make the feature a number"
+        problem = f"cannot be an id: {error.reason}, or change the feature's kind"
         raise BadCellError(error.index, error.value, problem) from None
     if present is None:
         return Bags(keys, np.ones(len(keys), np.int64))

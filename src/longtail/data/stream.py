@@ -1,5 +1,6 @@
 """Steps between files and a model: encode, hold out, shuffle. Each takes bounded memory."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -7,6 +8,8 @@ import numpy as np
 from longtail.data.batch import Batch
 from longtail.data.features import FeatureSpec
 from longtail.data.source import Source
+
+_PIECE_ROWS = 8192  # Taking rows in pieces keeps the temporary indices small.
 
 
 def encoded(source: Source, spec: FeatureSpec, labels: Sequence[str] = ()) -> Iterator[Batch]:
@@ -42,7 +45,7 @@ def shuffled(
             yield from _drain(buffer, rng, batch_size, max(buffer_rows // 2, batch_size))
     if buffer:
         pool = _merge(buffer)
-        count = max(min(-(-len(pool) // batch_size), len(pool) // 2), 1)
+        count = max(min(math.ceil(len(pool) / batch_size), len(pool) // 2), 1)
         yield from map(pool.take, np.array_split(rng.permutation(len(pool)), count))
 
 
@@ -53,7 +56,8 @@ def _drain(buffer: list[Batch], rng: np.random.Generator, size: int, keep: int) 
     leaving = (len(pool) - keep) // size * size
     yield from map(pool.take, order[:leaving].reshape(-1, size))
     staying = np.sort(order[leaving:])
-    buffer.extend(map(pool.take, np.array_split(staying, -(-len(staying) // 8192))))
+    pieces = math.ceil(len(staying) / _PIECE_ROWS)
+    buffer.extend(map(pool.take, np.array_split(staying, pieces)))
 
 
 def _merge(buffer: list[Batch]) -> Batch:

@@ -11,7 +11,7 @@ from longtail.data.stream import encoded, shuffled, split_off
 from longtail.errors import InvalidValueError
 from longtail.training.config import RunConfig
 
-_MAX_HELD_OUT_ROWS = 100_000
+_RESIDENT_ROWS = 100_000  # The most validation rows that stay in memory between checks.
 _CHECKS_PER_EPOCH = 4
 _MIN_STEPS_PER_CHECK = 8
 
@@ -29,9 +29,10 @@ class Dataset:
         data = config.data
         self._train = Source(data.train, data.format)
         self._valid = Source(data.valid, data.format) if data.valid else None
+        self._valid_rows = self._valid.estimate_rows() if self._valid else 0
         spec, self.reasons = infer_features(self._train, data.labels, data.ignore, config.features)
         rows = max(self._train.estimate_rows(), 1)
-        self._held_share = 0 if self._valid else min(data.holdout, _MAX_HELD_OUT_ROWS / rows)
+        self._held_share = 0 if self._valid else min(data.holdout, _RESIDENT_ROWS / rows)
         self.estimated_rows = math.ceil(rows * (1 - self._held_share))
         every = config.train.validate_every or self._steps_per_check(config.train.batch_size)
         train = config.train.model_copy(update={"validate_every": every})
@@ -52,10 +53,14 @@ class Dataset:
 
     def validation(self) -> Iterable[Batch]:
         """The rows of the validation files, or else those held out of training."""
-        return self._encoded(self._valid) if self._valid else self._held_out
+        if self._valid and self._valid_rows > _RESIDENT_ROWS:
+            return self._encoded(self._valid)
+        return self._validation_in_memory
 
     @functools.cached_property
-    def _held_out(self) -> list[Batch]:
+    def _validation_in_memory(self) -> list[Batch]:
+        if self._valid:
+            return list(self._encoded(self._valid))
         rows = self._encoded(self._train)
         parts = list(split_off(rows, self._held_share, self.config.seed, held=True))
         return [Batch.concatenate(parts)] if parts else []
