@@ -1,0 +1,25 @@
+"""Runs the named benchmarks, or all of them, each in a process of its own."""
+
+import os
+import subprocess
+import sys
+
+from benchmarks.harness import machine
+
+NAMES = ("lookups", "growth")
+
+
+def main() -> None:
+    names = sys.argv[1:] or NAMES
+    if unknown := set(names) - set(NAMES):
+        sys.exit(f"no benchmark is named {unknown.pop()!r}; choose from {', '.join(NAMES)}")
+    print(machine(), flush=True)
+    for name in names:
+        # Huge pages for torch's own memory, which is FBGEMM's fastest setting.
+        extra = {"THP_MEM_ALLOC_ENABLE": "1"} if name == "lookups" else {}
+        command = [sys.executable, "-m", f"benchmarks.{name}"]
+        subprocess.run(command, env=os.environ | extra, check=True)
+
+
+if __name__ == "__main__":
+    main()
