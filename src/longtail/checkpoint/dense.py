@@ -117,8 +117,8 @@ def _match_optimizers(
 
 
 def _shape(value: Any) -> tuple[int, ...] | None:
-    lazy = isinstance(value, torch.nn.parameter.UninitializedTensorMixin)
-    return tuple(value.shape) if torch.is_tensor(value) and not lazy else None
+    known = torch.is_tensor(value) and not torch.nn.parameter.is_lazy(value)
+    return tuple(value.shape) if known else None
 
 
 def _sizes(state: dict[str, Any]) -> list[int]:

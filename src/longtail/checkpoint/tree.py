@@ -44,7 +44,7 @@ def _flatten(value: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
     if isinstance(value, list | tuple):
         items = [child(index, item) for index, item in enumerate(value)]
         return items if isinstance(value, list) else {"tuple": items}
-    if isinstance(value, torch.nn.parameter.UninitializedTensorMixin):
+    if torch.nn.parameter.is_lazy(value):
         raise CheckpointError(f"cannot save {path}: it is lazy and has no value yet; run a batch")
     if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta:
         name = path if path not in tensors else f"{path}#{len(tensors)}"

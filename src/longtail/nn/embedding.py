@@ -96,9 +96,10 @@ class EmbeddingBag(_OneTable):
         if len(shape) == 2 and offsets is None:
             return np.arange(shape[0] + 1, dtype=np.int64) * shape[1]
         if len(shape) != 1 or offsets is None:
+            given = "without" if offsets is None else "with"
             raise InvalidValueError(
-                f"EmbeddingBag got keys of shape {shape} {'without' if offsets is None else 'with'} "
-                "offsets; pass flat keys with offsets, or keys of shape (bags, length) without"
+                f"EmbeddingBag got keys of shape {shape} {given} offsets; "
+                "pass flat keys with offsets, or keys of shape (bags, length) without"
             )
         bounds = as_offsets(offsets)
         if self.include_last_offset:

@@ -32,7 +32,7 @@ class TableModule(torch.nn.Module, TableHolder):
         yield from ((start, table) for table, start in first.items())
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         for start, table in self._prefixed_tables(prefix):
             for name, array in snapshot.dump(table).items():
                 destination[start + name] = torch.from_numpy(array)
@@ -59,6 +59,6 @@ class TableModule(torch.nn.Module, TableHolder):
             else:
                 raise CheckpointError(f"the entries {start}* of a state dict must be tensors")
         snapshot.commit(staged)
-        super()._load_from_state_dict(  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )

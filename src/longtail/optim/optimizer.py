@@ -17,6 +17,8 @@ Tables: TypeAlias = Mapping[str, Table] | Iterable[Table] | Iterable[dict[str, A
 """`lt.tables(model)`, a list of tables, or groups such as `{"tables": [...], "lr": 0.1}`."""
 Group: TypeAlias = Mapping[str, Any]
 
+_TORCH_GROUP_KEYS = {"name", "initial_lr", "max_lr", "min_lr"}  # A label, and schedulers' own.
+
 
 class TableOptimizer(torch.optim.Optimizer):
     """A torch optimizer whose parameters are tables, so schedulers and hooks work.
@@ -56,6 +58,11 @@ class TableOptimizer(torch.optim.Optimizer):
             raise InvalidValueError(f"a group needs a 'tables' entry, but has {list(options)}")
         tables = _listed(options.pop("tables"))
         self._check_new(tables)
+        if unknown := options.keys() - self.defaults.keys() - _TORCH_GROUP_KEYS:
+            raise InvalidValueError(
+                f"{type(self).__name__} has no setting {unknown.pop()!r}, "
+                f"only {', '.join(self.defaults)}"
+            )
         self._arguments(self.defaults | options)
         stand_ins = [torch.empty(0, device="cpu") for _ in tables]
         super().add_param_group(options | {"params": stand_ins})
@@ -107,7 +114,7 @@ class TableOptimizer(torch.optim.Optimizer):
             )
         loss = None
         if closure is not None:
-            with torch.enable_grad():  # type: ignore[no-untyped-call]
+            with torch.enable_grad():
                 loss = closure()
         tables = self._own_tables()
         groups = [
