@@ -12,6 +12,8 @@ from longtail.errors import InvalidValueError
 from longtail.training.config import RunConfig
 from longtail.training.folder import checkpoint_note
 
+_FIRST_SUM = 1e-10  # From 0, Adagrad moves a new row by a full `lr`, however faint its gradient.
+
 
 class Learner:
     """Trains on batches, and can return to the state it last kept."""
@@ -23,7 +25,11 @@ class Learner:
         self._note = checkpoint_note(config)
         self._rates = [config.optimizer.tables.lr, config.optimizer.dense.lr]
         self._optimizers: list[torch.optim.Optimizer] = [
-            lt.optim.Adagrad(lt.tables(self.model), lr=config.optimizer.tables.lr),
+            lt.optim.Adagrad(
+                lt.tables(self.model),
+                lr=config.optimizer.tables.lr,
+                initial_accumulator_value=_FIRST_SUM,
+            ),
             torch.optim.Adam(self.model.parameters(), lr=config.optimizer.dense.lr, fused=True),
         ]
 
