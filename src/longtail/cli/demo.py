@@ -12,7 +12,7 @@ def demo(
         Path | None, Option(metavar="DIR", help="Keep the log and the run in this new folder.")
     ] = None,
 ) -> None:
-    """Simulate a click log, train on it, and compare with the best possible AUC."""
+    """Train and test a model on a simulated click log."""
     from longtail.training.demo import run_demo
 
     with tempfile.TemporaryDirectory(prefix="longtail-demo-") as scratch:
