@@ -8,7 +8,6 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
-    PositiveFloat,
     PositiveInt,
     model_validator,
 )
@@ -19,6 +18,7 @@ from longtail.data.source import Format
 from longtail.models import ModelOptions
 from longtail.models.deepfm import DeepFMOptions
 from longtail.models.recommender import Recommender, TableOptions
+from longtail.training.optimizers import OptimizerOptions
 
 _ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 _Names = Annotated[tuple[str, ...], _ONE_OR_MANY]
@@ -46,25 +46,6 @@ class DataOptions(Settings):
             if self.labels.count(label) > 1 or label in self.ignore:
                 raise ValueError(f"the label {label!r} is also ignored or repeated; name it once")
         return self
-
-
-class DenseOptimizerOptions(Settings):
-    """Adam, for the dense network."""
-
-    lr: PositiveFloat = 0.001
-
-
-class TableOptimizerOptions(Settings):
-    """Adagrad, for the tables."""
-
-    lr: PositiveFloat = 0.02
-
-
-class OptimizerOptions(Settings):
-    """One optimizer for each part of the model."""
-
-    dense: DenseOptimizerOptions = DenseOptimizerOptions()
-    tables: TableOptimizerOptions = TableOptimizerOptions()
 
 
 class TrainOptions(Settings):

@@ -12,8 +12,6 @@ from longtail.errors import InvalidValueError
 from longtail.training.config import RunConfig
 from longtail.training.folder import checkpoint_note
 
-_FIRST_SUM = 1e-10  # From 0, Adagrad moves a new row by a full `lr`, however faint its gradient.
-
 
 class Learner:
     """Trains on batches, and can return to the state it last kept."""
@@ -23,15 +21,9 @@ class Learner:
         self._norms = [m for m in self.model.modules() if isinstance(m, torch.nn.BatchNorm1d)]
         self._checkpoints = checkpoints
         self._note = checkpoint_note(config)
-        self._rates = [config.optimizer.tables.lr, config.optimizer.dense.lr]
-        self._optimizers: list[torch.optim.Optimizer] = [
-            lt.optim.Adagrad(
-                lt.tables(self.model),
-                lr=config.optimizer.tables.lr,
-                initial_accumulator_value=_FIRST_SUM,
-            ),
-            torch.optim.Adam(self.model.parameters(), lr=config.optimizer.dense.lr, fused=True),
-        ]
+        self._options = config.optimizer
+        self._optimizers = config.optimizer.build(self.model)
+        self._rates = [[group["lr"] for group in one.param_groups] for one in self._optimizers]
 
     def step(self, batch: Batch) -> float:
         """Take one step, and return the mean loss before it."""
@@ -45,6 +37,7 @@ class Learner:
                 "lower optimizer.dense.lr or optimizer.tables.lr"
             )
         torch.autograd.backward(loss)
+        self._options.clip(self.model)
         for optimizer in self._optimizers:
             optimizer.step()
             optimizer.zero_grad()
@@ -59,8 +52,8 @@ class Learner:
     def go_back(self, version: int, lr_scale: float) -> None:
         """Return to a kept state, with the configured learning rates times `lr_scale`."""
         checkpoint.load(self._checkpoints, self.model, self._optimizers, version=version)
-        for optimizer, rate in zip(self._optimizers, self._rates, strict=True):
-            for group in optimizer.param_groups:
+        for optimizer, rates in zip(self._optimizers, self._rates, strict=True):
+            for group, rate in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate * lr_scale
 
     def table_rows(self) -> dict[str, int]:
