@@ -51,6 +51,16 @@ def test_the_seed_decides_the_order():
     assert order(1, 1) == order(1, 1) != order(1, 2)
 
 
+@pytest.mark.parametrize("skip", [1, 7, 24, 25, 26])
+def test_skipping_batches_leaves_the_rest_as_they_were(skip):
+    def order(skip):
+        source = rows(range(200)).split(7)
+        batches = shuffled(source, batch_size=8, buffer_rows=50, seed=[0], skip=skip)
+        return [numbered([batch]) for batch in batches]
+
+    assert order(skip) == order(0)[skip:]
+
+
 def test_shuffling_holds_no_more_than_its_buffer():
     held = []
 

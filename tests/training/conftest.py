@@ -1,8 +1,17 @@
+import itertools
+import signal
+
+import pyarrow as pa
 import pyarrow.csv
 import pytest
 
 from longtail.data.simulate import ClickSimulator
+from longtail.training.folder import RunFolder
+from longtail.training.learner import Learner
 from longtail.training.overrides import build_config, parse_assignment
+from longtail.training.scoring import TrainedRun
+from longtail.training.signals import Interrupted
+from longtail.training.trainer import train
 
 
 @pytest.fixture(scope="session")
@@ -20,3 +29,35 @@ def configure(logs):
     data = {"train": str(logs / "train.csv"), "valid": str(logs / "valid.csv"), "labels": "click"}
     base = {"data": data, "train": {"epochs": 1, "batch_size": 256}}
     return lambda *assignments: build_config(base, *map(parse_assignment, assignments))
+
+
+@pytest.fixture
+def interrupt(monkeypatch):
+    """Trains until SIGTERM comes, after `steps` more steps."""
+
+    def run(config, out, steps):
+        step, counter = Learner.step, itertools.count(1)
+
+        def step_and_signal(learner, batch):
+            if next(counter) == steps:
+                signal.raise_signal(signal.SIGTERM)
+            return step(learner, batch)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Learner, "step", step_and_signal)
+            with pytest.raises(Interrupted):
+                train(config, out)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def outcome(logs):
+    """All of a finished run that must not depend on how it got there."""
+
+    def read(run):
+        result = RunFolder(run).read_result().model_dump(exclude={"version", "seconds"})
+        scores = pa.Table.from_batches(TrainedRun(run).predict([logs / "valid.csv"]))
+        return result, scores["click"].to_numpy().tobytes()
+
+    return read

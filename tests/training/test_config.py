@@ -30,6 +30,16 @@ def test_another_kind_or_model_drops_the_settings_of_the_old_one():
     assert config("model.hidden=[4]", "model.name=dlrm").model.name == "dlrm"
 
 
+@pytest.mark.parametrize(
+    ("every", "not_yet", "due"),
+    [("'50'", (49, 1e9), (50, 0)), ("30s", (10**9, 29), (1, 30)), ("1.5m", (1, 89), (1, 90))],
+)
+def test_checkpoints_fall_due_by_steps_or_by_time(every, not_yet, due):
+    options = config(f"train.checkpoint_every={every}").train
+    assert not options.checkpoint_due(*not_yet)
+    assert options.checkpoint_due(*due)
+
+
 def test_paths_are_made_absolute(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert config().data.train == (str(tmp_path / "log.csv"),)
@@ -51,6 +61,8 @@ def test_paths_are_made_absolute(tmp_path, monkeypatch):
         ("features.click.kind=id", "a label and a feature"),
         ("data.ignore=click", "also ignored"),
         ("data.labels=[]", "no label was given"),
+        ("train.checkpoint_every=0s", "train.checkpoint_every: '0s' is not an interval"),
+        ("train.checkpoint_every=1.5", "1.5 is not an interval; give steps"),
         ("format_version=2", "format version 2"),
         ("seed", "is not key=value"),
     ],

@@ -3,7 +3,6 @@ import shutil
 import pytest
 
 from longtail.errors import CheckpointError, InvalidValueError, LongtailWarning
-from longtail.training.dataset import Dataset
 from longtail.training.folder import RunFolder
 from longtail.training.scoring import TrainedRun
 from longtail.training.trainer import train
@@ -26,8 +25,9 @@ def contents(folder):
 
 def test_a_finished_run_is_never_overwritten(configure, run):
     before = contents(run)
-    with pytest.raises(InvalidValueError, match="holds a finished run"):
-        train(configure(), run)
+    with pytest.raises(InvalidValueError, match=r"finished run .*seed: was 0, is now 1"):
+        train(configure("seed=1"), run)
+    assert train(configure(), run) == RunFolder(run).read_result()
     assert contents(run) == before
 
 
@@ -39,12 +39,10 @@ def test_a_folder_of_other_files_is_left_alone(configure, tmp_path, name):
     assert contents(tmp_path) == {tmp_path / name: b"mine = true"}
 
 
-def test_an_unfinished_run_starts_again_only_with_the_same_settings(configure, finished, run):
-    (run / "result.json").unlink()
-    with pytest.raises(InvalidValueError, match="other settings"):
-        train(configure("seed=1"), run)
-    with pytest.warns(LongtailWarning, match="again from the start"):
-        assert train(configure(), run).valid == RunFolder(finished).read_result().valid
+def test_a_file_is_no_place_for_a_run(configure, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(InvalidValueError, match="is not a run"):
+        train(configure(), tmp_path / "file")
 
 
 def test_an_unfinished_run_scores_with_a_warning(run):
@@ -55,7 +53,7 @@ def test_an_unfinished_run_scores_with_a_warning(run):
 
 def test_a_second_trainer_is_kept_out(configure, tmp_path):
     with (
-        RunFolder(tmp_path).claim(Dataset(configure()).config),
+        RunFolder(tmp_path).claim(),
         pytest.raises(InvalidValueError, match="another process is training"),
     ):
         train(configure(), tmp_path)

@@ -8,7 +8,10 @@ from longtail.errors import InvalidValueError, LongtailWarning
 from longtail.training.dataset import Dataset
 from longtail.training.folder import RunFolder
 from longtail.training.learner import Learner
+from longtail.training.saves import Saves
 from longtail.training.scoring import TrainedRun, logits_of
+from longtail.training.state import TrainerState
+from longtail.training.stopping import EarlyStopping
 from longtail.training.trainer import train
 
 
@@ -61,11 +64,14 @@ def test_each_label_gets_its_own_output(configure, logs, tmp_path):
 
 def test_going_back_restores_the_model_and_scales_the_rates(configure, tmp_path):
     data = Dataset(configure())
-    learner, (first, second, *_) = Learner(data.config, tmp_path / "saved"), data.epoch(1)
+    learner, (first, second, *_) = Learner(data.config), data.epoch(1)
+    saves = Saves(RunFolder(tmp_path), data.config, learner)
     learner.step(first)
-    version, rows, before = learner.keep(), learner.table_rows(), logits_of(learner.model, second)
+    saves.save(TrainerState(stopping=EarlyStopping(patience=1, max_cuts=1)))
+    rows, before = learner.table_rows(), logits_of(learner.model, second)
     learner.step(second)
-    learner.go_back(version, lr_scale=0.0)
+    saves.go_back(1)
+    learner.scale_rates(0.0)
     assert learner.table_rows() == rows
     np.testing.assert_array_equal(logits_of(learner.model, second), before)
     weights = [parameter.clone() for parameter in learner.model.parameters()]

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 
 def evaluate(
-    run: Annotated[Path, Argument(metavar="RUN", help="The folder that `train` made.")],
+    run: Annotated[str, Argument(metavar="RUN", help="The folder or URL that `train` made.")],
     data: Annotated[list[Path], Argument(metavar="DATA...", help="Files with labels.")],
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:

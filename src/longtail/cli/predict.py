@@ -10,7 +10,7 @@ from longtail.errors import InvalidValueError
 
 
 def predict(
-    run: Annotated[Path, Argument(metavar="RUN", help="The folder that `train` made.")],
+    run: Annotated[str, Argument(metavar="RUN", help="The folder or URL that `train` made.")],
     data: Annotated[list[Path], Argument(metavar="DATA...", help="Files; labels are not needed.")],
     out: Annotated[
         Path | None, Option(metavar="FILE", help="A .csv, .tsv or .parquet file, not stdout.")

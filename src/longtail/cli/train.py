@@ -1,13 +1,14 @@
 """`longtail train`."""
 
-from pathlib import Path
+import shlex
+import sys
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 
 def train(
-    out: Annotated[Path, Option(metavar="RUN", help="The folder to create for this run.")],
+    out: Annotated[str, Option(metavar="RUN", help="A folder or URL for this run.")],
     data: Annotated[
         list[str] | None, Argument(metavar="DATA...", help="CSV, TSV (gzipped too) or Parquet.")
     ] = None,
@@ -30,28 +31,43 @@ def train(
     batch_size: Annotated[int | None, Option(metavar="N", help="Rows a step (1024).")] = None,
     seed: Annotated[int | None, Option(metavar="N", help="Seeds all randomness (0).")] = None,
     config: Annotated[
-        Path | None, Option(metavar="FILE", help="Settings in TOML, such as a run's config.toml.")
+        str | None, Option(metavar="FILE", help="Settings in TOML, such as a run's config.toml.")
     ] = None,
     assignments: Annotated[
         list[str] | None,
         Option("--set", metavar="KEY=VALUE", help="A setting, such as tables.dim=32. Repeatable."),
     ] = None,
+    checkpoint_every: Annotated[
+        str | None, Option(metavar="STEPS|30s", help="Save this often, in steps or time (60s).")
+    ] = None,
+    warm_start: Annotated[
+        str | None, Option(metavar="RUN", help="Begin from this run's best model and features.")
+    ] = None,
 ) -> None:
-    """Train a model on a click log, and keep the best one in RUN."""
-    from longtail.training import trainer
-    from longtail.training.overrides import build_config, parse_assignment, read_layer
+    """Train a model on a click log, and keep the best one in RUN. Run it again to resume."""
+    from longtail.training import trainer, warm
+    from longtail.training.folder import RunFolder
+    from longtail.training.overrides import parse_assignment, read_layer
     from longtail.training.progress import describe
+    from longtail.training.signals import Interrupted
 
     columns = {"labels": label or None, "ignore": ignore or None}
     flags = {
         "seed": seed,
+        "warm_start": warm_start,
         "data": {"train": data or None, "valid": valid or None, "format": format, **columns},
         "model": {"name": model},
-        "train": {"epochs": epochs, "batch_size": batch_size},
+        "train": {"epochs": epochs, "batch_size": batch_size, "checkpoint_every": checkpoint_every},
     }
     file = read_layer(config) if config else {}
-    result = trainer.train(
-        build_config(file, flags, *map(parse_assignment, assignments or ())), out
-    )
-    print(f"Saved the best model (step {result.step:,}) in {out}")
+    settings = warm.configure(out, file, flags, *map(parse_assignment, assignments or ()))
+    try:
+        result = trainer.train(settings, out)
+    except Interrupted as stop:
+        again = shlex.join(
+            ["longtail", "train", "--config", RunFolder(out).config_file, "--out", out]
+        )
+        print(f"{stop}. To resume, run the same command, or:\n  {again}", file=sys.stderr)
+        raise Exit(stop.status) from None
+    print(f"The best model (step {result.step:,}) is in {out}")
     print(f"On {result.valid.rows:,} validation rows:", *describe(result.valid), sep="\n  ")

@@ -29,18 +29,22 @@ def infer_features(
     labels: Sequence[str],
     ignore: Sequence[str] = (),
     given: Mapping[str, Feature] | None = None,
+    inherited: Mapping[str, Feature] | None = None,
 ) -> Inference:
     """Make a feature of each column that is neither a label nor ignored.
 
-    What `given` says of a column is kept, and the rest is inferred. A bad cell in the sample is
-    reported now, before any training.
+    What `given` says of a column is kept, then what `inherited` says, and the rest is inferred.
+    Only the given columns must exist. A bad cell in the sample is reported now, before training.
     """
-    given = given or {}
+    given, inherited = given or {}, inherited or {}
     columns = _feature_columns(source, labels, ignore, given)
     sample = source.sample([*columns, *labels])
     if not sample:
         raise InvalidValueError(f"{source} has no rows; there is nothing to train on")
-    guesses = {name: _choose(name, given, source, sample) for name in columns}
+    guesses = {
+        name: _inherit(inherited.get(name), given.get(name)) or _choose(name, given, source, sample)
+        for name in columns
+    }
     spec = FeatureSpec(features={n: _fit(n, guess.feature, sample) for n, guess in guesses.items()})
     for chunk in sample:
         spec.encode(chunk, labels)
@@ -59,6 +63,14 @@ def _feature_columns(
     if columns := [name for name in source.columns if name not in left_out]:
         return columns
     raise InvalidValueError(f"{source} has only labels and ignored columns; a model needs features")
+
+
+def _inherit(old: Feature | None, given: Feature | None) -> Guess | None:
+    if old is None or (given and given.kind != old.kind):
+        return None
+    changes = {key: getattr(given, key) for key in given.model_fields_set} if given else {}
+    feature = old.model_copy(update=changes)
+    return Guess(feature, "inherited" if feature == old else "inherited, and set in the config")
 
 
 def _choose(name: str, given: Mapping[str, Feature], source: Source, sample: list[Chunk]) -> Guess:

@@ -1,15 +1,18 @@
 """Steps between files and a model: encode, hold out, shuffle. Each takes bounded memory."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from longtail.data.batch import Batch
 from longtail.data.features import FeatureSpec
 from longtail.data.source import Source
 
 _PIECE_ROWS = 8192  # Taking rows in pieces keeps the temporary indices small.
+_Draw = tuple[Batch, NDArray[np.int64]]  # A pool, and the rows of it that make one batch.
 
 
 def encoded(source: Source, spec: FeatureSpec, labels: Sequence[str] = ()) -> Iterator[Batch]:
@@ -30,14 +33,26 @@ def split_off(batches: Iterable[Batch], share: float, seed: int, *, held: bool) 
 
 
 def shuffled(
-    batches: Iterable[Batch], *, batch_size: int, buffer_rows: int, seed: Sequence[int]
+    batches: Iterable[Batch],
+    *,
+    batch_size: int,
+    buffer_rows: int,
+    seed: Sequence[int],
+    skip: int = 0,
 ) -> Iterator[Batch]:
     """Every row once, in batches drawn at random from a buffer.
 
     Whenever the buffer is full, a random half of it leaves. What remains at the end is divided
     evenly, so that no step rests on a handful of rows. Data that fits is shuffled uniformly.
+    The first `skip` batches are drawn but never built, and the rest are as they would have been.
     """
-    rng = np.random.default_rng(seed)
+    draws = _draws(batches, np.random.default_rng(seed), batch_size, buffer_rows)
+    return itertools.starmap(Batch.take, itertools.islice(draws, skip, None))
+
+
+def _draws(
+    batches: Iterable[Batch], rng: np.random.Generator, batch_size: int, buffer_rows: int
+) -> Iterator[_Draw]:
     buffer: list[Batch] = []
     for batch in batches:
         buffer.append(batch)
@@ -46,15 +61,15 @@ def shuffled(
     if buffer:
         pool = _merge(buffer)
         count = max(min(math.ceil(len(pool) / batch_size), len(pool) // 2), 1)
-        yield from map(pool.take, np.array_split(rng.permutation(len(pool)), count))
+        yield from ((pool, rows) for rows in np.array_split(rng.permutation(len(pool)), count))
 
 
-def _drain(buffer: list[Batch], rng: np.random.Generator, size: int, keep: int) -> Iterator[Batch]:
+def _drain(buffer: list[Batch], rng: np.random.Generator, size: int, keep: int) -> Iterator[_Draw]:
     """Yield whole batches of random rows, and leave at least `keep` rows in the buffer."""
     pool = _merge(buffer)
     order = rng.permutation(len(pool))
     leaving = (len(pool) - keep) // size * size
-    yield from map(pool.take, order[:leaving].reshape(-1, size))
+    yield from ((pool, rows) for rows in order[:leaving].reshape(-1, size))
     staying = np.sort(order[leaving:])
     pieces = math.ceil(len(staying) / _PIECE_ROWS)
     buffer.extend(map(pool.take, np.array_split(staying, pieces)))

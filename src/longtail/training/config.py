@@ -1,6 +1,7 @@
 """The run config: everything that decides what a run trains."""
 
 import os
+import re
 from typing import Annotated, Literal, Self
 
 import tomli_w
@@ -23,6 +24,19 @@ from longtail.training.optimizers import OptimizerOptions
 _ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 _Names = Annotated[tuple[str, ...], _ONE_OR_MANY]
 _Paths = Annotated[tuple[Annotated[str, AfterValidator(os.path.abspath)], ...], _ONE_OR_MANY]
+_SECONDS = {"s": 1, "m": 60, "h": 3600}
+
+
+def absolute(place: str) -> str:
+    """A path that means the same from any working directory. A URL already does."""
+    return place.rstrip("/") if "://" in place else os.path.abspath(os.path.expanduser(place))
+
+
+def _interval(value: object) -> int | str:
+    found = re.fullmatch(r"([0-9]+)|([0-9]+(?:\.[0-9]+)?)[smh]", str(value))
+    if not found or not float(found[1] or found[2]):
+        raise ValueError(f"{value!r} is not an interval; give steps (500) or a time (30s, 5m, 1h)")
+    return int(found[1]) if found[1] else found[0]
 
 
 class DataOptions(Settings):
@@ -49,7 +63,7 @@ class DataOptions(Settings):
 
 
 class TrainOptions(Settings):
-    """The length of training, and when to give up. See `EarlyStopping`."""
+    """The length of training, when to save, and when to give up. See `EarlyStopping`."""
 
     epochs: PositiveInt = 20
     batch_size: int = Field(default=1024, ge=2)
@@ -57,6 +71,14 @@ class TrainOptions(Settings):
     patience: PositiveInt = 4
     lr_cuts: int = Field(default=1, ge=0)
     lr_cut_factor: float = Field(default=0.2, gt=0, lt=1)
+    checkpoint_every: Annotated[int | str, BeforeValidator(_interval)] = "60s"
+
+    def checkpoint_due(self, steps: int, seconds: float) -> bool:
+        """Whether to save, this long after the last save."""
+        every = self.checkpoint_every
+        if isinstance(every, int):
+            return steps >= every
+        return seconds >= float(every[:-1]) * _SECONDS[every[-1]]
 
 
 class RunConfig(Settings):
@@ -64,6 +86,7 @@ class RunConfig(Settings):
 
     format_version: Literal[1] = 1
     seed: int = Field(default=0, ge=0, lt=2**63)
+    warm_start: Annotated[str, Field(min_length=1), AfterValidator(absolute)] | None = None
     data: DataOptions
     model: ModelOptions = DeepFMOptions()
     tables: TableOptions = TableOptions()

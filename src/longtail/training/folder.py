@@ -1,22 +1,39 @@
-"""A run folder: `config.toml`, `checkpoints/`, and `result.json` once the run has finished."""
+"""A run folder, on disk or at a URL. docs/training.md lists its files."""
 
 import contextlib
-import fcntl
-import os
-import shutil
 import warnings
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, Literal
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, TypeVar
 
+import numpy as np
+import safetensors.numpy
 from pydantic import ValidationError
 
-from longtail.checkpoint.files import write_atomically
+from longtail import checkpoint
+from longtail.checkpoint.directory import Directory
+from longtail.checkpoint.files import open_folder
+from longtail.checkpoint.manifest import BadVersionError, checksum
+from longtail.data.batch import Batch
 from longtail.data.settings import Settings
-from longtail.errors import CheckpointError, InvalidValueError, LongtailWarning
+from longtail.errors import (
+    CheckpointError,
+    InvalidValueError,
+    LongtailWarning,
+    StateError,
+    StorageError,
+)
+from longtail.files import PathLike
 from longtail.training.config import RunConfig
 from longtail.training.metrics import Evaluation
 from longtail.training.overrides import build_config, read_layer
+from longtail.training.start import RunStart
+from longtail.training.state import TrainerState, checkpoint_note
+
+_CONFIG, _START, _RESULT = "config.toml", "start.json", "result.json"
+_HELD_OUT = ".held-out"  # A cache: a checksum, then safetensors. It goes when the run finishes.
+_UNPUBLISHED = tuple(f".{name}." for name in (_CONFIG, _START, _RESULT, _HELD_OUT))
+
+_Record = TypeVar("_Record", bound=Settings)
 
 
 class RunResult(Settings):
@@ -40,34 +57,28 @@ class RunResult(Settings):
     seconds: float
 
 
-def checkpoint_note(config: RunConfig) -> dict[str, Any]:
-    """Stored in each checkpoint, so that a model is never fed other keys than it learned."""
-    features = [[name, each.model_dump(mode="json")] for name, each in config.features.items()]
-    return {"format_version": 1, "labels": list(config.data.labels), "features": features}
-
-
 class RunFolder:
     """The files of one run."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.config_file = path / "config.toml"
-        self.checkpoints = path / "checkpoints"
-        self._result_file = path / "result.json"
+    def __init__(self, path: PathLike) -> None:
+        self._folder = open_folder(path)
+        self.path = self._folder.where()
+        self.config_file = self._folder.where(_CONFIG)
+        self.checkpoints = self._folder.where("checkpoints")
 
     @property
     def finished(self) -> bool:
         """Whether training ran to its end."""
-        return self._result_file.exists() and self.config_file.exists()
+        return self._folder.exists(_RESULT) and self._folder.exists(_CONFIG)
 
     @property
     def has_checkpoint(self) -> bool:
-        """Whether training got as far as a save."""
-        return self.checkpoints.is_dir() and any(self.checkpoints.iterdir())
+        """Whether training got to the end of a save."""
+        return self._folder.exists(_CONFIG) and bool(Directory(self.checkpoints).versions())
 
     def read_config(self) -> RunConfig:
         """The resolved config."""
-        if not self.config_file.is_file():
+        if not self._folder.exists(_CONFIG):
             raise InvalidValueError(f"{self.path} is not a run; name the --out folder of a `train`")
         layer = read_layer(self.config_file)
         try:
@@ -78,58 +89,128 @@ class RunFolder:
             raise InvalidValueError(f"{self.config_file} is not a run's config: {detail}") from None
         return config
 
+    def read_start(self) -> RunStart | None:
+        """How the run here started, or None if it has saved nothing that could be lost."""
+        return self._read(_START, RunStart) if self.finished or self.has_checkpoint else None
+
     def read_result(self) -> RunResult:
         """What a finished run achieved."""
-        try:
-            return RunResult.model_validate_json(self._result_file.read_bytes())
-        except ValidationError:
+        return self._read(_RESULT, RunResult)
+
+    def read_held_out(self) -> Batch | None:
+        """The held-out rows, if a whole copy is here. They can always be drawn again."""
+        if not self._folder.exists(_HELD_OUT):
+            return None
+        data = self._folder.read(_HELD_OUT).tobytes()
+        whole = data[:16] == checksum(data[16:]).encode()
+        return Batch(**safetensors.numpy.load(data[16:])) if whole else None
+
+    def load_best(
+        self, config: RunConfig, model: Any, optimizers: Sequence[Any] = ()
+    ) -> checkpoint.LoadReport:
+        """Load the run's best model, having made sure that it was trained on `config`'s keys."""
+        version = self.read_result().version if self.finished else self._best_so_far()
+        report = checkpoint.load(self.checkpoints, model, optimizers, version=version, strict=False)
+        if any(report.extra[key] != value for key, value in checkpoint_note(config).items()):
             raise CheckpointError(
-                f"{self._result_file} is damaged or from a newer Longtail; restore it or upgrade"
-            ) from None
+                f"the features or labels in {self.config_file} are not those that the model "
+                "was trained with; undo the edit, or train a new run from that file"
+            )
+        if differences := report.differences():
+            raise CheckpointError(
+                f"{self.config_file} does not describe the saved model ({differences[0]}); "
+                "undo the edit"
+            )
+        return report
 
     def check_usable(self) -> None:
-        """Raise if training here would overwrite a finished run or someone's other files."""
-        if self.finished:
-            raise InvalidValueError(f"{self.path} holds a finished run; choose another --out")
-        if self.config_file.exists():
+        """Raise if training here would overwrite someone's other files."""
+        if not self._folder.exists(_CONFIG):
+            if self._has_other_files():
+                raise InvalidValueError(
+                    f"{self.path} exists and is not a run; choose another --out"
+                )
+        elif not self.has_checkpoint:
             self.read_config()
-        elif self.path.exists() and (not self.path.is_dir() or any(self.path.glob("[!.]*"))):
-            raise InvalidValueError(f"{self.path} exists and is not a run; choose another --out")
 
     @contextlib.contextmanager
-    def claim(self, config: RunConfig) -> Iterator[None]:
-        """Start a run here, and keep other trainers out until the block ends."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        with self._lock():
-            self.check_usable()
-            if self.has_checkpoint:
-                self._start_again(config)
-            write_atomically(self.config_file, config.to_toml().encode())
-            yield
-
-    def finish(self, result: RunResult) -> None:
-        """Mark the run as finished."""
-        write_atomically(self._result_file, result.model_dump_json(indent=2).encode() + b"\n")
-
-    def _start_again(self, config: RunConfig) -> None:
-        if self.read_config() != config:
-            raise InvalidValueError(
-                f"{self.path} holds an unfinished run with other settings or data; "
-                "delete it, or choose another --out"
-            )
-        message = f"{self.path} holds an unfinished run; training it again from the start"
-        warnings.warn(message, LongtailWarning, stacklevel=2)
-        shutil.rmtree(self.checkpoints)
-
-    @contextlib.contextmanager
-    def _lock(self) -> Iterator[None]:
+    def claim(self) -> Iterator[None]:
+        """Keep other trainers out until the block ends."""
         with contextlib.ExitStack() as stack:
-            descriptor = os.open(self.path, os.O_RDONLY)
-            stack.callback(os.close, descriptor)
             try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+                with self.writing():
+                    self._folder.make()
+                    stack.enter_context(self._folder.locked())
+            except StateError:
                 raise InvalidValueError(
                     f"another process is training in {self.path}; wait, or choose another --out"
                 ) from None
             yield
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Turn a failure to write, such as on a full disk, into one message with the way out."""
+        try:
+            yield
+        except OSError as error:
+            cause = error.__cause__ if isinstance(error.__cause__, OSError) else error
+            failure = StorageError(
+                f"cannot write to {self.path}: {cause.strerror or cause}. Nothing that was saved "
+                "is lost; once that is put right, run the same command to carry on"
+            )
+            failure.errno = cause.errno
+            raise failure from error
+
+    def write_config(self, config: RunConfig) -> None:
+        """Write `config.toml`, which makes the folder a run."""
+        self._publish(_CONFIG, config.to_toml().encode())
+
+    def begin(self, start: RunStart, held_out: Batch | None) -> None:
+        """Write what resuming needs besides a checkpoint."""
+        self.write_config(start.config)
+        self._publish(_START, start.model_dump_json(indent=2).encode() + b"\n")
+        if held_out:
+            arrays = {name: a for name, a in vars(held_out).items() if isinstance(a, np.ndarray)}
+            data = safetensors.numpy.save(arrays)
+            self._publish(_HELD_OUT, checksum(data).encode() + data)
+
+    def finish(self, result: RunResult) -> None:
+        """Mark the run as finished, and only then drop what resuming would have needed."""
+        self._publish(_RESULT, result.model_dump_json(indent=2).encode() + b"\n")
+        with self.writing():
+            checkpoint.prune(self.checkpoints, keep={result.version})
+            for name in self._folder.names():
+                if name == _HELD_OUT or name.startswith(_UNPUBLISHED):
+                    self._folder.remove(name)
+
+    def _best_so_far(self) -> int:
+        directory = Directory(self.checkpoints)
+        for version in reversed(directory.versions()):
+            with contextlib.suppress(BadVersionError):
+                best = TrainerState.of(directory.manifest(version).extra, version).best
+                break
+        else:
+            raise CheckpointError(f"the run {self.path} has no saved model yet; finish training")
+        model = "best model so far" if best else "latest model, which was never validated"
+        message = f"the run {self.path} is not finished; using its {model}"
+        warnings.warn(message, LongtailWarning, stacklevel=4)
+        return best.version if best and best.version else version
+
+    def _has_other_files(self) -> bool:
+        try:
+            return any(not name.startswith(".") for name in self._folder.names())
+        except NotADirectoryError:
+            return True
+
+    def _read(self, name: str, kind: type[_Record]) -> _Record:
+        try:
+            return kind.model_validate_json(self._folder.read(name).tobytes())
+        except FileNotFoundError:
+            problem = "is missing; restore it, or choose another --out"
+        except ValidationError:
+            problem = "is damaged or from a newer Longtail; restore it or upgrade"
+        raise CheckpointError(f"{self._folder.where(name)} {problem}")
+
+    def _publish(self, name: str, data: bytes) -> None:
+        with self.writing():
+            self._folder.publish(name, data)

@@ -1,29 +1,23 @@
 """A model with its optimizers: the state that a step changes and a checkpoint holds."""
 
-from pathlib import Path
-
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 import longtail as lt
-from longtail import checkpoint
 from longtail.data.batch import Batch
 from longtail.errors import InvalidValueError
 from longtail.training.config import RunConfig
-from longtail.training.folder import checkpoint_note
 
 
 class Learner:
-    """Trains on batches, and can return to the state it last kept."""
+    """Trains on batches. The last of its `optimizers` is the dense network's."""
 
-    def __init__(self, config: RunConfig, checkpoints: Path) -> None:
+    def __init__(self, config: RunConfig) -> None:
         self.model = config.build_model()
         self._norms = [m for m in self.model.modules() if isinstance(m, torch.nn.BatchNorm1d)]
-        self._checkpoints = checkpoints
-        self._note = checkpoint_note(config)
         self._options = config.optimizer
-        self._optimizers = config.optimizer.build(self.model)
-        self._rates = [[group["lr"] for group in one.param_groups] for one in self._optimizers]
+        self.optimizers = config.optimizer.build(self.model)
+        self._rates = [[group["lr"] for group in one.param_groups] for one in self.optimizers]
 
     def step(self, batch: Batch) -> float:
         """Take one step, and return the mean loss before it."""
@@ -38,23 +32,16 @@ class Learner:
             )
         torch.autograd.backward(loss)
         self._options.clip(self.model)
-        for optimizer in self._optimizers:
+        for optimizer in self.optimizers:
             optimizer.step()
             optimizer.zero_grad()
         return loss.item()
 
-    def keep(self) -> int:
-        """Save the present state in place of any earlier one, and return its version."""
-        version = checkpoint.save(self._checkpoints, self.model, self._optimizers, extra=self._note)
-        checkpoint.prune(self._checkpoints, keep={version})
-        return version
-
-    def go_back(self, version: int, lr_scale: float) -> None:
-        """Return to a kept state, with the configured learning rates times `lr_scale`."""
-        checkpoint.load(self._checkpoints, self.model, self._optimizers, version=version)
-        for optimizer, rates in zip(self._optimizers, self._rates, strict=True):
+    def scale_rates(self, scale: float) -> None:
+        """Set the learning rates to the configured ones times `scale`."""
+        for optimizer, rates in zip(self.optimizers, self._rates, strict=True):
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
-                group["lr"] = rate * lr_scale
+                group["lr"] = rate * scale
 
     def table_rows(self) -> dict[str, int]:
         """How many rows each table holds."""

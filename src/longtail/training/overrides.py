@@ -4,7 +4,6 @@ import functools
 import json
 import tomllib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -12,6 +11,7 @@ from pydantic_core import ErrorDetails
 
 from longtail.data.settings import suggest
 from longtail.errors import InvalidValueError
+from longtail.files import PathLike, opened
 from longtail.training.config import RunConfig
 
 Layer = Mapping[str, Any]
@@ -29,12 +29,14 @@ def build_config(*layers: Layer) -> RunConfig:
         raise InvalidValueError(_explain(error.errors()[0])) from None
 
 
-def read_layer(path: Path) -> Layer:
-    """The settings in a TOML file."""
+def read_layer(path: PathLike) -> Layer:
+    """The settings in a TOML file, which may be at a URL."""
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        with opened(path) as file:
+            return tomllib.loads(file.read().decode("utf-8-sig"))
     except OSError as error:
-        raise InvalidValueError(f"the config {path} cannot be read: {error.strerror}") from None
+        reason = error.strerror or type(error).__name__
+        raise InvalidValueError(f"the config {path} cannot be read: {reason}") from None
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise InvalidValueError(f"{path} is not valid TOML: {error}") from None
 

@@ -7,6 +7,7 @@ from rich import progress
 from rich.console import Console
 from rich.table import Table
 
+from longtail.checkpoint import LoadReport
 from longtail.data.features import FeatureSpec
 from longtail.training.metrics import Evaluation
 from longtail.training.stopping import Verdict
@@ -50,8 +51,16 @@ class Progress:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Take the bar away, and give the terminal its cursor back."""
         if not self._bar.disable:
             self._bar.stop()
+
+    def say(self, line: str) -> None:
+        """Log a line."""
+        self._console.print(printable(line), soft_wrap=True)
 
     def features(self, spec: FeatureSpec, reasons: Mapping[str, str]) -> None:
         """Show each feature's kind, and why it was chosen."""
@@ -62,9 +71,22 @@ class Progress:
             table.add_row(printable(name), feature.kind, reasons[name])
         self._console.print(table)
 
-    def epoch(self, number: int, rows: int) -> None:
-        """Start the bar again."""
-        self._bar.reset(self._task, total=rows, description=f"epoch {number}", status="")
+    def warm_start(self, source: str, report: LoadReport) -> None:
+        """Show what a warm start took over, and what it did not."""
+        self.say(f"Warm start from {source}")
+        skipped = [f"{name}: {reason}" for name, reason in report.skipped.items()]
+        for heading, lines in {
+            "loaded": report.loaded,
+            "new": report.new,
+            "skipped": skipped,
+        }.items():
+            for line in lines or ["nothing"]:
+                self.say(f"  {heading:<9}{line}")
+
+    def epoch(self, number: int, rows: int, done: int) -> None:
+        """Start the bar again, at `done` of `rows`."""
+        title = f"epoch {number}"
+        self._bar.reset(self._task, total=rows, completed=done, description=title, status="")
 
     def step(self, rows: int, loss: float, rate: float) -> None:
         """Move the bar on."""
@@ -73,4 +95,4 @@ class Progress:
     def validated(self, epoch: int, step: int, evaluation: Evaluation, verdict: Verdict) -> None:
         """Log a validation and what came of it."""
         parts = [f"epoch {epoch}, step {step:,}", *describe(evaluation), verdict.value]
-        self._console.print("  ".join(parts).rstrip(), soft_wrap=True)
+        self.say("  ".join(parts).rstrip())

@@ -1,7 +1,6 @@
 """Evaluate and predict with a model that is in training, or that is loaded from a run folder."""
 
 import contextlib
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -10,14 +9,14 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
-from longtail import checkpoint
 from longtail.data.batch import Batch
 from longtail.data.settings import suggest
 from longtail.data.source import Source
 from longtail.data.stream import encoded
-from longtail.errors import CheckpointError, InvalidValueError, LongtailWarning
+from longtail.errors import InvalidValueError
+from longtail.files import PathLike
 from longtail.models.recommender import Recommender
-from longtail.training.folder import RunFolder, checkpoint_note
+from longtail.training.folder import RunFolder
 from longtail.training.metrics import BinaryMetrics, Evaluation, probabilities
 
 _BATCH_SIZE = 2048
@@ -50,16 +49,11 @@ def evaluate(model: Recommender, batches: Iterable[Batch], labels: Sequence[str]
 class TrainedRun:
     """The best model of a run folder, ready for new data."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: PathLike) -> None:
         folder = RunFolder(path)
         self.config = folder.read_config()
         self.model = self.config.build_model()
-        loaded = checkpoint.load(folder.checkpoints, self.model, version=_best_version(folder))
-        if loaded.extra != checkpoint_note(self.config):
-            raise CheckpointError(
-                f"the features or labels in {folder.config_file} are not those that the model "
-                "was trained with; undo the edit, or train a new run from that file"
-            )
+        folder.load_best(self.config, self.model)
 
     def evaluate(self, paths: Sequence[Path]) -> Evaluation:
         """The metrics on labelled files."""
@@ -95,16 +89,6 @@ class TrainedRun:
             if name not in labels:
                 raise InvalidValueError(f"the run has no output {name!r}; {suggest(name, labels)}")
         return [labels.index(name) for name in outputs or labels]
-
-
-def _best_version(folder: RunFolder) -> int | None:
-    if folder.finished:
-        return folder.read_result().version
-    if not folder.has_checkpoint:
-        raise CheckpointError(f"the run {folder.path} has not saved a model yet; finish training")
-    message = f"the run {folder.path} is not finished; using its best model so far"
-    warnings.warn(message, LongtailWarning, stacklevel=3)
-    return None
 
 
 def _column_names(keep: Sequence[str], outputs: Sequence[str]) -> list[str]:

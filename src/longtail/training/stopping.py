@@ -1,7 +1,6 @@
 """The rule that ends training."""
 
 import enum
-import math
 from dataclasses import dataclass
 
 
@@ -20,13 +19,13 @@ class EarlyStopping:
 
     patience: int
     max_cuts: int
-    best: float = -math.inf
+    best: float | None = None
     waited: int = 0
     cuts: int = 0
 
     def judge(self, score: float) -> Verdict:
         """Take note of a validation score; higher is better."""
-        if score > self.best:
+        if self.best is None or score > self.best:
             self.best, self.waited = score, 0
             return Verdict.KEEP
         self.waited += 1

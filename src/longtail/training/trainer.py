@@ -1,106 +1,105 @@
-"""The training loop, the same for every model."""
-
-import itertools
-import time
-import warnings
-from collections.abc import Iterator
-from pathlib import Path
-from typing import NamedTuple
+"""Start a run, or pick it up where it stopped."""
 
 import torch
 
-from longtail.data.batch import Batch
-from longtail.errors import InvalidValueError, LongtailWarning
+from longtail.errors import InvalidValueError
+from longtail.files import PathLike
+from longtail.training import warm
 from longtail.training.config import RunConfig
 from longtail.training.dataset import Dataset
 from longtail.training.folder import RunFolder, RunResult
 from longtail.training.learner import Learner
-from longtail.training.metrics import Evaluation
-from longtail.training.progress import Progress
-from longtail.training.scoring import evaluate
-from longtail.training.stopping import EarlyStopping, Verdict
+from longtail.training.loop import Loop
+from longtail.training.progress import Progress, printable
+from longtail.training.saves import Saves
+from longtail.training.start import RunStart, describe_start
+from longtail.training.state import TrainerState
+from longtail.training.stopping import EarlyStopping
+
+_SHOWN_CHANGES = 20
 
 
-def train(config: RunConfig, out: Path) -> RunResult:
-    """Train the run that `config` describes, and leave its best model in the folder `out`."""
+def train(config: RunConfig, out: PathLike) -> RunResult:
+    """Train the run that `config` describes, and leave its best model in the folder `out`.
+
+    If `out` holds that run already, it is resumed, or if it has finished, left as it is.
+
+    Raises:
+        Interrupted: Ctrl-C or SIGTERM came, and the run was saved.
+    """
     folder = RunFolder(out)
     folder.check_usable()
+    earlier = folder.read_start()
     with Progress() as progress, torch.random.fork_rng(devices=[]):
-        data = Dataset(config)
-        progress.features(data.config.spec, data.reasons)
         torch.manual_seed(config.seed)
-        learner = Learner(data.config, folder.checkpoints)
-        with folder.claim(data.config):
-            result = _Trainer(data, learner, progress).run()
-            folder.finish(result)
+        if earlier is None:
+            return _start(config, folder, progress)
+        return _resume(config, folder, progress, earlier)
+
+
+def _start(config: RunConfig, folder: RunFolder, progress: Progress) -> RunResult:
+    source = RunFolder(config.warm_start).read_config() if config.warm_start else None
+    data = Dataset(config, source.features if source else None)
+    progress.features(data.config.spec, data.reasons)
+    start, learner = describe_start(data.config, source), Learner(data.config)
+    if config.warm_start and source:
+        progress.warm_start(config.warm_start, warm.take_over(source, data.config, learner))
+    stopping = EarlyStopping(patience=config.train.patience, max_cuts=config.train.lr_cuts)
+    state, saves = TrainerState(stopping=stopping), Saves(folder, data.config, learner)
+    with folder.claim():
+        _check_undisturbed(folder, None)
+        folder.begin(start, data.held_out())
+        if source:
+            saves.save(state)  # From here on, the source may go.
+        folder.finish(result := Loop(data, learner, saves, progress, state).run())
     return result
 
 
-class _Best(NamedTuple):
-    version: int
-    step: int
-    valid: Evaluation
-    table_rows: dict[str, int]
+def _resume(config: RunConfig, folder: RunFolder, progress: Progress, start: RunStart) -> RunResult:
+    data = _same_data(config, folder, start)
+    if folder.finished:
+        progress.say(f"{folder.path} has finished this run already, and is left as it is")
+        return folder.read_result()
+    start.warn_of_another_platform()
+    learner = Learner(data.config)
+    saves = Saves(folder, data.config, learner)
+    with folder.claim():
+        _check_undisturbed(folder, start)
+        state = saves.resume()
+        folder.write_config(data.config)
+        progress.say(f"Resuming {folder.path} at epoch {state.position.epoch}, step {state.step:,}")
+        folder.finish(result := Loop(data, learner, saves, progress, state).run())
+    return result
 
 
-class _Trainer:
-    def __init__(self, data: Dataset, learner: Learner, progress: Progress) -> None:
-        self._data, self._learner, self._progress = data, learner, progress
-        self._options = options = data.config.train
-        self._stopping = EarlyStopping(patience=options.patience, max_cuts=options.lr_cuts)
-        self._best: _Best | None = None
-        self._epoch = self._step = self._samples = 0
-        self._seconds = 0.0
-        self._batches = self._all_epochs()
+def _same_data(config: RunConfig, folder: RunFolder, start: RunStart) -> Dataset:
+    """The run's data, unless the run is another one. The cheap checks come first."""
+    _refuse(folder, "other settings", start.changed_settings(config, resolved=False))
+    _refuse(folder, "data that has since changed", start.changed_files())
+    data = Dataset(config, start.source.features if start.source else None, folder.read_held_out())
+    _refuse(folder, "other settings", start.changed_settings(data.config, resolved=True))
+    return data
 
-    def run(self) -> RunResult:
-        while self._train_until_check() and self._check() is not Verdict.STOP:
-            pass
-        if self._best is None:
-            raise InvalidValueError("no rows are left to train on; lower data.holdout")
-        return RunResult(**self._best._asdict(), samples=self._samples, seconds=self._seconds)
 
-    def _train_until_check(self) -> bool:
-        """Train for one validation interval, or what is left of it. False if nothing is."""
-        first_step, start = self._step, time.perf_counter() - self._seconds
-        for batch in itertools.islice(self._batches, self._options.validate_every):
-            loss = self._learner.step(batch)
-            self._step, self._samples = self._step + 1, self._samples + len(batch)
-            self._seconds = time.perf_counter() - start
-            self._progress.step(len(batch), loss, self._samples / self._seconds)
-        return self._step > first_step
-
-    def _all_epochs(self) -> Iterator[Batch]:
-        rows = self._data.estimated_rows
-        for epoch in range(1, self._options.epochs + 1):
-            self._progress.epoch(epoch, rows)
-            self._epoch, before = epoch, self._samples
-            yield from self._data.epoch(epoch)
-            rows = self._samples - before
-
-    def _check(self) -> Verdict:
-        valid = evaluate(
-            self._learner.model, self._data.validation(), self._data.config.data.labels
+def _refuse(folder: RunFolder, what: str, changes: list[str]) -> None:
+    if not changes:
+        return
+    if folder.finished:
+        raise InvalidValueError(
+            f"{folder.path} holds a finished run with {what} ({printable(changes[0])}); "
+            "choose another --out"
         )
-        if self._best is None:
-            _warn_of_undefined_auc(valid)
-        verdict = self._stopping.judge(valid.score)
-        if verdict is Verdict.KEEP:
-            self._best = _Best(self._learner.keep(), self._step, valid, self._learner.table_rows())
-        elif verdict is Verdict.CUT:
-            assert self._best is not None
-            scale = self._options.lr_cut_factor**self._stopping.cuts
-            self._learner.go_back(self._best.version, scale)
-        self._progress.validated(self._epoch, self._step, valid, verdict)
-        return verdict
+    hidden = len(changes) - _SHOWN_CHANGES
+    lines = [*map(printable, changes[:_SHOWN_CHANGES]), *([f"and {hidden} more"] * (hidden > 0))]
+    raise InvalidValueError(
+        "\n  ".join([f"{folder.path} holds an unfinished run with {what}:", *lines])
+        + "\nUndo the changes to resume it, or else delete it or choose another --out."
+    )
 
 
-def _warn_of_undefined_auc(valid: Evaluation) -> None:
-    for label, metrics in valid.metrics.items():
-        if metrics.auc is None:
-            warnings.warn(
-                f"all {valid.rows:,} validation rows have the same {label!r}, so AUC is undefined; "
-                "choosing the best model by log loss",
-                LongtailWarning,
-                stacklevel=2,
-            )
+def _check_undisturbed(folder: RunFolder, start: RunStart | None) -> None:
+    """The data was read before the folder was claimed, so that a mistake leaves no folder."""
+    if folder.finished or folder.read_start() != start:
+        raise InvalidValueError(
+            f"another process has trained in {folder.path} meanwhile; run the command again"
+        )

@@ -1,0 +1,61 @@
+"""A run's checkpoints: when to save, what to keep, and how to come back."""
+
+import time
+
+from longtail import checkpoint
+from longtail.training.config import RunConfig
+from longtail.training.folder import RunFolder
+from longtail.training.learner import Learner
+from longtail.training.state import RandomState, TrainerState
+
+
+class Saves:
+    """Keeps the last two checkpoints, so that either alone resumes the run.
+
+    Each needs the best model of its time as well, since a plateau returns to it.
+    """
+
+    def __init__(self, folder: RunFolder, config: RunConfig, learner: Learner) -> None:
+        self._folder, self._config, self._learner = folder, config, learner
+        self._stateful = [*learner.optimizers, RandomState()]
+        self._needed: set[int] = set()  # To resume from the last checkpoint.
+        self._step, self._time = 0, time.monotonic()
+
+    def due(self, state: TrainerState) -> bool:
+        """Whether the checkpoint interval has passed. Time spent on saving does not count."""
+        seconds = time.monotonic() - self._time
+        return self._config.train.checkpoint_due(state.step - self._step, seconds)
+
+    def save(self, state: TrainerState) -> None:
+        """Add a checkpoint, and drop those that it makes needless."""
+        path, before = self._folder.checkpoints, self._needed
+        with self._folder.writing():
+            extra = state.to_extra(self._config)
+            version = checkpoint.save(
+                path, self._learner.model, self._stateful, delta=True, extra=extra
+            )
+            state.saved_as(version)
+            checkpoint.prune(path, keep=before | _needs(state, version))
+        self._note(state, version)
+
+    def resume(self) -> TrainerState:
+        """Load the newest whole checkpoint."""
+        report = checkpoint.load(self._folder.checkpoints, self._learner.model, self._stateful)
+        state = TrainerState.of(report.extra, report.version)
+        self._note(state, report.version)
+        return state
+
+    def go_back(self, version: int) -> None:
+        """Load the model and its optimizers. The data and the random numbers move on."""
+        learner = self._learner
+        checkpoint.load(
+            self._folder.checkpoints, learner.model, learner.optimizers, version=version
+        )
+
+    def _note(self, state: TrainerState, version: int) -> None:
+        self._needed = _needs(state, version)
+        self._step, self._time = state.step, time.monotonic()
+
+
+def _needs(state: TrainerState, version: int) -> set[int]:
+    return {version, state.best.version} if state.best and state.best.version else {version}

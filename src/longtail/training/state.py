@@ -1,0 +1,82 @@
+"""What a checkpoint holds besides the model and its optimizers."""
+
+from typing import Any
+
+import torch
+from pydantic import BaseModel
+
+from longtail.data.settings import Settings
+from longtail.training.config import RunConfig
+from longtail.training.metrics import Evaluation
+from longtail.training.stopping import EarlyStopping
+
+
+class Best(Settings):
+    """The best model so far. A checkpoint that is itself the best has None as its `version`."""
+
+    version: int | None
+    step: int
+    valid: Evaluation
+    table_rows: dict[str, int]
+
+
+class Position(BaseModel):
+    """How much of an epoch has been trained on. Its order follows from the seed and `epoch`."""
+
+    epoch: int = 1
+    batches: int = 0
+    rows: int = 0
+
+
+class TrainerState(BaseModel):
+    """Where a run stands between two steps."""
+
+    stopping: EarlyStopping
+    position: Position = Position()
+    best: Best | None = None
+    step: int = 0
+    validated_step: int = 0
+    samples: int = 0
+    seconds: float = 0.0
+
+    @staticmethod
+    def of(extra: Any, version: int) -> "TrainerState":
+        """The state in a checkpoint's `extra`."""
+        state = TrainerState.model_validate(extra["trainer"])
+        state.saved_as(version)
+        return state
+
+    def to_extra(self, config: RunConfig) -> dict[str, Any]:
+        """The `extra` of a checkpoint."""
+        return checkpoint_note(config) | {"trainer": self.model_dump()}
+
+    def saved_as(self, version: int) -> None:
+        """Take note of the number that the checkpoint of this state has."""
+        if self.best and self.best.version is None:
+            self.best = self.best.model_copy(update={"version": version})
+
+    def advance(self, epoch: int, rows: int, seconds: float) -> None:
+        """Count a step."""
+        if epoch != self.position.epoch:
+            self.position = Position(epoch=epoch)
+        self.step += 1
+        self.samples += rows
+        self.seconds += seconds
+        self.position.batches += 1
+        self.position.rows += rows
+
+
+class RandomState:
+    """Torch's generator, which draws the dropout masks, in the form that checkpoints take."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"cpu": torch.get_rng_state()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        torch.set_rng_state(state["cpu"])
+
+
+def checkpoint_note(config: RunConfig) -> dict[str, Any]:
+    """Stored in each checkpoint, so that a model is never fed other keys than it learned."""
+    features = [[name, each.model_dump(mode="json")] for name, each in config.features.items()]
+    return {"format_version": 1, "labels": list(config.data.labels), "features": features}
