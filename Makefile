@@ -46,7 +46,7 @@ format: install
 
 sanitize: install
 	tests/sanitize.sh address,undefined tests/table tests/nn tests/optim tests/checkpoint
-	tests/sanitize.sh thread tests/table/test_concurrency.py
+	tests/sanitize.sh thread tests/table/test_concurrency.py -k 'not forked'  # TSan cannot follow a fork.
 
 .venv/peers.stamp: .venv/dependencies.stamp
 	$(BIN)/python -m pip install --quiet --no-deps fbgemm-gpu-cpu==1.8.0

@@ -6,7 +6,7 @@ import sys
 
 from benchmarks.harness import machine
 
-NAMES = ("lookups", "growth")
+NAMES = ("lookups", "growth", "bounded", "checkpoints", "compact")
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """The same tables three ways, each through its public torch API."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ class Contender:
     lookup: Callable[[int], torch.Tensor]  # From a batch's number.
     update: Callable[[], object]
     grad: torch.Tensor
+    tables: Collection[lt.Table] = ()
 
     def step(self, batch: int) -> None:
         self.lookup(batch).backward(self.grad)
@@ -32,12 +33,14 @@ def _grad(workload: Workload) -> torch.Tensor:
     return torch.randn(BATCH, len(workload.sizes) * workload.dim, generator=generator)
 
 
-def longtail(workload: Workload, indices: NDArray[np.int64], **options: Any) -> Contender:
-    """Gets 64-bit keys. Its tables hold every key beforehand, so are as large as the peers'."""
+def longtail(
+    workload: Workload, indices: NDArray[np.int64], filled: bool = True, **options: Any
+) -> Contender:
+    """Gets 64-bit keys. Once `filled`, its tables hold every key and are as large as the peers'."""
     tables = {name: lt.Table(workload.dim, **options) for name in workload.features}
     rows = np.random.default_rng(0).normal(0, 0.01, (100_000, workload.dim)).astype(np.float32)
     for table, size in zip(tables.values(), workload.sizes, strict=True):
-        for start in range(0, size, len(rows)):
+        for start in range(0, size if filled else 0, len(rows)):
             keys = as_keys(np.arange(start, min(size, start + len(rows))))
             table.upsert(keys, rows[: len(keys)])
     module = lt.nn.EmbeddingBagCollection(tables, mode="sum")
@@ -48,7 +51,7 @@ def longtail(workload: Workload, indices: NDArray[np.int64], **options: Any) -> 
     def lookup(batch: int) -> torch.Tensor:
         return module(lt.Jagged(features, batches[batch % len(batches)], offsets))
 
-    return Contender(lookup, optimizer.step, _grad(workload))
+    return Contender(lookup, optimizer.step, _grad(workload), tables.values())
 
 
 def fbgemm(workload: Workload, indices: NDArray[np.int64]) -> Contender:

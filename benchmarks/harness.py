@@ -8,7 +8,12 @@ from pathlib import Path
 
 
 def interleave(
-    contenders: Mapping[str, Callable[[int], object]], rounds: int, turn: int
+    contenders: Mapping[str, Callable[[int], object]],
+    rounds: int,
+    turn: int,
+    *,
+    first_round: int = 0,
+    average: Callable[[list[float]], float] = statistics.median,
 ) -> dict[str, float]:
     """Each contender's median milliseconds a call. All are called with 0, 1, 2 and so on.
 
@@ -16,13 +21,13 @@ def interleave(
     """
     names = list(contenders)
     times: dict[str, list[float]] = {name: [] for name in names}
-    for lap in range(rounds):
+    for lap in range(first_round, first_round + rounds):
         for name in names[lap % len(names) :] + names[: lap % len(names)]:
             for call in range(lap * turn, (lap + 1) * turn):
                 start = time.perf_counter()
                 contenders[name](call)
                 times[name].append(time.perf_counter() - start)
-    return {name: 1000 * statistics.median(samples) for name, samples in times.items()}
+    return {name: 1000 * average(samples) for name, samples in times.items()}
 
 
 def memory(field: str = "VmRSS") -> int:

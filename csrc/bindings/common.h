@@ -26,6 +26,9 @@ namespace nb = nanobind;
 // Bind outputs with out_arg(): a converted copy would silently swallow the writes.
 template <class T, size_t kDims = 1>
 using Array = nb::ndarray<T, nb::ndim<kDims>, nb::c_contig, nb::device::cpu>;
+template <class T, size_t kDims = 1>
+using Maybe = std::optional<Array<T, kDims>>;
+using Keys = Array<const int64_t>;
 inline auto out_arg(const char* name) { return nb::arg(name).noconvert(); }
 
 template <class T>
@@ -67,7 +70,9 @@ using Reading = Using<TableLock::kRead>;
 using Writing = Using<TableLock::kWrite>;
 
 void bind_keys(nb::module_& module);
-void bind_table(nb::module_& module);
+nb::class_<Table> bind_table(nb::module_& module);
+void bind_rows(nb::class_<Table>& table);
+void bind_changes(nb::class_<Table>& table);
 void bind_pooling(nb::module_& module);
 void bind_step(nb::module_& module);
 

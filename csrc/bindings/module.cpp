@@ -27,7 +27,9 @@ NB_MODULE(_core, module) {
   module.def("current_isa", current_isa);
   module.def("select_isa", select_isa);
   bind_keys(module);
-  bind_table(module);
+  nb::class_<Table> table = bind_table(module);
+  bind_rows(table);
+  bind_changes(table);
   bind_pooling(module);
   bind_step(module);
 }

@@ -8,25 +8,30 @@
 namespace longtail::bindings {
 namespace {
 
-// Tables, the rule's name, its settings, weight decay, and whether to maximize.
-using Group = std::tuple<std::vector<Table*>, std::string, std::vector<double>, float, bool>;
+// Tables, the rule's name and settings, then the rest of StepSettings.
+using Group =
+    std::tuple<std::vector<Table*>, std::string, std::vector<double>, float, bool, float, int64_t>;
+
+void require_distinct(std::vector<Table*> tables) {
+  require_tables(tables);
+  std::sort(tables.begin(), tables.end());
+  require(std::adjacent_find(tables.begin(), tables.end()) == tables.end(), "a table repeats");
+}
 
 void step_groups(const std::vector<Group>& groups, int threads) {
   std::vector<StepSettings> settings;
   std::vector<Table*> tables;
   std::vector<const StepSettings*> table_settings;
   settings.reserve(groups.size());
-  for (const auto& [members, name, numbers, weight_decay, maximize] : groups) {
+  for (const auto& [members, name, numbers, weight_decay, maximize, shrink, every] : groups) {
     const Rule* rule = find_rule(name);
     require(rule && rule->settings == numbers.size(), "no rule takes these settings");
-    settings.push_back({rule, numbers, weight_decay, maximize});
+    require(every >= 1 && (shrink == 0 || rule->rates), "this shrink cannot be applied");
+    settings.push_back({rule, numbers, weight_decay, maximize, shrink, every});
     tables.insert(tables.end(), members.begin(), members.end());
     table_settings.resize(tables.size(), &settings.back());
   }
-  require_tables(tables);
-  std::vector<Table*> sorted = tables;
-  std::sort(sorted.begin(), sorted.end());
-  require(std::adjacent_find(sorted.begin(), sorted.end()) == sorted.end(), "a table repeats");
+  require_distinct(tables);
   const Outside outside(threads);
   const TableLock lock(tables, TableLock::kWrite);
   step(tables, table_settings);
@@ -41,9 +46,45 @@ void discard_gradients(const std::vector<Table*>& tables) {
   }
 }
 
+std::vector<double> squared_norms(const std::vector<Table*>& tables, int threads) {
+  require_distinct(tables);
+  const Outside outside(threads);
+  const TableLock lock(tables, TableLock::kWrite);
+  std::vector<double> norms(tables.size());
+  std::vector<size_t> costs;
+  for (Table* table : tables) costs.push_back(table->gradient.keys.size() * (table->dim + 16));
+  run_jobs(costs, [&](size_t i) { norms[i] = tables[i]->gradient.squared_norm(tables[i]->dim); });
+  return norms;
+}
+
+void scale_gradients(const std::vector<Table*>& tables, float factor) {
+  require_distinct(tables);
+  const Outside outside;
+  const TableLock lock(tables, TableLock::kWrite);
+  for (Table* table : tables) {
+    if (!table->gradient.keys.empty()) table->gradient.scale *= factor;
+  }
+}
+
+void propose(Table& table, Keys keys, Array<const float, 2> values, bool forced) {
+  require(values.size() == keys.size() * table.dim, "values need one row for each key");
+  const Writing writing(table);
+  Proposals& proposals = table.gradient.proposals;
+  const size_t total = proposals.keys.size() + keys.size();
+  proposals.keys.reserve(total);
+  proposals.forced.reserve(total);
+  proposals.values.reserve(total * table.dim);
+  for (int64_t key : span_of(keys)) proposals.keys.push_back(key);
+  for (size_t i = 0; i < keys.size(); ++i) proposals.forced.push_back(forced);
+  for (size_t i = 0; i < values.size(); ++i) proposals.values.push_back(values.data()[i]);
+}
+
 }  // namespace
 
 void bind_step(nb::module_& module) {
+  module.def("squared_norms", squared_norms);
+  module.def("scale_gradients", scale_gradients);
+  module.def("propose", propose);
   module.def("step", step_groups, nb::arg("groups"), nb::arg("threads"));
   module.def("discard_gradients", discard_gradients);
 }

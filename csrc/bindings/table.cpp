@@ -1,85 +1,70 @@
+// Making a table, its settings and counters, and the calls that act on it as a whole.
+#include <bit>
+
 #include "bindings/common.h"
+#include "table/eviction.h"
 
 namespace longtail::bindings {
 namespace {
 
 constexpr size_t kMaxDim = size_t{1} << 24;
 
-template <class T, size_t kDims = 1>
-using Maybe = std::optional<Array<T, kDims>>;
-using Keys = Array<const int64_t>;
+using Policy = std::tuple<int, int64_t, float, int64_t>;
+using CounterValues = std::tuple<uint64_t, int64_t, int64_t, int64_t, int64_t, int64_t>;
 
-void construct(Table* table, size_t dim) {
+void construct(Table* table, size_t dim, int dtype) {
   require(dim >= 1 && dim <= kMaxDim, "dim is out of range");
-  new (table) Table(dim);
+  require(dtype >= 0 && dtype <= static_cast<int>(Dtype::kFloat16), "there is no such dtype");
+  new (table) Table(dim, static_cast<Dtype>(dtype));
 }
 
-void set_init(Table& table, uint64_t seed, bool normal, float offset, float scale) {
+void configure(Table& table, std::tuple<bool, float, float> init, int64_t min_count,
+               std::optional<size_t> max_pending, const std::vector<Policy>& policies) {
+  const auto [normal, offset, scale] = init;
+  require(min_count >= 0, "min_count is negative");
+  Settings settings = {{normal, offset, scale}, min_count, max_pending.value_or(SIZE_MAX), {}};
+  for (const auto& [kind, limit, threshold, every] : policies) {
+    require(kind >= 0 && kind <= EvictionPolicy::kFrequency && limit >= 0 && every >= 1,
+            "a policy is out of range");
+    settings.policies.push_back({static_cast<EvictionPolicy::Kind>(kind), limit, threshold, every});
+  }
   const Writing writing(table);
-  table.seed = seed;
-  table.init = {normal, offset, scale};
+  table.settings = std::move(settings);
+}
+
+void set_bloom(Table& table, size_t bits, size_t hashes, size_t lines, size_t ids) {
+  require(std::has_single_bit(bits) && bits <= 16 && hashes >= 1 && hashes <= 64 && lines >= 1 &&
+              lines < size_t{1} << 20 && ids >= 1,
+          "the filter's shape is out of range");
+  const Writing writing(table);
+  table.bloom = Bloom({bits, hashes, lines, ids});
 }
 
 void set_state(Table& table, std::string name, size_t vectors, size_t scalars, float initial) {
   require(vectors <= 16 && scalars <= 16, "the state is too wide");
   const Writing writing(table);
   const StateLayout layout = {std::move(name), {vectors, scalars, initial}};
-  table.store.set_layout(layout, table.store.room_for(layout));
+  table.rows.changes.forget_all();
+  table.rows.store.set_layout(layout, table.rows.store.room_for(layout));
 }
 
 auto get_state(Table& table) {
   const Reading reading(table);
-  const auto& [name, shape] = table.store.layout();
+  const auto& [name, shape] = table.rows.store.layout();
   return std::tuple(name, shape.vectors, shape.scalars, shape.initial);
 }
 
-void read(Table& table, Keys keys, Maybe<bool> found, Maybe<float, 2> values,
-          Maybe<float, 2> states, Maybe<int64_t> counts, Maybe<int64_t> last_steps, int threads) {
-  const size_t n = keys.size();
-  const Reading reading(table, threads);
-  const RowArrays<Out> out = {data_of(values, n * table.dim),
-                              data_of(states, n * table.store.state_width()), data_of(counts, n),
-                              data_of(last_steps, n)};
-  const Buffer<uint32_t> rows(n);
-  table.find(span_of(keys), rows.data());
-  if (bool* flags = data_of(found, n)) {
-    for (size_t i = 0; i < n; ++i) flags[i] = rows[i] != kNoRow;
-  }
-  if (values || states || counts || last_steps) table.read(rows, out);
+CounterValues get_counters(Table& t) {
+  const Reading reading(t);
+  return {t.seed, t.clock, t.updates, t.admitted, t.evicted, t.overflowed};
 }
 
-// Fills the arrays with the rows from `cursor` on. Returns how many, and the next cursor.
-auto scan(Table& table, size_t cursor, Array<int64_t> keys, Maybe<float, 2> values,
-          Maybe<float, 2> states, Maybe<int64_t> counts, Maybe<int64_t> last_steps, int threads) {
-  const size_t n = keys.size();
-  const Reading reading(table, threads);
-  const RowArrays<Out> out = {data_of(values, n * table.dim),
-                              data_of(states, n * table.store.state_width()), data_of(counts, n),
-                              data_of(last_steps, n)};
-  Buffer<uint32_t> rows(n);
-  size_t filled = 0;
-  for (; filled < n && cursor < table.store.end(); ++cursor) {
-    if (!table.store.is_live(cursor)) continue;
-    keys.data()[filled] = table.store.key(cursor);
-    rows[filled++] = cursor;
-  }
-  rows.resize(filled);
-  table.read(rows, out);
-  return std::pair(filled, cursor);
-}
-
-void upsert(Table& table, Keys keys, Array<const float, 2> values, Maybe<const float, 2> states,
-            Maybe<const int64_t> counts, Maybe<const int64_t> last_steps, int threads) {
-  const size_t n = keys.size();
-  require(values.size() == n * table.dim, "values need one row for each key");
-  const Writing writing(table, threads);
-  table.upsert(span_of(keys), {values.data(), data_of(states, n * table.store.state_width()),
-                               data_of(counts, n), data_of(last_steps, n)});
-}
-
-size_t remove(Table& table, Keys keys) {
+void set_counters(Table& table, uint64_t seed, int64_t clock, int64_t updates, int64_t admitted,
+                  int64_t evicted, int64_t overflowed) {
+  require((clock | updates | admitted | evicted | overflowed) >> 62 == 0,
+          "a count is out of range");
   const Writing writing(table);
-  return table.remove(span_of(keys));
+  static_cast<Counters&>(table) = {seed, clock, updates, admitted, evicted, overflowed};
 }
 
 // Swaps the contents of each pair at once, so that a reader of several sees all or none.
@@ -92,18 +77,11 @@ void swap_contents(std::vector<Table*> tables, const std::vector<Table*>& others
   const Outside outside;
   const TableLock lock(tables, TableLock::kWrite);
   for (size_t i = 0; i < n; ++i) {
-    if (tables[i] != others[i]) tables[i]->swap_contents(*others[i]);
+    if (tables[i] != others[i]) std::swap<Contents>(*tables[i], *others[i]);
   }
+  for (Table* table : tables) table->gradient = Gradient();
 }
 
-// Binds `get` as a method that holds a read lock, or `change` with a write lock.
-template <class Get>
-auto reader(Get get) {
-  return [get](Table& table) {
-    const Reading reading(table);
-    return get(table);
-  };
-}
 auto writer(void (Table::*change)()) {
   return [change](Table& table) {
     const Writing writing(table);
@@ -113,37 +91,30 @@ auto writer(void (Table::*change)()) {
 
 }  // namespace
 
-void bind_table(nb::module_& module) {
-  const auto maybe_out = [](const char* name) { return out_arg(name) = nb::none(); };
-  const auto maybe = [](const char* name) { return nb::arg(name) = nb::none(); };
-  const auto threads = nb::arg("threads") = 1;
+nb::class_<Table> bind_table(nb::module_& module) {
   module.attr("MAX_DIM") = kMaxDim;
-  nb::class_<Table>(module, "Table")
-      .def("__init__", construct, nb::arg("dim"))
-      .def("set_init", set_init)
+  module.def("swap_contents", swap_contents);
+  return nb::class_<Table>(module, "Table")
+      .def("__init__", construct, nb::arg("dim"), nb::arg("dtype"))
+      .def("configure", configure, nb::arg("init"), nb::arg("min_count"),
+           nb::arg("max_pending").none(), nb::arg("policies"))
+      .def("set_bloom", set_bloom)
       .def("state", get_state)
       .def("set_state", set_state)
-      .def("clocks", reader([](Table& t) { return std::pair(t.clock, t.updates); }))
-      .def("set_clocks",
-           [](Table& table, int64_t clock, int64_t updates) {
-             require(std::min(clock, updates) >= 0 && std::max(clock, updates) >> 62 == 0,
-                     "a clock is out of range");
-             const Writing writing(table);
-             table.clock = clock;
-             table.updates = updates;
+      .def("counters", get_counters)
+      .def("set_counters", set_counters)
+      .def("nbytes",
+           [](Table& table) {
+             const Reading reading(table);
+             return table.bytes();
            })
-      .def("size", reader([](Table& t) { return t.index.size(); }))
-      .def("nbytes", reader([](Table& t) { return t.index.bytes() + t.store.bytes(); }))
-      .def("read", read, nb::arg("keys"), maybe_out("found"), maybe_out("values"),
-           maybe_out("states"), maybe_out("counts"), maybe_out("last_steps"), threads)
-      .def("scan", scan, nb::arg("cursor"), out_arg("keys"), maybe_out("values"),
-           maybe_out("states"), maybe_out("counts"), maybe_out("last_steps"), threads)
-      .def("upsert", upsert, nb::arg("keys"), nb::arg("values"), maybe("states"), maybe("counts"),
-           maybe("last_steps"), threads)
-      .def("remove", remove)
+      .def("evict",
+           [](Table& table, int threads) {
+             const Writing writing(table, threads);
+             return evict(table, Due::kAll);
+           })
       .def("clear", writer(&Table::clear))
       .def("close", writer(&Table::close));
-  module.def("swap_contents", swap_contents);
 }
 
 }  // namespace longtail::bindings

@@ -11,6 +11,8 @@ namespace longtail {
 
 constexpr uint32_t kNoRow = UINT32_MAX;
 
+enum class Dtype { kFloat32, kBfloat16, kFloat16 };
+
 // What a table knows about the use of one row.
 struct Usage {
   int64_t count;      // Occurrences that were backpropagated.
@@ -43,8 +45,8 @@ struct Matrix {
 constexpr size_t kMaxCoefficients = 8;
 struct StateShape {
   size_t vectors;  // Each row has this many state vectors of its own width,
-  size_t scalars;  // followed by this many single floats, which start at zero.
-  float initial;   // What the first vector starts at. The others start at zero.
+  size_t scalars;  // followed by this many single floats.
+  float initial;   // What the first of all those starts at. The others start at zero.
 };
 struct Rule {
   const char* name;
@@ -54,6 +56,8 @@ struct Rule {
   // Once a step. `updates` counts this state's steps and `clock` the table's, both from 1.
   void (*prepare)(const double* settings, int64_t updates, int64_t clock, float* coefficients);
   void (*apply)(const float* coefficients, const float* grad, float* row, float* state, size_t dim);
+  // Each element's learning rate as the state stands, for `shrink`. Null if it has no meaning.
+  void (*rates)(const float* coefficients, const float* state, float* out, size_t dim);
 };
 
 // One table's update. Key k's gradient is group k of `terms` over `grads`, or, where
@@ -70,7 +74,10 @@ struct Update {
   int64_t clock;
   size_t dim;
   size_t state_width;
-  float* values;
+  Dtype dtype;
+  uint64_t rounding_seed;
+  const int64_t* keys;  // This and the rest are by row number.
+  void* values;
   float* states;
   Usage* usage;
 };
@@ -83,8 +90,13 @@ struct Kernels {
   // order. Only sources in [begin, end) are written, so threads can share the work.
   void (*scatter)(Segments bags, size_t n, Matrix<const float> grads, size_t dim, float* sums,
                   size_t begin, size_t end);
-  // Sums each key's gradient and applies it at once. `scratch` holds `dim` floats.
+  // Sums each key's gradient and applies it at once. `scratch` holds 2 * dim floats.
   void (*update)(const Update& update, float* scratch, size_t begin, size_t end);
+  // Applies `steps` steps of L2 to the live rows numbered [begin, end).
+  void (*shrink)(const Update& update, float l2, uint64_t steps, float* scratch, size_t begin,
+                 size_t end);
+  void (*decode)(Dtype dtype, const void* row, float* out, size_t dim);
+  void (*encode)(Dtype dtype, const float* values, void* row, size_t dim);  // To the nearest.
   // Writes the initial value that noises[i] stands for to rows[i].
   void (*initialise)(Init init, const uint64_t* noises, float* const* rows, size_t n, size_t dim);
   float (*dot)(const float* a, const float* b, size_t n);

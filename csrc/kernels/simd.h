@@ -60,7 +60,11 @@ LONGTAIL_INLINE void for_columns(size_t dim, const Body& body, size_t first = 0)
   if constexpr (kLanes > 4) {
     for (; first + 4 <= dim; first += 4) body(Columns<4>{first});
   }
-  for (; first < dim; ++first) body(Columns<1>{first});
+  for (size_t left = (dim - first) % 4; left > 0; --left) body(Columns<1>{first++});
+}
+
+LONGTAIL_INLINE void fill(float* row, size_t dim, float value) {
+  for (size_t i = 0; i < dim; ++i) row[i] = value;
 }
 
 template <class To, class From>

@@ -1,10 +1,23 @@
-// The step's inner loop: what all update rules have in common.
+// The step's inner loops: what all update rules have in common.
 #pragma once
 
+#include "base/hash.h"
+#include "kernels/half.h"
 #include "kernels/segments.h"
 
 namespace longtail {
 namespace {
+
+// Lets `change` edit row r as float32: in place, or in `scratch` and then rounded back.
+template <class Change>
+LONGTAIL_INLINE void edit_row(const Update& u, size_t r, size_t dim, float* scratch,
+                              const Change& change) {
+  if (u.dtype == Dtype::kFloat32) return change(static_cast<float*>(u.values) + r * dim);
+  uint16_t* stored = static_cast<uint16_t*>(u.values) + r * dim;
+  decode(u.dtype, stored, scratch, dim);
+  change(scratch);
+  encode_stochastic(u.dtype, key_noise(u.rounding_seed, u.keys[r]), scratch, stored, dim);
+}
 
 inline void update(const Update& shared, float* scratch, size_t begin, size_t end) {
   const Update u = shared;  // A copy, so that stores to rows cannot be taken to alias it.
@@ -16,7 +29,12 @@ inline void update(const Update& shared, float* scratch, size_t begin, size_t en
     for (size_t k = begin; k < end; ++k) {
       if (k + ahead < end && u.rows[k + ahead] != kNoRow) {
         const size_t next = u.rows[k + ahead];
-        prefetch<true>(u.values + next * dim, dim * sizeof(float));
+        if (u.dtype == Dtype::kFloat32) {
+          prefetch<true>(static_cast<float*>(u.values) + next * dim, dim * sizeof(float));
+        } else {
+          prefetch<true>(static_cast<uint16_t*>(u.values) + next * dim, dim * sizeof(uint16_t));
+          prefetch(u.keys + next, sizeof(int64_t));
+        }
         prefetch<true>(u.states + next * u.state_width, u.state_width * sizeof(float));
         prefetch<true>(u.usage + next, sizeof(Usage));
       }
@@ -29,15 +47,44 @@ inline void update(const Update& shared, float* scratch, size_t begin, size_t en
       } else {
         grad = source(k);
       }
-      float* row = u.values + r * dim;
-      if (adjust) {
-        for_columns(dim, [&](auto c) {
-          c.store(scratch, c.load(grad) * u.grad_scale + c.load(row) * u.weight_decay);
-        });
-        grad = scratch;
-      }
-      apply(shared.coefficients, grad, row, u.states + r * u.state_width, dim);
+      edit_row(u, r, dim, scratch + dim, [&](float* row) __attribute__((always_inline)) {
+        if (adjust) {
+          for_columns(dim, [&](auto c) {
+            c.store(scratch, c.load(grad) * u.grad_scale + c.load(row) * u.weight_decay);
+          });
+          grad = scratch;
+        }
+        apply(shared.coefficients, grad, row, u.states + r * u.state_width, dim);
+      });
       u.usage[r] = {u.usage[r].count + u.counts[k], u.clock};
+    }
+  });
+}
+
+// `steps` proximal L2 steps at once, each at the rate that the rule has reached for that element.
+inline void shrink(const Update& shared, float l2, uint64_t steps, float* scratch, size_t begin,
+                   size_t end) {
+  const Update u = shared;
+  with_dim(u.dim, [&](auto dim) {
+    for (size_t r = begin; r < end; ++r) {
+      if (u.usage[r].count < 0) continue;
+      u.rule->rates(shared.coefficients, u.states + r * u.state_width, scratch, dim);
+      edit_row(u, r, dim, scratch + dim, [&](float* row) {
+        for_columns(dim, [&]<int N>(Columns<N> c) {
+          // Carried as (1 + x)^n - 1, since 1 + x would round a small x away.
+          Floats<N> square = c.load(scratch) * l2, excess = {};
+          for (uint64_t n = steps; n > 0; n >>= 1) {
+            square = square < 1e18f ? square : 1e18f;
+            if (n & 1) excess = excess + square + excess * square;
+            square = square * (square + 2.0f);
+          }
+          const Floats<N> w = c.load(row);
+          const Floats<N> shrunk =
+              excess < 1e-2f ? w - w * (excess / (1.0f + excess)) : w / (1.0f + excess);
+          // Rows that nothing holds up would become subnormal, which is slow to compute with.
+          c.store(row, shrunk * shrunk > 0.0f ? shrunk : 0.0f);
+        });
+      });
     }
   });
 }

@@ -2,7 +2,12 @@
 #include "kernels/random.h"
 #include "kernels/reduce.h"
 #include "kernels/rules/adagrad.h"
+#include "kernels/rules/adagrad_decay.h"
 #include "kernels/rules/adam.h"
+#include "kernels/rules/adamw.h"
+#include "kernels/rules/ftrl.h"
+#include "kernels/rules/rmsprop.h"
+#include "kernels/rules/rowwise_adagrad.h"
 #include "kernels/rules/sgd.h"
 #include "kernels/segments.h"
 #include "kernels/update.h"
@@ -12,12 +17,16 @@
 
 namespace longtail {
 
-constexpr Rule kRules[] = {kSgd, kAdagrad, kAdam};
+constexpr Rule kRules[] = {kSgd,  kAdagrad, kRowwiseAdagrad, kAdagradDecay,
+                           kAdam, kAdamW,   kRmsprop,        kFtrl};
 
 extern constinit const Kernels LONGTAIL_KERNELS(LONGTAIL_VARIANT) = {
     .pool = pool,
     .scatter = scatter,
     .update = update,
+    .shrink = shrink,
+    .decode = decode,
+    .encode = encode,
     .initialise = initialise,
     .dot = dot,
     .max_abs = max_abs,

@@ -31,27 +31,35 @@ Buffer<const float*> Lookup::locate(const Table& table, bool keep_copies) {
   const Buffer<int64_t>& keys = bags_.distinct.keys;
   const size_t n = keys.size();
   rows_.resize(n);
-  epoch_ = table.epoch;
-  const size_t absent = table.find(keys, rows_.data());
-  const size_t copied = keep_copies ? n : absent;
+  epoch_ = table.rows.epoch();
+  const size_t absent = table.rows.find(keys, rows_.data());
+  const RowStore& store = table.rows.store;
+  const bool copy_all = keep_copies || store.dtype() != Dtype::kFloat32;
+  const bool initialise = options_.training && table.settings.min_count == 0;
+  const size_t copied = copy_all ? n : absent;
   copies_.resize(copied * dim_);
   Buffer<const float*> vectors(n);
-  Buffer<uint32_t> slots(copied);
+  Buffer<uint32_t> slots(copied + 1);
   for (size_t k = 0, j = 0; k < n; ++k) {
-    if (keep_copies || rows_[k] == kNoRow) {
-      vectors[k] = copies_.data() + j * dim_;
-      slots[j++] = k;
-    } else {
-      vectors[k] = table.store.value(rows_[k]);
-    }
+    const bool copy = copy_all | (rows_[k] == kNoRow);
+    const float* places[] = {static_cast<float*>(store.value(copy ? 0 : rows_[k])),
+                             copies_.data() + j * dim_};
+    vectors[k] = places[copy];  // Indexed, since a branch would be mispredicted.
+    slots[j] = k;
+    j += copy;
   }
   parallel_for(copied, 2 * dim_, [&](size_t begin, size_t end) {
-    Initialiser initialiser(table);
+    constexpr size_t kAhead = 16;
+    Initialiser initialiser(table, Initialiser::kFloat32);
+    const auto decode = kernels().decode;
     for (size_t j = begin; j < end; ++j) {
+      if (copy_all && j + kAhead < end && rows_[j + kAhead] != kNoRow) {
+        __builtin_prefetch(store.value(rows_[j + kAhead]));
+      }
       float* copy = copies_.data() + j * dim_;
       if (const uint32_t row = rows_[slots[j]]; row != kNoRow) {
-        std::copy_n(table.store.value(row), dim_, copy);
-      } else if (options_.training) {
+        decode(store.dtype(), store.value(row), copy, dim_);
+      } else if (initialise) {
         initialiser.write(keys[slots[j]], copy);
       } else {
         std::fill_n(copy, dim_, 0.0f);

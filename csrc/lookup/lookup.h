@@ -12,7 +12,7 @@ struct LookupOptions {
   Mode mode = Mode::kSum;
   std::optional<float> max_norm;
   std::optional<int64_t> padding;
-  bool training = false;      // A key with no row reads as its initial value, not as zeros.
+  bool training = false;      // Without a filter, a key with no row reads as its initial value.
   bool weight_grads = false;  // Keep what the weights' gradient needs.
 };
 

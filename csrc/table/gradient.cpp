@@ -1,6 +1,8 @@
 #include "table/gradient.h"
 
 #include <algorithm>
+#include <bit>
+#include <cmath>
 #include <numeric>
 
 #include "base/threads.h"
@@ -41,6 +43,7 @@ void Gradient::add(const Contribution& c, size_t dim) {
       first.values_ = Buffer<float>(n * dim, 0.0f);
       scatter(c, c.bags, dim, first.values_.data(), n);
     }
+    first.proposals = std::move(proposals);
     *this = std::move(first);
     return;
   }
@@ -124,6 +127,23 @@ bool Gradient::is_within(float limit, size_t dim) {
     sum_deferred(dim);
   }
   return max_abs(values_) * scale <= limit;
+}
+
+double Gradient::squared_norm(size_t dim) {
+  sum_deferred(dim);
+  // Integer sums are exact, so the keys' mantissas are added up by exponent.
+  uint64_t mantissas[256] = {};
+  for (size_t k = 0; k < keys.size(); ++k) {
+    const float squares = kernels().dot(&values_[k * dim], &values_[k * dim], dim);
+    if (!std::isfinite(squares)) return squares;
+    const auto bits = std::bit_cast<uint32_t>(squares);
+    mantissas[std::max(bits >> 23, 1u)] += (bits & 0x7fffff) | (bits >> 23 ? 0x800000 : 0);
+  }
+  double total = 0;
+  for (int exponent = 1; exponent < 255; ++exponent) {
+    if (mantissas[exponent]) total += std::ldexp(mantissas[exponent], exponent - 150);
+  }
+  return total * scale * scale;
 }
 
 void Gradient::describe(Update& update) const {

@@ -22,6 +22,13 @@ struct Contribution {
   Matrix<const float> grads;  // One row for each bag.
 };
 
+// Where rows that this step creates should start from, instead of their initial values.
+struct Proposals {
+  Buffer<int64_t> keys;  // They may repeat.
+  Buffer<float> values;
+  Buffer<bool> forced;  // Admit it whatever its count.
+};
+
 // A key's terms are summed one by one in order of arrival, so a batch gives the same bits whole or
 // in pieces. Where the bags' gradients are smaller than the keys' sums would be, they are kept
 // instead, and the step sums each key in registers as it updates the row.
@@ -32,6 +39,9 @@ class Gradient {
   // Whether every key's scaled sum is a number of magnitude at most `limit`.
   bool is_within(float limit, size_t dim);
 
+  // The sum of all squares, the same for any order of the keys.
+  double squared_norm(size_t dim);
+
   // Points the gradient fields of `update` at this.
   void describe(Update& update) const;
 
@@ -40,7 +50,8 @@ class Gradient {
   Buffer<int64_t> counts;
   Buffer<uint32_t> rows;  // Or kNoRow. They hold as long as the table's epoch is `epoch`.
   uint64_t epoch = 0;
-  float scale = 1;
+  float scale = 1;  // From clipping.
+  Proposals proposals;
 
  private:
   bool is_deferred() const { return !sources_.empty(); }

@@ -8,7 +8,7 @@
 namespace longtail {
 
 size_t RowStore::bytes() const {
-  const size_t row = sizeof(int64_t) + sizeof(Usage) + (dim_ + state_width()) * sizeof(float);
+  const size_t row = sizeof(int64_t) + sizeof(Usage) + value_bytes_ + state_width() * sizeof(float);
   return end_ * row + released_.size() * sizeof(uint32_t);
 }
 
@@ -18,7 +18,7 @@ void RowStore::reserve(size_t extra) {
   if (rows >= kNoRow) throw Fault{"table_full", 0, 0, static_cast<int64_t>(rows), kNoRow - 1};
   keys_.reserve(rows * sizeof(int64_t));
   usage_.reserve(rows * sizeof(Usage));
-  values_.reserve(rows * dim_ * sizeof(float));
+  values_.reserve(rows * value_bytes_);
   states_.reserve(rows * state_width() * sizeof(float));
   reserved_ = rows;
 }
@@ -34,7 +34,7 @@ void RowStore::populate() {
   std::vector<char*> pages;
   keys_.list_new_pages(end_ * sizeof(int64_t), pages);
   usage_.list_new_pages(end_ * sizeof(Usage), pages);
-  values_.list_new_pages(end_ * dim_ * sizeof(float), pages);
+  values_.list_new_pages(end_ * value_bytes_, pages);
   states_.list_new_pages(end_ * state_width() * sizeof(float), pages);
   longtail::populate(pages);
 }
@@ -45,13 +45,19 @@ void RowStore::start(uint32_t row, int64_t key, Usage first_usage) {
   reset_state(row);
 }
 
+void RowStore::reserve_released(size_t extra) {
+  if (released_.size() + extra > released_.capacity())
+    released_.reserve(2 * released_.size() + extra);
+}
+
 void RowStore::release(uint32_t row) {
-  usage(row).count = -1;
   released_.push_back(row);
+  usage(row).count = -1;
 }
 
 void RowStore::reset_state(size_t row) const {
-  const size_t first = layout_.shape.vectors > 0 ? dim_ : 0;
+  const size_t first =
+      layout_.shape.vectors > 0 ? dim_ : std::min<size_t>(layout_.shape.scalars, 1);
   std::fill_n(state(row), first, layout_.shape.initial);
   std::fill_n(state(row) + first, state_width() - first, 0.0f);
 }

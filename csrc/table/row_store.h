@@ -10,6 +10,12 @@
 
 namespace longtail {
 
+inline float largest_value(Dtype dtype) {
+  return dtype == Dtype::kFloat32    ? 0x1.fffffep127f
+         : dtype == Dtype::kBfloat16 ? 0x1.fep127f
+                                     : 65504;
+}
+
 // The optimizer state that each row carries. No name means no state.
 struct StateLayout {
   std::string name;
@@ -25,23 +31,32 @@ struct StateLayout {
 // addresses that this class gives for a whole batch of distinct keys.
 class RowStore {
  public:
-  explicit RowStore(size_t dim) : dim_(dim) {}
+  RowStore(size_t dim, Dtype dtype)
+      : dim_(dim), dtype_(dtype), value_bytes_(dim * (dtype == Dtype::kFloat32 ? 4 : 2)) {}
 
   size_t dim() const { return dim_; }
   size_t end() const { return end_; }  // Row numbers are below this.
+  size_t size() const { return end_ - released_.size(); }
+  size_t reserved() const { return reserved_; }
+  Dtype dtype() const { return dtype_; }
   size_t bytes() const;
 
   void reserve(size_t extra);  // Does all the allocation that the next `extra` rows need.
   uint32_t allocate();         // The row's contents are unspecified until start().
   void populate();             // Speeds up the first writes to the rows allocated so far.
   void start(uint32_t row, int64_t key, Usage usage);  // With fresh state; the vector is left.
+  void reserve_released(size_t extra);
   void release(uint32_t row);
   bool is_live(size_t row) const { return usage(row).count >= 0; }
 
-  int64_t key(size_t row) const { return keys_.as<int64_t>()[row]; }
+  const int64_t& key(size_t row) const { return keys_.as<int64_t>()[row]; }
   Usage& usage(size_t row) const { return usage_.as<Usage>()[row]; }
-  float* value(size_t row) const { return values_.as<float>() + row * dim_; }
+  void* value(size_t row) const { return values_.as<char>() + row * value_bytes_; }
   float* state(size_t row) const { return states_.as<float>() + row * state_width(); }
+  void prefetch_usage(size_t row) const {
+    __builtin_prefetch(&usage(row));
+    __builtin_prefetch(&key(row));
+  }
 
   const StateLayout& layout() const { return layout_; }
   size_t state_width() const { return layout_.width(dim_); }
@@ -55,6 +70,8 @@ class RowStore {
   void reset_state(size_t row) const;
 
   size_t dim_;
+  Dtype dtype_;
+  size_t value_bytes_;
   size_t end_ = 0;
   size_t reserved_ = 0;
   StateLayout layout_;

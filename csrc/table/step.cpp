@@ -1,9 +1,13 @@
 #include "table/step.h"
 
 #include <cfloat>
+#include <cmath>
+#include <optional>
 
 #include "base/fault.h"
 #include "kernels/dispatch.h"
+#include "table/admission.h"
+#include "table/eviction.h"
 
 namespace longtail {
 namespace {
@@ -20,36 +24,61 @@ class TableStep {
         settings_(settings),
         layout_{settings.rule->state_name, settings.rule->shape(settings.settings.data())} {}
 
-  size_t cost() const { return gradient_.keys.size() * (table_.dim + 16); }
+  size_t cost() const {
+    const size_t swept = shrinks_at(table_.clock + 1) ? table_.rows.size() * table_.dim : 0;
+    return gradient_.keys.size() * (table_.dim + 16) + swept;
+  }
   bool is_finite() const { return finite_; }
 
   void prepare() {
     if (!gradient_.reached) return;
     finite_ = gradient_.is_within(layout_.name.empty() ? FLT_MAX : kLargestToSquare, table_.dim);
     if (!finite_) return;
-    if (gradient_.epoch == table_.epoch) {
-      absent_ = std::count(gradient_.rows.begin(), gradient_.rows.end(), kNoRow);
-    } else {
-      absent_ = table_.find(gradient_.keys, gradient_.rows.data());
-    }
-    table_.reserve(absent_);
-    room_ = table_.store.room_for(layout_);
+    admission_.emplace(table_);
+    room_ = table_.rows.store.room_for(layout_);
   }
 
   void commit() {
-    if (!gradient_.reached) return;
-    if (!table_.store.has_layout(layout_)) table_.updates = 0;
-    table_.store.set_layout(std::move(layout_), std::move(room_));
-    ++table_.clock;
-    ++table_.updates;
-    if (absent_ > 0) table_.create(gradient_.keys, gradient_.rows.data(), true);
-    update_rows();
-    gradient_ = Gradient();
+    if (gradient_.reached) {
+      Rows& rows = table_.rows;
+      if (!rows.store.has_layout(layout_)) {
+        table_.updates = 0;
+        rows.changes.forget_all();
+      }
+      rows.store.set_layout(std::move(layout_), std::move(room_));
+      ++table_.clock;
+      ++table_.updates;
+      admission_->commit();
+      update_rows();
+    }
+    if (std::exchange(gradient_, Gradient()).reached) evict(table_, Due::kThisStep);
   }
 
  private:
+  bool shrinks_at(int64_t clock) const {
+    return settings_.shrink > 0 && clock % settings_.shrink_every == 0;
+  }
+
   void update_rows() const {
-    const RowStore& store = table_.store;
+    const RowStore& store = table_.rows.store;
+    if (store.end() == 0) return;
+    Update update = describe_update();
+    const size_t dim = table_.dim;
+    parallel_for(gradient_.keys.size(), 2 * dim + 16, [&](size_t begin, size_t end) {
+      kernels().update(update, Buffer<float>(2 * dim).data(), begin, end);
+    });
+    table_.rows.changes.wrote(gradient_.rows);
+    if (!shrinks_at(table_.clock)) return;
+    table_.rows.changes.forget_all();
+    update.rounding_seed = mix64(update.rounding_seed);
+    parallel_for(store.end(), 2 * dim, [&](size_t begin, size_t end) {
+      kernels().shrink(update, settings_.shrink, settings_.shrink_every,
+                       Buffer<float>(2 * dim).data(), begin, end);
+    });
+  }
+
+  Update describe_update() const {
+    const RowStore& store = table_.rows.store;
     Update update = {};
     gradient_.describe(update);
     if (settings_.maximize) update.grad_scale = -update.grad_scale;
@@ -60,13 +89,13 @@ class TableStep {
     update.clock = table_.clock;
     update.dim = table_.dim;
     update.state_width = store.state_width();
+    update.dtype = store.dtype();
+    update.rounding_seed = key_noise(table_.seed, table_.clock);
+    update.keys = &store.key(0);
     update.values = store.value(0);
     update.states = store.state(0);
-    update.usage = store.end() > 0 ? &store.usage(0) : nullptr;
-    parallel_for(gradient_.keys.size(), 2 * table_.dim + 16, [&](size_t begin, size_t end) {
-      const Buffer<float> scratch(table_.dim);
-      kernels().update(update, scratch.data(), begin, end);
-    });
+    update.usage = &store.usage(0);
+    return update;
   }
 
   Table& table_;
@@ -74,9 +103,23 @@ class TableStep {
   const StepSettings& settings_;
   StateLayout layout_;
   Region room_;
-  size_t absent_ = 0;
+  std::optional<Admission> admission_;
   bool finite_ = true;
 };
+
+// Clipping by a norm that is not finite spoils every gradient. The blame goes to where it began.
+[[noreturn]] void refuse(std::span<Table* const> tables, const std::vector<TableStep>& steps) {
+  std::optional<Fault> fault;
+  for (size_t i = 0; i < tables.size(); ++i) {
+    Gradient gradient = std::exchange(tables[i]->gradient, Gradient());
+    if (steps[i].is_finite()) continue;
+    const bool spoilt = std::isnan(std::exchange(gradient.scale, 1.0f)) &&
+                        gradient.is_within(kLargestToSquare, tables[i]->dim);
+    if (!fault || !spoilt)
+      fault = {spoilt ? "norm_not_finite" : "not_finite", static_cast<int64_t>(i)};
+  }
+  throw *fault;
+}
 
 }  // namespace
 
@@ -88,10 +131,8 @@ void step(std::span<Table* const> tables, std::span<const StepSettings* const> s
     costs.push_back(steps.emplace_back(*tables[i], *settings[i]).cost());
   }
   run_jobs(costs, [&](size_t i) { steps[i].prepare(); });
-  for (size_t i = 0; i < steps.size(); ++i) {
-    if (steps[i].is_finite()) continue;
-    for (Table* table : tables) table->gradient = Gradient();
-    throw Fault{"not_finite", static_cast<int64_t>(i)};
+  if (!std::all_of(steps.begin(), steps.end(), [](auto& one) { return one.is_finite(); })) {
+    refuse(tables, steps);
   }
   run_jobs(costs, [&](size_t i) { steps[i].commit(); });
 }

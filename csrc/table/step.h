@@ -13,6 +13,8 @@ struct StepSettings {
   std::vector<double> settings;
   float weight_decay;
   bool maximize;
+  float shrink;  // 0, or else the rule must have `rates`.
+  int64_t shrink_every;
 };
 
 // Applies and consumes the gradient of each table, which must be distinct and locked for writing.

@@ -1,137 +1,98 @@
 #include "table/table.h"
 
 #include <algorithm>
-#include <atomic>
 
 #include "base/fault.h"
 #include "kernels/dispatch.h"
 #include "keys/distinct.h"
 
 namespace longtail {
-namespace {
 
-constexpr size_t kAhead = 16;
-constexpr size_t kProbeCost = 16;
-
-// Copies n floats, or zeros where there is no source.
-void copy_or_zero(const float* from, size_t n, float* to) {
-  from ? std::copy_n(from, n, to) : std::fill_n(to, n, 0.0f);
-}
-
-}  // namespace
-
-size_t Table::find(std::span<const int64_t> keys, uint32_t* rows) const {
-  std::atomic<size_t> absent = 0;
-  parallel_for(keys.size(), kProbeCost, [&](size_t begin, size_t end) {
-    absent += index.find(keys.subspan(begin, end - begin), rows + begin);
-  });
-  return absent;
-}
-
-void Table::read(std::span<const uint32_t> rows, RowArrays<Out> out) const {
-  const size_t width = store.state_width();
-  parallel_for(rows.size(), dim, [&](size_t begin, size_t end) {
-    for (size_t i = begin; i < end; ++i) {
-      if (i + kAhead < end && rows[i + kAhead] != kNoRow) {
-        __builtin_prefetch(store.value(rows[i + kAhead]));
-      }
-      const uint32_t row = rows[i];
-      const bool held = row != kNoRow;
-      if (out.values) copy_or_zero(held ? store.value(row) : nullptr, dim, out.values + i * dim);
-      if (out.states)
-        copy_or_zero(held ? store.state(row) : nullptr, width, out.states + i * width);
-      if (out.counts) out.counts[i] = held ? store.usage(row).count : 0;
-      if (out.last_steps) out.last_steps[i] = held ? store.usage(row).last_step : 0;
-    }
-  });
-}
-
-void Table::reserve(size_t extra) {
-  store.reserve(extra);
-  index.reserve(extra);
-}
-
-void Table::create(std::span<const int64_t> keys, uint32_t* rows, bool initialise) {
-  Buffer<int64_t> new_keys(keys.size());
-  Buffer<uint32_t> new_rows(keys.size());
-  size_t n = 0;
-  for (size_t i = 0; i < keys.size(); ++i) {
-    new_keys[n] = keys[i];
-    new_rows[n] = i;
-    n += rows[i] == kNoRow;
-  }
-  if (n == 0) return;
-  new_keys.resize(n);
-  for (size_t j = 0; j < n; ++j) {
-    uint32_t& row = rows[new_rows[j]];
-    new_rows[j] = row = store.allocate();
-  }
-  index.insert(new_keys, new_rows.data());
-  store.populate();
-  parallel_for(n, 2 * dim, [&](size_t begin, size_t end) {
-    Initialiser initialiser(*this);
-    for (size_t j = begin; j < end; ++j) {
-      store.start(new_rows[j], new_keys[j], {0, clock});
-      if (initialise) initialiser.write(new_keys[j], store.value(new_rows[j]));
-    }
-  });
-  ++epoch;
-}
-
-void Table::upsert(std::span<const int64_t> keys, RowArrays<In> in) {
+void Table::upsert(Rows& target, std::span<const int64_t> keys, RowArrays<In> in) {
   const Distinct distinct(keys);
-  const size_t n = distinct.keys.size(), width = store.state_width();
-  Buffer<uint32_t> rows(n), last(n);
+  const size_t n = distinct.keys.size();
+  Buffer<uint32_t> numbers(n), last(n);
   for (size_t i = 0; i < keys.size(); ++i) last[distinct.slots[i]] = i;
-  reserve(find(distinct.keys, rows.data()));
-  create(distinct.keys, rows.data(), false);
-  parallel_for(n, dim + width, [&](size_t begin, size_t end) {
-    for (size_t k = begin; k < end; ++k) {
-      const size_t row = rows[k], i = last[k];
-      std::copy_n(in.values + i * dim, dim, store.value(row));
-      if (in.states) std::copy_n(in.states + i * width, width, store.state(row));
-      if (in.counts) store.usage(row).count = std::max<int64_t>(in.counts[i], 0);
-      store.usage(row).last_step = in.last_steps ? in.last_steps[i] : clock;
+  const Absent absent(distinct.keys, numbers.data(), target.find(distinct.keys, numbers.data()));
+  target.reserve(absent.keys.size());
+  Buffer<int64_t> counts;
+  const bool was_counted = &target == &rows && pending.size() > 0;
+  if (was_counted) {  // A new row takes over its id's count.
+    const Buffer<uint32_t> counters(absent.keys.size());
+    counts.resize(counters.size());
+    pending.find(absent.keys, counters.data());
+    pending.read(counters, {nullptr, nullptr, counts.data(), nullptr});
+  }
+  const Buffer<uint32_t> created = target.create(absent.keys, counts.data(), clock);
+  for (size_t j = 0; j < created.size(); ++j) numbers[absent.positions[j]] = created[j];
+  target.write(numbers, last.data(), in, clock);
+  if (was_counted) pending.remove(absent.keys);
+}
+
+void Table::accumulate(std::span<const int64_t> keys, const float* deltas, const bool* existed,
+                       bool* applied) {
+  const Distinct distinct(keys);
+  const size_t n = distinct.keys.size();
+  const Buffer<uint32_t> numbers(n);
+  const Buffer<float> sums(n * dim);
+  const Buffer<bool> touched(n, false);
+  rows.find(distinct.keys, numbers.data());
+  rows.read(numbers, {sums.data(), nullptr, nullptr, nullptr});
+  for (size_t i = 0; i < keys.size(); ++i) {
+    const size_t k = distinct.slots[i];
+    if (!(applied[i] = existed[i] == (touched[k] || numbers[k] != kNoRow))) continue;
+    touched[k] = true;
+    for (size_t c = 0; c < dim; ++c) sums[k * dim + c] += deltas[i * dim + c];
+  }
+  size_t kept = 0;
+  for (size_t k = 0; k < n; ++k) {
+    if (!touched[k]) continue;
+    if (!(kernels().max_abs(&sums[k * dim], dim) <= largest_value(rows.store.dtype()))) {
+      throw Fault{"sum_out_of_range", 0, 0, distinct.keys[k]};
     }
-  });
+    if (kept != k) std::copy_n(&sums[k * dim], dim, &sums[kept * dim]);
+    distinct.keys[kept++] = distinct.keys[k];
+  }
+  upsert(rows, {distinct.keys.data(), kept}, {sums.data(), nullptr, nullptr, nullptr});
 }
 
 size_t Table::remove(std::span<const int64_t> keys) {
-  const size_t before = index.size();
-  const Buffer<uint32_t> rows(keys.size());
-  ++epoch;
-  index.erase(keys, rows.data());
-  for (uint32_t row : rows) {
-    if (row != kNoRow) store.release(row);
-  }
-  return before - index.size();
+  pending.remove(keys);
+  return rows.remove(keys);
 }
 
 void Table::clear() {
-  RowStore empty(dim);
-  empty.set_layout(store.layout(), Region());
-  store = std::move(empty);
-  index = Index();
-  ++epoch;
-}
-
-void Table::swap_contents(Table& other) {
-  std::swap<Contents>(*this, other);
-  for (Table* table : {this, &other}) {
-    table->gradient = Gradient();
-    ++table->epoch;
-  }
+  bloom = Bloom(bloom.shape());
+  rows.clear();
+  pending.clear();
 }
 
 void Table::close() {
+  bloom = Bloom();
   clear();
   gradient = Gradient();
   closed = true;
   drop_cached_regions();
 }
 
+Initialiser::Initialiser(const Table& table, Format format)
+    : table_(table),
+      format_(format),
+      scratch_(table.rows.store.dtype() == Dtype::kFloat32 ? 0 : (kBatch + 1) * table.dim) {}
+
 void Initialiser::flush() {
-  kernels().initialise(table_.init, noises_, rows_, std::exchange(size_, 0), table_.dim);
+  const size_t n = std::exchange(size_, 0), dim = table_.dim;
+  const Dtype dtype = table_.rows.store.dtype();
+  float* exact[kBatch];
+  for (size_t i = 0; i < n; ++i) {
+    exact[i] = scratch_.empty() ? static_cast<float*>(rows_[i]) : &scratch_[i * dim];
+  }
+  kernels().initialise(table_.settings.init, noises_, exact, n, dim);
+  for (size_t i = 0; i < n && !scratch_.empty(); ++i) {
+    void* stored = format_ == kStored ? rows_[i] : &scratch_[kBatch * dim];
+    kernels().encode(dtype, exact[i], stored, dim);
+    if (format_ == kFloat32) kernels().decode(dtype, stored, static_cast<float*>(rows_[i]), dim);
+  }
 }
 
 TableLock::TableLock(std::span<Table* const> tables, Access access)

@@ -6,63 +6,64 @@
 #include <vector>
 
 #include "base/threads.h"
+#include "table/bloom.h"
 #include "table/gradient.h"
-#include "table/index.h"
-#include "table/row_store.h"
+#include "table/rows.h"
 
 namespace longtail {
 
-// Whole rows as parallel arrays, for saving and loading. A null array is left out.
-template <template <class> class Pointer>
-struct RowArrays {
-  Pointer<float> values;
-  Pointer<float> states;
-  Pointer<int64_t> counts;
-  Pointer<int64_t> last_steps;
+struct EvictionPolicy {
+  enum Kind { kIdle, kSmallNorm, kRecency, kFrequency } kind;
+  int64_t limit;    // Steps for kIdle; rows for kRecency and kFrequency.
+  float threshold;  // For kSmallNorm.
+  int64_t every;
 };
-template <class T>
-using In = const T*;
-template <class T>
-using Out = T*;
+
+struct Settings {
+  Init init = {};
+  int64_t min_count = 0;  // 0: no filter. The counts are in the Bloom filter if there is one.
+  size_t max_pending = SIZE_MAX;
+  std::vector<EvictionPolicy> policies;  // Applied in this order.
+};
+
+struct Counters {
+  uint64_t seed = 0;
+  int64_t clock = 0;       // Steps that backward reached.
+  int64_t updates = 0;     // Steps since the optimizer state began.
+  int64_t admitted = 0;    // Rows that steps have created.
+  int64_t evicted = 0;     // Rows that policies have removed,
+  int64_t overflowed = 0;  // and those of them that a capacity took in the step that wrote them.
+};
 
 // Everything that a checkpoint holds of one table. Loading builds another and swaps it in.
-struct Contents {
-  explicit Contents(size_t dim) : store(dim) {}
+struct Contents : Counters {
+  Contents(size_t dim, Dtype dtype) : rows(dim, dtype) {}
 
-  Init init = {};
-  uint64_t seed = 0;
-  int64_t clock = 0;    // Steps that backward reached.
-  int64_t updates = 0;  // Steps since the optimizer state began.
-  Index index;
-  RowStore store;
+  Rows rows;
+  Rows pending{0, Dtype::kFloat32};  // Ids that are counted exactly, but have no row yet.
+  Bloom bloom;
 };
 
 // No method locks: hold a TableLock, shared for const methods and exclusive for the others.
 class Table : public Contents {
  public:
-  explicit Table(size_t width) : Contents(width), dim(width) {}
+  Table(size_t width, Dtype dtype) : Contents(width, dtype), dim(width) {}
 
-  // Writes each key's row number, or kNoRow. Returns how many were absent.
-  size_t find(std::span<const int64_t> keys, uint32_t* rows) const;
+  size_t bytes() const { return rows.bytes() + pending.bytes() + bloom.bytes(); }
 
-  // Copies rows out; kNoRow gives zeros.
-  void read(std::span<const uint32_t> rows, RowArrays<Out> out) const;
-
-  // Inserts or overwrites. The last of a repeated key wins.
-  void upsert(std::span<const int64_t> keys, RowArrays<In> in);
+  // Inserts or overwrites, in `rows` or `pending`. The last of a repeated key wins.
+  void upsert(Rows& target, std::span<const int64_t> keys, RowArrays<In> in);
+  // In order: adds deltas[i] where the key existed and still does, and inserts it where the key did
+  // not and still does not. Says which were applied. Throws a Fault if a sum is out of range.
+  void accumulate(std::span<const int64_t> keys, const float* deltas, const bool* existed,
+                  bool* applied);
   size_t remove(std::span<const int64_t> keys);
-  void clear();  // Keeps the clocks.
-  void swap_contents(Table& other);
+  void clear();  // Keeps the Counters.
   void close();
 
-  // Does all the allocation that the next `extra` new rows need.
-  void reserve(size_t extra);
-  // Gives each of these distinct keys whose row is kNoRow a new one, in reserved room.
-  void create(std::span<const int64_t> keys, uint32_t* rows, bool initialise);
-
   const size_t dim;
+  Settings settings;
   Gradient gradient;
-  uint64_t epoch = 0;  // Advances whenever a key gains or loses its row.
   bool closed = false;
   mutable SharedMutex mutex;
 };
@@ -70,10 +71,11 @@ class Table : public Contents {
 // Writes keys' initial values in batches, the last of them when it goes out of scope.
 class Initialiser {
  public:
-  explicit Initialiser(const Table& table) : table_(table) {}
+  enum Format { kStored, kFloat32 };  // Either way, rounded as the table would store them.
+  Initialiser(const Table& table, Format format);
   ~Initialiser() { flush(); }
 
-  void write(int64_t key, float* row) {
+  void write(int64_t key, void* row) {
     noises_[size_] = key_noise(table_.seed, key);
     rows_[size_] = row;
     if (++size_ == kBatch) flush();
@@ -84,8 +86,10 @@ class Initialiser {
   void flush();
 
   const Table& table_;
+  Format format_;
+  Buffer<float> scratch_;  // Only for 16-bit tables.
   uint64_t noises_[kBatch];
-  float* rows_[kBatch];
+  void* rows_[kBatch];
   size_t size_ = 0;
 };
 

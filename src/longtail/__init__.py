@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 from longtail.errors import LongtailError
 
 if TYPE_CHECKING:
-    from longtail import init, nn, optim
+    from longtail import admit, evict, init, nn, optim
     from longtail.checkpoint import load, save
     from longtail.nn.jagged import Jagged
+    from longtail.optim.clip import clip_grad_norm_
     from longtail.table.discovery import tables
     from longtail.table.keys import keys
     from longtail.table.table import Table
@@ -21,6 +22,9 @@ __all__ = [
     "Jagged",
     "LongtailError",
     "Table",
+    "admit",
+    "clip_grad_norm_",
+    "evict",
     "init",
     "keys",
     "load",
@@ -33,6 +37,7 @@ __all__ = [
 _HOMES = {
     "Jagged": "nn.jagged",
     "Table": "table.table",
+    "clip_grad_norm_": "optim.clip",
     "keys": "table.keys",
     "load": "checkpoint",
     "save": "checkpoint",

@@ -7,13 +7,13 @@ import longtail as lt
 from longtail import _core
 
 
-def train(tables, bags, length, mode):
+def train(tables, bags, length, mode, options):
     """Large enough that the core splits the work, across tables or within one."""
     rng = np.random.default_rng(0)
-    named = {f"f{i}": lt.Table(17 + 8 * i, seed=i) for i in range(tables)}
+    named = {f"f{i}": lt.Table(17 + 8 * i, seed=i, **options) for i in range(tables)}
     module = lt.nn.EmbeddingBagCollection(named | {"again": named["f0"]}, mode)
     alone = lt.nn.EmbeddingBag(named["f0"], mode, max_norm=0.05)
-    optimizer, outputs = lt.optim.Adam(named, lr=0.01), []
+    optimizer, outputs = lt.optim.Adam(named, lr=0.01, shrink=0.01, shrink_every=2), []
     for step in range(4):
         keys = rng.zipf(1.1, (tables + 1, bags * length))
         weights = None if mode == "max" else rng.random(keys.size)
@@ -22,12 +22,22 @@ def train(tables, bags, length, mode):
         out.backward(torch.from_numpy(rng.standard_normal(out.shape, np.float32)))
         if step % 2:
             alone(keys[0].reshape(bags, length)).sum().backward()
+        lt.clip_grad_norm_(module, 100)
         optimizer.step()
         outputs.append(out.detach().numpy().tobytes())
     return outputs, [state(table) for table in named.values()]
 
 
-CASES = [(1, 40_000, 1, "sum"), (1, 2000, 20, "sqrtn"), (7, 500, 6, "mean"), (2, 4000, 5, "max")]
+COUNTED = {"admit": lt.admit.Counter(2), "evict": lt.evict.Capacity(900), "dtype": "bfloat16"}
+SKETCHED = {"admit": lt.admit.Bloom(2, 1000, 0.2), "evict": lt.evict.Idle(1), "dtype": "float16"}
+CASES = [
+    (1, 40_000, 1, "sum", {}),
+    (1, 2000, 20, "sqrtn", {}),
+    (7, 500, 6, "mean", {}),
+    (2, 4000, 5, "max", {}),
+    (1, 40_000, 1, "sum", COUNTED),
+    (1, 2000, 20, "mean", SKETCHED),
+]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -46,3 +56,19 @@ def test_every_instruction_set_gives_the_same_bits(case):
         _core.select_isa(isa)
         results.append(train(*case))
     assert all(result == results[0] for result in results)
+
+
+@pytest.mark.parametrize("options", [{}, COUNTED, SKETCHED])
+def test_the_order_of_keys_in_a_step_changes_nothing(options):
+    states = []
+    for order in (slice(None), slice(None, None, -1)):
+        rng, table = np.random.default_rng(0), lt.Table(3, seed=0, **options)
+        module, optimizer = lt.nn.Embedding(table), lt.optim.Adagrad([table])
+        for _ in range(6):
+            keys, grad = rng.permutation(30_000)[:15_000], rng.standard_normal((15_000, 3), "f4")
+            module(keys[order]).backward(torch.from_numpy(grad[order].copy()))
+            lt.clip_grad_norm_(module, 1)
+            optimizer.step()
+        states.append(state(table))
+    assert len(table) > 0
+    assert states[0] == states[1]

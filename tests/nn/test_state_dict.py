@@ -27,7 +27,7 @@ def test_two_tables_of_one_name_are_refused():
 
 
 def through_state_dict(model):
-    other = Net()
+    other = Net(admit=model.user.table.admit)
     other.load_state_dict(safetensors.torch.load(safetensors.torch.save(model.state_dict())))
     return other
 
@@ -39,8 +39,9 @@ def through_torch_save(model):
 
 
 @pytest.mark.parametrize("duplicate", [through_state_dict, through_torch_save, copy.deepcopy])
-def test_a_copy_has_the_real_rows_and_trains_on_alike(duplicate):
-    model = Net()
+@pytest.mark.parametrize("admit", [None, lt.admit.Counter(2), lt.admit.Bloom(2, 100)])
+def test_a_copy_has_the_real_rows_and_trains_on_alike(duplicate, admit):
+    model = Net(admit=admit)
     train(model, optimizers_of(model), range(3))
     other, before = duplicate(model), model_state(model)
     assert other.items.table is other.context.tables["item"]
@@ -66,3 +67,14 @@ def test_rows_that_do_not_fit_are_refused():
     with pytest.raises(lt.LongtailError, match="saved rows"):
         model.user.load_state_dict(saved | {"table.key": saved["table.key"][1:]})
     assert len(model.user.table) == len(saved["table.key"])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_torch_distributed_checkpoint_raises_rather_than_bring_back_dense_weights_alone(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    model = Net()
+    train(model, optimizers_of(model), range(1))
+    dcp.save(model.state_dict(), checkpoint_id=tmp_path)
+    with pytest.raises(dcp.CheckpointException, match="mismatch"):
+        dcp.load(Net().state_dict(), checkpoint_id=tmp_path)

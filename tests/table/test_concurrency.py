@@ -1,5 +1,6 @@
 """Threads and forks. `make sanitize` runs these under ThreadSanitizer too."""
 
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ import torch
 from plain.state import column, random_keys, see
 
 import longtail as lt
+from longtail.table import snapshot
 
 
 def while_running(work, *watchers):
@@ -120,3 +122,48 @@ def test_a_forked_worker_can_use_a_table_that_another_thread_is_writing():
 
     while_running(load, lambda: table.upsert(keys, rows))
     assert len(table) == len(keys)
+
+
+def test_threads_that_accumulate_lose_nothing_while_others_are_evicted():
+    table = lt.Table(4, evict=lt.evict.Capacity(50, by="frequency"))
+    optimizer, steps = lt.optim.SGD([table], lr=0), itertools.count()
+    see(table, optimizer, [0] * 10)
+    table.upsert([0], np.zeros((1, 4)))
+
+    def add(_):
+        return all(table.accumulate([0], -np.ones((1, 4)), [True]).item() for _ in range(1000))
+
+    with ThreadPoolExecutor(4) as pool:
+        while_running(
+            lambda: list(pool.map(add, range(4))),
+            lambda: see(table, optimizer, random_keys(200, next(steps))),
+        )
+    assert table.lookup([0]).tolist() == [[-4000] * 4]
+    assert table.stats().evicted >= 150
+
+
+def test_every_save_during_training_is_at_a_step_boundary(tmp_path):
+    def build():
+        zero, admit = lt.init.Constant(0), lt.admit.Counter(2)
+        tables = {name: lt.Table(2, init=zero, admit=admit) for name in "ab"}
+        return lt.nn.EmbeddingBagCollection(tables)
+
+    model, steps = build(), itertools.count(1)
+    optimizer = lt.optim.Adagrad(model.tables, lr=1)
+
+    def train():  # Step n admits key n, and leaves key -n waiting.
+        n = next(steps)
+        model(lt.Jagged(["a", "b"], [0, 0, n, n, -n] * 2, [0, 5, 10])).sum().backward()
+        optimizer.step()
+
+    while_running(lambda: [lt.save(tmp_path, model, delta=n % 5 > 0) for n in range(20)], train)
+    for version in range(1, 21):
+        lt.load(tmp_path, loaded := build(), version=version)
+        n = loaded.tables["a"].stats().clock
+        for table in loaded.tables.values():
+            saved = snapshot.dump(table)
+            assert saved["key"].tolist() == list(range(n + 1 if n else 0))
+            assert saved["pending_key"].tolist() == list(range(-n, 0))
+            if n:
+                assert saved["state"][:, 0].tolist() == [4 * n] + [4] * n
+    assert n > 0

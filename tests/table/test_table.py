@@ -85,7 +85,7 @@ def test_a_reused_row_inherits_nothing():
         see(table, optimizer, first)
         table.remove([1])
         see(table, optimizer, [2])
-    assert state(used) == state(fresh)
+    assert state(used) | {"header": ""} == state(fresh) | {"header": ""}
 
 
 def test_upsert_keeps_the_count_and_the_optimizer_state():
@@ -115,7 +115,7 @@ def test_reads_follow_the_keys_shape_and_return_copies():
         ([["a"] * 3] * 2, "real numbers"),
         (None, "real numbers"),
         ([[0, 0, 0], [0, float("nan"), 0]], r"\(1, 1\) is nan"),
-        (np.full((2, 3), 1e39), "finite as float32"),
+        (np.full((2, 3), 1e39), "finite and within"),
     ],
 )
 def test_bad_rows_are_refused_and_change_nothing(rows, words):
@@ -129,7 +129,18 @@ def test_bad_rows_are_refused_and_change_nothing(rows, words):
 
 @pytest.mark.parametrize(
     "options",
-    [{"dim": 0}, {"dim": 2.5}, {"dim": 2**40}, {"name": ""}, {"init": 0.1}, {"seed": 2**64}],
+    [
+        {"dim": 0},
+        {"dim": 2.5},
+        {"dim": 2**40},
+        {"name": ""},
+        {"init": 0.1},
+        {"seed": 2**64},
+        {"dtype": "int8"},
+        {"init": lt.init.Constant(1e5), "dtype": "float16"},
+        {"admit": 3},
+        {"evict": "lru"},
+    ],
 )
 def test_bad_settings_are_refused_by_name(options):
     with pytest.raises(lt.LongtailError, match=next(iter(options))):
@@ -149,7 +160,12 @@ def test_a_closed_table_refuses_every_use():
         lambda: table.upsert([1], [[0, 0]]),
         lambda: table.remove([1]),
         lambda: module([1]),
+        lambda: table.accumulate([1], [[0, 0]], True),
+        lambda: table.describe(1),
         table.clear,
+        table.evict,
+        table.stats,
+        table.pending,
         table.to_arrow,
         module.state_dict,
         out.sum().backward,

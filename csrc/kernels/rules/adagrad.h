@@ -23,6 +23,11 @@ inline void apply_adagrad(const float* coefficients, const float* grad, float* r
   });
 }
 
+inline void adagrad_rates(const float* coefficients, const float* state, float* out, size_t dim) {
+  const float lr = coefficients[0], eps = coefficients[1];
+  for_columns(dim, [=](auto c) { c.store(out, lr / (sqrt(c.load(state)) + eps)); });
+}
+
 constexpr Rule kAdagrad = {
     .name = "adagrad",
     .state_name = "adagrad",
@@ -30,6 +35,7 @@ constexpr Rule kAdagrad = {
     .shape = [](const double* settings) { return StateShape{1, 0, float(settings[2])}; },
     .prepare = prepare_adagrad,
     .apply = apply_adagrad,
+    .rates = adagrad_rates,
 };
 
 }  // namespace

@@ -31,6 +31,11 @@ inline void apply_adam(const float* coefficients, const float* grad, float* row,
   });
 }
 
+inline void adam_rates(const float* coefficients, const float* state, float* out, size_t dim) {
+  const float step = coefficients[0], eps = coefficients[3];
+  for_columns(dim, [=](auto c) { c.store(out, step / (sqrt(c.load(state + dim)) + eps)); });
+}
+
 constexpr Rule kAdam = {
     .name = "adam",
     .state_name = "adam",
@@ -38,6 +43,7 @@ constexpr Rule kAdam = {
     .shape = [](const double*) { return StateShape{2, 0, 0}; },
     .prepare = prepare_adam,
     .apply = apply_adam,
+    .rates = adam_rates,
 };
 
 }  // namespace

@@ -18,6 +18,7 @@ constexpr Rule kSgd = {
           const float lr = coefficients[0];
           for_columns(dim, [=](auto c) { c.store(row, c.load(row) - lr * c.load(grad)); });
         },
+    .rates = [](const float* lr, const float*, float* out, size_t dim) { fill(out, dim, *lr); },
 };
 
 }  // namespace

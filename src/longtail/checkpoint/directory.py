@@ -3,17 +3,17 @@
 import json
 import re
 import uuid
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from longtail.checkpoint import manifest as manifests
-from longtail.checkpoint.files import PathLike, open_folder
+from longtail.checkpoint.files import open_folder
 from longtail.checkpoint.manifest import BadVersionError, File, Manifest, checksum
-from longtail.errors import LongtailError, StorageError
+from longtail.files import PathLike, reporting
 
 _MARKER = "longtail.json"
 _MANIFEST = "manifest.json"
@@ -68,6 +68,31 @@ class Directory:
         if self.run() not in (None, manifest.run):
             raise BadVersionError(f"{where} is from another run; move it to a directory of its own")
         return manifest
+
+    def chain(self, version: int) -> tuple[Manifest, ...]:
+        """The version's manifest and its ancestors', newest first."""
+        chain = [self.manifest(version)]
+        while parent := chain[-1].parent:
+            child = f"version {chain[-1].version} is a delta on version {parent.version}, but"
+            try:
+                chain.append(self.manifest(parent.version))
+            except BadVersionError as error:
+                raise BadVersionError(f"{child} {error}") from None
+            if chain[-1].id != parent.id or parent.version >= chain[-2].version:
+                raise BadVersionError(f"{child} {self.where(parent.version)} is not the same save")
+        return tuple(chain)
+
+    def holds(self, chain: Sequence[Manifest]) -> bool:
+        """Whether these versions are still here, with files of the right sizes."""
+        try:
+            for manifest in chain:
+                sizes = self.folder.sizes(_name(manifest.version))
+                files = [file for table in manifest.tables.values() for file in table.files]
+                if _MANIFEST not in sizes or any(sizes.get(f.name) != f.size for f in files):
+                    return False
+            return self.manifest(chain[0].version).id == chain[0].id
+        except (FileNotFoundError, BadVersionError):
+            return False
 
     def read(self, version: int, file: File) -> NDArray[np.uint8]:
         """The file's bytes, exactly as they were written."""
@@ -129,16 +154,21 @@ class Directory:
         self.folder.remove(_name(version, _MANIFEST))
         self.folder.remove(_name(version))
 
-    @contextmanager
-    def _reporting(self, action: str) -> Iterator[None]:
-        try:
-            yield
-        except LongtailError:
-            raise
-        except OSError as error:
-            failure = StorageError(f"cannot {action} the checkpoint directory {self}: {error}")
-            failure.errno = error.errno
-            raise failure from error
+    def prune(self, keep: Collection[int]) -> None:
+        """Deletes every version that is neither in `keep` nor needed by one that is."""
+        needed = set(keep)
+        for version in reversed(self.folders()):  # Children first, so no delta is ever orphaned.
+            if version not in needed:
+                self.remove(version)
+                continue
+            try:
+                if parent := self.manifest(version).parent:
+                    needed.add(parent.version)
+            except BadVersionError:
+                return  # What it needs is unknown, and an older one may be the last that is whole.
+
+    def _reporting(self, action: str) -> AbstractContextManager[None]:
+        return reporting(action, f"the checkpoint directory {self}")
 
 
 def _run_checksum(run: object) -> str:
@@ -146,9 +176,7 @@ def _run_checksum(run: object) -> str:
 
 
 def prune(path: PathLike, keep: Collection[int]) -> None:
-    """Deletes every version that is not in `keep`."""
+    """Deletes every version that is neither in `keep` nor needed by one that is."""
     directory = Directory(path)
     with directory.writing():
-        for version in reversed(directory.folders()):
-            if version not in keep:
-                directory.remove(version)
+        directory.prune(keep)

@@ -3,18 +3,18 @@
 import fcntl
 import os
 import shutil
-import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from longtail.errors import InvalidTypeError, StateError
-
-PathLike: TypeAlias = str | os.PathLike[str]
+from longtail import files
+from longtail.checkpoint.lease import lease
+from longtail.errors import StateError
+from longtail.files import PathLike as PathLike
 
 
 class Folder:
@@ -24,14 +24,20 @@ class Folder:
         self.root = root
 
     def where(self, name: str = "") -> str:
-        """The full path, for messages too."""
-        return f"{self.root.rstrip('/')}/{name}" if name else self.root
+        """The full path or URL, for messages too."""
+        if not name:
+            return self.root
+        return self.root + name if self.root.endswith("/") else f"{self.root}/{name}"
 
     def names(self, folder: str = "") -> list[str]:
         try:
             return os.listdir(self.where(folder))
         except FileNotFoundError:
             return []
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        with os.scandir(self.where(folder)) as entries:
+            return {entry.name: entry.stat().st_size for entry in entries}
 
     def exists(self, name: str) -> bool:
         return os.path.exists(self.where(name))
@@ -41,24 +47,29 @@ class Folder:
 
     def read(self, name: str) -> NDArray[np.uint8]:
         # Not mapped: a file that shrinks or a disk that fails must raise, not end the process.
-        return np.fromfile(self.where(name), np.uint8)
+        with open(self.where(name), "rb") as file:
+            data = np.empty(os.fstat(file.fileno()).st_size, np.uint8)
+            return data[: file.readinto(data.data)]
 
     def make(self, folder: str = "") -> None:
-        _make_durable(Path(self.where(folder)))
+        files.make_directory(Path(self.where(folder)))
 
     def write(self, name: str, chunks: Iterable[Any]) -> None:
         """Returns once the contents are durable. The name is, after a `publish` beside it."""
-        _write_synced(Path(self.where(name)), chunks)
+        with open(self.where(name), "wb") as file:
+            file.writelines(chunks)
+        files.sync(self.where(name))
 
     def publish(self, name: str, data: bytes) -> None:
         """The file appears whole or not at all, and never before those written beside it."""
+        files.sync(Path(self.where(name)).parent)
         write_atomically(self.where(name), data)
 
     def remove(self, name: str) -> None:
         path = Path(self.where(name))
         with suppress(FileNotFoundError):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
-            _sync_directory(path.parent)
+            files.sync(path.parent)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -76,44 +87,72 @@ class Folder:
                 fcntl.flock(file, fcntl.LOCK_UN)  # Closing is not enough if a child was forked.
 
 
+class RemoteFolder(Folder):
+    """A folder of an fsspec file system. Nothing is renamed: object stores cannot.
+
+    A put is atomic there. Where it is not, a torn file fails its checksum.
+    """
+
+    def __init__(self, url: str, system: Any, path: str) -> None:
+        super().__init__(url)
+        self._system, self._root = system, path.rstrip("/")
+
+    def _path(self, name: str) -> str:
+        path = f"{self._root}/{name}".rstrip("/")
+        self._system.invalidate_cache(path)  # Another process may have written since.
+        return path
+
+    def names(self, folder: str = "") -> list[str]:
+        try:
+            return list(self.sizes(folder))
+        except FileNotFoundError:
+            return []
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        entries = self._system.ls(self._path(folder), detail=True)
+        return {entry["name"].rstrip("/").rpartition("/")[2]: entry["size"] for entry in entries}
+
+    def exists(self, name: str) -> bool:
+        return bool(self._system.exists(self._path(name)))
+
+    def size(self, name: str) -> int:
+        return int(self._system.size(self._path(name)))
+
+    def read(self, name: str) -> NDArray[np.uint8]:
+        return np.frombuffer(self._system.cat_file(self._path(name)), np.uint8)
+
+    def make(self, folder: str = "") -> None:
+        self._system.makedirs(self._path(folder), exist_ok=True)
+
+    def write(self, name: str, chunks: Iterable[Any]) -> None:
+        self._system.pipe_file(self._path(name), b"".join(chunks))
+
+    def publish(self, name: str, data: bytes) -> None:
+        self.write(name, [data])
+
+    def remove(self, name: str) -> None:
+        # Not `rm`, which would take the "*" or "[" in a user's path for a pattern.
+        path = self._path(name)
+        with suppress(FileNotFoundError):
+            if not self._system.isdir(path):
+                self._system.rm_file(path)
+                return
+            for child in self.names(name):
+                self.remove(f"{name}/{child}")
+            if self.exists(name):
+                self._system.rmdir(path)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with lease(self._system, self._path(".lock"), self.root):
+            yield
+
+
 def open_folder(path: PathLike) -> Folder:
-    text = os.fspath(path) if isinstance(path, os.PathLike) else path
-    if not isinstance(text, str) or not text:
-        raise InvalidTypeError(f"a checkpoint's path must be text or a Path, not {path!r}")
-    return Folder(os.path.expanduser(text))
+    system, inner = files.locate(path)
+    return RemoteFolder(os.fspath(path), system, inner) if system else Folder(inner)
 
 
 def write_atomically(path: PathLike, data: bytes) -> None:
-    """Publishes a small local file: write, sync, rename."""
-    target = Path(path)
-    temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
-    try:
-        _write_synced(temporary, [data])
-        _sync_directory(target.parent)
-        temporary.replace(target)
-    finally:
-        temporary.unlink(missing_ok=True)
-    _sync_directory(target.parent)
-
-
-def _write_synced(path: Path, chunks: Iterable[Any]) -> None:
-    with path.open("wb") as file:
-        for chunk in chunks:
-            file.write(chunk)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def _make_durable(path: Path) -> None:
-    if not path.is_dir():
-        _make_durable(path.parent)
-        path.mkdir(exist_ok=True)
-        _sync_directory(path.parent)
-
-
-def _sync_directory(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    with files.publishing(path) as file:
+        file.write(data)

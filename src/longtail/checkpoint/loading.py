@@ -1,17 +1,21 @@
 """Loads a version into a model, wholly or not at all."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from longtail.checkpoint import chain as chains
 from longtail.checkpoint.directory import Directory
-from longtail.checkpoint.files import PathLike
 from longtail.checkpoint.manifest import BadVersionError
-from longtail.checkpoint.parts import read_table
+from longtail.checkpoint.parts import Part, parts_of, read_table, verify
 from longtail.checkpoint.report import LoadReport
 from longtail.errors import CheckpointError, LongtailWarning
+from longtail.files import PathLike
 from longtail.table import checks, snapshot
 from longtail.table.discovery import tables
+from longtail.table.locks import holding
+
+SPARE_BYTES = 128 << 20  # The most that a load holds twice over.
 
 
 def load(
@@ -24,7 +28,9 @@ def load(
 ) -> LoadReport:
     """Replaces the model's rows and dense state, and the optimizers' state, with saved ones.
 
-    If it raises, nothing has changed.
+    A version that is refused changes nothing. Tables that already hold over 128 MiB are emptied
+    once every file has passed its checksum, so that no second copy is needed; they read as zeros
+    until the load ends, and stay empty if the disk fails in between.
 
     Args:
         optimizers: May be left out, as for evaluation.
@@ -65,7 +71,8 @@ def _load(
     from longtail.checkpoint import dense  # Loads torch.
 
     named, listed = tables(model), dense.as_list(optimizers)
-    manifest = directory.manifest(version)
+    chain = directory.chain(version)
+    manifest = chain[0]
     report = LoadReport(version, manifest.extra)
     shared = [name for name in named if name in manifest.tables]
     for name in shared:
@@ -80,10 +87,41 @@ def _load(
             "\n  ".join([f"{directory.where(version)} does not fit:", *report.differences()])
             + "\nPass strict=False to load the rest."
         )
-    staged = [read_table(directory, version, manifest.tables[n], named[n]) for n in shared]
-    if refusals:  # Before the change, since a warning may be set to raise.
-        message = "\n  ".join([f"loading version {version}, the newest whole one:", *refusals])
-        warnings.warn(message, LongtailWarning, stacklevel=3)
-    with restoration.applied():
-        snapshot.commit(staged)
+    parts = {name: parts_of(chain, name) for name in shared}
+    with holding(table._write_lock for table in named.values()):
+        staged = {n: snapshot.Staged(named[n], manifest.tables[n].header) for n in shared}
+        in_place = sum(named[name].stats().bytes for name in shared) > SPARE_BYTES
+        if in_place:
+            verify(directory, [part for name in shared for part in parts[name]])
+        else:
+            _fill(directory, parts, staged)
+        if refusals:  # Before the change, since a warning may be set to raise.
+            message = "\n  ".join([f"loading version {version}, the newest whole one:", *refusals])
+            warnings.warn(message, LongtailWarning, stacklevel=3)
+        with restoration.applied():
+            if in_place:
+                _refill(directory, parts, staged)
+            snapshot.commit(list(staged.values()))
+        chains.follow({name: one.table for name, one in staged.items() if one.is_exact}, chain)
     return report
+
+
+def _fill(
+    directory: Directory, parts: Mapping[str, list[Part]], staged: Mapping[str, snapshot.Staged]
+) -> None:
+    for name, one in staged.items():
+        read_table(directory, parts[name], one)
+
+
+def _refill(
+    directory: Directory, parts: Mapping[str, list[Part]], staged: Mapping[str, snapshot.Staged]
+) -> None:
+    for one in staged.values():
+        one.table.clear()
+    try:
+        _fill(directory, parts, staged)
+    except Exception as error:
+        raise CheckpointError(
+            f"{directory} was whole, but loading it then failed and the tables are now empty; "
+            f"load again before using them: {error}"
+        ) from error

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from longtail import _core
 from longtail.errors import CheckpointError
-from longtail.table.snapshot import Header
+from longtail.table.header import Header
 
 FORMAT = 1
 
@@ -32,7 +32,24 @@ class File(_Record):
 
 class SavedTable(_Record):
     header: Header
-    rows: list[File]
+    delta: bool
+    removed: list[File] = []
+    rows: list[File] = []
+    pending: list[File] = []
+    bloom: list[File] = []
+
+    @property
+    def files(self) -> list[File]:
+        return [*self.removed, *self.rows, *self.pending, *self.bloom]
+
+
+class Parent(_Record):
+    version: int
+    id: str
+
+    @classmethod
+    def of(cls, manifest: "Manifest") -> "Parent":
+        return cls(version=manifest.version, id=manifest.id)
 
 
 class Manifest(_Record):
@@ -40,6 +57,8 @@ class Manifest(_Record):
     checksum: str = "0" * 16
     run: str
     version: int
+    id: str
+    parent: Parent | None
     created: str
     tables: dict[str, SavedTable]
     dense: File

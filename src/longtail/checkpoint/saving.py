@@ -1,58 +1,82 @@
 """Adds a version to a checkpoint directory."""
 
 import json
+import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
+from longtail.checkpoint import chain
 from longtail.checkpoint.directory import Directory
-from longtail.checkpoint.files import PathLike
-from longtail.checkpoint.manifest import Manifest
-from longtail.checkpoint.parts import write_table
+from longtail.checkpoint.manifest import Manifest, Parent
+from longtail.checkpoint.parts import write_tables
 from longtail.errors import InvalidTypeError
+from longtail.files import PathLike
+from longtail.table import checks
 from longtail.table.discovery import tables
 from longtail.table.locks import holding
 
+_DENSE = "dense.safetensors"
 
-def save(path: PathLike, model: Any, optimizers: Sequence[Any] = (), *, extra: Any = None) -> int:
-    """Adds a version to the directory at `path`, and returns its number.
+
+def save(
+    path: PathLike,
+    model: Any,
+    optimizers: Sequence[Any] = (),
+    *,
+    delta: bool = False,
+    keep: int | None = None,
+    extra: Any = None,
+) -> int:
+    """Adds a version to the directory at `path`, which may be a URL, and returns its number.
 
     All tables are saved at one step boundary: another thread's `step()` waits, and lookups go
     on. A pending gradient is not saved. If the save fails, the earlier versions are untouched.
 
     Args:
         optimizers: Dense and sparse optimizers, and any schedulers.
+        delta: Write only what has changed since this model was last saved to, or loaded from,
+            this directory. It is written whole if it never was, or if the chain has grown long.
+        keep: Afterwards, delete all but the last this many versions and those that they need.
         extra: Anything that JSON can hold, such as a position in the data.
     """
     from longtail.checkpoint import dense  # Loads torch.
 
     named, listed = tables(model), dense.as_list(optimizers)
-    try:
-        extra = json.loads(json.dumps(extra))
-    except (TypeError, ValueError) as error:
-        raise InvalidTypeError(f"extra must be something that JSON can hold: {error}") from None
+    keep = None if keep is None else checks.integer("keep", keep, 1)
+    extra = _as_json(extra)
     directory = Directory(path)
     with directory.writing():
         run, version = directory.begin()
-        try:
-            with holding(table._write_lock for table in named.values()):
-                dense_state = dense.capture(model, listed)
-                saved = {
-                    name: write_table(directory, version, number, table)
-                    for number, (name, table) in enumerate(named.items())
-                }
-            manifest = Manifest(
-                run=run,
-                version=version,
-                created=datetime.now(UTC).isoformat(timespec="seconds"),
-                tables=saved,
-                dense=directory.write(version, "dense.safetensors", dense_state),
-                extra=extra,
-            )
-            directory.finish(manifest)
-        except BaseException:
-            with suppress(OSError):  # The next save clears away what is left.
-                directory.remove(version)
-            raise
+        with holding(table._write_lock for table in named.values()):
+            try:
+                for table in named.values():
+                    len(table)  # Names a closed table.
+                base = chain.choose_base(directory, run, named) if delta else chain.Base()
+                manifest = Manifest(
+                    run=run,
+                    version=version,
+                    id=uuid.uuid4().hex,
+                    parent=Parent.of(base.chain[0]) if base.chain else None,
+                    created=datetime.now(UTC).isoformat(timespec="seconds"),
+                    dense=directory.write(version, _DENSE, dense.capture(model, listed)),
+                    tables=write_tables(directory, version, named, base.consumers),
+                    extra=extra,
+                )
+                directory.finish(manifest)
+            except BaseException:
+                with suppress(OSError):  # The next save clears away what is left.
+                    directory.remove(version)
+                raise
+            chain.follow(named, (manifest, *base.chain))
+        if keep:
+            directory.prune(directory.versions()[-keep:])
     return version
+
+
+def _as_json(extra: Any) -> Any:
+    try:
+        return json.loads(json.dumps(extra))
+    except (TypeError, ValueError) as error:
+        raise InvalidTypeError(f"extra must be something that JSON can hold: {error}") from None

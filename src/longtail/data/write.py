@@ -1,22 +1,21 @@
 """Write batches of results as CSV, TSV or Parquet."""
 
-import contextlib
 import csv
 import gzip
 import io
 import itertools
-import os
 import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, BinaryIO, TextIO
+from typing import IO, Any, TextIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from longtail.data.cells import is_list, is_numeric, plain
 from longtail.errors import InvalidValueError, LongtailWarning
+from longtail.files import publishing
 
 _FORMULA = re.compile(r"[=@\t\r]|[-+](?!\d*\.?\d*([eE][-+]?\d+)?\Z)")
 
@@ -34,7 +33,7 @@ def write_text(batches: Iterator[pa.RecordBatch], file: TextIO, delimiter: str =
 def write_file(batches: Iterator[pa.RecordBatch], path: Path) -> None:
     """Write the format that the name asks for. The file appears whole or not at all."""
     suffixes = [suffix.lower() for suffix in path.suffixes[-2:]]
-    with _publishing(path) as file:
+    with publishing(path) as file:
         if suffixes[-1:] == [".parquet"]:
             _write_parquet(batches, file)
             return
@@ -90,22 +89,3 @@ def _inert(text: str) -> str:
         stacklevel=1,
     )
     return "'" + text
-
-
-@contextlib.contextmanager
-def _publishing(path: Path) -> Iterator[BinaryIO]:
-    if path.exists() and not path.is_file():  # A device or a pipe must not be renamed over.
-        with path.open("wb") as file:
-            yield file
-        return
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        with draft.open("wb") as file:
-            yield file
-        with draft.open("rb") as written:
-            os.fsync(written.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

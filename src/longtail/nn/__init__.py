@@ -1,6 +1,16 @@
 """torch modules over tables."""
 
+from longtail.nn.adaptive import AdaptiveEmbedding
 from longtail.nn.collection import EmbeddingBagCollection
+from longtail.nn.dynamic_dim import DynamicDimEmbedding
 from longtail.nn.embedding import Embedding, EmbeddingBag
+from longtail.nn.multi_hash import MultiHashEmbedding
 
-__all__ = ["Embedding", "EmbeddingBag", "EmbeddingBagCollection"]
+__all__ = [
+    "AdaptiveEmbedding",
+    "DynamicDimEmbedding",
+    "Embedding",
+    "EmbeddingBag",
+    "EmbeddingBagCollection",
+    "MultiHashEmbedding",
+]

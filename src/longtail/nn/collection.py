@@ -10,7 +10,7 @@ from torch import Tensor
 from longtail.errors import InvalidTypeError, InvalidValueError
 from longtail.nn.jagged import as_jagged
 from longtail.nn.module import TableModule, checked_table
-from longtail.nn.pooling import Pooler
+from longtail.nn.pooling import Pooler, strings_for
 from longtail.table.table import Table
 
 
@@ -62,6 +62,7 @@ class EmbeddingBagCollection(TableModule):
             jagged.weights,
             (jagged.batch_size, self._width),
             self.training,
+            strings_for(self._tables.values(), jagged.values, jagged._raw),
         )
 
     def extra_repr(self) -> str:

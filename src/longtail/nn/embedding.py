@@ -11,8 +11,8 @@ from torch import Tensor
 from longtail.errors import InvalidValueError
 from longtail.nn.inputs import as_offsets, as_weights, check_last_offset
 from longtail.nn.module import TableModule, checked_table
-from longtail.nn.pooling import Pooler
-from longtail.table.keys import KeysLike
+from longtail.nn.pooling import Pooler, strings_for
+from longtail.table.keys import KeyArray, KeysLike
 from longtail.table.keys import keys as to_keys
 from longtail.table.table import Table
 
@@ -25,6 +25,20 @@ class _OneTable(TableModule):
 
     def _held_tables(self) -> Mapping[str, Table]:
         return {"": self.table}
+
+    def _pool(
+        self,
+        raw: KeysLike,
+        values: KeyArray,
+        bounds: NDArray[np.int64] | None,
+        weights: Tensor | None,
+        bags: tuple[int, ...],
+    ) -> Tensor:
+        tables, shape = [self.table], (*bags, self.table.dim)
+        strings = strings_for(tables, values, raw)
+        return self._pooler(
+            tables, [0], values.ravel(), bounds, weights, shape, self.training, strings
+        )
 
     def extra_repr(self) -> str:
         return repr(self.table)
@@ -44,8 +58,7 @@ class Embedding(_OneTable):
     def forward(self, keys: KeysLike) -> Tensor:
         """Keys of any shape give a float32 tensor of shape (*keys.shape, dim)."""
         values = to_keys(keys)
-        shape = (*values.shape, self.table.dim)
-        return self._pooler([self.table], [0], values.ravel(), None, None, shape, self.training)
+        return self._pool(keys, values, None, None, values.shape)
 
 
 class EmbeddingBag(_OneTable):
@@ -86,10 +99,7 @@ class EmbeddingBag(_OneTable):
         values = to_keys(keys)
         bounds = self._bounds(values.shape, offsets)
         weights = as_weights("per_sample_weights", per_sample_weights, values.shape)
-        shape = (len(bounds) - 1, self.table.dim)
-        return self._pooler(
-            [self.table], [0], values.ravel(), bounds, weights, shape, self.training
-        )
+        return self._pool(keys, values, bounds, weights, (len(bounds) - 1,))
 
     def _bounds(self, shape: tuple[int, ...], offsets: Any) -> NDArray[np.int64]:
         """B + 1 offsets."""

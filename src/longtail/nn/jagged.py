@@ -6,6 +6,7 @@ from typing import Any
 
 from longtail.errors import InvalidTypeError, InvalidValueError
 from longtail.nn.inputs import as_offsets, as_weights, check_last_offset
+from longtail.table.checks import is_tensor
 from longtail.table.keys import KeysLike, keys
 
 
@@ -35,6 +36,7 @@ class Jagged:
             repeated = Counter(self.features).most_common(1)[0][0]
             raise InvalidValueError(f"feature {repeated!r} is listed twice in a Jagged")
         self.values = keys(values)
+        self._raw = None if is_tensor(values) or values is self.values else values
         if self.values.ndim != 1:
             raise InvalidValueError(f"values must be flat, not of shape {self.values.shape}")
         self.offsets = as_offsets(offsets)

@@ -1,9 +1,9 @@
 """The bridge between autograd and the core's pooled lookup."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -14,8 +14,11 @@ from longtail import _core
 from longtail.errors import InvalidValueError, LongtailWarning
 from longtail.table import checks
 from longtail.table.faults import explain
-from longtail.table.keys import KeyArray, keys
+from longtail.table.keys import KeyArray, KeysLike, keys
+from longtail.table.strings import texts_of
 from longtail.table.table import Table
+
+Strings: TypeAlias = tuple[KeyArray, list[Any]]
 
 _MODES = ("sum", "mean", "sqrtn", "max")  # In the order of the core's `Mode`.
 
@@ -54,12 +57,14 @@ class Pooler:
         weights: Tensor | None,
         shape: tuple[int, ...],
         training: bool,
+        strings: Strings | None = None,
     ) -> Tensor:
         """Pools feature `features[i]` of a feature-major batch in `tables[i]`, side by side.
 
         Args:
             offsets: F * B + 1 of them, or None where each bag is one key.
             shape: The result's: B bags in any arrangement, then the tables' total width.
+            strings: Keys and their raw ids, for the tables that keep them.
         """
         if weights is not None and self.mode == "max":
             raise InvalidValueError("mode 'max' takes no weights; drop them or use another mode")
@@ -86,9 +91,25 @@ class Pooler:
         # Two nodes, so that asking for the weights' gradient alone leaves the tables untouched.
         if record and any(table.trainable for table in tables):
             out = _TableGradient.apply(out, _ANCHOR, pooling, tables)  # type: ignore[no-untyped-call]
+            if strings:
+                out.register_hook(lambda _: _remember(tables, *strings))
         if weight_grads:
             out = _WeightGradient.apply(out, weights, pooling)  # type: ignore[no-untyped-call]
         return out
+
+
+def strings_for(tables: Iterable[Table], values: KeyArray, raw: KeysLike) -> Strings | None:
+    """The keys with their raw ids, if training may show them to a table that keeps those."""
+    if raw is None or not torch.is_grad_enabled() or not any(table._strings for table in tables):
+        return None
+    texts = texts_of(raw)
+    return None if texts is None else (values.flatten(), texts)
+
+
+def _remember(tables: Sequence[Table], values: KeyArray, texts: list[Any]) -> None:
+    for table in set(tables):
+        if table.trainable:
+            table._remember(values, texts)
 
 
 def _as_rows(grad: Tensor) -> NDArray[np.float32]:

@@ -1,7 +1,18 @@
 """Optimizers over tables. Each updates only the rows that backward reached."""
 
-from longtail.optim.adagrad import Adagrad
-from longtail.optim.adam import Adam
+from longtail.optim.adagrad import Adagrad, RowwiseAdagrad
+from longtail.optim.adagrad_decay import AdagradDecay
+from longtail.optim.adam import Adam, AdamAsync, AdamW
+from longtail.optim.ftrl import FTRL
 from longtail.optim.sgd import SGD
 
-__all__ = ["SGD", "Adagrad", "Adam"]
+__all__ = [
+    "FTRL",
+    "SGD",
+    "Adagrad",
+    "AdagradDecay",
+    "Adam",
+    "AdamAsync",
+    "AdamW",
+    "RowwiseAdagrad",
+]

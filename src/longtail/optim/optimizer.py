@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias, TypedDict
 
 import torch
 
@@ -16,8 +16,29 @@ from longtail.table.table import Table
 Tables: TypeAlias = Mapping[str, Table] | Iterable[Table] | Iterable[dict[str, Any]]
 """`lt.tables(model)`, a list of tables, or groups such as `{"tables": [...], "lr": 0.1}`."""
 Group: TypeAlias = Mapping[str, Any]
+Rule: TypeAlias = tuple[str, list[float]]
+"""The name of a rule in csrc/kernels/rules/, and the numbers that it takes."""
 
 _TORCH_GROUP_KEYS = {"name", "initial_lr", "max_lr", "min_lr"}  # A label, and schedulers' own.
+
+
+class Common(TypedDict, total=False):
+    """The settings that every optimizer takes.
+
+    Attributes:
+        weight_decay: Adds this times the row to its gradient, after clipping and before the
+            rule, for the rows that the step sees. 0 by default.
+        shrink: L2 on every row, seen or not: each `shrink_every` steps, w *= (1 + rate * shrink)
+            ** -shrink_every, where rate is the rule's learning rate for that element. It touches
+            the whole table, so the next delta holds all of it. 0 by default.
+        shrink_every: 8 by default.
+        maximize: Go up the gradient.
+    """
+
+    weight_decay: float
+    shrink: float
+    shrink_every: int
+    maximize: bool
 
 
 class TableOptimizer(torch.optim.Optimizer):
@@ -28,13 +49,20 @@ class TableOptimizer(torch.optim.Optimizer):
     in for each table.
     """
 
-    _rule: ClassVar[str]  # Its name in csrc/kernels/rules/.
+    _common_defaults: ClassVar[dict[str, Any]] = {
+        "weight_decay": 0,
+        "shrink": 0,
+        "shrink_every": 8,
+        "maximize": False,
+    }
     # Makes GradScaler hand its scale to step(), which refuses it, instead of skipping the tables.
     _step_supports_amp_scaling = True
 
-    def __init__(self, tables: Tables, **defaults: Any) -> None:
+    def __init__(self, tables: Tables, own: dict[str, Any], common: Common) -> None:
         self._tables: list[list[Table]] = []  # For each group.
-        self._arguments(defaults)
+        self.defaults = own | self._common_defaults
+        self._check_settings(dict(common))
+        defaults = self.defaults | common
         entries = _listed(tables)
         grouped = entries and all(isinstance(entry, Mapping) for entry in entries)
         groups = [dict(entry) for entry in entries] if grouped else [{"tables": entries}]
@@ -43,13 +71,30 @@ class TableOptimizer(torch.optim.Optimizer):
         self._constructed = True
         self._claim(table for group in self._tables for table in group)
 
-    def _settings(self, group: Group) -> list[float]:
-        """The checked numbers that the rule takes, in its order."""
+    def _rule(self, group: Group) -> Rule:
+        """Checks the group's own settings. It runs at each step, since schedulers change them."""
         raise NotImplementedError
 
-    def _arguments(self, group: Group) -> tuple[str, list[float], float, bool]:
-        decay = checks.number("weight_decay", group["weight_decay"], at_least=0)
-        return self._rule, self._settings(group), decay, bool(group["maximize"])
+    def _weight_decay(self, group: Group) -> float:
+        """How much of the row to add to its gradient."""
+        return checks.number("weight_decay", group["weight_decay"], at_least=0)
+
+    def _arguments(self, group: Group) -> tuple[str, list[float], float, bool, float, int]:
+        return (
+            *self._rule(group),
+            self._weight_decay(group),
+            bool(group["maximize"]),
+            checks.number("shrink", group["shrink"], at_least=0),
+            checks.integer("shrink_every", group["shrink_every"], 1),
+        )
+
+    def _check_settings(self, given: dict[str, Any]) -> None:
+        if unknown := given.keys() - self.defaults.keys() - _TORCH_GROUP_KEYS:
+            raise InvalidTypeError(
+                f"{type(self).__name__} has no setting {unknown.pop()!r}, "
+                f"only {', '.join(self.defaults)}"
+            )
+        self._arguments(self.defaults | given)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group such as `{"tables": [table], "lr": 0.1}`."""
@@ -58,12 +103,7 @@ class TableOptimizer(torch.optim.Optimizer):
             raise InvalidValueError(f"a group needs a 'tables' entry, but has {list(options)}")
         tables = _listed(options.pop("tables"))
         self._check_new(tables)
-        if unknown := options.keys() - self.defaults.keys() - _TORCH_GROUP_KEYS:
-            raise InvalidValueError(
-                f"{type(self).__name__} has no setting {unknown.pop()!r}, "
-                f"only {', '.join(self.defaults)}"
-            )
-        self._arguments(self.defaults | options)
+        self._check_settings(options)
         stand_ins = [torch.empty(0, device="cpu") for _ in tables]
         super().add_param_group(options | {"params": stand_ins})
         self._tables.append(tables)
@@ -128,6 +168,9 @@ class TableOptimizer(torch.optim.Optimizer):
                 _core.step(groups, torch.get_num_threads())
             except _core.Fault as fault:
                 raise explain(fault, [table for table in tables if table.trainable]) from None
+            for table in tables:
+                if table._strings:
+                    table._strings.sweep(table._core)
         return loss
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

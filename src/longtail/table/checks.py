@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -51,13 +52,29 @@ def number(
     return result
 
 
+def settle(owner: object, field: str, check: Callable[..., Any], *args: Any, **bounds: Any) -> None:
+    """Checks a field of a frozen dataclass, and stores it as a plain int or float."""
+    name = f"{type(owner).__name__}'s {field}"
+    object.__setattr__(owner, field, check(name, getattr(owner, field), *args, **bounds))
+
+
 def is_tensor(value: object) -> bool:
     """Whether this is a torch tensor, without importing torch."""
     return hasattr(value, "detach") and hasattr(value, "is_floating_point")
 
 
-def float_rows(name: str, rows: Any, shape: tuple[int, ...]) -> NDArray[np.float32]:
-    """`rows` as a finite, contiguous float32 array of exactly `shape`."""
+def flags(name: str, values: Any, shape: tuple[int, ...]) -> NDArray[np.bool_]:
+    """Booleans of exactly `shape`; one alone stands for all."""
+    array = np.asarray(values.numpy(force=True) if is_tensor(values) else values)
+    if array.size and not (array.dtype.kind in "biu" and np.isin(array, (0, 1)).all()):
+        raise InvalidTypeError(f"{name} must be booleans, not {array.dtype}")
+    if array.shape not in (shape, ()):
+        raise InvalidValueError(f"{name} has shape {array.shape}, not the keys' shape, {shape}")
+    return np.array(np.broadcast_to(array, shape), np.bool_, order="C")
+
+
+def float_rows(name: str, rows: Any, shape: tuple[int, ...], largest: float) -> NDArray[np.float32]:
+    """`rows` as a contiguous float32 array of exactly `shape`, none of them past `largest`."""
     if is_tensor(rows):
         rows = (rows.float() if rows.is_floating_point() else rows).numpy(force=True)
     try:
@@ -72,9 +89,10 @@ def float_rows(name: str, rows: Any, shape: tuple[int, ...]) -> NDArray[np.float
         )
     with np.errstate(over="ignore"):
         result = np.require(array, np.float32, ["C", "A"]).reshape(shape)
-    if result.size and not (np.isfinite(result.min()) and np.isfinite(result.max())):
-        where = tuple(np.argwhere(~np.isfinite(result))[0].tolist())
+    if result.size and not (-largest <= result.min() and result.max() <= largest):
+        where = tuple(np.argwhere(~(np.abs(result) <= largest))[0].tolist())
         raise InvalidValueError(
-            f"{name} must be finite as float32, but the one at {where} is {array[where]}"
+            f"{name} must be finite and within ±{largest:.5g}, "
+            f"but the one at {where} is {array[where]}"
         )
     return result

@@ -13,6 +13,15 @@ _MESSAGES: dict[str, tuple[type[LongtailError], str]] = {
         "gradients were discarded and none of its tables changed. Check the inputs and the loss, "
         "or lower the learning rate",
     ),
+    "norm_not_finite": (
+        NonFiniteGradientError,
+        "clip_grad_norm_ met a NaN or infinite gradient outside {item}, so could not clip it; this "
+        "optimizer's gradients were discarded and none of its tables changed",
+    ),
+    "sum_out_of_range": (
+        InvalidValueError,
+        "adding to key {value} of {item} would pass what its dtype can hold; nothing was added",
+    ),
     "offset_falls": (
         InvalidValueError,
         "offsets[{index}] is {value}, below {bound}; offsets must start at 0 and never fall",

@@ -1,125 +1,30 @@
-"""A table's contents as a header and columns: what checkpoints, state dicts and copies hold."""
+"""Replaces a table's contents all at once: for checkpoints, state dicts and copies."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+import json
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from longtail import _core
-from longtail.errors import CheckpointError
+from longtail.errors import CheckpointError, LongtailWarning
+from longtail.table import checks
+from longtail.table.columns import Columns, Section, allocate, core_arguments, read_all
 from longtail.table.faults import explain
+from longtail.table.header import Header, header_of
 from longtail.table.locks import holding
-from longtail.table.runtime import threads
+from longtail.table.options import LARGEST
+from longtail.table.strings import Strings
 
 if TYPE_CHECKING:
     from longtail.table.table import Table
 
-Columns: TypeAlias = dict[str, NDArray[Any]]
-
-# A row's columns, by the core's name for each.
-_ARGUMENTS = {
-    "key": "keys",
-    "vector": "values",
-    "state": "states",
-    "count": "counts",
-    "last_step": "last_steps",
-}
-
-
-class State(BaseModel):
-    """The optimizer state that each row carries: `vectors` times dim floats, then `scalars`."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-    name: str
-    vectors: int = Field(ge=0, le=16)
-    scalars: int = Field(ge=0, le=16)
-    initial: float
-
-
-class Header(BaseModel):
-    """All that a table holds apart from its columns."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-    dim: int
-    rows: int
-    seed: int = Field(ge=0, lt=2**64)
-    clock: int = Field(ge=0, lt=2**62)
-    updates: int = Field(ge=0, lt=2**62)
-    state: State
-
-
-def header_of(table: Table) -> Header:
-    with table._writing() as core:
-        name, vectors, scalars, initial = core.state()
-        clock, updates = core.clocks()
-        state = State(name=name, vectors=vectors, scalars=scalars, initial=initial)
-        return Header(
-            dim=table.dim,
-            rows=core.size(),
-            seed=table.seed,
-            clock=clock,
-            updates=updates,
-            state=state,
-        )
-
-
-def _empty_rows(core: _core.Table, dim: int, n: int, with_state: bool = True) -> Columns:
-    _, vectors, scalars, _ = core.state()
-    columns: Columns = {"key": np.empty(n, np.int64), "vector": np.empty((n, dim), np.float32)}
-    if with_state and vectors + scalars:
-        columns["state"] = np.empty((n, vectors * dim + scalars), np.float32)
-    return columns | {"count": np.empty(n, np.int64), "last_step": np.empty(n, np.int64)}
-
-
-def _arguments(columns: Columns) -> dict[str, Any]:
-    return {_ARGUMENTS[name]: column for name, column in columns.items()}
-
-
-def scan_rows(core: _core.Table, dim: int, part_bytes: int) -> Iterator[Columns]:
-    """All rows in no set order, in parts that reuse one buffer. Hold the write lock."""
-    row_bytes = sum(column.nbytes for column in _empty_rows(core, dim, 1).values())
-    left = core.size()
-    columns = _empty_rows(core, dim, min(left, max(1, part_bytes // row_bytes)))
-    cursor = 0
-    while left > 0:
-        filled, cursor = core.scan(cursor, **_arguments(columns), threads=threads())
-        left -= filled
-        yield {name: column[:filled] for name, column in columns.items()}
-
-
-def all_rows(core: _core.Table, dim: int, *, with_state: bool = True) -> Columns:
-    """All rows, sorted by key. Hold the write lock."""
-    columns = _empty_rows(core, dim, core.size(), with_state)
-    core.scan(0, columns["key"])
-    columns["key"].sort()
-    core.read(**_arguments(columns), threads=threads())
-    return columns
-
-
-def to_arrow(columns: Columns) -> pa.Table:
-    """Shares the columns' memory. A matrix becomes a column of fixed-size lists."""
-
-    def convert(column: NDArray[Any]) -> pa.Array:
-        flat = pa.array(column.ravel())
-        return (
-            flat if column.ndim == 1 else pa.FixedSizeListArray.from_arrays(flat, column.shape[1])
-        )
-
-    return pa.table({name: convert(column) for name, column in columns.items()})
-
-
-def from_arrow(batch: pa.RecordBatch) -> Columns:
-    def convert(column: pa.Array) -> NDArray[Any]:
-        if not pa.types.is_fixed_size_list(column.type):
-            return np.asarray(column.to_numpy())
-        return np.asarray(column.flatten().to_numpy()).reshape(-1, column.type.list_size)
-
-    return {name: convert(batch[name]) for name in batch.schema.names}
+# How each section's columns are prefixed in a flat dump.
+_PREFIXES: dict[Section, str] = {"pending": "pending_", "bloom": "bloom_", "rows": ""}
 
 
 def check_fits(table: Table, header: Header) -> None:
@@ -131,30 +36,66 @@ def check_fits(table: Table, header: Header) -> None:
 
 
 class Staged:
-    """New contents for a table, built aside so that a failed load changes nothing."""
+    """New contents for a table, built aside so that a failed load changes nothing.
+
+    The table keeps its own settings: saved rows stay admitted, and saved counts are judged by
+    the present filter when their ids next come.
+    """
 
     def __init__(self, table: Table, header: Header) -> None:
         check_fits(table, header)
         self.table, self.header = table, header
-        self.core = table._new_core(header.seed)
-        self.core.set_clocks(header.clock, header.updates)
+        self._saved_shape = header.bloom.shape_for(table.admit) if header.bloom else None
+        if header.bloom and not self._saved_shape:
+            warnings.warn(
+                f"{table} was saved with another Bloom filter, whose counts cannot carry over; "
+                "its rows are loaded, and unadmitted ids start again from 0",
+                LongtailWarning,
+                stacklevel=2,
+            )
+        self.bloom_shape = self._saved_shape or table._options.bloom_shape
+        self.strings = Strings() if table._options.keep_strings else None
+        self.core = table._options.new_core(header.seed, self.bloom_shape)
+        self.core.set_counters(*header.counters)
         state = header.state
         self.core.set_state(state.name, state.vectors, state.scalars, state.initial)
 
-    def add_rows(self, columns: Columns) -> None:
-        n = len(columns.get("key", ()))
-        expected = _empty_rows(self.core, self.table.dim, 0)
+    @property
+    def is_exact(self) -> bool:
+        """Whether the table will hold just what was saved, so that a delta can build on that."""
+        options, header = self.table._options, self.header
+        same_filter = bool(self._saved_shape) or not (header.bloom or self.bloom_shape)
+        same_rows = (options.dtype, options.keep_strings) == (header.dtype, header.keep_strings)
+        return same_filter and same_rows
+
+    def add(self, section: Section, columns: Columns) -> None:
+        self._check(section, columns)
+        if section == "removed":
+            self.core.remove(columns["key"])
+        elif section != "bloom":
+            self.core.upsert(**core_arguments(columns, section))
+            if self.strings and "text" in columns:
+                self.strings.remember(columns["key"], columns["text"])
+        elif self._saved_shape:
+            self.core.write_bloom(columns["line"], columns["words"])
+
+    def _check(self, section: Section, columns: Columns) -> None:
+        n = len(next(iter(columns.values()), ()))
+        expected = allocate(self.core, self.table.dim, section, 0)
         wanted = {name: (c.dtype, (n, *c.shape[1:])) for name, c in expected.items()}
-        found = {name: (c.dtype, c.shape) for name, c in columns.items()}
+        found = {name: (c.dtype, c.shape) for name, c in columns.items() if name != "text"}
         if found != wanted:
-            raise CheckpointError(f"the saved rows of {self.table} are {found}, not {wanted}")
-        self.core.upsert(**_arguments(columns), threads=threads())
+            raise CheckpointError(f"the saved {section} of {self.table} are {found}, not {wanted}")
+        if section == "rows" and self.header.dtype != self.table.dtype:
+            vectors, largest = columns["vector"], LARGEST[self.table.dtype]
+            checks.float_rows(f"the saved rows of {self.table}", vectors, vectors.shape, largest)
 
     def check_complete(self) -> None:
-        if self.core.size() != self.header.rows:
+        found = self.core.size(), self.core.size(True)
+        if found != (self.header.rows, self.header.pending):
             raise CheckpointError(
-                f"{self.table} was saved with {self.header.rows:,} rows, "
-                f"but {self.core.size():,} were found"
+                f"{self.table} was saved with {self.header.rows:,} rows and "
+                f"{self.header.pending:,} counters, but {found[0]:,} and {found[1]:,} were found"
             )
 
 
@@ -167,25 +108,50 @@ def commit(staged: Sequence[Staged]) -> None:
         except _core.Fault as fault:
             raise explain(fault, tables) from None
         for one in staged:
-            one.table._seed = one.header.seed
+            one.table._strings, one.table._bloom_shape = one.strings, one.bloom_shape
+            one.table._followers.clear()
             one.core.close()
 
 
 def dump(table: Table) -> Columns:
-    """The whole table as plain arrays, with its header as the bytes of its JSON."""
-    with table._writing() as core:
-        header = np.frombuffer(bytearray(header_of(table).model_dump_json(), "utf-8"), np.uint8)
-        return {"header": header} | all_rows(core, table.dim)
+    """The whole table as arrays of numbers. The header and any texts are the bytes of JSON."""
+    with table._writing():
+        header = header_of(table)
+        arrays = {"header": _json_bytes(header.model_dump())}
+        wanted = {"rows": True, "pending": table.admit or header.pending, "bloom": header.bloom}
+        for section, prefix in _PREFIXES.items():
+            for name, column in read_all(table, section).items() if wanted[section] else ():
+                arrays[prefix + name] = _portable(column)
+    return arrays
 
 
 def restore(table: Table, arrays: Mapping[str, NDArray[Any]]) -> Staged:
     """The inverse of `dump`."""
-    columns = dict(arrays)
+    left = dict(arrays)
     try:
-        header = Header.model_validate_json(columns.pop("header").tobytes())
-    except (KeyError, ValidationError) as error:
+        header = Header.model_validate_json(left.pop("header").tobytes())
+    except (KeyError, ValueError) as error:
         raise CheckpointError(f"the saved header of {table} is unreadable: {error}") from None
     staged = Staged(table, header)
-    staged.add_rows(columns)
+    for section, prefix in _PREFIXES.items():
+        names = [name for name in left if name.startswith(prefix)]
+        columns = {name.removeprefix(prefix): left.pop(name) for name in names}
+        if "text" in columns:
+            columns["text"] = np.array(json.loads(columns["text"].tobytes()), dtype=object)
+        if "words" in columns:
+            columns["words"] = columns["words"].view(np.uint64)
+        if columns:
+            staged.add(section, columns)
     staged.check_complete()
     return staged
+
+
+def _portable(column: NDArray[Any]) -> NDArray[Any]:
+    """In a type that every version of torch can save."""
+    if column.dtype == object:
+        return _json_bytes(column.tolist())
+    return column.view(np.int64) if column.dtype == np.uint64 else column
+
+
+def _json_bytes(value: object) -> NDArray[np.uint8]:
+    return np.frombuffer(bytearray(json.dumps(value), "ascii"), np.uint8)

@@ -3,7 +3,7 @@
 import secrets
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -12,14 +12,19 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from longtail import _core
-from longtail.errors import InvalidTypeError
-from longtail.table import checks, snapshot
+from longtail.errors import InvalidTypeError, InvalidValueError, StateError
+from longtail.files import PathLike
+from longtail.table import checks, columns, info, parquet, snapshot
+from longtail.table.admission import Bloom, Counter
+from longtail.table.eviction import Policy, as_policies
 from longtail.table.faults import explain
 from longtail.table.init import Init, Normal
-from longtail.table.keys import KeysLike
+from longtail.table.keys import KeyArray, KeysLike
 from longtail.table.keys import keys as to_keys
 from longtail.table.locks import WriteLock
+from longtail.table.options import LARGEST, Options
 from longtail.table.runtime import threads
+from longtail.table.strings import Strings, texts_of
 
 _DEFAULT_INIT = Normal(std=0.01)
 
@@ -27,14 +32,19 @@ _DEFAULT_INIT = Normal(std=0.01)
 class Table:
     """Rows of `dim` floats, one for each key, with no size to choose in advance.
 
-    Lookups never change a table. An optimizer's `step()` does, and so do the explicit writers.
-    Any number of threads may read while another writes.
+    Lookups never change a table. An optimizer's `step()` does, and so do the explicit writers,
+    which pass by the admission filter. Any number of threads may read while another writes.
 
     Args:
         dim: The width of a row.
         name: Its name in checkpoints. The default is its first module path in the model.
         init: How a row starts, as a function of `seed` and its key alone.
         seed: None draws one, from torch's generator if torch is loaded.
+        dtype: How vectors are stored: "float32", "bfloat16" or "float16". Arithmetic, optimizer
+            state and everything returned are float32.
+        admit: A filter from `lt.admit`. Until an id passes it, it has no row and reads as zeros.
+        evict: A policy from `lt.evict`, or a list of them.
+        keep_strings: Keep the text of ids that came as strings, for listing and export.
     """
 
     def __init__(
@@ -44,36 +54,48 @@ class Table:
         name: str | None = None,
         init: Init = _DEFAULT_INIT,
         seed: int | None = None,
+        dtype: str = "float32",
+        admit: Counter | Bloom | None = None,
+        evict: Policy | Iterable[Policy] | None = None,
+        keep_strings: bool = False,
     ) -> None:
-        self._dim = checks.integer("a table's dim", dim, 1, _core.MAX_DIM)
         if name is not None and not (isinstance(name, str) and name):
             raise InvalidTypeError(f"a table's name must be text and not empty, not {name!r}")
-        if not isinstance(init, Init):
-            raise InvalidTypeError(f"init must be Normal, Uniform or Constant, not {init!r}")
-        if seed is None:
-            seed = _draw_seed()
-        self._seed = checks.integer("a table's seed", seed, -(2**63), 2**64 - 1) % 2**64
-        self._name, self._init = name, init
+        dtype = str(dtype).removeprefix("torch.")
+        self._options = Options(dim, init, dtype, admit, as_policies(evict), bool(keep_strings))
+        self._name = name
         self._path: str | None = None  # Where lt.tables() last found it.
         self.trainable = True
         """False freezes the table: it takes no gradient, and `step()` passes it by."""
-        self._start()
+        if seed is None:
+            seed = _draw_seed()
+        self._start(checks.integer("a table's seed", seed, -(2**63), 2**64 - 1) % 2**64)
 
-    def _start(self) -> None:
+    def _start(self, seed: int) -> None:
         """Sets up what a copy does not share."""
-        self._core = self._new_core(self._seed)
+        self._bloom_shape = self._options.bloom_shape
+        self._core = self._options.new_core(seed, self._bloom_shape)
+        self._strings = Strings() if self._options.keep_strings else None
         self._write_lock = WriteLock()
+        self._followers: dict[str, Any] = {}  # See checkpoint/chain.py.
         self._optimizer: weakref.ref[Any] | None = None
         self._warned_of_no_optimizer = False
 
-    def _new_core(self, seed: int) -> _core.Table:
-        core = _core.Table(self._dim)
-        core.set_init(seed, *self._init._terms())
-        return core
-
     @property
     def dim(self) -> int:
-        return self._dim
+        return self._options.dim
+
+    @property
+    def dtype(self) -> str:
+        return self._options.dtype
+
+    @property
+    def admit(self) -> Counter | Bloom | None:
+        return self._options.admit
+
+    @property
+    def evict_policies(self) -> tuple[Policy, ...]:
+        return self._options.evict
 
     @property
     def name(self) -> str | None:
@@ -82,7 +104,8 @@ class Table:
     @property
     def seed(self) -> int:
         """Loading a checkpoint replaces it with the saved one."""
-        return self._seed
+        with self._reading() as core:
+            return core.counters()[0]
 
     def __len__(self) -> int:
         with self._reading() as core:
@@ -102,10 +125,10 @@ class Table:
     def lookup(self, keys: KeysLike) -> NDArray[np.float32]:
         """A copy of each key's row, shaped (*keys.shape, dim). A key with no row gives zeros."""
         wanted = to_keys(keys)
-        rows = np.empty((wanted.size, self._dim), np.float32)
+        rows = np.empty((wanted.size, self.dim), np.float32)
         with self._reading() as core:
             core.read(wanted.ravel(), values=rows, threads=threads())
-        return rows.reshape(*wanted.shape, self._dim)
+        return rows.reshape(*wanted.shape, self.dim)
 
     def upsert(self, keys: KeysLike, rows: Any) -> None:
         """Sets each key's row; `rows` is (*keys.shape, dim). The last of a repeated key wins.
@@ -113,30 +136,109 @@ class Table:
         A row that exists keeps its count and its optimizer state.
         """
         written = to_keys(keys)
-        values = checks.float_rows(f"rows for {self}", rows, (*written.shape, self._dim))
+        values = self._checked_rows("rows", rows, written)
         with self._writing() as core:
-            core.upsert(written.ravel(), values.reshape(-1, self._dim), threads=threads())
+            self._remember_raw(written, keys)
+            core.upsert(written.ravel(), values, threads=threads())
+
+    def accumulate(self, keys: KeysLike, deltas: Any, existed: Any) -> NDArray[np.bool_]:
+        """Updates by adding, so that concurrent writers do not overwrite each other.
+
+        `existed` says for each key whether it had a row when the caller read it. If it had and
+        still has, its delta is added. If it had none and still has none, the delta becomes its
+        row. Otherwise the delta is dropped: a removed key stays removed, and the first insert
+        stands. The call is atomic, and repeated keys apply in order.
+
+        Returns:
+            Whether each delta was applied.
+        """
+        written = to_keys(keys)
+        values = self._checked_rows("deltas", deltas, written)
+        flags = checks.flags("existed", existed, written.shape)
+        applied = np.empty(written.size, np.bool_)
+        with self._writing() as core:
+            self._remember_raw(written, keys)
+            core.accumulate(written.ravel(), values, flags.ravel(), applied, threads())
+        return applied.reshape(written.shape)
 
     def remove(self, keys: KeysLike) -> int:
-        """Removes rows with their counts and optimizer state. Returns how many there were."""
+        """Removes rows, with their state, and exact counters. Returns how many rows there were."""
         removed = to_keys(keys).ravel()
         with self._writing() as core:
             return core.remove(removed)
 
+    def evict(self) -> int:
+        """Applies all the eviction policies now. Returns how many rows went."""
+        with self._writing() as core:
+            return core.evict(threads())
+
     def clear(self) -> None:
-        """Removes every row and frees its memory. The clock runs on."""
+        """Removes every row and every count, and frees their memory. The clock runs on."""
         with self._writing() as core:
             core.clear()
 
-    def to_arrow(self) -> pa.Table:
-        """All rows, sorted by key: `key`, `vector`, `count` and `last_step`."""
+    def stats(self) -> info.Stats:
+        with self._reading() as core:
+            return info.stats_of(core)
+
+    def describe(self, key: int | str) -> info.KeyInfo:
+        """Whether one id has a row, and if not, how far its count has come."""
+        wanted = to_keys([key])
+        if wanted.size != 1:
+            raise InvalidValueError(f"describe takes one id, not {key!r}")
+        cap = self.admit.min_count - 1 if isinstance(self.admit, Bloom) else 0
         with self._writing() as core:
-            return snapshot.to_arrow(snapshot.all_rows(core, self._dim, with_state=False))
+            text = self._strings.of(wanted.ravel())[0] if self._strings else None
+            return info.describe(core, self.dim, wanted.item(), text, cap)
+
+    def to_arrow(self) -> pa.Table:
+        """All rows, sorted by key: `key`, `vector`, `count`, `last_step`, and any `text`."""
+        with self._writing():
+            return columns.to_arrow(columns.read_all(self, "rows", with_state=False))
+
+    def pending(self) -> pa.Table:
+        """The ids that are counted but have no row yet: `key`, `count`, `last_step`, `text`."""
+        if isinstance(self.admit, Bloom):
+            raise StateError(
+                f"{self} has a Bloom filter, which cannot list its ids; ask about one with "
+                "describe(key), or use lt.admit.Counter"
+            )
+        with self._writing():
+            return columns.to_arrow(columns.read_all(self, "pending"))
+
+    def to_parquet(self, path: PathLike) -> None:
+        """Streams the columns of `to_arrow()` to a file, which appears whole or not at all."""
+        parquet.write(self, path)
+
+    @classmethod
+    def from_parquet(cls, path: PathLike, **options: Any) -> "Table":
+        """A table with a file's rows. `options` are the constructor's; the file gives `dim`.
+
+        The file needs `key`, of integers or strings, and `vector`, of lists of numbers. `count`,
+        `last_step` and `text` are read too if it has them.
+        """
+        return parquet.read(path, lambda dim: cls(dim, **options))
 
     def close(self) -> None:
         """Frees the memory now. Any later use raises; closing again does nothing."""
         with self._write_lock.mutex, suppress(_core.Fault):
+            self._strings = None
             self._core.close()
+
+    def _checked_rows(self, what: str, rows: Any, keys: KeyArray) -> NDArray[np.float32]:
+        shape = (*keys.shape, self.dim)
+        checked = checks.float_rows(f"{what} for {self}", rows, shape, LARGEST[self.dtype])
+        return checked.reshape(-1, self.dim)
+
+    def _remember(self, keys: KeyArray, texts: Any) -> None:
+        """Notes the text of keys that a step is about to see."""
+        if self._strings and texts is not None:
+            with self._write_lock.mutex:
+                self._strings.remember(keys, texts)
+
+    def _remember_raw(self, keys: KeyArray, raw: KeysLike) -> None:
+        if self._strings:
+            self._remember(keys, texts_of(raw))
 
     @contextmanager
     def _reading(self) -> Iterator[_core.Table]:
@@ -152,24 +254,24 @@ class Table:
 
     def __getstate__(self) -> dict[str, Any]:
         """Copies carry the real rows, but neither a pending gradient nor the optimizer."""
-        settings = ("_dim", "_name", "_path", "_init", "_seed", "trainable")
+        settings = ("_options", "_name", "_path", "trainable")
         return {name: getattr(self, name) for name in settings} | {"arrays": snapshot.dump(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         arrays = vars(self).pop("arrays")
-        self._start()
+        self._start(seed=0)
         snapshot.commit([snapshot.restore(self, arrays)])
 
     def __str__(self) -> str:
-        return f"table {self.name!r}" if self.name else f"an unnamed table of dim {self._dim}"
+        return f"table {self.name!r}" if self.name else f"an unnamed table of dim {self.dim}"
 
     def __repr__(self) -> str:
         try:
             rows = f"rows={self._core.size()}"
         except _core.Fault:
             rows = "closed"
-        return f"Table({self._dim}, name={self.name!r}, {rows})"
+        return f"Table({self.dim}, name={self.name!r}, {rows})"
 
 
 def _draw_seed() -> int:

@@ -1,0 +1,5 @@
+"""Filters: how often an id must be seen before it gets a row."""
+
+from longtail.table.admission import Bloom, Counter
+
+__all__ = ["Bloom", "Counter"]

@@ -1,0 +1,69 @@
+"""What a delta can build on: each table follows its changes for each directory on its own."""
+
+import itertools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from longtail.checkpoint.directory import Directory
+from longtail.checkpoint.manifest import Manifest
+from longtail.table.table import Table
+
+MAX_DELTAS = 64
+_SMALL_BYTES = 1 << 20  # A chain this small is quick to load, whatever its base.
+_MAX_FOLLOWERS = 8  # Each costs every step a little, so the least recently saved to is let go.
+
+_consumers = itertools.count(1)
+
+Chain = tuple[Manifest, ...]
+"""A version and its ancestors, newest first."""
+
+
+class Follower(NamedTuple):
+    """The table, less the changes recorded for `consumer`, is saved in `chain` as `name`."""
+
+    consumer: int
+    name: str
+    chain: Chain
+
+
+class Base(NamedTuple):
+    """The chain that the next version extends, and the consumer of each table that has a delta."""
+
+    chain: Chain = ()
+    consumers: Mapping[str, int] = {}
+
+
+def follow(tables: Mapping[str, Table], chain: Chain) -> None:
+    """Notes that the tables now equal the chain's version. Hold their write locks."""
+    run = chain[0].run
+    for name, table in tables.items():
+        followers: dict[str, Follower] = table._followers
+        stale = [run] if run in followers else list(followers)[: 1 - _MAX_FOLLOWERS]
+        for key in stale:
+            table._core.forget(followers.pop(key).consumer)
+        table._core.follow(consumer := next(_consumers))
+        followers[run] = Follower(consumer, name, chain)
+
+
+def choose_base(directory: Directory, run: str, tables: Mapping[str, Table]) -> Base:
+    """The version that the tables were last saved to or loaded from, if a delta is worth it."""
+    ready: dict[str, Follower] = {}
+    for name, table in tables.items():
+        follower = table._followers.get(run)
+        if follower and follower.name == name and table._core.changed(follower.consumer):
+            ready[name] = follower
+    chain = max((one.chain for one in ready.values()), key=lambda c: c[0].version, default=())
+    if not chain or _is_long(chain) or not directory.holds(chain):
+        return Base()
+    return Base(
+        chain, {n: one.consumer for n, one in ready.items() if one.chain[0].id == chain[0].id}
+    )
+
+
+def _is_long(chain: Chain) -> bool:
+    """Past this, loading the deltas would take longer than loading their base."""
+    *deltas, base = (
+        sum(file.size for table in manifest.tables.values() for file in table.files)
+        for manifest in chain
+    )
+    return len(deltas) >= MAX_DELTAS or sum(deltas) > max(base, _SMALL_BYTES)

@@ -1,0 +1,86 @@
+"""All that a saved table holds apart from its columns."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from longtail.table.admission import Bloom, BloomShape
+
+if TYPE_CHECKING:
+    from longtail.table.table import Table
+
+_Count = Annotated[int, Field(ge=0, lt=2**62)]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class State(_Record):
+    """The optimizer state that each row carries: `vectors` times dim floats, then `scalars`."""
+
+    name: str
+    vectors: int = Field(ge=0, le=16)
+    scalars: int = Field(ge=0, le=16)
+    initial: float
+
+
+class SavedBloom(_Record):
+    """The filter's settings, and the shape that they were given."""
+
+    min_count: int
+    capacity: int
+    error_rate: float
+    bits: int
+    hashes: int
+    lines: int
+    ids: int
+
+    def shape_for(self, admit: object) -> BloomShape | None:
+        """Its shape, if `admit` is the same filter."""
+        same = isinstance(admit, Bloom) and asdict(admit).items() <= self.model_dump().items()
+        return BloomShape(self.bits, self.hashes, self.lines, self.ids) if same else None
+
+
+class Header(_Record):
+    dim: int
+    dtype: str
+    keep_strings: bool
+    rows: int = Field(ge=0, lt=2**32)
+    pending: int = Field(ge=0, lt=2**32)
+    seed: int = Field(ge=0, lt=2**64)
+    clock: _Count
+    updates: _Count
+    admitted: _Count
+    evicted: _Count
+    overflowed: _Count
+    state: State
+    bloom: SavedBloom | None
+
+    @property
+    def counters(self) -> list[int]:
+        return [getattr(self, name) for name in _COUNTERS]
+
+
+_COUNTERS = ("seed", "clock", "updates", "admitted", "evicted", "overflowed")  # The core's order.
+
+
+def header_of(table: Table) -> Header:
+    bloom = None
+    if table._bloom_shape and table.admit:
+        bloom = SavedBloom(**asdict(table.admit), **table._bloom_shape._asdict())
+    with table._writing() as core:
+        name, vectors, scalars, initial = core.state()
+        return Header(
+            dim=table.dim,
+            dtype=table.dtype,
+            keep_strings=table._options.keep_strings,
+            rows=core.size(),
+            pending=core.size(True),
+            state=State(name=name, vectors=vectors, scalars=scalars, initial=initial),
+            bloom=bloom,
+            **dict(zip(_COUNTERS, core.counters(), strict=True)),
+        )

@@ -1,0 +1,86 @@
+"""What a table can tell about itself, and about one key."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longtail import _core
+
+
+@dataclass(frozen=True, eq=False)
+class Stats(Mapping[str, Any]):
+    """Readable as attributes or as a mapping.
+
+    Attributes:
+        rows: Rows held.
+        pending: Unadmitted ids that are being counted exactly.
+        bytes: Memory for rows, optimizer state, counters and indexes.
+        admitted: Rows that steps have created, ever.
+        evicted: Rows that policies have removed, ever.
+        overflowed: Those of them that a `Capacity` removed in the very step that wrote them.
+        clock: Steps that have reached the table.
+    """
+
+    rows: int
+    pending: int
+    bytes: int
+    admitted: int
+    evicted: int
+    overflowed: int
+    clock: int
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(vars(self))
+
+    def __len__(self) -> int:
+        return len(vars(self))
+
+
+@dataclass(frozen=True, eq=False)
+class KeyInfo:
+    """One id's standing in a table.
+
+    Attributes:
+        key: The id's key.
+        admitted: Whether it has a row.
+        count: How often it was trained on. 0 if it never was, or has been evicted or forgotten.
+        estimated: Whether `count` is a Bloom filter's estimate, which stops below `min_count`.
+        last_step: The table's clock when it was last written or counted, if that is known.
+        vector: Its row, if it has one.
+        text: Its text, with `keep_strings`.
+    """
+
+    key: int
+    admitted: bool
+    count: int
+    estimated: bool = False
+    last_step: int | None = None
+    vector: NDArray[np.float32] | None = None
+    text: str | None = None
+
+
+def stats_of(core: _core.Table) -> Stats:
+    _, clock, _, admitted, evicted, overflowed = core.counters()
+    return Stats(core.size(), core.size(True), core.nbytes(), admitted, evicted, overflowed, clock)
+
+
+def describe(core: _core.Table, dim: int, key: int, text: str | None, bloom_cap: int) -> KeyInfo:
+    """`bloom_cap` is the highest estimate that means anything; 0 without a Bloom filter."""
+    keys, found = np.array([key], np.int64), np.empty(1, np.bool_)
+    count, step = np.empty(1, np.int64), np.empty(1, np.int64)
+    vector = np.empty((1, dim), np.float32)
+    core.read(keys, found, vector, counts=count, last_steps=step)
+    if found[0]:
+        return KeyInfo(key, True, count.item(), False, step.item(), vector[0], text)
+    core.read(keys, found, counts=count, last_steps=step, pending=True)
+    if found[0]:
+        return KeyInfo(key, False, count.item(), False, step.item(), None, text)
+    if bloom_cap:
+        core.estimate(keys, count)
+    return KeyInfo(key, False, min(count.item(), bloom_cap), estimated=bloom_cap > 0)
