@@ -49,7 +49,6 @@ class Dataset:
         every = config.train.validate_every or self._steps_per_check(config.train.batch_size)
         train = config.train.model_copy(update={"validate_every": every})
         self.config = config.model_copy(update={"features": spec.features, "train": train})
-        self._check_validation()
 
     def epoch(self, number: int, skip: int = 0) -> Iterator[Batch]:
         """The training batches after the first `skip`. The seed and `number` decide the order."""
@@ -91,7 +90,7 @@ class Dataset:
         steps = math.ceil(self.estimated_rows / batch_size)
         return max(math.ceil(steps / _CHECKS_PER_EPOCH), _MIN_STEPS_PER_CHECK)
 
-    def _check_validation(self) -> None:
+    def check_validation(self) -> None:
         """Fail now, not a quarter of an epoch into the run."""
         if next(iter(self.validation()), None) is not None:
             return

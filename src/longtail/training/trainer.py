@@ -40,6 +40,7 @@ def train(config: RunConfig, out: PathLike) -> RunResult:
 def _start(config: RunConfig, folder: RunFolder, progress: Progress) -> RunResult:
     source = RunFolder(config.warm_start).read_config() if config.warm_start else None
     data = Dataset(config, source.features if source else None)
+    data.check_validation()
     progress.features(data.config.spec, data.reasons)
     start, learner = describe_start(data.config, source), Learner(data.config)
     if config.warm_start and source:
