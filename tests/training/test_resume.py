@@ -132,6 +132,13 @@ def test_a_damaged_newest_version_falls_back(small, expected, interrupt, outcome
     assert outcome(tmp_path) == expected
 
 
+def test_a_run_with_no_whole_version_is_not_overwritten(small, stopped):
+    for file in stopped.glob("checkpoints/v*/dense.safetensors"):
+        file.write_bytes(b"")
+    with pytest.raises(CheckpointError, match=r"(?s)cannot resume.*damaged.*delete"):
+        train(small(), stopped)
+
+
 def test_checkpoints_are_deltas_and_needless_ones_go(small, expected, interrupt, tmp_path):
     config, directory = small("train.checkpoint_every=1"), Directory(tmp_path / "checkpoints")
     interrupt(config, tmp_path, expected[0]["samples"] // 256)

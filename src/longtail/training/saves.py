@@ -3,6 +3,7 @@
 import time
 
 from longtail import checkpoint
+from longtail.errors import CheckpointError
 from longtail.training.config import RunConfig
 from longtail.training.folder import RunFolder
 from longtail.training.learner import Learner
@@ -40,7 +41,11 @@ class Saves:
 
     def resume(self) -> TrainerState:
         """Load the newest whole checkpoint."""
-        report = checkpoint.load(self._folder.checkpoints, self._learner.model, self._stateful)
+        try:
+            report = checkpoint.load(self._folder.checkpoints, self._learner.model, self._stateful)
+        except CheckpointError as error:
+            way_out = f"Restore its checkpoints, or delete {self._folder.path} to start again."
+            raise CheckpointError(f"the run cannot resume: {error}\n{way_out}") from None
         state = TrainerState.of(report.extra, report.version)
         self._note(state, report.version)
         return state
