@@ -10,7 +10,8 @@ from longtail.data.features import FeatureSpec, Id, IdList
 from longtail.models.base import Dropout, Inputs, Sizes
 from longtail.models.deepfm import DeepFMOptions
 from longtail.models.dlrm import DLRMOptions
-from longtail.models.recommender import Recommender, TableOptions
+from longtail.models.recommender import Recommender
+from longtail.models.tables import TableOptions
 
 SIZES = Sizes(features=3, dim=4, numbers=2, outputs=1)
 

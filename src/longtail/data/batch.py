@@ -1,10 +1,10 @@
 """Rows after encoding: what a model is fed."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 
@@ -17,12 +17,14 @@ class Batch:
         offsets: (F * B + 1,) int64. Bag `f * B + b` is `keys[offsets[f * B + b]:offsets[... + 1]]`.
         numbers: (B, N) float32, standardised.
         labels: (B, T) float32.
+        texts: the text that each of `keys` came from, or null; None if no feature keeps its text.
     """
 
     keys: NDArray[np.int64]
     offsets: NDArray[np.int64]
     numbers: NDArray[np.float32]
     labels: NDArray[np.float32]
+    texts: pa.Array | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -35,7 +37,12 @@ class Batch:
         lengths = self.offsets[bags + 1] - starts
         offsets = offsets_of(lengths)
         positions = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
-        return Batch(self.keys[positions], offsets, self.numbers[rows], self.labels[rows])
+        texts = None if self.texts is None else self.texts.take(positions)
+        return Batch(self.keys[positions], offsets, self.numbers[rows], self.labels[rows], texts)
+
+    def bounds(self, feature: int) -> NDArray[np.int64]:
+        """A view of the B + 1 offsets of one feature's bags."""
+        return self.offsets[feature * len(self) : (feature + 1) * len(self) + 1]
 
     def split(self, size: int) -> Iterator["Batch"]:
         """Consecutive batches of at most `size` rows."""
@@ -45,24 +52,20 @@ class Batch:
     @staticmethod
     def concatenate(batches: Sequence["Batch"]) -> "Batch":
         """The rows of several batches, none of them empty, one after another."""
-        by_feature = zip(*(batch._features() for batch in batches), strict=True)
-        parts = list(itertools.chain.from_iterable(by_feature))
+        features = (len(batches[0].offsets) - 1) // len(batches[0])
+        parts = [(batch, batch.bounds(feature)) for feature in range(features) for batch in batches]
         offsets, bags = np.zeros(1 + sum(len(b.offsets) - 1 for b in batches), np.int64), 0
         for _, bounds in parts:
             offsets[bags : bags + len(bounds)] = bounds + (offsets[bags] - bounds[0])
             bags += len(bounds) - 1
+        texts = [b.texts[bounds[0] : bounds[-1]] for b, bounds in parts if b.texts is not None]
         return Batch(
-            np.concatenate([keys for keys, _ in parts]),
+            np.concatenate([batch.keys[bounds[0] : bounds[-1]] for batch, bounds in parts]),
             offsets,
             np.concatenate([batch.numbers for batch in batches]),
             np.concatenate([batch.labels for batch in batches]),
+            pa.concat_arrays(texts) if texts else None,
         )
-
-    def _features(self) -> Iterator[tuple[NDArray[np.int64], NDArray[np.int64]]]:
-        """Views of each feature's keys and of its B + 1 offsets."""
-        for first in range(0, len(self.offsets) - 1, len(self)):
-            bounds = self.offsets[first : first + len(self) + 1]
-            yield self.keys[bounds[0] : bounds[-1]], bounds
 
 
 def offsets_of(lengths: NDArray[np.int64]) -> NDArray[np.int64]:

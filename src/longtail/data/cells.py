@@ -18,10 +18,23 @@ _CAST_ERRORS = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError)
 
 
 class Bags(NamedTuple):
-    """One bag of keys a row: `keys` (N,) end to end, and `lengths` (B,), which sum to N."""
+    """One bag of keys a row: `keys` (N,) end to end, and `lengths` (B,), which sum to N.
+
+    For ids, `cells` holds the raw values, and `present` tells which of them gave a key, unless
+    all did.
+    """
 
     keys: NDArray[np.int64]
     lengths: NDArray[np.int64]
+    cells: pa.Array | None = None
+    present: NDArray[np.bool_] | None = None
+
+    def texts(self) -> pa.Array:
+        """(N,) bytes: the text that each key came from, or null if it came from a number."""
+        if self.cells is None or is_numeric(self.cells.type):
+            return pa.nulls(len(self.keys), pa.large_binary())
+        cells = self.cells if self.present is None else self.cells.filter(self.present)
+        return (cells if is_text(cells.type) else _text(cells)).cast(pa.large_binary())
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -64,8 +77,8 @@ def to_ids(cells: pa.Array) -> Bags:
         problem = f"cannot be an id: {error.reason}, or change the feature's kind"
         raise BadCellError(error.index, error.value, problem) from None
     if present is None:
-        return Bags(keys, np.ones(len(keys), np.int64))
-    return Bags(keys[present], present.astype(np.int64))
+        return Bags(keys, np.ones(len(keys), np.int64), cells)
+    return Bags(keys[present], present.astype(np.int64), cells, present)
 
 
 def to_id_lists(cells: pa.Array, separator: str) -> Bags:
@@ -79,11 +92,11 @@ def to_id_lists(cells: pa.Array, separator: str) -> Bags:
     items = pc.ascii_trim(cells.flatten(), " \t") if delimited else cells.flatten()
     rows = np.repeat(np.arange(len(cells)), pc.list_value_length(cells).fill_null(0).to_numpy())
     try:
-        keys, present = to_ids(items)
+        ids = to_ids(items)
     except BadCellError as error:
         error.row = int(rows[error.row])
         raise
-    return Bags(keys, np.bincount(rows[present > 0], minlength=len(cells)))
+    return ids._replace(lengths=np.bincount(rows[ids.lengths > 0], minlength=len(cells)))
 
 
 def to_numbers(cells: pa.Array) -> NDArray[np.float32]:

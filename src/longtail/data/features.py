@@ -1,7 +1,7 @@
 """The feature spec: the one path from a raw value to a key, stored with the model."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Annotated, Literal, Self
 
 import numpy as np
@@ -112,8 +112,13 @@ class FeatureSpec(Settings):
         """The features that also fill a column of `Batch.numbers`."""
         return [name for name, feature in self.features.items() if isinstance(feature, Number)]
 
-    def encode(self, chunk: Chunk, labels: Sequence[str] = ()) -> Batch:
-        """Turn raw rows into a batch, or raise with the place and value of a bad cell."""
+    def encode(
+        self, chunk: Chunk, labels: Sequence[str] = (), texts: Collection[str] = ()
+    ) -> Batch:
+        """Turn raw rows into a batch, or raise with the place and value of a bad cell.
+
+        The batch also carries the text of the ids of the features named in `texts`.
+        """
         encoded: list[tuple[Bags, NDArray[np.float32] | None]] = [
             chunk.convert(name, feature.encode) for name, feature in self.features.items()
         ]
@@ -122,7 +127,13 @@ class FeatureSpec(Settings):
             offsets=offsets_of(np.concatenate([bags.lengths for bags, _ in encoded])),
             numbers=_matrix([number for _, number in encoded if number is not None], len(chunk)),
             labels=_matrix([chunk.convert(label, to_labels) for label in labels], len(chunk)),
+            texts=self._texts([bags for bags, _ in encoded], texts) if texts else None,
         )
+
+    def _texts(self, encoded: list[Bags], wanted: Collection[str]) -> pa.Array:
+        named = zip(self.features, encoded, strict=True)
+        kept = [bags if name in wanted else bags._replace(cells=None) for name, bags in named]
+        return pa.concat_arrays([bags.texts() for bags in kept])
 
 
 def _matrix(columns: list[NDArray[np.float32]], rows: int) -> NDArray[np.float32]:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,9 +15,11 @@ _PIECE_ROWS = 8192  # Taking rows in pieces keeps the temporary indices small.
 _Draw = tuple[Batch, NDArray[np.int64]]  # A pool, and the rows of it that make one batch.
 
 
-def encoded(source: Source, spec: FeatureSpec, labels: Sequence[str] = ()) -> Iterator[Batch]:
+def encoded(
+    source: Source, spec: FeatureSpec, labels: Sequence[str] = (), texts: Collection[str] = ()
+) -> Iterator[Batch]:
     """Every row in order, in batches of whatever size the readers deliver."""
-    return (spec.encode(chunk, labels) for chunk in source.chunks([*spec.columns, *labels]))
+    return (spec.encode(chunk, labels, texts) for chunk in source.chunks([*spec.columns, *labels]))
 
 
 def split_off(batches: Iterable[Batch], share: float, seed: int, *, held: bool) -> Iterator[Batch]:

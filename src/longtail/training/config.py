@@ -18,7 +18,8 @@ from longtail.data.settings import Settings
 from longtail.data.source import Format
 from longtail.models import ModelOptions
 from longtail.models.deepfm import DeepFMOptions
-from longtail.models.recommender import Recommender, TableOptions
+from longtail.models.recommender import Recommender
+from longtail.models.tables import TableOptions
 from longtail.training.optimizers import OptimizerOptions
 
 _ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)

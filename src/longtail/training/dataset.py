@@ -11,6 +11,7 @@ from longtail.data.source import Source
 from longtail.data.stream import encoded, shuffled, split_off
 from longtail.errors import InvalidValueError
 from longtail.training.config import RunConfig
+from longtail.training.resolve import resolved
 
 _RESIDENT_ROWS = 100_000  # The most validation rows that stay in memory between checks.
 _CHECKS_PER_EPOCH = 4
@@ -48,11 +49,13 @@ class Dataset:
         self.estimated_rows = math.ceil(rows * (1 - self._held_share))
         every = config.train.validate_every or self._steps_per_check(config.train.batch_size)
         train = config.train.model_copy(update={"validate_every": every})
-        self.config = config.model_copy(update={"features": spec.features, "train": train})
+        config = config.model_copy(update={"features": spec.features, "train": train})
+        self.config = resolved(config, self.estimated_rows)
 
     def epoch(self, number: int, skip: int = 0) -> Iterator[Batch]:
         """The training batches after the first `skip`. The seed and `number` decide the order."""
-        batches = self._encoded(self._train)
+        texts = [name for name in self.config.features if self.config.tables.of(name).keep_strings]
+        batches = encoded(self._train, self.config.spec, self.config.data.labels, texts)
         if self._held_share:
             batches = split_off(batches, self._held_share, self.config.seed, held=False)
         return shuffled(

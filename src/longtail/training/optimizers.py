@@ -1,13 +1,18 @@
 """The `[optimizer]` section of a run config."""
 
+from collections.abc import Iterator
+from typing import Annotated, Any
+
 import torch
-from pydantic import PositiveFloat
+from pydantic import Field, PositiveFloat, model_validator
 
 import longtail as lt
 from longtail.data.settings import Settings
 from longtail.models.recommender import Recommender
+from longtail.models.sections import ONLY_WHAT_WAS_SET, overridden
+from longtail.training.rules import AdagradOptions, Rule, RuleOptions
 
-_FIRST_SUM = 1e-10  # From 0, Adagrad moves a new row by a full `lr`, however faint its gradient.
+_VECTOR_SHRINK, _WEIGHT_SHRINK = 0.01, 1e-5
 
 
 class DenseOptimizerOptions(Settings):
@@ -16,26 +21,62 @@ class DenseOptimizerOptions(Settings):
     lr: PositiveFloat = 0.001
 
 
-class TableOptimizerOptions(Settings):
-    """Adagrad, for the tables."""
-
-    lr: PositiveFloat = 0.02
-
-
 class OptimizerOptions(Settings):
-    """One optimizer for each part of the model."""
+    """An optimizer for each part of the model.
+
+    Attributes:
+        tables: the rule for the features' vectors.
+        features: by feature, changes to that rule, or with another `name` a rule of its own.
+        wide: the rule for first-order weights.
+        auto_shrink: whether a rule that sets no `shrink` gets the default one. None until the
+            config is resolved against the data.
+    """
 
     dense: DenseOptimizerOptions = DenseOptimizerOptions()
-    tables: TableOptimizerOptions = TableOptimizerOptions()
+    tables: RuleOptions = AdagradOptions()
+    features: Annotated[dict[str, RuleOptions], ONLY_WHAT_WAS_SET] = Field(default_factory=dict)
+    wide: RuleOptions = AdagradOptions()
+    auto_shrink: bool | None = None
+    max_grad_norm: PositiveFloat | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _features_default_to_the_rule_of_all(cls, given: Any) -> Any:
+        match given:
+            case {"tables": {"name": name}, "features": dict(features)}:
+                sections = {key: _named(name, section) for key, section in features.items()}
+                return given | {"features": sections}
+        return given
+
+    def rule_of(self, feature: str) -> Rule:
+        """The rule for one feature's vectors."""
+        own = self.features.get(feature, self.tables)
+        return overridden(self.tables, own) if own.name == self.tables.name else own
 
     def build(self, model: Recommender) -> list[torch.optim.Optimizer]:
-        """The tables' optimizers, then the dense one."""
-        return [
-            lt.optim.Adagrad(
-                lt.tables(model), lr=self.tables.lr, initial_accumulator_value=_FIRST_SUM
-            ),
-            torch.optim.Adam(model.parameters(), lr=self.dense.lr, fused=True),
+        """An optimizer for each kind of rule that the tables use, then the dense one."""
+        tables: dict[Rule, list[lt.Table]] = {}
+        for rule, own in self._assignments(model):
+            tables.setdefault(rule, []).extend(own)
+        optimizers: list[torch.optim.Optimizer] = [
+            kind([rule.group(own) for rule, own in tables.items() if rule.optimizer is kind])
+            for kind in dict.fromkeys(rule.optimizer for rule in tables)
         ]
+        return [*optimizers, torch.optim.Adam(model.parameters(), lr=self.dense.lr, fused=True)]
 
     def clip(self, model: Recommender) -> None:
         """Called between backward and the optimizers' steps."""
+        if self.max_grad_norm is not None:
+            lt.clip_grad_norm_(model, self.max_grad_norm)
+
+    def _assignments(self, model: Recommender) -> Iterator[tuple[Rule, list[lt.Table]]]:
+        for feature, tables in model.embeddings.tables.items():
+            # The sweep would wipe out the given vectors of ids that the data never mentions.
+            sweeps = self.auto_shrink and not model.table_options.of(feature).vectors
+            yield self.rule_of(feature).shrinking(_VECTOR_SHRINK if sweeps else 0.0), tables
+        for tables in model.wide.tables.values() if model.wide else ():
+            yield self.wide.shrinking(_WEIGHT_SHRINK if self.auto_shrink else 0.0), tables
+
+
+def _named(name: Any, section: Any) -> Any:
+    return {"name": name} | section if isinstance(section, dict) else section

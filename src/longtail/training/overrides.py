@@ -81,6 +81,8 @@ def _explain(error: ErrorDetails) -> str:
             return f"{key}.{tag} cannot be {context['tag']!r}; {suggest(context['tag'], choices)}"
         case "union_tag_not_found":
             return f"the section {key!r} needs the key {context['discriminator']}"
+        case "missing" if len(path) > 1 and not path[-1].isdigit():
+            return f"the section {'.'.join(path[:-1])!r} needs the key {path[-1]!r}"
         case "value_error":
             return f"{key}: {context['error']}" if len(path) > 1 else str(context["error"])
         case _ if key == "format_version":
@@ -99,6 +101,7 @@ def _follow(location: tuple[int | str, ...]) -> tuple[list[str], list[str]]:
             path.append(step)
             known = list(node.get("properties", ()))
             node = node.get("properties", {}).get(step) or node.get("additionalProperties") or {}
+        node = node.get("anyOf", [node])[0]  # A section that may be left out.
         if "$ref" in node:
             node = schema["$defs"][node["$ref"].rpartition("/")[2]]
     return path, known

@@ -16,7 +16,7 @@ from longtail.errors import LongtailWarning
 from longtail.training.config import RunConfig
 
 _MAY_CHANGE = ("train.checkpoint_every",)
-_FITTED = ("features.", "train.validate_every")
+_FITTED = ("features.", "train.validate_every", "optimizer.auto_shrink")
 
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = 200

@@ -15,6 +15,7 @@ from longtail.training.saves import Saves
 from longtail.training.start import RunStart, describe_start
 from longtail.training.state import TrainerState
 from longtail.training.stopping import EarlyStopping
+from longtail.training.vectors import fill_tables
 
 _SHOWN_CHANGES = 20
 
@@ -45,6 +46,7 @@ def _start(config: RunConfig, folder: RunFolder, progress: Progress) -> RunResul
     start, learner = describe_start(data.config, source), Learner(data.config)
     if config.warm_start and source:
         progress.warm_start(config.warm_start, warm.take_over(source, data.config, learner))
+    fill_tables(learner.model, source)
     stopping = EarlyStopping(patience=config.train.patience, max_cuts=config.train.lr_cuts)
     state, saves = TrainerState(stopping=stopping), Saves(folder, data.config, learner)
     with folder.claim():

@@ -29,6 +29,7 @@ def configure(out: PathLike, file: Layer, *flags: Layer) -> RunConfig:
     source = start.source if start else RunFolder(absolute(named[-1])).read_config()
     sections = _INHERITED - file.keys()
     inherited = source.model_dump(mode="json", include=sections) if source else {}
+    inherited.get("optimizer", {}).pop("auto_shrink", None)  # It was fitted to the source's run.
     return build_config(inherited, file, *flags)
 
 
@@ -63,18 +64,20 @@ def _tables(model: Recommender) -> dict[str, Table]:
 
 def _tables_by_feature(model: Recommender) -> list[tuple[str, Table]]:
     wide = model.wide.tables.items() if model.wide else ()
-    return [*model.embeddings.tables.items(), *wide]
+    return [(name, one) for name, own in [*model.embeddings.tables.items(), *wide] for one in own]
 
 
 def _unfit_tables(source: RunConfig, config: RunConfig, old: Recommender) -> dict[str, str]:
     """The source's tables that cannot be used, each with the reason."""
     reasons = {}
     for feature, table in _tables_by_feature(old):
-        name, is_wide = str(table.name), table is not old.embeddings.tables[feature]
+        name, is_wide = str(table.name), table not in old.embeddings.tables[feature]
         if feature not in config.features:
             reasons[name] = "its feature is gone"
         elif key_meaning(source.features[feature]) != key_meaning(config.features[feature]):
             reasons[name] = "its feature has another kind or other boundaries"
+        elif source.tables.of(feature).compact != config.tables.of(feature).compact:
+            reasons[name] = "its feature has other `compact` settings"
         elif is_wide and not config.model.uses_wide:
             reasons[name] = f"{config.model.name} has no first-order weights"
         elif is_wide and source.data.labels != config.data.labels:

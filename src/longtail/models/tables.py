@@ -1,0 +1,110 @@
+"""The `[tables]` section of a run config: how each feature's tables are made."""
+
+import os
+from collections.abc import Iterator
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, PositiveFloat, model_validator
+
+import longtail as lt
+from longtail.data.settings import Settings
+from longtail.models.blueprint import Blueprint, table_name
+from longtail.models.compact import CompactOptions, Lookup, PlainOptions
+from longtail.models.policies import AdmitOptions, CounterOptions, EvictOptions
+from longtail.models.sections import ONLY_WHAT_WAS_SET, overridden
+
+
+def _absolute(place: str) -> str:
+    return place if "://" in place else os.path.abspath(os.path.expanduser(place))
+
+
+class _Shared(Settings):
+    """What can be set for all features, and for one."""
+
+    init_std: PositiveFloat = 0.01
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    keep_strings: bool = False
+    trainable: bool = True
+    admit: AdmitOptions = CounterOptions()
+    evict: EvictOptions = EvictOptions()
+    compact: CompactOptions = PlainOptions()
+
+
+class FeatureTable(_Shared):
+    """One feature's settings. `vectors` is a Parquet file of rows to start from."""
+
+    vectors: Annotated[str, Field(min_length=1), AfterValidator(_absolute)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_dim(cls, given: object) -> object:
+        if isinstance(given, dict) and "dim" in given:
+            raise ValueError("the models need one width for all features; set tables.dim")
+        return given
+
+    def conflicts(self, dim: int) -> Iterator[str]:
+        """Each reason why these settings cannot work together."""
+        kind = f"compact.kind={self.compact.kind!r}"
+        if reason := self.compact.conflict(dim):
+            yield f"compact does not fit: {reason}"
+        if self.compact.kind == "adaptive" and self.admit.min_count == 1:
+            yield f"{kind} needs the count from which an id gets its own row; set admit.min_count"
+        if self.keep_strings and self.compact.shares_all_rows:
+            yield f"{kind} has no row for any one id to keep its text in; set keep_strings=false"
+        if self.vectors and self.compact.kind not in ("none", "adaptive"):
+            yield f"{kind} cannot hold a whole vector for each id; remove `vectors` or `compact`"
+
+
+class TableOptions(_Shared):
+    """The settings of all features. A key in a section of `features` replaces the one here."""
+
+    dim: int = Field(default=16, ge=1, le=4096)
+    features: Annotated[dict[str, FeatureTable], ONLY_WHAT_WAS_SET] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _workable(self) -> Self:
+        sections = {f"tables.features.{name}": self.of(name) for name in self.features}
+        for section, settings in ({"tables": self._defaults()} | sections).items():
+            if reason := next(settings.conflicts(self.dim), None):
+                raise ValueError(f"{section}: {reason}")
+        return self
+
+    def of(self, feature: str) -> FeatureTable:
+        """All the settings of one feature."""
+        own = self.features.get(feature)
+        return overridden(self._defaults(), own) if own else self._defaults()
+
+    def embedding(self, feature: str, seed: int) -> Lookup:
+        """The lookup of a feature's vectors, whose tables are named after it."""
+        own = self.of(feature)
+        # A frozen table never gains a row, so an id without one must read in training as it will
+        # afterwards.
+        init = lt.init.Normal(std=own.init_std) if own.trainable else lt.init.Constant(0.0)
+        options = {"init": init, "dtype": own.dtype, "keep_strings": own.keep_strings}
+        blueprint = Blueprint(
+            name=table_name(feature),
+            dim=self.dim,
+            run_seed=seed,
+            trainable=own.trainable,
+            options=options | _policies(own),
+        )
+        return own.compact.vectors(blueprint)
+
+    def wide(self, feature: str, seed: int, outputs: int) -> Lookup:
+        """The lookup of a feature's first-order weights, one for each output."""
+        own = self.of(feature)
+        blueprint = Blueprint(
+            name=f"{table_name(feature)}.wide",
+            dim=outputs,
+            run_seed=seed,
+            trainable=True,
+            options={"init": lt.init.Constant(0.0)} | _policies(own),
+        )
+        return own.compact.weights(blueprint)
+
+    def _defaults(self) -> FeatureTable:
+        return FeatureTable(**{name: getattr(self, name) for name in _Shared.model_fields})
+
+
+def _policies(settings: FeatureTable) -> dict[str, object]:
+    return {"admit": settings.admit.build(), "evict": settings.evict.build()}

@@ -1,0 +1,131 @@
+"""The update rules for tables, as sections of a run config. Each mirrors a class of `lt.optim`."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+import longtail as lt
+from longtail.data.settings import Settings
+from longtail.models.sections import default_tag
+from longtail.optim.optimizer import TableOptimizer
+
+# From 0, Adagrad moves a new row by a full `lr`, however faint its gradient. From the customary
+# 0.1 it hardly moves at all, since the loss is a mean over the batch.
+_FIRST_SUM = 1e-10
+
+_Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Rule(Settings):
+    """What every rule has."""
+
+    optimizer: ClassVar[Callable[..., TableOptimizer]]
+
+    name: str
+    lr: PositiveFloat = 0.02
+    weight_decay: NonNegativeFloat = 0.0
+
+    @model_validator(mode="after")
+    def _within_the_limits_of_the_library(self) -> Self:
+        self.optimizer([self.group([lt.Table(1, seed=0)])])
+        return self
+
+    def shrinking(self, shrink: float) -> Self:
+        """With a default `shrink`. Only the Adagrads take one: it is known to suit them."""
+        return self
+
+    def group(self, tables: list[lt.Table]) -> dict[str, Any]:
+        """A parameter group for `optimizer`."""
+        return self.model_dump(exclude={"name"}, exclude_none=True) | {"tables": tables}
+
+
+class _Sweeping(Rule):
+    """A rule that can shrink all rows. A `shrink` of None leaves that to `auto_shrink`."""
+
+    shrink: NonNegativeFloat | None = None
+    shrink_every: PositiveInt = 8
+
+
+class SGDOptions(_Sweeping):
+    optimizer = lt.optim.SGD
+
+    name: Literal["sgd"] = "sgd"
+    lr: PositiveFloat = 1.0
+
+
+class _Summing(_Sweeping):
+    initial_accumulator_value: PositiveFloat = _FIRST_SUM
+
+    def shrinking(self, shrink: float) -> Self:
+        return self.model_copy(update={"shrink": shrink}) if self.shrink is None else self
+
+
+class AdagradOptions(_Summing):
+    optimizer = lt.optim.Adagrad
+
+    name: Literal["adagrad"] = "adagrad"
+
+
+class RowwiseAdagradOptions(_Summing):
+    optimizer = lt.optim.RowwiseAdagrad
+
+    name: Literal["rowwise_adagrad"] = "rowwise_adagrad"
+
+
+class AdagradDecayOptions(_Summing):
+    optimizer = lt.optim.AdagradDecay
+
+    name: Literal["adagrad_decay"] = "adagrad_decay"
+    accumulator_decay_step: PositiveInt = 100_000
+    accumulator_decay_rate: float = Field(default=0.9, gt=0, lt=1)
+
+
+class _Averaging(_Sweeping):
+    lr: PositiveFloat = 0.001
+    betas: tuple[_Fraction, _Fraction] = (0.9, 0.999)
+    eps: PositiveFloat = 1e-8
+
+
+class AdamOptions(_Averaging):
+    optimizer = lt.optim.Adam
+
+    name: Literal["adam"] = "adam"
+
+
+class AdamWOptions(_Averaging):
+    optimizer = lt.optim.AdamW
+
+    name: Literal["adamw"] = "adamw"
+    weight_decay: NonNegativeFloat = 0.01
+
+
+class AdamAsyncOptions(_Averaging):
+    optimizer = lt.optim.AdamAsync
+
+    name: Literal["adam_async"] = "adam_async"
+    rmsprop: bool = False
+
+
+class FTRLOptions(Rule):
+    optimizer = lt.optim.FTRL
+
+    name: Literal["ftrl"] = "ftrl"
+    l1: NonNegativeFloat = 0.0
+    l2: NonNegativeFloat = 0.0
+    initial_accumulator_value: PositiveFloat = _FIRST_SUM
+    group_lasso: bool = False
+
+
+RuleOptions = Annotated[
+    SGDOptions
+    | AdagradOptions
+    | RowwiseAdagradOptions
+    | AdagradDecayOptions
+    | AdamOptions
+    | AdamWOptions
+    | AdamAsyncOptions
+    | FTRLOptions,
+    Field(discriminator="name"),
+    default_tag(name="adagrad"),
+]

@@ -1,0 +1,42 @@
+"""The rows that a new run starts with: vectors from Parquet files."""
+
+import functools
+
+from longtail.errors import InvalidValueError, LongtailError
+from longtail.models.recommender import Recommender
+from longtail.table import parquet
+from longtail.table.table import Table
+from longtail.training.config import RunConfig
+
+
+def fill_tables(model: Recommender, source: RunConfig | None) -> None:
+    """Read each feature's `vectors`, after any warm start from a run with the config `source`.
+
+    A file replaces the rows of a warm start, unless those began as that same file.
+    """
+    for feature, tables in model.embeddings.tables.items():
+        settings, section = model.table_options.of(feature), f"tables.features.{feature}"
+        inherited = source and source.tables.of(feature).vectors == settings.vectors
+        if settings.vectors and not (inherited and len(tables[0])):
+            _read(settings.vectors, tables[0], f"{section}.vectors")
+        if not settings.trainable and not any(map(len, tables)):
+            raise InvalidValueError(
+                f"the feature {feature!r} has trainable=false but no rows, so it would always read "
+                f"as zeros; set {section}.vectors, use --warm-start, or let it train"
+            )
+
+
+def _read(path: str, table: Table, key: str) -> None:
+    table.clear()
+    try:
+        parquet.read(path, functools.partial(_if_as_wide, table))
+    except LongtailError as error:
+        raise InvalidValueError(f"{key}: {error}") from None
+
+
+def _if_as_wide(table: Table, dim: int) -> Table:
+    if dim != table.dim:
+        raise InvalidValueError(
+            f"its vectors have {dim} values, but tables.dim is {table.dim}; set tables.dim={dim}"
+        )
+    return table
