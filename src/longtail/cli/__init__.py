@@ -8,6 +8,7 @@ import typer
 
 from longtail.cli.demo import demo
 from longtail.cli.evaluate import evaluate
+from longtail.cli.inspect import inspect
 from longtail.cli.predict import predict
 from longtail.cli.train import train
 from longtail.errors import LongtailError
@@ -20,7 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, train, evaluate, predict):
+for command in (demo, train, evaluate, predict, inspect):
     app.command()(command)
 
 
