@@ -67,6 +67,24 @@ def test_stopping_after_every_step_changes_nothing(small, expected, interrupt, o
     assert outcome(tmp_path) == expected
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "tables.admit.min_count=2 tables.evict.idle.steps=4 tables.keep_strings=true",
+        "tables.admit={kind='bloom',min_count=2,capacity=500} tables.evict.capacity.rows=40",
+        "tables.dtype=bfloat16 optimizer.tables.name=adam optimizer.wide.name=ftrl",
+        "tables.compact={kind='adaptive',buckets=20} tables.admit.min_count=3 model.name=dlrm",
+    ],
+)
+def test_resuming_is_exact_with_any_kind_of_table(small, interrupt, outcome, tmp_path, settings):
+    config = small(*settings.split(), "train.checkpoint_every=4", "train.epochs=4")
+    steps = train(config, tmp_path / "whole").samples // 256
+    for _ in range(steps // 5):
+        interrupt(config, tmp_path / "run", 5)
+    train(config, tmp_path / "run")
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
+
+
 @pytest.mark.filterwarnings("ignore:loading version")
 def test_any_state_that_a_kill_can_leave_resumes(
     small, expected, outcome, tmp_path, monkeypatch, capsys

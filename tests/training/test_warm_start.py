@@ -68,7 +68,7 @@ def logits(owner, config, rows):
 
 def test_rows_are_those_of_both_days(command, log, sources, tmp_path, capsys):
     today = log[4000:].drop(columns="tags").assign(shop="a", price=log["price"] * 10)
-    source, optimizer = sources["deepfm"], "optimizer.tables.lr=0.1"
+    source, optimizer = sources["deepfm"], "optimizer.tables.name=adam"
     train(command(today, tmp_path, f"warm_start={source}", optimizer), tmp_path)
     old, new = TrainedRun(source), TrainedRun(tmp_path)
     users = lt.tables(new.model)["user_id"].to_arrow()
@@ -81,6 +81,7 @@ def test_rows_are_those_of_both_days(command, log, sources, tmp_path, capsys):
     for line in (
         rf"loaded +table user_id \({log[:4000]['user_id'].nunique():,} rows\)",
         "new +table shop",
+        "new +optimizer adam for user_id, in place of adagrad",
         r"new +network, 4 of the 34 inputs of deep\.0\.weight",
         "skipped +table tags: its feature is gone",
         "price +number +inherited",
@@ -131,6 +132,31 @@ def test_a_feature_whose_keys_mean_something_else_starts_afresh(begin, log, sour
     learner, _, report = begin(sources["deepfm"], log.round(), f"features.price={{{change}}}")
     assert learner.table_rows()["price"] == learner.table_rows()["price.wide"] == 0
     assert "another kind or other boundaries" in report.skipped["table price"]
+
+
+def test_another_compact_layout_starts_afresh_in_the_network_too(begin, log, sources):
+    hashed = "tables.features.item_id.compact={kind='hashed', buckets=50}"
+    _, _, report = begin(sources["deepfm"], log, hashed)
+    assert {"table item_id.hashed", "network, 4 of the 34 inputs of deep.0.weight"} < {*report.new}
+    assert "table item_id" in report.skipped
+
+
+def test_a_new_file_of_vectors_is_not_reported_as_loaded(begin, log, sources):
+    _, _, report = begin(sources["deepfm"], log, "tables.features.item_id.vectors=/items.parquet")
+    assert report.skipped == {"table item_id": "its rows now come from /items.parquet"}
+
+
+def test_a_config_file_replaces_a_section_and_a_flag_one_key(sources, tmp_path):
+    flags = {"data": {"train": "log.csv", "labels": "click"}, "warm_start": str(sources["dlrm"])}
+    config = warm.configure(tmp_path, {"tables": {"init_std": 1}}, flags, {"model": {"top": [8]}})
+    assert (config.tables.dim, config.model.name, config.model.top) == (16, "dlrm", (8,))
+
+
+def test_the_same_labels_in_another_order_are_refused(begin, command, log, tmp_path):
+    source = tmp_path / "source"
+    train(command(log[:400], source, "data.labels=['click', 'cheap']"), source)
+    with pytest.raises(InvalidValueError, match="name them in the same order"):
+        begin(source, log, "data.labels=['cheap', 'click']")
 
 
 def test_naming_a_kind_again_keeps_the_fitted_feature(begin, log, sources):

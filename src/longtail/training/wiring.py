@@ -72,7 +72,7 @@ def key_meaning(feature: Feature) -> Hashable:
 
 def _axes(config: RunConfig) -> Mapping[str, Axis]:
     """By name in the network's state dict, the tensors that depend on features or labels."""
-    vectors = [(name, key_meaning(feature)) for name, feature in config.features.items()]
+    vectors = [(n, key_meaning(f), config.tables.of(n).compact) for n, f in config.features.items()]
     numbers = [(n, f.mean, f.std) for n, f in config.features.items() if isinstance(f, Number)]
     labels, dim = config.data.labels, range(config.tables.dim)
     match config.model:
