@@ -168,6 +168,12 @@ def test_the_default_sweep(configure, assignments, vectors, weights):
     assert [groups[name][1]["shrink"] for name in ("item_id", "item_id.wide")] == [vectors, weights]
 
 
+def test_a_product_of_two_rows_is_not_swept(configure):
+    product = f"{ITEM}.compact={{kind='multi_hash', buckets=9, combine='mul'}}"
+    groups = groups_of(configure("train.epochs=2", product))
+    assert [groups[name][1]["shrink"] for name in ("item_id.quotient", "user_id")] == [0, 0.01]
+
+
 def test_large_data_is_not_swept(configure):
     config = configure("train.epochs=2")
     assert resolved(config, 10**6).optimizer.auto_shrink is True

@@ -42,6 +42,12 @@ class FeatureTable(_Shared):
             raise ValueError("the models need one width for all features; set tables.dim")
         return given
 
+    @property
+    def starts_near_zero(self) -> bool:
+        """Whether its rows start near 0, so that an L2 penalty draws them back to their start."""
+        multiplies = self.compact.kind == "multi_hash" and self.compact.combine == "mul"
+        return not (self.vectors or multiplies)
+
     def conflicts(self, dim: int) -> Iterator[str]:
         """Each reason why these settings cannot work together."""
         kind = f"compact.kind={self.compact.kind!r}"

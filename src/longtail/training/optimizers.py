@@ -71,8 +71,7 @@ class OptimizerOptions(Settings):
 
     def _assignments(self, model: Recommender) -> Iterator[tuple[Rule, list[lt.Table]]]:
         for feature, tables in model.embeddings.tables.items():
-            # The sweep would wipe out the given vectors of ids that the data never mentions.
-            sweeps = self.auto_shrink and not model.table_options.of(feature).vectors
+            sweeps = self.auto_shrink and model.table_options.of(feature).starts_near_zero
             yield self.rule_of(feature).shrinking(_VECTOR_SHRINK if sweeps else 0.0), tables
         for tables in model.wide.tables.values() if model.wide else ():
             yield self.wide.shrinking(_WEIGHT_SHRINK if self.auto_shrink else 0.0), tables
