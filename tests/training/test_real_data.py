@@ -22,9 +22,9 @@ def slow(*values):
     [
         ("criteo", {"format": "criteo"}, {"label": 0.755}),
         ("movietweetings", {"ignore": "timestamp"}, {"liked": 0.74}),
-        slow("frappe", {}, {"label": 0.975}),
+        slow("frappe", {}, {"label": 0.978}),
         slow("census", {}, {"income": 0.948, "never_married": 0.993}),
-        slow("amazon_beauty", {}, {"label": 0.76}),
+        slow("amazon_beauty", {}, {"label": 0.785}),
     ],
 )
 def test_the_defaults_reach_a_known_auc(tmp_path, name, options, floors):
