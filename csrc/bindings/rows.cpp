@@ -60,12 +60,15 @@ auto scan(Table& table, size_t cursor, Array<int64_t> keys, Maybe<float, 2> valu
 
 void upsert(Table& table, Keys keys, Maybe<const float, 2> values, Maybe<const float, 2> states,
             Maybe<const int64_t> counts, Maybe<const int64_t> last_steps, bool pending,
-            int threads) {
+            bool all_new, int threads) {
   require(values || pending, "rows need values");
   const Writing writing(table, threads);
   Rows& rows = rows_of(table, pending);
-  table.upsert(rows, span_of(keys),
-               arrays_of<In>(rows, keys.size(), values, states, counts, last_steps));
+  const auto in = arrays_of<In>(rows, keys.size(), values, states, counts, last_steps);
+  if (!all_new) return table.upsert(rows, span_of(keys), in);
+  rows.reserve(keys.size());  // A full checkpoint's keys need no looking for.
+  rows.write(rows.create(Buffer<int64_t>(span_of(keys)), nullptr, table.clock), nullptr, in,
+             table.clock);
 }
 
 void accumulate(Table& table, Keys keys, Array<const float, 2> deltas, Array<const bool> existed,
@@ -102,7 +105,7 @@ void bind_rows(nb::class_<Table>& table) {
            maybe_out("states"), maybe_out("counts"), maybe_out("last_steps"), pending,
            nb::arg("consumer") = 0, threads)
       .def("upsert", upsert, nb::arg("keys"), maybe("values"), maybe("states"), maybe("counts"),
-           maybe("last_steps"), pending, threads)
+           maybe("last_steps"), pending, nb::arg("all_new") = false, threads)
       .def("accumulate", accumulate, nb::arg("keys"), nb::arg("deltas"), nb::arg("existed"),
            out_arg("applied"), threads)
       .def("reserve", reserve)

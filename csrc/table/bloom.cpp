@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "base/buffer.h"
 #include "base/hash.h"
@@ -76,25 +77,31 @@ void Bloom::raise(std::span<const int64_t> keys, const int64_t* totals, int64_t 
   };
   const Buffer<Tally> tallies(kBuckets, {});
   const Buffer<Place> places(keys.size());
-  Buffer<uint32_t> written;
-  written.reserve(keys.size() + kBuckets);
   for (size_t i = 0; i < keys.size(); ++i) {
-    const Place place = places[i] = place_of(keys[i]);
+    places[i] = place_of(keys[i]);
+    __builtin_prefetch(line(header_of(places[i].bucket)), 1);
+  }
+  Buffer<uint32_t> written(keys.size() + kBuckets + 1);
+  size_t loaded = 0;  // The buckets that take new ids come first in `written`.
+  for (const Place& place : places) {
     Tally& tally = tallies[place.bucket];
     ++tally.all;
     tally.generation = line(header_of(place.bucket))[kGeneration];
-    tally.unseen += least(line_of(place, tally.generation), place.hash) == 0;
+    const bool unseen = least(line_of(place, tally.generation), place.hash) == 0;
+    written[loaded] = place.bucket;
+    loaded += unseen & (tally.unseen == 0);
+    tally.unseen += unseen;
   }
-  for (size_t bucket = 0; bucket < kBuckets; ++bucket) {
+  written.resize(loaded);
+  for (uint32_t& entry : written) {
+    const size_t bucket = std::exchange(entry, header_of(entry));
     Tally& tally = tallies[bucket];
-    if (tally.unseen == 0) continue;
-    uint64_t* header = line(header_of(bucket));
-    if (header[kLoad] > 0 && header[kLoad] + tally.unseen > shape_.ids) {
+    uint64_t* header = line(entry);
+    if ((header[kLoad] > 0) & (header[kLoad] + tally.unseen > shape_.ids)) {
       rotate(bucket);
       tally = {tally.all, tally.all, static_cast<uint8_t>(header[kGeneration])};
     }
     header[kLoad] += tally.unseen;
-    written.push_back(header_of(bucket));
   }
   const uint64_t full = (uint64_t{1} << shape_.bits) - 1;
   for (size_t i = 0; i < keys.size(); ++i) {
@@ -109,8 +116,8 @@ void Bloom::raise(std::span<const int64_t> keys, const int64_t* totals, int64_t 
     uint64_t* words = line(written[written.size() - 1]);
     const uint64_t total = std::min<uint64_t>(totals[i], full);
     for_counters(places[i].hash, [&](size_t w, size_t shift) {
-      const uint64_t count = words[w] >> shift & full;
-      words[w] += (std::max(count, total) - count) << shift;
+      const uint64_t field = words[w] & full << shift;
+      words[w] ^= field ^ std::max(field, total << shift);
     });
   }
   changes.wrote(written);

@@ -1,7 +1,7 @@
 #include "table/index.h"
 
 #include <algorithm>
-#include <bit>
+#include <atomic>
 #include <stdexcept>
 #include <vector>
 
@@ -79,20 +79,25 @@ size_t Index::find(std::span<const int64_t> keys, uint32_t* rows) const {
 }
 
 // Goes in rounds, like find(). Threads own ranges of buckets; the few entries that would run into
-// the next thread's are left in `spilled`.
-template <bool kScattered>
-void Index::place(Entry* entries, size_t n, Entries& spilled) {
-  for (size_t i = 0; kScattered && i < std::min(n, kAhead); ++i) {
+// the next thread's are left in `spilled`. New keys, unlike swept ones, land all over memory and
+// may be repeats.
+template <bool kNew>
+bool Index::place(Entry* entries, size_t n, Entries& spilled) {
+  uint32_t repeats = 0;
+  for (size_t i = 0; kNew && i < std::min(n, kAhead); ++i) {
     __builtin_prefetch(entries[i].bucket, 1);
   }
   while (const size_t round = std::exchange(n, 0)) {
     for (size_t i = 0; i < round; ++i) {
-      if (kScattered && i + kAhead < round) __builtin_prefetch(entries[i + kAhead].bucket, 1);
+      if (kNew && i + kAhead < round) __builtin_prefetch(entries[i + kAhead].bucket, 1);
       Entry entry = entries[i];
       Bucket& bucket = *entry.bucket;
       if (entry.bucket >= entry.limit) [[unlikely]] {
         spilled.push_back(entry);
-      } else if (const int slot = bucket.size; slot < kSlots) {
+        continue;
+      }
+      if (kNew) repeats |= match(bucket, entry.key);
+      if (const int slot = bucket.size; slot < kSlots) {
         bucket.keys[slot] = entry.key;
         bucket.rows[slot] = entry.stored_row;
         bucket.size = slot + 1;
@@ -103,18 +108,22 @@ void Index::place(Entry* entries, size_t n, Entries& spilled) {
       }
     }
   }
+  return repeats == 0;
 }
 
-void Index::place_spilled(std::span<Entries> lists) {
+bool Index::place_spilled(std::span<Entries> lists) {
+  bool all_new = true;
   Entries homeless;
   for (Entries& entries : lists) {
     for (Entry& entry : entries) entry.limit = level_of(hash_of(entry.key)).end();
-    place<false>(entries.data(), entries.size(), homeless);
+    all_new &= place<true>(entries.data(), entries.size(), homeless);
   }
   if (!homeless.empty()) throw std::length_error("the index has no spare bucket");
+  return all_new;
 }
 
-void Index::insert(std::span<const int64_t> keys, const uint32_t* rows) {
+bool Index::insert(std::span<const int64_t> keys, const uint32_t* rows) {
+  std::atomic<bool> all_new = true;
   const size_t tasks = tasks_for(keys.size());
   std::vector<Entries> spilled(tasks);
   run_tasks(tasks, [&](size_t task) {
@@ -131,11 +140,11 @@ void Index::insert(std::span<const int64_t> keys, const uint32_t* rows) {
         entries[n] = {level.home(hash), limits[&level != levels_], keys[i], rows[i] + 1};
         n += scale_hash(hash, tasks) == task;
       }
-      place<true>(entries, n, spilled[task]);
+      if (!place<true>(entries, n, spilled[task])) all_new = false;
     }
   });
-  place_spilled(spilled);
   size_ += keys.size();
+  return place_spilled(spilled) && all_new;
 }
 
 void Index::erase(std::span<const int64_t> keys, uint32_t* rows) {

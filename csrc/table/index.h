@@ -26,8 +26,8 @@ class Index {
 
   // Does all the allocation and growth that the next `extra` inserts need.
   void reserve(size_t extra);
-  // The keys must be distinct and absent, and room reserved.
-  void insert(std::span<const int64_t> keys, const uint32_t* rows);
+  // Room must be reserved. Returns false if a key was not new, which spoils the index.
+  bool insert(std::span<const int64_t> keys, const uint32_t* rows);
   // Writes each key's row, or kNoRow.
   void erase(std::span<const int64_t> keys, uint32_t* rows);
 
@@ -67,9 +67,9 @@ class Index {
   uint64_t hash_of(int64_t key) const { return placement_hash(salt_, key); }
   Bucket* home_of(int64_t key) const { return level_of(hash_of(key)).home(hash_of(key)); }
   static uint32_t match(const Bucket& bucket, int64_t key);
-  template <bool kScattered>
-  static void place(Entry* entries, size_t n, Entries& spilled);
-  void place_spilled(std::span<Entries> lists);
+  template <bool kNew>
+  static bool place(Entry* entries, size_t n, Entries& spilled);
+  bool place_spilled(std::span<Entries> lists);
   uint32_t erase(int64_t key);
   void refill(const Level& level, Bucket* bucket, int slot);
   void sweep(size_t buckets);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "base/fault.h"
 #include "base/threads.h"
 #include "kernels/dispatch.h"
 
@@ -76,7 +77,10 @@ Buffer<uint32_t> Rows::create(std::span<const int64_t> keys, const int64_t* coun
   if (keys.empty()) return rows;
   epoch_ = new_epoch();
   for (uint32_t& row : rows) row = store.allocate();
-  index_.insert(keys, rows.data());
+  if (!index_.insert(keys, rows.data())) {
+    clear();
+    throw Fault{"repeated_key"};
+  }
   store.populate();
   parallel_for(keys.size(), store.state_width() + 8, [&](size_t begin, size_t end) {
     for (size_t i = begin; i < end; ++i) {
@@ -95,7 +99,7 @@ void Rows::write(std::span<const uint32_t> rows, const uint32_t* sources, RowArr
   const auto encode = kernels().encode;
   parallel_for(rows.size(), dim + width + 4, [&](size_t begin, size_t end) {
     for (size_t k = begin; k < end; ++k) {
-      const size_t row = rows[k], i = sources[k];
+      const size_t row = rows[k], i = sources ? sources[k] : k;
       if (in.values) encode(store.dtype(), in.values + i * dim, store.value(row), dim);
       if (in.states) encode(Dtype::kFloat32, in.states + i * width, store.state(row), width);
       Usage& usage = store.usage(row);

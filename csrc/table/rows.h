@@ -50,9 +50,9 @@ class Rows {
   // Does all the allocation that the next `extra` new rows need.
   void reserve(size_t extra);
   // Gives these distinct, absent keys rows with fresh state, in reserved room. Their vectors are
-  // unspecified. `counts` may be null, for zeros.
+  // unspecified. `counts` may be null, for zeros. A key that is not new empties the set and throws.
   Buffer<uint32_t> create(std::span<const int64_t> keys, const int64_t* counts, int64_t clock);
-  // Writes element sources[k] of the arrays to rows[k].
+  // Writes element sources[k] of the arrays, or element k if that is null, to rows[k].
   void write(std::span<const uint32_t> rows, const uint32_t* sources, RowArrays<In> in,
              int64_t clock);
 

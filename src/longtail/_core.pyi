@@ -70,6 +70,7 @@ class Table:
         counts: NDArray[np.int64] | None = None,
         last_steps: NDArray[np.int64] | None = None,
         pending: bool = False,
+        all_new: bool = False,
         threads: int = 1,
     ) -> None: ...
     def remove(self, keys: NDArray[np.int64], /) -> int: ...

@@ -37,6 +37,16 @@ def test_tables_may_come_and_go_and_the_optimizer_may_change(tmp_path):
     assert new.kept.table.seed == old.kept.table.seed
 
 
+def test_a_new_table_does_not_cost_the_dense_optimizer_its_state(tmp_path):
+    old, new = model_of("kept"), model_of("kept", "added")
+    saved, loaded = (torch.optim.Adam(model.parameters()) for model in (old, new))
+    old.head.bias.sum().backward()
+    saved.step()
+    lt.save(tmp_path, old, [saved])
+    assert lt.load(tmp_path, new, [loaded], strict=False).new == ["table added"]
+    assert loaded.state[new.head.bias]["step"] == 1
+
+
 def test_a_changed_width_is_refused_even_when_not_strict(tmp_path):
     lt.save(tmp_path, Net())
     with pytest.raises(lt.LongtailError, match="saved with dim 4"):

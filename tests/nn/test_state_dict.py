@@ -66,6 +66,8 @@ def test_rows_that_do_not_fit_are_refused():
         lt.nn.Embedding(lt.Table(5)).load_state_dict(saved)
     with pytest.raises(lt.LongtailError, match="saved rows"):
         model.user.load_state_dict(saved | {"table.key": saved["table.key"][1:]})
+    with pytest.raises(lt.LongtailError, match="a key twice"):
+        model.user.load_state_dict(saved | {"table.key": saved["table.key"].clamp(max=30)})
     assert len(model.user.table) == len(saved["table.key"])
 
 

@@ -54,8 +54,13 @@ class Restoration:
     def __init__(self, data: bytes, model: Any, optimizers: Sequence[Any], report: LoadReport):
         saved = tree.decode(data)
         self._model = unwrapped(model)
-        self._entries = _match_model(saved["model"], _model_state(model), report)
-        self._optimizers = _match_optimizers(saved["optimizers"], optimizers, report)
+        own = _model_state(model)
+        self._entries = _match_model(saved["model"], own, report)
+        # Optimizers keep state by position, which means nothing once the dense entries differ.
+        same = len(self._entries) == len(own) and list(map(plain_path, own)) == list(saved["model"])
+        self._optimizers = _match_optimizers(
+            saved["optimizers"] if same else [], optimizers, report
+        )
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -102,13 +107,11 @@ def _match_optimizers(
 ) -> list[tuple[Any, Any]]:
     """Pairs each optimizer with the first saved one of its kind. Others may stay unused."""
     matched, left = [], list(saved)
-    same_model = not report.new and not report.skipped
     for position, optimizer in enumerate(optimizers):
         name = f"optimizer {position} ({_kind(optimizer)})"
         index = next((i for i, one in enumerate(left) if one["kind"] == _kind(optimizer)), None)
         state = None if index is None else left.pop(index)["state"]
-        # State is kept by position, which means nothing once the parameters differ.
-        if state is not None and same_model and _sizes(state) == _sizes(optimizer.state_dict()):
+        if state is not None and _sizes(state) == _sizes(optimizer.state_dict()):
             matched.append((optimizer, state))
             report.loaded.append(name)
         else:

@@ -26,6 +26,7 @@ class Part(NamedTuple):
     version: int
     section: Section
     file: File
+    delta: bool
 
 
 def write_tables(
@@ -61,7 +62,9 @@ def parts_of(chain: Sequence[Manifest], name: str) -> list[Part]:
         if (saved := manifest.tables.get(name)) is None:
             break
         parts[:0] = [
-            Part(manifest.version, s, file) for s in SECTIONS for file in getattr(saved, s)
+            Part(manifest.version, s, file, saved.delta)
+            for s in SECTIONS
+            for file in getattr(saved, s)
         ]
         if not saved.delta:
             return parts
@@ -77,7 +80,7 @@ def read_table(directory: Directory, parts: Sequence[Part], staged: Staged) -> N
     staged.core.reserve(staged.header.rows, staged.header.pending)
     decoded = _overlapped(partial(_decode, directory, part) for part in parts)
     for part, arrays in zip(parts, decoded, strict=True):
-        staged.add(part.section, arrays)
+        staged.add(part.section, arrays, delta=part.delta)
     staged.check_complete()
 
 

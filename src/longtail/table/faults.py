@@ -3,7 +3,13 @@
 from collections.abc import Sequence
 
 from longtail import _core
-from longtail.errors import InvalidValueError, LongtailError, NonFiniteGradientError, StateError
+from longtail.errors import (
+    CheckpointError,
+    InvalidValueError,
+    LongtailError,
+    NonFiniteGradientError,
+    StateError,
+)
 
 _MESSAGES: dict[str, tuple[type[LongtailError], str]] = {
     "closed": (StateError, "{item} is closed and its rows are gone; make a new table"),
@@ -22,6 +28,7 @@ _MESSAGES: dict[str, tuple[type[LongtailError], str]] = {
         InvalidValueError,
         "adding to key {value} of {item} would pass what its dtype can hold; nothing was added",
     ),
+    "repeated_key": (CheckpointError, "the saved rows of {item} have a key twice"),
     "offset_falls": (
         InvalidValueError,
         "offsets[{index}] is {value}, below {bound}; offsets must start at 0 and never fall",

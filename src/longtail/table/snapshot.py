@@ -68,12 +68,16 @@ class Staged:
         same_rows = (options.dtype, options.keep_strings) == (header.dtype, header.keep_strings)
         return same_filter and same_rows
 
-    def add(self, section: Section, columns: Columns) -> None:
+    def add(self, section: Section, columns: Columns, *, delta: bool = False) -> None:
+        """Only a delta may have keys that are here already."""
         self._check(section, columns)
         if section == "removed":
             self.core.remove(columns["key"])
         elif section != "bloom":
-            self.core.upsert(**core_arguments(columns, section))
+            try:
+                self.core.upsert(**core_arguments(columns, section), all_new=not delta)
+            except _core.Fault as fault:
+                raise explain(fault, [self.table]) from None
             if self.strings and "text" in columns:
                 self.strings.remember(columns["key"], columns["text"])
         elif self._saved_shape:
