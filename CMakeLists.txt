@@ -26,10 +26,9 @@ if(LONGTAIL_SANITIZE)
   target_link_options(options INTERFACE -fsanitize=${LONGTAIL_SANITIZE})
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS
-     csrc/base/*.cpp csrc/keys/*.cpp csrc/table/*.cpp csrc/lookup/*.cpp csrc/bindings/*.cpp)
-nanobind_add_module(_core NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
-                    ${sources} csrc/kernels/dispatch.cpp)
+file(GLOB sources CONFIGURE_DEPENDS csrc/*/*.cpp)
+list(FILTER sources EXCLUDE REGEX "kernels/variant.cpp$")
+nanobind_add_module(_core NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_core PRIVATE options)
 # ThreadSanitizer cannot see OpenMP's barriers, so that build runs the same tasks on std::thread.
 if(OpenMP_CXX_FOUND AND NOT LONGTAIL_SANITIZE STREQUAL "thread")
