@@ -6,7 +6,18 @@ import sys
 
 from benchmarks.harness import machine
 
-NAMES = ("lookups", "growth", "bounded", "checkpoints", "compact")
+NAMES = (
+    "lookups",
+    "growth",
+    "bounded",
+    "checkpoints",
+    "compact",
+    "input",
+    "operators",
+    "quality",
+    "serving",
+    "storage",
+)
 
 
 def main() -> None:

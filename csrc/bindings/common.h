@@ -73,7 +73,12 @@ void bind_keys(nb::module_& module);
 nb::class_<Table> bind_table(nb::module_& module);
 void bind_rows(nb::class_<Table>& table);
 void bind_changes(nb::class_<Table>& table);
-void bind_pooling(nb::module_& module);
 void bind_step(nb::module_& module);
+
+// Each of these fills a submodule.
+void bind_pooling(nb::module_ module);
+void bind_features(nb::module_ module);
+void bind_device(nb::module_ module);
+void bind_serving(nb::module_ module);
 
 }  // namespace longtail::bindings

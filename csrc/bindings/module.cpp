@@ -30,8 +30,11 @@ NB_MODULE(_core, module) {
   nb::class_<Table> table = bind_table(module);
   bind_rows(table);
   bind_changes(table);
-  bind_pooling(module);
   bind_step(module);
+  bind_pooling(module.def_submodule("lookup"));
+  bind_features(module.def_submodule("features"));
+  bind_device(module.def_submodule("device"));
+  bind_serving(module.def_submodule("serving"));
 }
 
 }  // namespace longtail::bindings

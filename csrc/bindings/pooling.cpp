@@ -65,7 +65,7 @@ void weight_backward(const Pooling& pooling, Grads grads, Array<float> out, int 
 
 }  // namespace
 
-void bind_pooling(nb::module_& module) {
+void bind_pooling(nb::module_ module) {
   nb::class_<Pooling>(module, "Pooling")
       .def("backward", backward, nb::arg("grads").noconvert(), nb::arg("trainable"),
            nb::arg("threads"))

@@ -51,7 +51,7 @@ def train(model, optimizers, steps, path=None):
 def test_the_saved_sample_opens_whole_and_trains_on_as_it_would_have():
     (loaded, loaded_optimizers), (model, optimizers) = build(), build()
     assert lt.load(SAMPLE, loaded, loaded_optimizers).extra == {"step": 2}
-    assert loaded.counted.table.to_arrow()["text"].to_pylist() == ['id 9', 'id 7', 'id 4', 'id 6']
+    assert loaded.counted.table.to_arrow()["text"].to_pylist() == ["id 9", "id 7", "id 4", "id 6"]
     train(model, optimizers, range(6))
     train(loaded, loaded_optimizers, range(3, 6))
     assert model_state(loaded) == model_state(model)

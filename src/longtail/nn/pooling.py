@@ -72,7 +72,7 @@ class Pooler:
         weight_grads = record and weights is not None and weights.requires_grad
         out = torch.empty(shape, dtype=torch.float32, device="cpu")
         try:
-            pooling = _core.pool(
+            pooling = _core.lookup.pool(
                 [table._core for table in tables],
                 features,
                 values,
@@ -124,7 +124,11 @@ class _TableGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, out: Tensor, anchor: Tensor, pooling: _core.Pooling, tables: Sequence[Table]
+        ctx: Any,
+        out: Tensor,
+        anchor: Tensor,
+        pooling: _core.lookup.Pooling,
+        tables: Sequence[Table],
     ) -> Tensor:
         ctx.mark_dirty(out)
         ctx.save_for_backward(anchor)
@@ -151,7 +155,7 @@ class _WeightGradient(torch.autograd.Function):
     """Leaves the output as it is, and on the way back gives the weights their gradient."""
 
     @staticmethod
-    def forward(ctx: Any, out: Tensor, weights: Tensor, pooling: _core.Pooling) -> Tensor:
+    def forward(ctx: Any, out: Tensor, weights: Tensor, pooling: _core.lookup.Pooling) -> Tensor:
         ctx.mark_dirty(out)
         ctx.pooling, ctx.size = pooling, weights.numel()
         return out

@@ -5,6 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from longtail._core import device as device
+from longtail._core import features as features
+from longtail._core import lookup as lookup
+from longtail._core import serving as serving
+
 MAX_DIM: int
 
 class Fault(Exception):
@@ -97,29 +102,6 @@ class Table:
     def close(self) -> None: ...
 
 def swap_contents(tables: Sequence[Table], others: Sequence[Table], /) -> None: ...
-
-class Pooling:
-    def backward(
-        self, grads: NDArray[np.float32], trainable: Sequence[bool], threads: int
-    ) -> None: ...
-    def weight_backward(
-        self, grads: NDArray[np.float32], out: NDArray[np.float32], threads: int
-    ) -> None: ...
-
-def pool(
-    tables: Sequence[Table],
-    features: Sequence[int],
-    keys: NDArray[np.int64],
-    offsets: NDArray[np.int64] | None,
-    weights: NDArray[np.float32] | None,
-    out: NDArray[np.float32],
-    mode: int,
-    max_norm: float | None,
-    padding: int | None,
-    training: bool,
-    weight_grads: bool,
-    threads: int,
-) -> Pooling: ...
 def step(
     groups: Sequence[tuple[Sequence[Table], str, Sequence[float], float, bool, float, int]],
     threads: int,

@@ -1,0 +1,1 @@
+"""Which rows are on the device: csrc/bindings/device.cpp."""

@@ -1,0 +1,1 @@
+"""From raw cells to keys: csrc/bindings/features.cpp."""

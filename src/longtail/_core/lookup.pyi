@@ -1,0 +1,31 @@
+"""Pooled lookups and their backward pass: csrc/bindings/pooling.cpp."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longtail._core import Table
+
+class Pooling:
+    def backward(
+        self, grads: NDArray[np.float32], trainable: Sequence[bool], threads: int
+    ) -> None: ...
+    def weight_backward(
+        self, grads: NDArray[np.float32], out: NDArray[np.float32], threads: int
+    ) -> None: ...
+
+def pool(
+    tables: Sequence[Table],
+    features: Sequence[int],
+    keys: NDArray[np.int64],
+    offsets: NDArray[np.int64] | None,
+    weights: NDArray[np.float32] | None,
+    out: NDArray[np.float32],
+    mode: int,
+    max_norm: float | None,
+    padding: int | None,
+    training: bool,
+    weight_grads: bool,
+    threads: int,
+) -> Pooling: ...

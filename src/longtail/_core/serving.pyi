@@ -1,0 +1,1 @@
+"""Lookups in a bundle's rows: csrc/bindings/serving.cpp."""
