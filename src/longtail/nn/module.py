@@ -22,6 +22,8 @@ def checked_table(owner: object, table: object) -> Table:
 class TableModule(torch.nn.Module, TableHolder):
     """A module whose tables appear in its state dict, each as a header and its columns."""
 
+    _device: torch.device | None = None  # Where its lookups run; None for the host.
+
     def _prefixed_tables(self, prefix: str) -> Iterator[tuple[str, Table]]:
         """Each distinct table, with the prefix of its entries."""
         if dense_only.get():
