@@ -12,7 +12,7 @@ MAX_DELTAS = 64
 _SMALL_BYTES = 1 << 20  # A chain this small is quick to load, whatever its base.
 _MAX_FOLLOWERS = 8  # Each costs every step a little, so the least recently saved to is let go.
 
-_consumers = itertools.count(1)
+new_consumer = itertools.count(1).__next__
 
 Chain = tuple[Manifest, ...]
 """A version and its ancestors, newest first."""
@@ -41,7 +41,7 @@ def follow(tables: Mapping[str, Table], chain: Chain) -> None:
         stale = [run] if run in followers else list(followers)[: 1 - _MAX_FOLLOWERS]
         for key in stale:
             table._core.forget(followers.pop(key).consumer)
-        table._core.follow(consumer := next(_consumers))
+        table._core.follow(consumer := new_consumer())
         followers[run] = Follower(consumer, name, chain)
 
 

@@ -5,17 +5,16 @@ import re
 import uuid
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
 from numpy.typing import NDArray
 
 from longtail.checkpoint import manifest as manifests
 from longtail.checkpoint.files import open_folder
-from longtail.checkpoint.manifest import BadVersionError, File, Manifest, checksum
+from longtail.checkpoint.manifest import AnyStamp, BadVersionError, File, Manifest, checksum
 from longtail.files import PathLike, reporting
 
-_MARKER = "longtail.json"
 _MANIFEST = "manifest.json"
 _VERSION = re.compile(r"v([0-9]{8}|[1-9][0-9]{8,})")
 
@@ -24,8 +23,12 @@ def _name(version: int, file: str = "") -> str:
     return f"v{version:08d}/{file}".rstrip("/")
 
 
-class Directory:
+class Versions(Generic[AnyStamp]):
     """A version exists once its manifest does. A folder without one is an unfinished save."""
+
+    kind: type[AnyStamp]
+    marker: str  # The file that holds the directory's id.
+    noun: str
 
     def __init__(self, path: PathLike) -> None:
         self.folder = open_folder(path)
@@ -53,14 +56,14 @@ class Directory:
         """The id that this directory's versions share. None if only versions were copied here."""
         with self._reporting("read"):
             try:
-                marker = json.loads(self.folder.read(_MARKER).tobytes())
+                marker = json.loads(self.folder.read(self.marker).tobytes())
                 return marker["run"] if marker["checksum"] == _run_checksum(marker["run"]) else None
             except (FileNotFoundError, ValueError, KeyError, TypeError):
                 return None
 
-    def manifest(self, version: int) -> Manifest:
+    def manifest(self, version: int) -> AnyStamp:
         where = self.where(version, _MANIFEST)
-        manifest = manifests.decode(self._read(version, _MANIFEST).tobytes(), where)
+        manifest = manifests.decode(self._read(version, _MANIFEST).tobytes(), where, self.kind)
         if manifest.version != version:
             raise BadVersionError(
                 f"{where} is version {manifest.version}'s; rename its folder back"
@@ -69,7 +72,7 @@ class Directory:
             raise BadVersionError(f"{where} is from another run; move it to a directory of its own")
         return manifest
 
-    def chain(self, version: int) -> tuple[Manifest, ...]:
+    def chain(self, version: int) -> tuple[AnyStamp, ...]:
         """The version's manifest and its ancestors', newest first."""
         chain = [self.manifest(version)]
         while parent := chain[-1].parent:
@@ -82,12 +85,12 @@ class Directory:
                 raise BadVersionError(f"{child} {self.where(parent.version)} is not the same save")
         return tuple(chain)
 
-    def holds(self, chain: Sequence[Manifest]) -> bool:
+    def holds(self, chain: Sequence[AnyStamp]) -> bool:
         """Whether these versions are still here, with files of the right sizes."""
         try:
             for manifest in chain:
                 sizes = self.folder.sizes(_name(manifest.version))
-                files = [file for table in manifest.tables.values() for file in table.files]
+                files = manifest.parts
                 if _MANIFEST not in sizes or any(sizes.get(f.name) != f.size for f in files):
                     return False
             return self.manifest(chain[0].version).id == chain[0].id
@@ -139,14 +142,14 @@ class Directory:
             except BadVersionError:
                 continue
         marker = {"format": manifests.FORMAT, "run": run, "checksum": _run_checksum(run)}
-        self.folder.publish(_MARKER, json.dumps(marker).encode())
+        self.folder.publish(self.marker, json.dumps(marker).encode())
         return run
 
     def write(self, version: int, name: str, data: Any) -> File:
         self.folder.write(_name(version, name), [data])
         return File(name=name, size=len(data), xxh64=checksum(data))
 
-    def finish(self, manifest: Manifest) -> None:
+    def finish(self, manifest: AnyStamp) -> None:
         self.folder.publish(_name(manifest.version, _MANIFEST), manifests.encode(manifest))
 
     def remove(self, version: int) -> None:
@@ -168,7 +171,11 @@ class Directory:
                 return  # What it needs is unknown, and an older one may be the last that is whole.
 
     def _reporting(self, action: str) -> AbstractContextManager[None]:
-        return reporting(action, f"the checkpoint directory {self}")
+        return reporting(action, f"the {self.noun} {self}")
+
+
+class Directory(Versions[Manifest]):
+    kind, marker, noun = Manifest, "longtail.json", "checkpoint directory"
 
 
 def _run_checksum(run: object) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -48,11 +48,13 @@ class Parent(_Record):
     id: str
 
     @classmethod
-    def of(cls, manifest: "Manifest") -> "Parent":
+    def of(cls, manifest: "Stamp") -> "Parent":
         return cls(version=manifest.version, id=manifest.id)
 
 
-class Manifest(_Record):
+class Stamp(_Record):
+    """What the manifests of checkpoints and of bundles share: a version's place in its chain."""
+
     format: int = FORMAT
     checksum: str = "0" * 16
     run: str
@@ -60,22 +62,37 @@ class Manifest(_Record):
     id: str
     parent: Parent | None
     created: str
+
+    @property
+    def parts(self) -> list[File]:
+        """The files that the version's descendants need."""
+        raise NotImplementedError
+
+
+class Manifest(Stamp):
     tables: dict[str, SavedTable]
     dense: File
     extra: Any = None
+
+    @property
+    def parts(self) -> list[File]:
+        return [file for table in self.tables.values() for file in table.files]
+
+
+AnyStamp = TypeVar("AnyStamp", bound=Stamp)
 
 
 def checksum(data: Any) -> str:
     return f"{_core.xxh64(np.frombuffer(data, np.uint8)):016x}"
 
 
-def encode(manifest: Manifest) -> bytes:
+def encode(manifest: Stamp) -> bytes:
     """JSON whose checksum is that of the same bytes with zeros in its place."""
     blank = json.dumps(manifest.model_dump() | {"checksum": "0" * 16}, indent=1).encode()
     return _CHECKSUM.sub(f'"checksum": "{checksum(blank)}"'.encode(), blank, count=1)
 
 
-def decode(data: bytes, where: str) -> Manifest:
+def decode(data: bytes, where: str, kind: type[AnyStamp]) -> AnyStamp:
     try:
         fields = json.loads(data)
         newer = fields["format"] > FORMAT
@@ -90,7 +107,7 @@ def decode(data: bytes, where: str) -> Manifest:
     if fields.get("checksum") != checksum(blank):
         raise BadVersionError(f"{where} is damaged: its checksum does not match")
     try:
-        return Manifest.model_validate(fields)
+        return kind.model_validate(fields)
     except ValidationError as error:
         problem = error.errors()[0]
         field = ".".join(map(str, problem["loc"]))

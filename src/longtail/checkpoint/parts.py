@@ -50,7 +50,7 @@ def write_tables(
         name: SavedTable(header=header_of(table), delta=name in consumers)
         for name, table in tables.items()
     }
-    for name, section, file in _overlapped(jobs()):
+    for name, section, file in overlapped(jobs()):
         getattr(saved[name], section).append(file)
     return saved
 
@@ -73,18 +73,18 @@ def parts_of(chain: Sequence[Manifest], name: str) -> list[Part]:
 
 def verify(directory: Directory, parts: Iterable[Part]) -> None:
     """Raises unless every part is whole."""
-    deque(_overlapped(partial(directory.read, part.version, part.file) for part in parts), 0)
+    deque(overlapped(partial(directory.read, part.version, part.file) for part in parts), 0)
 
 
 def read_table(directory: Directory, parts: Sequence[Part], staged: Staged) -> None:
     staged.core.reserve(staged.header.rows, staged.header.pending)
-    decoded = _overlapped(partial(_decode, directory, part) for part in parts)
+    decoded = overlapped(partial(_decode, directory, part) for part in parts)
     for part, arrays in zip(parts, decoded, strict=True):
         staged.add(part.section, arrays, delta=part.delta)
     staged.check_complete()
 
 
-def _overlapped(jobs: Iterable[Callable[[], _T]]) -> Iterator[_T]:
+def overlapped(jobs: Iterable[Callable[[], _T]]) -> Iterator[_T]:
     """Runs the jobs a few ahead of the caller, and gives their results in order."""
     with ThreadPoolExecutor(_IN_FLIGHT, "longtail-checkpoint") as pool:
         running: deque[Future[_T]] = deque()
