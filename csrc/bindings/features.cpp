@@ -1,7 +1,115 @@
-#include "bindings/common.h"
+#include <algorithm>
+
+#include "base/fault.h"
+#include "bindings/cells.h"
+#include "features/kinds.h"
 
 namespace longtail::bindings {
+namespace {
 
-void bind_features(nb::module_) {}
+using namespace features;
+
+// The length that the columns share, those of one cell aside.
+size_t count_rows(const std::vector<Column>& columns) {
+  size_t rows = 1;
+  for (size_t i = 0; i < columns.size(); ++i) {
+    const size_t size = columns[i].size;
+    if (size != 1 && rows != 1 && size != rows) {
+      throw Fault{"column_length", int64_t(i), 0, int64_t(size), int64_t(rows)};
+    }
+    if (size != 1) rows = size;
+  }
+  return rows;
+}
+
+class Encoder {
+ public:
+  Encoder(std::vector<FeaturePtr> features, nb::tuple names, std::vector<bool> keeps_text)
+      : features_(std::move(features)),
+        names_(std::move(names)),
+        keeps_text_(std::move(keeps_text)) {
+    require(keeps_text_.empty() || keeps_text_.size() == features_.size(), "flags do not fit");
+    for (const nb::handle name : names_) require(nb::isinstance<nb::str>(name), "a name is no str");
+    for (const FeaturePtr& feature : features_) {
+      require(feature != nullptr, "a feature is None");
+      for (size_t column : feature->columns) require(column < names_.size(), "no such column");
+      width_ += feature->width;
+      weighted_ |= feature->weighted;
+    }
+  }
+
+  nb::tuple operator()(nb::handle rows, int decimal) const {
+    require(decimal >= 0 && decimal <= 2, "there is no such decimal mark");
+    ColumnReader reader;
+    const std::vector<Column> columns = reader.read(rows, names_);
+    const Input input{columns, count_rows(columns), static_cast<Decimal>(decimal)};
+    Encoded all;
+    {
+      // Getting the GIL back can take far longer than a small request's work.
+      std::optional<Outside> outside;
+      if (input.rows * columns.size() > 2048) outside.emplace();
+      all = encode(features_, input, keeps_text_);
+    }
+    nb::list bad;
+    for (const BadCell& cell : all.bad) {
+      bad.append(nb::make_tuple(cell.row, cell.column, static_cast<int>(cell.problem), cell.item));
+    }
+    nb::object texts = nb::none();
+    if (!keeps_text_.empty()) {
+      texts = nb::make_tuple(to_numpy(std::move(all.text_offsets)), to_numpy(std::move(all.text)));
+    }
+    return nb::make_tuple(to_numpy(std::move(all.keys)), to_numpy(std::move(all.offsets)),
+                          to_numpy(std::move(all.numbers), {input.rows, width_}),
+                          weighted_ ? to_numpy(std::move(all.weights)) : nb::none(), texts, bad);
+  }
+
+ private:
+  std::vector<FeaturePtr> features_;
+  nb::tuple names_;
+  std::vector<bool> keeps_text_;
+  size_t width_ = 0;
+  bool weighted_ = false;
+};
+
+FeaturePtr checked_id_list(size_t column, std::string separator, size_t max_length,
+                           std::optional<size_t> weights, std::string weight_separator) {
+  require(!separator.empty(), "the separator is empty");
+  return id_list(column, std::move(separator), max_length, weights, std::move(weight_separator));
+}
+
+FeaturePtr checked_cross(std::vector<FeaturePtr> parts) {
+  const auto keyed = [](const FeaturePtr& part) { return part && part->keyed; };
+  require(!parts.empty() && std::ranges::all_of(parts, keyed), "a cross needs parts with keys");
+  return cross(std::move(parts));
+}
+
+FeaturePtr checked_timestamp(size_t column, std::vector<int> parts, std::string format) {
+  for (int part : parts) require(part >= 0 && part <= 4, "there is no such part of a time");
+  return timestamp(column, std::move(parts), std::move(format));
+}
+
+FeaturePtr checked_vector(size_t column, size_t size, std::string separator) {
+  require(!separator.empty() && size <= kMaxList, "the separator is empty or the size too large");
+  return vector(column, size, std::move(separator));
+}
+
+}  // namespace
+
+void bind_features(nb::module_ module) {
+  module.attr("MAX_LIST") = kMaxList;
+  nb::class_<Feature>(module, "Feature");
+  module.def("id", id);
+  module.def("id_list", checked_id_list, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+             nb::arg());
+  module.def("cross", checked_cross);
+  module.def("number", number, nb::arg(), nb::arg().none(), nb::arg().none());
+  module.def("timestamp", checked_timestamp);
+  module.def("vector", checked_vector);
+  module.def("value", value);
+  module.def("label", label, nb::arg(), nb::arg().none());
+  nb::class_<Encoder>(module, "Encoder")
+      .def(nb::init<std::vector<FeaturePtr>, nb::tuple, std::vector<bool>>())
+      .def("__call__", &Encoder::operator());
+}
 
 }  // namespace longtail::bindings

@@ -1,26 +1,57 @@
 """Raw rows that remember where they came from, so that an error can point at its cell."""
 
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TypeVar
+from itertools import islice
+from typing import Literal
 
 import pyarrow as pa
 
 from longtail.errors import InvalidValueError
 
-T = TypeVar("T")
+DecimalMark = Literal[".", ","]
 
+_EXAMPLES = 5
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 80
 
 
-class BadCellError(InvalidValueError):
-    """Raised by a converter, which knows the row but not the file or the column."""
+def shown(value: object) -> str:
+    """A user's value, short and printable enough for a message."""
+    if isinstance(value, bytes) and value.decode(errors="replace").encode() == value:
+        value = value.decode()
+    return _SHORT.repr(value)
 
-    def __init__(self, row: int, value: object, problem: str) -> None:
-        super().__init__(f"{_SHORT.repr(value)} {problem}")
-        self.row = row
+
+class BadRowError(InvalidValueError):
+    """One row cannot be read. `skip_bad_rows` would leave it out."""
+
+
+@dataclass(frozen=True)
+class BadRows:
+    """How many rows cannot be read, and why for the first few."""
+
+    count: int = 0
+    examples: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, count: int, messages: Iterable[str]) -> "BadRows":
+        """Draws only as many messages as it keeps."""
+        return cls(count, tuple(islice(messages, _EXAMPLES)))
+
+    def __add__(self, other: "BadRows") -> "BadRows":
+        return BadRows.of(self.count + other.count, self.examples + other.examples)
+
+    def refuse(self) -> None:
+        """Raise for the first, if there is one."""
+        if self.count:
+            raise BadRowError(self.examples[0])
+
+
+def numbered(row: int) -> str:
+    """The place of a row that is in no file."""
+    return f"row {row + 1}"
 
 
 @dataclass(frozen=True)
@@ -29,19 +60,15 @@ class Chunk:
 
     Attributes:
         cells: the raw columns.
-        locate: a row of this chunk -> its place in words, such as "log.csv, line 7". May be slow.
+        locate: a row of this chunk -> its place in words, such as "log.csv, line 7".
+        decimal: the decimal mark of numbers that are written as text, where it is known.
+        malformed: the lines among these that could not be split into cells.
     """
 
     cells: pa.RecordBatch
-    locate: Callable[[int], str] = lambda row: f"row {row + 1}"
+    locate: Callable[[int], str] = numbered
+    decimal: DecimalMark | None = None
+    malformed: BadRows = BadRows()
 
     def __len__(self) -> int:
         return int(self.cells.num_rows)
-
-    def convert(self, column: str, converter: Callable[[pa.Array], T]) -> T:
-        """Apply `converter` to a column, adding the place to any complaint about a cell."""
-        try:
-            return converter(self.cells.column(column))
-        except BadCellError as error:
-            place = self.locate(error.row)
-            raise InvalidValueError(f"{place}, column {column!r}: {error}") from None

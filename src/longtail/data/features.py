@@ -1,158 +1,240 @@
 """The feature spec: the one path from a raw value to a key, stored with the model."""
 
+import functools
+import heapq
 import itertools
-from collections.abc import Collection, Sequence
-from typing import Annotated, Literal, Self
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
-from pydantic import Field, PositiveFloat, field_validator
+from pydantic import Field, model_validator
 
-from longtail.data.batch import Batch, offsets_of
-from longtail.data.cells import Bags, to_id_lists, to_ids, to_labels, to_numbers
-from longtail.data.chunk import Chunk
-from longtail.data.settings import Settings
+from longtail._core import features as core
+from longtail.data.batch import Batch
+from longtail.data.chunk import BadRows, Chunk
+from longtail.data.encoder import Encoder, Position, Rows, as_texts, first_of_each_row
+from longtail.data.kinds import MISSING_BUCKET, Cross, Feature, Id, IdList, Number, Timestamp, Vector
+from longtail.data.settings import Settings, suggest
+from longtail.data.targets import Targets
+from longtail.errors import InvalidValueError
 
-MISSING_BUCKET = -1
-_BUCKETS = 256
+__all__ = [
+    "MISSING_BUCKET",
+    "Cross",
+    "Feature",
+    "FeatureSpec",
+    "Id",
+    "IdList",
+    "Labels",
+    "Number",
+    "Targets",
+    "Timestamp",
+    "Vector",
+]
 
+Labels = Targets | Sequence[str]
+"""A list of names stands for binary labels."""
 
-class Id(Settings):
-    """One id a row. A missing id reads as zeros."""
-
-    kind: Literal["id"] = "id"
-
-    def encode(self, cells: pa.Array) -> tuple[Bags, None]:
-        """The keys, and no number."""
-        return to_ids(cells), None
-
-
-class IdList(Settings):
-    """Any number of ids a row: an Arrow list, or text split at `separator`."""
-
-    kind: Literal["id_list"] = "id_list"
-    separator: str = Field(default="|", min_length=1)
-
-    def encode(self, cells: pa.Array) -> tuple[Bags, None]:
-        """The keys, and no number."""
-        return to_id_lists(cells, self.separator), None
-
-
-class Number(Settings):
-    """A quantity x, which goes in twice.
-
-    As a number it is `(sign(x) * log1p(|x|) - mean) / std`, or 0 when missing. As an id it is the
-    count of boundaries at or below x, or -1 when missing. `fit` learns what is left as None.
-    """
-
-    kind: Literal["number"] = "number"
-    mean: float | None = None
-    std: PositiveFloat | None = None
-    boundaries: tuple[float, ...] | None = None
-
-    @field_validator("boundaries")
-    @classmethod
-    def _ascending(cls, boundaries: tuple[float, ...] | None) -> tuple[float, ...] | None:
-        if any(low >= high for low, high in itertools.pairwise(boundaries or ())):
-            raise ValueError("boundaries must be in increasing order")
-        return boundaries
-
-    @property
-    def fitted(self) -> bool:
-        """Whether it is ready to encode."""
-        return None not in (self.mean, self.std, self.boundaries)
-
-    def fit(self, sample: NDArray[np.float32]) -> Self:
-        """Fill in the settings that were not given, from a sample that has NaN for missing."""
-        present = sample[~np.isnan(sample)]
-        logs = _signed_log(present).astype(np.float64) if len(present) else np.zeros(1)
-        learned = {
-            "mean": float(logs.mean()),
-            "std": float(logs.std()) if logs.std() > 1e-6 else 1.0,
-            "boundaries": tuple(float(str(edge)) for edge in _boundaries(present)),
-        }
-        return self.model_copy(update=learned | self.model_dump(exclude_none=True))
-
-    def encode(self, cells: pa.Array) -> tuple[Bags, NDArray[np.float32]]:
-        """The bucket of each row as its key, and the standardised number."""
-        assert self.mean is not None
-        assert self.std is not None
-        values = to_numbers(cells)
-        missing = np.isnan(values)
-        buckets = np.searchsorted(np.array(self.boundaries, np.float32), values, side="right")
-        scaled = (_signed_log(values) - self.mean) / self.std
-        buckets[missing], scaled[missing] = MISSING_BUCKET, 0
-        return Bags(buckets, np.ones(len(values), np.int64)), scaled
+_MOST_PLANS = 256
 
 
-Feature = Annotated[Id | IdList | Number, Field(discriminator="kind")]
+def as_targets(labels: Labels) -> Targets:
+    return labels if isinstance(labels, Targets) else Targets(labels=tuple(labels))
+
+
+class Checked(NamedTuple):
+    """The good rows, their positions in the input (None if all are good), and the others."""
+
+    batch: Batch
+    kept: NDArray[np.int64] | None
+    bad: BadRows
+
+
+class _Plan(NamedTuple):
+    features: dict[str, Feature]
+    encoder: Encoder
+    targets: Targets
+    target_encoder: Encoder | None
+
+
+class _Plans(dict[object, _Plan]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Plans, ()  # A copy or a pickle of a spec compiles its own.
 
 
 class FeatureSpec(Settings):
-    """Features by column name, in the order in which the model sees them."""
+    """Features by name, in the order in which the model sees them."""
 
     features: dict[str, Feature] = Field(min_length=1)
 
-    @field_validator("features")
-    @classmethod
-    def _all_fitted(cls, features: dict[str, Feature]) -> dict[str, Feature]:
-        for name, feature in features.items():
-            if isinstance(feature, Number) and not feature.fitted:
-                raise ValueError(f"the number {name!r} lacks its mean, std or boundaries")
-        return features
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        for name, feature in self.features.items():
+            if not feature.fitted:
+                lacking = {"number": "mean, std or boundaries", "vector": "size"}
+                what = lacking.get(feature.kind, "max_length")
+                raise ValueError(f"the {feature.kind} {name!r} lacks its {what}")
+            for part in feature.columns if isinstance(feature, Cross) else ():
+                other = self.features.get(part, Id())
+                if isinstance(other, Cross) or not other.keyed:
+                    raise ValueError(
+                        f"the cross {name!r} names {part!r}, which is a cross or has no keys; "
+                        "cross ids, lists, timestamps and bucketized numbers"
+                    )
+        return self
 
     @property
     def columns(self) -> list[str]:
         """The raw columns that `encode` reads."""
-        return list(self.features)
+        return list(self._plan((), (), None).encoder.columns)
+
+    def columns_of(self, name: str) -> list[str]:
+        """The raw columns that one feature reads."""
+        return list(Encoder(lambda position: [self._compile(name, position)]).columns)
+
+    @property
+    def keyed(self) -> list[str]:
+        """The features that have a bag of keys, in the order of `Batch.offsets`."""
+        return [name for name, feature in self.features.items() if feature.keyed]
 
     @property
     def numbers(self) -> list[str]:
-        """The features that also fill a column of `Batch.numbers`."""
-        return [name for name, feature in self.features.items() if isinstance(feature, Number)]
+        """The features that fill columns of `Batch.numbers`."""
+        return [name for name, feature in self.features.items() if feature.width]
+
+    @property
+    def number_slices(self) -> dict[str, slice]:
+        """Which columns of `Batch.numbers` each of `numbers` fills."""
+        ends = itertools.accumulate((self.features[n].width for n in self.numbers), initial=0)
+        return dict(zip(self.numbers, itertools.starmap(slice, itertools.pairwise(ends)), strict=True))
+
+    @property
+    def width(self) -> int:
+        """How many columns `Batch.numbers` has."""
+        return sum(feature.width for feature in self.features.values())
+
+    @property
+    def tables(self) -> dict[str, str]:
+        """For each keyed feature, the name of the table that it reads."""
+        return {name: getattr(self.features[name], "table", None) or name for name in self.keyed}
+
+    @property
+    def sequences(self) -> dict[str, int]:
+        """The lists that are kept in order, each with its greatest length."""
+        lists = ((n, f) for n, f in self.features.items() if isinstance(f, IdList))
+        return {name: f.max_length or 0 for name, f in lists if f.pooling == "sequence"}
+
+    @property
+    def weighted(self) -> bool:
+        """Whether batches carry a weight for each key."""
+        return any(isinstance(f, IdList) and f.weighted for f in self.features.values())
+
+    def target_of(self, name: str) -> str | None:
+        """The id feature that shares a list's table: what the list is a history of."""
+        tables = self.tables
+        ids = (other for other, feature in self.features.items() if isinstance(feature, Id))
+        return next((each for each in ids if each != name and tables[each] == tables[name]), None)
 
     def encode(
-        self, chunk: Chunk, labels: Sequence[str] = (), texts: Collection[str] = ()
+        self,
+        rows: Rows,
+        labels: Labels = (),
+        texts: Collection[str] = (),
+        only: Collection[str] | None = None,
     ) -> Batch:
-        """Turn raw rows into a batch, or raise with the place and value of a bad cell.
+        """Turn raw rows into a batch, or raise with the place and value of the first bad cell.
 
-        The batch also carries the text of the ids of the features named in `texts`.
+        Args:
+            rows: a column of length 1 is shared by all rows.
+            texts: the features whose ids' text the batch should carry.
+            only: the features to encode, if not all. They keep the spec's order.
         """
-        encoded: list[tuple[Bags, NDArray[np.float32] | None]] = [
-            chunk.convert(name, feature.encode) for name, feature in self.features.items()
-        ]
-        return Batch(
-            keys=np.concatenate([bags.keys for bags, _ in encoded]),
-            offsets=offsets_of(np.concatenate([bags.lengths for bags, _ in encoded])),
-            numbers=_matrix([number for _, number in encoded if number is not None], len(chunk)),
-            labels=_matrix([chunk.convert(label, to_labels) for label in labels], len(chunk)),
-            texts=self._texts([bags for bags, _ in encoded], texts) if texts else None,
+        batch, _, bad = self.encode_good(rows, labels, texts, only)
+        bad.refuse()
+        return batch
+
+    def encode_good(
+        self,
+        rows: Rows,
+        labels: Labels = (),
+        texts: Collection[str] = (),
+        only: Collection[str] | None = None,
+    ) -> Checked:
+        """As `encode`, but leave out the rows that have a bad cell, and tell of them."""
+        plan = self._plan(labels, texts, only)
+        keys, offsets, numbers, weights, text, faults = plan.encoder(rows)
+        found = [(plan.encoder, faults)]
+        if plan.target_encoder:
+            encoded = plan.target_encoder(rows)
+            fields = plan.targets.fields(encoded, len(numbers))
+            found.insert(0, (plan.target_encoder, encoded[-1]))
+        else:
+            fields = {"labels": np.empty((len(numbers), 0), np.float32)}
+        text = text and as_texts(*text)
+        batch = Batch(keys, offsets, numbers, texts=text, weights=weights, **fields)
+        malformed = rows.malformed if type(rows) is Chunk else _ALL_GOOD
+        if not faults and not found[0][1]:
+            return Checked(batch, None, malformed)
+        kept, bad = _sort_out(rows, len(batch), found)
+        return Checked(batch.take(kept), kept, malformed + bad)
+
+    @functools.cached_property
+    def _plans(self) -> _Plans:
+        return _Plans()
+
+    def _plan(self, labels: Labels, texts: Collection[str], only: Collection[str] | None) -> _Plan:
+        named = labels if type(labels) is Targets else tuple(labels)
+        key = named, tuple(texts), None if only is None else tuple(only)
+        plan = self._plans.get(key)
+        if plan is None or plan.features is not self.features:  # `model_copy` shares the plans.
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            plan = self._plans[key] = self._new_plan(as_targets(labels), texts, only)
+        return plan
+
+    def _new_plan(
+        self, targets: Targets, texts: Collection[str], only: Collection[str] | None
+    ) -> _Plan:
+        for name in only or ():
+            if name not in self.features:
+                hint = suggest(name, self.features)
+                raise InvalidValueError(f"there is no feature {name!r}; {hint}")
+        names = [name for name in self.features if only is None or name in only]
+        encoder = Encoder(
+            lambda position: [self._compile(name, position) for name in names],
+            [name in texts for name in names] if texts else (),
         )
+        target_encoder = Encoder(targets.compile) if targets.columns else None
+        return _Plan(self.features, encoder, targets, target_encoder)
 
-    def _texts(self, encoded: list[Bags], wanted: Collection[str]) -> pa.Array:
-        named = zip(self.features, encoded, strict=True)
-        kept = [bags if name in wanted else bags._replace(cells=None) for name, bags in named]
-        return pa.concat_arrays([bags.texts() for bags in kept])
-
-
-def _matrix(columns: list[NDArray[np.float32]], rows: int) -> NDArray[np.float32]:
-    return np.stack(columns, axis=1) if columns else np.empty((rows, 0), np.float32)
-
-
-def _signed_log(values: NDArray[np.float32]) -> NDArray[np.float32]:
-    logs: NDArray[np.float32] = np.copysign(np.log1p(np.abs(values)), values)
-    return logs
+    def _compile(self, name: str, position: Position) -> core.Feature:
+        feature = self.features.get(name, Id())
+        if isinstance(feature, Cross):
+            return core.cross([self._compile(part, position) for part in feature.columns])
+        return feature.compile(position(column_of(name, feature)), position)
 
 
-def _boundaries(values: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Quantile edges. A majority value gets its own bucket, so it does not use up the others."""
-    distinct, counts = np.unique(values, return_counts=True)
-    if len(distinct) < 2:
-        return distinct[:0]
-    edges = distinct[:0]
-    if counts[top := int(counts.argmax())] * 2 > len(values):
-        values, edges = values[values != distinct[top]], distinct[top : top + 2]
-    levels = np.linspace(0, 1, _BUCKETS - len(edges) + 1)[1:-1]
-    edges = np.union1d(edges, np.quantile(values, levels, method="lower"))
-    return np.asarray(edges[edges > distinct[0]])
+_ALL_GOOD = BadRows()
+
+
+def column_of(name: str, feature: Id | IdList | Number | Timestamp | Vector) -> str:
+    """The column that holds a feature's values."""
+    return name if feature.column is None else feature.column
+
+
+def _sort_out(
+    rows: Rows, count: int, found: list[tuple[Encoder, list[Any]]]
+) -> tuple[NDArray[np.int64], BadRows]:
+    good = np.ones(count, np.bool_)
+    for _, cells in found:
+        good[[cell[0] for cell in cells]] = False
+
+    def messages() -> Iterator[str]:
+        each = [zip(first_of_each_row(cells), itertools.repeat(one)) for one, cells in found]
+        ordered = heapq.merge(*each, key=lambda pair: pair[0].row)
+        for _, same_row in itertools.groupby(ordered, key=lambda pair: pair[0].row):
+            cell, encoder = next(same_row)
+            yield encoder.describe(rows, cell)
+
+    return np.flatnonzero(good), BadRows.of(count - int(good.sum()), messages())

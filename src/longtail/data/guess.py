@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from longtail.data.cells import MISSING_NUMBERS, is_list, is_numeric, is_scalar, plain
+from longtail.data.cells import is_list, is_numeric, is_scalar, plain
 from longtail.data.features import Feature, Id, IdList, Number
 from longtail.errors import InvalidValueError
 
@@ -21,6 +21,7 @@ _QUANTITY_WORDS = re.compile(
     r"age|price|amount|count|cnt|num|total|sum|avg|mean|days|hours|minutes|seconds|ms|duration"
     r"|length|size|score|rate|year|time|timestamp|ts|distance|weight|height|width|per"
 )
+MISSING_NUMBERS = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "\\n")
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _NUMERIC_SHARE = 0.95  # Above this, the other cells are mistakes to report, not ids.
 _LIST_SHARE = 0.01

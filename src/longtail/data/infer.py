@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from longtail.data.cells import to_numbers
+from longtail._core import features as core
+from longtail.data.encoder import Encoder
 from longtail.data.chunk import Chunk
 from longtail.data.features import Feature, FeatureSpec, Id, Number
 from longtail.data.guess import Guess, guess_feature
@@ -86,5 +87,6 @@ def _choose(name: str, given: Mapping[str, Feature], source: Source, sample: lis
 
 def _fit(name: str, feature: Feature, sample: list[Chunk]) -> Feature:
     if isinstance(feature, Number) and not feature.fitted:
-        return feature.fit(np.concatenate([chunk.convert(name, to_numbers) for chunk in sample]))
+        values = Encoder(lambda position: [core.value(position(name), False, True)])
+        return feature.fit(np.concatenate([values(chunk)[2][:, 0] for chunk in sample]))
     return feature

@@ -1,0 +1,142 @@
+#include <algorithm>
+
+#include "features/items.h"
+#include "features/kinds.h"
+#include "keys/xxh64.h"
+
+namespace longtail::features {
+namespace {
+
+struct Id : Feature {
+  void encode(const Input& input, Output& out) const override {
+    const Column& column = input.columns[columns[0]];
+    for (size_t row = 0; row < input.rows; ++row) {
+      const Cell cell = column.at(row);
+      int64_t key;
+      if (cell.kind != Cell::kMissing && out.check(to_key(cell, key), row, columns[0])) {
+        out.add(key);
+        if (out.keeps_text) out.note_text(cell);
+      }
+      out.end_bag(row);
+    }
+  }
+};
+
+struct IdList : Feature {
+  void encode(const Input& input, Output& out) const override {
+    Items ids, weights;
+    for (size_t row = 0; row < input.rows; ++row) {
+      if (split(input, row, ids, weights, out)) add_bag(input, row, ids, weights, out);
+      out.end_bag(row);
+    }
+  }
+
+  bool split(const Input& input, size_t row, Items& ids, Items& weights, Output& out) const {
+    const auto split_column = [&](size_t column, Items& items) {
+      return out.check(items.split(input.columns[column].at(row), separator), row, column);
+    };
+    if (!split_column(columns[0], ids)) return false;
+    if (columns.size() == 1) return true;
+    if (!split_column(columns[1], weights)) return false;
+    const bool fit = weights.size() == 0 || weights.size() == ids.size();
+    return out.check(fit ? Problem::kNone : Problem::kWeightCount, row, columns[1]);
+  }
+
+  void add_bag(const Input& input, size_t row, Items& ids, Items& weights, Output& out) const {
+    size_t first = 0;
+    if (ids.size() > (max_length ? max_length : kMaxList)) {
+      if (!out.check(max_length ? Problem::kNone : Problem::kLongList, row, columns[0])) return;
+      first = ids.size();
+      for (size_t kept = 0; first > 0 && kept < max_length;) {
+        kept += ids[--first].kind != Cell::kMissing;
+      }
+    }
+    for (size_t i = first; i < ids.size(); ++i) {
+      const Cell given = weights.size() ? weights[i] : detach_weight(ids[i]);
+      if (ids[i].kind == Cell::kMissing) continue;
+      int64_t key;
+      float weight = NAN;
+      if (!out.check(to_key(ids[i], key), row, columns[0], i)) return;
+      if (given.kind != Cell::kMissing &&
+          !out.check(to_number(given, input.decimal, weight), row, columns.back(), i)) {
+        return;
+      }
+      out.add(key);
+      if (weighted) out.all.weights.push_back(std::isnan(weight) ? 1 : weight);
+      if (out.keeps_text) out.note_text(ids[i]);
+    }
+  }
+
+  // Leaves "a" of "a:0.5", and returns the "0.5".
+  Cell detach_weight(Cell& item) const {
+    if (weight_separator.empty() || item.kind != Cell::kText) return {};
+    const std::string_view text = item.text();
+    const size_t at = text.rfind(weight_separator);
+    if (at == text.npos) return {};
+    item = Cell::of_text(trimmed(text.substr(0, at)));
+    return Cell::of_text(text.substr(at + weight_separator.size()));
+  }
+
+  std::string separator, weight_separator;
+  size_t max_length = 0;
+};
+
+struct Cross : Feature {
+  void encode(const Input& input, Output& out) const override {
+    const Encoded bags = features::encode(parts, input);
+    out.all.bad.insert(out.all.bad.end(), bags.bad.begin(), bags.bad.end());
+    std::vector<int64_t> chosen(parts.size());
+    for (size_t row = 0; row < input.rows; ++row) {
+      const auto bounds = [&](size_t part) { return &bags.offsets[part * input.rows + row]; };
+      size_t count = 1;
+      for (size_t part = 0; part < parts.size(); ++part) {
+        count = std::min(count * (bounds(part)[1] - bounds(part)[0]), kMaxList + 1);
+      }
+      if (!out.check(count > kMaxList ? Problem::kLongList : Problem::kNone, row, columns[0])) {
+        count = 0;
+      }
+      for (size_t i = 0; i < count; ++i) {
+        for (size_t part = parts.size(), rest = i; part-- > 0;) {
+          const size_t size = bounds(part)[1] - bounds(part)[0];
+          chosen[part] = bags.keys[bounds(part)[0] + (size == 1 ? 0 : rest % size)];
+          if (size > 1) rest /= size;
+        }
+        out.add(xxh64(reinterpret_cast<const uint8_t*>(chosen.data()), 8 * chosen.size()));
+      }
+      out.end_bag(row);
+    }
+  }
+
+  std::vector<FeaturePtr> parts;
+};
+
+}  // namespace
+
+FeaturePtr id(size_t column) {
+  auto feature = std::make_shared<Id>();
+  feature->columns = {column};
+  return feature;
+}
+
+FeaturePtr id_list(size_t column, std::string separator, size_t max_length,
+                   std::optional<size_t> weights, std::string weight_separator) {
+  auto feature = std::make_shared<IdList>();
+  feature->columns = {column};
+  if (weights) feature->columns.push_back(*weights);
+  feature->weighted = weights || !weight_separator.empty();
+  feature->separator = std::move(separator);
+  feature->weight_separator = std::move(weight_separator);
+  feature->max_length = max_length;
+  return feature;
+}
+
+FeaturePtr cross(std::vector<FeaturePtr> parts) {
+  auto feature = std::make_shared<Cross>();
+  for (const FeaturePtr& part : parts) {
+    feature->columns.insert(feature->columns.end(), part->columns.begin(), part->columns.end());
+  }
+  feature->parts = std::move(parts);
+  return feature;
+}
+
+}  // namespace longtail::features

@@ -1,0 +1,160 @@
+#include <algorithm>
+#include <array>
+#include <chrono>
+
+#include "features/items.h"
+#include "features/kinds.h"
+
+namespace longtail::features {
+namespace {
+
+constexpr int64_t kMissingBucket = -1;
+
+// NaN for a cell that is missing or bad.
+inline float read_number(const Input& input, size_t row, size_t column, Output& out) {
+  const Cell cell = input.columns[column].at(row);
+  float value = NAN;
+  if (cell.kind != Cell::kMissing) out.check(to_number(cell, input.decimal, value), row, column);
+  return value;
+}
+
+struct Number : Feature {
+  struct Result {
+    int32_t bucket;
+    float scaled;
+  };
+
+  void encode(const Input& input, Output& out) const override {
+    for (size_t row = 0; row < input.rows; ++row) {
+      const float value = read_number(input, row, columns[0], out);
+      const bool small = value >= 0 && value < counts.size() && value == static_cast<int>(value);
+      const Result result = small ? counts[static_cast<int>(value)] : compute(value);
+      if (width) *out.numbers_of(row) = result.scaled;
+      if (keyed) {
+        out.add(result.bucket);
+        out.end_bag(row);
+      }
+    }
+  }
+
+  Result compute(float value) const {
+    if (std::isnan(value)) return {kMissingBucket, 0};
+    // A binary search without branches, since each of its turns is a coin toss.
+    size_t low = 0, size = boundaries.size();
+    for (; size > 1; size -= size / 2) low += boundaries[low + size / 2] <= value ? size / 2 : 0;
+    low += size && boundaries[low] <= value;
+    const double log = width ? std::copysign(std::log1p(std::abs(double{value})), value) : 0;
+    return {static_cast<int32_t>(low), static_cast<float>((log - mean) / deviation)};
+  }
+
+  std::vector<float> boundaries;
+  double mean = 0, deviation = 1;
+  std::array<Result, 512> counts;  // Most numbers in logs are small counts, so these are kept.
+};
+
+struct Timestamp : Feature {
+  void encode(const Input& input, Output& out) const override {
+    using namespace std::chrono;
+    for (size_t row = 0; row < input.rows; ++row) {
+      const Cell cell = input.columns[columns[0]].at(row);
+      int64_t count = 0;
+      Problem problem = cell.kind ? to_seconds(cell, format, count) : Problem::kMissing;
+      if (problem == Problem::kNotTime && cell.kind == Cell::kText &&
+          is_missing_word(trimmed(cell.text()))) {
+        problem = Problem::kMissing;
+      }
+      if (problem != Problem::kMissing && out.check(problem, row, columns[0])) {
+        const sys_seconds moment{seconds(count)};
+        const sys_days today = floor<days>(moment);
+        const year_month_day date(today);
+        const int64_t hour = floor<hours>(moment - today).count();
+        const int64_t day_of_week = weekday(today).iso_encoding() - 1;
+        const int64_t values[] = {hour, day_of_week, unsigned{date.day()}, unsigned{date.month()},
+                                  24 * day_of_week + hour};
+        for (const int part : parts) out.add(1000 * part + values[part]);
+      }
+      out.end_bag(row);
+    }
+  }
+
+  std::vector<int> parts;
+  std::string format;
+};
+
+struct Vector : Feature {
+  void encode(const Input& input, Output& out) const override {
+    Items items;
+    for (size_t row = 0; row < input.rows; ++row) {
+      float* values = out.numbers_of(row);
+      std::fill_n(values, width, 0.0f);
+      const Cell cell = input.columns[columns[0]].at(row);
+      if (cell.kind == Cell::kText && is_missing_word(cell.text())) continue;
+      Problem problem = items.split(cell, separator);
+      if (items.size() != 0 && items.size() != width) problem = Problem::kVectorSize;
+      if (!out.check(problem, row, columns[0])) continue;
+      for (size_t i = 0; i < items.size(); ++i) {
+        if (items[i].kind == Cell::kMissing) continue;
+        if (!out.check(to_number(items[i], input.decimal, values[i]), row, columns[0], i)) break;
+        if (std::isnan(values[i])) values[i] = 0;
+      }
+    }
+  }
+
+  std::string separator;
+};
+
+struct Value : Feature {
+  void encode(const Input& input, Output& out) const override {
+    for (size_t row = 0; row < input.rows; ++row) {
+      const size_t before = out.all.bad.size();
+      const float value = *out.numbers_of(row) = read_number(input, row, columns[0], out);
+      if (out.all.bad.size() > before) continue;
+      if (required && std::isnan(value)) out.check(Problem::kMissing, row, columns[0]);
+      if (!may_be_negative && value < 0) out.check(Problem::kNegative, row, columns[0]);
+    }
+  }
+
+  bool required = false, may_be_negative = true;
+};
+
+template <class Kind>
+std::shared_ptr<Kind> make(size_t column, bool keyed, size_t width) {
+  auto feature = std::make_shared<Kind>();
+  feature->columns = {column};
+  feature->keyed = keyed;
+  feature->width = width;
+  return feature;
+}
+
+}  // namespace
+
+FeaturePtr number(size_t column, std::optional<std::vector<float>> boundaries,
+                  std::optional<std::pair<double, double>> scale) {
+  auto feature = make<Number>(column, boundaries.has_value(), scale.has_value());
+  if (boundaries) feature->boundaries = std::move(*boundaries);
+  if (scale) std::tie(feature->mean, feature->deviation) = *scale;
+  for (size_t i = 0; i < feature->counts.size(); ++i) feature->counts[i] = feature->compute(i);
+  return feature;
+}
+
+FeaturePtr timestamp(size_t column, std::vector<int> parts, std::string format) {
+  auto feature = make<Timestamp>(column, true, 0);
+  feature->parts = std::move(parts);
+  feature->format = std::move(format);
+  return feature;
+}
+
+FeaturePtr vector(size_t column, size_t size, std::string separator) {
+  auto feature = make<Vector>(column, false, size);
+  feature->separator = std::move(separator);
+  return feature;
+}
+
+FeaturePtr value(size_t column, bool required, bool may_be_negative) {
+  auto feature = make<Value>(column, false, 1);
+  feature->required = required;
+  feature->may_be_negative = may_be_negative;
+  return feature;
+}
+
+}  // namespace longtail::features

@@ -1,0 +1,133 @@
+#include <time.h>
+
+#include <charconv>
+#include <chrono>
+#include <optional>
+
+#include "features/values.h"
+
+namespace longtail::features {
+namespace {
+
+using Seconds = std::optional<int64_t>;
+
+// Ways to write a date that leave no doubt about which part is the month. ISO's is read by hand.
+constexpr const char* kDateFormats[] = {
+    "%d %b %Y", "%d-%b-%Y", "%d/%b/%Y", "%b %d, %Y", "%b %d %Y", "%a, %d %b %Y", "%d.%m.%Y"};
+
+class Scanner {
+ public:
+  explicit Scanner(std::string_view text) : rest_(text) {}
+
+  bool done() const { return rest_.empty(); }
+  bool take(std::string_view word) {
+    const bool found = same_word(rest_.substr(0, word.size()), word);
+    if (found) rest_.remove_prefix(word.size());
+    return found;
+  }
+  bool take_one_of(std::string_view marks) {
+    return !done() && marks.find(rest_[0]) != marks.npos && take(rest_.substr(0, 1));
+  }
+  bool number(size_t fewest, size_t most, int& value) {
+    size_t n = value = 0;
+    while (n < most && n < rest_.size() && is_digit(rest_[n])) value = value * 10 + rest_[n++] - '0';
+    rest_.remove_prefix(n);
+    return n >= fewest;
+  }
+
+ private:
+  std::string_view rest_;
+};
+
+// What may follow a date: " 17:05", "T17:05:09.123+02:00", " 5:05 PM", " 17:05:09 UTC" or nothing.
+Seconds time_of_day(Scanner text) {
+  int hour = 0, minute = 0, second = 0, ignored, zone_hours = 0, zone_minutes = 0;
+  if (text.done()) return 0;
+  if (!text.take(", ") && !text.take_one_of(" T:_")) return {};
+  if (!text.number(1, 2, hour) || !text.take(":") || !text.number(2, 2, minute)) return {};
+  if (text.take(":") && !text.number(2, 2, second)) return {};
+  if (text.take_one_of(".,") && !text.number(1, 9, ignored)) return {};
+  text.take(" ");
+  if (const bool late = text.take("pm"); late || text.take("am")) {
+    if (hour < 1 || hour > 12) return {};
+    hour = hour % 12 + 12 * late;
+    text.take(" ");
+  }
+  if (!text.take("z") && !text.take("utc")) text.take("gmt");
+  const int sign = text.take("+") - text.take("-");
+  if (sign && !text.number(1, 2, zone_hours)) return {};
+  if (sign && (text.take(":") || !text.done()) && !text.number(2, 2, zone_minutes)) return {};
+  if (!text.done() || hour > 23 || minute > 59 || second > 60 || zone_hours > 23) return {};
+  return ((hour - sign * zone_hours) * 60 + minute - sign * zone_minutes) * 60 + second;
+}
+
+Seconds moment(int year, int month, int day, Seconds time) {
+  const auto date = std::chrono::year(year) / month / day;
+  if (!time || !date.ok()) return {};
+  return int64_t{std::chrono::sys_days(date).time_since_epoch().count()} * 86'400 + *time;
+}
+
+Seconds year_first(std::string_view whole) {
+  Scanner text(whole);
+  int year, month, day;
+  const bool found = text.number(4, 4, year) && text.take_one_of("-/.") &&
+                     text.number(1, 2, month) && text.take_one_of("-/.") && text.number(1, 2, day);
+  return found ? moment(year, month, day, time_of_day(text)) : std::nullopt;
+}
+
+Seconds formatted(const std::string& text, const char* format) {
+  std::tm parts{};
+  parts.tm_year = 70;
+  parts.tm_mday = 1;
+  const char* rest = strptime(text.c_str(), format, &parts);
+  if (!rest || parts.tm_year < -900) return {};  // %Y would take the 24 of 1.2.24 for a year.
+  Seconds time = time_of_day(Scanner({rest, text.data() + text.size()}));
+  if (time) *time += (parts.tm_hour * 60 + parts.tm_min) * 60 + parts.tm_sec - parts.tm_gmtoff;
+  return moment(parts.tm_year + 1900, parts.tm_mon + 1, parts.tm_mday, time);
+}
+
+// A count of seconds, or of thousandths, millionths or billionths: its size tells which.
+Seconds counted(double count) {
+  for (int unit = 0; unit < 4; ++unit, count /= 1000) {
+    if (std::abs(count) < 1e11) return static_cast<int64_t>(std::floor(count));
+  }
+  return {};
+}
+
+Seconds from_text(std::string_view text, const std::string& format) {
+  if (!format.empty()) {
+    if (text.ends_with(".0") && text.find('.') == text.size() - 2) text.remove_suffix(2);
+    if (const Seconds found = formatted(std::string(text), format.c_str())) return found;
+  }
+  if (const Seconds found = year_first(text)) return found;
+  double count;
+  const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), count);
+  if (error == std::errc() && stop == text.data() + text.size()) {
+    return format.empty() ? counted(count) : std::nullopt;
+  }
+  for (const char* each : kDateFormats) {
+    if (const Seconds found = formatted(std::string(text), each)) return found;
+  }
+  return {};
+}
+
+}  // namespace
+
+Problem to_seconds(const Cell& cell, const std::string& format, int64_t& seconds) {
+  Seconds found;
+  if (cell.kind == Cell::kTime) {
+    if (std::abs(static_cast<double>(cell.integer)) < 1e11) found = cell.integer;
+  } else if (cell.kind == Cell::kText) {
+    found = from_text(trimmed(cell.text()), format);
+  } else if (cell.kind > Cell::kDouble) {
+    return Problem::kType;
+  } else if (format.empty()) {
+    found = counted(cell.real);
+  } else if (int64_t whole; to_key(cell, whole) == Problem::kNone) {
+    found = from_text(std::to_string(whole), format);
+  }
+  seconds = found.value_or(0);
+  return found ? Problem::kNone : Problem::kNotTime;
+}
+
+}  // namespace longtail::features

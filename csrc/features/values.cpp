@@ -1,0 +1,122 @@
+#include "features/values.h"
+
+#include <algorithm>
+#include <charconv>
+
+namespace longtail::features {
+namespace {
+
+constexpr std::string_view kMissingWords[] = {
+    "na", "n/a", "#n/a", "<na>", "n.a.", "nan", "-nan", "nat", "null", "(null)",
+    "none", "nil", "missing", "?", "-", "--", ".", "\\n", "\u2013", "\u2014"};
+// Besides the comma and the point, these may set thousands apart.
+constexpr std::string_view kGroupMarks[] = {" ", "'", "\u00a0", "\u202f", "\u2019"};
+constexpr std::string_view kMinus = "\u2212";
+
+bool parse(std::string_view text, double& value) {
+  const char* end = text.data() + text.size();
+  const auto [stop, error] = std::from_chars(text.data(), end, value);
+  if (stop != end || error == std::errc::invalid_argument) return false;
+  if (error == std::errc::result_out_of_range) {
+    const bool tiny = text.find("e-") != text.npos || text.find("E-") != text.npos;
+    value = tiny ? 0 : HUGE_VAL;
+  }
+  return true;
+}
+
+// Whether the digits before `mark` could be thousands: 1.234 but not 0.234, 1234.567 or 1.23.
+bool could_group(std::string_view text, char mark) {
+  const size_t at = text.find(mark);
+  return at >= 1 && at <= 3 && text[0] != '0' && text.size() == at + 4 &&
+         std::all_of(text.begin() + at + 1, text.end(), is_digit);
+}
+
+// The decimal mark of an unsigned number, or 0 if that depends on what is not known.
+char decimal_mark(std::string_view text, Decimal decimal) {
+  const size_t comma = text.rfind(','), point = text.rfind('.');
+  if (comma != text.npos && point != text.npos) return comma > point ? ',' : '.';
+  if (comma == text.npos && point == text.npos) return '.';
+  const char mark = comma != text.npos ? ',' : '.', other = mark == ',' ? '.' : ',';
+  if (text.find(mark) != text.rfind(mark)) return other;
+  if (!could_group(text, mark)) return mark;
+  if (decimal == Decimal::kUnknown) return mark == '.' ? '.' : 0;
+  return decimal == Decimal::kPoint ? '.' : ',';
+}
+
+// Rewrites an unsigned number with a point and no grouping. Groups must have three digits.
+bool ungroup(std::string_view text, char mark, std::string& plain) {
+  const char group = mark == '.' ? ',' : '.';
+  size_t run = 0;
+  bool grouped = false;
+  while (!text.empty()) {
+    size_t gap = text[0] == group;
+    for (const std::string_view each : kGroupMarks) gap += text.starts_with(each) ? each.size() : 0;
+    if (gap) {
+      if (run == 0 || run > 3 || (grouped && run != 3)) return false;
+      grouped = true;
+      run = 0;
+    } else if (is_digit(text[0])) {
+      plain += text[0];
+      ++run;
+    } else {
+      break;
+    }
+    text.remove_prefix(std::max<size_t>(gap, 1));
+  }
+  for (const char c : text) plain += c == mark ? '.' : c;
+  return !grouped || run == 3;
+}
+
+Problem parse_number(std::string_view text, Decimal decimal, double& value) {
+  if (decimal != Decimal::kComma && parse(text, value)) return Problem::kNone;
+  text = trimmed(text);
+  if (text.empty() || is_missing_word(text)) {
+    value = NAN;
+    return Problem::kNone;
+  }
+  if (same_word(text, "true") || same_word(text, "false")) {
+    value = text.size() == 4;
+    return Problem::kNone;
+  }
+  std::string plain = text.starts_with('-') || text.starts_with(kMinus) ? "-" : "";
+  text.remove_prefix(text.starts_with(kMinus) ? kMinus.size() : text[0] == '-' || text[0] == '+');
+  if (text.empty() || text[0] == '-') return Problem::kNotNumber;
+  const char mark = decimal_mark(text, decimal);
+  if (!ungroup(text, mark ? mark : ',', plain) || !parse(plain, value)) return Problem::kNotNumber;
+  return mark ? Problem::kNone : Problem::kAmbiguousNumber;
+}
+
+}  // namespace
+
+bool is_missing_word(std::string_view text) {
+  return std::ranges::any_of(kMissingWords, [&](auto word) { return same_word(text, word); });
+}
+
+Problem rarer_key(const Cell& cell, int64_t& key) {
+  if (cell.kind == Cell::kBool) {
+    key = text_key(cell.real ? "true" : "false");
+    return Problem::kNone;
+  }
+  if (cell.kind != Cell::kFloat && cell.kind != Cell::kDouble) return Problem::kType;
+  // The bound itself is refused too: it is what the next integer rounds to.
+  if (std::abs(cell.real) >= (cell.kind == Cell::kFloat ? 0x1p24 : 0x1p53)) {
+    return Problem::kInexact;
+  }
+  key = static_cast<int64_t>(cell.real);
+  return static_cast<double>(key) == cell.real ? Problem::kNone : Problem::kFraction;
+}
+
+Problem rarer_number(const Cell& cell, Decimal decimal, float& value) {
+  double wide = cell.real;
+  if (cell.kind == Cell::kText) {
+    const Problem problem = parse_number(cell.text(), decimal, wide);
+    if (problem != Problem::kNone) return problem;
+  } else if (cell.kind >= Cell::kTime) {
+    return Problem::kType;
+  }
+  if (std::abs(wide) > FLT_MAX) return Problem::kTooLarge;
+  value = static_cast<float>(wide);
+  return Problem::kNone;
+}
+
+}  // namespace longtail::features

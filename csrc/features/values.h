@@ -1,0 +1,52 @@
+// What a cell means as a key, a number or a time. None of these takes a missing cell.
+#pragma once
+
+#include <cfloat>
+#include <string>
+
+#include "features/cell.h"
+#include "keys/text.h"
+
+namespace longtail::features {
+
+// A file's decimal mark. Where it is not known, "1.234" has a point and "1,234" is refused.
+enum class Decimal { kUnknown, kPoint, kComma };
+
+Problem rarer_key(const Cell& cell, int64_t& key);
+Problem rarer_number(const Cell& cell, Decimal decimal, float& value);
+
+inline Problem to_key(const Cell& cell, int64_t& key) {
+  if (cell.kind == Cell::kText) {
+    key = text_key(cell.text());
+  } else if (cell.kind == Cell::kInteger) {
+    key = cell.integer;
+  } else {
+    return rarer_key(cell, key);
+  }
+  return Problem::kNone;
+}
+
+// Gives NaN for a word such as "NA". Rounding to float32 makes text and binary files agree.
+inline Problem to_number(const Cell& cell, Decimal decimal, float& value) {
+  if (cell.kind == Cell::kText && cell.size <= 9) {
+    uint32_t whole = 0;
+    bool digits = true;
+    for (const char c : cell.text()) {
+      digits &= is_digit(c);
+      whole = whole * 10 + (c - '0');
+    }
+    if (digits) {
+      value = static_cast<float>(whole);
+      return Problem::kNone;
+    }
+  }
+  return rarer_number(cell, decimal, value);
+}
+
+// Whether text is one of the usual spellings of a missing number or time.
+bool is_missing_word(std::string_view text);
+
+// Seconds since 1970 in UTC. `format` is for strptime, and may be empty.
+Problem to_seconds(const Cell& cell, const std::string& format, int64_t& seconds);
+
+}  // namespace longtail::features

@@ -1,0 +1,65 @@
+"""The `[data]` section of a run's config."""
+
+import os
+from collections.abc import Sequence
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
+
+from longtail.data.settings import Settings
+from longtail.data.source import Format, Source
+from longtail.data.targets import Targets
+
+
+def _absolute(place: str) -> str:
+    return place if "://" in place else os.path.abspath(os.path.expanduser(place))
+
+
+def _as_text(value: object) -> object:
+    return str(value).lower() if isinstance(value, bool | int | float) else value
+
+
+_ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+_Names = Annotated[tuple[str, ...], _ONE_OR_MANY]
+_Paths = Annotated[tuple[Annotated[str, AfterValidator(_absolute)], ...], _ONE_OR_MANY]
+_Value = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
+
+
+class DataOptions(Settings):
+    """Where the rows come from, how to read them, and which columns are not features."""
+
+    train: _Paths = ()
+    valid: _Paths = ()
+    format: Format = "auto"
+    labels: _Names = ()
+    regression: _Names = ()
+    positive: dict[str, _Value] = Field(default_factory=dict)
+    weight: str | None = None
+    group: str | None = None
+    ignore: _Names = ()
+    skip_bad_rows: bool = False
+    holdout: float = Field(default=0.1, gt=0, lt=1)
+    shuffle_rows: PositiveInt = 262_144
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if not self.labels:
+            raise ValueError("no label was given; name its column with --label")
+        for label in self.labels:
+            if self.labels.count(label) > 1 or label in self.ignore:
+                raise ValueError(f"the label {label!r} is also ignored or repeated; name it once")
+            if label in self.regression and label in self.positive:
+                raise ValueError(f"{label!r} is a regression label, so it has no positive value")
+        for name in (*self.regression, *self.positive):
+            if name not in self.labels:
+                raise ValueError(f"{name!r} is not a label; name it with --label too")
+        return self
+
+    @property
+    def targets(self) -> Targets:
+        """The columns that go into a batch besides the features."""
+        return Targets(**{name: getattr(self, name) for name in Targets.model_fields})
+
+    def open(self, data: Sequence[Any]) -> Source:
+        """A source that is read as the training data is."""
+        return Source(data, self.format)

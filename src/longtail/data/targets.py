@@ -1,0 +1,63 @@
+"""What a row says besides its features: labels, a weight and a group."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from pydantic import Field
+
+from longtail._core import features as core
+from longtail.data.encoder import Position
+from longtail.data.settings import Settings
+
+NO_GROUP = np.iinfo(np.int64).min
+
+
+class Targets(Settings):
+    """Columns, by name.
+
+    Attributes:
+        labels: in the order of `Batch.labels`. Each is binary unless it is in `regression`.
+        positive: for a binary label, the value that counts as 1; any other then counts as 0.
+        weight: fills `Batch.sample_weights`.
+        group: a column of ids that fills `Batch.groups`. Rows that have none share `NO_GROUP`.
+    """
+
+    labels: tuple[str, ...] = ()
+    regression: tuple[str, ...] = ()
+    positive: dict[str, str] = Field(default_factory=dict)
+    weight: str | None = None
+    group: str | None = None
+
+    def __hash__(self) -> int:
+        return hash((self.labels, self.regression, self.weight, self.group))
+
+    @property
+    def columns(self) -> list[str]:
+        """The raw columns that are read."""
+        named = (*self.labels, self.weight, self.group)
+        return list(dict.fromkeys(name for name in named if name is not None))
+
+    def compile(self, position: Position) -> Iterator[core.Feature]:
+        for name in self.labels:
+            if name in self.regression:
+                yield core.value(position(name), True, True)
+            else:
+                yield core.label(position(name), self.positive.get(name))
+        if self.weight is not None:
+            yield core.value(position(self.weight), True, False)
+        if self.group is not None:
+            yield core.id(position(self.group))
+
+    def fields(self, encoded: tuple[Any, ...], rows: int) -> dict[str, Any]:
+        """A batch's fields, from what the compiled features gave."""
+        keys, offsets, numbers = encoded[:3]
+        shared = np.zeros(rows, np.intp) if len(numbers) != rows else slice(None)
+        fields = {"labels": np.ascontiguousarray(numbers[shared, : len(self.labels)])}
+        if self.weight is not None:
+            fields["sample_weights"] = np.ascontiguousarray(numbers[shared, -1])
+        if self.group is not None:
+            groups = np.full(len(numbers), NO_GROUP)
+            groups[offsets[1:] > offsets[:-1]] = keys
+            fields["groups"] = groups[shared]
+        return fields
