@@ -72,9 +72,11 @@ class Encoder {
 };
 
 FeaturePtr checked_id_list(size_t column, std::string separator, size_t max_length,
-                           std::optional<size_t> weights, std::string weight_separator) {
+                           std::optional<size_t> weights, std::string weight_separator,
+                           std::optional<int64_t> fallback) {
   require(!separator.empty(), "the separator is empty");
-  return id_list(column, std::move(separator), max_length, weights, std::move(weight_separator));
+  return id_list(column, std::move(separator), max_length, weights, std::move(weight_separator),
+                 fallback);
 }
 
 FeaturePtr checked_cross(std::vector<FeaturePtr> parts) {
@@ -98,9 +100,9 @@ FeaturePtr checked_vector(size_t column, size_t size, std::string separator) {
 void bind_features(nb::module_ module) {
   module.attr("MAX_LIST") = kMaxList;
   nb::class_<Feature>(module, "Feature");
-  module.def("id", id);
+  module.def("id", id, nb::arg(), nb::arg().none());
   module.def("id_list", checked_id_list, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-             nb::arg());
+             nb::arg(), nb::arg().none());
   module.def("cross", checked_cross);
   module.def("number", number, nb::arg(), nb::arg().none(), nb::arg().none());
   module.def("timestamp", checked_timestamp);

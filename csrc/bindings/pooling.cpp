@@ -8,6 +8,23 @@ namespace {
 
 using Grads = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
 
+// Each feature's keys without duplicates. It serves only the array that it was made from.
+struct DistinctKeys {
+  DistinctKeys(Keys all, Array<const int64_t> offsets, size_t rows) : keys(all), bags(rows) {
+    require(rows > 0 && offsets.size() % rows == 1 % rows, "offsets do not fit");
+    const Jagged input = {span_of(keys), offsets.data(), nullptr, bags};
+    const Outside outside;
+    for (size_t feature = 0; feature * bags + 1 < offsets.size(); ++feature) {
+      features.push_back(std::move(Bags(input, feature, Mode::kSum, std::nullopt).distinct));
+    }
+  }
+  DistinctKeys(const DistinctKeys&) = delete;
+
+  Keys keys;
+  size_t bags;
+  std::vector<Distinct> features;
+};
+
 Matrix<const float> matrix_of(const Grads& grads, const Pooling& pooling) {
   require(grads.shape(0) == pooling.bags() && grads.shape(1) == pooling.width(),
           "the gradient needs the output's shape");
@@ -22,24 +39,32 @@ std::unique_ptr<Pooling> pool(std::vector<std::shared_ptr<Table>> tables,
                               std::vector<size_t> features, Array<const int64_t> keys,
                               std::optional<Array<const int64_t>> offsets,
                               std::optional<Array<const float>> weights, Array<float, 2> out,
-                              int mode, std::optional<float> max_norm,
+                              const std::vector<int>& modes, std::optional<float> max_norm,
                               std::optional<int64_t> padding, bool training, bool weight_grads,
-                              int threads) {
+                              int threads, const DistinctKeys* distinct) {
   require_tables(tables);
-  require(tables.size() == features.size(), "each table needs a feature");
-  require(mode >= 0 && mode <= static_cast<int>(Mode::kMax), "there is no such mode");
-  require(weights ? static_cast<Mode>(mode) != Mode::kMax : !weight_grads, "weights do not fit");
+  require(tables.size() == features.size() && tables.size() == modes.size(),
+          "each table needs a feature and a mode");
+  std::vector<Mode> checked_modes;
+  for (int mode : modes) {
+    require(mode >= 0 && mode <= static_cast<int>(Mode::kMax), "there is no such mode");
+    checked_modes.push_back(static_cast<Mode>(mode));
+  }
+  require(weights || !weight_grads, "there are no weights");
   require(!offsets || offsets->size() > 0, "offsets need their last element");
   const size_t bags = out.shape(0), all_bags = offsets ? offsets->size() - 1 : keys.size();
   if (bags > kMaxBatch) throw Fault{"batch_size", 0, 0, static_cast<int64_t>(bags), kMaxBatch};
   for (size_t feature : features) {
     require(bags == 0 || feature < all_bags / bags, "a feature is past the input's end");
   }
-  const Jagged input = {span_of(keys), offsets ? offsets->data() : nullptr,
-                        data_of(weights, keys.size()), bags};
+  Jagged input = {span_of(keys), offsets ? offsets->data() : nullptr, data_of(weights, keys.size()),
+                  bags};
+  if (distinct && distinct->keys.data() == keys.data() && distinct->bags == bags) {
+    input.distinct = distinct->features;
+  }
   auto pooling = std::make_unique<Pooling>(
-      std::move(tables), std::move(features),
-      LookupOptions{static_cast<Mode>(mode), max_norm, padding, training, weight_grads});
+      std::move(tables), std::move(features), std::move(checked_modes),
+      LookupOptions{Mode::kSum, max_norm, padding, training, weight_grads});
   require(out.shape(1) == pooling->width(), "the output needs the tables' total width");
   {
     const Outside outside(threads);
@@ -71,10 +96,12 @@ void bind_pooling(nb::module_ module) {
            nb::arg("threads"))
       .def("weight_backward", weight_backward, nb::arg("grads").noconvert(), out_arg("out"),
            nb::arg("threads"));
+  nb::class_<DistinctKeys>(module, "DistinctKeys")
+      .def(nb::init<Keys, Array<const int64_t>, size_t>());
   module.def("pool", pool, nb::arg("tables"), nb::arg("features"), nb::arg("keys"),
-             nb::arg("offsets").none(), nb::arg("weights").none(), out_arg("out"), nb::arg("mode"),
+             nb::arg("offsets").none(), nb::arg("weights").none(), out_arg("out"), nb::arg("modes"),
              nb::arg("max_norm").none(), nb::arg("padding").none(), nb::arg("training"),
-             nb::arg("weight_grads"), nb::arg("threads"));
+             nb::arg("weight_grads"), nb::arg("threads"), nb::arg("distinct").none());
 }
 
 }  // namespace longtail::bindings

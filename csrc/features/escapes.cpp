@@ -31,7 +31,7 @@ bool unescape(const char*& at, const char* end, std::string& out) {
     return true;
   }
   const int digits = letter == 'u' ? 4 : letter == 'x' ? 2 : letter == 'U' ? 8 : 0;
-  uint32_t point, low;
+  uint32_t point = 0, low = 0;
   if (!digits || !take_hex(at, end, digits, point) || point > 0x10ffff) return false;
   if (point >> 11 == 0xd800 >> 11) {  // Half of a surrogate pair.
     if (point >= 0xdc00 || !std::string_view(at, end).starts_with("\\u")) return false;

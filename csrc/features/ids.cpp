@@ -16,17 +16,26 @@ struct Id : Feature {
       if (cell.kind != Cell::kMissing && out.check(to_key(cell, key), row, columns[0])) {
         out.add(key);
         if (out.keeps_text) out.note_text(cell);
+      } else if (fallback) {
+        out.add(*fallback);
       }
       out.end_bag(row);
     }
   }
+
+  std::optional<int64_t> fallback;
 };
 
 struct IdList : Feature {
   void encode(const Input& input, Output& out) const override {
     Items ids, weights;
     for (size_t row = 0; row < input.rows; ++row) {
+      const size_t before = out.all.keys.size();
       if (split(input, row, ids, weights, out)) add_bag(input, row, ids, weights, out);
+      if (fallback && out.all.keys.size() == before) {
+        out.add(*fallback);
+        if (weighted) out.all.weights.push_back(1);
+      }
       out.end_bag(row);
     }
   }
@@ -79,6 +88,7 @@ struct IdList : Feature {
 
   std::string separator, weight_separator;
   size_t max_length = 0;
+  std::optional<int64_t> fallback;
 };
 
 struct Cross : Feature {
@@ -112,14 +122,16 @@ struct Cross : Feature {
 
 }  // namespace
 
-FeaturePtr id(size_t column) {
+FeaturePtr id(size_t column, std::optional<int64_t> fallback) {
   auto feature = std::make_shared<Id>();
   feature->columns = {column};
+  feature->fallback = fallback;
   return feature;
 }
 
 FeaturePtr id_list(size_t column, std::string separator, size_t max_length,
-                   std::optional<size_t> weights, std::string weight_separator) {
+                   std::optional<size_t> weights, std::string weight_separator,
+                   std::optional<int64_t> fallback) {
   auto feature = std::make_shared<IdList>();
   feature->columns = {column};
   if (weights) feature->columns.push_back(*weights);
@@ -127,6 +139,7 @@ FeaturePtr id_list(size_t column, std::string separator, size_t max_length,
   feature->separator = std::move(separator);
   feature->weight_separator = std::move(weight_separator);
   feature->max_length = max_length;
+  feature->fallback = fallback;
   return feature;
 }
 

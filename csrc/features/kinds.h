@@ -7,11 +7,13 @@
 
 namespace longtail::features {
 
-FeaturePtr id(size_t column);
+// `fallback` is the key of a row that would have none.
+FeaturePtr id(size_t column, std::optional<int64_t> fallback);
 
 // `max_length` 0 keeps all. Weights come from their own column, or follow `weight_separator`.
 FeaturePtr id_list(size_t column, std::string separator, size_t max_length,
-                   std::optional<size_t> weights, std::string weight_separator);
+                   std::optional<size_t> weights, std::string weight_separator,
+                   std::optional<int64_t> fallback);
 
 // A key for each combination of the parts' keys: XXH64 of those, as little-endian words. This
 // reaches users' disks and can never change.

@@ -45,7 +45,8 @@ struct NamedLabel : Feature {
     for (size_t row = 0; row < input.rows; ++row) {
       const Cell cell = input.columns[columns[0]].at(row);
       float number = NAN;
-      const Problem problem = cell.kind ? to_number(cell, input.decimal, number) : Problem::kMissing;
+      const Problem problem =
+          cell.kind ? to_number(cell, input.decimal, number) : Problem::kMissing;
       if (cell.kind != Cell::kText) out.check(problem, row, columns[0]);
       const bool by_name = cell.kind == Cell::kText && same_word(cell.text(), name);
       *out.numbers_of(row) = by_name || number == named_number;

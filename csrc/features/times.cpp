@@ -12,8 +12,8 @@ namespace {
 using Seconds = std::optional<int64_t>;
 
 // Ways to write a date that leave no doubt about which part is the month. ISO's is read by hand.
-constexpr const char* kDateFormats[] = {
-    "%d %b %Y", "%d-%b-%Y", "%d/%b/%Y", "%b %d, %Y", "%b %d %Y", "%a, %d %b %Y", "%d.%m.%Y"};
+constexpr const char* kDateFormats[] = {"%d %b %Y", "%d-%b-%Y",     "%d/%b/%Y", "%b %d, %Y",
+                                        "%b %d %Y", "%a, %d %b %Y", "%d.%m.%Y"};
 
 class Scanner {
  public:
@@ -30,7 +30,8 @@ class Scanner {
   }
   bool number(size_t fewest, size_t most, int& value) {
     size_t n = value = 0;
-    while (n < most && n < rest_.size() && is_digit(rest_[n])) value = value * 10 + rest_[n++] - '0';
+    while (n < most && n < rest_.size() && is_digit(rest_[n]))
+      value = value * 10 + rest_[n++] - '0';
     rest_.remove_prefix(n);
     return n >= fewest;
   }

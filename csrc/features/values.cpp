@@ -7,8 +7,8 @@ namespace longtail::features {
 namespace {
 
 constexpr std::string_view kMissingWords[] = {
-    "na", "n/a", "#n/a", "<na>", "n.a.", "nan", "-nan", "nat", "null", "(null)",
-    "none", "nil", "missing", "?", "-", "--", ".", "\\n", "\u2013", "\u2014"};
+    "na",   "n/a", "#n/a",    "<na>", "n.a.", "nan", "-nan", "nat", "null",   "(null)",
+    "none", "nil", "missing", "?",    "-",    "--",  ".",    "\\n", "\u2013", "\u2014"};
 // Besides the comma and the point, these may set thousands apart.
 constexpr std::string_view kGroupMarks[] = {" ", "'", "\u00a0", "\u202f", "\u2019"};
 constexpr std::string_view kMinus = "\u2212";

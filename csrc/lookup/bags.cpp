@@ -35,8 +35,13 @@ Bags::Bags(const Jagged& input, size_t feature, Mode mode, std::optional<int64_t
   if (padding && std::find(keys.begin(), keys.end(), *padding) != keys.end()) {
     keys = unpadded = drop_padding(keys, *padding);
   }
-  distinct = Distinct(keys);
-  if (input.weights) {
+  if (feature < input.distinct.size() && input.distinct[feature].slots.size() == keys.size()) {
+    distinct.keys = Buffer<int64_t>(std::span<const int64_t>(input.distinct[feature].keys));
+    distinct.slots = Buffer<uint32_t>(std::span<const uint32_t>(input.distinct[feature].slots));
+  } else {
+    distinct = Distinct(keys);
+  }
+  if (input.weights && mode != Mode::kMax) {
     scales.resize(terms());
     for (size_t i = 0; i < terms(); ++i) scales[i] = input.weights[input_position(i)];
   }

@@ -19,11 +19,12 @@ struct Jagged {
   const int64_t* offsets;  // features * bags + 1 of them. Null: each bag is one key.
   const float* weights;    // One for each key, or null.
   size_t bags;             // For each feature.
+  std::span<const Distinct> distinct = {};  // For each feature, if worked out ahead.
 
   size_t keys_in(size_t feature) const;  // An estimate, safe on any offsets.
 };
 
-// Holds copies, so the caller's arrays may change afterwards.
+// Holds copies, so the caller's arrays may change afterwards. kMax ignores the weights.
 struct Bags {
   Bags() = default;
   // Throws a Fault on offsets that fall or leave the keys.

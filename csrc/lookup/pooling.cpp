@@ -5,9 +5,10 @@
 namespace longtail {
 
 Pooling::Pooling(std::vector<std::shared_ptr<Table>> tables, std::vector<size_t> features,
-                 LookupOptions options)
+                 std::vector<Mode> modes, LookupOptions options)
     : owners_(std::move(tables)),
       features_(std::move(features)),
+      modes_(std::move(modes)),
       columns_{0},
       options_(options),
       lookups_(owners_.size()) {
@@ -26,8 +27,11 @@ void Pooling::forward(const Jagged& input, Matrix<float> out) {
   }
   const TableLock lock(tables_, TableLock::kRead);
   run_jobs(costs, [&](size_t i) {
-    lookups_[i].forward(*tables_[i], Bags(input, features_[i], options_.mode, options_.padding),
-                        options_, {bags_ > 0 ? out.data + columns_[i] : nullptr, out.stride});
+    LookupOptions options = options_;
+    options.mode = modes_[i];
+    options.weight_grads &= options.mode != Mode::kMax;
+    lookups_[i].forward(*tables_[i], Bags(input, features_[i], options.mode, options.padding),
+                        options, {bags_ > 0 ? out.data + columns_[i] : nullptr, out.stride});
   });
 }
 
@@ -57,6 +61,7 @@ void Pooling::backward(Matrix<const float> grads, const std::vector<bool>& train
 void Pooling::weight_backward(Matrix<const float> grads, float* out) const {
   std::fill_n(out, keys_, 0.0f);
   for (size_t i = 0; i < lookups_.size() && bags_ > 0; ++i) {
+    if (modes_[i] == Mode::kMax) continue;
     lookups_[i].weight_backward({grads.data + columns_[i], grads.stride}, out);
   }
 }

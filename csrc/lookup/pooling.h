@@ -11,9 +11,10 @@ namespace longtail {
 // Locks the tables itself, all at once, so that it sees them at one step boundary.
 class Pooling {
  public:
-  // Feature features[i] of the input is looked up in tables[i]. Tables may repeat.
+  // Feature features[i] of the input is looked up in tables[i] and pooled by modes[i], which
+  // replaces the options' mode. Tables may repeat.
   Pooling(std::vector<std::shared_ptr<Table>> tables, std::vector<size_t> features,
-          LookupOptions options);
+          std::vector<Mode> modes, LookupOptions options);
 
   Pooling(const Pooling&) = delete;
 
@@ -31,6 +32,7 @@ class Pooling {
   std::vector<std::shared_ptr<Table>> owners_;
   std::vector<Table*> tables_;
   std::vector<size_t> features_;
+  std::vector<Mode> modes_;
   std::vector<size_t> columns_;
   LookupOptions options_;
   std::vector<Lookup> lookups_;

@@ -108,7 +108,7 @@ def test_labels_are_ones_and_zeros_or_booleans(cells):
         ("1,cheap", "column 'price': 'cheap' is not a number"),
         ("1,inf", "column 'price': 'inf' is infinite"),
         ("2,1", "column 'y': '2' is not a label"),
-        (",1", "column 'y': '' is not a label"),
+        (",1", "column 'y': the value is missing"),
     ],
 )
 def test_a_bad_cell_is_named_with_its_file_line_and_column(write, row, message):
@@ -122,7 +122,7 @@ def test_a_bad_cell_is_named_with_its_file_line_and_column(write, row, message):
     [
         (Id(), [1.0, 2.5], "2.5 cannot be an id"),
         (IdList(), [[1.0, 2.0, 3.0], [2.5]], "2.5 cannot be an id"),
-        (Id(), [None, [1]], r"\[1\] has the type list"),
+        (Id(), [None, [1]], r"\[1\] has a type"),
     ],
 )
 def test_a_bad_parquet_cell_is_named_with_its_row(tmp_path, feature, cells, message):

@@ -14,9 +14,15 @@ MAX_LIST: int
 
 class Feature: ...
 
-def id(column: int, /) -> Feature: ...
+def id(column: int, fallback: int | None, /) -> Feature: ...
 def id_list(
-    column: int, separator: str, max_length: int, weights: int | None, weight_separator: str, /
+    column: int,
+    separator: str,
+    max_length: int,
+    weights: int | None,
+    weight_separator: str,
+    fallback: int | None,
+    /,
 ) -> Feature: ...
 def cross(parts: Sequence[Feature], /) -> Feature: ...
 def number(

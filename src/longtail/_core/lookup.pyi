@@ -15,6 +15,11 @@ class Pooling:
         self, grads: NDArray[np.float32], out: NDArray[np.float32], threads: int
     ) -> None: ...
 
+class DistinctKeys:
+    def __init__(
+        self, keys: NDArray[np.int64], offsets: NDArray[np.int64], rows: int, /
+    ) -> None: ...
+
 def pool(
     tables: Sequence[Table],
     features: Sequence[int],
@@ -22,10 +27,11 @@ def pool(
     offsets: NDArray[np.int64] | None,
     weights: NDArray[np.float32] | None,
     out: NDArray[np.float32],
-    mode: int,
+    modes: Sequence[int],
     max_norm: float | None,
     padding: int | None,
     training: bool,
     weight_grads: bool,
     threads: int,
+    distinct: DistinctKeys | None,
 ) -> Pooling: ...

@@ -14,7 +14,16 @@ from longtail._core import features as core
 from longtail.data.batch import Batch
 from longtail.data.chunk import BadRows, Chunk
 from longtail.data.encoder import Encoder, Position, Rows, as_texts, first_of_each_row
-from longtail.data.kinds import MISSING_BUCKET, Cross, Feature, Id, IdList, Number, Timestamp, Vector
+from longtail.data.kinds import (
+    MISSING_BUCKET,
+    Cross,
+    Feature,
+    Id,
+    IdList,
+    Number,
+    Timestamp,
+    Vector,
+)
 from longtail.data.settings import Settings, suggest
 from longtail.data.targets import Targets
 from longtail.errors import InvalidValueError
@@ -107,7 +116,9 @@ class FeatureSpec(Settings):
     def number_slices(self) -> dict[str, slice]:
         """Which columns of `Batch.numbers` each of `numbers` fills."""
         ends = itertools.accumulate((self.features[n].width for n in self.numbers), initial=0)
-        return dict(zip(self.numbers, itertools.starmap(slice, itertools.pairwise(ends)), strict=True))
+        return dict(
+            zip(self.numbers, itertools.starmap(slice, itertools.pairwise(ends)), strict=True)
+        )
 
     @property
     def width(self) -> int:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from longtail._core import features as core
-from longtail.data.encoder import Encoder
 from longtail.data.chunk import Chunk
+from longtail.data.encoder import Encoder
 from longtail.data.features import Feature, FeatureSpec, Id, Number
 from longtail.data.guess import Guess, guess_feature
 from longtail.data.settings import suggest

@@ -11,6 +11,7 @@ from pydantic import Field, PositiveFloat, field_validator, model_validator
 from longtail._core import features as core
 from longtail.data.encoder import MAX_LIST, Position
 from longtail.data.settings import Settings
+from longtail.table.keys import keys
 
 Mode = Literal["sum", "mean", "sqrtn", "max"]
 TimePart = Literal["hour", "weekday", "day", "month", "hour_of_week"]  # In the core's order.
@@ -48,7 +49,7 @@ class _Kind(Settings):
 
 
 class Id(_Kind):
-    """One id a row. A missing id reads as zeros.
+    """One id a row. A missing id reads as zeros, or else as the id `default`.
 
     In every kind, `column` defaults to the feature's name, and so does `table`.
     """
@@ -56,16 +57,18 @@ class Id(_Kind):
     kind: Literal["id"] = "id"
     column: str | None = None
     table: _Text | None = None
+    default: int | _Text | None = None
 
     def compile(self, column: int, position: Position) -> core.Feature:
-        return core.id(column)
+        return core.id(column, _key(self.default))
 
 
 class IdList(_Kind):
     """Any number of ids a row: a list, or text split at `separator`. Missing ids drop out.
 
     `max_length` keeps the last ids. Weights are a parallel list in the column `weights`, or follow
-    each id after `weight_separator`; a missing weight is 1.
+    each id after `weight_separator`; a missing weight is 1. An empty list reads as zeros, or else
+    as the id `default`.
     """
 
     kind: Literal["id_list"] = "id_list"
@@ -76,6 +79,7 @@ class IdList(_Kind):
     max_length: _Length | None = None
     weights: str | None = None
     weight_separator: _Text | None = None
+    default: int | _Text | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -101,8 +105,8 @@ class IdList(_Kind):
 
     def compile(self, column: int, position: Position) -> core.Feature:
         weights = None if self.weights is None else position(self.weights)
-        inline = self.weight_separator or ""
-        return core.id_list(column, self.separator, self.max_length or 0, weights, inline)
+        inline, longest = self.weight_separator or "", self.max_length or 0
+        return core.id_list(column, self.separator, longest, weights, inline, _key(self.default))
 
 
 class Number(_Kind):
@@ -232,6 +236,10 @@ class Vector(_Kind):
 
 
 Feature = Annotated[Id | IdList | Number | Timestamp | Cross | Vector, Field(discriminator="kind")]
+
+
+def _key(value: int | str | None) -> int | None:
+    return None if value is None else int(keys([value])[0])
 
 
 def _quantile_edges(values: NDArray[np.float32], buckets: int) -> NDArray[np.float32]:

@@ -4,7 +4,14 @@ import os
 from collections.abc import Sequence
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from longtail.data.settings import Settings
 from longtail.data.source import Format, Source
@@ -26,13 +33,17 @@ _Value = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 
 
 class DataOptions(Settings):
-    """Where the rows come from, how to read them, and which columns are not features."""
+    """Where the rows come from, how to read them, and which columns are not features.
+
+    `scales` has the mean and standard deviation of each regression label.
+    """
 
     train: _Paths = ()
     valid: _Paths = ()
     format: Format = "auto"
     labels: _Names = ()
     regression: _Names = ()
+    scales: dict[str, tuple[float, PositiveFloat]] = Field(default_factory=dict)
     positive: dict[str, _Value] = Field(default_factory=dict)
     weight: str | None = None
     group: str | None = None

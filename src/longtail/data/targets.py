@@ -47,7 +47,7 @@ class Targets(Settings):
         if self.weight is not None:
             yield core.value(position(self.weight), True, False)
         if self.group is not None:
-            yield core.id(position(self.group))
+            yield core.id(position(self.group), None)
 
     def fields(self, encoded: tuple[Any, ...], rows: int) -> dict[str, Any]:
         """A batch's fields, from what the compiled features gave."""

@@ -20,10 +20,11 @@ class EmbeddingBagCollection(TableModule):
     Args:
         tables: Each feature's table, in the order of the output's columns. Features may share a
             table, and tables may differ in width.
-        mode: As for `EmbeddingBag`.
+        mode: As for `EmbeddingBag`, or a mapping that gives each feature its own. A feature that is
+            mapped to "max" ignores its weights.
     """
 
-    def __init__(self, tables: Mapping[str, Table], mode: str = "sum") -> None:
+    def __init__(self, tables: Mapping[str, Table], mode: str | Mapping[str, str] = "sum") -> None:
         super().__init__()
         if not isinstance(tables, Mapping) or not all(isinstance(name, str) for name in tables):
             raise InvalidTypeError(f"tables must map features' names to tables, not {tables!r}")
@@ -31,7 +32,10 @@ class EmbeddingBagCollection(TableModule):
             raise InvalidValueError("an EmbeddingBagCollection needs at least one feature")
         self._tables = {name: checked_table(self, table) for name, table in tables.items()}
         self._width = sum(table.dim for table in tables.values())
-        self._pooler = Pooler.checked(mode, None, None)
+        if isinstance(mode, Mapping) and (lacking := [n for n in tables if n not in mode]):
+            raise InvalidValueError(f"mode has no entry for {lacking[0]!r}; give each feature one")
+        modes = tuple(mode[name] for name in tables) if isinstance(mode, Mapping) else mode
+        self._pooler = Pooler.checked(modes, None, None)
 
     @property
     def tables(self) -> Mapping[str, Table]:
@@ -63,6 +67,8 @@ class EmbeddingBagCollection(TableModule):
             (jagged.batch_size, self._width),
             self.training,
             strings_for(self._tables.values(), jagged.values, jagged._raw),
+            self._device,
+            jagged._distinct,
         )
 
     def extra_repr(self) -> str:

@@ -37,7 +37,15 @@ class _OneTable(TableModule):
         tables, shape = [self.table], (*bags, self.table.dim)
         strings = strings_for(tables, values, raw)
         return self._pooler(
-            tables, [0], values.ravel(), bounds, weights, shape, self.training, strings
+            tables,
+            [0],
+            values.ravel(),
+            bounds,
+            weights,
+            shape,
+            self.training,
+            strings,
+            self._device,
         )
 
     def extra_repr(self) -> str:

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from longtail import _core
+from longtail.data.batch import Batch
 from longtail.errors import InvalidTypeError, InvalidValueError
 from longtail.nn.inputs import as_offsets, as_weights, check_last_offset
 from longtail.table.checks import is_tensor
@@ -48,6 +50,14 @@ class Jagged:
             )
         check_last_offset(self.offsets, len(self.values))
         self.weights = as_weights("weights", weights, self.values.shape)
+        self._distinct: _core.lookup.DistinctKeys | None = None
+
+    @classmethod
+    def from_batch(cls, features: Iterable[str], batch: Batch) -> "Jagged":
+        """The bags of an encoded batch, whose keyed features are `features`."""
+        jagged = cls(features, batch.keys, batch.offsets, batch.weights)
+        jagged._distinct = batch.distinct
+        return jagged
 
     def __repr__(self) -> str:
         return f"Jagged({list(self.features)}, {self.batch_size} samples, {len(self.values)} keys)"

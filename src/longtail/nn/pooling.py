@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from longtail import _core
+from longtail.device import pool as device_pool
 from longtail.errors import InvalidValueError, LongtailWarning
 from longtail.table import checks
 from longtail.table.faults import explain
@@ -29,16 +30,17 @@ with torch.inference_mode(False):
 
 @dataclass(frozen=True)
 class Pooler:
-    """How the rows of a bag become one vector."""
+    """How the rows of a bag become one vector. `mode` may give one for each table."""
 
-    mode: str = "sum"
+    mode: str | tuple[str, ...] = "sum"
     max_norm: float | None = None
     padding: int | None = None
 
     @classmethod
-    def checked(cls, mode: str, max_norm: float | None, padding_key: object) -> "Pooler":
-        if mode not in _MODES:
-            raise InvalidValueError(f"mode must be one of {', '.join(_MODES)}, not {mode!r}")
+    def checked(cls, mode: Any, max_norm: float | None, padding_key: object) -> "Pooler":
+        for each in mode if isinstance(mode, tuple) else [mode]:
+            if each not in _MODES:
+                raise InvalidValueError(f"mode must be one of {', '.join(_MODES)}, not {each!r}")
         if max_norm is not None:
             max_norm = checks.number("max_norm", max_norm, above=0)
         if padding_key is None:
@@ -58,6 +60,8 @@ class Pooler:
         shape: tuple[int, ...],
         training: bool,
         strings: Strings | None = None,
+        device: torch.device | None = None,
+        distinct: _core.lookup.DistinctKeys | None = None,
     ) -> Tensor:
         """Pools feature `features[i]` of a feature-major batch in `tables[i]`, side by side.
 
@@ -65,26 +69,30 @@ class Pooler:
             offsets: F * B + 1 of them, or None where each bag is one key.
             shape: The result's: B bags in any arrangement, then the tables' total width.
             strings: Keys and their raw ids, for the tables that keep them.
+            device: Where the lookups run, if not on the host.
+            distinct: The keys without their duplicates, if that was worked out ahead.
         """
         if weights is not None and self.mode == "max":
             raise InvalidValueError("mode 'max' takes no weights; drop them or use another mode")
         record = torch.is_grad_enabled()
         weight_grads = record and weights is not None and weights.requires_grad
-        out = torch.empty(shape, dtype=torch.float32, device="cpu")
+        out = torch.empty(shape, dtype=torch.float32, device=device or "cpu")
+        pool: Any = _core.lookup.pool if device is None else device_pool
         try:
-            pooling = _core.lookup.pool(
-                [table._core for table in tables],
+            pooling = pool(
+                [table._core for table in tables] if device is None else tables,
                 features,
                 values,
                 offsets,
                 None if weights is None else weights.numpy(force=True),
-                out.numpy().reshape(-1, shape[-1]),
-                _MODES.index(self.mode),
+                (out if device else out.numpy()).reshape(-1, shape[-1]),
+                self._mode_numbers(len(tables)),
                 self.max_norm,
                 self.padding,
                 training,
                 weight_grads,
                 torch.get_num_threads(),
+                distinct,
             )
         except _core.Fault as fault:
             raise explain(fault, tables) from None
@@ -96,6 +104,11 @@ class Pooler:
         if weight_grads:
             out = _WeightGradient.apply(out, weights, pooling)  # type: ignore[no-untyped-call]
         return out
+
+    def _mode_numbers(self, tables: int) -> list[int]:
+        if isinstance(self.mode, str):
+            return [_MODES.index(self.mode)] * tables
+        return list(map(_MODES.index, self.mode))
 
 
 def strings_for(tables: Iterable[Table], values: KeyArray, raw: KeysLike) -> Strings | None:
@@ -112,11 +125,12 @@ def _remember(tables: Sequence[Table], values: KeyArray, texts: list[Any]) -> No
             table._remember(values, texts)
 
 
-def _as_rows(grad: Tensor) -> NDArray[np.float32]:
+def _as_rows(grad: Tensor, pooling: object) -> NDArray[np.float32] | Tensor:
     if grad.layout != torch.strided:
         grad = grad.to_dense()
     rows = grad if grad.ndim == 2 else grad.reshape(-1, grad.shape[-1])
-    return (rows if rows.stride(1) == 1 else rows.contiguous()).numpy(force=True)
+    rows = rows if rows.stride(1) == 1 else rows.contiguous()
+    return rows.numpy(force=True) if isinstance(pooling, _core.lookup.Pooling) else rows
 
 
 class _TableGradient(torch.autograd.Function):
@@ -145,7 +159,7 @@ class _TableGradient(torch.autograd.Function):
                 _warn_of_no_optimizer(table)
         trainable = [bool(table.trainable) for table in tables]
         try:
-            ctx.pooling.backward(_as_rows(grad), trainable, torch.get_num_threads())
+            ctx.pooling.backward(_as_rows(grad, ctx.pooling), trainable, torch.get_num_threads())
         except _core.Fault as fault:
             raise explain(fault, tables) from None
         return None, None, None, None
@@ -165,7 +179,7 @@ class _WeightGradient(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         result = np.empty(ctx.size, np.float32)
-        ctx.pooling.weight_backward(_as_rows(grad), result, torch.get_num_threads())
+        ctx.pooling.weight_backward(_as_rows(grad, ctx.pooling), result, torch.get_num_threads())
         return grad, torch.from_numpy(result), None
 
 
