@@ -25,6 +25,7 @@ void forget(Table& table, uint64_t consumer) {
 // Nothing if the consumer needs the whole table.
 std::optional<std::tuple<size_t, size_t, size_t, size_t>> changed(Table& table, uint64_t consumer) {
   const Reading reading(table);
+  table.rows.store.check();
   const Changes* rows = table.rows.changes.find(consumer);
   const Changes* pending = table.pending.changes.find(consumer);
   const Changes* lines = table.bloom.changes.find(consumer);

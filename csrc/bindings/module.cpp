@@ -10,7 +10,8 @@ void translate_fault(const std::exception_ptr& error, void* type) {
     std::rethrow_exception(error);
   } catch (const Fault& fault) {
     const nb::tuple args =
-        nb::make_tuple(fault.kind, fault.item, fault.index, fault.value, fault.bound);
+        nb::make_tuple(fault.kind, fault.item, fault.index, fault.value, fault.bound,
+                       nb::bytes(fault.where.data(), fault.where.size()));
     PyErr_SetObject(static_cast<PyObject*>(type), args.ptr());
   }
 }
@@ -30,6 +31,7 @@ NB_MODULE(_core, module) {
   nb::class_<Table> table = bind_table(module);
   bind_rows(table);
   bind_changes(table);
+  bind_storage(module, table);
   bind_step(module);
   bind_pooling(module.def_submodule("lookup"));
   bind_features(module.def_submodule("features"));

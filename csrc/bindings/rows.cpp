@@ -20,7 +20,7 @@ size_t size(Table& table, bool pending) {
 
 void read(Table& table, Keys keys, Maybe<bool> found, Maybe<float, 2> values,
           Maybe<float, 2> states, Maybe<int64_t> counts, Maybe<int64_t> last_steps, bool pending,
-          int threads) {
+          bool is_lookup, int threads) {
   const size_t n = keys.size();
   const Reading reading(table, threads);
   const Rows& rows = rows_of(table, pending);
@@ -30,7 +30,8 @@ void read(Table& table, Keys keys, Maybe<bool> found, Maybe<float, 2> values,
   if (bool* flags = data_of(found, n)) {
     for (size_t i = 0; i < n; ++i) flags[i] = numbers[i] != kNoRow;
   }
-  if (values || states || counts || last_steps) rows.read(numbers, out);
+  if (values || states || counts || last_steps)
+    rows.read(numbers, out, is_lookup ? RowStore::kLookUp : RowStore::kRead);
 }
 
 // Fills the arrays with the rows from `cursor` on: all of them, or those written since the
@@ -42,19 +43,16 @@ auto scan(Table& table, size_t cursor, Array<int64_t> keys, Maybe<float, 2> valu
   const Reading reading(table, threads);
   const Rows& rows = rows_of(table, pending);
   const auto out = arrays_of<Out>(rows, n, values, states, counts, last_steps);
+  rows.store.check();
   const Changes* changes = rows.changes.find(consumer);
   const size_t end = rows.store.end();
   Buffer<uint32_t> numbers(n);
-  size_t filled = 0;
-  for (; filled < n; ++cursor) {
-    if (changes) cursor = changes->written.next(cursor, end);
-    if (cursor >= end) break;
-    numbers[filled] = cursor;
-    filled += changes || rows.store.is_live(cursor);
+  size_t filled = changes ? 0 : rows.store.list(cursor, {numbers.data(), n});
+  for (; changes && filled < n && (cursor = changes->written.next(cursor, end)) < end; ++cursor) {
+    numbers[filled++] = cursor;
   }
   numbers.resize(filled);
-  for (size_t i = 0; i < filled; ++i) keys.data()[i] = rows.store.key(numbers[i]);
-  rows.read(numbers, out);
+  rows.read(numbers, out, RowStore::kRead, keys.data());
   return std::pair(filled, cursor);
 }
 
@@ -67,8 +65,7 @@ void upsert(Table& table, Keys keys, Maybe<const float, 2> values, Maybe<const f
   const auto in = arrays_of<In>(rows, keys.size(), values, states, counts, last_steps);
   if (!all_new) return table.upsert(rows, span_of(keys), in);
   rows.reserve(keys.size());  // A full checkpoint's keys need no looking for.
-  rows.write(rows.create(Buffer<int64_t>(span_of(keys)), nullptr, table.clock), nullptr, in,
-             table.clock);
+  rows.insert(Buffer<int64_t>(span_of(keys)), nullptr, nullptr, in, table.clock);
 }
 
 void accumulate(Table& table, Keys keys, Array<const float, 2> deltas, Array<const bool> existed,
@@ -100,7 +97,8 @@ void bind_rows(nb::class_<Table>& table) {
   const auto threads = nb::arg("threads") = 1;
   table.def("size", size, pending)
       .def("read", read, nb::arg("keys"), maybe_out("found"), maybe_out("values"),
-           maybe_out("states"), maybe_out("counts"), maybe_out("last_steps"), pending, threads)
+           maybe_out("states"), maybe_out("counts"), maybe_out("last_steps"), pending,
+           nb::arg("is_lookup") = false, threads)
       .def("scan", scan, nb::arg("cursor"), out_arg("keys"), maybe_out("values"),
            maybe_out("states"), maybe_out("counts"), maybe_out("last_steps"), pending,
            nb::arg("consumer") = 0, threads)

@@ -11,11 +11,24 @@ constexpr size_t kMaxDim = size_t{1} << 24;
 
 using Policy = std::tuple<int, int64_t, float, int64_t>;
 using CounterValues = std::tuple<uint64_t, int64_t, int64_t, int64_t, int64_t, int64_t>;
+using TierValues = std::tuple<int, std::optional<size_t>, bool, int, nb::bytes>;
 
-void construct(Table* table, size_t dim, int dtype) {
+std::vector<TierSpec> checked_tiers(const std::vector<TierValues>& tiers) {
+  require(tiers.size() <= Tiers::kMostTiers, "there are too many tiers");
+  std::vector<TierSpec> specs;
+  for (const auto& [kind, limit, by_recency, node, folder] : tiers) {
+    require(kind >= 0 && kind <= TierSpec::kDisk, "there is no such tier");
+    require(specs.empty() || specs.back().kind != TierSpec::kDisk, "a disk comes last");
+    specs.push_back({static_cast<TierSpec::Kind>(kind), limit.value_or(SIZE_MAX), by_recency, node,
+                     std::string(folder.c_str(), folder.size())});
+  }
+  return specs;
+}
+
+void construct(Table* table, size_t dim, int dtype, const std::vector<TierValues>& tiers) {
   require(dim >= 1 && dim <= kMaxDim, "dim is out of range");
   require(dtype >= 0 && dtype <= static_cast<int>(Dtype::kFloat16), "there is no such dtype");
-  new (table) Table(dim, static_cast<Dtype>(dtype));
+  new (table) Table(dim, static_cast<Dtype>(dtype), checked_tiers(tiers));
 }
 
 void configure(Table& table, std::tuple<bool, float, float> init, int64_t min_count,
@@ -95,7 +108,7 @@ nb::class_<Table> bind_table(nb::module_& module) {
   module.attr("MAX_DIM") = kMaxDim;
   module.def("swap_contents", swap_contents);
   return nb::class_<Table>(module, "Table")
-      .def("__init__", construct, nb::arg("dim"), nb::arg("dtype"))
+      .def("__init__", construct, nb::arg("dim"), nb::arg("dtype"), nb::arg("tiers"))
       .def("configure", configure, nb::arg("init"), nb::arg("min_count"),
            nb::arg("max_pending").none(), nb::arg("policies"))
       .def("set_bloom", set_bloom)

@@ -1,7 +1,7 @@
 // The loops over floats, compiled once for each instruction set and chosen at import.
 //
-// This header holds plain data only. An inline function here could be emitted with AVX-512
-// instructions and then be picked by the linker for a caller that has none.
+// This header holds plain data only. A function that was not always inlined could be emitted with
+// AVX-512 instructions and then be picked by the linker for a caller that has none.
 #pragma once
 
 #include <cstddef>
@@ -17,6 +17,25 @@ enum class Dtype { kFloat32, kBfloat16, kFloat16 };
 struct Usage {
   int64_t count;      // Occurrences that were backpropagated.
   int64_t last_step;  // The table's clock at the last write.
+};
+
+// Things that lie a fixed number of bytes apart.
+template <class T>
+struct Strided {
+  char* first;
+  size_t stride;
+
+  __attribute__((always_inline)) T* at(size_t i) const {
+    return reinterpret_cast<T*>(first + i * stride);
+  }
+};
+
+// Rows that are in memory for now: a table's own arrays, or copies from its storage tiers.
+struct Block {
+  Strided<int64_t> keys;
+  Strided<Usage> usages;  // A count below 0 marks a hole.
+  Strided<void> values;
+  Strided<float> states;
 };
 
 // Initial values: offset + scale * x, where x is standard normal or uniform on (0, 1).
@@ -63,7 +82,7 @@ struct Rule {
 // One table's update. Key k's gradient is group k of `terms` over `grads`, or, where
 // terms.sources is null, row k of `grads`.
 struct Update {
-  const uint32_t* rows;  // For each key; kNoRow skips it.
+  const uint32_t* rows;  // Where each key is in `block`; kNoRow skips it.
   const int64_t* counts;
   Segments terms;
   const float* grads;
@@ -76,10 +95,7 @@ struct Update {
   size_t state_width;
   Dtype dtype;
   uint64_t rounding_seed;
-  const int64_t* keys;  // This and the rest are by row number.
-  void* values;
-  float* states;
-  Usage* usage;
+  Block block;
 };
 
 struct Kernels {
@@ -92,7 +108,7 @@ struct Kernels {
                   size_t begin, size_t end);
   // Sums each key's gradient and applies it at once. `scratch` holds 2 * dim floats.
   void (*update)(const Update& update, float* scratch, size_t begin, size_t end);
-  // Applies `steps` steps of L2 to the live rows numbered [begin, end).
+  // Applies `steps` steps of L2 to the live rows in [begin, end) of the update's block.
   void (*shrink)(const Update& update, float l2, uint64_t steps, float* scratch, size_t begin,
                  size_t end);
   void (*decode)(Dtype dtype, const void* row, float* out, size_t dim);

@@ -12,11 +12,11 @@ namespace {
 template <class Change>
 LONGTAIL_INLINE void edit_row(const Update& u, size_t r, size_t dim, float* scratch,
                               const Change& change) {
-  if (u.dtype == Dtype::kFloat32) return change(static_cast<float*>(u.values) + r * dim);
-  uint16_t* stored = static_cast<uint16_t*>(u.values) + r * dim;
+  if (u.dtype == Dtype::kFloat32) return change(static_cast<float*>(u.block.values.at(r)));
+  uint16_t* stored = static_cast<uint16_t*>(u.block.values.at(r));
   decode(u.dtype, stored, scratch, dim);
   change(scratch);
-  encode_stochastic(u.dtype, key_noise(u.rounding_seed, u.keys[r]), scratch, stored, dim);
+  encode_stochastic(u.dtype, key_noise(u.rounding_seed, *u.block.keys.at(r)), scratch, stored, dim);
 }
 
 inline void update(const Update& shared, float* scratch, size_t begin, size_t end) {
@@ -30,13 +30,13 @@ inline void update(const Update& shared, float* scratch, size_t begin, size_t en
       if (k + ahead < end && u.rows[k + ahead] != kNoRow) {
         const size_t next = u.rows[k + ahead];
         if (u.dtype == Dtype::kFloat32) {
-          prefetch<true>(static_cast<float*>(u.values) + next * dim, dim * sizeof(float));
+          prefetch<true>(u.block.values.at(next), dim * sizeof(float));
         } else {
-          prefetch<true>(static_cast<uint16_t*>(u.values) + next * dim, dim * sizeof(uint16_t));
-          prefetch(u.keys + next, sizeof(int64_t));
+          prefetch<true>(u.block.values.at(next), dim * sizeof(uint16_t));
+          prefetch(u.block.keys.at(next), sizeof(int64_t));
         }
-        prefetch<true>(u.states + next * u.state_width, u.state_width * sizeof(float));
-        prefetch<true>(u.usage + next, sizeof(Usage));
+        prefetch<true>(u.block.states.at(next), u.state_width * sizeof(float));
+        prefetch<true>(u.block.usages.at(next), sizeof(Usage));
       }
       const size_t r = u.rows[k];
       if (r == kNoRow) continue;
@@ -54,9 +54,10 @@ inline void update(const Update& shared, float* scratch, size_t begin, size_t en
           });
           grad = scratch;
         }
-        apply(shared.coefficients, grad, row, u.states + r * u.state_width, dim);
+        apply(shared.coefficients, grad, row, u.block.states.at(r), dim);
       });
-      u.usage[r] = {u.usage[r].count + u.counts[k], u.clock};
+      Usage& usage = *u.block.usages.at(r);
+      usage = {usage.count + u.counts[k], u.clock};
     }
   });
 }
@@ -67,8 +68,8 @@ inline void shrink(const Update& shared, float l2, uint64_t steps, float* scratc
   const Update u = shared;
   with_dim(u.dim, [&](auto dim) {
     for (size_t r = begin; r < end; ++r) {
-      if (u.usage[r].count < 0) continue;
-      u.rule->rates(shared.coefficients, u.states + r * u.state_width, scratch, dim);
+      if (u.block.usages.at(r)->count < 0) continue;
+      u.rule->rates(shared.coefficients, u.block.states.at(r), scratch, dim);
       edit_row(u, r, dim, scratch + dim, [&](float* row) {
         for_columns(dim, [&]<int N>(Columns<N> c) {
           // Carried as (1 + x)^n - 1, since 1 + x would round a small x away.

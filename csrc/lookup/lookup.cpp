@@ -34,38 +34,44 @@ Buffer<const float*> Lookup::locate(const Table& table, bool keep_copies) {
   epoch_ = table.rows.epoch();
   const size_t absent = table.rows.find(keys, rows_.data());
   const RowStore& store = table.rows.store;
-  const bool copy_all = keep_copies || store.dtype() != Dtype::kFloat32;
+  const bool copy_all = keep_copies || store.dtype() != Dtype::kFloat32 || store.tiers();
   const bool initialise = options_.training && table.settings.min_count == 0;
   const size_t copied = copy_all ? n : absent;
   copies_.resize(copied * dim_);
   Buffer<const float*> vectors(n);
   Buffer<uint32_t> slots(copied + 1);
+  const Strided<void> values = store.resident().values;
   for (size_t k = 0, j = 0; k < n; ++k) {
     const bool copy = copy_all | (rows_[k] == kNoRow);
-    const float* places[] = {static_cast<float*>(store.value(copy ? 0 : rows_[k])),
+    const float* places[] = {static_cast<float*>(values.at(copy ? 0 : rows_[k])),
                              copies_.data() + j * dim_};
     vectors[k] = places[copy];  // Indexed, since a branch would be mispredicted.
     slots[j] = k;
     j += copy;
   }
-  parallel_for(copied, 2 * dim_, [&](size_t begin, size_t end) {
+  const auto fill = [&](const Block& block, const uint32_t* at, size_t begin, size_t end) {
     constexpr size_t kAhead = 16;
     Initialiser initialiser(table, Initialiser::kFloat32);
     const auto decode = kernels().decode;
     for (size_t j = begin; j < end; ++j) {
-      if (copy_all && j + kAhead < end && rows_[j + kAhead] != kNoRow) {
-        __builtin_prefetch(store.value(rows_[j + kAhead]));
+      if (at && j + kAhead < end && at[j + kAhead] != kNoRow) {
+        __builtin_prefetch(block.values.at(at[j + kAhead]));
       }
       float* copy = copies_.data() + j * dim_;
-      if (const uint32_t row = rows_[slots[j]]; row != kNoRow) {
-        decode(store.dtype(), store.value(row), copy, dim_);
+      if (at && at[j] != kNoRow) {
+        decode(store.dtype(), block.values.at(at[j]), copy, dim_);
       } else if (initialise) {
         initialiser.write(keys[slots[j]], copy);
       } else {
         std::fill_n(copy, dim_, 0.0f);
       }
     }
-  });
+  };
+  if (copy_all) {
+    store.visit(rows_, RowStore::kLookUp, 2 * dim_, fill);
+  } else {  // Only keys that have no row.
+    parallel_for(copied, 2 * dim_, [&](size_t a, size_t b) { fill({}, nullptr, a, b); });
+  }
   return vectors;
 }
 

@@ -93,39 +93,41 @@ void Admission::create_rows() const {
     keys[i] = absent_.keys[j];
     counts[i] = totals_[j] - gradient.counts[absent_.positions[j]];  // The update adds the rest.
   }
-  const Buffer<uint32_t> rows = table_.rows.create(keys, counts.data(), table_.clock);
-  table_.admitted += n;
-  parallel_for(n, 2 * dim, [&](size_t begin, size_t end) {
+  const auto fill = [&](const Block& block, const uint32_t* at, size_t begin, size_t end) {
     Initialiser initialiser(table_, Initialiser::kStored);
     for (size_t i = begin; i < end; ++i) {
       const uint32_t j = admitted_[i];
-      gradient.rows[absent_.positions[j]] = rows[i];
       if (proposals_.empty() || proposals_[j] == kNoRow) {
-        initialiser.write(keys[i], store.value(rows[i]));
+        initialiser.write(keys[i], block.values.at(at[i]));
       } else {
         const float* start = &gradient.proposals.values[proposals_[j] * dim];
-        kernels().encode(store.dtype(), start, store.value(rows[i]), dim);
+        kernels().encode(store.dtype(), start, block.values.at(at[i]), dim);
       }
     }
-  });
+  };
+  const Buffer<uint32_t> rows =
+      table_.rows.create(keys, counts.data(), table_.clock, RowStore::kCreateHot, fill);
+  for (size_t i = 0; i < n; ++i) gradient.rows[absent_.positions[admitted_[i]]] = rows[i];
+  table_.admitted += n;
 }
 
 void Admission::count_exactly() const {
   Rows& pending = table_.pending;
   Buffer<int64_t> keys(waiting_.size()), counts(waiting_.size());
   Buffer<uint32_t> raised(waiting_.size());
+  const Strided<Usage> usages = pending.store.resident().usages;
   size_t fresh = 0, known = 0;
   for (uint32_t j : waiting_) {
     if (counters_[j] == kNoRow) {
       keys[fresh] = absent_.keys[j];
       counts[fresh++] = totals_[j];
     } else {
-      pending.store.usage(counters_[j]) = {totals_[j], table_.clock};
+      *usages.at(counters_[j]) = {totals_[j], table_.clock};
       raised[known++] = counters_[j];
     }
   }
   pending.changes.wrote({raised.data(), known});
-  pending.create({keys.data(), fresh}, counts.data(), table_.clock);
+  pending.create({keys.data(), fresh}, counts.data(), table_.clock, RowStore::kCreate, {});
 }
 
 }  // namespace longtail

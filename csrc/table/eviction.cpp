@@ -18,19 +18,21 @@ size_t remove_excess(Rows& rows, VictimQueue& queue, size_t capacity, int64_t cl
 void remove_small(Rows& rows, float threshold) {
   const RowStore& store = rows.store;
   const size_t dim = store.dim();
-  const Buffer<bool> small(store.end(), false);
-  parallel_for(store.end(), dim, [&](size_t begin, size_t end) {
-    const Buffer<float> vector(dim);
-    for (size_t row = begin; row < end; ++row) {
-      if (!store.is_live(row)) continue;
-      kernels().decode(store.dtype(), store.value(row), vector.data(), dim);
-      small[row] = kernels().dot(vector.data(), vector.data(), dim) < double{threshold} * threshold;
+  Buffer<int64_t> keys;
+  store.sweep(RowStore::kRead, [&](const RowStore::Run& run) {
+    const Buffer<bool> small(run.size, false);
+    parallel_for(run.size, dim, [&](size_t begin, size_t end) {
+      const Buffer<float> vector(dim);
+      for (size_t i = begin; i < end; ++i) {
+        if (run.block.usages.at(i)->count < 0) continue;
+        kernels().decode(store.dtype(), run.block.values.at(i), vector.data(), dim);
+        small[i] = kernels().dot(vector.data(), vector.data(), dim) < double{threshold} * threshold;
+      }
+    });
+    for (size_t i = 0; i < run.size; ++i) {
+      if (small[i]) keys.push_back(*run.block.keys.at(i));
     }
   });
-  Buffer<int64_t> keys;
-  for (size_t row = 0; row < store.end(); ++row) {
-    if (small[row]) keys.push_back(store.key(row));
-  }
   rows.remove(keys);
 }
 
@@ -38,6 +40,7 @@ void remove_small(Rows& rows, float threshold) {
 
 size_t evict(Table& table, Due due) {
   Rows& rows = table.rows;
+  rows.store.check();
   const size_t before = rows.size();
   for (const EvictionPolicy& policy : table.settings.policies) {
     if (due == Due::kThisStep && table.clock % policy.every != 0) continue;

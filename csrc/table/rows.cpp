@@ -35,6 +35,7 @@ size_t Rows::bytes() const {
 }
 
 size_t Rows::find(std::span<const int64_t> keys, uint32_t* rows) const {
+  store.check();
   std::atomic<size_t> absent = 0;
   parallel_for(keys.size(), kProbeCost, [&](size_t begin, size_t end) {
     absent += index_.find(keys.subspan(begin, end - begin), rows + begin);
@@ -42,28 +43,33 @@ size_t Rows::find(std::span<const int64_t> keys, uint32_t* rows) const {
   return absent;
 }
 
-void Rows::read(std::span<const uint32_t> rows, RowArrays<Out> out) const {
+void Rows::read(std::span<const uint32_t> rows, RowArrays<Out> out, RowStore::Access access,
+                int64_t* keys) const {
   const size_t dim = store.dim(), width = store.state_width();
   const auto decode = kernels().decode;
-  parallel_for(rows.size(), dim + width + 4, [&](size_t begin, size_t end) {
+  const auto copy = [&](const Block& block, const uint32_t* at, size_t begin, size_t end) {
     for (size_t i = begin; i < end; ++i) {
-      if (const size_t next = i + kAhead < end ? rows[i + kAhead] : kNoRow; next != kNoRow) {
-        if (out.values) __builtin_prefetch(store.value(next));
-        if (out.states) __builtin_prefetch(store.state(next));
-        if (out.counts || out.last_steps) __builtin_prefetch(&store.usage(next));
+      if (const size_t next = i + kAhead < end ? at[i + kAhead] : kNoRow; next != kNoRow) {
+        if (out.values) __builtin_prefetch(block.values.at(next));
+        if (out.states) __builtin_prefetch(block.states.at(next));
+        if (out.counts || out.last_steps) __builtin_prefetch(block.usages.at(next));
+        if (keys) __builtin_prefetch(block.keys.at(next));
       }
-      const uint32_t row = rows[i];
+      const uint32_t row = at[i];
       if (row != kNoRow) {
-        if (out.values) decode(store.dtype(), store.value(row), out.values + i * dim, dim);
-        if (out.states) decode(Dtype::kFloat32, store.state(row), out.states + i * width, width);
+        if (keys) keys[i] = *block.keys.at(row);
+        if (out.values) decode(store.dtype(), block.values.at(row), out.values + i * dim, dim);
+        if (out.states)
+          decode(Dtype::kFloat32, block.states.at(row), out.states + i * width, width);
       } else {
         if (out.values) std::fill_n(out.values + i * dim, dim, 0.0f);
         if (out.states) std::fill_n(out.states + i * width, width, 0.0f);
       }
-      if (out.counts) out.counts[i] = row != kNoRow ? store.usage(row).count : 0;
-      if (out.last_steps) out.last_steps[i] = row != kNoRow ? store.usage(row).last_step : 0;
+      if (out.counts) out.counts[i] = row != kNoRow ? block.usages.at(row)->count : 0;
+      if (out.last_steps) out.last_steps[i] = row != kNoRow ? block.usages.at(row)->last_step : 0;
     }
-  });
+  };
+  store.visit(rows, access, dim + width + 4, copy);
 }
 
 void Rows::reserve(size_t extra) {
@@ -72,7 +78,8 @@ void Rows::reserve(size_t extra) {
   index_.reserve(extra);
 }
 
-Buffer<uint32_t> Rows::create(std::span<const int64_t> keys, const int64_t* counts, int64_t clock) {
+Buffer<uint32_t> Rows::create(std::span<const int64_t> keys, const int64_t* counts, int64_t clock,
+                              RowStore::Access access, const RowStore::Visitor& fill) {
   Buffer<uint32_t> rows(keys.size());
   if (keys.empty()) return rows;
   epoch_ = new_epoch();
@@ -82,49 +89,66 @@ Buffer<uint32_t> Rows::create(std::span<const int64_t> keys, const int64_t* coun
     throw Fault{"repeated_key"};
   }
   store.populate();
-  parallel_for(keys.size(), store.state_width() + 8, [&](size_t begin, size_t end) {
+  const auto start = [&](const Block& block, const uint32_t* at, size_t begin, size_t end) {
     for (size_t i = begin; i < end; ++i) {
-      store.start(rows[i], keys[i], {counts ? counts[i] : 0, clock});
+      *block.keys.at(at[i]) = keys[i];
+      *block.usages.at(at[i]) = {counts ? counts[i] : 0, clock};
+      store.reset_state(block.states.at(at[i]));
     }
-  });
+    if (fill) fill(block, at, begin, end);
+  };
+  store.visit(rows, access, 2 * store.dim() + store.state_width() + 8, start);
   changes.created(rows);
   by_recency.offer(store, rows);
   by_count.offer(store, rows);
   return rows;
 }
 
+void Rows::insert(std::span<const int64_t> keys, const int64_t* counts, const uint32_t* sources,
+                  RowArrays<In> in, int64_t clock) {
+  create(keys, counts, clock, RowStore::kCreate, writer(sources, in, clock));
+}
+
 void Rows::write(std::span<const uint32_t> rows, const uint32_t* sources, RowArrays<In> in,
                  int64_t clock) {
+  store.visit(rows, RowStore::kEdit, store.dim() + store.state_width() + 4,
+              writer(sources, in, clock));
+  changes.wrote(rows);
+}
+
+RowStore::Visitor Rows::writer(const uint32_t* sources, RowArrays<In> in, int64_t clock) {
+  if (in.counts) by_count.reset();
+  if (in.last_steps) by_recency.reset();
   const size_t dim = store.dim(), width = store.state_width();
+  const Dtype dtype = store.dtype();
   const auto encode = kernels().encode;
-  parallel_for(rows.size(), dim + width + 4, [&](size_t begin, size_t end) {
+  return [=](const Block& block, const uint32_t* at, size_t begin, size_t end) {
     for (size_t k = begin; k < end; ++k) {
-      const size_t row = rows[k], i = sources ? sources[k] : k;
-      if (in.values) encode(store.dtype(), in.values + i * dim, store.value(row), dim);
-      if (in.states) encode(Dtype::kFloat32, in.states + i * width, store.state(row), width);
-      Usage& usage = store.usage(row);
+      const size_t row = at[k], i = sources ? sources[k] : k;
+      if (row == kNoRow) continue;
+      if (in.values) encode(dtype, in.values + i * dim, block.values.at(row), dim);
+      if (in.states) encode(Dtype::kFloat32, in.states + i * width, block.states.at(row), width);
+      Usage& usage = *block.usages.at(row);
       if (in.counts) usage.count = std::clamp<int64_t>(in.counts[i], 0, INT64_MAX / 2);
       usage.last_step = in.last_steps ? std::clamp<int64_t>(in.last_steps[i], 0, clock) : clock;
     }
-  });
-  changes.wrote(rows);
-  if (in.counts) by_count.reset();
-  if (in.last_steps) by_recency.reset();
+  };
 }
 
-void Rows::release(uint32_t row) {
-  changes.removed(row, store.key(row));
+void Rows::release(uint32_t row, int64_t key) {
+  changes.removed(row, key);
   store.release(row);
 }
 
 size_t Rows::remove(std::span<const int64_t> keys) {
+  store.check();
   const size_t before = size();
   const Buffer<uint32_t> rows(keys.size());
   store.reserve_released(std::min(keys.size(), before));
   index_.erase(keys, rows.data());
   if (size() != before) epoch_ = new_epoch();
-  for (uint32_t row : rows) {
-    if (row != kNoRow) release(row);
+  for (size_t i = 0; i < keys.size(); ++i) {
+    if (rows[i] != kNoRow) release(rows[i], keys[i]);
   }
   return before - size();
 }
@@ -142,9 +166,10 @@ size_t Rows::remove_lowest(VictimQueue& queue, size_t most, int64_t limit, int64
     for (; most > 0; --most) {
       const uint32_t row = queue.pop(store, limit, limit == INT64_MAX ? most : 0);
       if (row == kNoRow) break;
-      fresh += store.usage(row).last_step == clock;
-      release(row);
-      keys[n++] = store.key(row);
+      const auto [key, usage] = store.head(row);
+      fresh += usage.last_step == clock;
+      release(row, key);
+      keys[n++] = key;
       if (n == kBatch) flush();
     }
   } catch (...) {  // Out of memory: the index must still agree with the store.
@@ -156,10 +181,6 @@ size_t Rows::remove_lowest(VictimQueue& queue, size_t most, int64_t limit, int64
   return fresh;
 }
 
-void Rows::clear() {
-  Rows empty(store.dim(), store.dtype());
-  empty.store.set_layout(store.layout(), Region());
-  *this = std::move(empty);
-}
+void Rows::clear() { *this = Rows(store.emptied()); }
 
 }  // namespace longtail

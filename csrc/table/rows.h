@@ -36,7 +36,7 @@ struct Absent {
 
 class Rows {
  public:
-  Rows(size_t dim, Dtype dtype) : store(dim, dtype) {}
+  explicit Rows(RowStore empty) : store(std::move(empty)) {}
 
   size_t size() const { return index_.size(); }
   size_t bytes() const;
@@ -45,14 +45,22 @@ class Rows {
 
   // Writes each key's row number, or kNoRow. Returns how many were absent.
   size_t find(std::span<const int64_t> keys, uint32_t* rows) const;
-  void read(std::span<const uint32_t> rows, RowArrays<Out> out) const;  // kNoRow gives zeros.
+  // kNoRow gives zeros, and must not be there if `keys` are wanted.
+  void read(std::span<const uint32_t> rows, RowArrays<Out> out,
+            RowStore::Access access = RowStore::kRead, int64_t* keys = nullptr) const;
 
   // Does all the allocation that the next `extra` new rows need.
   void reserve(size_t extra);
-  // Gives these distinct, absent keys rows with fresh state, in reserved room. Their vectors are
-  // unspecified. `counts` may be null, for zeros. A key that is not new empties the set and throws.
-  Buffer<uint32_t> create(std::span<const int64_t> keys, const int64_t* counts, int64_t clock);
-  // Writes element sources[k] of the arrays, or element k if that is null, to rows[k].
+  // Gives these distinct, absent keys rows with fresh state, in reserved room, and lets `fill`
+  // write their vectors. `counts` may be null, for zeros. A key that is not new empties the set and
+  // throws.
+  Buffer<uint32_t> create(std::span<const int64_t> keys, const int64_t* counts, int64_t clock,
+                          RowStore::Access access, const RowStore::Visitor& fill);
+  // As create() and then write(), in one pass.
+  void insert(std::span<const int64_t> keys, const int64_t* counts, const uint32_t* sources,
+              RowArrays<In> in, int64_t clock);
+  // Writes element sources[k] of the arrays, or element k if that is null, to rows[k], which are
+  // distinct or kNoRow.
   void write(std::span<const uint32_t> rows, const uint32_t* sources, RowArrays<In> in,
              int64_t clock);
 
@@ -68,7 +76,8 @@ class Rows {
   VictimQueue by_count{&Usage::count};
 
  private:
-  void release(uint32_t row);
+  RowStore::Visitor writer(const uint32_t* sources, RowArrays<In> in, int64_t clock);
+  void release(uint32_t row, int64_t key);
   static uint64_t new_epoch();
 
   Index index_;

@@ -64,16 +64,23 @@ class TableStep {
     if (store.end() == 0) return;
     Update update = describe_update();
     const size_t dim = table_.dim;
-    parallel_for(gradient_.keys.size(), 2 * dim + 16, [&](size_t begin, size_t end) {
-      kernels().update(update, Buffer<float>(2 * dim).data(), begin, end);
-    });
+    const auto apply = [&](const Block& block, const uint32_t* at, size_t begin, size_t end) {
+      Update piece = update;
+      piece.block = block;
+      piece.rows = at;
+      kernels().update(piece, Buffer<float>(2 * dim).data(), begin, end);
+    };
+    store.visit(gradient_.rows, RowStore::kEdit, 2 * dim + 16, apply);
     table_.rows.changes.wrote(gradient_.rows);
     if (!shrinks_at(table_.clock)) return;
     table_.rows.changes.forget_all();
     update.rounding_seed = mix64(update.rounding_seed);
-    parallel_for(store.end(), 2 * dim, [&](size_t begin, size_t end) {
-      kernels().shrink(update, settings_.shrink, settings_.shrink_every,
-                       Buffer<float>(2 * dim).data(), begin, end);
+    store.sweep(RowStore::kEdit, [&](const RowStore::Run& run) {
+      update.block = run.block;
+      parallel_for(run.size, 2 * dim, [&](size_t begin, size_t end) {
+        kernels().shrink(update, settings_.shrink, settings_.shrink_every,
+                         Buffer<float>(2 * dim).data(), begin, end);
+      });
     });
   }
 
@@ -91,10 +98,6 @@ class TableStep {
     update.state_width = store.state_width();
     update.dtype = store.dtype();
     update.rounding_seed = key_noise(table_.seed, table_.clock);
-    update.keys = &store.key(0);
-    update.values = store.value(0);
-    update.states = store.state(0);
-    update.usage = &store.usage(0);
     return update;
   }
 
@@ -102,10 +105,21 @@ class TableStep {
   Gradient& gradient_;
   const StepSettings& settings_;
   StateLayout layout_;
-  Region room_;
+  RowStore::Room room_;
   std::optional<Admission> admission_;
   bool finite_ = true;
 };
+
+void run_table_jobs(std::span<const size_t> costs, const std::function<void(size_t)>& job) {
+  run_jobs(costs, [&](size_t i) {
+    try {
+      job(i);
+    } catch (Fault& fault) {
+      fault.item = i;
+      throw;
+    }
+  });
+}
 
 // Clipping by a norm that is not finite spoils every gradient. The blame goes to where it began.
 [[noreturn]] void refuse(std::span<Table* const> tables, const std::vector<TableStep>& steps) {
@@ -130,11 +144,11 @@ void step(std::span<Table* const> tables, std::span<const StepSettings* const> s
   for (size_t i = 0; i < tables.size(); ++i) {
     costs.push_back(steps.emplace_back(*tables[i], *settings[i]).cost());
   }
-  run_jobs(costs, [&](size_t i) { steps[i].prepare(); });
+  run_table_jobs(costs, [&](size_t i) { steps[i].prepare(); });
   if (!std::all_of(steps.begin(), steps.end(), [](auto& one) { return one.is_finite(); })) {
     refuse(tables, steps);
   }
-  run_jobs(costs, [&](size_t i) { steps[i].commit(); });
+  run_table_jobs(costs, [&](size_t i) { steps[i].commit(); });
 }
 
 }  // namespace longtail

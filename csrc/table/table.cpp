@@ -23,9 +23,10 @@ void Table::upsert(Rows& target, std::span<const int64_t> keys, RowArrays<In> in
     pending.find(absent.keys, counters.data());
     pending.read(counters, {nullptr, nullptr, counts.data(), nullptr});
   }
-  const Buffer<uint32_t> created = target.create(absent.keys, counts.data(), clock);
-  for (size_t j = 0; j < created.size(); ++j) numbers[absent.positions[j]] = created[j];
-  target.write(numbers, last.data(), in, clock);
+  const Buffer<uint32_t> sources(absent.keys.size());
+  for (size_t j = 0; j < sources.size(); ++j) sources[j] = last[absent.positions[j]];
+  if (sources.size() < n) target.write(numbers, last.data(), in, clock);
+  target.insert(absent.keys, counts.data(), sources.data(), in, clock);
   if (was_counted) pending.remove(absent.keys);
 }
 

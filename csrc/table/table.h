@@ -37,17 +37,19 @@ struct Counters {
 
 // Everything that a checkpoint holds of one table. Loading builds another and swaps it in.
 struct Contents : Counters {
-  Contents(size_t dim, Dtype dtype) : rows(dim, dtype) {}
+  Contents(size_t dim, Dtype dtype, std::vector<TierSpec> tiers)
+      : rows({dim, dtype, std::move(tiers), {}}) {}
 
   Rows rows;
-  Rows pending{0, Dtype::kFloat32};  // Ids that are counted exactly, but have no row yet.
+  Rows pending{{0, Dtype::kFloat32, {}, {}}};  // Ids that are counted exactly, but have no row yet.
   Bloom bloom;
 };
 
 // No method locks: hold a TableLock, shared for const methods and exclusive for the others.
 class Table : public Contents {
  public:
-  Table(size_t width, Dtype dtype) : Contents(width, dtype), dim(width) {}
+  Table(size_t width, Dtype dtype, std::vector<TierSpec> tiers)
+      : Contents(width, dtype, std::move(tiers)), dim(width) {}
 
   size_t bytes() const { return rows.bytes() + pending.bytes() + bloom.bytes(); }
 

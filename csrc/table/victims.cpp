@@ -29,10 +29,11 @@ uint32_t VictimQueue::pop(const RowStore& store, int64_t limit, size_t wanted) {
       latecomers_.pop_back();
     } else {
       line_.pop_back();
-      if (line_.size() >= kAhead) store.prefetch_usage(line_[line_.size() - kAhead].row);
+      if (line_.size() >= kAhead) store.prefetch_head(line_[line_.size() - kAhead].row);
     }
-    if (!store.is_live(front.row) || store.key(front.row) != front.key) continue;
+    if (!store.is_live(front.row)) continue;
     const Entry now = entry_of(store, front.row);
+    if (now.key != front.key) continue;
     if (now.rank == front.rank) return front.row;
     join(now);
   }
@@ -64,10 +65,14 @@ void VictimQueue::scan(const RowStore& store, size_t wanted) {
   cutoff_ = *nth;
   line_.clear();
   line_.reserve(length + length / 4);
-  for (size_t row = 0; row < end; ++row) {
-    if (store.usage(row).*rank_ > cutoff_.rank || !store.is_live(row)) continue;
-    if (const Entry entry = entry_of(store, row); !(entry > cutoff_)) line_.push_back(entry);
-  }
+  store.sweep(RowStore::kRead, [&](const RowStore::Run& run) {
+    for (size_t i = 0; i < run.size; ++i) {
+      const Usage& usage = *run.block.usages.at(i);
+      if (usage.*rank_ > cutoff_.rank || usage.count < 0) continue;
+      const Entry entry = {usage.*rank_, *run.block.keys.at(i), run.number(i)};
+      if (!(entry > cutoff_)) line_.push_back(entry);
+    }
+  });
   std::sort(line_.begin(), line_.end(), std::greater());
 }
 

@@ -37,7 +37,8 @@ class VictimQueue {
   };
 
   Entry entry_of(const RowStore& store, uint32_t row) const {
-    return {store.usage(row).*rank_, store.key(row), row};
+    const auto [key, usage] = store.head(row);
+    return {usage.*rank_, key, row};
   }
   void join(const Entry& entry);
   void scan(const RowStore& store, size_t wanted);

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from longtail.errors import LongtailError
 
 if TYPE_CHECKING:
-    from longtail import admit, evict, init, nn, optim
+    from longtail import admit, evict, init, nn, optim, storage
     from longtail.checkpoint import load, save
     from longtail.nn.jagged import Jagged
     from longtail.optim.clip import clip_grad_norm_
@@ -31,6 +31,7 @@ __all__ = [
     "nn",
     "optim",
     "save",
+    "storage",
     "tables",
 ]
 

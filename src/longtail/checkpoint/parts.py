@@ -77,7 +77,7 @@ def verify(directory: Directory, parts: Iterable[Part]) -> None:
 
 
 def read_table(directory: Directory, parts: Sequence[Part], staged: Staged) -> None:
-    staged.core.reserve(staged.header.rows, staged.header.pending)
+    staged.reserve()
     decoded = overlapped(partial(_decode, directory, part) for part in parts)
     for part, arrays in zip(parts, decoded, strict=True):
         staged.add(part.section, arrays, delta=part.delta)

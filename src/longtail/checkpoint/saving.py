@@ -52,7 +52,7 @@ def save(
         with holding(table._write_lock for table in named.values()):
             try:
                 for table in named.values():
-                    len(table)  # Names a closed table.
+                    table.contains([])  # Names a table that is closed, or whose storage has failed.
                 base = chain.choose_base(directory, run, named) if delta else chain.Base()
                 manifest = Manifest(
                     run=run,

@@ -14,6 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from longtail import _core
+from longtail.errors import StorageError
 from longtail.table.runtime import threads
 
 if TYPE_CHECKING:
@@ -59,6 +60,15 @@ def scan(table: Table, section: Section, part_bytes: int, consumer: int = 0) -> 
 
     With a consumer that has a record, only what has changed since that began.
     """
+    with table._reading() as core:
+        core.pin(True)  # Other threads' lookups must not move rows between tiers meanwhile.
+        try:
+            yield from _scan(table, section, part_bytes, consumer)
+        finally:
+            core.pin(False)
+
+
+def _scan(table: Table, section: Section, part_bytes: int, consumer: int) -> Iterator[Columns]:
     core, left = table._core, _length(table, section, consumer)
     one = allocate(core, table.dim, section, 1)
     entry_bytes = sum(column.nbytes for column in one.values()) + (256 if table._strings else 0)
@@ -74,8 +84,10 @@ def scan(table: Table, section: Section, part_bytes: int, consumer: int = 0) -> 
         else:
             arguments = core_arguments(buffer, section)
             filled, cursor = core.scan(cursor, **arguments, consumer=consumer)
-        if not filled:
+        if not filled and section == "bloom":
             return
+        if not filled:
+            raise StorageError(f"{left:,} rows of {table} are gone from its storage tiers")
         left -= filled
         yield _with_text(table, section, {name: part[:filled] for name, part in buffer.items()})
 

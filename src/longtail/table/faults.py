@@ -1,5 +1,6 @@
 """Words the core's refusals."""
 
+import os
 from collections.abc import Sequence
 
 from longtail import _core
@@ -9,6 +10,7 @@ from longtail.errors import (
     LongtailError,
     NonFiniteGradientError,
     StateError,
+    StorageError,
 )
 
 _MESSAGES: dict[str, tuple[type[LongtailError], str]] = {
@@ -45,6 +47,28 @@ _MESSAGES: dict[str, tuple[type[LongtailError], str]] = {
         InvalidValueError,
         "one call takes at most {bound:,} keys or bags, not {value:,}; split the batch",
     ),
+    "tiers_full": (
+        StorageError,
+        "the storage of {item} holds {bound:,} rows of {index:,} bytes, and this call needs "
+        "{value:,}; nothing was changed. Raise the limit, add lt.storage.Disk below it, or bound "
+        "the table with lt.evict.Capacity",
+    ),
+    "no_room": (
+        StorageError,
+        "cannot make room for the rows of {item} in {where}: {reason}; the table is unchanged. "
+        "Free some space there, and try again",
+    ),
+    "io_failed": (
+        StorageError,
+        "the rows of {item} in {where} could not be read or written intact: {reason}. The table "
+        "can no longer be used or saved; load its last checkpoint",
+    ),
+    "forked": (
+        StateError,
+        "{item} keeps rows in a file that belongs to the process that made it, so a forked process "
+        "cannot use it; do the lookups in the parent",
+    ),
+    "numa_refused": (StorageError, "{item} cannot take memory from NUMA node {index}: {reason}"),
     "table_full": (
         StateError,
         "a table holds at most {bound:,} rows, and this call needs {value:,}; remove some rows",
@@ -54,7 +78,14 @@ _MESSAGES: dict[str, tuple[type[LongtailError], str]] = {
 
 def explain(fault: _core.Fault, items: Sequence[object] = ()) -> LongtailError:
     """The error to raise for `fault`. `items` describe the call's tables, in its order."""
-    kind, item, index, value, bound = fault.args
+    kind, item, index, value, bound, where = fault.args
     error, message = _MESSAGES[kind]
     subject = items[item] if item < len(items) else "the table"
-    return error(message.format(item=subject, index=index, value=value, bound=bound))
+    facts = {"item": subject, "index": index, "value": value, "bound": bound}
+    if "{reason}" not in message:
+        return error(message.format(**facts))
+    failure = StorageError(
+        message.format(**facts, where=os.fsdecode(where), reason=os.strerror(value))
+    )
+    failure.errno = value
+    return failure

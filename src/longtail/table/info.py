@@ -1,6 +1,6 @@
 """What a table can tell about itself, and about one key."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longtail import _core
+from longtail.table.storage import Tier, host_tiers
+
+
+@dataclass(frozen=True)
+class TierStats:
+    """One storage tier.
+
+    Attributes:
+        kind: "device", "memory", "mapped" or "disk".
+        rows: Rows that it holds.
+        bytes: What it takes, of memory or of disk.
+        hit_rate: Of the rows that lookups have found since the table was made, loaded, cleared or
+            given another optimizer, the share that was here. A row counts once in a lookup.
+    """
+
+    kind: str
+    rows: int
+    bytes: int
+    hit_rate: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +41,7 @@ class Stats(Mapping[str, Any]):
         evicted: Rows that policies have removed, ever.
         overflowed: Those of them that a `Capacity` removed in the very step that wrote them.
         clock: Steps that have reached the table.
+        tiers: From the top down.
     """
 
     rows: int
@@ -31,6 +51,7 @@ class Stats(Mapping[str, Any]):
     evicted: int
     overflowed: int
     clock: int
+    tiers: tuple[TierStats, ...]
 
     def __getitem__(self, name: str) -> Any:
         return vars(self)[name]
@@ -65,9 +86,16 @@ class KeyInfo:
     text: str | None = None
 
 
-def stats_of(core: _core.Table) -> Stats:
+def stats_of(core: _core.Table, storage: Sequence[Tier]) -> Stats:
     _, clock, _, admitted, evicted, overflowed = core.counters()
-    return Stats(core.size(), core.size(True), core.nbytes(), admitted, evicted, overflowed, clock)
+    rows, memory = core.size(), core.nbytes()
+    counts = core.tier_stats()[1] or [(rows, memory, 1)]
+    found = max(sum(hits for *_, hits in counts), 1)
+    tiers = tuple(
+        TierStats(type(tier).__name__.lower(), held, size, hits / found)
+        for tier, (held, size, hits) in zip(host_tiers(storage), counts, strict=True)
+    )
+    return Stats(rows, core.size(True), memory, admitted, evicted, overflowed, clock, tiers)
 
 
 def describe(core: _core.Table, dim: int, key: int, text: str | None, bloom_cap: int) -> KeyInfo:

@@ -8,6 +8,7 @@ from longtail.table import checks
 from longtail.table.admission import Bloom, BloomShape, Counter, bloom_shape
 from longtail.table.eviction import Capacity, Policy, core_policy
 from longtail.table.init import Init
+from longtail.table.storage import Tier, core_tiers
 
 # The largest value of each, in the order of the core's `Dtype`.
 LARGEST = {"float32": (2 - 2**-23) * 2**127, "bfloat16": (2 - 2**-7) * 2**127, "float16": 65504.0}
@@ -21,6 +22,7 @@ class Options:
     dtype: str
     admit: Counter | Bloom | None
     evict: tuple[Policy, ...]
+    storage: tuple[Tier, ...]
     keep_strings: bool
 
     def __post_init__(self) -> None:
@@ -52,7 +54,7 @@ class Options:
         return _PENDING_PER_ROW * min(capacities) if capacities else None
 
     def new_core(self, seed: int, bloom: BloomShape | None) -> _core.Table:
-        core = _core.Table(self.dim, list(LARGEST).index(self.dtype))
+        core = _core.Table(self.dim, list(LARGEST).index(self.dtype), core_tiers(self.storage))
         min_count = self.admit.min_count if self.admit else 0
         policies = [core_policy(policy) for policy in self.evict]
         core.configure(self.init._terms(), min_count, self.max_pending, policies)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -71,17 +72,27 @@ class Staged:
     def add(self, section: Section, columns: Columns, *, delta: bool = False) -> None:
         """Only a delta may have keys that are here already."""
         self._check(section, columns)
-        if section == "removed":
-            self.core.remove(columns["key"])
-        elif section != "bloom":
-            try:
+        with self._explained():
+            if section == "removed":
+                self.core.remove(columns["key"])
+            elif section != "bloom":
                 self.core.upsert(**core_arguments(columns, section), all_new=not delta)
-            except _core.Fault as fault:
-                raise explain(fault, [self.table]) from None
-            if self.strings and "text" in columns:
-                self.strings.remember(columns["key"], columns["text"])
-        elif self._saved_shape:
-            self.core.write_bloom(columns["line"], columns["words"])
+                if self.strings and "text" in columns:
+                    self.strings.remember(columns["key"], columns["text"])
+            elif self._saved_shape:
+                self.core.write_bloom(columns["line"], columns["words"])
+
+    def reserve(self) -> None:
+        """Makes room for all that the header promises."""
+        with self._explained():
+            self.core.reserve(self.header.rows, self.header.pending)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except _core.Fault as fault:
+            raise explain(fault, [self.table]) from None
 
     def _check(self, section: Section, columns: Columns) -> None:
         n = len(next(iter(columns.values()), ()))

@@ -24,6 +24,7 @@ from longtail.table.keys import keys as to_keys
 from longtail.table.locks import WriteLock
 from longtail.table.options import LARGEST, Options
 from longtail.table.runtime import threads
+from longtail.table.storage import Disk, Tier, as_tiers
 from longtail.table.strings import Strings, texts_of
 
 _DEFAULT_INIT = Normal(std=0.01)
@@ -44,6 +45,7 @@ class Table:
             state and everything returned are float32.
         admit: A filter from `lt.admit`. Until an id passes it, it has no row and reads as zeros.
         evict: A policy from `lt.evict`, or a list of them.
+        storage: Tiers from `lt.storage`, the fastest first. The default is memory with no limit.
         keep_strings: Keep the text of ids that came as strings, for listing and export.
     """
 
@@ -57,12 +59,15 @@ class Table:
         dtype: str = "float32",
         admit: Counter | Bloom | None = None,
         evict: Policy | Iterable[Policy] | None = None,
+        storage: Tier | Iterable[Tier] | None = None,
         keep_strings: bool = False,
     ) -> None:
         if name is not None and not (isinstance(name, str) and name):
             raise InvalidTypeError(f"a table's name must be text and not empty, not {name!r}")
         dtype = str(dtype).removeprefix("torch.")
-        self._options = Options(dim, init, dtype, admit, as_policies(evict), bool(keep_strings))
+        self._options = Options(
+            dim, init, dtype, admit, as_policies(evict), as_tiers(storage), bool(keep_strings)
+        )
         self._name = name
         self._path: str | None = None  # Where lt.tables() last found it.
         self.trainable = True
@@ -98,6 +103,10 @@ class Table:
         return self._options.evict
 
     @property
+    def storage(self) -> tuple[Tier, ...]:
+        return self._options.storage
+
+    @property
     def name(self) -> str | None:
         return self._name or self._path
 
@@ -127,8 +136,15 @@ class Table:
         wanted = to_keys(keys)
         rows = np.empty((wanted.size, self.dim), np.float32)
         with self._reading() as core:
-            core.read(wanted.ravel(), values=rows, threads=threads())
+            core.read(wanted.ravel(), values=rows, is_lookup=True, threads=threads())
         return rows.reshape(*wanted.shape, self.dim)
+
+    def prefetch(self, keys: KeysLike) -> None:
+        """Has the disk start on the rows that a coming lookup will need, and returns at once."""
+        if isinstance(self.storage[-1], Disk):
+            wanted = to_keys(keys).ravel()
+            with self._reading() as core:
+                core.prefetch(wanted)
 
     def upsert(self, keys: KeysLike, rows: Any) -> None:
         """Sets each key's row; `rows` is (*keys.shape, dim). The last of a repeated key wins.
@@ -179,7 +195,7 @@ class Table:
 
     def stats(self) -> info.Stats:
         with self._reading() as core:
-            return info.stats_of(core)
+            return info.stats_of(core, self.storage)
 
     def describe(self, key: int | str) -> info.KeyInfo:
         """Whether one id has a row, and if not, how far its count has come."""
