@@ -1,7 +1,134 @@
+// A bundle's rows, and the lookups in them.
 #include "bindings/common.h"
+#include "serving/plan.h"
 
 namespace longtail::bindings {
+namespace {
 
-void bind_serving(nb::module_) {}
+using serving::Layer;
+using serving::Plan;
+using Shapes = std::vector<std::pair<size_t, int>>;
+using Sources = std::vector<std::tuple<size_t, bool, uint64_t, uint64_t>>;
+using Floats = nb::ndarray<float, nb::c_contig, nb::device::cpu>;
+
+template <class Enum>
+Enum member(int number, Enum last) {
+  require(number >= 0 && number <= static_cast<int>(last), "no such choice");
+  return static_cast<Enum>(number);
+}
+
+std::vector<serving::Shape> shapes_of(const Shapes& given) {
+  std::vector<serving::Shape> shapes;
+  for (const auto& [dim, encoding] : given) {
+    require(dim > 0 && dim < (1 << 24), "a dim is out of range");
+    shapes.push_back({dim, member(encoding, serving::Encoding::kInt8)});
+  }
+  return shapes;
+}
+
+void put(Layer& layer, size_t table, Keys keys, Maybe<const uint8_t, 2> rows) {
+  require(table < layer.shapes().size(), "no such table");
+  const uint8_t* data = data_of(rows, keys.size() * layer.shapes()[table].row_bytes());
+  const Outside outside;
+  if (keys.size() > 0) layer.put(table, span_of(keys), data);
+}
+
+void absorb(Layer& base, const Layer& overlay) {
+  const Outside outside;
+  base.absorb(overlay);
+}
+
+size_t size(const Layer& layer, size_t table) {
+  require(table < layer.shapes().size(), "no such table");
+  const Outside outside;
+  return layer.size(table);
+}
+
+size_t nbytes(const Layer& layer) {
+  const Outside outside;
+  return layer.bytes();
+}
+
+void new_lookup(serving::Lookup* lookup, size_t feature, const Sources& given, int combine,
+                int reduce, size_t length, bool weighted, float max_norm,
+                std::optional<int64_t> padding, size_t output, size_t column, size_t step,
+                std::optional<size_t> tally) {
+  std::vector<serving::Source> sources;
+  for (const auto& [table, mixed, divisor, modulus] : given) {
+    sources.push_back({table, mixed, divisor, modulus});
+  }
+  new (lookup) serving::Lookup{feature,
+                               std::move(sources),
+                               member(combine, serving::Combine::kFirst),
+                               member(reduce, serving::Reduce::kMax),
+                               length,
+                               weighted,
+                               max_norm,
+                               padding,
+                               output,
+                               column,
+                               step,
+                               tally};
+}
+
+void run(const Plan& plan, const std::vector<const Layer*>& layers, Keys keys, Keys offsets,
+         Maybe<const float> weights, size_t bags, const std::vector<Floats>& arrays,
+         Maybe<int64_t, 2> counters) {
+  std::vector<serving::Output> outputs;
+  for (const Floats& array : arrays) {
+    require(array.ndim() >= 2, "an output has a row for each bag");
+    const size_t rows = array.shape(0);
+    outputs.push_back({array.data(), rows, rows > 0 ? array.size() / rows : SIZE_MAX});
+  }
+  const serving::Bags input{span_of(keys), span_of(offsets), data_of(weights, keys.size()), bags};
+  const auto tallies =
+      counters ? std::span(counters->data(), counters->size()) : std::span<int64_t>();
+  const Outside outside;
+  plan.run(layers, input, outputs, tallies);
+}
+
+nb::dict wanted(const Plan& plan, Keys keys, Keys offsets, size_t bags) {
+  std::vector<std::vector<int64_t>> tables;
+  {
+    const Outside outside;
+    tables = plan.wanted({span_of(keys), span_of(offsets), nullptr, bags});
+  }
+  nb::dict result;
+  for (size_t i = 0; i < tables.size(); ++i) {
+    if (tables[i].empty()) continue;
+    nb::ndarray<nb::numpy, int64_t> view(tables[i].data(), {tables[i].size()});
+    result[nb::int_(i)] = view.cast(nb::rv_policy::copy);
+  }
+  return result;
+}
+
+}  // namespace
+
+void bind_serving(nb::module_ module) {
+  using nb::arg;
+  nb::class_<Layer>(module, "Layer")
+      .def(
+          "__init__",
+          [](Layer* layer, const Shapes& shapes, bool overlay) {
+            new (layer) Layer(shapes_of(shapes), overlay);
+          },
+          arg("shapes"), arg("overlay"))
+      .def("put", put, arg("table"), arg("keys"), arg("rows").none())
+      .def("absorb", absorb)
+      .def("size", size)
+      .def("nbytes", nbytes);
+  nb::class_<serving::Lookup>(module, "Lookup")
+      .def("__init__", new_lookup, arg("feature"), arg("sources"), arg("combine"), arg("reduce"),
+           arg("length"), arg("weighted"), arg("max_norm"), arg("padding").none(), arg("output"),
+           arg("column"), arg("step"), arg("tally").none());
+  nb::class_<Plan>(module, "Plan")
+      .def("__init__",
+           [](Plan* plan, const Shapes& shapes, std::vector<serving::Lookup> lookups) {
+             new (plan) Plan(shapes_of(shapes), std::move(lookups));
+           })
+      .def("run", run, arg("layers"), arg("keys"), arg("offsets"), arg("weights").none(),
+           arg("bags"), out_arg("outputs"), out_arg("counters").none())
+      .def("wanted", wanted);
+}
 
 }  // namespace longtail::bindings

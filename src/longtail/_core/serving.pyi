@@ -1,1 +1,46 @@
 """Lookups in a bundle's rows: csrc/bindings/serving.cpp."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+class Layer:
+    def __init__(self, shapes: Sequence[tuple[int, int]], overlay: bool) -> None: ...
+    def put(self, table: int, keys: NDArray[np.int64], rows: NDArray[np.uint8] | None) -> None: ...
+    def absorb(self, overlay: Layer, /) -> None: ...
+    def size(self, table: int, /) -> int: ...
+    def nbytes(self) -> int: ...
+
+class Lookup:
+    def __init__(
+        self,
+        feature: int,
+        sources: Sequence[tuple[int, bool, int, int]],
+        combine: int,
+        reduce: int,
+        length: int,
+        weighted: bool,
+        max_norm: float,
+        padding: int | None,
+        output: int,
+        column: int,
+        step: int,
+        tally: int | None,
+    ) -> None: ...
+
+class Plan:
+    def __init__(self, shapes: Sequence[tuple[int, int]], lookups: Sequence[Lookup], /) -> None: ...
+    def run(
+        self,
+        layers: Sequence[Layer],
+        keys: NDArray[np.int64],
+        offsets: NDArray[np.int64],
+        weights: NDArray[np.float32] | None,
+        bags: int,
+        outputs: Sequence[NDArray[np.float32]],
+        counters: NDArray[np.int64] | None,
+    ) -> None: ...
+    def wanted(
+        self, keys: NDArray[np.int64], offsets: NDArray[np.int64], bags: int, /
+    ) -> dict[int, NDArray[np.int64]]: ...

@@ -1,0 +1,71 @@
+// The rows of all of a bundle's tables, held as they are stored: a whole version, or a delta on
+// one.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "base/region.h"
+#include "base/threads.h"
+#include "table/index.h"
+
+namespace longtail::serving {
+
+// kInt8 is `dim` signed bytes and then the float32 that scales them.
+enum class Encoding { kFloat32, kFloat16, kInt8 };
+
+struct Shape {
+  size_t dim;
+  Encoding encoding;
+
+  size_t row_bytes() const;
+  bool operator==(const Shape&) const = default;
+};
+
+// A base forgets a removed key. An overlay remembers it, so as to hide the rows of older layers.
+//
+// Writers lock the layer themselves. Readers hold `mutex` shared for as long as they use a row, and
+// take the locks of a stack of layers from the newest to the oldest.
+class Layer {
+ public:
+  Layer(std::vector<Shape> shapes, bool overlay);
+
+  const std::vector<Shape>& shapes() const { return shapes_; }
+  size_t size(size_t table) const;  // In an overlay, removed keys count too.
+  size_t bytes() const;
+
+  // Sets the keys' rows, or removes the keys if `rows` is null. A key that is repeated within one
+  // call throws std::invalid_argument, and empties the table.
+  void put(size_t table, std::span<const int64_t> keys, const uint8_t* rows);
+
+  // Writes an overlay's changes into this base, a few at a time so that readers hardly wait. Only
+  // readers that look through that overlay may be at work: they see no change.
+  void absorb(const Layer& overlay);
+
+  // Points found[i] at the row of keys[i], or at null if it was removed. Leaves it as it is where
+  // this layer knows nothing of the key. `numbers` is scratch of the keys' size.
+  void find(size_t table, std::span<const int64_t> keys, uint32_t* numbers,
+            const uint8_t** found) const;
+
+  mutable SharedMutex mutex;
+
+ private:
+  struct Rows {
+    Index index;
+    Region data;
+    size_t used = 0;             // Row numbers that have been handed out.
+    std::vector<uint32_t> free;  // In a base: those that were given back.
+    std::vector<int64_t> keys;   // In an overlay: by row number.
+    std::vector<bool> removed;   // Likewise.
+  };
+
+  std::vector<uint32_t> place(size_t table, std::span<const int64_t> keys);
+  void erase(size_t table, std::span<const int64_t> keys);
+
+  std::vector<Shape> shapes_;
+  std::vector<Rows> tables_;
+  bool overlay_;
+};
+
+}  // namespace longtail::serving

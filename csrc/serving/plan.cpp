@@ -1,0 +1,185 @@
+#include "serving/plan.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <stdexcept>
+
+#include "serving/reader.h"
+
+namespace longtail::serving {
+namespace {
+
+constexpr size_t kLargest = size_t{1} << 30;  // So that no product of two sizes overflows.
+
+void require(bool condition, const char* what) {
+  if (!condition) throw std::invalid_argument(what);
+}
+
+// One feature's bags. Term t is keys[t], and bag b has the terms from start(b) to start(b + 1).
+struct Feature {
+  Feature(const Bags& bags, const Lookup& lookup)
+      : offsets(bags.offsets.data() + lookup.feature * bags.count),
+        keys(bags.keys.subspan(offsets[0], offsets[bags.count] - offsets[0])),
+        weights(lookup.weighted && bags.weights ? bags.weights + offsets[0] : nullptr) {}
+
+  size_t start(size_t bag) const { return offsets[bag] - offsets[0]; }
+
+  const int64_t* offsets;
+  std::span<const int64_t> keys;
+  const float* weights;
+};
+
+void pool(const Lookup& lookup, const Feature& feature, size_t bag, Reader& reader,
+          std::span<float> vector, float* __restrict out) {
+  std::fill_n(out, vector.size(), 0.0f);
+  double total = 0;
+  for (size_t t = feature.start(bag); t < feature.start(bag + 1); ++t) {
+    if (feature.keys[t] == lookup.padding) continue;
+    reader.read(t, vector.data());
+    const float weight = feature.weights ? feature.weights[t] : 1.0f;
+    if (lookup.reduce == Reduce::kMax && total != 0) {
+      for (size_t j = 0; j < vector.size(); ++j) out[j] = std::max(out[j], vector[j]);
+    } else {
+      for (size_t j = 0; j < vector.size(); ++j) out[j] += vector[j] * weight;
+    }
+    total += lookup.reduce == Reduce::kSqrtn ? double{weight} * weight : weight;
+  }
+  if (lookup.reduce != Reduce::kMean && lookup.reduce != Reduce::kSqrtn) return;
+  const double divisor = lookup.reduce == Reduce::kMean ? total : std::sqrt(total);
+  const float factor = divisor == 0 ? 0 : 1 / divisor;
+  for (size_t j = 0; j < vector.size(); ++j) out[j] *= factor;
+}
+
+void lay_out(const Lookup& lookup, const Feature& feature, size_t bag, Reader& reader, size_t dim,
+             float* out) {
+  const size_t end = feature.start(bag + 1);
+  size_t t = end - std::min(end - feature.start(bag), lookup.length);
+  for (size_t place = 0; place < lookup.length; ++place, ++t, out += lookup.step) {
+    if (t >= end || feature.keys[t] == lookup.padding) {
+      std::fill_n(out, dim, 0.0f);
+      continue;
+    }
+    reader.read(t, out);
+    for (size_t j = 0; feature.weights && j < dim; ++j) out[j] *= feature.weights[t];
+  }
+}
+
+void fill(const Lookup& lookup, const Feature& feature, size_t bags, Reader& reader,
+          std::span<float> vector, const Output& output) {
+  float* const first = output.data + lookup.column;
+  const bool bare = !feature.weights && !lookup.padding;
+  for (size_t bag = 0; bag < bags; ++bag) {
+    float* out = first + bag * output.width;
+    if (lookup.length > 0) {
+      lay_out(lookup, feature, bag, reader, vector.size(), out);
+    } else if (bare && feature.start(bag + 1) - feature.start(bag) == 1) {
+      reader.read(feature.start(bag), out);
+    } else {
+      pool(lookup, feature, bag, reader, vector, out);
+    }
+  }
+  for (size_t row = bags; row < output.rows; ++row) {
+    for (size_t place = 0; place < std::max<size_t>(lookup.length, 1); ++place) {
+      float* shared = first + place * lookup.step;
+      std::copy_n(shared, vector.size(), shared + row * output.width);
+    }
+  }
+}
+
+void count(const Lookup& lookup, const Feature& feature, const Reader& reader, int64_t* counters) {
+  int64_t seen = 0, unknown = 0;
+  for (size_t t = 0; t < feature.keys.size(); ++t) {
+    const bool real = feature.keys[t] != lookup.padding;
+    seen += real;
+    unknown += real && !reader.knows(t);
+  }
+  std::atomic_ref(counters[0]).fetch_add(seen, std::memory_order_relaxed);
+  if (unknown) std::atomic_ref(counters[1]).fetch_add(unknown, std::memory_order_relaxed);
+}
+
+}  // namespace
+
+int64_t Source::row_key(int64_t key) const {
+  if (modulus == 0) return key;
+  return (mixed ? mix64(key) : static_cast<uint64_t>(key)) / divisor % modulus;
+}
+
+Plan::Plan(std::vector<Shape> shapes, std::vector<Lookup> lookups)
+    : shapes_(std::move(shapes)), lookups_(std::move(lookups)) {
+  for (const Lookup& lookup : lookups_) {
+    require(!lookup.sources.empty(), "a lookup has no table");
+    require(std::max({lookup.feature, lookup.length, lookup.column, lookup.step}) < kLargest,
+            "a lookup is too large");
+    size_t dim = 0;
+    for (const Source& source : lookup.sources) {
+      require(source.table < shapes_.size() && source.divisor > 0, "a lookup has a wrong source");
+      const size_t own = shapes_[source.table].dim;
+      require(lookup.combine == Combine::kConcat || dim == 0 || dim == own, "the dims differ");
+      dim = lookup.combine == Combine::kConcat ? dim + own : own;
+    }
+    require(lookup.length == 0 || lookup.step >= dim, "a sequence's vectors overlap");
+    dims_.push_back(dim);
+  }
+}
+
+void Plan::check(const Bags& bags) const {
+  require(bags.count < kLargest && !bags.offsets.empty(), "the offsets are wrong");
+  require(std::ranges::is_sorted(bags.offsets) && bags.offsets.front() >= 0 &&
+              static_cast<size_t>(bags.offsets.back()) <= bags.keys.size(),
+          "the offsets fall, or leave the keys");
+  for (const Lookup& lookup : lookups_) {
+    require((lookup.feature + 1) * bags.count < bags.offsets.size(), "a feature has no bags");
+  }
+}
+
+void Plan::run(std::span<const Layer* const> layers, const Bags& bags,
+               std::span<const Output> outputs, std::span<int64_t> counters) const {
+  check(bags);
+  for (size_t i = 0; i < lookups_.size(); ++i) {
+    const Lookup& lookup = lookups_[i];
+    require(lookup.output < outputs.size(), "an output is missing");
+    const Output& output = outputs[lookup.output];
+    const size_t last = lookup.length > 0 ? (lookup.length - 1) * lookup.step : 0;
+    require(lookup.column + last + dims_[i] <= output.width, "an output is too narrow");
+    require(output.rows == bags.count || (bags.count == 1 && output.rows > 1), "the rows differ");
+    require(counters.empty() || lookup.tally.value_or(0) < counters.size() / 2, "too few counters");
+  }
+  std::vector<std::shared_lock<SharedMutex>> locks;
+  for (const Layer* layer : layers) {
+    require(layer && layer->shapes() == shapes_ && std::ranges::count(layers, layer) == 1,
+            "a layer has other tables, or is repeated");
+    locks.emplace_back(layer->mutex);
+  }
+  Reader reader(shapes_, layers);
+  std::vector<float> vector;
+  for (size_t i = 0; i < lookups_.size() && bags.count > 0; ++i) {
+    const Lookup& lookup = lookups_[i];
+    const Feature feature(bags, lookup);
+    vector.resize(dims_[i]);
+    reader.seek(lookup, dims_[i], feature.keys);
+    fill(lookup, feature, bags.count, reader, vector, outputs[lookup.output]);
+    if (lookup.tally && !counters.empty()) {
+      count(lookup, feature, reader, &counters[2 * *lookup.tally]);
+    }
+  }
+}
+
+std::vector<std::vector<int64_t>> Plan::wanted(const Bags& bags) const {
+  check(bags);
+  std::vector<std::vector<int64_t>> tables(shapes_.size());
+  for (const Lookup& lookup : lookups_) {
+    for (const Source& source : lookup.sources) {
+      for (const int64_t key : Feature(bags, lookup).keys) {
+        tables[source.table].push_back(source.row_key(key));
+      }
+    }
+  }
+  for (std::vector<int64_t>& keys : tables) {
+    std::ranges::sort(keys);
+    keys.erase(std::unique(keys.begin(), keys.end()), keys.end());
+  }
+  return tables;
+}
+
+}  // namespace longtail::serving

@@ -1,0 +1,57 @@
+#include "serving/reader.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace longtail::serving {
+
+void Reader::seek(const Lookup& lookup, size_t dim, std::span<const int64_t> keys) {
+  lookup_ = &lookup;
+  first_ = shapes_[lookup.sources[0].table];
+  plain_ = lookup.sources.size() == 1 && lookup.max_norm == 0;
+  dim_ = dim;
+  count_ = keys.size();
+  rows_.assign(count_ * lookup.sources.size(), nullptr);
+  numbers_.resize(count_);
+  if (!plain_) other_.resize(dim);
+  for (size_t s = 0; s < lookup.sources.size(); ++s) {
+    const Source& source = lookup.sources[s];
+    std::span<const int64_t> wanted = keys;
+    if (source.modulus != 0) {
+      row_keys_.resize(count_);
+      std::ranges::transform(keys, row_keys_.begin(),
+                             [&](auto key) { return source.row_key(key); });
+      wanted = row_keys_;
+    }
+    for (size_t layer = layers_.size(); layer-- > 0;) {
+      layers_[layer]->find(source.table, wanted, numbers_.data(), rows_.data() + s * count_);
+    }
+  }
+}
+
+void Reader::compose(size_t i, float* out) {
+  decode(first_, rows_[i], out);
+  bool found = knows(i);
+  size_t column = first_.dim;
+  for (size_t s = 1; s < lookup_->sources.size(); ++s) {
+    const Shape shape = shapes_[lookup_->sources[s].table];
+    const uint8_t* row = rows_[s * count_ + i];
+    if (lookup_->combine == Combine::kConcat) {
+      decode(shape, row, out + column);
+      column += shape.dim;
+    } else if (lookup_->combine == Combine::kFirst) {
+      if (!found) decode(shape, row, out);
+      found |= row != nullptr;
+    } else {
+      decode(shape, row, other_.data());
+      const bool add = lookup_->combine == Combine::kAdd;
+      for (size_t j = 0; j < dim_; ++j) out[j] = add ? out[j] + other_[j] : out[j] * other_[j];
+    }
+  }
+  if (lookup_->max_norm == 0) return;
+  const float norm = std::sqrt(kernels().dot(out, out, dim_));
+  if (norm <= lookup_->max_norm) return;
+  for (size_t j = 0; j < dim_; ++j) out[j] *= lookup_->max_norm / norm;
+}
+
+}  // namespace longtail::serving
