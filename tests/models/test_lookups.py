@@ -2,12 +2,15 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
+from plain.zoo import FEATURES, recommender
+from plain.zoo import ROWS as MIXED
 
 import longtail as lt
 from longtail.data.chunk import Chunk
 from longtail.data.features import FeatureSpec, Id, IdList
 from longtail.models.deepfm import DeepFMOptions
 from longtail.models.recommender import Recommender
+from longtail.models.schema import Task
 from longtail.models.tables import TableOptions
 
 SPEC = FeatureSpec(features={"a": Id(), "tags": IdList(), "b": Id()})
@@ -30,7 +33,9 @@ every_variant = pytest.mark.parametrize(
 
 
 def model(spec=SPEC, **tables):
-    return Recommender(spec, DeepFMOptions(), TableOptions(dim=5, **tables), outputs=1, seed=0)
+    return Recommender(
+        spec, DeepFMOptions(), TableOptions(dim=5, **tables), tasks=[Task("y")], seed=0
+    )
 
 
 def stepped(net):
@@ -87,3 +92,55 @@ def test_no_column_name_clashes_with_a_part_of_another_feature(settings):
     tables = lt.tables(model(FeatureSpec(features=columns), features={"a": settings}))
     assert len(tables) == len(alone) + 2 * (len(columns) - 1)
     assert all(tables[name].seed == table.seed for name, table in alone.items())
+
+
+def everything(settings, **tables):
+    """A model whose tables have been trained for a step, and its batch."""
+    net, batch = recommender(settings, **tables), FeatureSpec(features=FEATURES).encode(MIXED)
+    optimizer = lt.optim.SGD(lt.tables(net), lr=0.1)
+    net(batch).sum().backward()
+    optimizer.step()
+    return net.eval(), batch
+
+
+def test_each_kind_of_feature_is_pooled_its_own_way():
+    net, batch = everything({"name": "deepfm"})
+    rows, inputs = lt.tables(net), net.look_up(batch)
+    got = dict(zip(net.schema.fields, inputs.embeddings[0].detach().numpy(), strict=True))
+    x, y = rows["tags"].lookup(["x", "y"])
+    np.testing.assert_allclose(got["tags"], (x + 2 * y) / np.sqrt(5), atol=1e-6)
+    history = rows["item_id"].lookup(["b", "c", "e"])
+    np.testing.assert_allclose(got["item_history"], history.mean(0), atol=1e-6)
+    assert not inputs.embeddings[3, 0].any()
+    assert net.schema.numbers == ("age", "item_picture", "item_picture")
+    assert "item_history" not in rows
+    assert [table.name for table in net.tables_of("item_history")] == ["item_history.wide"]
+
+
+@every_variant
+def test_a_sequence_is_its_targets_rows_in_order_and_then_zeros(settings):
+    net, batch = everything({"name": "din"}, dim=5, features={"item_id": settings})
+    inputs = net.look_up(batch)
+    _, b, c, _, _, e = inputs.embeddings[:, net.schema.fields.index("item_id")]
+    assert b.any()
+    torch.testing.assert_close(inputs.sequences[0][0], torch.stack([b, c, e, 0 * e]))
+    assert inputs.lengths[0].tolist() == [3, 0, 1, 4, 2, 2]
+
+
+def test_the_lookups_can_be_done_again_from_their_description():
+    multi_hash = {"kind": "multi_hash", "buckets": [7, 9], "combine": "mul"}
+    net, _ = everything(
+        {"name": "plain.zoo:OwnNetwork"}, features={"item_id": {"compact": multi_hash}}
+    )
+    reads = {(read.input, read.feature): read for read in net.reads()}
+    history, weights = reads["sequences", "item_history"], reads["wide", "item_history"]
+    assert (history.position, history.dim, history.compact) == (0, 4, multi_hash)
+    assert history.tables == ("item_id.quotient", "item_id.remainder")
+    assert (weights.dim, weights.compact["combine"]) == (2, "add")
+    assert reads["embeddings", "tags"].pooling == "sqrtn"
+    assert {name for read in reads.values() for name in read.tables} == set(lt.tables(net))
+
+
+def test_a_feature_that_shares_a_table_has_no_settings_of_its_own():
+    with pytest.raises(lt.LongtailError, match=r"move .*item_history to tables\.features\.item_id"):
+        recommender({"name": "din"}, features={"item_history": {"dtype": "float16"}})

@@ -1,77 +1,122 @@
-"""What all dense networks share. They see looked-up tensors, never keys or tables."""
+"""What all dense networks share: their settings, their loss, and how outputs become scores."""
 
-import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Annotated, ClassVar, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Self
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits
 
+from longtail.data.features import FeatureSpec
 from longtail.data.settings import Settings
+from longtail.models.schema import Inputs, Schema, Task
+
+if TYPE_CHECKING:
+    from longtail.models.dssm import Tower
 
 Width = Annotated[int, Field(ge=1, le=16_384)]
+Widths = Annotated[tuple[Width, ...], Field(min_length=1)]
+Count = Annotated[int, Field(ge=1, le=64)]
+Share = Annotated[float, Field(ge=0, lt=1)]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Sizes:
-    """F features of width D, N numbers, and T outputs."""
+class Network(nn.Module):
+    """Maps `Inputs` to (B, T) logits, or to a NamedTuple of (B, ...) tensors with `logits` first.
 
-    features: int
-    dim: int
-    numbers: int
-    outputs: int
-
-
-class Inputs(NamedTuple):
-    """A batch after the lookups. A network maps it to (B, T) logits.
-
-    Attributes:
-        embeddings: (B, F, D), each feature's pooled rows.
-        wide: (B, F, T) first-order weights, or (B, 0, T) for a network that asks for none.
-        numbers: (B, N).
+    Rows may affect each other only through `nn.BatchNorm1d` and in `loss`, and `loss` has no
+    parameters. That is what lets micro-batches give the update of the whole batch.
     """
 
-    embeddings: Tensor
-    wide: Tensor
-    numbers: Tensor
+    _regression: Tensor
+    _mean: Tensor
+    _std: Tensor
+
+    def __init__(self, schema: Schema) -> None:
+        super().__init__()
+        self.schema = schema
+        self._all_binary = not any(task.regression for task in schema.tasks)
+        constants = {
+            "_regression": [task.regression for task in schema.tasks],
+            "_mean": [float(task.mean) if task.regression else 0.0 for task in schema.tasks],
+            "_std": [float(task.std) if task.regression else 1.0 for task in schema.tasks],
+        }
+        for name, values in constants.items():
+            self.register_buffer(name, torch.tensor(values), persistent=False)
+
+    @property
+    def towers(self) -> Mapping[str, "Tower"]:
+        """The `user` and `item` towers of a network that has them."""
+        return {}
+
+    @property
+    def device(self) -> torch.device:
+        """Where its inputs must be."""
+        return self._mean.device
+
+    def loss(self, outputs: Any, labels: Tensor, weights: Tensor | None = None) -> Tensor:
+        """Cross-entropy, or squared error in standard deviations: the mean over rows and tasks.
+
+        Args:
+            labels: (B, T) float32.
+            weights: (B,), each of which multiplies its row's loss.
+        """
+        logits = _first(outputs)
+        losses = binary_cross_entropy_with_logits(logits, labels, reduction="none")
+        if not self._all_binary:
+            errors = logits - (labels - self._mean) / self._std
+            losses = torch.where(self._regression, errors.square(), losses)
+        return weighted_mean(losses.mean(1), weights)
+
+    def logits(self, outputs: Any) -> Tensor:
+        """(B, T) float32: the logit of a binary label, or a regression label in its own units."""
+        return _first(outputs) if self._all_binary else _first(outputs) * self._std + self._mean
+
+    def activate(self, logits: Tensor) -> Tensor:
+        """What `logits` gave, with a probability in place of each logit."""
+        probabilities = logits.sigmoid()
+        return probabilities if self._all_binary else logits.where(self._regression, probabilities)
+
+    def scores(self, inputs: Inputs) -> Tensor:
+        """(B, T) float32: the probability of a binary label, or the value of a regression label."""
+        return self.activate(self.logits(self(inputs)))
+
+
+def weighted_mean(losses: Tensor, weights: Tensor | None) -> Tensor:
+    """Over B, not over the weights' sum, so that a row counts the same in any batch."""
+    return (losses if weights is None else losses * weights).mean()
+
+
+def _first(outputs: Any) -> Tensor:
+    logits: Tensor = outputs if isinstance(outputs, Tensor) else outputs[0]
+    return logits.float()
+
+
+class Wants(NamedTuple):
+    """The features that a network reads pooled, as first-order weights, and as sequences."""
+
+    fields: Sequence[str]
+    wide: Sequence[str] = ()
+    sequences: Sequence[str] = ()
 
 
 class NetOptions(Settings):
     """A network's settings: the `[model]` section of a run config."""
 
-    uses_wide: ClassVar[bool] = False
+    name: str
 
-    def build(self, sizes: Sizes) -> nn.Module:
-        """A freshly initialised network."""
+    def resolved(self, spec: FeatureSpec, tasks: Sequence[Task]) -> Self:
+        """With the roles that were left open filled in. Raises if the data does not suit it."""
+        return self
+
+    def roles(self) -> list[str]:
+        """Once resolved, a line about each role, for people."""
+        return []
+
+    def wants(self, spec: FeatureSpec) -> Wants:
+        """Once resolved, what to look up."""
+        return Wants(spec.keyed)
+
+    def build(self, schema: Schema) -> Network:
+        """Once resolved, a freshly initialised network."""
         raise NotImplementedError
-
-
-class Dropout(nn.Module):
-    """As torch's, but four decisions come from each random word.
-
-    On a CPU, torch draws a number for each element on one thread, which takes about a quarter of
-    the time of a small network's step. Here `p` is rounded down to a multiple of 2^-16.
-    """
-
-    def __init__(self, p: float) -> None:
-        super().__init__()
-        self._dropped = int(p * 2**16)
-
-    def forward(self, x: Tensor) -> Tensor:
-        """In training, zero each element with probability `p`, and keep the expected value."""
-        if not self.training or not self._dropped:
-            return x
-        words = torch.randint(-(2**63), 2**63 - 1, ((x.numel() + 3) // 4,), device=x.device)
-        keep = words.view(torch.int16)[: x.numel()].view(x.shape) >= self._dropped - 2**15
-        return x * keep.to(x.dtype).mul_(2**16 / (2**16 - self._dropped))
-
-
-def mlp(widths: Sequence[int], dropout: float = 0.0) -> nn.Sequential:
-    """Linear, batch norm, ReLU and dropout from each width to the next."""
-    layers: list[nn.Module] = []
-    for inputs, outputs in itertools.pairwise(widths):
-        linear = nn.Linear(inputs, outputs, bias=False)  # Batch norm would cancel a bias.
-        layers += [linear, nn.BatchNorm1d(outputs), nn.ReLU(), Dropout(dropout)]
-    return nn.Sequential(*layers)

@@ -1,5 +1,6 @@
 """The `compact` setting of a feature: the ways to take less memory than a row for each id."""
 
+import copy
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -10,6 +11,7 @@ import longtail as lt
 from longtail.data.settings import Settings
 from longtail.models.blueprint import Blueprint
 from longtail.nn.adaptive import bucket_of
+from longtail.nn.compact import CompactEmbedding
 from longtail.table.keys import KeyArray
 
 Lookup = lt.Table | nn.Module
@@ -28,9 +30,9 @@ class _Layout(Settings):
         """The lookup of a feature's vectors."""
         raise NotImplementedError
 
-    def weights(self, blueprint: Blueprint) -> Lookup:
-        """The lookup of its first-order weights, which must not undo the saving."""
-        return self.vectors(blueprint)
+    def of_weights(self) -> "_Layout":
+        """The layout of its first-order weights, which must not undo the saving."""
+        return self
 
     def conflict(self, dim: int) -> str | None:
         """Why it cannot make vectors of this width, if it cannot."""
@@ -59,7 +61,7 @@ class HashedOptions(_Layout):
     buckets: _Count
 
     def vectors(self, blueprint: Blueprint) -> Lookup:
-        return _Hashed(blueprint.table("hashed"), self.buckets)
+        return Hashed(blueprint.table("hashed"), self.buckets)
 
     def shared_row(self, table: str, key: int) -> int:
         return _bucket(key, self.buckets)
@@ -99,8 +101,8 @@ class MultiHashOptions(_Layout):
         tables = blueprint.table("quotient", first, **start), blueprint.table("remainder", second)
         return lt.nn.MultiHashEmbedding(*tables, (self.buckets[0], self.buckets[-1]), self.combine)
 
-    def weights(self, blueprint: Blueprint) -> Lookup:
-        return self.model_copy(update={"combine": "add"}).vectors(blueprint)
+    def of_weights(self) -> _Layout:
+        return self.model_copy(update={"combine": "add"})
 
     def conflict(self, dim: int) -> str | None:
         halves = self.combine == "concat"
@@ -137,8 +139,8 @@ class DynamicDimOptions(_Layout):
         threshold = self.threshold if len(self.threshold) > 1 else self.threshold[0]
         return lt.nn.DynamicDimEmbedding(blocks, threshold)
 
-    def weights(self, blueprint: Blueprint) -> Lookup:
-        return blueprint.table()
+    def of_weights(self) -> _Layout:
+        return PlainOptions()
 
     def conflict(self, dim: int) -> str | None:
         widths = self._widths(dim)
@@ -158,14 +160,32 @@ CompactOptions = Annotated[
 ]
 
 
-class _Hashed(nn.Module):
-    def __init__(self, table: lt.Table, buckets: int) -> None:
-        super().__init__()
-        self.bag, self._buckets = lt.nn.EmbeddingBag(table, mode="mean"), buckets
+class Hashed(nn.Module):
+    """An `EmbeddingBag` over the buckets that keys hash to."""
 
-    def forward(self, keys: KeyArray, offsets: KeyArray) -> Tensor:
-        pooled: Tensor = self.bag(bucket_of(keys, self._buckets), offsets)
+    def __init__(self, table: lt.Table, buckets: int, mode: str = "mean") -> None:
+        super().__init__()
+        self.bag, self.buckets = lt.nn.EmbeddingBag(table, mode=mode), buckets
+
+    @property
+    def table(self) -> lt.Table:
+        return self.bag.table
+
+    def forward(self, keys: KeyArray, offsets: KeyArray, weights: Any = None) -> Tensor:
+        pooled: Tensor = self.bag(bucket_of(keys, self.buckets), offsets, weights)
         return pooled
+
+
+def bags(lookup: Lookup, mode: str) -> nn.Module:
+    """A module that pools the rows of `lookup` by `mode`. Several may share one lookup."""
+    if isinstance(lookup, lt.Table):
+        return lt.nn.EmbeddingBag(lookup, mode=mode)
+    if isinstance(lookup, Hashed):
+        return Hashed(lookup.table, lookup.buckets, mode)
+    assert isinstance(lookup, CompactEmbedding)
+    twin = copy.copy(lookup)
+    twin.mode = mode
+    return twin
 
 
 def _bucket(key: int, buckets: int) -> int:

@@ -3,10 +3,11 @@
 from typing import Literal
 
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 
-from longtail.models.base import Inputs, NetOptions, Sizes, Width, mlp
+from longtail.models.base import NetOptions, Network, Share, Width, Widths
+from longtail.models.layers import mlp
+from longtail.models.schema import Inputs, Names, Schema
 
 
 class DLRMOptions(NetOptions):
@@ -14,14 +15,14 @@ class DLRMOptions(NetOptions):
 
     name: Literal["dlrm"] = "dlrm"
     bottom: tuple[Width, ...] = (64,)
-    top: tuple[Width, ...] = Field(default=(256, 128), min_length=1)
-    dropout: float = Field(default=0.3, ge=0, lt=1)
+    top: Widths = (256, 128)
+    dropout: Share = 0.3
 
-    def build(self, sizes: Sizes) -> nn.Module:
-        return DLRM(sizes, self)
+    def build(self, schema: Schema) -> Network:
+        return DLRM(schema, self)
 
 
-class DLRM(nn.Module):
+class DLRM(Network):
     """x = bottom(numbers); logit = top(x, <u, v> for each pair u, v of x, e_1, ..., e_F).
 
     Data without numbers has no bottom MLP, and x is a learned constant.
@@ -29,14 +30,17 @@ class DLRM(nn.Module):
 
     pairs: Tensor
 
-    def __init__(self, sizes: Sizes, options: DLRMOptions) -> None:
-        super().__init__()
-        self.bottom = mlp([sizes.numbers, *options.bottom, sizes.dim]) if sizes.numbers else None
-        self.constant = None if sizes.numbers else nn.Parameter(0.01 * torch.randn(sizes.dim))
-        row, column = torch.tril_indices(sizes.features + 1, sizes.features + 1, offset=-1)
-        self.register_buffer("pairs", row * (sizes.features + 1) + column, persistent=False)
-        widths = [(sizes.dim if sizes.numbers else 0) + len(row), *options.top]
-        self.top = mlp(widths, options.dropout).append(nn.Linear(widths[-1], sizes.outputs))
+    def __init__(self, schema: Schema, options: DLRMOptions) -> None:
+        super().__init__(schema)
+        numbers, dim = schema.number_cells(), schema.dim
+        self.bottom = mlp(numbers, [*options.bottom, dim]) if numbers else None
+        self.constant = None if numbers else nn.Parameter(0.01 * torch.randn(dim))
+        vectors = ["bottom" if numbers else "constant", *schema.cells(schema.fields)[::dim]]
+        row, column = torch.tril_indices(len(vectors), len(vectors), offset=-1)
+        self.register_buffer("pairs", row * len(vectors) + column, persistent=False)
+        joined: Names = [("bottom", i) for i in range(dim if numbers else 0)]
+        joined += [frozenset((u, v)) for i, u in enumerate(vectors) for v in vectors[:i]]
+        self.top = mlp(joined, options.top, schema.labels, dropout=options.dropout)
 
     def forward(self, inputs: Inputs) -> Tensor:
         """(B, T) logits."""

@@ -1,6 +1,8 @@
-"""The lookups of all features, plain and compact, as one tensor."""
+"""The lookups of all features, plain and compact, as tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -8,47 +10,128 @@ from torch import Tensor, nn
 
 import longtail as lt
 from longtail.data.batch import Batch
-from longtail.models.compact import Lookup
+from longtail.data.features import FeatureSpec
+from longtail.models.compact import Lookup, bags
+from longtail.models.tables import TableOptions
+
+Part = Literal["embeddings", "wide", "sequences"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Read:
+    """One lookup as plain data, from which it can be done again without torch.
+
+    Attributes:
+        input: the part of `Inputs` that it fills, at `position` along the features' axis.
+        pooling: the mode of its bags. In a sequence, each id is a bag of its own with no weight.
+        compact: the `compact` settings that apply to it.
+        tables: names as in `lt.tables`: own then shared, quotient then remainder, or the blocks.
+    """
+
+    input: Part
+    position: int
+    feature: str
+    dim: int
+    pooling: str
+    compact: dict[str, Any]
+    tables: tuple[str, ...]
 
 
 class Lookups(nn.Module):
-    """Maps a `Batch` to (B, F, dim), mean-pooled. All plain tables are read in one call.
+    """Reads the features `pooled`, all plain tables in one call, and the features `sequences`.
+
+    Args:
+        make: gives a feature's lookup. Features that share a table get the same one.
 
     Attributes:
-        tables: by feature, the tables behind its lookup.
+        tables: by feature, the tables behind its lookup. A shared one is listed once.
     """
 
-    def __init__(self, lookups: Mapping[str, Lookup], dim: int) -> None:
+    def __init__(
+        self,
+        spec: FeatureSpec,
+        options: TableOptions,
+        make: Callable[[str], Lookup],
+        dim: int,
+        pooled: Sequence[str],
+        sequences: Sequence[str] = (),
+    ) -> None:
         super().__init__()
-        self._features, self._dim = list(lookups), dim
-        plain = {name: one for name, one in lookups.items() if isinstance(one, lt.Table)}
-        compact = {name: one for name, one in lookups.items() if isinstance(one, nn.Module)}
-        self.plain = lt.nn.EmbeddingBagCollection(plain, mode="mean") if plain else None
-        self.compact = nn.ModuleList(compact.values())
-        self.tables = {name: _tables_behind(one) for name, one in lookups.items()}
-        self._compact_positions = [self._features.index(name) for name in compact]
-        self._order = torch.tensor(list(map([*plain, *compact].index, lookups)))
+        self._spec, self._keyed, self._options, self._dim = spec, list(spec.keyed), options, dim
+        self._pooled, self._sequences = list(pooled), list(sequences)
+        lookups = {name: make(name) for name in self._keyed if name in {*pooled, *sequences}}
+        self._behind = {name: _tables_behind(one) for name, one in lookups.items()}
+        self.tables = self._listed_once()
+        modes = {name: spec.features[name].mode for name in pooled}
+        plain = {name: one for name in pooled if isinstance(one := lookups[name], lt.Table)}
+        self._compact = [name for name in pooled if name not in plain]
+        plain_modes = {name: modes[name] for name in plain}
+        self.plain = lt.nn.EmbeddingBagCollection(plain, mode=plain_modes) if plain else None
+        self.compact = nn.ModuleList(bags(lookups[name], modes[name]) for name in self._compact)
+        self.sequences = nn.ModuleList(bags(lookups[name], "sum") for name in sequences)
+        self._order = torch.tensor(list(map([*plain, *self._compact].index, pooled)))
         self._keeping_text = [
-            (position, table)
-            for position, tables in enumerate(self.tables.values())
+            (self._keyed.index(name), table)
+            for name, tables in self._behind.items()
             for table in tables
             if table._options.keep_strings and table.trainable
         ]
 
     def forward(self, batch: Batch) -> Tensor:
-        """(B, F, dim), with the features in their given order."""
+        """(B, F, dim), with the pooled features in their given order."""
         if self.training and batch.texts is not None:
             self._note_texts(batch)
         parts = []
         if self.plain is not None:
-            parts.append(self.plain(lt.Jagged(self._features, batch.keys, batch.offsets)))
-        for position, module in zip(self._compact_positions, self.compact, strict=True):
-            bounds = batch.bounds(position)
-            parts.append(module(batch.keys[bounds[0] : bounds[-1]], bounds[:-1] - bounds[0]))
+            parts.append(self.plain(lt.Jagged.from_batch(self._keyed, batch)))
+        for name, module in zip(self._compact, self.compact, strict=True):
+            keys, offsets, weights = batch.bag(self._keyed.index(name))
+            weighted = getattr(self._spec.features[name], "weighted", False)
+            parts.append(module(keys, offsets[:-1], weights if weighted else None))
+        if not parts:
+            return torch.empty(len(batch), 0, self._dim)
         if len(parts) == 1:
             return torch.unflatten(parts[0], 1, (-1, self._dim))
-        joined = torch.unflatten(torch.cat(parts, 1), 1, (-1, self._dim))
-        return joined.index_select(1, self._order)
+        joined = torch.cat([part.to(parts[0].device) for part in parts], 1)
+        order = self._order.to(joined.device)
+        return torch.unflatten(joined, 1, (-1, self._dim)).index_select(1, order)
+
+    def in_order(self, batch: Batch) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+        """The (B, L, dim) sequences, all as long as the batch's longest, and their (B,) lengths."""
+        places = [self._keyed.index(name) for name in self._sequences]
+        longest = max((int(np.diff(batch.bounds(i)).max(initial=1)) for i in places), default=1)
+        sequences, lengths = [], []
+        for place, module in zip(places, self.sequences, strict=True):
+            keys, offsets, _, counts = batch.positions(place, longest)
+            sequences.append(module(keys, offsets[:-1]).view(len(batch), longest, self._dim))
+            lengths.append(torch.from_numpy(counts))
+        return tuple(sequences), tuple(lengths)
+
+    def reads(self, part: Part) -> list[Read]:
+        """Its lookups. `part` is what its pooled features fill."""
+        pooled = [(part, i, n, self._spec.features[n].mode) for i, n in enumerate(self._pooled)]
+        ordered: Any = [("sequences", i, name, "sum") for i, name in enumerate(self._sequences)]
+        return [self._read(*each) for each in pooled + ordered]
+
+    def _read(self, part: Part, position: int, feature: str, pooling: str) -> Read:
+        compact = self._options.of(feature).compact
+        return Read(
+            input=part,
+            position=position,
+            feature=feature,
+            dim=self._dim,
+            pooling=pooling,
+            compact=(compact.of_weights() if part == "wide" else compact).model_dump(mode="json"),
+            tables=tuple(str(table.name) for table in self._behind[feature]),
+        )
+
+    def _listed_once(self) -> dict[str, list[lt.Table]]:
+        """Under the feature whose settings made them."""
+        owners = self._options.owners(self._spec)
+        first: dict[lt.Table, str] = {}
+        for name in sorted(self._behind, key=lambda name: owners[name] != name):
+            first.setdefault(self._behind[name][0], name)
+        return {name: tables for name, tables in self._behind.items() if first[tables[0]] == name}
 
     def _note_texts(self, batch: Batch) -> None:
         assert batch.texts is not None

@@ -1,44 +1,108 @@
 """A whole model: the lookups, then a dense network that can also run without them."""
 
+import functools
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from longtail.data.batch import Batch
-from longtail.data.features import FeatureSpec
-from longtail.models.base import Inputs, NetOptions, Sizes
-from longtail.models.lookups import Lookups
+from longtail.data.features import FeatureSpec, Number
+from longtail.models.base import NetOptions, Wants
+from longtail.models.lookups import Lookups, Read
+from longtail.models.schema import Inputs, Schema, Task
 from longtail.models.tables import TableOptions
+from longtail.table.table import Table
 
 
 class Recommender(nn.Module):
-    """Maps a `Batch` to (B, T) logits. Lists are mean-pooled."""
+    """Maps a `Batch` to (B, T): logits for binary labels, and values for regression labels.
+
+    Attributes:
+        features: the features that have ids.
+        embeddings: the lookups of their vectors, pooled or in sequence.
+        wide: those of their first-order weights, if the network has any.
+        net: the dense network.
+    """
 
     def __init__(
-        self, spec: FeatureSpec, net: NetOptions, tables: TableOptions, *, outputs: int, seed: int
+        self,
+        spec: FeatureSpec,
+        net: NetOptions,
+        tables: TableOptions,
+        *,
+        tasks: Sequence[Task] = (),
+        outputs: int = 0,
+        seed: int,
     ) -> None:
         super().__init__()
-        self.features = names = list(spec.features)
-        self.table_options = tables
-        self.sizes = Sizes(
-            features=len(names), dim=tables.dim, numbers=len(spec.numbers), outputs=outputs
+        tasks = tasks or [Task(str(number)) for number in range(outputs)]
+        net, tables = net.resolved(spec, tasks), tables.for_features(spec)
+        wants, owners = net.wants(spec), tables.owners(spec)
+        self.features, self.table_options = list(spec.keyed), tables
+        self.schema = _schema(spec, wants, tables, tasks)
+        owned = functools.cache(lambda owner: tables.embedding(owner, spec.tables[owner], seed))
+        self.embeddings = Lookups(
+            spec,
+            tables,
+            lambda name: owned(owners[name]),
+            tables.dim,
+            wants.fields,
+            wants.sequences,
         )
-        vectors = {name: tables.embedding(name, seed) for name in names}
-        self.embeddings = Lookups(vectors, tables.dim)
-        self.wide: Lookups | None = None
-        if net.uses_wide:
-            self.wide = Lookups({name: tables.wide(name, seed, outputs) for name in names}, outputs)
-        self.net = net.build(self.sizes)
+        weights = functools.partial(tables.wide, seed=seed, outputs=len(tasks))
+        self.wide = Lookups(spec, tables, weights, len(tasks), wants.wide) if wants.wide else None
+        self.net = net.build(self.schema)
 
     def look_up(self, batch: Batch) -> Inputs:
         """Everything that the dense network needs."""
-        no_weights = torch.empty(len(batch), 0, self.sizes.outputs)
+        no_weights = torch.empty(len(batch), 0, len(self.schema.tasks))
         return Inputs(
-            embeddings=self.embeddings(batch),
-            wide=no_weights if self.wide is None else self.wide(batch),
-            numbers=torch.from_numpy(batch.numbers),
+            self.embeddings(batch),
+            no_weights if self.wide is None else self.wide(batch),
+            torch.from_numpy(batch.numbers),
+            *self.embeddings.in_order(batch),
         )
 
     def forward(self, batch: Batch) -> Tensor:
-        """(B, T) logits."""
-        logits: Tensor = self.net(self.look_up(batch))
-        return logits
+        """(B, T) float32."""
+        return self.net.logits(self.net(self.look_up(batch).to(self.net.device)))
+
+    def loss(self, outputs: Any, batch: Batch) -> Tensor:
+        """The mean loss of what `net` gave for this batch."""
+        device, weights = self.net.device, batch.sample_weights
+        return self.net.loss(
+            outputs,
+            torch.as_tensor(batch.labels, device=device),
+            None if weights is None else torch.as_tensor(weights, device=device),
+        )
+
+    def reads(self) -> list[Read]:
+        """What `look_up` does with the tables, as plain data."""
+        return self.embeddings.reads("embeddings") + (self.wide.reads("wide") if self.wide else [])
+
+    def tables_of(self, feature: str) -> list[Table]:
+        """The tables that a feature owns: its vectors, unless they are another's, and weights."""
+        parts = [self.embeddings, *([self.wide] if self.wide else [])]
+        return [table for part in parts for table in part.tables.get(feature, ())]
+
+
+def _schema(spec: FeatureSpec, wants: Wants, tables: TableOptions, tasks: Sequence[Task]) -> Schema:
+    features = spec.features
+    return Schema(
+        dim=tables.dim,
+        tasks=tuple(tasks),
+        fields=tuple(wants.fields),
+        wide=tuple(wants.wide),
+        sequences=tuple(wants.sequences),
+        numbers=tuple(name for name in spec.numbers for _ in range(features[name].width)),
+        _key_meanings={
+            name: (features[name].key_meaning, spec.tables[name], tables.of(name).compact)
+            for name in spec.keyed
+        },
+        _number_meanings={
+            name: (one.normalize, one.mean, one.std) if isinstance(one, Number) else one.width
+            for name, one in features.items()
+        },
+    )

@@ -7,7 +7,9 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, PositiveFloat, model_validator
 
 import longtail as lt
+from longtail.data.features import FeatureSpec
 from longtail.data.settings import Settings
+from longtail.errors import InvalidValueError
 from longtail.models.blueprint import Blueprint, table_name
 from longtail.models.compact import CompactOptions, Lookup, PlainOptions
 from longtail.models.policies import AdmitOptions, CounterOptions, EvictOptions
@@ -80,15 +82,35 @@ class TableOptions(_Shared):
         own = self.features.get(feature)
         return overridden(self._defaults(), own) if own else self._defaults()
 
-    def embedding(self, feature: str, seed: int) -> Lookup:
-        """The lookup of a feature's vectors, whose tables are named after it."""
+    @staticmethod
+    def owners(spec: FeatureSpec) -> dict[str, str]:
+        """By feature, whose settings its table has: its namesake's, or else its first user's."""
+        users = spec.tables
+        first = {table: name for name, table in reversed(users.items())}
+        return {name: t if users.get(t) == t else first[t] for name, t in users.items()}
+
+    def for_features(self, spec: FeatureSpec) -> Self:
+        """With the section of a shared table's owner applied to all the features that read it."""
+        sections = dict(self.features)
+        for name, owner in self.owners(spec).items():
+            if name in sections and self.of(name) != self.of(owner):
+                raise InvalidValueError(
+                    f"{name!r} shares the table of {owner!r}, so it has no settings of its own; "
+                    f"move tables.features.{name} to tables.features.{owner}"
+                )
+            if owner in sections:
+                sections[name] = sections[owner]
+        return self.model_copy(update={"features": sections})
+
+    def embedding(self, feature: str, table: str, seed: int) -> Lookup:
+        """The lookup of a feature's vectors, whose tables are named after `table`."""
         own = self.of(feature)
         # A frozen table never gains a row, so an id without one must read in training as it will
         # afterwards.
         init = lt.init.Normal(std=own.init_std) if own.trainable else lt.init.Constant(0.0)
         options = {"init": init, "dtype": own.dtype, "keep_strings": own.keep_strings}
         blueprint = Blueprint(
-            name=table_name(feature),
+            name=table_name(table),
             dim=self.dim,
             run_seed=seed,
             trainable=own.trainable,
@@ -106,7 +128,7 @@ class TableOptions(_Shared):
             trainable=True,
             options={"init": lt.init.Constant(0.0)} | _policies(own),
         )
-        return own.compact.weights(blueprint)
+        return own.compact.of_weights().vectors(blueprint)
 
     def _defaults(self) -> FeatureTable:
         return FeatureTable(**{name: getattr(self, name) for name in _Shared.model_fields})

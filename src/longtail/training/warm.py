@@ -1,6 +1,7 @@
 """Warm start: begin a run from another run's best model."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from longtail.checkpoint import LoadReport
 from longtail.errors import InvalidValueError
 from longtail.files import PathLike
+from longtail.models.base import Network
 from longtail.models.recommender import Recommender
 from longtail.nn import EmbeddingBagCollection
 from longtail.table.table import Table
@@ -15,9 +17,10 @@ from longtail.training.config import RunConfig, absolute
 from longtail.training.folder import RunFolder
 from longtail.training.learner import Learner
 from longtail.training.overrides import Layer, build_config
-from longtail.training.wiring import Rewiring, key_meaning
+from longtail.training.wiring import Rewiring
 
 _INHERITED = {"seed", "model", "tables", "optimizer"}
+_NOT_SHAPE = {"dropout", "histories", "user", "item", "parents", "auxiliary_weight", "gamma"}
 
 
 def configure(out: PathLike, file: Layer, *flags: Layer) -> RunConfig:
@@ -33,7 +36,8 @@ def configure(out: PathLike, file: Layer, *flags: Layer) -> RunConfig:
 
 def _inheritance(source: RunConfig, sections: set[str]) -> Layer:
     layer = source.model_dump(mode="json", include=sections)
-    layer.get("optimizer", {}).pop("auto_shrink", None)  # It was fitted to the source's run.
+    for fitted in ("auto_shrink", "schedule"):  # They were fitted to the source's run.
+        layer.get("optimizer", {}).pop(fitted, None)
     for part in sections & {"tables", "optimizer"}:
         own = layer[part]["features"]
         layer[part]["features"] = {name: own[name] for name in own if name in source.features}
@@ -44,24 +48,32 @@ def take_over(source: RunConfig, config: RunConfig, learner: Learner) -> LoadRep
     """Load into a new learner all that still means the same, and report what that was."""
     _check_label_order(source, config)
     old = Learner(source)
-    report = _load(source, config, old, _tables(learner.model))
-    report.new += _changed_rules(source, config)
+    report = _load(source, config, old, learner.model)
+    report.new += _changed_rules(source, config, wide=bool(old.model.wide and learner.model.wide))
     if _shape(source) == _shape(config):
-        _take_network(old, learner, Rewiring(source, config), report)
+        options = config.model.resolved(config.spec, learner.model.schema.tasks)
+        wiring = Rewiring(old.model.net, learner.model.net, options.build)
+        carried = _take_network(old.model.net, learner.model.net, wiring, report)
+        if type(old.optimizers[-1]) is type(learner.optimizers[-1]):
+            _take_moments(old, learner, wiring, carried)
+            report.loaded.append("network, with its optimizer's state")
+        else:
+            report.loaded.append("network")
     else:
         report.new.append("network")
         report.skipped["network"] = "the model or the widths of its layers changed"
     return report
 
 
-def _load(source: RunConfig, config: RunConfig, old: Learner, new: dict[str, Table]) -> LoadReport:
-    """Rows that can be used go straight into the `new` tables, and all the rest into `old`."""
+def _load(source: RunConfig, config: RunConfig, old: Learner, model: Recommender) -> LoadReport:
+    """Rows that can be used go straight into the tables of `model`, and all the rest into `old`."""
     assert config.warm_start
-    reasons = _unfit_tables(source, config, old.model)
+    reasons, new = _unfit_tables(source, config, old.model, model), _tables(model)
     kept = {name: new[name] for name in _tables(old.model) if name not in reasons}
     _check_widths(kept, old.model, config.warm_start)
-    targets = EmbeddingBagCollection(_tables(old.model) | kept)
-    parts = torch.nn.ModuleDict({"net": old.model.net, "tables": targets})
+    parts = torch.nn.ModuleDict({"net": old.model.net})
+    if targets := _tables(old.model) | kept:
+        parts["tables"] = EmbeddingBagCollection(targets)
     return LoadReport(
         RunFolder(config.warm_start).load_best(source, parts, old.optimizers[-1:]).version,
         loaded=[f"table {name} ({len(table):,} rows)" for name, table in kept.items()],
@@ -75,35 +87,37 @@ def _tables(model: Recommender) -> dict[str, Table]:
 
 
 def _tables_by_feature(model: Recommender) -> list[tuple[str, Table]]:
-    wide = model.wide.tables.items() if model.wide else ()
-    return [(name, one) for name, own in [*model.embeddings.tables.items(), *wide] for one in own]
+    return [(name, table) for name in model.features for table in model.tables_of(name)]
 
 
-def _unfit_tables(source: RunConfig, config: RunConfig, old: Recommender) -> dict[str, str]:
+def _unfit_tables(
+    source: RunConfig, config: RunConfig, old: Recommender, new: Recommender
+) -> dict[str, str]:
     """The source's tables that cannot be used, each with the reason."""
-    reasons = {}
+    reasons, owners = {}, {str(table.name): name for name, table in _tables_by_feature(new)}
     for feature, table in _tables_by_feature(old):
-        name, is_wide = str(table.name), table not in old.embeddings.tables[feature]
-        vectors = config.tables.of(feature).vectors
-        if feature not in config.features:
+        name, is_wide = str(table.name), table not in old.embeddings.tables.get(feature, ())
+        today = owners.get(name, feature)  # A shared table outlives any one of its features.
+        was, now = old.table_options.of(feature), new.table_options.of(today)
+        if today not in new.features:
             reasons[name] = "its feature is gone"
-        elif key_meaning(source.features[feature]) != key_meaning(config.features[feature]):
+        elif source.features[feature].key_meaning != config.features[today].key_meaning:
             reasons[name] = "its feature has another kind or other boundaries"
-        elif source.tables.of(feature).compact != config.tables.of(feature).compact:
+        elif was.compact != now.compact:
             reasons[name] = "its feature has other `compact` settings"
-        elif not is_wide and vectors not in (None, source.tables.of(feature).vectors):
-            reasons[name] = f"its rows now come from {vectors}"
-        elif is_wide and not config.model.uses_wide:
-            reasons[name] = f"{config.model.name} has no first-order weights"
+        elif name not in owners:
+            reasons[name] = f"{config.model.name} does not read it"
+        elif not is_wide and now.vectors not in (None, was.vectors):
+            reasons[name] = f"its rows now come from {now.vectors}"
         elif is_wide and source.data.labels != config.data.labels:
             reasons[name] = "it holds weights for other labels"
     return reasons
 
 
-def _changed_rules(source: RunConfig, config: RunConfig) -> list[str]:
+def _changed_rules(source: RunConfig, config: RunConfig, *, wide: bool) -> list[str]:
     was, now = source.optimizer, config.optimizer
     pairs = [(n, was.rule_of(n), now.rule_of(n)) for n in config.features if n in source.features]
-    if source.model.uses_wide and config.model.uses_wide:
+    if wide:
         pairs.append(("the first-order weights", was.wide, now.wide))
     return [
         f"optimizer {new.name} for {name}, in place of {old.name}"
@@ -130,33 +144,44 @@ def _check_widths(kept: Mapping[str, Table], old: Recommender, path: str) -> Non
 
 
 def _shape(config: RunConfig) -> tuple[dict[str, Any], int]:
-    return config.model.model_dump(exclude={"dropout"}), config.tables.dim
+    return config.model.model_dump(exclude=_NOT_SHAPE), config.tables.dim
 
 
-def _take_network(old: Learner, new: Learner, wiring: Rewiring, report: LoadReport) -> None:
-    was, now = old.model.net.state_dict(), new.model.net.state_dict()
-    carried = {name: wiring.carry(name, was[name], now[name]) for name in now if name in was}
-    new.model.net.load_state_dict(now | carried)
-    report.loaded.append("network, with its optimizer's state")
-    report.new += [f"network, {what}" for name in carried if (what := wiring.additions(name))]
-    report.new += [f"network, {part}" for part in _parts(now) if part not in _parts(was)]
-    gone = [f"network, {part}" for part in _parts(was) if part not in _parts(now)]
-    report.skipped |= dict.fromkeys(gone, "no longer needed")
-    _take_moments(old, new, wiring)
+def _take_network(old: Network, new: Network, wiring: Rewiring, report: LoadReport) -> list[str]:
+    """Returns the names of the tensors that were carried over."""
+    was, now = old.state_dict(), new.state_dict()
+    carried = [name for name in now if name in was and name not in wiring.unplaced]
+    new.load_state_dict(now | {name: wiring.carry(name, was[name], now[name]) for name in carried})
+    report.new += [f"network, {what}" for name in carried for what in wiring.additions(name)]
+    report.new += [f"network, {part}" for part in _parts_only_in(now, was)]
+    report.skipped |= {f"network, {part}": "no longer needed" for part in _parts_only_in(was, now)}
+    for name in sorted(wiring.unplaced & was.keys()):
+        report.skipped[f"network, {name}"] = (
+            "it depends on features or labels that changed; make its layer with "
+            "longtail.models.Linear to carry it over"
+        )
+    return carried
 
 
-def _parts(state: Mapping[str, Any]) -> list[str]:
-    return list(dict.fromkeys(name.partition(".")[0] for name in state))
+def _parts_only_in(state: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
+    """The largest modules, or else tensors, that `other` lacks."""
+
+    def paths(name: str) -> Iterator[str]:
+        return itertools.accumulate(name.split("."), "{}.{}".format)
+
+    known = {path for name in other for path in paths(name)}
+    firsts = (next((path for path in paths(name) if path not in known), "") for name in state)
+    return list(dict.fromkeys(filter(None, firsts)))
 
 
-def _take_moments(old: Learner, new: Learner, wiring: Rewiring) -> None:
+def _take_moments(old: Learner, new: Learner, wiring: Rewiring, carried: list[str]) -> None:
     """The state only: the rates and all other settings are the new run's own.
 
     A tensor with new positions starts afresh, since a moment of zero would make for a huge step.
     """
     before = dict(old.model.net.named_parameters())
     for name, parameter in new.model.net.named_parameters():
-        if name in before and not wiring.additions(name):
+        if name in carried and not wiring.additions(name):
             new.optimizers[-1].state[parameter] = {
                 key: wiring.carry(name, value, torch.zeros_like(parameter)) if value.ndim else value
                 for key, value in old.optimizers[-1].state[before[name]].items()

@@ -1,46 +1,50 @@
-"""What each row and column of a network's weights stands for, so that it can follow its feature.
+"""Carries a network's weights over to other features or labels, by the names of their axes.
 
-A network is fed by position. When features come, go or change places, the layers that touch
-its inputs and outputs must be rearranged by name; the others carry over as they are.
+A network is fed by position. When features come, go or change places, the layers that touch its
+inputs and outputs must be rearranged; the others carry over as they are. Each layer names its own
+axes (see `models/layers.py`), so nothing here knows one model from another.
 """
 
-import itertools
-from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple, assert_never
+import dataclasses
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from longtail.data.features import Feature, Id, IdList, Number
-from longtail.models.deepfm import DeepFMOptions
-from longtail.models.dlrm import DLRMOptions
-from longtail.training.config import RunConfig
-
-_INPUTS, _OUTPUTS = 1, 0  # The axes of a linear layer's weight.
-
-
-class Axis(NamedTuple):
-    """The meaning of each position along one axis of a tensor."""
-
-    number: int
-    meanings: Sequence[Hashable]
-    feeds_in: bool = False
+from longtail.models.base import Network
+from longtail.models.layers import Axis, named_axes
+from longtail.models.schema import Schema, Task
 
 
 class Rewiring:
-    """Carries a network's tensors over between two resolved configs with the same layers."""
+    """Between two networks that were built with the same settings.
 
-    def __init__(self, old: RunConfig, new: RunConfig) -> None:
-        self._old, self._new = _axes(old), _axes(new)
+    Args:
+        build: makes such a network for a schema.
 
-    def additions(self, name: str) -> str | None:
+    Attributes:
+        unplaced: the tensors that depend on what has changed but do not name that axis, such as
+            a plain `torch.nn.Linear` on the inputs. They cannot be carried over.
+    """
+
+    def __init__(self, old: Network, new: Network, build: Callable[[Schema], Network]) -> None:
+        self._old, self._new = named_axes(old), named_axes(new)
+        others = [old, *map(build, _enlarged(old.schema, new.schema))]
+        shapes = self._unnamed_sizes(new)
+        self.unplaced = {
+            name
+            for other in others
+            for name, sizes in self._unnamed_sizes(other).items()
+            if shapes.get(name, sizes) != sizes
+        }
+
+    def additions(self, name: str) -> list[str]:
         """In words, those of a tensor's inputs or outputs that have no earlier weights."""
-        if name not in self._new:
-            return None
-        axis = self._new[name]
-        count = len(set(axis.meanings) - set(self._old[name].meanings))
-        side = "inputs" if axis.feeds_in else "outputs"
-        return f"{count:,} of the {len(axis.meanings):,} {side} of {name}" if count else None
+        return [
+            f"{count:,} of the {len(new.names):,} {'in' if new.feeds_in else 'out'}puts of {name}"
+            for old, new in self._axes(name)
+            if (count := len(set(new.names) - set(old.names)))
+        ]
 
     def carry(self, name: str, old: Tensor, new: Tensor) -> Tensor:
         """`old` in the layout of `new`.
@@ -48,56 +52,40 @@ class Rewiring:
         A new input gets zero weights, so it starts without effect and is learned from there. New
         outputs stay as in `new`, and so does a layer all of whose inputs are new.
         """
-        if name not in self._new:
-            return old
-        axis = self._new[name]
-        before = {meaning: i for i, meaning in enumerate(self._old[name].meanings)}
-        moves = [(i, before[each]) for i, each in enumerate(axis.meanings) if each in before]
-        if not moves:
-            return new
-        targets, sources = torch.tensor(moves).T
-        base = torch.zeros_like(new) if axis.feeds_in else new
-        return base.index_copy(axis.number, targets, old.index_select(axis.number, sources))
+        carried, known, base = old, torch.ones_like(new, dtype=torch.bool), new
+        for was, now in self._axes(name):
+            before = {each: i for i, each in enumerate(was.names)}
+            sources = torch.tensor([before.get(each, -1) for each in now.names], device=old.device)
+            if (sources < 0).all():
+                return new
+            carried = carried.index_select(now.number, sources.clamp(min=0))
+            along = [-1 if axis == now.number else 1 for axis in range(new.ndim)]
+            found = (sources >= 0).view(along).to(new.device)
+            known, base = known & found, base * found if now.feeds_in else base
+        return carried.to(new.device).where(known, base)
+
+    def _axes(self, name: str) -> list[tuple[Axis, Axis]]:
+        return list(zip(self._old.get(name, ()), self._new.get(name, ()), strict=False))
+
+    def _unnamed_sizes(self, net: Network) -> dict[str, dict[int, int]]:
+        named = {name: {axis.number for axis in axes} for name, axes in self._new.items()}
+        return {
+            name: {i: size for i, size in enumerate(tensor.shape) if i not in named.get(name, ())}
+            for name, tensor in net.state_dict().items()
+        }
 
 
-def key_meaning(feature: Feature) -> Hashable:
-    """Equal for two features if a key of one stands for the same thing in the other."""
-    match feature:
-        case Id() | IdList():
-            return "ids"
-        case Number():
-            return feature.boundaries
-    assert_never(feature)
+def _enlarged(old: Schema, new: Schema) -> list[Schema]:
+    """`new` with one more of whatever has changed. A tensor that grows with it depends on it.
 
-
-def _axes(config: RunConfig) -> Mapping[str, Axis]:
-    """By name in the network's state dict, the tensors that depend on features or labels."""
-    vectors = [(n, key_meaning(f), config.tables.of(n).compact) for n, f in config.features.items()]
-    numbers = [(n, f.mean, f.std) for n, f in config.features.items() if isinstance(f, Number)]
-    labels, dim = config.data.labels, range(config.tables.dim)
-    match config.model:
-        case DeepFMOptions(hidden=hidden):
-            return {
-                "deep.0.weight": _inputs([*itertools.product(vectors, dim), *numbers]),
-                "pair_weights": Axis(1, labels),
-                **_head("deep", len(hidden), labels),
-            }
-        case DLRMOptions(top=top):
-            x = "bottom" if numbers else "constant"
-            every = [x, *vectors]
-            pairs = [frozenset((u, v)) for i, u in enumerate(every) for v in every[:i]]
-            return {
-                "bottom.0.weight": _inputs(numbers),
-                "top.0.weight": _inputs([*itertools.product([x] if numbers else [], dim), *pairs]),
-                **_head("top", len(top), labels),
-            }
-    assert_never(config.model)
-
-
-def _inputs(meanings: Sequence[Hashable]) -> Axis:
-    return Axis(_INPUTS, meanings, feeds_in=True)
-
-
-def _head(mlp: str, hidden_layers: int, labels: Sequence[str]) -> dict[str, Axis]:
-    last = f"{mlp}.{4 * hidden_layers}"  # A hidden layer is four modules.
-    return dict.fromkeys([f"{last}.weight", f"{last}.bias"], Axis(_OUTPUTS, labels))
+    Equal shapes prove nothing by themselves: a feature may have taken the place of another.
+    """
+    more = "\0"
+    variants = [
+        (old.cells(old.fields) != new.cells(new.fields), {"fields": (*new.fields, more)}),
+        (old.wide != new.wide, {"wide": (*new.wide, more)}),
+        (old.number_cells() != new.number_cells(), {"numbers": (*new.numbers, more)}),
+        (old.sequences != new.sequences, {"sequences": (*new.sequences, more)}),
+        (old.labels != new.labels, {"tasks": (*new.tasks, Task(more))}),
+    ]
+    return [dataclasses.replace(new, **change) for changed, change in variants if changed]  # type: ignore[arg-type]

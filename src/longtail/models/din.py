@@ -1,0 +1,80 @@
+"""Deep Interest Network (Zhou et al., 2018): a history is pooled by relevance to the target."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from longtail.models.base import Network, Width
+from longtail.models.history import (
+    Behaviours,
+    HistoryNetwork,
+    HistoryOptions,
+    Reader,
+    masked_softmax,
+)
+from longtail.models.schema import Schema
+
+
+class DINOptions(HistoryOptions):
+    """`attention` is the activation unit's hidden width. `softmax` normalises its weights."""
+
+    name: Literal["din"] = "din"
+    attention: Width = 36
+    softmax: bool = False
+
+    def build(self, schema: Schema) -> Network:
+        return HistoryNetwork(schema, self, lambda width: LocalActivation(width, self), Dice)
+
+
+class Dice(nn.Module):
+    """p x + (1 - p) alpha x, where p = sigmoid(x standardised over the batch): equation 9."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = nn.BatchNorm1d(width, eps=1e-8, affine=False)
+        self.alpha = nn.Parameter(torch.zeros(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        p: Tensor = self.norm(x).sigmoid()
+        return x * (self.alpha + p * (1 - self.alpha))
+
+
+class LocalActivation(Reader):
+    """v = sum_j a(e_j, q) e_j for the target q, the paper's equation 3. It gives v and v * q.
+
+    a is an MLP on e, q, e - q and e * q, which is how the authors' code forms the paper's
+    "out product".
+    """
+
+    def __init__(self, width: int, options: DINOptions) -> None:
+        super().__init__()
+        self.outputs, self._softmax = 2 * width, options.softmax
+        self.unit = nn.Sequential(
+            nn.Linear(4 * width, options.attention),
+            nn.PReLU(options.attention),
+            nn.Linear(options.attention, 1, bias=not options.softmax),  # Softmax would cancel it.
+        )
+
+    def forward(self, history: Behaviours) -> Tensor:
+        scores = self._scores(history)
+        weights = masked_softmax(scores, history.real) if self._softmax else scores
+        interest = (weights.unsqueeze(1) @ history.events).squeeze(1)
+        return torch.cat([interest, interest * history.target], dim=1)
+
+    def _scores(self, history: Behaviours) -> Tensor:
+        """(B, L), zero on the padding. Padding is most of a batch, and only an export reads it."""
+        events, real, target = history
+        if torch.compiler.is_exporting():
+            targets = target.unsqueeze(1).expand_as(events)
+            return self._score(events.flatten(0, 1), targets.flatten(0, 1)).view_as(real) * real
+        places = real.flatten().nonzero().squeeze(1)
+        scores = self._score(
+            events.flatten(0, 1).index_select(0, places),
+            target.index_select(0, places // real.shape[1]),
+        )
+        return scores.new_zeros(real.numel()).index_copy(0, places, scores).view_as(real)
+
+    def _score(self, e: Tensor, q: Tensor) -> Tensor:
+        scores: Tensor = self.unit(torch.cat([e, q, e - q, e * q], dim=1))
+        return scores.squeeze(1)

@@ -1,0 +1,118 @@
+"""The layers that the models are made of.
+
+Where a layer's inputs or outputs depend on the features or the labels, it is given their names in
+place of a width. A warm start then moves each weight to wherever its feature is today.
+"""
+
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+from urllib.parse import quote
+
+import torch
+from torch import Tensor, nn
+
+Size = int | Sequence[Hashable]
+"""A width, or a name for each position."""
+
+_AXES = "_named_axes"
+
+
+class Axis(NamedTuple):
+    """The names along one axis of a tensor, and whether a zero there makes that input idle."""
+
+    number: int
+    names: Sequence[Hashable]
+    feeds_in: bool
+
+
+def name_axis(
+    module: nn.Module, tensors: Iterable[str], number: int, size: Size, *, feeds_in: bool = False
+) -> None:
+    """Record the names along axis `number` of these parameters or buffers of `module`."""
+    if not isinstance(size, int):
+        for tensor in tensors:
+            axes = vars(module).setdefault(_AXES, {}).setdefault(tensor, [])
+            axes.append(Axis(number, size, feeds_in))
+
+
+def named_axes(net: nn.Module) -> dict[str, list[Axis]]:
+    """All that `name_axis` has recorded, by name in the state dict."""
+    return {
+        f"{path}.{tensor}" if path else tensor: axes
+        for path, module in net.named_modules()
+        for tensor, axes in vars(module).get(_AXES, {}).items()
+    }
+
+
+def width(size: Size) -> int:
+    """How many positions there are."""
+    return size if isinstance(size, int) else len(size)
+
+
+class Linear(nn.Linear):
+    """As torch's, but either side may be a list of names, such as `schema.flat`."""
+
+    def __init__(self, inputs: Size, outputs: Size, bias: bool = True) -> None:
+        super().__init__(width(inputs), width(outputs), bias)
+        name_axis(self, ["weight"], 1, inputs, feeds_in=True)
+        name_axis(self, ["weight", "bias"], 0, outputs)
+
+
+class BatchNorm(nn.BatchNorm1d):
+    """As torch's, over named columns."""
+
+    def __init__(self, columns: Size) -> None:
+        super().__init__(width(columns))
+        name_axis(self, ["weight", "bias", "running_mean", "running_var"], 0, columns)
+
+
+class Dropout(nn.Module):
+    """As torch's, but four decisions come from each random word.
+
+    On a CPU, torch draws a number for each element on one thread, which takes about a quarter of
+    the time of a small network's step. Here `p` is rounded down to a multiple of 2^-16.
+    """
+
+    def __init__(self, p: float) -> None:
+        super().__init__()
+        self._dropped = int(p * 2**16)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """In training, zero each element with probability `p`, and keep the expected value."""
+        if not self.training or not self._dropped:
+            return x
+        words = torch.randint(-(2**63), 2**63 - 1, ((x.numel() + 3) // 4,), device=x.device)
+        keep = words.view(torch.int16)[: x.numel()].view(x.shape) >= self._dropped - 2**15
+        return x * keep.to(x.dtype).mul_(2**16 / (2**16 - self._dropped))
+
+
+def mlp(
+    inputs: Size,
+    hidden: Sequence[int],
+    outputs: Size | None = None,
+    *,
+    dropout: float = 0.0,
+    activation: Callable[[int], nn.Module] = lambda _: nn.ReLU(),
+) -> nn.Sequential:
+    """Linear, batch norm, activation and dropout to each hidden width; then linear to `outputs`."""
+    sizes: list[Size] = [inputs, *hidden]
+    layers: list[nn.Module] = []
+    for before, after in itertools.pairwise(sizes):
+        linear = Linear(before, after, bias=False)  # Batch norm would cancel a bias.
+        layers += [linear, nn.BatchNorm1d(width(after)), activation(width(after)), Dropout(dropout)]
+    if outputs is not None:
+        layers.append(Linear(sizes[-1], outputs))
+    return nn.Sequential(*layers)
+
+
+class ByName(nn.Module):
+    """A list of modules, each stored under the name of its label or feature and not its place."""
+
+    def __init__(self, modules: Iterable[tuple[Hashable, nn.Module]]) -> None:
+        super().__init__()
+        for name, module in modules:
+            self.add_module("of_" + quote(str(name), safe="").replace(".", "%2E"), module)
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        return self.children()
