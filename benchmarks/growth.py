@@ -35,7 +35,7 @@ def fill(route: str, keys: np.ndarray) -> tuple[float, float, float]:
         optimizer.step()
 
     train(keys[:0])  # The first step gives the table its optimizer state.
-    insert = train if route == "training step" else lambda batch: table.upsert(batch, rows)
+    insert = train if route == "step" else lambda batch: table.upsert(batch, rows)
     reset_peak()
     before, times = memory(), []
     for batch in keys.reshape(-1, CALL):

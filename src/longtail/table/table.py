@@ -5,6 +5,7 @@ import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -85,6 +86,12 @@ class Table:
         self._followers: dict[str, Any] = {}  # See checkpoint/chain.py.
         self._optimizer: weakref.ref[Any] | None = None
         self._warned_of_no_optimizer = False
+
+    def _store_in(self, storage: Iterable[Tier]) -> None:
+        """Gives a table that has not been used yet other tiers."""
+        assert len(self) == self.stats().clock == 0
+        self._options = replace(self._options, storage=as_tiers(storage))
+        self._core = self._options.new_core(self.seed, self._bloom_shape)
 
     @property
     def dim(self) -> int:

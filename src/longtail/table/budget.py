@@ -1,0 +1,66 @@
+"""One memory budget for many tables, shared out by their use."""
+
+from collections.abc import Iterable, Sequence
+
+from longtail.errors import StorageError
+from longtail.files import PathLike
+from longtail.table.storage import Device, Disk, Memory
+from longtail.table.table import Table
+
+_HEADROOM = 0.02  # Of the budget, for the indexes to grow into between two sharings.
+_LONGEST_WAIT = 256
+_SPARE_ROWS = 4096  # What a table may keep in memory beyond its present rows, with a quarter more.
+
+
+class Budget:
+    """Keeps the tables' indexes, counters and cached rows within `limit` bytes together.
+
+    It gives the tables, which must be empty, a cache in memory over a file in `folder`. Indexes
+    and counters cannot spill, so they are paid for first.
+    """
+
+    def __init__(self, tables: Iterable[Table], limit: int, folder: PathLike) -> None:
+        self._tables, self._limit = list(tables), limit
+        # Until their use is known, which includes loading, leave most of it to the indexes.
+        first_share = max(1, limit // (4 * len(self._tables) or 1))
+        for table in self._tables:
+            above = [tier for tier in table.storage if isinstance(tier, Device)]
+            table._store_in([*above, Memory(first_share), Disk(folder)])
+        self._uses, self._lookups = [0.0] * len(self._tables), [0] * len(self._tables)
+        self._calls = self._due = self._fixed = 0
+
+    def keep(self) -> None:
+        """Call it after each step or load. It is cheap unless the shares have to change."""
+        self._calls += 1
+        states = [table._core.tier_stats() for table in self._tables]
+        caches = [tiers[0][1] for _, tiers in states]
+        fixed = sum(table._core.nbytes() for table in self._tables) - sum(caches)
+        if self._calls < self._due and fixed - self._fixed < self._limit * _HEADROOM / 2:
+            return
+        self._due, self._fixed = self._calls + min(self._calls, _LONGEST_WAIT), fixed
+        if fixed > self._limit:
+            raise StorageError(
+                f"the tables' indexes and counters take {fixed / 2**20:,.1f} MiB, and cannot spill "
+                f"to disk, but the memory budget is {self._limit / 2**20:,.1f} MiB; raise it, or "
+                "bound the tables with a filter or eviction"
+            )
+        weights, needs = [], []
+        for i, (row_bytes, tiers) in enumerate(states):
+            rows, _, lookups = map(sum, zip(*tiers, strict=True))
+            self._uses[i] = self._uses[i] / 2 + max(lookups - self._lookups[i], 0)
+            self._lookups[i] = lookups
+            weights.append((self._uses[i] + 1) * row_bytes)
+            needs.append((rows * 1.25 + _SPARE_ROWS) * row_bytes)
+        shares = _divide(max(self._limit * (1 - _HEADROOM) - fixed, 0), weights, needs)
+        for i in sorted(range(len(shares)), key=lambda i: shares[i] - caches[i]):  # Shrink first.
+            with self._tables[i]._writing() as core:
+                core.set_top_limit(shares[i])
+
+
+def _divide(total: float, weights: Sequence[float], needs: Sequence[float]) -> list[int]:
+    """In proportion to the weights, but what one does not need goes to the others."""
+    shares, weight_left = [0] * len(weights), sum(weights)
+    for i in sorted(range(len(weights)), key=lambda i: needs[i] / weights[i]):
+        shares[i] = int(min(needs[i], total * weights[i] / max(weight_left, weights[i])))
+        total, weight_left = total - shares[i], weight_left - weights[i]
+    return shares
