@@ -6,7 +6,7 @@ CXX_FILES := $(filter %.h %.cpp,$(CORE))
 WERROR ?= OFF
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test test-slow lint format sanitize bench clean
+.PHONY: install demo test test-slow lint format sanitize bench gpu-check clean
 
 install: .venv/core-$(WERROR).stamp
 
@@ -54,6 +54,10 @@ sanitize: install
 
 bench: install .venv/peers.stamp
 	$(BIN)/python -m benchmarks $(ONLY)
+
+gpu-check: install
+	$(BIN)/python -m pytest -m cuda --require-cuda tests/device
+	$(BIN)/python -m benchmarks.gpu
 
 clean:
 	rm -rf .venv build dist

@@ -1,8 +1,13 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from longtail import _core
+
+if not torch.cuda.is_available():  # Triton reads this once, as it is imported.
+    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile(
     "seeded",

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <span>
 
 #include "base/buffer.h"
@@ -9,6 +10,8 @@
 #include "table/index.h"
 
 namespace longtail {
+
+struct StepSettings;
 
 // What one lookup's backward adds. Nothing here is kept past Gradient::add.
 struct Contribution {
@@ -52,6 +55,9 @@ class Gradient {
   uint64_t epoch = 0;
   float scale = 1;  // From clipping.
   Proposals proposals;
+  // Set for one step where the sums are on a device, and not here. It stands in for the rule: the
+  // rows exist and are counted by then, and any shrink comes after. False puts eviction off.
+  std::function<bool(const StepSettings&, bool shrinks)> elsewhere;
 
  private:
   bool is_deferred() const { return !sources_.empty(); }

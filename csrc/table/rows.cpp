@@ -117,6 +117,7 @@ void Rows::write(std::span<const uint32_t> rows, const uint32_t* sources, RowArr
 }
 
 RowStore::Visitor Rows::writer(const uint32_t* sources, RowArrays<In> in, int64_t clock) {
+  revision_ = new_epoch();
   if (in.counts) by_count.reset();
   if (in.last_steps) by_recency.reset();
   const size_t dim = store.dim(), width = store.state_width();
@@ -133,6 +134,23 @@ RowStore::Visitor Rows::writer(const uint32_t* sources, RowArrays<In> in, int64_
       usage.last_step = in.last_steps ? std::clamp<int64_t>(in.last_steps[i], 0, clock) : clock;
     }
   };
+}
+
+void Rows::restore(std::span<const uint32_t> rows, const float* values, const float* states) {
+  const size_t dim = store.dim(), width = store.state_width();
+  const auto encode = kernels().encode;
+  const auto copy = [&](const Block& block, const uint32_t* at, size_t begin, size_t end) {
+    for (size_t i = begin; i < end; ++i) {
+      if (const size_t next = i + kAhead < end ? at[i + kAhead] : kNoRow; next != kNoRow) {
+        __builtin_prefetch(block.values.at(next), 1);
+        __builtin_prefetch(block.states.at(next), 1);
+      }
+      if (at[i] == kNoRow) continue;
+      encode(store.dtype(), values + i * dim, block.values.at(at[i]), dim);
+      encode(Dtype::kFloat32, states + i * width, block.states.at(at[i]), width);
+    }
+  };
+  store.visit(rows, RowStore::kEdit, dim + width + 4, copy);
 }
 
 void Rows::release(uint32_t row, int64_t key) {

@@ -42,6 +42,8 @@ class Rows {
   size_t bytes() const;
   // Two equal epochs mean that no key has gained or lost a row in between.
   uint64_t epoch() const { return epoch_; }
+  // Changes with every insert() and write(), so that a cache of the rows knows when to let go.
+  uint64_t revision() const { return revision_; }
 
   // Writes each key's row number, or kNoRow. Returns how many were absent.
   size_t find(std::span<const int64_t> keys, uint32_t* rows) const;
@@ -64,6 +66,9 @@ class Rows {
   void write(std::span<const uint32_t> rows, const uint32_t* sources, RowArrays<In> in,
              int64_t clock);
 
+  // Takes back rows that a device updated. Their usage and the change log have heard of it already.
+  void restore(std::span<const uint32_t> rows, const float* values, const float* states);
+
   size_t remove(std::span<const int64_t> keys);
   // Removes rows in the order of a queue: at most `most`, and only while their rank is below
   // `limit`. Returns how many of them were last written at `clock`.
@@ -82,6 +87,7 @@ class Rows {
 
   Index index_;
   uint64_t epoch_ = new_epoch();
+  uint64_t revision_ = new_epoch();
 };
 
 }  // namespace longtail

@@ -26,7 +26,7 @@ class TableStep {
 
   size_t cost() const {
     const size_t swept = shrinks_at(table_.clock + 1) ? table_.rows.size() * table_.dim : 0;
-    return gradient_.keys.size() * (table_.dim + 16) + swept;
+    return gradient_.keys.size() * (gradient_.elsewhere ? 8 : table_.dim + 16) + swept;
   }
   bool is_finite() const { return finite_; }
 
@@ -49,14 +49,31 @@ class TableStep {
       ++table_.clock;
       ++table_.updates;
       admission_->commit();
+      if (gradient_.elsewhere) hand_on();
       update_rows();
     }
-    if (std::exchange(gradient_, Gradient()).reached) evict(table_, Due::kThisStep);
+    if (std::exchange(gradient_, Gradient()).reached && evicts_) evict(table_, Due::kThisStep);
   }
 
  private:
   bool shrinks_at(int64_t clock) const {
     return settings_.shrink > 0 && clock % settings_.shrink_every == 0;
+  }
+
+  void hand_on() {
+    constexpr size_t kAhead = 24;
+    const auto count = [&](const Block& block, const uint32_t* at, size_t begin, size_t end) {
+      for (size_t k = begin; k < end; ++k) {
+        if (k + kAhead < end && at[k + kAhead] != kNoRow) {
+          __builtin_prefetch(block.usages.at(at[k + kAhead]), 1);
+        }
+        if (at[k] == kNoRow) continue;
+        Usage& usage = *block.usages.at(at[k]);
+        usage = {usage.count + gradient_.counts[k], table_.clock};
+      }
+    };
+    table_.rows.store.visit(gradient_.rows, RowStore::kEdit, 8, count);
+    evicts_ = gradient_.elsewhere(settings_, shrinks_at(table_.clock));
   }
 
   void update_rows() const {
@@ -70,7 +87,7 @@ class TableStep {
       piece.rows = at;
       kernels().update(piece, Buffer<float>(2 * dim).data(), begin, end);
     };
-    store.visit(gradient_.rows, RowStore::kEdit, 2 * dim + 16, apply);
+    if (!gradient_.elsewhere) store.visit(gradient_.rows, RowStore::kEdit, 2 * dim + 16, apply);
     table_.rows.changes.wrote(gradient_.rows);
     if (!shrinks_at(table_.clock)) return;
     table_.rows.changes.forget_all();
@@ -108,6 +125,7 @@ class TableStep {
   RowStore::Room room_;
   std::optional<Admission> admission_;
   bool finite_ = true;
+  bool evicts_ = true;
 };
 
 void run_table_jobs(std::span<const size_t> costs, const std::function<void(size_t)>& job) {

@@ -66,16 +66,16 @@ class AdaptiveEmbedding(CompactEmbedding):
         strings = strings_for([self.table], values, keys)
         mine = self._read(self.table, flat, asked, strings, initial=False)
         if mine.requires_grad:
-            start = shared.detach().numpy()[new]
+            start = shared.numpy(force=True)[new]
             proposal = (self.table, flat[new], start, own is not None)
             mine.register_hook(lambda _: _propose(*proposal))  # type: ignore[no-untyped-call]
         # Zeros, unless another thread's step has just made the row: never add it to the shared one.
-        mine = mine - mine.detach() * torch.from_numpy(new)[:, None]
+        mine = mine - mine.detach() * torch.from_numpy(new).to(mine.device)[:, None]
         return self._pool(shared + mine, values.shape, offsets, per_sample_weights)
 
 
 def _propose(table: Table, keys: KeyArray, start: Any, forced: bool) -> None:
-    with table._reading() as core:
+    with table._reading(vectors=False) as core:
         _core.propose(core, keys, start, forced)
 
 

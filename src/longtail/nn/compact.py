@@ -40,7 +40,8 @@ class CompactEmbedding(TableModule):
         shape, offsets = (len(keys), table.dim), None
         if chosen is not None:
             keys, offsets = keys[chosen], np.concatenate([[0], np.cumsum(chosen, dtype=np.int64)])
-        return _PLAIN([table], [0], keys, offsets, None, shape, self.training and initial, strings)
+        training = self.training and initial
+        return _PLAIN([table], [0], keys, offsets, None, shape, training, strings, self._device)
 
     def _pool(self, vectors: Tensor, shape: tuple[int, ...], offsets: Any, weights: Any) -> Tensor:
         if offsets is None:
@@ -48,7 +49,9 @@ class CompactEmbedding(TableModule):
                 raise InvalidValueError("per_sample_weights are for bags; pass offsets too")
             return vectors.reshape(*shape, self.dim)
         starts, weights = _starts(shape, offsets), as_weights("per_sample_weights", weights, shape)
-        terms = torch.arange(len(vectors))
+        device = vectors.device
+        starts, weights = starts.to(device), None if weights is None else weights.to(device)
+        terms = torch.arange(len(vectors), device=device)
         if self.mode == "max" and weights is not None:
             raise InvalidValueError("mode 'max' takes no weights; drop them or use another mode")
         if not len(starts) or not len(vectors):
@@ -58,7 +61,7 @@ class CompactEmbedding(TableModule):
         sums = embedding_bag(terms, vectors, starts, mode="sum", per_sample_weights=weights)
         if self.mode == "sum":
             return sums
-        weights = torch.ones(len(terms)) if weights is None else weights
+        weights = torch.ones(len(terms), device=device) if weights is None else weights
         power = 1 if self.mode == "mean" else 2
         total = embedding_bag(terms, weights[:, None] ** power, starts, mode="sum")
         return sums * (total != 0) / total.where(total != 0, 1) ** (1 / power)

@@ -66,7 +66,7 @@ class DynamicDimEmbedding(CompactEmbedding):
         if self._thresholds is None:
             raise InvalidValueError("this DynamicDimEmbedding has no threshold; pass blocks=")
         counts = np.empty(len(keys), np.int64)
-        with self.blocks[0]._reading() as core:
+        with self.blocks[0]._reading(vectors=False) as core:
             core.read(keys, counts=counts, threads=torch.get_num_threads())
         return 1 + np.searchsorted(self._thresholds, counts, side="right")
 

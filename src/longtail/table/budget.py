@@ -32,9 +32,9 @@ class Budget:
     def keep(self) -> None:
         """Call it after each step or load. It is cheap unless the shares have to change."""
         self._calls += 1
-        states = [table._core.tier_stats() for table in self._tables]
+        states = [table._host.tier_stats() for table in self._tables]
         caches = [tiers[0][1] for _, tiers in states]
-        fixed = sum(table._core.nbytes() for table in self._tables) - sum(caches)
+        fixed = sum(table._host.nbytes() for table in self._tables) - sum(caches)
         if self._calls < self._due and fixed - self._fixed < self._limit * _HEADROOM / 2:
             return
         self._due, self._fixed = self._calls + min(self._calls, _LONGEST_WAIT), fixed
@@ -53,7 +53,7 @@ class Budget:
             needs.append((rows * 1.25 + _SPARE_ROWS) * row_bytes)
         shares = _divide(max(self._limit * (1 - _HEADROOM) - fixed, 0), weights, needs)
         for i in sorted(range(len(shares)), key=lambda i: shares[i] - caches[i]):  # Shrink first.
-            with self._tables[i]._writing() as core:
+            with self._tables[i]._reading(vectors=False) as core:
                 core.set_top_limit(shares[i])
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longtail import _core
-from longtail.table.storage import Tier, host_tiers
+from longtail.table.storage import Device, Tier, host_tiers
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class TierStats:
 
     Attributes:
         kind: "device", "memory", "mapped" or "disk".
-        rows: Rows that it holds.
+        rows: Rows that it holds. Those on a device keep their place on the host too.
         bytes: What it takes, of memory or of disk.
         hit_rate: Of the rows that lookups have found since the table was made, loaded, cleared or
             given another optimizer, the share that was here. A row counts once in a lookup.
@@ -86,13 +86,14 @@ class KeyInfo:
     text: str | None = None
 
 
-def stats_of(core: _core.Table, storage: Sequence[Tier]) -> Stats:
+def stats_of(core: _core.Table, storage: Sequence[Tier], device: Any) -> Stats:
     _, clock, _, admitted, evicted, overflowed = core.counters()
     rows, memory = core.size(), core.nbytes()
     counts = core.tier_stats()[1] or [(rows, memory, 1)]
     found = max(sum(hits for *_, hits in counts), 1)
-    tiers = tuple(
-        TierStats(type(tier).__name__.lower(), held, size, hits / found)
+    top = TierStats("device", *(device.tier_stats() if device else (0, 0, 0.0)))
+    tiers = (top,) * isinstance(storage[0], Device) + tuple(
+        TierStats(type(tier).__name__.lower(), held, size, (1 - top.hit_rate) * hits / found)
         for tier, (held, size, hits) in zip(host_tiers(storage), counts, strict=True)
     )
     return Stats(rows, core.size(True), memory, admitted, evicted, overflowed, clock, tiers)

@@ -119,11 +119,12 @@ def commit(staged: Sequence[Staged]) -> None:
     tables = [one.table for one in staged]
     with holding(table._write_lock for table in tables):
         try:
-            _core.swap_contents([table._core for table in tables], [one.core for one in staged])
+            _core.swap_contents([table._host for table in tables], [one.core for one in staged])
         except _core.Fault as fault:
             raise explain(fault, tables) from None
         for one in staged:
             one.table._strings, one.table._bloom_shape = one.strings, one.bloom_shape
+            one.table._device = None
             one.table._followers.clear()
             one.core.close()
 

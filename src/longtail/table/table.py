@@ -80,7 +80,8 @@ class Table:
     def _start(self, seed: int) -> None:
         """Sets up what a copy does not share."""
         self._bloom_shape = self._options.bloom_shape
-        self._core = self._options.new_core(seed, self._bloom_shape)
+        self._host = self._options.new_core(seed, self._bloom_shape)
+        self._device: Any = None  # What a GPU holds of it: see device/mirror.py.
         self._strings = Strings() if self._options.keep_strings else None
         self._write_lock = WriteLock()
         self._followers: dict[str, Any] = {}  # See checkpoint/chain.py.
@@ -91,7 +92,7 @@ class Table:
         """Gives a table that has not been used yet other tiers."""
         assert len(self) == self.stats().clock == 0
         self._options = replace(self._options, storage=as_tiers(storage))
-        self._core = self._options.new_core(self.seed, self._bloom_shape)
+        self._host = self._options.new_core(self.seed, self._bloom_shape)
 
     @property
     def dim(self) -> int:
@@ -120,11 +121,11 @@ class Table:
     @property
     def seed(self) -> int:
         """Loading a checkpoint replaces it with the saved one."""
-        with self._reading() as core:
+        with self._reading(vectors=False) as core:
             return core.counters()[0]
 
     def __len__(self) -> int:
-        with self._reading() as core:
+        with self._reading(vectors=False) as core:
             return core.size()
 
     def __bool__(self) -> bool:
@@ -134,7 +135,7 @@ class Table:
         """Whether each key has a row, in the shape of `keys`."""
         wanted = to_keys(keys)
         found = np.empty(wanted.size, np.bool_)
-        with self._reading() as core:
+        with self._reading(vectors=False) as core:
             core.read(wanted.ravel(), found=found, threads=threads())
         return found.reshape(wanted.shape)
 
@@ -142,7 +143,7 @@ class Table:
         """A copy of each key's row, shaped (*keys.shape, dim). A key with no row gives zeros."""
         wanted = to_keys(keys)
         rows = np.empty((wanted.size, self.dim), np.float32)
-        with self._reading() as core:
+        with self._writing() if self._device else self._reading() as core:
             core.read(wanted.ravel(), values=rows, is_lookup=True, threads=threads())
         return rows.reshape(*wanted.shape, self.dim)
 
@@ -150,7 +151,7 @@ class Table:
         """Has the disk start on the rows that a coming lookup will need, and returns at once."""
         if isinstance(self.storage[-1], Disk):
             wanted = to_keys(keys).ravel()
-            with self._reading() as core:
+            with self._reading(vectors=False) as core:
                 core.prefetch(wanted)
 
     def upsert(self, keys: KeysLike, rows: Any) -> None:
@@ -201,8 +202,8 @@ class Table:
             core.clear()
 
     def stats(self) -> info.Stats:
-        with self._reading() as core:
-            return info.stats_of(core, self.storage)
+        with self._reading(vectors=False) as core:
+            return info.stats_of(core, self.storage, self._device)
 
     def describe(self, key: int | str) -> info.KeyInfo:
         """Whether one id has a row, and if not, how far its count has come."""
@@ -245,8 +246,8 @@ class Table:
     def close(self) -> None:
         """Frees the memory now. Any later use raises; closing again does nothing."""
         with self._write_lock.mutex, suppress(_core.Fault):
-            self._strings = None
-            self._core.close()
+            self._strings = self._device = None
+            self._host.close()
 
     def _checked_rows(self, what: str, rows: Any, keys: KeyArray) -> NDArray[np.float32]:
         shape = (*keys.shape, self.dim)
@@ -264,9 +265,9 @@ class Table:
             self._remember(keys, texts_of(raw))
 
     @contextmanager
-    def _reading(self) -> Iterator[_core.Table]:
+    def _reading(self, vectors: bool = True) -> Iterator[_core.Table]:
         try:
-            yield self._core
+            yield self._core if vectors else self._host
         except _core.Fault as fault:
             raise explain(fault, [self]) from None
 
@@ -274,6 +275,13 @@ class Table:
     def _writing(self) -> Iterator[_core.Table]:
         with self._write_lock.mutex, self._reading() as core:
             yield core
+
+    @property
+    def _core(self) -> _core.Table:
+        """The host's table, once it has all that a device has changed. `_host` does not wait."""
+        if device := self._device:
+            device.write_back()
+        return self._host
 
     def __getstate__(self) -> dict[str, Any]:
         """Copies carry the real rows, but neither a pending gradient nor the optimizer."""
@@ -291,7 +299,7 @@ class Table:
 
     def __repr__(self) -> str:
         try:
-            rows = f"rows={self._core.size()}"
+            rows = f"rows={self._host.size()}"
         except _core.Fault:
             rows = "closed"
         return f"Table({self.dim}, name={self.name!r}, {rows})"
