@@ -134,11 +134,11 @@ def test_the_lookups_can_be_done_again_from_their_description():
     )
     reads = {(read.input, read.feature): read for read in net.reads()}
     history, weights = reads["sequences", "item_history"], reads["wide", "item_history"]
-    assert (history.position, history.dim, history.compact) == (0, 4, multi_hash)
-    assert history.tables == ("item_id.quotient", "item_id.remainder")
-    assert (weights.dim, weights.compact["combine"]) == (2, "add")
+    assert (history.position, history.dim, history.lookup.combine) == (0, 4, "mul")
+    assert history.lookup is reads["embeddings", "item_id"].lookup
+    assert (weights.dim, weights.lookup.combine) == (2, "add")
     assert reads["embeddings", "tags"].pooling == "sqrtn"
-    assert {name for read in reads.values() for name in read.tables} == set(lt.tables(net))
+    assert reads["embeddings", "tags"].lookup is lt.tables(net)["tags"]
 
 
 def test_a_feature_that_shares_a_table_has_no_settings_of_its_own():

@@ -42,8 +42,8 @@ def run(layer, x):
     """A standard layer, or a stack of them, in evaluation mode."""
     match layer:
         case nn.Sequential():
-            for each in layer:
-                x = run(each, x)
+            for inner in layer:
+                x = run(inner, x)
             return x
         case nn.Linear():
             return w(layer.weight) @ x + (0 if layer.bias is None else w(layer.bias))
@@ -237,16 +237,24 @@ def mix(gate, x, outputs):
     return softmax(w(gate.linear.weight) @ x) @ np.array(outputs)
 
 
+def each(experts, x):
+    firsts = np.split(run(experts.first, x), len(experts.rest))
+    return [run(rest, first) for rest, first in zip(experts.rest, firsts, strict=True)]
+
+
 def mmoe(net, row):
-    f = [run(expert, row.x) for expert in net.experts]
+    f = each(net.experts, row.x)
     return join([run(h, mix(g, row.x, f)) for h, g in zip(net.heads, net.gates, strict=True)])
+
+
+mmoe_deep = mmoe
 
 
 def ple(net, row):
     x, shared_x = [row.x] * len(net.schema.tasks), row.x
     for level in net.levels:
-        own = [[run(expert, x[k]) for expert in experts] for k, experts in enumerate(level.own)]
-        shared = [run(expert, shared_x) for expert in level.shared]
+        own = [each(experts, x[k]) for k, experts in enumerate(level.own)]
+        shared = each(level.shared, shared_x)
         x = [mix(gate, x[k], own[k] + shared) for k, gate in enumerate(level.gates)]
         if level is not net.levels[-1]:
             shared_x = mix(level.shared_gate, shared_x, [*itertools.chain(*own), *shared])

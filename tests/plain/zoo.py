@@ -18,6 +18,7 @@ VARIANTS = {name: {"name": name} for name in ZOO} | {
     "din-softmax": {"name": "din", "softmax": True},
     "bst-deep": {"name": "bst", "blocks": 2, "heads": 5, "positions": 2},
     "dssm-in_batch": {"name": "dssm", "negatives": "in_batch"},
+    "mmoe-deep": {"name": "mmoe", "experts": 3, "expert": [8, 6]},
     "own-module": {"name": "plain.zoo:PlainModule"},
     "own-network": {"name": "plain.zoo:OwnNetwork", "width": 5},
 }

@@ -45,17 +45,21 @@ class Block(nn.Module):
         self.attended_dropout, self.fed_dropout = Dropout(options.dropout), Dropout(options.dropout)
 
     def forward(self, asking: Tensor, tokens: Tensor, real: Tensor) -> Tensor:
-        """The outputs at the (B, Q, W) tokens `asking`, of all (B, L, W) with the (B, L) mask."""
-        q, k, v = map(self._split, (self.query(asking), self.key(tokens), self.value(tokens)))
-        scores = (q @ k.permute(0, 1, 3, 2)).float() / math.sqrt(self._size)
-        weights = scores.masked_fill(~real[:, None, None], -math.inf).softmax(3)
-        attended = self.merge((weights @ v).permute(0, 2, 1, 3).flatten(2))
+        """The outputs at the (B, Q, W) tokens `asking`, of all (B, L, W) with the (B, L) mask.
+
+        q . (W_k e) is taken as (W_k^T q) . e, and W_v comes after the weighted sum. So when only
+        the target asks, no other token is projected.
+        """
+        shape = (self._heads, self._size)
+        key, value = (torch.unflatten(one.weight, 0, shape) for one in (self.key, self.value))
+        probes = torch.einsum("bqhs,hsw->bqhw", torch.unflatten(self.query(asking), 2, shape), key)
+        scores = (probes.flatten(1, 2) @ tokens.transpose(1, 2)).float() / math.sqrt(self._size)
+        weights = scores.masked_fill(~real.unsqueeze(1), -math.inf).softmax(2)
+        mixed = torch.unflatten(weights @ tokens, 1, (-1, self._heads))
+        attended = self.merge(torch.einsum("bqhw,hsw->bqhs", mixed, value).flatten(2))
         s = self.attended_norm(asking + self.attended_dropout(attended))
         output: Tensor = self.fed_norm(s + self.fed_dropout(self.feed(s)))
         return output
-
-    def _split(self, x: Tensor) -> Tensor:
-        return torch.unflatten(x, 2, (self._heads, self._size)).permute(0, 2, 1, 3)
 
 
 class Transformer(Reader):

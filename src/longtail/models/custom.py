@@ -72,7 +72,7 @@ class CustomOptions(NetOptions):
             )
 
     def _network_class(self) -> type[nn.Module]:
-        if not _NAME.fullmatch(self.name):
+        if not _NAME.fullmatch(self.name) or ".py:" in self.name:
             raise InvalidValueError(
                 f"model.name cannot be {self.name!r}; name your own model as module:Class, such as "
                 "my_package.models:MyModel, with no folder and no .py"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
@@ -19,13 +19,12 @@ Part = Literal["embeddings", "wide", "sequences"]
 
 @dataclass(frozen=True, kw_only=True)
 class Read:
-    """One lookup as plain data, from which it can be done again without torch.
+    """What `Lookups` does for one feature, so that a server can do it again.
 
     Attributes:
         input: the part of `Inputs` that it fills, at `position` along the features' axis.
         pooling: the mode of its bags. In a sequence, each id is a bag of its own with no weight.
-        compact: the `compact` settings that apply to it.
-        tables: names as in `lt.tables`: own then shared, quotient then remainder, or the blocks.
+        lookup: the table, or the compact module. Features that share one have the same object.
     """
 
     input: Part
@@ -33,8 +32,7 @@ class Read:
     feature: str
     dim: int
     pooling: str
-    compact: dict[str, Any]
-    tables: tuple[str, ...]
+    lookup: Lookup
 
 
 class Lookups(nn.Module):
@@ -50,16 +48,16 @@ class Lookups(nn.Module):
     def __init__(
         self,
         spec: FeatureSpec,
-        options: TableOptions,
         make: Callable[[str], Lookup],
         dim: int,
         pooled: Sequence[str],
         sequences: Sequence[str] = (),
     ) -> None:
         super().__init__()
-        self._spec, self._keyed, self._options, self._dim = spec, list(spec.keyed), options, dim
+        self._spec, self._keyed, self._dim = spec, spec.keyed, dim
         self._pooled, self._sequences = list(pooled), list(sequences)
         lookups = {name: make(name) for name in self._keyed if name in {*pooled, *sequences}}
+        self._lookups = lookups
         self._behind = {name: _tables_behind(one) for name, one in lookups.items()}
         self.tables = self._listed_once()
         modes = {name: spec.features[name].mode for name in pooled}
@@ -109,25 +107,23 @@ class Lookups(nn.Module):
 
     def reads(self, part: Part) -> list[Read]:
         """Its lookups. `part` is what its pooled features fill."""
-        pooled = [(part, i, n, self._spec.features[n].mode) for i, n in enumerate(self._pooled)]
-        ordered: Any = [("sequences", i, name, "sum") for i, name in enumerate(self._sequences)]
-        return [self._read(*each) for each in pooled + ordered]
-
-    def _read(self, part: Part, position: int, feature: str, pooling: str) -> Read:
-        compact = self._options.of(feature).compact
-        return Read(
-            input=part,
-            position=position,
-            feature=feature,
-            dim=self._dim,
-            pooling=pooling,
-            compact=(compact.of_weights() if part == "wide" else compact).model_dump(mode="json"),
-            tables=tuple(str(table.name) for table in self._behind[feature]),
-        )
+        parts: dict[Part, list[str]] = {part: self._pooled, "sequences": self._sequences}
+        return [
+            Read(
+                input=filled,
+                position=position,
+                feature=name,
+                dim=self._dim,
+                pooling="sum" if filled == "sequences" else self._spec.features[name].mode,
+                lookup=self._lookups[name],
+            )
+            for filled, names in parts.items()
+            for position, name in enumerate(names)
+        ]
 
     def _listed_once(self) -> dict[str, list[lt.Table]]:
         """Under the feature whose settings made them."""
-        owners = self._options.owners(self._spec)
+        owners = TableOptions.owners(self._spec)
         first: dict[lt.Table, str] = {}
         for name in sorted(self._behind, key=lambda name: owners[name] != name):
             first.setdefault(self._behind[name][0], name)

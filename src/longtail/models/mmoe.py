@@ -1,5 +1,6 @@
 """Multi-gate Mixture-of-Experts (Ma et al., 2018): each label mixes shared experts its own way."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
@@ -24,6 +25,19 @@ class MMoEOptions(NetOptions):
         return MMoE(schema, self)
 
 
+class Experts(nn.Module):
+    """`count` MLPs on one input. Their first layers are a single wide one, which is faster."""
+
+    def __init__(self, inputs: Size, count: int, hidden: Sequence[int], dropout: float) -> None:
+        super().__init__()
+        self.first = mlp(inputs, [count * hidden[0]], dropout=dropout)
+        self.rest = nn.ModuleList(mlp(hidden[0], hidden[1:], dropout=dropout) for _ in range(count))
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        parts = self.first(x).chunk(len(self.rest), dim=1)
+        return [rest(part) for rest, part in zip(self.rest, parts, strict=True)]
+
+
 class Gate(nn.Module):
     """sum_i softmax(W x)_i f_i, over the experts' outputs f_i."""
 
@@ -41,16 +55,13 @@ class MMoE(Network):
 
     def __init__(self, schema: Schema, options: MMoEOptions) -> None:
         super().__init__(schema)
-        self.experts = nn.ModuleList(
-            mlp(schema.flat, options.expert, dropout=options.dropout)
-            for _ in range(options.experts)
-        )
+        self.experts = Experts(schema.flat, options.experts, options.expert, options.dropout)
         self.gates = ByName((name, Gate(schema.flat, options.experts)) for name in schema.labels)
         self.heads = TaskTowers(schema, options.expert[-1], options.tower, options.dropout)
 
     def forward(self, inputs: Inputs) -> Tensor:
         """(B, T) logits."""
         x = inputs.flat()
-        outputs = [expert(x) for expert in self.experts]
+        outputs = self.experts(x)
         logits: Tensor = self.heads([gate(x, outputs) for gate in self.gates])
         return logits

@@ -1,12 +1,13 @@
 """Progressive Layered Extraction (Tang et al., 2020): shared experts, and each label's own."""
 
+import functools
 from typing import Literal
 
 from torch import Tensor, nn
 
 from longtail.models.base import Count, NetOptions, Network, Share, Widths
-from longtail.models.layers import ByName, Size, mlp
-from longtail.models.mmoe import Gate
+from longtail.models.layers import ByName, Size
+from longtail.models.mmoe import Experts, Gate
 from longtail.models.schema import Inputs, Names, Schema
 from longtail.models.simple_multitask import TaskTowers
 
@@ -35,12 +36,7 @@ class Extraction(nn.Module):
 
     def __init__(self, inputs: Size, labels: Names, options: PLEOptions, *, top: bool) -> None:
         super().__init__()
-
-        def experts(count: int) -> nn.ModuleList:
-            return nn.ModuleList(
-                mlp(inputs, options.expert, dropout=options.dropout) for _ in range(count)
-            )
-
+        experts = functools.partial(Experts, inputs, hidden=options.expert, dropout=options.dropout)
         own, shared = options.task_experts, options.shared_experts
         self.own = ByName((name, experts(own)) for name in labels)
         self.shared = experts(shared)
@@ -49,10 +45,10 @@ class Extraction(nn.Module):
         self.shared_gate = None if top else Gate(inputs, everyone)
 
     def forward(self, tasks: list[Tensor], x: Tensor) -> tuple[list[Tensor], Tensor | None]:
-        shared = [expert(x) for expert in self.shared]
+        shared = self.shared(x)
         mixed, everyone = [], []
         for experts, gate, task in zip(self.own, self.gates, tasks, strict=True):
-            own = [expert(task) for expert in experts.children()]
+            own = experts(task)
             mixed.append(gate(task, own + shared))
             everyone += own
         return mixed, None if self.shared_gate is None else self.shared_gate(x, everyone + shared)

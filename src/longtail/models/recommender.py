@@ -45,14 +45,13 @@ class Recommender(nn.Module):
         owned = functools.cache(lambda owner: tables.embedding(owner, spec.tables[owner], seed))
         self.embeddings = Lookups(
             spec,
-            tables,
             lambda name: owned(owners[name]),
             tables.dim,
             wants.fields,
             wants.sequences,
         )
         weights = functools.partial(tables.wide, seed=seed, outputs=len(tasks))
-        self.wide = Lookups(spec, tables, weights, len(tasks), wants.wide) if wants.wide else None
+        self.wide = Lookups(spec, weights, len(tasks), wants.wide) if wants.wide else None
         self.net = net.build(self.schema)
 
     def look_up(self, batch: Batch) -> Inputs:
@@ -79,7 +78,7 @@ class Recommender(nn.Module):
         )
 
     def reads(self) -> list[Read]:
-        """What `look_up` does with the tables, as plain data."""
+        """What `look_up` does with the tables."""
         return self.embeddings.reads("embeddings") + (self.wide.reads("wide") if self.wide else [])
 
     def tables_of(self, feature: str) -> list[Table]:
