@@ -20,14 +20,15 @@ def mlp(*widths: int) -> nn.Sequential:
 class DLRM(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("pairs", torch.tril_indices(FEATURES + 1, FEATURES + 1, -1))
+        rows, columns = torch.tril_indices(FEATURES + 1, FEATURES + 1, -1)
+        self.register_buffer("pairs", rows * (FEATURES + 1) + columns)
         self.bottom = mlp(NUMBERS, 512, 256, 64, DIM).append(nn.ReLU())
-        self.top = mlp(DIM + self.pairs.shape[1], 512, 256, 1)
+        self.top = mlp(DIM + len(self.pairs), 512, 256, 1)
 
     def forward(self, pooled: Tensor, numbers: Tensor) -> Tensor:
         x = self.bottom(numbers)
         vectors = torch.cat([x, pooled], 1).view(-1, FEATURES + 1, DIM)
-        dots = torch.bmm(vectors, vectors.transpose(1, 2))[:, self.pairs[0], self.pairs[1]]
+        dots = torch.bmm(vectors, vectors.transpose(1, 2)).flatten(1).index_select(1, self.pairs)
         return self.top(torch.cat([x, dots], 1))
 
 

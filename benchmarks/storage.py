@@ -47,6 +47,8 @@ class Trainer:
             for start in range(0, size, len(rows)):
                 keys = as_keys(np.arange(start, min(size, start + len(rows))))
                 table.upsert(keys, rows[: len(keys)])
+                if self.budget:
+                    self.budget.keep()
 
     def pooled(self, batch: int) -> torch.Tensor:
         return self.lookup(lt.Jagged(ONE_HOT.features, self.batches[batch].ravel(), self.offsets))

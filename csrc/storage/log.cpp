@@ -6,6 +6,7 @@
 
 #include "base/fault.h"
 #include "keys/xxh64.h"
+#include "storage/readahead.h"
 
 namespace longtail {
 namespace {
@@ -105,8 +106,13 @@ size_t Log::sparse_segment() {
   return best;
 }
 
-void Log::start_reading(uint32_t position) const {
-  if (!is_open(position)) file_.start_reading(offset_of(position), entry_bytes());
+void Log::start_reading(std::span<const uint32_t> positions) const {
+  std::vector<size_t> offsets;
+  for (uint32_t position : positions) {
+    if (!is_open(position)) offsets.push_back(offset_of(position));
+  }
+  if (offsets.size() == 1) return file_.start_reading(offsets[0], entry_bytes());
+  read_ahead(file_.descriptor(), std::move(offsets), entry_bytes());
 }
 
 // Neighbours are read together. What the page cache lacks is asked for all at once, and only then

@@ -40,7 +40,7 @@ class Log {
   size_t sparse_segment();
 
   void read(std::span<Read> reads) const;  // Sorts them, and keeps many in flight.
-  void start_reading(uint32_t position) const;
+  void start_reading(std::span<const uint32_t> positions) const;
 
   // A run lies within one segment. Its holes hold stale records.
   bool holds_any(size_t segment) const { return segments_[segment].live > 0; }

@@ -169,10 +169,13 @@ bool Tiers::has(uint32_t row) const {
 void Tiers::start_reading(std::span<const uint32_t> rows) const {
   const std::lock_guard lock(mutex_);
   check_unlocked();
+  if (!log_) return;
+  Buffer<uint32_t> positions;
   for (uint32_t row : rows) {
     if (row == kNoRow || code_of(row) == kNoRow) continue;
-    if (const auto [tier, position] = place_of(row); is_log(tier)) log_->start_reading(position);
+    if (const auto [tier, position] = place_of(row); is_log(tier)) positions.push_back(position);
   }
+  log_->start_reading(positions);
 }
 
 // Reads at most `most` records that follow each other, and marks the holes. Returns how many
