@@ -88,16 +88,16 @@ void swap_contents(std::vector<Table*> tables, const std::vector<Table*>& others
   require_tables(tables);
   for (size_t i = 0; i < n; ++i) require(tables[i]->dim == others[i]->dim, "dims differ");
   const Outside outside;
-  const TableLock lock(tables, TableLock::kWrite);
+  const TableLock lock(tables, TableLock::kReplace);
   for (size_t i = 0; i < n; ++i) {
     if (tables[i] != others[i]) std::swap<Contents>(*tables[i], *others[i]);
   }
   for (Table* table : tables) table->gradient = Gradient();
 }
 
-auto writer(void (Table::*change)()) {
+auto replacer(void (Table::*change)()) {
   return [change](Table& table) {
-    const Writing writing(table);
+    const Using<TableLock::kReplace> replacing(table);
     (table.*change)();
   };
 }
@@ -126,8 +126,9 @@ nb::class_<Table> bind_table(nb::module_& module) {
              const Writing writing(table, threads);
              return evict(table, Due::kAll);
            })
-      .def("clear", writer(&Table::clear))
-      .def("close", writer(&Table::close));
+      .def("clear", replacer(&Table::clear))
+      .def("empty_for_load", replacer(&Table::empty_for_load))
+      .def("close", replacer(&Table::close));
 }
 
 }  // namespace longtail::bindings

@@ -66,6 +66,12 @@ void Table::clear() {
   bloom = Bloom(bloom.shape());
   rows.clear();
   pending.clear();
+  emptied = false;
+}
+
+void Table::empty_for_load() {
+  clear();
+  emptied = true;
 }
 
 void Table::close() {
@@ -100,17 +106,18 @@ TableLock::TableLock(std::span<Table* const> tables, Access access)
     : tables_(tables.begin(), tables.end()), access_(access) {
   std::sort(tables_.begin(), tables_.end());
   tables_.erase(std::unique(tables_.begin(), tables_.end()), tables_.end());
-  for (Table* table : tables_) access == kWrite ? table->mutex.lock() : table->mutex.lock_shared();
+  for (Table* table : tables_) access != kRead ? table->mutex.lock() : table->mutex.lock_shared();
   for (size_t i = 0; i < tables.size(); ++i) {
-    if (!tables[i]->closed) continue;
+    const bool closed = tables[i]->closed;
+    if (!closed && (!tables[i]->emptied || access == kReplace)) continue;
     unlock();
-    throw Fault{"closed", static_cast<int64_t>(i)};
+    throw Fault{closed ? "closed" : "emptied", static_cast<int64_t>(i)};
   }
 }
 
 void TableLock::unlock() {
   for (Table* table : tables_) {
-    access_ == kWrite ? table->mutex.unlock() : table->mutex.unlock_shared();
+    access_ != kRead ? table->mutex.unlock() : table->mutex.unlock_shared();
   }
 }
 

@@ -43,6 +43,7 @@ struct Contents : Counters {
   Rows rows;
   Rows pending{{0, Dtype::kFloat32, {}, {}}};  // Ids that are counted exactly, but have no row yet.
   Bloom bloom;
+  bool emptied = false;  // To make room for a load. It refuses use until that, or clear(), is done.
 };
 
 // No method locks: hold a TableLock, shared for const methods and exclusive for the others.
@@ -61,6 +62,7 @@ class Table : public Contents {
                   bool* applied);
   size_t remove(std::span<const int64_t> keys);
   void clear();  // Keeps the Counters.
+  void empty_for_load();
   void close();
 
   const size_t dim;
@@ -96,10 +98,10 @@ class Initialiser {
 };
 
 // Locks tables in one global order, so that calls on overlapping sets cannot deadlock.
-// Throws a Fault if one is closed.
+// Throws a Fault if one is closed, or is emptied and the caller is not about to replace its rows.
 class TableLock {
  public:
-  enum Access { kRead, kWrite };
+  enum Access { kRead, kWrite, kReplace };
   TableLock(std::span<Table* const> tables, Access access);
   TableLock(const TableLock&) = delete;
   ~TableLock() { unlock(); }

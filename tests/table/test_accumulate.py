@@ -26,16 +26,24 @@ def test_a_repeated_key_applies_in_order():
 @pytest.mark.parametrize(
     ("deltas", "existed", "words"),
     [
-        ([[1], [60_000]], [False, True], "key 2 .* would pass what its dtype can hold"),
+        ([[1], [3e38]], [False, True], "key 2 .* would pass what its dtype can hold"),
         ([[1], [float("nan")]], [False, True], "must be finite"),
         ([[1], [1]], [True], r"shape \(1,\)"),
         ([[1], [1]], [0.5, 1], "booleans"),
     ],
 )
 def test_a_bad_call_adds_nothing(deltas, existed, words):
-    table = lt.Table(1, dtype="float16")
-    table.upsert([2], [[60_000]])
+    table = lt.Table(1)
+    table.upsert([2], [[3e38]])
     before = state(table)
     with pytest.raises(lt.LongtailError, match=words):
         table.accumulate([1, 2], deltas, existed)
     assert state(table) == before
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_rows_that_would_round_a_delta_away_are_refused(dtype):
+    table = lt.Table(1, dtype=dtype)
+    table.upsert([1], [[4096]])
+    with pytest.raises(lt.LongtailError, match=f"{dtype} rows, which would round small deltas"):
+        table.accumulate([1], [[1]], True)

@@ -15,6 +15,11 @@ from longtail.errors import (
 
 _MESSAGES: dict[str, tuple[type[LongtailError], str]] = {
     "closed": (StateError, "{item} is closed and its rows are gone; make a new table"),
+    "emptied": (
+        StateError,
+        "{item} was emptied for a load that has not finished; load again, or call its clear() to "
+        "start with no rows",
+    ),
     "not_finite": (
         NonFiniteGradientError,
         "the gradient of {item} is NaN, infinite or too large to square; this optimizer's "

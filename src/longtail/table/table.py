@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from longtail import _core
 from longtail.errors import InvalidTypeError, InvalidValueError, StateError
 from longtail.files import PathLike
-from longtail.table import checks, columns, info, parquet, snapshot
+from longtail.table import checks, columns, info, parquet, pickling
 from longtail.table.admission import Bloom, Counter
 from longtail.table.eviction import Policy, as_policies
 from longtail.table.faults import explain
@@ -50,6 +50,8 @@ class Table:
         keep_strings: Keep the text of ids that came as strings, for listing and export.
     """
 
+    __module__ = "longtail"  # Pickles name it by this, so it must never move.
+
     def __init__(
         self,
         dim: int,
@@ -73,12 +75,12 @@ class Table:
         self._path: str | None = None  # Where lt.tables() last found it.
         self.trainable = True
         """False freezes the table: it takes no gradient, and `step()` passes it by."""
+        self.local = False
+        """True says that each `torch.distributed` rank is meant to have rows of its own."""
+        self._layout: dict[str, Any] = {}  # How a compact module maps ids to its rows.
         if seed is None:
             seed = _draw_seed()
-        self._start(checks.integer("a table's seed", seed, -(2**63), 2**64 - 1) % 2**64)
-
-    def _start(self, seed: int) -> None:
-        """Sets up what a copy does not share."""
+        seed = checks.integer("a table's seed", seed, -(2**63), 2**64 - 1) % 2**64
         self._bloom_shape = self._options.bloom_shape
         self._host = self._options.new_core(seed, self._bloom_shape)
         self._device: Any = None  # What a GPU holds of it: see device/mirror.py.
@@ -176,6 +178,11 @@ class Table:
         Returns:
             Whether each delta was applied.
         """
+        if self.dtype != "float32":
+            raise InvalidValueError(
+                f"{self} has {self.dtype} rows, which would round small deltas away; accumulate "
+                'needs dtype="float32"'
+            )
         written = to_keys(keys)
         values = self._checked_rows("deltas", deltas, written)
         flags = checks.flags("existed", existed, written.shape)
@@ -285,14 +292,11 @@ class Table:
 
     def __getstate__(self) -> dict[str, Any]:
         """Copies carry the real rows, but neither a pending gradient nor the optimizer."""
-        settings = ("_options", "_name", "_path", "trainable")
-        return {name: getattr(self, name) for name in settings} | {"arrays": snapshot.dump(self)}
+        return pickling.state_of(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        arrays = vars(self).pop("arrays")
-        self._start(seed=0)
-        snapshot.commit([snapshot.restore(self, arrays)])
+        Table.__init__(self, **pickling.arguments_of(state), seed=0)
+        pickling.refill(self, state)
 
     def __str__(self) -> str:
         return f"table {self.name!r}" if self.name else f"an unnamed table of dim {self.dim}"
@@ -300,8 +304,8 @@ class Table:
     def __repr__(self) -> str:
         try:
             rows = f"rows={self._host.size()}"
-        except _core.Fault:
-            rows = "closed"
+        except _core.Fault as fault:
+            rows = fault.args[0]
         return f"Table({self.dim}, name={self.name!r}, {rows})"
 
 
