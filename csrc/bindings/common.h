@@ -14,6 +14,8 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
+#include <unistd.h>
+
 #include <span>
 
 #include "base/threads.h"
@@ -52,10 +54,28 @@ void require_tables(const std::vector<Pointer>& tables) {
   for (const auto& table : tables) require(table != nullptr, "a table is None");
 }
 
+// At interpreter exit, Python ends a daemon thread that asks for the GIL by unwinding its stack,
+// which aborts the process at the first destructor. Such a thread sleeps until the end instead.
+class WithoutGil {
+ public:
+  WithoutGil() : state_(PyEval_SaveThread()) {}
+  WithoutGil(const WithoutGil&) = delete;
+  ~WithoutGil() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      while (true) pause();
+    }
+  }
+
+ private:
+  PyThreadState* state_;
+};
+
 // Releases the GIL for one call into the core. Locks are only ever awaited without the GIL.
 struct Outside {
   explicit Outside(int threads = 1) : call(threads) {}
-  nb::gil_scoped_release release;
+  WithoutGil release;
   Call call;
 };
 
