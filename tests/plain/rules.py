@@ -44,6 +44,7 @@ def adam(w, g, state, t, *, lr, betas, eps, rmsprop=False):
 def ftrl(w, g, state, t, *, lr, l1, l2, initial_accumulator_value, group_lasso):
     old = state.get("n", initial_accumulator_value)
     state["n"] = n = old + g**2
-    state["z"] = z = state.get("z", 0) + g - (np.sqrt(n) - np.sqrt(old)) * w / lr
+    start = -w * (np.sqrt(old) / lr + 2 * l2)
+    state["z"] = z = state.get("z", start) + g - (np.sqrt(n) - np.sqrt(old)) * w / lr
     size = np.linalg.norm(z) if group_lasso else np.abs(z)
     return -z * np.maximum(0, 1 - l1 / np.maximum(size, 1e-300)) / (np.sqrt(n) / lr + 2 * l2), None
