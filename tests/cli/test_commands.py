@@ -80,6 +80,7 @@ def test_evaluate_equals_scikit_learn_on_the_predictions(home, predicted):
     expected = {
         "auc": pytest.approx(roc_auc_score(truth, scores), abs=1e-12),
         "logloss": pytest.approx(log_loss(truth, scores), rel=1e-6),
+        "calibration": pytest.approx(scores.mean() / truth.mean()),
     }
     result = json.loads(longtail("evaluate run test.csv --json", home).stdout)
     assert result == {"rows": 2000, "metrics": {"click": expected}}

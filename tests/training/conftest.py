@@ -1,4 +1,5 @@
 import itertools
+import json
 import signal
 
 import pyarrow as pa
@@ -6,6 +7,7 @@ import pyarrow.csv
 import pytest
 
 from longtail.data.simulate import ClickSimulator
+from longtail.files import opened
 from longtail.training.folder import RunFolder
 from longtail.training.learner import Learner
 from longtail.training.overrides import build_config, parse_assignment
@@ -27,7 +29,7 @@ def logs(tmp_path_factory):
 def configure(logs):
     """A quick run on `logs`, changed by `key=value` assignments."""
     data = {"train": str(logs / "train.csv"), "valid": str(logs / "valid.csv"), "labels": "click"}
-    base = {"data": data, "train": {"epochs": 1, "batch_size": 256}}
+    base = {"data": data, "train": {"epochs": 1, "batch_size": 256, "tensorboard": False}}
     return lambda *assignments: build_config(base, *map(parse_assignment, assignments))
 
 
@@ -58,6 +60,8 @@ def outcome(logs):
     def read(run):
         result = RunFolder(run).read_result().model_dump(exclude={"version", "seconds"})
         scores = pa.Table.from_batches(TrainedRun(run).predict([logs / "valid.csv"]))
-        return result, scores["click"].to_numpy().tobytes()
+        with opened(f"{run}/metrics.jsonl") as file:
+            lines = [json.loads(line) | {"time": 0, "samples_per_second": 0} for line in file]
+        return result, scores["click"].to_numpy().tobytes(), lines
 
     return read

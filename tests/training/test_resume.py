@@ -74,6 +74,7 @@ def test_stopping_after_every_step_changes_nothing(small, expected, interrupt, o
         "tables.admit={kind='bloom',min_count=2,capacity=500} tables.evict.capacity.rows=40",
         "tables.dtype=bfloat16 optimizer.tables.name=adam optimizer.wide.name=ftrl",
         "tables.compact={kind='adaptive',buckets=20} tables.admit.min_count=3 model.name=dlrm",
+        "train.micro_batches=2 optimizer.schedule={kind='cosine',warmup=3}",
     ],
 )
 def test_resuming_is_exact_with_any_kind_of_table(small, interrupt, outcome, tmp_path, settings):
@@ -126,9 +127,9 @@ def test_resuming_reads_neither_earlier_epochs_nor_the_held_out_rows(small, stop
 
 
 def test_a_signal_cuts_a_validation_short(small, expected, outcome, tmp_path, monkeypatch):
-    def signal_and_evaluate(*arguments, real=loop.evaluate):
+    def signal_and_evaluate(*arguments, real=loop.evaluate, **options):
         signal.raise_signal(signal.SIGINT)
-        real(*arguments)
+        real(*arguments, **options)
         pytest.fail("the validation ran to its end")
 
     with monkeypatch.context() as patch:

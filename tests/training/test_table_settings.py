@@ -175,7 +175,7 @@ def test_a_product_of_two_rows_is_not_swept(configure):
 
 
 def test_large_data_is_not_swept(configure):
-    config = configure("train.epochs=2")
+    config = configure("train.epochs=2", "features.user_id.kind=id")
     assert resolved(config, 10**6).optimizer.auto_shrink is True
     assert resolved(config, 10**6 + 1).optimizer.auto_shrink is False
 

@@ -1,6 +1,5 @@
 """`longtail evaluate`."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -8,17 +7,30 @@ from typer import Argument, Option
 
 def evaluate(
     run: Annotated[str, Argument(metavar="RUN", help="The folder or URL that `train` made.")],
-    data: Annotated[list[Path], Argument(metavar="DATA...", help="Files with labels.")],
+    data: Annotated[list[str], Argument(metavar="DATA...", help="Data with labels.")],
+    group_by: Annotated[
+        str | None, Option(metavar="COL", help="Add the AUC within each value, such as a user's.")
+    ] = None,
+    recall_at: Annotated[
+        list[int] | None,
+        Option(metavar="K", min=1, help="For two towers, recall@K (1, 10, 100). Repeatable."),
+    ] = None,
+    skip_bad_rows: Annotated[
+        bool, Option("--skip-bad-rows", help="Count and leave out rows that cannot be read.")
+    ] = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Measure a trained model's AUC and log loss."""
+    """Measure a trained model: AUC, log loss and calibration, or RMSE."""
     import json
 
+    from longtail.training.metrics.recall import KS
     from longtail.training.progress import describe
     from longtail.training.scoring import TrainedRun
 
-    result = TrainedRun(run).evaluate(data)
+    result = TrainedRun(run).evaluate(
+        data, group_by=group_by, ks=recall_at or KS, skip_bad_rows=skip_bad_rows
+    )
     if as_json:
-        print(json.dumps(result.model_dump()))
+        print(json.dumps(result.summary()))
     else:
         print(f"On {result.rows:,} rows:", *describe(result), sep="\n  ")

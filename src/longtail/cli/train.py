@@ -6,35 +6,58 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+Texts = list[str] | None
+
 
 def train(
     out: Annotated[str, Option(metavar="RUN", help="A folder or URL for this run.")],
     data: Annotated[
-        list[str] | None, Argument(metavar="DATA...", help="CSV, TSV (gzipped too) or Parquet.")
+        Texts,
+        Argument(
+            metavar="DATA...", help="Files, folders, globs, URLs, or kafka://HOST:PORT/TOPIC."
+        ),
     ] = None,
-    label: Annotated[
-        list[str] | None, Option(metavar="COL", help="A column to predict. Repeatable.")
+    label: Annotated[Texts, Option(metavar="COL", help="A column to predict. Repeatable.")] = None,
+    model: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="deepfm (default), lr, wdl, dlrm, dcn, dcnv2, masknet, din, dien, bst, dssm, "
+            "simple_multitask, esmm, mmoe, ple, dbmtl, or my_package:MyModel.",
+        ),
     ] = None,
-    model: Annotated[str | None, Option(metavar="NAME", help="deepfm (default) or dlrm.")] = None,
     valid: Annotated[
-        list[str] | None,
-        Option(metavar="DATA", help="Validate on this file, not on held-out rows. Repeatable."),
+        Texts, Option(metavar="DATA", help="Validate on this, not on held-out rows. Repeatable.")
     ] = None,
     ignore: Annotated[
-        list[str] | None, Option(metavar="COL", help="A column to leave out. Repeatable.")
+        Texts, Option(metavar="COL", help="A column to leave out. Repeatable.")
     ] = None,
+    regression: Annotated[
+        Texts, Option(metavar="COL", help="A label that is a number to estimate. Repeatable.")
+    ] = None,
+    positive: Annotated[
+        Texts, Option(metavar="[COL=]VALUE", help="The label's value that counts as 1. Repeatable.")
+    ] = None,
+    weight: Annotated[str | None, Option(metavar="COL", help="A column of sample weights.")] = None,
     format: Annotated[
         str | None,
         Option(metavar="NAME", help="auto (default), or criteo: label, I1-I13, C1-C26, no header."),
     ] = None,
-    epochs: Annotated[int | None, Option(metavar="N", help="At most N passes (20).")] = None,
-    batch_size: Annotated[int | None, Option(metavar="N", help="Rows a step (1024).")] = None,
+    skip_bad_rows: Annotated[
+        bool, Option("--skip-bad-rows", help="Count and leave out rows that cannot be read.")
+    ] = False,
+    epochs: Annotated[
+        int | None, Option(metavar="N", help="At most N passes (20; fewer on large data).")
+    ] = None,
+    batch_size: Annotated[
+        int | None, Option(metavar="N", help="Rows a step (1024; fewer on small data).")
+    ] = None,
     seed: Annotated[int | None, Option(metavar="N", help="Seeds all randomness (0).")] = None,
     config: Annotated[
         str | None, Option(metavar="FILE", help="Settings in TOML, such as a run's config.toml.")
     ] = None,
     assignments: Annotated[
-        list[str] | None,
+        Texts,
         Option("--set", metavar="KEY=VALUE", help="A setting, such as tables.dim=32. Repeatable."),
     ] = None,
     checkpoint_every: Annotated[
@@ -45,29 +68,34 @@ def train(
     ] = None,
 ) -> None:
     """Train a model on a click log, and keep the best one in RUN. Run it again to resume."""
+    flags = {name: value for name, value in locals().items() if _is_set_flag(name, value)}
+
     from longtail.training import trainer, warm
     from longtail.training.folder import RunFolder
-    from longtail.training.overrides import parse_assignment, read_layer
+    from longtail.training.overrides import flags_layer, parse_assignment, read_layer
     from longtail.training.progress import describe
     from longtail.training.signals import Interrupted
 
-    columns = {"labels": label or None, "ignore": ignore or None}
-    flags = {
-        "seed": seed,
-        "warm_start": warm_start,
-        "data": {"train": data or None, "valid": valid or None, "format": format, **columns},
-        "model": {"name": model},
-        "train": {"epochs": epochs, "batch_size": batch_size, "checkpoint_every": checkpoint_every},
-    }
     file = read_layer(config) if config else {}
-    settings = warm.configure(out, file, flags, *map(parse_assignment, assignments or ()))
+    settings = warm.configure(
+        out, file, flags_layer(flags), *map(parse_assignment, assignments or ())
+    )
+    folder = RunFolder(out)
     try:
         result = trainer.train(settings, out)
     except Interrupted as stop:
-        again = shlex.join(
-            ["longtail", "train", "--config", RunFolder(out).config_file, "--out", out]
-        )
+        again = shlex.join(["longtail", "train", "--config", folder.config_file, "--out", out])
         print(f"{stop}. To resume, run the same command, or:\n  {again}", file=sys.stderr)
         raise Exit(stop.status) from None
-    print(f"The best model (step {result.step:,}) is in {out}")
-    print(f"On {result.valid.rows:,} validation rows:", *describe(result.valid), sep="\n  ")
+    if settings.is_online:
+        print(f"The source is idle. The latest model (step {result.step:,}) is in {out}")
+        measured = f"On the last {result.valid.rows:,} rows, before training on each:"
+    else:
+        print(f"The best model (step {result.step:,}) is in {out}")
+        measured = f"On {result.valid.rows:,} validation rows:"
+    print(measured, *describe(result.valid), sep="\n  ")
+    print(f"Report: {folder.report_file}")
+
+
+def _is_set_flag(name: str, value: object) -> bool:
+    return name not in ("out", "config", "assignments") and value is not False and value != []

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 
 from longtail.data.batch import Batch
 from longtail.data.features import Feature
@@ -14,8 +14,6 @@ from longtail.training.config import RunConfig
 from longtail.training.resolve import resolved
 
 _RESIDENT_ROWS = 100_000  # The most validation rows that stay in memory between checks.
-_CHECKS_PER_EPOCH = 4
-_MIN_STEPS_PER_CHECK = 8
 
 
 class Dataset:
@@ -47,20 +45,18 @@ class Dataset:
         rows = max(self._train.estimate_rows(), 1)
         self._held_share = 0 if self._valid else min(data.holdout, _RESIDENT_ROWS / rows)
         self.estimated_rows = math.ceil(rows * (1 - self._held_share))
-        every = config.train.validate_every or self._steps_per_check(config.train.batch_size)
-        train = config.train.model_copy(update={"validate_every": every})
-        config = config.model_copy(update={"features": spec.features, "train": train})
+        config = config.model_copy(update={"features": spec.features})
         self.config = resolved(config, self.estimated_rows)
 
-    def epoch(self, number: int, skip: int = 0) -> Iterator[Batch]:
+    def epoch(self, number: int, skip: int = 0) -> Generator[Batch, None, None]:
         """The training batches after the first `skip`. The seed and `number` decide the order."""
         texts = [name for name in self.config.features if self.config.tables.of(name).keep_strings]
         batches = encoded(self._train, self.config.spec, self.config.data.labels, texts)
         if self._held_share:
             batches = split_off(batches, self._held_share, self.config.seed, held=False)
-        return shuffled(
+        yield from shuffled(
             batches,
-            batch_size=self.config.train.batch_size,
+            batch_size=self.config.train.batch_size or 0,
             buffer_rows=self.config.data.shuffle_rows,
             seed=(self.config.seed, number),
             skip=skip,
@@ -88,10 +84,6 @@ class Dataset:
 
     def _encoded(self, source: Source) -> Iterator[Batch]:
         return encoded(source, self.config.spec, self.config.data.labels)
-
-    def _steps_per_check(self, batch_size: int) -> int:
-        steps = math.ceil(self.estimated_rows / batch_size)
-        return max(math.ceil(steps / _CHECKS_PER_EPOCH), _MIN_STEPS_PER_CHECK)
 
     def check_validation(self) -> None:
         """Fail now, not a quarter of an epoch into the run."""

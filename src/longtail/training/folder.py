@@ -10,7 +10,7 @@ import safetensors.numpy
 from pydantic import ValidationError
 
 from longtail import checkpoint
-from longtail.checkpoint.directory import Directory
+from longtail.checkpoint.directory import Directory, prune
 from longtail.checkpoint.files import open_folder
 from longtail.checkpoint.manifest import BadVersionError, checksum
 from longtail.data.batch import Batch
@@ -30,8 +30,9 @@ from longtail.training.start import RunStart
 from longtail.training.state import TrainerState, checkpoint_note
 
 _CONFIG, _START, _RESULT = "config.toml", "start.json", "result.json"
+_REPORT = "report.html"
 _HELD_OUT = ".held-out"  # A cache: a checksum, then safetensors. It goes when the run finishes.
-_UNPUBLISHED = tuple(f".{name}." for name in (_CONFIG, _START, _RESULT, _HELD_OUT))
+_UNPUBLISHED = tuple(f".{name}." for name in (_CONFIG, _START, _RESULT, _REPORT, _HELD_OUT))
 
 _Record = TypeVar("_Record", bound=Settings)
 
@@ -56,29 +57,36 @@ class RunResult(Settings):
     samples: int
     seconds: float
 
+    @staticmethod
+    def of(state: TrainerState) -> "RunResult":
+        """Of a saved state that has a best model."""
+        assert state.best
+        return RunResult(**dict(state.best), samples=state.samples, seconds=state.seconds)
+
 
 class RunFolder:
     """The files of one run."""
 
     def __init__(self, path: PathLike) -> None:
-        self._folder = open_folder(path)
-        self.path = self._folder.where()
-        self.config_file = self._folder.where(_CONFIG)
-        self.checkpoints = self._folder.where("checkpoints")
+        self.files = open_folder(path)
+        self.path = self.files.where()
+        self.config_file = self.files.where(_CONFIG)
+        self.report_file = self.files.where(_REPORT)
+        self.checkpoints = self.files.where("checkpoints")
 
     @property
     def finished(self) -> bool:
         """Whether training ran to its end."""
-        return self._folder.exists(_RESULT) and self._folder.exists(_CONFIG)
+        return self.files.exists(_RESULT) and self.files.exists(_CONFIG)
 
     @property
     def has_checkpoint(self) -> bool:
         """Whether training got to the end of a save."""
-        return self._folder.exists(_CONFIG) and bool(Directory(self.checkpoints).versions())
+        return self.files.exists(_CONFIG) and bool(Directory(self.checkpoints).versions())
 
     def read_config(self) -> RunConfig:
         """The resolved config."""
-        if not self._folder.exists(_CONFIG):
+        if not self.files.exists(_CONFIG):
             raise InvalidValueError(f"{self.path} is not a run; name the --out folder of a `train`")
         layer = read_layer(self.config_file)
         try:
@@ -99,9 +107,9 @@ class RunFolder:
 
     def read_held_out(self) -> Batch | None:
         """The held-out rows, if a whole copy is here. They can always be drawn again."""
-        if not self._folder.exists(_HELD_OUT):
+        if not self.files.exists(_HELD_OUT):
             return None
-        data = self._folder.read(_HELD_OUT).tobytes()
+        data = self.files.read(_HELD_OUT).tobytes()
         whole = data[:16] == checksum(data[16:]).encode()
         return Batch(**safetensors.numpy.load(data[16:])) if whole else None
 
@@ -109,7 +117,7 @@ class RunFolder:
         self, config: RunConfig, model: Any, optimizers: Sequence[Any] = ()
     ) -> checkpoint.LoadReport:
         """Load the run's best model, having made sure that it was trained on `config`'s keys."""
-        version = self.read_result().version if self.finished else self._best_so_far()
+        version = self.read_result().version if self.finished else self._best_so_far(config)
         report = checkpoint.load(self.checkpoints, model, optimizers, version=version, strict=False)
         if any(report.extra[key] != value for key, value in checkpoint_note(config).items()):
             raise CheckpointError(
@@ -125,7 +133,7 @@ class RunFolder:
 
     def check_usable(self) -> None:
         """Raise if training here would overwrite someone's other files."""
-        if not self._folder.exists(_CONFIG):
+        if not self.files.exists(_CONFIG):
             if self._has_other_files():
                 raise InvalidValueError(
                     f"{self.path} exists and is not a run; choose another --out"
@@ -139,8 +147,8 @@ class RunFolder:
         with contextlib.ExitStack() as stack:
             try:
                 with self.writing():
-                    self._folder.make()
-                    stack.enter_context(self._folder.locked())
+                    self.files.make()
+                    stack.enter_context(self.files.locked())
             except StateError:
                 raise InvalidValueError(
                     f"another process is training in {self.path}; wait, or choose another --out"
@@ -165,6 +173,10 @@ class RunFolder:
         """Write `config.toml`, which makes the folder a run."""
         self._publish(_CONFIG, config.to_toml().encode())
 
+    def write_report(self, page: str) -> None:
+        """Replace `report.html`."""
+        self._publish(_REPORT, page.encode())
+
     def begin(self, start: RunStart, held_out: Batch | None) -> None:
         """Write what resuming needs besides a checkpoint."""
         self.write_config(start.config)
@@ -178,12 +190,12 @@ class RunFolder:
         """Mark the run as finished, and only then drop what resuming would have needed."""
         self._publish(_RESULT, result.model_dump_json(indent=2).encode() + b"\n")
         with self.writing():
-            checkpoint.prune(self.checkpoints, keep={result.version})
-            for name in self._folder.names():
+            prune(self.checkpoints, keep={result.version})
+            for name in self.files.names():
                 if name == _HELD_OUT or name.startswith(_UNPUBLISHED):
-                    self._folder.remove(name)
+                    self.files.remove(name)
 
-    def _best_so_far(self) -> int:
+    def _best_so_far(self, config: RunConfig) -> int:
         directory = Directory(self.checkpoints)
         for version in reversed(directory.versions()):
             with contextlib.suppress(BadVersionError):
@@ -193,24 +205,25 @@ class RunFolder:
             raise CheckpointError(f"the run {self.path} has no saved model yet; finish training")
         model = "best model so far" if best else "latest model, which was never validated"
         message = f"the run {self.path} is not finished; using its {model}"
-        warnings.warn(message, LongtailWarning, stacklevel=4)
+        if not config.is_online:  # Which never finishes.
+            warnings.warn(message, LongtailWarning, stacklevel=4)
         return best.version if best and best.version else version
 
     def _has_other_files(self) -> bool:
         try:
-            return any(not name.startswith(".") for name in self._folder.names())
+            return any(not name.startswith(".") for name in self.files.names())
         except NotADirectoryError:
             return True
 
     def _read(self, name: str, kind: type[_Record]) -> _Record:
         try:
-            return kind.model_validate_json(self._folder.read(name).tobytes())
+            return kind.model_validate_json(self.files.read(name).tobytes())
         except FileNotFoundError:
             problem = "is missing; restore it, or choose another --out"
         except ValidationError:
             problem = "is damaged or from a newer Longtail; restore it or upgrade"
-        raise CheckpointError(f"{self._folder.where(name)} {problem}")
+        raise CheckpointError(f"{self.files.where(name)} {problem}")
 
     def _publish(self, name: str, data: bytes) -> None:
         with self.writing():
-            self._folder.publish(name, data)
+            self.files.publish(name, data)

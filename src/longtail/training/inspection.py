@@ -64,8 +64,7 @@ def about_key(entry: Entry, raw: str) -> dict[str, str]:
 
 def _entries(model: Recommender) -> Iterator[Entry]:
     for feature in model.features:
-        weights = model.wide.tables[feature] if model.wide else []
-        for table in model.embeddings.tables[feature] + weights:
+        for table in model.tables_of(feature):
             yield Entry(str(table.name), table, feature, model.table_options.of(feature))
 
 

@@ -1,41 +1,56 @@
 """A model with its optimizers: the state that a step changes and a checkpoint holds."""
 
+import functools
+from typing import Any
+
 import torch
-from torch.nn.functional import binary_cross_entropy_with_logits
 
 import longtail as lt
 from longtail.data.batch import Batch
 from longtail.errors import InvalidValueError
+from longtail.models.schema import Inputs
+from longtail.table.info import Stats
 from longtail.training.config import RunConfig
+from longtail.training.micro import backward_in_parts
+from longtail.training.state import RandomState
+from longtail.training.stopwatch import Stopwatch
+
+_FEWEST_ROWS_TO_NORMALISE = 64
 
 
 class Learner:
-    """Trains on batches. The last of its `optimizers` is the dense network's."""
+    """Trains on batches. The last of its `optimizers` is the dense network's.
+
+    Online, a batch may be short. Each of its rows then counts as much as one of a full batch, and
+    if they are too few to tell their own statistics, batch norm uses the running ones.
+    """
 
     def __init__(self, config: RunConfig) -> None:
         self.model = config.build_model()
-        self._norms = [m for m in self.model.modules() if isinstance(m, torch.nn.BatchNorm1d)]
-        self._options = config.optimizer
         self.optimizers = config.optimizer.build(self.model)
+        self.random, self.stopwatch = RandomState(), Stopwatch()
+        self._config = config
+        self._norms = [m for m in self.model.modules() if isinstance(m, torch.nn.BatchNorm1d)]
         self._rates = [[group["lr"] for group in one.param_groups] for one in self.optimizers]
 
     def step(self, batch: Batch) -> float:
         """Take one step, and return the mean loss before it."""
-        if len(batch) < 2:
-            raise InvalidValueError("there is only one row to train on; a model needs more data")
-        self._prepare()
-        loss = binary_cross_entropy_with_logits(self.model(batch), torch.from_numpy(batch.labels))
+        share = self._prepare(len(batch))
+        inputs = self.model.look_up(batch).to(self.model.net.device)
+        self.stopwatch.lap("lookups")
+        loss = self._backward(inputs, functools.partial(self._loss, batch, share))
+        self.stopwatch.lap("backward")
         if not loss.isfinite():
             raise InvalidValueError(
                 f"training diverged (the loss is {loss.item()}); "
                 "lower optimizer.dense.lr or optimizer.tables.lr"
             )
-        torch.autograd.backward(loss)
-        self._options.clip(self.model)
+        self._config.optimizer.clip(self.model)
         for optimizer in self.optimizers:
             optimizer.step()
             optimizer.zero_grad()
-        return loss.item()
+        self.stopwatch.lap("optimizers")
+        return loss.item() / share
 
     def scale_rates(self, scale: float) -> None:
         """Set the learning rates to the configured ones times `scale`."""
@@ -47,11 +62,40 @@ class Learner:
         """How many rows each table holds."""
         return {name: len(table) for name, table in lt.tables(self.model).items()}
 
-    def _prepare(self) -> None:
+    def table_stats(self) -> dict[str, Stats]:
+        """Each table's counts."""
+        return {name: table.stats() for name, table in lt.tables(self.model).items()}
+
+    def _backward(self, inputs: Inputs, loss_of: Any) -> torch.Tensor:
+        if (parts := self._config.train.micro_batches) > 1:
+            return backward_in_parts(
+                self.model.net, self._network, inputs, loss_of, parts=parts, random=self.random
+            )
+        loss: torch.Tensor = loss_of(self._network(inputs))
+        self.stopwatch.lap("forward")
+        torch.autograd.backward(loss)
+        return loss
+
+    def _network(self, inputs: Inputs) -> Any:
+        halved = self._config.train.precision == "bf16"
+        with torch.autocast(self.model.net.device.type, torch.bfloat16, enabled=halved):
+            return self.model.net(inputs)
+
+    def _loss(self, batch: Batch, share: float, outputs: Any) -> torch.Tensor:
+        loss = self.model.loss(outputs, batch)
+        return loss if share == 1 else loss * share
+
+    def _prepare(self, rows: int) -> float:
+        """Returns the share of a whole step that this many rows make."""
+        online, full = self._config.is_online, self._config.train.batch_size or rows
+        if rows < 2 and not online:
+            raise InvalidValueError("there is only one row to train on; a model needs more data")
         if not self.model.training:
             self.model.train()
-        # Batch norm's running variance starts at 1, thousands of times that of fresh embeddings,
-        # and would spoil the first 100 steps' validations. Start it as a plain average instead.
         for norm in self._norms:
-            assert norm.num_batches_tracked is not None
-            norm.momentum = max(0.1, 1 / (int(norm.num_batches_tracked) + 1))
+            if norm.num_batches_tracked is not None:
+                norm.train(not online or rows >= min(full, _FEWEST_ROWS_TO_NORMALISE))
+                # The running variance starts at 1, thousands of times that of fresh embeddings, and
+                # would spoil the first 100 steps' validations. Start it as a plain average instead.
+                norm.momentum = max(0.1, 1 / (int(norm.num_batches_tracked) + 1))
+        return rows / full if online else 1.0

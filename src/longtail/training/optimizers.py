@@ -10,15 +10,11 @@ import longtail as lt
 from longtail.data.settings import Settings
 from longtail.models.recommender import Recommender
 from longtail.models.sections import ONLY_WHAT_WAS_SET, overridden
+from longtail.training.dense import DenseAdam, DenseOptions
 from longtail.training.rules import AdagradOptions, Rule, RuleOptions
+from longtail.training.schedule import Schedule
 
 _VECTOR_SHRINK, _WEIGHT_SHRINK = 0.01, 1e-5
-
-
-class DenseOptimizerOptions(Settings):
-    """Adam, for the dense network."""
-
-    lr: PositiveFloat = 0.001
 
 
 class OptimizerOptions(Settings):
@@ -32,12 +28,13 @@ class OptimizerOptions(Settings):
             config is resolved against the data.
     """
 
-    dense: DenseOptimizerOptions = DenseOptimizerOptions()
+    dense: DenseOptions = DenseAdam()
     tables: RuleOptions = AdagradOptions()
     features: Annotated[dict[str, RuleOptions], ONLY_WHAT_WAS_SET] = Field(default_factory=dict)
     wide: RuleOptions = AdagradOptions()
     auto_shrink: bool | None = None
     max_grad_norm: PositiveFloat | None = None
+    schedule: Schedule = Schedule()
 
     @model_validator(mode="before")
     @classmethod
@@ -62,7 +59,7 @@ class OptimizerOptions(Settings):
             kind([rule.group(own) for rule, own in tables.items() if rule.optimizer is kind])
             for kind in dict.fromkeys(rule.optimizer for rule in tables)
         ]
-        return [*optimizers, torch.optim.Adam(model.parameters(), lr=self.dense.lr, fused=True)]
+        return [*optimizers, self.dense.build(model.parameters())]
 
     def clip(self, model: Recommender) -> None:
         """Called between backward and the optimizers' steps."""

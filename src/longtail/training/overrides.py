@@ -1,7 +1,10 @@
 """Build a run config from layers: a TOML file, flags and `key=value` assignments."""
 
+import difflib
 import functools
 import json
+import os
+import re
 import tomllib
 from collections.abc import Mapping
 from typing import Any
@@ -9,8 +12,8 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from longtail.data.settings import suggest
-from longtail.errors import InvalidValueError
+from longtail.data.settings import Settings, suggest
+from longtail.errors import InvalidTypeError, InvalidValueError
 from longtail.files import PathLike, opened
 from longtail.training.config import RunConfig
 
@@ -18,6 +21,20 @@ Layer = Mapping[str, Any]
 
 _TAGS = ("name", "kind")  # Keys whose value decides which other keys their table may have.
 _DEFAULTS: Layer = {"data": {}, "model": {"name": "deepfm"}}
+_FLAGS = {
+    "data": "data.train",
+    "label": "data.labels",
+    "model": "model.name",
+    "seed": "seed",
+    "warm_start": "warm_start",
+    "follow": "online.follow",
+    "publish": "publish.bundle",
+    "publish_every": "publish.every",
+    "quantize": "publish.quantize",
+    **{name: f"data.{name}" for name in ("valid", "ignore", "format", "skip_bad_rows")},
+    **{name: f"data.{name}" for name in ("regression", "positive", "weight")},
+    **{name: f"train.{name}" for name in ("epochs", "batch_size", "checkpoint_every")},
+}
 
 
 def build_config(*layers: Layer) -> RunConfig:
@@ -55,6 +72,48 @@ def parse_assignment(text: str) -> Layer:
     )
 
 
+def flags_layer(flags: Mapping[str, Any]) -> Layer:
+    """The settings that flags of `longtail train` stand for, given by their names in Python."""
+    for name in flags.keys() - _FLAGS.keys():
+        hint = f"did you mean settings={{{key!r}: ...}}?" if (key := _elsewhere(name)) else None
+        raise InvalidTypeError(f"train has no argument {name!r}; {hint or suggest(name, _FLAGS)}")
+    values = dict(flags)
+    if not isinstance(positive := values.get("positive"), Mapping | None):
+        values["positive"] = _positive_values(positive, values.get("label"))
+    return settings_layer({_FLAGS[name]: value for name, value in values.items()})
+
+
+def settings_layer(settings: Mapping[str, Any]) -> Layer:
+    """Settings whose outermost keys may be dotted, as in `{"tables.dim": 32}`."""
+    if not isinstance(settings, Mapping):
+        raise InvalidTypeError(
+            f"settings must be a dict such as {{'tables.dim': 32}}, not {settings!r}"
+        )
+    layer: dict[str, Any] = {}
+    for key, value in settings.items():
+        path, nest = [], parse_assignment(f"{key}=0")
+        while isinstance(nest, Mapping):
+            [(name, nest)] = nest.items()
+            path.append(name)
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        layer = _merge(
+            layer, functools.reduce(lambda inner, name: {name: inner}, path[::-1], value)
+        )
+    return layer
+
+
+def _positive_values(given: Any, labels: Any) -> dict[str, Any]:
+    """`VALUE` stands for every label, and `LABEL=VALUE` for one."""
+    labels = [labels] if isinstance(labels, str) else list(labels or ())
+    if not labels:
+        raise InvalidValueError("--positive needs --label; in a config, set data.positive.LABEL")
+    values: dict[str, Any] = {}
+    for each in given if isinstance(given, list | tuple) else [given]:
+        label, equals, value = str(each).partition("=")
+        values |= {label: value} if equals and label in labels else dict.fromkeys(labels, each)
+    return values
+
+
 def _merge(base: Layer, over: Layer) -> dict[str, Any]:
     retagged = any(
         isinstance(over.get(tag), str) and base.get(tag, over[tag]) != over[tag] for tag in _TAGS
@@ -74,7 +133,11 @@ def _explain(error: ErrorDetails) -> str:
     key, context = ".".join(path), error.get("ctx", {})
     match error["type"]:
         case "extra_forbidden":
-            return f"there is no setting {key!r}; {suggest(path[-1], known)}"
+            moved = _elsewhere(
+                path[-1], near=not difflib.get_close_matches(path[-1], known, 1, 0.7)
+            )
+            hint = f"did you mean {moved!r}?" if moved else suggest(path[-1], known)
+            return f"there is no setting {key!r}; {hint}"
         case "union_tag_invalid":
             choices = [tag.strip(" '") for tag in context["expected_tags"].split(",")]
             tag = context["discriminator"].strip("'")
@@ -87,7 +150,23 @@ def _explain(error: ErrorDetails) -> str:
             return f"{key}: {context['error']}" if len(path) > 1 else str(context["error"])
         case _ if key == "format_version":
             return f"the config has format version {error['input']!r}, not 1; upgrade Longtail"
+        case "literal_error":
+            choices = re.findall(r"'([^']*)'", context["expected"])
+            return f"{key} cannot be {error['input']!r}; {suggest(str(error['input']), choices)}"
     return f"{key} cannot be {error['input']!r}: {error['msg'][0].lower()}{error['msg'][1:]}"
+
+
+def _elsewhere(name: str, *, near: bool = False) -> str | None:
+    """The whole key of a setting with this name, or one `near` it, in any plain section."""
+    keys = {
+        key: f"{section}.{key}"
+        for section, field in RunConfig.model_fields.items()
+        for kind in [field.annotation]
+        if isinstance(kind, type) and issubclass(kind, Settings)
+        for key in kind.model_fields
+    }
+    found = difflib.get_close_matches(name, keys, 1, 0.8 if near else 1)
+    return keys[found[0]] if found else None
 
 
 def _follow(location: tuple[int | str, ...]) -> tuple[list[str], list[str]]:

@@ -1,6 +1,6 @@
 """What a person sees of a run while it trains. All of it goes to stderr."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Self
 
 from rich import progress
@@ -9,8 +9,10 @@ from rich.table import Table
 
 from longtail.checkpoint import LoadReport
 from longtail.data.features import FeatureSpec
-from longtail.training.metrics import Evaluation
+from longtail.training.metrics.results import Evaluation, shown, title
 from longtail.training.stopping import Verdict
+
+_DETAILS = ("groups", "mae", "calibration", "candidates", "recall@1", "recall@100")
 
 
 def printable(text: str) -> str:
@@ -18,12 +20,16 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def describe(evaluation: Evaluation) -> list[str]:
+def describe(evaluation: Evaluation, *, brief: bool = False) -> list[str]:
     """One line for each label."""
     return [
-        f"{printable(label)}: AUC {'undefined' if m.auc is None else format(m.auc, '.4f')}, "
-        f"log loss {m.logloss:.4f}"
-        for label, m in evaluation.metrics.items()
+        f"{printable(label)}: "
+        + ", ".join(
+            f"{title(name)} {shown(value)}"
+            for name, value in metrics.figures().items()
+            if not (brief and name in _DETAILS)
+        )
+        for label, metrics in evaluation.metrics.items()
     ]
 
 
@@ -62,14 +68,16 @@ class Progress:
         """Log a line."""
         self._console.print(printable(line), soft_wrap=True)
 
-    def features(self, spec: FeatureSpec, reasons: Mapping[str, str]) -> None:
-        """Show each feature's kind, and why it was chosen."""
+    def features(self, spec: FeatureSpec, reasons: Mapping[str, str], roles: Iterable[str]) -> None:
+        """Show each feature's kind and why it was chosen, and the model's roles for them."""
         table = Table(box=None, pad_edge=False)
         for heading in ("feature", "kind", "because"):
             table.add_column(heading, overflow="fold")
         for name, feature in spec.features.items():
-            table.add_row(printable(name), feature.kind, reasons[name])
+            table.add_row(printable(name), feature.kind, printable(reasons[name]))
         self._console.print(table)
+        for role in roles:
+            self.say(role)
 
     def warm_start(self, source: str, report: LoadReport) -> None:
         """Show what a warm start took over, and what it did not."""
@@ -85,14 +93,23 @@ class Progress:
 
     def epoch(self, number: int, rows: int, done: int) -> None:
         """Start the bar again, at `done` of `rows`."""
-        title = f"epoch {number}"
-        self._bar.reset(self._task, total=rows, completed=done, description=title, status="")
+        name = f"epoch {number}"
+        self._bar.reset(self._task, total=rows, completed=done, description=name, status="")
+
+    def endless(self) -> None:
+        """Show a bar that has no end."""
+        self._bar.update(self._task, description="online")
 
     def step(self, rows: int, loss: float, rate: float) -> None:
         """Move the bar on."""
         self._bar.update(self._task, advance=rows, status=f"loss {loss:.4f}  {rate:,.0f} samples/s")
 
+    def scored(self, step: int, evaluation: Evaluation, skipped: int) -> None:
+        """Log the metrics of the latest rows of an online run."""
+        parts = [f"step {step:,}, {evaluation.rows:,} new rows", *describe(evaluation, brief=True)]
+        self.say("  ".join(parts) + (f"  ({skipped:,} rows skipped so far)" if skipped else ""))
+
     def validated(self, epoch: int, step: int, evaluation: Evaluation, verdict: Verdict) -> None:
         """Log a validation and what came of it."""
-        parts = [f"epoch {epoch}, step {step:,}", *describe(evaluation), verdict.value]
+        parts = [f"epoch {epoch}, step {step:,}", *describe(evaluation, brief=True), verdict.value]
         self.say("  ".join(parts).rstrip())

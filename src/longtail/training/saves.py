@@ -3,11 +3,12 @@
 import time
 
 from longtail import checkpoint
+from longtail.checkpoint.directory import prune
 from longtail.errors import CheckpointError
 from longtail.training.config import RunConfig
 from longtail.training.folder import RunFolder
 from longtail.training.learner import Learner
-from longtail.training.state import RandomState, TrainerState
+from longtail.training.state import TrainerState
 
 
 class Saves:
@@ -16,16 +17,19 @@ class Saves:
     Each needs the best model of its time as well, since a plateau returns to it.
     """
 
-    def __init__(self, folder: RunFolder, config: RunConfig, learner: Learner) -> None:
+    def __init__(
+        self, folder: RunFolder, config: RunConfig, learner: Learner, *others: object
+    ) -> None:
+        """`others` have state dicts that belong in the checkpoints too."""
         self._folder, self._config, self._learner = folder, config, learner
-        self._stateful = [*learner.optimizers, RandomState()]
+        self._stateful = [*learner.optimizers, learner.random, *others]
         self._needed: set[int] = set()  # To resume from the last checkpoint.
         self._step, self._time = 0, time.monotonic()
 
     def due(self, state: TrainerState) -> bool:
         """Whether the checkpoint interval has passed. Time spent on saving does not count."""
-        seconds = time.monotonic() - self._time
-        return self._config.train.checkpoint_due(state.step - self._step, seconds)
+        steps, seconds = state.step - self._step, time.monotonic() - self._time
+        return steps > 0 and self._config.train.checkpoint_due(steps, seconds)
 
     def save(self, state: TrainerState) -> None:
         """Add a checkpoint, and drop those that it makes needless."""
@@ -36,7 +40,7 @@ class Saves:
                 path, self._learner.model, self._stateful, delta=True, extra=extra
             )
             state.saved_as(version)
-            checkpoint.prune(path, keep=before | _needs(state, version))
+            prune(path, keep=before | _needs(state, version))
         self._note(state, version)
 
     def resume(self) -> TrainerState:

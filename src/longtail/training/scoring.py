@@ -1,8 +1,7 @@
 """Evaluate and predict with a model that is in training, or that is loaded from a run folder."""
 
-import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,39 +10,57 @@ from numpy.typing import NDArray
 
 from longtail.data.batch import Batch
 from longtail.data.settings import suggest
-from longtail.data.source import Source
 from longtail.data.stream import encoded
 from longtail.errors import InvalidValueError
 from longtail.files import PathLike
 from longtail.models.recommender import Recommender
 from longtail.training.folder import RunFolder
-from longtail.training.metrics import BinaryMetrics, Evaluation, probabilities
+from longtail.training.metrics import Evaluation, Evaluator, probabilities, row_hashes
+from longtail.training.metrics.recall import KS, MOST_QUERIES
 
 _BATCH_SIZE = 2048
 
 
 def logits_of(model: Recommender, rows: Batch) -> NDArray[np.float32]:
-    """(B, T) logits in evaluation mode, in which an id with no row reads as zeros."""
-    model.eval()
-    with torch.no_grad():
-        logits = torch.cat([model(batch) for batch in rows.split(_BATCH_SIZE)])
+    """(B, T) logits, or values for regression labels. An id with no row reads as zeros."""
+    return np.concatenate([_run(model, batch)[0] for batch in rows.split(_BATCH_SIZE)])
+
+
+def evaluate(
+    model: Recommender,
+    batches: Iterable[Batch],
+    *,
+    ks: Sequence[int] = KS,
+    queries: int = MOST_QUERIES,
+) -> Evaluation:
+    """The metrics of each label. `ks` and `queries` are for two towers' recall."""
+    with evaluator_for(model, ks=ks, queries=queries) as evaluator:
+        for batch in (batch for rows in batches for batch in rows.split(_BATCH_SIZE)):
+            logits, outputs = _run(model, batch)
+            evaluator.add(logits, batch)
+            if tower := model.net.towers.get("item"):
+                keyed = [i for i, name in enumerate(model.features) if name in tower.features]
+                users, items = outputs.user.cpu().numpy(), outputs.item.cpu().numpy()
+                evaluator.add_towers(users, items, row_hashes(batch, keyed, tower.numbers), batch)
+        return evaluator.result()
+
+
+def evaluator_for(model: Recommender, **options: Any) -> Evaluator:
+    """An empty one for this model's labels."""
+    tasks = model.schema.tasks
+    regression = [task.name for task in tasks if task.regression]
+    return Evaluator([task.name for task in tasks], regression, **options)
+
+
+@torch.no_grad()
+def _run(model: Recommender, batch: Batch) -> tuple[NDArray[np.float32], Any]:
+    if model.training:
+        model.eval()
+    outputs = model.net(model.look_up(batch).to(model.net.device))
+    logits = model.net.logits(outputs)
     if not logits.isfinite().all():
         raise InvalidValueError("the model's scores are not finite; train with a lower lr")
-    return logits.numpy()
-
-
-def evaluate(model: Recommender, batches: Iterable[Batch], labels: Sequence[str]) -> Evaluation:
-    """The metrics of each label."""
-    rows = 0
-    with contextlib.ExitStack() as stack:
-        metrics = {label: stack.enter_context(BinaryMetrics()) for label in labels}
-        for batch in batches:
-            rows += len(batch)
-            columns = zip(metrics.values(), logits_of(model, batch).T, batch.labels.T, strict=True)
-            for metric, logits, truth in columns:
-                metric.add(logits, truth)
-        results = {label: metric.result() for label, metric in metrics.items() if rows}
-    return Evaluation(rows=rows, metrics=results)
+    return logits.cpu().numpy(), outputs
 
 
 class TrainedRun:
@@ -55,33 +72,51 @@ class TrainedRun:
         self.model = self.config.build_model()
         folder.load_best(self.config, self.model)
 
-    def evaluate(self, paths: Sequence[Path]) -> Evaluation:
-        """The metrics on labelled files."""
-        source, labels = Source(paths, self.config.data.format), self.config.data.labels
-        result = evaluate(self.model, encoded(source, self.config.spec, labels), labels)
+    def evaluate(
+        self,
+        data: Sequence[Any],
+        *,
+        group_by: str | None = None,
+        ks: Sequence[int] = KS,
+        skip_bad_rows: bool = False,
+    ) -> Evaluation:
+        """The metrics on labelled data, by the run's weights and groups if the data has them."""
+        options = self.config.data.model_copy(update={"skip_bad_rows": skip_bad_rows})
+        source = options.open(data)
+        weight, group = (
+            n if n in source.columns else None for n in (options.weight, options.group)
+        )
+        targets = options.targets.model_copy(update={"weight": weight, "group": group_by or group})
+        result = evaluate(self.model, encoded(source, self.config.spec, targets.labels), ks=ks)
         if not result.rows:
             raise InvalidValueError(f"{source} has no rows; there is nothing to evaluate")
         return result
 
     def predict(
-        self, paths: Sequence[Path], *, keep: Sequence[str] = (), outputs: Sequence[str] = ()
+        self, data: Sequence[Any], *, keep: Sequence[str] = (), outputs: Sequence[str] = ()
     ) -> Iterator[pa.RecordBatch]:
-        """In input order, the `keep` columns and a probability for each output (by default all).
+        """In input order, the `keep` columns and a score for each output (by default all).
 
-        The files need no labels. A kept column that is named like an output gets `_actual` added
+        The data needs no labels. A kept column that is named like an output gets `_actual` added
         to its name. Files with no rows give one empty batch.
         """
-        source, spec = Source(paths, self.config.data.format), self.config.spec
+        source, spec = self.config.data.open(data), self.config.spec
         picked = self._pick(outputs)
         names = _column_names(keep, [self.config.data.labels[index] for index in picked])
         empty = True
         for chunk in source.chunks([*spec.columns, *keep]):
-            scores = probabilities(logits_of(self.model, spec.encode(chunk)))
+            scores = self.scores(spec.encode(chunk))
             yield pa.record_batch([*map(chunk.cells.column, keep), *scores.T[picked]], names)
             empty = False
         if empty:
             types = [pa.string()] * len(keep) + [pa.float32()] * len(picked)
             yield pa.record_batch([pa.array([], kind) for kind in types], names)
+
+    def scores(self, batch: Batch) -> NDArray[np.float32]:
+        """(B, T): the probability of a binary label, or the value of a regression label."""
+        logits = logits_of(self.model, batch)
+        regression = [task.regression for task in self.model.schema.tasks]
+        return np.where(regression, logits, probabilities(logits))
 
     def _pick(self, outputs: Sequence[str]) -> list[int]:
         labels = self.config.data.labels

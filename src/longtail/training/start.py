@@ -1,7 +1,5 @@
 """How a run started, and the checks that a resumed run is still that run."""
 
-import hashlib
-import os
 import reprlib
 import warnings
 from collections.abc import Iterator, Mapping
@@ -13,21 +11,29 @@ import longtail
 from longtail import _core
 from longtail.data.settings import Settings
 from longtail.errors import LongtailWarning
+from longtail.training import fingerprints
 from longtail.training.config import RunConfig
+from longtail.training.fingerprints import Fingerprint, Frames
 
-_MAY_CHANGE = ("train.checkpoint_every",)
-_FITTED = ("features.", "train.validate_every", "optimizer.auto_shrink")
+# By section, the settings that do not decide what is learned, or only its last bits.
+_FREE = {
+    "data": ("skip_bad_rows", "prefetch"),
+    "train": ("checkpoint_every", "micro_batches", "tensorboard"),
+    "online": ("wait", "stop_when_idle", "kafka_config"),
+    "publish": ("bundle", "every", "quantize"),
+}
+_FREE_KEYS = tuple(f"{section}.{key}" for section, keys in _FREE.items() for key in keys)
+_FITTED_UNLESS_SET = (
+    *(f"train.{key}" for key in ("epochs", "batch_size", "validate_every", "patience")),
+    "optimizer.auto_shrink",
+    "optimizer.schedule.steps",
+    "data.cache",
+    "features.",
+)
+_COMPLETED = ("data.regression", "data.scales", "model.histories", "model.user", "model.item")
 
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = 200
-
-
-class Fingerprint(Settings):
-    """A data file's contents. While its `stamp` (inode and times) holds, it need not be read."""
-
-    size: int
-    sha256: str
-    stamp: str
 
 
 class RunStart(Settings):
@@ -48,18 +54,33 @@ class RunStart(Settings):
 
     def changed_settings(self, config: RunConfig, *, resolved: bool) -> list[str]:
         """A line for each difference. Until it is resolved, a config lacks the fitted settings."""
-        passed = _MAY_CHANGE if resolved else _MAY_CHANGE + _FITTED
         was, now = (dict(_flat(each.model_dump(mode="json"))) for each in (self.config, config))
-        return [
-            f"{key}: {_difference(was.get(key), now.get(key))}"
-            for key in was | now
-            if was.get(key) != now.get(key) and not key.startswith(passed)
-        ]
+        keys = [key for key in was | now if not key.startswith(_FREE_KEYS)]
+        if not resolved:
+            given = dict(_flat(config.model_dump(exclude_unset=True, exclude_none=True)))
+            keys = [k for k in keys if k in given or not k.startswith(_FITTED_UNLESS_SET)]
+            keys = [key for key in keys if not key.startswith(_COMPLETED)]
+        differing = (key for key in keys if was.get(key) != now.get(key))
+        return [f"{key}: {_difference(was.get(key), now.get(key))}" for key in differing]
 
-    def changed_files(self) -> list[str]:
-        """A line for each data file that no longer has the same bytes."""
-        changes = {path: _change(path, was) for path, was in self.files.items()}
-        return [f"{path}: {change}" for path, change in changes.items() if change]
+    def changed_data(self, frames: Frames) -> list[str]:
+        """A line for each file or frame that is not as it was."""
+        return list(fingerprints.changes(self.config, frames, self.files))
+
+    def with_free_settings_of(self, config: RunConfig) -> RunConfig:
+        """The resolved config, with those settings of `config` that may change."""
+        sections = {
+            name: getattr(self.config, name).model_copy(
+                update={key: getattr(getattr(config, name), key) for key in keys}
+            )
+            for name, keys in _FREE.items()
+        }
+        return self.config.model_copy(update=sections)
+
+    def with_its_sweep(self, config: RunConfig) -> RunConfig:
+        """`config` with this run's choice of the sweep, which publishing would otherwise change."""
+        choice = {"auto_shrink": self.config.optimizer.auto_shrink}
+        return config.model_copy(update={"optimizer": config.optimizer.model_copy(update=choice)})
 
     def warn_of_another_platform(self) -> None:
         """Resuming is right anywhere, but exact only where the run started."""
@@ -73,10 +94,9 @@ class RunStart(Settings):
             warnings.warn(message, LongtailWarning, stacklevel=2)
 
 
-def describe_start(config: RunConfig, source: RunConfig | None) -> RunStart:
-    """The start of a run with this resolved config. Reads the bytes of all its data."""
-    paths = dict.fromkeys([*config.data.train, *config.data.valid])
-    files = {path: _fingerprint(path) for path in paths}
+def describe_start(config: RunConfig, source: RunConfig | None, frames: Frames) -> RunStart:
+    """The start of a run with this resolved config. Reads its data, if that has an end."""
+    files = {} if config.is_online else fingerprints.fingerprints(config, frames)
     return RunStart(config=config, source=source, files=files, platform=_platform())
 
 
@@ -87,28 +107,6 @@ def _platform() -> dict[str, str]:
         "threads": str(torch.get_num_threads()),
         "instruction set": _core.current_isa(),
     }
-
-
-def _fingerprint(path: str) -> Fingerprint:
-    status = os.stat(path)
-    with open(path, "rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    return Fingerprint(size=status.st_size, sha256=digest, stamp=_stamp(status))
-
-
-def _stamp(status: os.stat_result) -> str:
-    return f"{status.st_ino}:{status.st_mtime_ns}:{status.st_ctime_ns}"
-
-
-def _change(path: str, was: Fingerprint) -> str | None:
-    if not os.path.isfile(path):
-        return "is gone"
-    status = os.stat(path)
-    if status.st_size != was.size:
-        return f"had {was.size:,} bytes, has now {status.st_size:,}"
-    if _stamp(status) != was.stamp and _fingerprint(path).sha256 != was.sha256:
-        return "has other contents"
-    return None
 
 
 def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

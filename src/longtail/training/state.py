@@ -3,12 +3,14 @@
 from typing import Any
 
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from longtail.data.settings import Settings
 from longtail.training.config import RunConfig
 from longtail.training.metrics import Evaluation
 from longtail.training.stopping import EarlyStopping
+
+_STEP_PHASES = ("reading", "lookups", "forward", "backward", "optimizers")
 
 
 class Best(Settings):
@@ -28,8 +30,21 @@ class Position(BaseModel):
     rows: int = 0
 
 
+class Stretch(BaseModel):
+    """The run's totals at the last line of training in the log, and the summed loss since."""
+
+    samples: int = 0
+    seconds: float = 0.0
+    loss: float = 0.0
+
+
 class TrainerState(BaseModel):
-    """Where a run stands between two steps."""
+    """Where a run stands between two steps.
+
+    Attributes:
+        phases: seconds by what they were spent on.
+        history_bytes: how much of `metrics.jsonl` tells of the run up to here.
+    """
 
     stopping: EarlyStopping
     position: Position = Position()
@@ -37,7 +52,14 @@ class TrainerState(BaseModel):
     step: int = 0
     validated_step: int = 0
     samples: int = 0
-    seconds: float = 0.0
+    logged: Stretch = Stretch()
+    phases: dict[str, float] = Field(default_factory=dict)
+    history_bytes: int = 0
+
+    @property
+    def seconds(self) -> float:
+        """The time spent on reading the samples and training on them."""
+        return sum(self.phases.get(phase, 0.0) for phase in _STEP_PHASES)
 
     @staticmethod
     def of(extra: Any, version: int) -> "TrainerState":
@@ -48,20 +70,20 @@ class TrainerState(BaseModel):
 
     def to_extra(self, config: RunConfig) -> dict[str, Any]:
         """The `extra` of a checkpoint."""
-        return checkpoint_note(config) | {"trainer": self.model_dump()}
+        return checkpoint_note(config) | {"trainer": self.model_dump(mode="json")}
 
     def saved_as(self, version: int) -> None:
         """Take note of the number that the checkpoint of this state has."""
         if self.best and self.best.version is None:
             self.best = self.best.model_copy(update={"version": version})
 
-    def advance(self, epoch: int, rows: int, seconds: float) -> None:
+    def advance(self, epoch: int, rows: int, loss: float) -> None:
         """Count a step."""
         if epoch != self.position.epoch:
             self.position = Position(epoch=epoch)
         self.step += 1
         self.samples += rows
-        self.seconds += seconds
+        self.logged.loss += loss * rows
         self.position.batches += 1
         self.position.rows += rows
 

@@ -1,0 +1,88 @@
+"""The `[train]`, `[online]` and `[publish]` sections of a run config."""
+
+import os
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
+
+from longtail.data.settings import Settings
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600}
+
+
+def absolute(place: str) -> str:
+    """A path that means the same from any working directory. A URL already does."""
+    return place.rstrip("/") if "://" in place else os.path.abspath(os.path.expanduser(place))
+
+
+def _interval(value: object) -> int | str:
+    found = re.fullmatch(r"([0-9]+)|([0-9]+(?:\.[0-9]+)?)[smh]", str(value))
+    if not found or not float(found[1] or found[2]):
+        raise ValueError(f"{value!r} is not an interval; give steps (500) or a time (30s, 5m, 1h)")
+    return int(found[1]) if found[1] else found[0]
+
+
+def _seconds(value: object) -> float:
+    if not (found := re.fullmatch(r"([0-9]*\.?[0-9]+(?:e-?[0-9]+)?)([smh]?)", str(value))):
+        raise ValueError(f"{value!r} is not a time; give seconds (0.5), or a unit (30s, 5m, 1h)")
+    return float(found[1]) * _SECONDS[found[2] or "s"]
+
+
+Place = Annotated[str, Field(min_length=1), AfterValidator(absolute)]
+_Time = Annotated[float, BeforeValidator(_seconds)]
+
+
+class TrainOptions(Settings):
+    """The steps of training, when to save, and when to give up. See `EarlyStopping`.
+
+    What is None is fitted when the config is resolved against the data.
+    """
+
+    epochs: PositiveInt | None = None
+    batch_size: Annotated[int, Field(ge=2)] | None = None
+    micro_batches: PositiveInt = 1
+    precision: Literal["float32", "bf16"] = "float32"
+    validate_every: PositiveInt | None = None
+    patience: PositiveInt | None = None
+    lr_cuts: int = Field(default=1, ge=0)
+    lr_cut_factor: float = Field(default=0.2, gt=0, lt=1)
+    checkpoint_every: Annotated[int | str, BeforeValidator(_interval)] = "60s"
+    tensorboard: bool = True
+
+    def checkpoint_due(self, steps: int, seconds: float) -> bool:
+        """Whether to save, this long after the last save."""
+        every = self.checkpoint_every
+        return steps >= every if isinstance(every, int) else seconds >= _seconds(every)
+
+
+class OnlineOptions(Settings):
+    """Training on a source that has no end.
+
+    Attributes:
+        follow: whether the training data is folders that grow. A Kafka topic needs no flag.
+        start: where a new run begins: with the oldest rows, or with those that come after it.
+        wait: how long the first row of a batch waits for others.
+        stop_when_idle: save and return once no row has come for this long.
+        kafka_config: a file of librdkafka's properties, which may be secret.
+    """
+
+    follow: bool = False
+    start: Literal["earliest", "latest"] = "earliest"
+    wait: _Time = 0.25
+    stop_when_idle: _Time | None = None
+    kafka_config: Place | None = None
+
+
+class PublishOptions(Settings):
+    """Where to publish the model while it trains, how often, and in what form."""
+
+    bundle: Place | None = None
+    every: _Time | None = None
+    quantize: Literal["int8", "float16"] | None = None
+
+    @model_validator(mode="after")
+    def _has_a_place(self) -> Self:
+        if self.bundle is None and (self.every is not None or self.quantize):
+            raise ValueError("--publish-every and --quantize need --publish BUNDLE")
+        return self

@@ -1,0 +1,124 @@
+"""What surrounds the steps of any run: the log, checkpoints, publishing, the report, signals."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from longtail.data.batch import Batch
+from longtail.training import report
+from longtail.training.config import RunConfig
+from longtail.training.folder import RunFolder
+from longtail.training.history import History
+from longtail.training.learner import Learner
+from longtail.training.progress import Progress
+from longtail.training.publishing import Publishing
+from longtail.training.saves import Saves
+from longtail.training.signals import Interrupted, StopRequest
+from longtail.training.state import Stretch, TrainerState
+
+_LINES_PER_CHECK, _MOST_STEPS_PER_LINE = 4, 500
+_SECONDS_PER_REPORT = 30
+
+
+@dataclass
+class Session:
+    """One process's part of a run, in a folder that it has claimed.
+
+    Nothing here but `train` changes what is learned, so it may all happen at any step.
+    """
+
+    config: RunConfig
+    folder: RunFolder
+    learner: Learner
+    saves: Saves
+    publishing: Publishing
+    progress: Progress
+    state: TrainerState
+
+    def __post_init__(self) -> None:
+        options = self.config.train
+        assert options.validate_every
+        self.history = History(self.folder, self.state, tensorboard=options.tensorboard)
+        self.stopwatch = self.learner.stopwatch
+        self.stopwatch.restart(self.state.phases)
+        self._steps_per_line = min(
+            -(-options.validate_every // _LINES_PER_CHECK), _MOST_STEPS_PER_LINE
+        )
+        self._stop, self._reported = StopRequest(), time.monotonic()
+        if self.state.step or self.config.warm_start:
+            self.publishing.note_change()
+
+    @contextmanager
+    def stoppable(self) -> Iterator[None]:
+        """Within the block, a signal makes the next `attend` save and raise `Interrupted`."""
+        with self._stop:
+            yield
+
+    def train(self, epoch: int, batch: Batch) -> None:
+        """Take a step, and log it. The time since the last lap went on reading the batch."""
+        state = self.state
+        self.stopwatch.lap("reading")
+        self.learner.scale_rates(self._rate_factor(state.step + 1))
+        loss = self.learner.step(batch)
+        state.advance(epoch, len(batch), loss)
+        self.publishing.note_change()
+        self.progress.step(len(batch), loss, state.samples / state.seconds)
+        if state.step % self._steps_per_line == 0:
+            self.log_training()
+        self.stopwatch.lap("logging")
+
+    def attend(self) -> None:
+        """Call it wherever the state is whole, and often."""
+        if number := self._stop.number:
+            self.progress.close()
+            self.progress.say("Saving before stopping; a second signal stops at once")
+            self.stop()
+            raise Interrupted(number, self.state.step)
+        if self.publishing.due():
+            self.publishing.attempt()
+            self.stopwatch.lap("publishing")
+        if self.saves.due(self.state):
+            self.save()
+
+    def save(self) -> None:
+        """Add a checkpoint."""
+        self.history.sync()
+        self.saves.save(self.state)
+        self.stopwatch.lap("checkpoints")
+        if time.monotonic() - self._reported > _SECONDS_PER_REPORT:
+            self.report("Training")
+
+    def stop(self) -> None:
+        """Leave the run so that it can go on."""
+        self.save()
+        self.report("Stopped")
+        self.publishing.publish()
+
+    def log_training(self) -> None:
+        """A line for the steps since the last one, if there were any."""
+        state = self.state
+        if not (rows := state.samples - state.logged.samples):
+            return
+        counts = ("rows", "pending", "admitted", "evicted")
+        stats = self.learner.table_stats()
+        self.history.add(
+            "train",
+            loss=state.logged.loss / rows,
+            lr_factor=self._rate_factor(state.step),
+            samples_per_second=round(rows / (state.seconds - state.logged.seconds)),
+            tables={name: {key: each[key] for key in counts} for name, each in stats.items()},
+        )
+        state.logged = Stretch(samples=state.samples, seconds=state.seconds)
+
+    def report(self, status: str) -> None:
+        """Write `report.html`."""
+        stats = self.learner.table_stats()
+        page = report.render(self.config, self.state, self.history.curves, stats, status)
+        self.folder.write_report(page)
+        self.stopwatch.lap("logging")
+        self._reported = time.monotonic()
+
+    def _rate_factor(self, step: int) -> float:
+        cut = self.config.train.lr_cut_factor**self.state.stopping.cuts
+        return cut * self.config.optimizer.schedule.factor(step)
