@@ -37,7 +37,8 @@ class Trainer:
         self.dense = torch.optim.Adagrad(self.net.parameters(), lr=LR)
         self.budget = None
         if folder:  # Until the indexes' size is known.
-            self.budget = Budget(self.tables.values(), CACHE + KEYS * INDEX_BYTES, folder)
+            cache = lt.storage.Memory(CACHE + KEYS * INDEX_BYTES)
+            self.budget = Budget(self.tables.values(), cache, lt.storage.Disk(folder))
         self.fill()
 
     def fill(self) -> None:

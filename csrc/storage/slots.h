@@ -35,7 +35,11 @@ class Slots {
   [[noreturn]] void fail() const { mapping_.fail(); }
 
   // The next position in a circle, where a search for a victim goes on.
-  uint32_t turn_hand() { return hand_ = hand_ + 1 < end_ ? hand_ + 1 : 0; }
+  uint32_t turn_hand() {
+    constexpr size_t kAhead = 24;
+    if (hand_ + kAhead < end_) mapping_.prefetch((hand_ + kAhead) * record_bytes_);
+    return hand_ = hand_ + 1 < end_ ? hand_ + 1 : 0;
+  }
 
   // Records at or past the new capacity are no longer counted, but can be read until trim().
   void set_capacity(size_t capacity);

@@ -1,10 +1,10 @@
 """One memory budget for many tables, shared out by their use."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from longtail.errors import StorageError
-from longtail.files import PathLike
-from longtail.table.storage import Device, Disk, Memory
+from longtail.table.storage import Device, Memory, Tier
 from longtail.table.table import Table
 
 _HEADROOM = 0.02  # Of the budget, for the indexes to grow into between two sharings.
@@ -13,37 +13,42 @@ _SPARE_ROWS = 4096  # What a table may keep in memory beyond its present rows, w
 
 
 class Budget:
-    """Keeps the tables' indexes, counters and cached rows within `limit` bytes together.
+    """Keeps the tables' indexes, counters and cached rows within one limit together.
 
-    It gives the tables, which must be empty, a cache in memory over a file in `folder`. Indexes
-    and counters cannot spill, so they are paid for first.
+    It gives each of the tables, which must be unused, a share of `cache` over `below`. Indexes and
+    counters cannot spill, so they are paid for first.
     """
 
-    def __init__(self, tables: Iterable[Table], limit: int, folder: PathLike) -> None:
-        self._tables, self._limit = list(tables), limit
+    def __init__(self, tables: Iterable[Table], cache: Memory, below: Tier) -> None:
+        assert cache.limit
+        self._tables, self._limit = list(tables), int(cache.limit)
         # Until their use is known, which includes loading, leave most of it to the indexes.
-        first_share = max(1, limit // (4 * len(self._tables) or 1))
+        first_share = replace(cache, limit=max(1, self._limit // (4 * len(self._tables) or 1)))
         for table in self._tables:
             above = [tier for tier in table.storage if isinstance(tier, Device)]
-            table._store_in([*above, Memory(first_share), Disk(folder)])
+            table._store_in([*above, first_share, below])
         self._uses, self._lookups = [0.0] * len(self._tables), [0] * len(self._tables)
         self._calls = self._due = self._fixed = 0
 
-    def keep(self) -> None:
-        """Call it after each step or load. It is cheap unless the shares have to change."""
+    def keep(self, strict: bool = True) -> None:
+        """Call it after each step or load. It is cheap unless the shares have to change.
+
+        Raises:
+            StorageError: With `strict`, if the indexes and counters alone are over the limit.
+        """
         self._calls += 1
         states = [table._host.tier_stats() for table in self._tables]
         caches = [tiers[0][1] for _, tiers in states]
         fixed = sum(table._host.nbytes() for table in self._tables) - sum(caches)
-        if self._calls < self._due and fixed - self._fixed < self._limit * _HEADROOM / 2:
-            return
-        self._due, self._fixed = self._calls + min(self._calls, _LONGEST_WAIT), fixed
-        if fixed > self._limit:
+        if strict and fixed > self._limit:
             raise StorageError(
                 f"the tables' indexes and counters take {fixed / 2**20:,.1f} MiB, and cannot spill "
                 f"to disk, but the memory budget is {self._limit / 2**20:,.1f} MiB; raise it, or "
                 "bound the tables with a filter or eviction"
             )
+        if self._calls < self._due and fixed - self._fixed < self._limit * _HEADROOM / 2:
+            return
+        self._due, self._fixed = self._calls + min(self._calls, _LONGEST_WAIT), fixed
         weights, needs = [], []
         for i, (row_bytes, tiers) in enumerate(states):
             rows, _, lookups = map(sum, zip(*tiers, strict=True))

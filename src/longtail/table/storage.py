@@ -93,18 +93,41 @@ class Disk:
         checks.settle(self, "path", _local_folder)
 
 
+@dataclass(frozen=True)
+class Redis:
+    """A Redis or Valkey server that holds a bundle's rows for a fleet. It is for serving only."""
+
+    url: str
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.url, str) and re.match("(rediss?|unix)://", self.url)):
+            raise InvalidValueError("Redis's url must start with redis://, rediss:// or unix://")
+
+    def __repr__(self) -> str:
+        """Without any password."""
+        scheme, _, rest = self.url.partition("://")
+        return f"Redis('{scheme}://{rest.rpartition('@')[2].partition('?')[0]}')"
+
+
 Tier: TypeAlias = Device | Memory | Mapped | Disk
 
 
-def as_tiers(storage: Tier | Iterable[Tier] | None) -> tuple[Tier, ...]:
-    """The tiers from the top down. There is always one on the host."""
-    given: object = [] if storage is None else storage
-    tiers: list[Any] = list(given) if isinstance(given, Iterable) else [given]
-    if not all(isinstance(tier, Tier) for tier in tiers):
+def listed(storage: object) -> list[Any]:
+    """A `storage` argument's tiers."""
+    tiers = list(storage) if isinstance(storage, Iterable) else [storage] * (storage is not None)
+    if not all(isinstance(tier, Tier | Redis) for tier in tiers):
         raise InvalidTypeError(
             "storage must be a list such as [lt.storage.Memory('2GiB'), lt.storage.Disk('spill')], "
             f"not {storage!r}"
         )
+    return tiers
+
+
+def as_tiers(storage: Tier | Iterable[Tier] | None) -> tuple[Tier, ...]:
+    """A table's tiers from the top down. There is always one on the host."""
+    tiers = listed(storage)
+    if any(isinstance(tier, Redis) for tier in tiers):
+        raise InvalidValueError("Redis holds rows for serving only; a table can spill to Disk")
     for upper, lower in itertools.pairwise(tiers):
         if isinstance(lower, Device):
             raise InvalidValueError(f"{lower} can only be the first tier")
