@@ -1,5 +1,6 @@
 """One memory budget for many tables, shared out by their use."""
 
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -46,16 +47,20 @@ class Budget:
                 f"to disk, but the memory budget is {self._limit / 2**20:,.1f} MiB; raise it, or "
                 "bound the tables with a filter or eviction"
             )
+        lookups = [sum(hits for *_, hits in tiers) for _, tiers in states]
+        if any(map(operator.lt, lookups, self._lookups)):  # A load has set the shares back.
+            self._calls = self._due = 1
         if self._calls < self._due and fixed - self._fixed < self._limit * _HEADROOM / 2:
             return
-        self._due, self._fixed = self._calls + min(self._calls, _LONGEST_WAIT), fixed
+        self._due = self._calls + min(self._calls, _LONGEST_WAIT)
+        self._fixed = fixed
         weights, needs = [], []
         for i, (row_bytes, tiers) in enumerate(states):
-            rows, _, lookups = map(sum, zip(*tiers, strict=True))
-            self._uses[i] = self._uses[i] / 2 + max(lookups - self._lookups[i], 0)
-            self._lookups[i] = lookups
+            rows = sum(held for held, *_ in tiers)
+            self._uses[i] = self._uses[i] / 2 + max(lookups[i] - self._lookups[i], 0)
             weights.append((self._uses[i] + 1) * row_bytes)
             needs.append((rows * 1.25 + _SPARE_ROWS) * row_bytes)
+        self._lookups = lookups
         shares = _divide(max(self._limit * (1 - _HEADROOM) - fixed, 0), weights, needs)
         for i in sorted(range(len(shares)), key=lambda i: shares[i] - caches[i]):  # Shrink first.
             with self._tables[i]._reading(vectors=False) as core:

@@ -1,0 +1,134 @@
+"""Where a run's tables keep their rows. No result depends on it, so it may change on resuming."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+import longtail as lt
+from longtail.data.batch import Batch
+from longtail.data.settings import Settings, suggest
+from longtail.errors import InvalidValueError
+from longtail.files import PathLike, locate
+from longtail.models.recommender import Recommender
+from longtail.table.budget import Budget
+from longtail.table.storage import Device, Disk, Mapped, Memory, Tier, size
+from longtail.training.sections import Place
+
+
+def _checked_size(value: int | str) -> int | str:
+    size("a size", value)
+    return value
+
+
+Size = Annotated[int | str, AfterValidator(_checked_size)]
+_KINDS: dict[str, Any] = {"device": Device, "memory": Memory, "mapped": Mapped, "disk": Disk}
+
+
+class TierOptions(Settings):
+    """The arguments of one of `lt.storage`. `path` defaults to the run's spill folder."""
+
+    kind: Literal["device", "memory", "mapped", "disk"]
+    limit: Size | None = None
+    policy: Literal["lfu", "lru"] | None = None
+    numa_node: int | None = None
+    path: Place | None = None
+
+    @model_validator(mode="after")
+    def _suits_its_kind(self) -> Self:
+        if unknown := self._given().keys() - _KINDS[self.kind].__dataclass_fields__.keys():
+            raise ValueError(f"a {self.kind} tier takes no {unknown.pop()}")
+        if self.kind == "device" and self.limit is None:
+            raise ValueError("a device tier needs a limit")
+        return self
+
+    def build(self, spill: str) -> Tier:
+        path = {"path": spill} if self.kind in ("mapped", "disk") else {}
+        tier: Tier = _KINDS[self.kind](**path | self._given())
+        return tier
+
+    def _given(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True, exclude={"kind"})
+
+
+class StorageOptions(Settings):
+    """The `[storage]` section.
+
+    Attributes:
+        memory: one budget, indexes included, for all tables without host tiers of their own.
+        spill: the folder for the rows that do not fit. By default it is the run's.
+        tiers: for each table, from the top down.
+        features: tiers for the tables of single features, in place of `tiers`.
+    """
+
+    memory: Size | None = None
+    spill: Place | None = None
+    tiers: tuple[TierOptions, ...] = ()
+    features: dict[str, tuple[TierOptions, ...]] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _one_way_to_limit(self) -> Self:
+        if self.memory and any(tier.kind != "device" for tier in self.tiers):
+            raise ValueError("storage.memory chooses the host's tiers itself; remove storage.tiers")
+        return self
+
+
+class Storage:
+    """Puts the tables of a model that has not been used yet into their tiers."""
+
+    def __init__(self, options: StorageOptions, model: Recommender, run: PathLike) -> None:
+        spill = options.spill or _scratch_folder(run)
+        behind = [(name, table) for name in model.features for table in model.tables_of(name)]
+        owners = list(dict(behind))
+        for name in options.features.keys() - owners:
+            raise InvalidValueError(
+                f"storage.features names {name!r}, which has no table of its own; "
+                f"{suggest(name, owners)}"
+            )
+        shared = []
+        for name, table in behind:
+            tiers = options.features.get(name, options.tiers)
+            if tiers:
+                table._store_in(tier.build(spill) for tier in tiers)
+            if all(tier.kind == "device" for tier in tiers):
+                shared.append(table)
+        self._budget = (
+            Budget(shared, Memory(options.memory), Disk(spill)) if options.memory else None
+        )
+        self._on_disk = [
+            (model.features.index(read.feature), table)
+            for read in model.reads()
+            for table in _tables_of(read.lookup)
+            if isinstance(table.storage[-1], Disk)
+        ]
+
+    def keep(self) -> None:
+        """Call it after each load, step or scored batch."""
+        if self._budget:
+            self._budget.keep()
+
+    def ahead(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """The same batches, while the disk is reading the rows of the next."""
+        if not self._on_disk:
+            yield from batches
+            return
+        held: list[Batch] = []
+        for coming in batches:
+            for feature, table in self._on_disk:
+                table.prefetch(coming.bag(feature)[0])
+            yield from held
+            held = [coming]
+        yield from held
+
+
+def _tables_of(lookup: object) -> Iterable[lt.Table]:
+    return [lookup] if isinstance(lookup, lt.Table) else lt.tables(lookup).values()
+
+
+def _scratch_folder(run: PathLike) -> str:
+    """The run's own, unless it is at a URL or may only be read."""
+    system, path = locate(run)
+    usable = not system and (os.access(path, os.W_OK) or not os.path.exists(path))
+    return path if usable else tempfile.gettempdir()
