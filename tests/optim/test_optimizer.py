@@ -134,3 +134,33 @@ def test_bad_settings_are_refused_and_the_old_optimizer_goes_on(make, words):
         make(table)
     see(table, old, [0])
     assert len(table) == 1
+
+
+def test_ftrl_warms_up_from_a_rate_of_zero():
+    table = lt.Table(3)
+    table.upsert([1], [[0.3, 0, -7]])
+    before, optimizer = table.lookup([1]), lt.optim.FTRL([table], l1=0.1)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step)
+    see(table, optimizer, [1])
+    assert (table.lookup([1]) == before).all()
+    schedule.step()
+    see(table, optimizer, [1])
+    np.testing.assert_allclose(table.lookup([1]), before - 0.007, atol=1e-3)
+
+
+def test_with_several_ranks_only_a_local_or_frozen_table_steps():
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    table, frozen = lt.Table(2, name="users"), lt.Table(2)
+    frozen.trainable = False
+    optimizer = lt.optim.SGD([frozen, table])
+    torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    try:
+        with pytest.raises(lt.LongtailError, match=r"'users' .* 2 torch.distributed.*local = True"):
+            see(table, optimizer, [1])
+        assert len(table) == 0
+        table.local = True
+        optimizer.step()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert len(table) == 1

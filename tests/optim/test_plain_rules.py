@@ -88,7 +88,7 @@ def test_a_huge_shrink_gives_zeros_and_not_nan():
 
 def test_ftrl_refuses_shrink_and_zeroes_whole_rows_with_group_lasso():
     table = lt.Table(4, evict=lt.evict.SmallNorm(1e-9, every=1))
-    with pytest.raises(lt.LongtailError, match="undo shrink"):
+    with pytest.raises(lt.LongtailError, match="no shrink"):
         lt.optim.FTRL([table], shrink=0.1)
     see(table, lt.optim.FTRL([table], lr=1, l1=3, group_lasso=True), [1, 2, 2])
     assert table.contains([1, 2]).tolist() == [False, True]

@@ -10,7 +10,8 @@ class FTRL(TableOptimizer):
 
     n' = n + g² and z += g - (√n' - √n) * w / lr. Then w = -soft(z, l1) / (√n' / lr + 2 * l2),
     where soft moves each element towards 0 by l1, or with `group_lasso` shortens the whole row
-    by l1. Rows that become zero can be removed by `lt.evict.SmallNorm`.
+    by l1. z starts from the row. Rows that become zero can be removed by
+    `lt.evict.SmallNorm`.
     """
 
     def __init__(
@@ -34,9 +35,7 @@ class FTRL(TableOptimizer):
 
     def _rule(self, group: Group) -> Rule:
         if group["shrink"]:
-            raise InvalidValueError(
-                "FTRL computes each row from its state, which would undo shrink; use l2"
-            )
+            raise InvalidValueError("FTRL takes no shrink, since it has its own L2; use l2")
         names = ("l1", "l2", "initial_accumulator_value")
         l1, l2, initial = (number(name, group[name], at_least=0) for name in names)
         if max(l2, initial) < 1e-37:
@@ -44,5 +43,5 @@ class FTRL(TableOptimizer):
                 "l2 and initial_accumulator_value are both 0, so a zero gradient would divide "
                 "0 by 0; raise either"
             )
-        lr = number("FTRL's lr", group["lr"], at_least=1e-15)
+        lr = number("FTRL's lr", group["lr"], at_least=0)
         return "ftrl", [lr, l1, l2, initial, bool(group["group_lasso"])]

@@ -157,6 +157,7 @@ class TableOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         tables = self._own_tables()
+        _check_ranks(tables)
         groups = [
             ([table._core for table in members if table.trainable], *self._arguments(group))
             for members, group in zip(self._tables, self.param_groups, strict=True)
@@ -184,6 +185,19 @@ class TableOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._claim(table for group in state.get("_tables", ()) for table in group)
+
+
+def _check_ranks(tables: Iterable[Table]) -> None:
+    ranks = torch.distributed
+    if not (ranks.is_available() and ranks.is_initialized() and ranks.get_world_size() > 1):
+        return
+    for table in tables:
+        if table.trainable and not table.local:
+            raise StateError(
+                f"{table} is not shared among the {ranks.get_world_size()} torch.distributed "
+                "ranks, so their copies would drift apart; train it in one process, or set "
+                "table.local = True if each rank is meant to have rows of its own"
+            )
 
 
 def _listed(tables: Any) -> list[Any]:
