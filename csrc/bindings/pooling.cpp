@@ -1,29 +1,11 @@
 #include "lookup/pooling.h"
 
-#include "base/fault.h"
-#include "bindings/common.h"
+#include "bindings/pooling.h"
 
 namespace longtail::bindings {
 namespace {
 
 using Grads = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
-
-// Each feature's keys without duplicates. It serves only the array that it was made from.
-struct DistinctKeys {
-  DistinctKeys(Keys all, Array<const int64_t> offsets, size_t rows) : keys(all), bags(rows) {
-    require(rows > 0 && offsets.size() % rows == 1 % rows, "offsets do not fit");
-    const Jagged input = {span_of(keys), offsets.data(), nullptr, bags};
-    const Outside outside;
-    for (size_t feature = 0; feature * bags + 1 < offsets.size(); ++feature) {
-      features.push_back(std::move(Bags(input, feature, Mode::kSum, std::nullopt).distinct));
-    }
-  }
-  DistinctKeys(const DistinctKeys&) = delete;
-
-  Keys keys;
-  size_t bags;
-  std::vector<Distinct> features;
-};
 
 Matrix<const float> matrix_of(const Grads& grads, const Pooling& pooling) {
   require(grads.shape(0) == pooling.bags() && grads.shape(1) == pooling.width(),
@@ -45,25 +27,10 @@ std::unique_ptr<Pooling> pool(std::vector<std::shared_ptr<Table>> tables,
   require_tables(tables);
   require(tables.size() == features.size() && tables.size() == modes.size(),
           "each table needs a feature and a mode");
-  std::vector<Mode> checked_modes;
-  for (int mode : modes) {
-    require(mode >= 0 && mode <= static_cast<int>(Mode::kMax), "there is no such mode");
-    checked_modes.push_back(static_cast<Mode>(mode));
-  }
   require(weights || !weight_grads, "there are no weights");
-  require(!offsets || offsets->size() > 0, "offsets need their last element");
-  const size_t bags = out.shape(0), all_bags = offsets ? offsets->size() - 1 : keys.size();
-  if (bags > kMaxBatch) throw Fault{"batch_size", 0, 0, static_cast<int64_t>(bags), kMaxBatch};
-  for (size_t feature : features) {
-    require(bags == 0 || feature < all_bags / bags, "a feature is past the input's end");
-  }
-  Jagged input = {span_of(keys), offsets ? offsets->data() : nullptr, data_of(weights, keys.size()),
-                  bags};
-  if (distinct && distinct->keys.data() == keys.data() && distinct->bags == bags) {
-    input.distinct = distinct->features;
-  }
+  const Jagged input = checked_input(features, keys, offsets, weights, out.shape(0), distinct);
   auto pooling = std::make_unique<Pooling>(
-      std::move(tables), std::move(features), std::move(checked_modes),
+      std::move(tables), std::move(features), checked_modes(modes),
       LookupOptions{Mode::kSum, max_norm, padding, training, weight_grads});
   require(out.shape(1) == pooling->width(), "the output needs the tables' total width");
   {

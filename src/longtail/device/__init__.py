@@ -1,10 +1,59 @@
-"""Lookups on a GPU."""
+"""Lookups and updates on a GPU. The modules behind this one load Triton, so are imported late.
 
+The host does all the work on keys, and the device all the work on floats. docs/gpu.md has the plan.
+"""
+
+import functools
+from importlib.util import find_spec
 from typing import Any
 
+import torch
+
 from longtail.errors import StateError
+from longtail.table.storage import Device
+from longtail.table.table import Table
+
+
+def require(what: str, device: torch.device | None = None) -> None:
+    """Raises unless this machine can run `what`: it takes a CUDA GPU, and Triton."""
+    if not torch.cuda.is_available() and not _is_interpreted():
+        reason = "torch finds none" if torch.version.cuda else "this torch is built for CPUs only"
+        raise StateError(
+            f"{what} needs a CUDA GPU, but {reason}; leave it out to run on the CPU, or use a "
+            "machine with a GPU, its driver and a CUDA build of torch"
+        )
+    if not _has_triton():
+        raise StateError(f"{what} needs Triton: pip install 'longtail[gpu]'")
+    if device and device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise StateError(f"there is no GPU {device}; torch finds {torch.cuda.device_count()}")
+
+
+def limit_of(table: Table) -> int:
+    """The bytes of its device tier; 0 if it has none."""
+    top = table.storage[0]
+    return int(top.limit) if isinstance(top, Device) else 0
 
 
 def pool(*arguments: Any) -> Any:
     """As the core's `lookup.pool`, for an output on a device."""
-    raise StateError("lookups run only on the CPU")
+    return _lookup()(*arguments)
+
+
+@functools.cache
+def _lookup() -> Any:
+    from longtail.device.lookup import Lookup
+
+    return Lookup
+
+
+def _has_triton() -> bool:
+    return find_spec("triton") is not None
+
+
+def _is_interpreted() -> bool:
+    """Whether Triton runs its kernels on the CPU, as it does for the tests."""
+    if not _has_triton():
+        return False
+    import triton
+
+    return bool(triton.knobs.runtime.interpret)

@@ -1,10 +1,12 @@
-"""What all modules over tables share: a state dict that holds the real rows."""
+"""What all modules over tables share: a device, and a state dict that holds the real rows."""
 
-from collections.abc import Iterator
-from typing import Any
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, Self
 
 import torch
 
+from longtail.device import limit_of, require
 from longtail.errors import CheckpointError, InvalidTypeError
 from longtail.table import snapshot
 from longtail.table.discovery import TableHolder, dense_only
@@ -16,13 +18,42 @@ def checked_table(owner: object, table: object) -> Table:
         raise InvalidTypeError(
             f"{type(owner).__name__} takes an lt.Table, such as lt.Table(16), not {table!r}"
         )
+    if limit_of(table):
+        require(f"the lt.storage.Device tier of {table}")
     return table
+
+
+def _checked_device(tensor: torch.Tensor) -> torch.device | None:
+    if not tensor.is_cuda:
+        return None
+    require("a lookup on the GPU")
+    return tensor.device
 
 
 class TableModule(torch.nn.Module, TableHolder):
     """A module whose tables appear in its state dict, each as a header and its columns."""
 
     _device: torch.device | None = None  # Where its lookups run; None for the host.
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._device = _checked_device(torch.empty(0))
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """Follows `to()`, `cuda()` and `cpu()`. Tables that leave a GPU free their memory there."""
+        try:
+            moved = fn(torch.empty(0, device=self._device or "cpu"))
+        except (AssertionError, RuntimeError) as error:
+            if re.search("CUDA|NVIDIA", str(error)):
+                require('moving a model to "cuda"')
+            raise
+        if moved.device != (self._device or torch.device("cpu")):
+            self._device = _checked_device(moved)
+            for table in self._held_tables().values():
+                if table._device and table._device.link.device != self._device:
+                    table._device.release()
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        return self
 
     def _prefixed_tables(self, prefix: str) -> Iterator[tuple[str, Table]]:
         """Each distinct table, with the prefix of its entries."""

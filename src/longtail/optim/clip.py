@@ -8,6 +8,7 @@ from longtail import _core
 from longtail.table.checks import number
 from longtail.table.discovery import tables
 from longtail.table.faults import explain
+from longtail.table.table import Table
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -23,22 +24,38 @@ def clip_grad_norm_(model: torch.nn.Module, max_norm: float) -> torch.Tensor:
     """
     limit = max_norm if max_norm == math.inf else number("max_norm", max_norm, at_least=0)
     held = [table for table in tables(model).values() if table.trainable]
-    cores = [table._core for table in held]
+    cores = [table._host for table in held]
     grads = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
     try:
-        squares = _core.squared_norms(cores, torch.get_num_threads())
-        norm = math.sqrt(math.fsum([*squares, *map(_squared_norm, grads)]))
+        others = _squared_norms([(grad, 1.0) for grad in grads] + _on_devices(held))
+        norm = math.sqrt(math.fsum(_core.squared_norms(cores, torch.get_num_threads()) + others))
         factor = min(1.0, limit / (norm + 1e-6)) if math.isfinite(norm) else math.nan
         if factor != 1:
             _core.scale_gradients(cores, factor)
+            for table in held:
+                if table._device:
+                    table._device.scale(factor)
     except _core.Fault as fault:
         raise explain(fault, held) from None
-    if factor < 1:
-        for grad in grads:
-            grad.mul_(factor)
+    if factor < 1 and grads:
+        torch._foreach_mul_(grads, factor)
     return torch.tensor(norm)
 
 
-def _squared_norm(grad: torch.Tensor) -> float:
-    values = grad.coalesce().values() if grad.is_sparse else grad
-    return float(torch.linalg.vector_norm(values, dtype=torch.float64)) ** 2
+def _on_devices(held: list[Table]) -> list[tuple[torch.Tensor, float]]:
+    if not any(table._device for table in held):
+        return []
+    from longtail.device.step import pending_sums
+
+    return pending_sums(held)
+
+
+def _squared_norms(scaled: list[tuple[torch.Tensor, float]]) -> list[float]:
+    """Of each tensor times its factor, with a few launches and one wait for each GPU."""
+    squares = []
+    for device in {grad.device for grad, _ in scaled}:
+        own = [(grad, factor) for grad, factor in scaled if grad.device == device]
+        values = [grad.coalesce().values() if grad.is_sparse else grad for grad, _ in own]
+        norms = torch.stack(torch._foreach_norm(values, 2, dtype=torch.float64)).tolist()
+        squares += [(norm * factor) ** 2 for norm, (_, factor) in zip(norms, own, strict=True)]
+    return squares

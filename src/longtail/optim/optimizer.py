@@ -2,11 +2,13 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, TypeAlias, TypedDict
 
 import torch
 
 from longtail import _core
+from longtail.device import limit_of
 from longtail.errors import InvalidTypeError, InvalidValueError, StateError
 from longtail.table import checks
 from longtail.table.faults import explain
@@ -57,6 +59,7 @@ class TableOptimizer(torch.optim.Optimizer):
     }
     # Makes GradScaler hand its scale to step(), which refuses it, instead of skipping the tables.
     _step_supports_amp_scaling = True
+    _has_device_tiers = False
 
     def __init__(self, tables: Tables, own: dict[str, Any], common: Common) -> None:
         self._tables: list[list[Table]] = []  # For each group.
@@ -127,6 +130,8 @@ class TableOptimizer(torch.optim.Optimizer):
     def _claim(self, tables: Iterable[Table]) -> None:
         for table in tables:
             table._optimizer = weakref.ref(self)
+            if limit_of(table):
+                self._has_device_tiers = True
 
     def _own_tables(self) -> list[Table]:
         tables = [table for group in self._tables for table in group]
@@ -159,25 +164,34 @@ class TableOptimizer(torch.optim.Optimizer):
         tables = self._own_tables()
         _check_ranks(tables)
         groups = [
-            ([table._core for table in members if table.trainable], *self._arguments(group))
+            ([table for table in members if table.trainable], *self._arguments(group))
             for members, group in zip(self._tables, self.param_groups, strict=True)
         ]
         with holding([table._write_lock for table in tables]):
-            if frozen := [table._core for table in tables if not table.trainable]:
-                _core.discard_gradients(frozen)
+            if frozen := [table for table in tables if not table.trainable]:
+                _discard_gradients(frozen)
+            cores = [([table._host for table in group[0]], *group[1:]) for group in groups]
             try:
-                _core.step(groups, torch.get_num_threads())
+                with self._device_part(tables, groups):
+                    _core.step(cores, torch.get_num_threads())
             except _core.Fault as fault:
                 raise explain(fault, [table for table in tables if table.trainable]) from None
             for table in tables:
                 if table._strings:
-                    table._strings.sweep(table._core)
+                    table._strings.sweep(table._host)
         return loss
+
+    def _device_part(self, tables: list[Table], groups: list[Any]) -> AbstractContextManager[None]:
+        if not (self._has_device_tiers or any(table._device for table in tables)):
+            return nullcontext()
+        from longtail.device.step import updating
+
+        return updating([group[:3] for group in groups])
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards the pending gradients. After `step()` there are none, so this is optional."""
-        _core.discard_gradients([table._core for table in self._own_tables()])
+        _discard_gradients(self._own_tables())
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_tables": self._tables, "_constructed": True}
@@ -185,6 +199,13 @@ class TableOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._claim(table for group in state.get("_tables", ()) for table in group)
+
+
+def _discard_gradients(tables: list[Table]) -> None:
+    _core.discard_gradients([table._host for table in tables])
+    for table in tables:
+        if table._device and table._device.sums:
+            table._device.discard()
 
 
 def _check_ranks(tables: Iterable[Table]) -> None:
