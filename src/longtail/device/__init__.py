@@ -14,9 +14,9 @@ from longtail.table.storage import Device
 from longtail.table.table import Table
 
 
-def require(what: str, device: torch.device | None = None) -> None:
-    """Raises unless this machine can run `what`: it takes a CUDA GPU, and Triton."""
-    if not torch.cuda.is_available() and not _is_interpreted():
+def require(what: str, gpu: int | None = None) -> None:
+    """Raises unless this machine has what `what` takes: Triton, and this CUDA GPU or any."""
+    if not torch.cuda.is_available() and (gpu is not None or not _is_interpreted()):
         reason = "torch finds none" if torch.version.cuda else "this torch is built for CPUs only"
         raise StateError(
             f"{what} needs a CUDA GPU, but {reason}; leave it out to run on the CPU, or use a "
@@ -24,8 +24,8 @@ def require(what: str, device: torch.device | None = None) -> None:
         )
     if not _has_triton():
         raise StateError(f"{what} needs Triton: pip install 'longtail[gpu]'")
-    if device and device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise StateError(f"there is no GPU {device}; torch finds {torch.cuda.device_count()}")
+    if gpu and gpu >= (count := torch.cuda.device_count()):
+        raise StateError(f"{what} names no GPU; torch finds {count}, numbered from 0")
 
 
 def limit_of(table: Table) -> int:

@@ -45,7 +45,7 @@ class TableModule(torch.nn.Module, TableHolder):
             moved = fn(torch.empty(0, device=self._device or "cpu"))
         except (AssertionError, RuntimeError) as error:
             if re.search("CUDA|NVIDIA", str(error)):
-                require('moving a model to "cuda"')
+                require('moving a model to "cuda"', gpu=0)
             raise
         if moved.device != (self._device or torch.device("cpu")):
             self._device = _checked_device(moved)
