@@ -53,6 +53,9 @@ def train(
         int | None, Option(metavar="N", help="Rows a step (1024; fewer on small data).")
     ] = None,
     seed: Annotated[int | None, Option(metavar="N", help="Seeds all randomness (0).")] = None,
+    device: Annotated[
+        str | None, Option(metavar="NAME", help="cpu (default), cuda or cuda:N.")
+    ] = None,
     config: Annotated[
         str | None, Option(metavar="FILE", help="Settings in TOML, such as a run's config.toml.")
     ] = None,

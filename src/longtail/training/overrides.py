@@ -33,7 +33,7 @@ _FLAGS = {
     "quantize": "publish.quantize",
     **{name: f"data.{name}" for name in ("valid", "ignore", "format", "skip_bad_rows")},
     **{name: f"data.{name}" for name in ("regression", "positive", "weight")},
-    **{name: f"train.{name}" for name in ("epochs", "batch_size", "checkpoint_every")},
+    **{name: f"train.{name}" for name in ("epochs", "batch_size", "checkpoint_every", "device")},
 }
 
 

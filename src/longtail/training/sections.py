@@ -29,6 +29,12 @@ def _seconds(value: object) -> float:
     return float(found[1]) * _SECONDS[found[2] or "s"]
 
 
+def _device(value: str) -> str:
+    if not re.fullmatch(r"cpu|cuda(:[0-9]{1,3})?", value):
+        raise ValueError(f"{value!r} is not a device; give cpu, cuda or cuda:N")
+    return value
+
+
 Place = Annotated[str, Field(min_length=1), AfterValidator(absolute)]
 _Time = Annotated[float, BeforeValidator(_seconds)]
 
@@ -42,6 +48,7 @@ class TrainOptions(Settings):
     epochs: PositiveInt | None = None
     batch_size: Annotated[int, Field(ge=2)] | None = None
     micro_batches: PositiveInt = 1
+    device: Annotated[str, AfterValidator(_device)] = "cpu"
     precision: Literal["float32", "bf16"] = "float32"
     validate_every: PositiveInt | None = None
     patience: PositiveInt | None = None

@@ -11,14 +11,14 @@ import longtail
 from longtail import _core
 from longtail.data.settings import Settings
 from longtail.errors import LongtailWarning
-from longtail.training import fingerprints
+from longtail.training import device, fingerprints
 from longtail.training.config import RunConfig
 from longtail.training.fingerprints import Fingerprint, Frames
 
 # By section, the settings that do not decide what is learned, or only its last bits.
 _FREE = {
     "data": ("skip_bad_rows", "prefetch"),
-    "train": ("checkpoint_every", "micro_batches", "tensorboard"),
+    "train": ("checkpoint_every", "device", "micro_batches", "tensorboard"),
     "online": ("wait", "stop_when_idle", "kafka_config"),
     "publish": ("bundle", "every", "quantize"),
 }
@@ -82,11 +82,11 @@ class RunStart(Settings):
         choice = {"auto_shrink": self.config.optimizer.auto_shrink}
         return config.model_copy(update={"optimizer": config.optimizer.model_copy(update=choice)})
 
-    def warn_of_another_platform(self) -> None:
+    def warn_of_another_platform(self, config: RunConfig) -> None:
         """Resuming is right anywhere, but exact only where the run started."""
         changes = [
             f"{key} was {self.platform.get(key)}, is now {now}"
-            for key, now in _platform().items()
+            for key, now in _platform(config).items()
             if self.platform.get(key) != now
         ]
         if changes:
@@ -97,13 +97,14 @@ class RunStart(Settings):
 def describe_start(config: RunConfig, source: RunConfig | None, frames: Frames) -> RunStart:
     """The start of a run with this resolved config. Reads its data, if that has an end."""
     files = {} if config.is_online else fingerprints.fingerprints(config, frames)
-    return RunStart(config=config, source=source, files=files, platform=_platform())
+    return RunStart(config=config, source=source, files=files, platform=_platform(config))
 
 
-def _platform() -> dict[str, str]:
+def _platform(config: RunConfig) -> dict[str, str]:
     return {
         "longtail": longtail.__version__,
         "torch": str(torch.__version__),
+        "device": device.name(config.train.device),
         "threads": str(torch.get_num_threads()),
         "instruction set": _core.current_isa(),
     }

@@ -3,11 +3,9 @@
 import contextlib
 from typing import NamedTuple
 
-import torch
-
 from longtail.errors import InvalidValueError
 from longtail.files import PathLike
-from longtail.training import precision, warm
+from longtail.training import device, precision, warm
 from longtail.training.config import RunConfig
 from longtail.training.dataset import Dataset
 from longtail.training.fingerprints import Frames
@@ -44,8 +42,7 @@ def train(config: RunConfig, out: PathLike, frames: Frames = _NO_FRAMES) -> RunR
         _refuse(folder, "other settings", earlier.changed_settings(config, resolved=False))
     with contextlib.ExitStack() as stack:
         progress = stack.enter_context(Progress())
-        stack.enter_context(torch.random.fork_rng(devices=[]))
-        torch.manual_seed(config.seed)
+        stack.enter_context(device.seeded(config.train.device, config.seed))
         launch = _Launch(folder, progress, frames)
         return launch.resume(config, earlier) if earlier else launch.start(config)
 
@@ -79,7 +76,7 @@ class _Launch(NamedTuple):
             if config.publish.bundle:
                 self.progress.say("Nothing is published again; `longtail export` does that")
             return folder.read_result()
-        start.warn_of_another_platform()
+        start.warn_of_another_platform(config)
         return self._run(config, Learner(config), data, start, resuming=True)
 
     def _run(
@@ -91,6 +88,7 @@ class _Launch(NamedTuple):
         *,
         resuming: bool,
     ) -> RunResult:
+        device.move(learner, config.train.device)
         folder, saves = self.folder, Saves(self.folder, config, learner)
         if config.train.precision == "bf16" and learner.model.net.device.type == "cpu":
             precision.warn_if_slow()
