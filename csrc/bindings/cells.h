@@ -34,6 +34,8 @@ class ColumnReader {
   std::deque<Py_buffer> views_;
 };
 
+void bind_records(nb::module_& module);
+
 // A NumPy array that owns the buffer.
 template <class T>
 nb::object to_numpy(Buffer<T>&& buffer, std::initializer_list<size_t> shape) {

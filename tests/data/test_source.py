@@ -1,97 +1,144 @@
-import gzip
+"""Finding inputs, and reading those whose columns have types."""
 
+import functools
+import http.server
+import os
+import threading
+
+import fsspec
+import numpy as np
+import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from longtail.data.source import Source
-from longtail.errors import InvalidValueError
+from longtail.errors import InvalidTypeError, InvalidValueError
 
 
-def read(*paths, format="auto", columns=None):
-    source = Source(paths, format)
-    columns = columns or source.columns
-    return [row for chunk in source.chunks(columns) for row in chunk.cells.to_pylist()]
+def test_files_may_differ_in_format_and_in_the_order_and_case_of_columns(write, read, tmp_path):
+    pq.write_table(pa.table({"b": [4], "User ID": [3], "extra": [0]}), tmp_path / "second")
+    data = write("user_id,b\n1,2\n"), tmp_path / "second"
+    assert Source(data).columns == ["user_id", "b", "extra"]
+    assert read(*data, columns=["user_id", "b"]) == [
+        {"user_id": "1", "b": "2"},
+        {"user_id": 3, "b": 4},
+    ]
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        b"a,b\n007,18446744073709551615\nNA,\n",
-        b"a\tb\n007\t18446744073709551615\nNA\t\n",
-        b"a;b\n007;18446744073709551615\nNA;",
-        b"a , b\n007 , 18446744073709551615\nNA, \n",
-        b'\xef\xbb\xbf"a","b"\r\n"007",18446744073709551615\r\n\r\n"NA",""\r\n',
-        b"\n\na,b\n007,18446744073709551615\n\nNA,\n\n",
-        gzip.compress(b"a,b\n007,18446744073709551615\nNA,\n", mtime=0),
-    ],
-    ids=["csv", "tsv", "semicolons", "padded", "bom-crlf-quotes", "blank-lines", "gzip"],
-)
-def test_text_cells_arrive_as_written(write, content):
-    expected = [{"a": "007", "b": "18446744073709551615"}, {"a": "NA", "b": ""}]
-    assert read(write(content)) == expected
+def test_columns_that_differ_only_in_case_stay_apart(write, read):
+    path = write("ab,AB\n1,2\n")
+    assert read(path) == [{"ab": "1", "AB": "2"}]
+    with pytest.raises(InvalidValueError, match="2 columns named 'Ab'"):
+        read(path, columns=["Ab"])
+    with pytest.raises(InvalidValueError, match="no column 'AB'"):
+        read(write("ab\n1\n"), columns=["ab", "AB"])
 
 
-def test_quoted_cells_may_hold_separators_and_line_breaks(write):
-    assert read(write('a,b\n"x,""y""","1\n2"\n')) == [{"a": 'x,"y"', "b": "1\n2"}]
-
-
-def test_files_may_differ_in_format_and_column_order(write, tmp_path):
-    pq.write_table(pa.table({"b": [4], "a": [3], "extra": [0]}), tmp_path / "second")
-    rows = read(write("a,b\n1,2\n"), tmp_path / "second", columns=["a", "b"])
-    assert rows == [{"a": "1", "b": "2"}, {"a": 3, "b": 4}]
-
-
-@pytest.mark.parametrize("label", [["1"], []])
-def test_the_criteo_format_names_columns_with_or_without_a_label(write, label):
-    [row] = read(write("\t".join([*label, *map(str, range(39))]) + "\n"), format="criteo")
-    assert (row["I1"], row["I13"], row["C1"], row["C26"]) == ("0", "12", "13", "38")
-    assert ("label" in row) == bool(label)
-
-
-@pytest.mark.parametrize("content", ["a,b\n", "a,b"])
-def test_a_header_alone_is_no_rows(write, content):
-    assert read(write(content)) == []
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"", "is empty"),
-        (b'a,b\n\n"x\ny",1\n2\n', "line 5: expected 2 fields but found 1 in '2'"),
-        (b"a,b\n1,2\n3,caf\xe9\n", r"line 3, column 2: b'caf\\xe9' is not UTF-8"),
-        (b'a,b\n1,2\n3,"open\n4,5\n', "line 3: a quote is not closed"),
-        (b"a,a\n1,2\n", "2 columns named 'a'"),
-        ("a,b\n1,2\n".encode("utf-16"), "neither UTF-8 text nor Parquet"),
-        (gzip.compress(b"a,b\n" + b"1,2\n" * 99_999, mtime=0)[:-20], "damaged gzip"),
-        (b"PAR1 and no more", "damaged Parquet"),
-        (b"a,b\n1," + b"x" * 5_000_000 + b"\n", "line 2: .* too long"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_a_malformed_file_is_refused_by_name(write, content, message):
-    with pytest.raises(InvalidValueError, match=rf"log\.csv.*{message}"):
-        read(write(content))
-
-
-def test_a_missing_column_gets_a_suggestion(write):
+def test_a_missing_column_gets_a_suggestion(write, read):
     with pytest.raises(InvalidValueError, match="no column 'clik'; did you mean 'Click'"):
         read(write("Click,b\n1,2\n"), columns=["clik"])
 
 
-def test_missing_files_and_folders_are_refused(tmp_path):
-    with pytest.raises(InvalidValueError, match="does not exist"):
-        Source([tmp_path / "absent.csv"])
-    with pytest.raises(InvalidValueError, match="is a folder"):
-        Source([tmp_path])
+def test_a_folder_is_its_data_files_in_natural_order_with_their_partitions(write, read, tmp_path):
+    for day in (10, 2):
+        write(f"a\n{day}\n", f"run=1/logs/day={day}/land=a%2Fb/part.csv")
+    write("a\n0\n", "run=1/logs/day=__HIVE_DEFAULT_PARTITION__/land=c/part.csv")
+    for junk in ("_SUCCESS", ".part.crc", "README.md", "_temporary/part.csv", "part.csv.tmp"):
+        write("junk", f"run=1/logs/{junk}")
+    write("", "run=1/logs/empty.csv")
+    expected = [["2", "2", "a/b"], ["10", "10", "a/b"], ["0", "", "c"]]
+    for place in ("run=1/logs", "run=1/logs/day=*", "run=1/logs/d*/**/*.csv"):
+        assert [list(row.values()) for row in read(tmp_path / place)] == expected
+    assert Source(Source(tmp_path / "run=1").files).columns == ["a", "day", "land"]
 
 
-def test_a_large_file_comes_in_chunks_that_know_their_lines(write):
-    source = Source([write("a,b\n" + "".join(f"{n},{n:040}\n" for n in range(500_000)))])
-    *_, last = chunks = list(source.chunks(["a"]))
-    assert max(map(len, chunks)) < 60_000
-    assert last.locate(3).endswith(f"line {int(last.cells['a'][3].as_py()) + 2}")
-    assert source.estimate_rows() == pytest.approx(500_000, rel=0.05)
+def test_a_name_with_the_signs_of_a_pattern_is_still_a_file(write, read):
+    assert read(write("a\n1\n", "logs [old]/a*.csv")) == [{"a": "1"}]
+
+
+def test_more_files_than_are_checked_at_first_are_all_read(write, read, tmp_path):
+    for n in range(150):
+        write(f"a\n{n}\n", f"{n}.csv")
+    assert [int(row["a"]) for row in read(tmp_path)] == list(range(150))
+    assert Source(tmp_path).estimate_rows() == 150
+
+
+def test_urls_name_files_folders_and_patterns(read, tmp_path):
+    root = f"memory://{tmp_path.name}"
+    fsspec.filesystem("memory").pipe(f"{root}/day=1/log.csv", b"a\n1\n")
+    with fsspec.open(f"{root}/day=2/log.parquet", "wb") as file:
+        pq.write_table(pa.table({"a": ["2"]}), file)
+    expected = [{"a": "1", "day": "1"}, {"a": "2", "day": "2"}]
+    assert read(root) == read(f"{root}/*/log.*") == expected
+    assert read(f"{root}/day=1/log.csv") == [{"a": "1"}]
+
+
+def test_a_file_is_read_over_http(write, read, tmp_path):
+    write("a,b\n1,2\n")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            url = f"http://127.0.0.1:{server.server_port}"
+            assert read(f"{url}/log.csv") == [{"a": "1", "b": "2"}]
+            assert Source(f"{url}/log.csv").estimate_rows() == 1
+            with pytest.raises(InvalidValueError, match="does not exist"):
+                Source(f"{url}/absent.csv")
+        finally:
+            server.shutdown()
+
+
+def test_what_holds_no_data_is_refused(write, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    write("{}", "delta/_delta_log/0.json")
+    write("junk", "bare/_SUCCESS")
+    for place, message in {
+        "absent.csv": "does not exist",
+        "*.parquet": "matches no data files",
+        "bare": "has no data files",
+        "pipe": "is a pipe",
+        "delta": "include deleted rows",
+    }.items():
+        with pytest.raises(InvalidValueError, match=message):
+            Source(tmp_path / place)
+    with pytest.raises(InvalidTypeError, match="collect it first"):
+        Source(pl.LazyFrame({"a": [1]}))
+
+
+@pytest.mark.parametrize(
+    ("content", "format"), [(b"PAR1 and no more", "Parquet"), (b"ARROW1\0\0 and no more", "Arrow")]
+)
+def test_a_damaged_file_is_refused_by_name(write, content, format):
+    with pytest.raises(InvalidValueError, match=rf"log\.csv is a damaged {format} file"):
+        Source(write(content))
+
+
+def test_structs_and_maps_are_columns_of_their_own(read, tmp_path):
+    table = pa.table(
+        {
+            "user": [{"id": 1, "home": {"city": "x"}}, None],
+            "tags": pa.array([[("a", 0.5)], None], pa.map_(pa.string(), pa.float64())),
+            "seen": [[{"item": 7, "stars": 4}, None], []],
+        }
+    )
+    pq.write_table(table, tmp_path / "log.parquet")
+    first = {"user.id": 1, "user.home.city": "x", "tags": ["a"], "tags.value": [0.5]}
+    seen = {"seen.item": [7, None], "seen.stars": [4, None]}
+    expected = [first | seen, dict.fromkeys(first) | {name: [] for name in seen}]
+    assert read(table) == read(tmp_path / "log.parquet") == expected
+    assert read(table.slice(1)) == expected[1:]
+
+
+def test_a_pandas_column_may_mix_types_and_pass_int64(read):
+    frame = pd.DataFrame({0: [7, "x", None, np.nan], "big": [2**70, 1, pd.NA, 2]})
+    assert [list(row.values()) for row in read(frame)] == [
+        ["7", str(2**70)],
+        ["x", "1"],
+        [None, None],
+        [None, "2"],
+    ]
 
 
 def test_the_sample_is_bounded_and_draws_on_several_files(write):

@@ -47,3 +47,42 @@ class Encoder:
         tuple[_Ints, _Bytes] | None,
         list[tuple[int, int, int, int]],
     ]: ...
+
+# csrc/bindings/records.cpp
+
+_Records: TypeAlias = tuple[
+    NDArray[np.int32], _Bytes, NDArray[np.uint32], _Bytes, list[tuple[int, int, int, bytes]]
+]
+
+SLACK: int
+
+class Csv:
+    def __init__(self, separator: int, fields: int, header: bytes, /) -> None: ...
+    def cut(self, data: _Bytes, /) -> tuple[int, int]: ...
+    def split(self, data: _Bytes, wanted: Sequence[int], /) -> _Records: ...
+
+class Json:
+    def __init__(self, one_a_line: bool, /) -> None: ...
+    def cut(self, data: _Bytes, /) -> tuple[int, int]: ...
+    def split(self, data: _Bytes, keys: Sequence[str], /) -> _Records: ...
+    def keys(self, data: _Bytes, /) -> list[bytes]: ...
+
+def pack(
+    rows: int,
+    keys: _Ints,
+    offsets: _Ints,
+    weights: _Floats | None,
+    texts: tuple[_Ints, _Bytes] | None,
+    matrices: Sequence[_Bytes],
+    /,
+) -> tuple[_Bytes, _Ints]: ...
+def unpack(
+    data: _Bytes,
+    starts: _Ints,
+    features: int,
+    weighted: bool,
+    has_text: bool,
+    /,
+    matrices: Sequence[_Bytes],
+) -> tuple[_Ints, _Ints, _Floats | None, tuple[_Ints, _Bytes] | None]: ...
+def find_rows(data: _Bytes, rows: int, /) -> _Ints: ...

@@ -66,11 +66,12 @@ class Batch:
         return self._select(offsets, rows, lambda values: values.take(positions))
 
     def _select(self, offsets: Ints, rows: Ints | slice, by_key: Callable[[Any], Any]) -> "Batch":
-        fields = {name: by_key(values) for name, values in self._fields(_BY_KEY)}
-        fields |= {name: values[rows] for name, values in self._fields(_BY_ROW)}
+        fields = {name: by_key(values) for name, values in self.fields(_BY_KEY)}
+        fields |= {name: values[rows] for name, values in self.fields(BY_ROW)}
         return Batch(offsets=offsets, **fields)
 
-    def _fields(self, names: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    def fields(self, names: Sequence[str]) -> Iterator[tuple[str, Any]]:
+        """Those of the named fields that it has."""
         return ((name, getattr(self, name)) for name in names if getattr(self, name) is not None)
 
     def bounds(self, feature: int) -> Ints:
@@ -119,15 +120,15 @@ class Batch:
         runs = runs or [(first, slice(0, 0))]
         fields = {
             name: _join([getattr(batch, name)[run] for batch, run in runs])
-            for name, _ in first._fields(_BY_KEY)
+            for name, _ in first.fields(_BY_KEY)
         }
-        for name, _ in first._fields(_BY_ROW):
+        for name, _ in first.fields(BY_ROW):
             fields[name] = _join([getattr(batch, name) for batch in batches])
         return Batch(offsets=offsets, **fields)
 
 
 _BY_KEY = ("keys", "texts", "weights")
-_BY_ROW = ("numbers", "labels", "sample_weights", "groups")
+BY_ROW = ("numbers", "labels", "sample_weights", "groups")
 
 
 def _join(parts: list[Any]) -> Any:

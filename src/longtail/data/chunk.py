@@ -1,12 +1,14 @@
 """Raw rows that remember where they came from, so that an error can point at its cell."""
 
 import reprlib
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Literal
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from longtail.errors import InvalidValueError
 
@@ -63,12 +65,21 @@ class Chunk:
         locate: a row of this chunk -> its place in words, such as "log.csv, line 7".
         decimal: the decimal mark of numbers that are written as text, where it is known.
         malformed: the lines among these that could not be split into cells.
+        malformed_at: for each of its examples, how many rows come before that line.
+        lists: by column, the rows whose text is a JSON array or object and not a string.
     """
 
     cells: pa.RecordBatch
     locate: Callable[[int], str] = numbered
     decimal: DecimalMark | None = None
     malformed: BadRows = BadRows()
+    malformed_at: tuple[int, ...] = ()
+    lists: Mapping[str, NDArray[np.intp]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return int(self.cells.num_rows)
+
+    def head(self, rows: int) -> "Chunk":
+        """Its first rows."""
+        lists = {name: found[found < rows] for name, found in self.lists.items()}
+        return replace(self, cells=self.cells.slice(0, rows), lists=lists)

@@ -1,6 +1,7 @@
 """Runs features over raw columns in one call into the core, and words what it finds wrong."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import heapq
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from longtail import _core
 from longtail.data.cells import is_list, is_scalar, is_time, plain
-from longtail.data.chunk import Chunk, DecimalMark, numbered, shown
+from longtail.data.chunk import BadRows, Chunk, DecimalMark, numbered, shown
 from longtail.data.settings import suggest
 from longtail.errors import InvalidTypeError, InvalidValueError
 
@@ -19,11 +20,12 @@ Position: TypeAlias = Callable[[str], int]
 """Gives a raw column the number by which the core knows it."""
 
 MAX_LIST = _core.features.MAX_LIST
+WRONG_TYPE = 1
 
 _DECIMALS: dict[DecimalMark | None, int] = {None: 0, ".": 1, ",": 2}
 _PROBLEMS = (  # In the order of the core's `Problem`.
     "",
-    "has a type that this column cannot take; fix it, or change the feature's kind",
+    "has a type that this column cannot take; fix it, change the feature's kind, or --ignore it",
     "cannot be an id: it is not a whole number; pass it as text, or change the feature's kind",
     "cannot be an id: this float type cannot hold so large an integer exactly; pass integers "
     "or text",
@@ -121,10 +123,20 @@ class Encoder:
         return InvalidTypeError(f"column {name!r} is not a list or an array of values")
 
 
-def first_of_each_row(cells: Iterable[tuple[int, int, int, int]]) -> Iterator[BadCell]:
-    """In row order, one bad cell for each row that has any."""
-    first = {cell[0]: cell for cell in reversed(list(cells))}
-    return (BadCell(*first[row]) for row in sorted(first))
+def sort_out(
+    rows: Rows, count: int, found: Sequence[tuple[Encoder, list[Any]]]
+) -> tuple[NDArray[np.int64], BadRows]:
+    """The positions of the good rows, and all the others in order, each by its first bad cell."""
+    first = {cell[0]: (encoder, cell) for encoder, cells in found[::-1] for cell in cells[::-1]}
+    described = (
+        (row, first[row][0].describe(rows, BadCell(*first[row][1]))) for row in sorted(first)
+    )
+    bad, lines = (rows.malformed, rows.malformed_at) if isinstance(rows, Chunk) else (BadRows(), ())
+    merged = heapq.merge(
+        zip(lines, bad.examples, strict=False), described, key=lambda pair: pair[0]
+    )
+    kept = np.delete(np.arange(count), [row for row in first if row < count])
+    return kept, BadRows.of(bad.count + len(first), (message for _, message in merged))
 
 
 def as_texts(offsets: NDArray[np.int64], data: NDArray[np.uint8]) -> pa.Array:

@@ -1,7 +1,6 @@
 """The feature spec: the one path from a raw value to a key, stored with the model."""
 
 import functools
-import heapq
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple, Self
@@ -13,7 +12,15 @@ from pydantic import Field, model_validator
 from longtail._core import features as core
 from longtail.data.batch import Batch
 from longtail.data.chunk import BadRows, Chunk
-from longtail.data.encoder import Encoder, Position, Rows, as_texts, first_of_each_row
+from longtail.data.encoder import (
+    WRONG_TYPE,
+    BadCell,
+    Encoder,
+    Position,
+    Rows,
+    as_texts,
+    sort_out,
+)
 from longtail.data.kinds import (
     MISSING_BUCKET,
     Cross,
@@ -46,6 +53,7 @@ Labels = Targets | Sequence[str]
 """A list of names stands for binary labels."""
 
 _MOST_PLANS = 256
+_ALL_GOOD = BadRows()
 
 
 def as_targets(labels: Labels) -> Targets:
@@ -62,6 +70,7 @@ class Checked(NamedTuple):
 
 class _Plan(NamedTuple):
     features: dict[str, Feature]
+    names: list[str]
     encoder: Encoder
     targets: Targets
     target_encoder: Encoder | None
@@ -175,6 +184,8 @@ class FeatureSpec(Settings):
         """As `encode`, but leave out the rows that have a bad cell, and tell of them."""
         plan = self._plan(labels, texts, only)
         keys, offsets, numbers, weights, text, faults = plan.encoder(rows)
+        if type(rows) is Chunk and rows.lists:
+            faults += _lists_as_ids(rows, plan)
         found = [(plan.encoder, faults)]
         if plan.target_encoder:
             encoded = plan.target_encoder(rows)
@@ -184,11 +195,10 @@ class FeatureSpec(Settings):
             fields = {"labels": np.empty((len(numbers), 0), np.float32)}
         text = text and as_texts(*text)
         batch = Batch(keys, offsets, numbers, texts=text, weights=weights, **fields)
-        malformed = rows.malformed if type(rows) is Chunk else _ALL_GOOD
         if not faults and not found[0][1]:
-            return Checked(batch, None, malformed)
-        kept, bad = _sort_out(rows, len(batch), found)
-        return Checked(batch.take(kept), kept, malformed + bad)
+            return Checked(batch, None, rows.malformed if type(rows) is Chunk else _ALL_GOOD)
+        kept, bad = sort_out(rows, len(batch), found)
+        return Checked(batch.take(kept), kept, bad)
 
     @functools.cached_property
     def _plans(self) -> _Plans:
@@ -217,7 +227,7 @@ class FeatureSpec(Settings):
             [name in texts for name in names] if texts else (),
         )
         target_encoder = Encoder(targets.compile) if targets.columns else None
-        return _Plan(self.features, encoder, targets, target_encoder)
+        return _Plan(self.features, names, encoder, targets, target_encoder)
 
     def _compile(self, name: str, position: Position) -> core.Feature:
         feature = self.features.get(name, Id())
@@ -226,26 +236,15 @@ class FeatureSpec(Settings):
         return feature.compile(position(column_of(name, feature)), position)
 
 
-_ALL_GOOD = BadRows()
-
-
 def column_of(name: str, feature: Id | IdList | Number | Timestamp | Vector) -> str:
     """The column that holds a feature's values."""
     return name if feature.column is None else feature.column
 
 
-def _sort_out(
-    rows: Rows, count: int, found: list[tuple[Encoder, list[Any]]]
-) -> tuple[NDArray[np.int64], BadRows]:
-    good = np.ones(count, np.bool_)
-    for _, cells in found:
-        good[[cell[0] for cell in cells]] = False
-
-    def messages() -> Iterator[str]:
-        each = [zip(first_of_each_row(cells), itertools.repeat(one)) for one, cells in found]
-        ordered = heapq.merge(*each, key=lambda pair: pair[0].row)
-        for _, same_row in itertools.groupby(ordered, key=lambda pair: pair[0].row):
-            cell, encoder = next(same_row)
-            yield encoder.describe(rows, cell)
-
-    return np.flatnonzero(good), BadRows.of(count - int(good.sum()), messages())
+def _lists_as_ids(chunk: Chunk, plan: _Plan) -> Iterator[BadCell]:
+    """The core would hash the text of a JSON array as it does any other."""
+    for name in plan.names:
+        if isinstance(feature := plan.features[name], Id):
+            column = column_of(name, feature)
+            for row in chunk.lists.get(column, ()):
+                yield BadCell(int(row), plan.encoder.columns.index(column), WRONG_TYPE, -1)

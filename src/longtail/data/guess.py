@@ -6,94 +6,174 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from longtail.data.cells import is_list, is_numeric, is_scalar, plain
-from longtail.data.features import Feature, Id, IdList, Number
+from longtail.data.cells import is_list, is_scalar, is_time, plain
+from longtail.data.chunk import DecimalMark
+from longtail.data.kinds import Feature, Id, IdList, Number, Timestamp, Vector
+from longtail.data.profile import Profile, as_text, words_of
 from longtail.errors import InvalidValueError
 
 _ID_WORDS = re.compile(
-    r"\w*(user|item|movie|product|session|device|ad|app|site)id|[ugipc]id|ids?|uuid|key|code|hash"
-    r"|idx|sku|zip|zipcode|user|customer|item|product|movie|song|artist|author|ad|campaign|app|site"
-    r"|shop|store|seller|brand|category|cat|cate|genre|tag|type|city|country|region|device|channel"
+    r"\w*(user|item|movie|product|session|device|ad|app|site)ids?|[ugipc]id|ids?|uuid|key|code|hash"
+    r"|idx|sku|zip|zipcode|postcode|isbn|ip|user|customer|item|product|movie|song|artist|author|ad"
+    r"|campaign|app|site|shop|store|seller|brand|category|cat|cate|genre|tag|type|city|country"
+    r"|region|state|device|channel|os|browser|gender|sex|occupation|status|segment|weekday"
 )
+_LIST_WORDS = re.compile(r"history|hist|list|seq|sequence|ids|items|tags|genres|categories")
 _QUANTITY_WORDS = re.compile(
-    r"age|price|amount|count|cnt|num|total|sum|avg|mean|days|hours|minutes|seconds|ms|duration"
-    r"|length|size|score|rate|year|time|timestamp|ts|distance|weight|height|width|per"
+    r"age|price|cost|amount|count|cnt|num|total|sum|avg|mean|days|weeks|hours|minutes|seconds|ms"
+    r"|duration|length|size|score|rate|year|time|distance|weight|height|width|per|quantity|qty"
+    r"|income|salary|wage|revenue|balance|gains|losses|views|clicks|likes|followers"
 )
-MISSING_NUMBERS = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "\\n")
-_NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
-_NUMERIC_SHARE = 0.95  # Above this, the other cells are mistakes to report, not ids.
+_TIME_WORDS = re.compile(r"(unix|event|date)?time(stamp)?|ts|date|dt|ds|day|hour|at|epoch|created")
+_NEARLY_ALL = 0.95  # Above this share, the other cells are mistakes to report.
 _LIST_SHARE = 0.01
 _FEW_VALUES = 256
 _LIST_PATTERNS = {
     "|": r"\|",
+    "\x02": r"\x02",
+    "^": r"^[^\s^]+(\^[^\s^]+)+$",
     ";": r"^[^\s;]+(;[^\s;]+)+$",
-    ",": r"^[^\s,]+(,[^\s,]+)+$",
-    " ": r"^\d+( \d+)+$",
+    ",": r"^[^\s,]+(,[^\s,]+)+$|^[-\d.]+(, [-\d.]+)+$",
+    " ": r"^[\w.:-]*\d[\w.:-]*( [\w.:-]*\d[\w.:-]*)+$",
 }
+_DIGIT_FORMATS = ("%Y%m%d", "%y%m%d%H", "%Y%m%d%H", "%Y%m%d%H%M", "%Y%m%d%H%M%S")
+_EPOCH_SECONDS = (3e8, 4.2e9)  # From 1979 to 2103.
 
 
 class Guess(NamedTuple):
-    """A feature, and in a few words why it was chosen."""
+    """A feature, in a few words why it was chosen, and the cells that it was chosen by."""
 
     feature: Feature
     reason: str
+    profile: Profile | None = None
 
 
-def guess_feature(name: str, sample: Sequence[pa.Array]) -> Guess:
-    """Choose between an id, a list of ids and a number. The parts may differ in type."""
+def guess_feature(
+    name: str, sample: Sequence[pa.Array], decimal: DecimalMark | None = None
+) -> Guess:
+    """Choose a kind for one column on its own. The parts of the sample may differ in type."""
     parts = [plain(part) for part in sample]
-    if any(is_list(part.type) for part in parts):
-        return Guess(IdList(), "a list column")
-    if odd := [part.type for part in parts if not is_scalar(part.type)]:
+    kinds = [part.type.value_type if is_list(part.type) else part.type for part in parts]
+    if any(is_time(part.type) for part in parts):
+        return Guess(Timestamp(), "times")
+    if odd := [part.type for part, kind in zip(parts, kinds, strict=True) if not is_scalar(kind)]:
         raise InvalidValueError(
             f"column {name!r} has the type {odd[0]}, which cannot be a feature; "
             "convert it to numbers or text, or --ignore it"
         )
+    listed = any(is_list(part.type) for part in parts)
     try:
-        text = _present_text(parts)
+        cells = Profile([as_text(part) for part in parts], decimal)
     except pa.ArrowInvalid:
-        return Guess(Id(), "bytes")
-    return _guess_from_text(name, text) if len(text) else Guess(Id(), "empty in the sample")
+        return Guess(IdList() if listed else Id(), "bytes")
+    if listed or cells.share(r"(?s)^\[.*\]$") >= _NEARLY_ALL:
+        guess = _as_list(cells, "|", "lists")
+    elif not len(cells):
+        guess = Guess(Id(), "empty in the sample")
+    else:
+        guess = _as_time(name, cells) or _as_delimited(name, cells) or _as_scalar(name, cells)
+    return guess._replace(profile=cells)
 
 
-def _present_text(parts: list[pa.Array]) -> pa.Array:
-    """All types as text, so that a CSV and a Parquet file of the same rows get the same guess."""
-    wide = [
-        part.cast(pa.float64(), safe=False) if is_numeric(part.type) else part for part in parts
-    ]
-    text = pa.concat_arrays([part.cast(pa.large_string()) for part in wide]).drop_null()
-    return text.filter(pc.invert(pc.is_in(pc.ascii_lower(text), pa.array(MISSING_NUMBERS))))
+def _as_list(cells: Profile, separator: str, reason: str) -> Guess:
+    items, lengths = cells.items(separator)
+    if items.numeric_share >= _NEARLY_ALL and items.has_fractions:
+        return Guess(Vector(size=int(lengths.max()), separator=separator), f"{reason} of fractions")
+    if items.share(r".:-?[\d.]+([eE][-+]?\d+)?$") >= _NEARLY_ALL and items.share(r":-?\d*\.\d+$"):
+        return Guess(IdList(separator=separator, weight_separator=":"), f"{reason}, as id:weight")
+    return Guess(IdList(separator=separator), reason)
 
 
-def _guess_from_text(name: str, text: pa.Array) -> Guess:
+def _as_time(name: str, cells: Profile) -> Guess | None:
+    if cells.numeric_share >= _NEARLY_ALL:
+        return _as_numeric_time(cells) if _named(_TIME_WORDS, words_of(name)[-2:]) else None
+    if cells.share(r"\d\d") < _NEARLY_ALL:
+        return None
+    if cells.share(cells.are_times(None)) >= _NEARLY_ALL:
+        return Guess(Timestamp(), "times")
+    for mark, year in (("/", "%Y"), ("-", "%Y"), ("/", "%y")):
+        formats = [mark.join([*order, year]) for order in (("%d", "%m"), ("%m", "%d"))]
+        day_first, month_first = (cells.share(cells.are_times(each)) for each in formats)
+        if day_first == month_first >= _NEARLY_ALL:
+            raise InvalidValueError(
+                f"column {name!r} has dates like {cells.text[0].as_py()!r}, in which the day or "
+                "the month could come first; set its kind to 'timestamp' and its format to "
+                f"{formats[0]!r} or {formats[1]!r}"
+            )
+        if max(day_first, month_first) >= _NEARLY_ALL:
+            format = formats[day_first < month_first]
+            return Guess(Timestamp(format=format), f"dates as {format}")
+    return None
+
+
+def _as_numeric_time(cells: Profile) -> Guess | None:
+    for format in _DIGIT_FORMATS:
+        digits, century = len(format) + 2 * ("Y" in format), "(19|20)" if "Y" in format else ".."
+        whole = cells.matches(rf"^{century}\d{{{digits - 2}}}(\.0)?$")
+        if whole.all() and cells.are_times(format).all():
+            return Guess(Timestamp(format=format), f"digits as {format}")
+    for unit in (1, 1e3, 1e6, 1e9):
+        low, high = (bound * unit for bound in _EPOCH_SECONDS)
+        if cells.share((cells.numbers >= low) & (cells.numbers < high)) >= _NEARLY_ALL:
+            return Guess(Timestamp(), "times since 1970")
+    return None
+
+
+def _as_delimited(name: str, cells: Profile) -> Guess | None:
     for separator, pattern in _LIST_PATTERNS.items():
-        if _share(text, pattern) >= _LIST_SHARE:
-            _refuse_decimal_commas(name, text)
-            return Guess(IdList(separator=separator), f"text separated by {separator!r}")
-    numeric = text.filter(pc.match_substring_regex(text, _NUMBER))
-    if len(numeric) < _NUMERIC_SHARE * len(text):
+        if cells.share(pattern) >= _LIST_SHARE:
+            if separator == "," and _commas_are_in_numbers(name, cells):
+                return Guess(Number(), "numbers with commas")
+            return _as_list(cells, separator, f"text separated by {separator!r}")
+    return None
+
+
+def _commas_are_in_numbers(name: str, cells: Profile) -> bool:
+    words = words_of(name)
+    if _named(_LIST_WORDS, words) or _named(_ID_WORDS, words[-1:]):
+        return False
+    grouped = cells.share(r"^[-+]?\d{1,3}(,\d{3})*(\.\d+)?$") >= _NEARLY_ALL
+    if grouped and (cells.share(r"^[-+]?\d\d?,|\.") or _named(_QUANTITY_WORDS, words)):
+        return True  # Otherwise they could be ids of three digits.
+    if cells.share(r"^[-+]?[\d. \x{a0}\x{202f}]+(,\d+([eE][-+]?\d+)?)?$") < _NEARLY_ALL:
+        return False
+    if cells.decimal == "," or _named(_QUANTITY_WORDS, words):
+        return True
+    example = cells.text.filter(cells.matches(","))[0].as_py()
+    raise InvalidValueError(
+        f"column {name!r} has cells like {example!r}, which could be a number or two ids; set "
+        "data.decimal to ',', or set the feature's kind to 'id_list' and its separator to ','"
+    )
+
+
+def _as_scalar(name: str, cells: Profile) -> Guess:
+    words = words_of(name)
+    if cells.numeric_share < _NEARLY_ALL:
         return Guess(Id(), "text")
-    return _guess_from_numbers(name, numeric)
-
-
-def _guess_from_numbers(name: str, text: pa.Array) -> Guess:
-    values = np.unique(text.cast(pa.float64()).to_numpy())
-    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    if _share(text, r"^0\d+$") > 0:
+    if cells.share("(?i)^(true|false)$") >= _NEARLY_ALL:
+        return Guess(Number(), "true or false")
+    if cells.share(r"^0\d+$") > 0:
         return Guess(Id(), "leading zeros")
-    if (values != np.floor(values)).any():
+    if cells.has_fractions:
         return Guess(Number(), "fractions")
-    if words and _ID_WORDS.fullmatch(words[-1]) and not {"per", "num", "n"} & set(words):
+    if _named(_ID_WORDS, words[-1:]) and not {"per", "num", "n"} & set(words):
         return Guess(Id(), "integers named like an id")
-    if any(_QUANTITY_WORDS.fullmatch(word) for word in words):
+    if _named(_QUANTITY_WORDS, words):
         return Guess(Number(), "integers named like a quantity")
-    if np.abs(values).max() > 2**53:
+    finite = np.isfinite(cells.numbers)
+    values, which = np.unique(cells.numbers[finite], return_inverse=True)
+    if np.abs(values).max(initial=0) > 2**53:
         return Guess(Id(), "integers too large for a quantity")
     if len(values) > _FEW_VALUES and _evenly_spread(values):
         return Guess(Id(), "many integers, spread evenly")
+    if len(values) > _FEW_VALUES and _erratic(values, np.bincount(which, cells.counts[finite])):
+        return Guess(Id(), "many integers, some far commoner than their neighbours")
     return Guess(Number(), "integers")
+
+
+def _named(pattern: re.Pattern[str], words: Sequence[str]) -> bool:
+    return any(map(pattern.fullmatch, words))
 
 
 def _evenly_spread(distinct: np.ndarray) -> bool:
@@ -102,15 +182,8 @@ def _evenly_spread(distinct: np.ndarray) -> bool:
     return bool(np.abs(position - np.linspace(0, 1, len(distinct))).max() < 0.15)
 
 
-def _refuse_decimal_commas(name: str, text: pa.Array) -> None:
-    if _share(text, r"^-?\d+(,\d+)?$") == 1:
-        example = text.filter(pc.match_substring(text, ","))[0].as_py()
-        raise InvalidValueError(
-            f"column {name!r} has cells like {example!r}, which could be a number or two ids; "
-            "write numbers with a decimal point, or set the feature's kind to 'id_list' and its "
-            "separator to ','"
-        )
-
-
-def _share(text: pa.Array, pattern: str) -> float:
-    return float(pc.match_substring_regex(text, pattern).true_count / len(text))
+def _erratic(distinct: np.ndarray, counts: np.ndarray) -> bool:
+    """Near values of a quantity are about as common, unless it is mostly 0 or in round figures."""
+    round_share = counts[distinct % 5 == 0].sum() / counts.sum()
+    surprises = np.diff(counts) ** 2 / (counts[1:] + counts[:-1]) > 16  # Four deviations.
+    return bool(round_share < 0.4 and surprises.mean() > 0.05)

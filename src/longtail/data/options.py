@@ -1,20 +1,19 @@
 """The `[data]` section of a run's config."""
 
 import os
-from collections.abc import Sequence
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    NonNegativeInt,
     PositiveFloat,
-    PositiveInt,
     model_validator,
 )
 
-from longtail.data.settings import Settings
-from longtail.data.source import Format, Source
+from longtail.data.reading import Reading
+from longtail.data.source import Data, Source
 from longtail.data.targets import Targets
 
 
@@ -32,15 +31,15 @@ _Paths = Annotated[tuple[Annotated[str, AfterValidator(_absolute)], ...], _ONE_O
 _Value = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 
 
-class DataOptions(Settings):
+class DataOptions(Reading):
     """Where the rows come from, how to read them, and which columns are not features.
 
-    `scales` has the mean and standard deviation of each regression label.
+    `scales` has the mean and standard deviation of each regression label. `cache` is
+    settled when the data is first seen, since the order of the rows depends on it.
     """
 
     train: _Paths = ()
     valid: _Paths = ()
-    format: Format = "auto"
     labels: _Names = ()
     regression: _Names = ()
     scales: dict[str, tuple[float, PositiveFloat]] = Field(default_factory=dict)
@@ -50,7 +49,9 @@ class DataOptions(Settings):
     ignore: _Names = ()
     skip_bad_rows: bool = False
     holdout: float = Field(default=0.1, gt=0, lt=1)
-    shuffle_rows: PositiveInt = 262_144
+    shuffle_rows: NonNegativeInt = 262_144
+    cache: bool | None = None
+    prefetch: NonNegativeInt = 8
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -71,6 +72,11 @@ class DataOptions(Settings):
         """The columns that go into a batch besides the features."""
         return Targets(**{name: getattr(self, name) for name in Targets.model_fields})
 
-    def open(self, data: Sequence[Any]) -> Source:
+    @property
+    def reading(self) -> Reading:
+        """The settings that say how to read a file."""
+        return Reading(**{name: getattr(self, name) for name in Reading.model_fields})
+
+    def open(self, data: Data) -> Source:
         """A source that is read as the training data is."""
-        return Source(data, self.format)
+        return Source(data, self.reading, skip_bad_rows=self.skip_bad_rows)

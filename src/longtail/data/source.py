@@ -1,98 +1,172 @@
-"""Several input files read as one stream of rows."""
+"""Files, folders, URLs and frames, read as one stream of rows."""
 
-import collections
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Literal, Protocol
+import codecs
+import contextlib
+import functools
+import os
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 from longtail.data.chunk import Chunk
-from longtail.data.parquet import ParquetFile
-from longtail.data.settings import suggest
+from longtail.data.columnar import ArrowFile, Frame, ParquetFile
+from longtail.data.decode import TextStream
+from longtail.data.jsonl import JsonFile, is_json
+from longtail.data.lines import MAX_ROW_BYTES
+from longtail.data.places import Place, expand, partitions_of
+from longtail.data.reader import Job, Reader, folded
+from longtail.data.reading import Format, Reading
 from longtail.data.text import TextFile
 from longtail.errors import InvalidValueError
+from longtail.files import PathLike, opened, reporting
 
-Format = Literal["auto", "criteo"]
+__all__ = ["Data", "Format", "Reader", "Source", "open_file"]
 
+T = TypeVar("T")
+Data: TypeAlias = Any
+"""A path, folder, glob or URL; an Arrow table or a data frame; or a list of these."""
+
+_CHECKED_FILES = 64  # Of more files than this, the rest are first opened when their turn comes.
 _SAMPLED_FILES = 16
-_SAMPLE_BYTES = 256 << 20
+_SAMPLE_BYTES = 64 << 20
+_HEAD_BYTES = 128 << 10
 
 
-class Reader(Protocol):
-    """What a file format provides."""
+def open_file(path: PathLike, reading: Reading) -> Reader:
+    """Choose the reader by the file's first bytes, not by its name."""
+    name = os.fspath(path)
+    with reporting("read", name), opened(name) as file:
+        magic = file.read(8)
+    reader: Reader
+    if magic.startswith(b"PAR1"):
+        reader = ParquetFile(name)
+    elif magic.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
+        reader = ArrowFile(name, stream=magic[0] == 0xFF)
+    else:
+        reader = _open_text(TextStream(name, magic, reading.encoding), reading)
+    reader.constants = Place(name, name).partitions
+    return reader
 
-    path: Path
-    columns: list[str]
 
-    def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]: ...
-    def estimate_rows(self) -> int: ...
+def _open_text(stream: TextStream, reading: Reading) -> Reader:
+    head = stream.read(size := _HEAD_BYTES)
+    if len(head) == size and head.count(b"\n") + head.count(b"\r") < 8:
+        head = stream.read(size := MAX_ROW_BYTES)
+    if len(head) == size:
+        head = head[: max(head.rfind(b"\n"), head.rfind(b"\r", 0, -1)) + 1 or None]
+    start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
+    head = head[start:]
+    if not head.strip():
+        raise InvalidValueError(f"{stream.path} is empty; it needs a header line and rows")
+    if is_json(head):
+        return JsonFile(stream, head, start, reading)
+    if b"\0" in head.lstrip().partition(b"\n")[0][:1024]:
+        raise InvalidValueError(
+            f"{stream.path} is not CSV, TSV, JSON Lines, Parquet or Arrow; convert it to one"
+        )
+    return TextFile(stream, head, start, reading)
 
 
 class Source:
-    """Files that can be streamed any number of times. They may differ in format and order."""
+    """Inputs that can be streamed any number of times. They may differ in format and in order.
 
-    def __init__(self, paths: Sequence[str | Path], format: Format = "auto") -> None:
-        if not paths:
+    Attributes:
+        files: the paths and URLs, with folders and patterns expanded.
+    """
+
+    def __init__(
+        self, data: Data, reading: Reading | Format = "auto", *, skip_bad_rows: bool = False
+    ) -> None:
+        self.reading = Reading(format=reading) if isinstance(reading, str) else reading
+        self.format, self.skip_bad_rows = self.reading.format, skip_bad_rows
+        self._inputs: list[Place | Reader] = []
+        for each in data if isinstance(data, list | tuple) else [data]:
+            self._inputs += expand(each) if isinstance(each, str | os.PathLike) else [Frame(each)]
+        if not self._inputs:
             raise InvalidValueError("no data was given; name at least one file")
-        self.format = format
-        self._readers = [_open(Path(path), format) for path in paths]
+        self._places = [each for each in self._inputs if isinstance(each, Place)]
+        self.files = [place.path for place in self._places]
+        self._opened = {each: self._open(each) for each in _spread(self._inputs, _CHECKED_FILES)}
 
     def __str__(self) -> str:
-        others = len(self._readers) - 1
-        return str(self._readers[0].path) + (f" (and {others} more)" if others else "")
+        others = len(self._inputs) - 1
+        return self._opened[self._inputs[0]].name + (f" (and {others} more)" if others else "")
 
     @property
     def columns(self) -> list[str]:
-        """Every column of any file, in the order first met."""
-        return list(dict.fromkeys(name for reader in self._readers for name in reader.columns))
+        """Every column of any input, in the order and the spelling first met."""
+        names: list[str] = []
+        for group in [*(reader.columns for reader in self._opened.values()), self._partitions]:
+            earlier = set(map(folded, names))
+            names += [name for name in dict.fromkeys(group) if folded(name) not in earlier]
+        return names
+
+    def find(self, name: str) -> str | None:
+        """How `columns` spells a name, or None if it has no such column."""
+        columns = self.columns
+        alike = (each for each in columns if folded(each) == folded(name))
+        return name if name in columns else next(alike, None)
 
     def require(self, columns: Sequence[str]) -> None:
-        """Raise unless every file has each of the columns exactly once."""
-        for reader in self._readers:
-            counts = collections.Counter(reader.columns)
-            for name in columns:
-                if counts[name] == 0:
-                    hint = suggest(name, [each for each in counts if each not in columns] or counts)
-                    raise InvalidValueError(f"{reader.path} has no column {name!r}; {hint}")
-                if counts[name] > 1:
-                    raise InvalidValueError(
-                        f"{reader.path} has {counts[name]} columns named {name!r}; rename them"
-                    )
+        """Raise unless the inputs have each of the columns exactly once."""
+        for reader in self._opened.values():
+            reader.resolve(columns)
+
+    def jobs(self, columns: Sequence[str]) -> Generator[Job]:
+        """The chunks of the named columns, in order, each still to be made by a call."""
+        self.require(columns)
+        for each in self._inputs:
+            yield from (self._opened.get(each) or self._open(each)).jobs(columns)
 
     def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
-        """Stream the named columns of all files, in order."""
+        """Stream the named columns. A malformed line is an error, unless bad rows are skipped."""
         self.require(columns)
-        unique = list(dict.fromkeys(columns))
-        return (chunk for reader in self._readers for chunk in reader.chunks(unique))
+        return (self._checked(job()) for job in self.jobs(columns))
 
     def sample(self, columns: Sequence[str], rows: int = 100_000) -> list[Chunk]:
-        """About `rows` rows, from the start of files spread over the whole list."""
+        """Up to `rows` rows, from the start of inputs spread over the whole list."""
         self.require(columns)
-        readers = self._readers[:: -(-len(self._readers) // _SAMPLED_FILES)]
+        readers = _spread(list(self._opened.values()), _SAMPLED_FILES)
         share = max(rows // len(readers), 1), _SAMPLE_BYTES // len(readers)
-        unique = list(dict.fromkeys(columns))
-        return [chunk for reader in readers for chunk in _head(reader.chunks(unique), *share)]
+        heads = (_head(reader.jobs(columns), *share) for reader in readers)
+        return [self._checked(chunk) for head in heads for chunk in head]
 
     def estimate_rows(self) -> int:
         """Roughly how many rows there are. The same files always give the same number."""
-        return sum(reader.estimate_rows() for reader in self._readers)
+        return self._estimate
+
+    @functools.cached_property
+    def _estimate(self) -> int:
+        rows = sum(reader.estimate_rows() for reader in self._opened.values())
+        return round(rows * len(set(self._inputs)) / len(self._opened))
+
+    @functools.cached_property
+    def _partitions(self) -> list[str]:
+        """Not those that only happen to be in the path of everything that was named."""
+        values: dict[str, set[str | None]] = {}
+        for place in self._places:
+            outer = partitions_of(place.root)
+            for key, value in place.partitions.items():
+                values.setdefault(key, set()).update([value] if key in outer else [value, None])
+        return [key for key, found in values.items() if len(found) > 1]
+
+    def _open(self, each: Place | Reader) -> Reader:
+        return open_file(each.path, self.reading) if isinstance(each, Place) else each
+
+    def _checked(self, chunk: Chunk) -> Chunk:
+        if not self.skip_bad_rows:
+            chunk.malformed.refuse()
+        return chunk
 
 
-def _open(path: Path, format: Format) -> Reader:
-    """Choose the reader by the file's first bytes, not by its name."""
-    if not path.exists():
-        raise InvalidValueError(f"{path} does not exist; check the path")
-    if not path.is_file():
-        raise InvalidValueError(f"{path} is a folder or a pipe; name the data files themselves")
-    with path.open("rb") as file:
-        magic = file.read(4)
-    if magic == b"PAR1":
-        return ParquetFile(path)
-    return TextFile(path, gzipped=magic.startswith(b"\x1f\x8b"), criteo=format == "criteo")
+def _spread(items: list[T], most: int) -> list[T]:
+    return items[:: -(-len(items) // most)]
 
 
-def _head(chunks: Iterator[Chunk], rows: int, size: int) -> Iterator[Chunk]:
-    for chunk in chunks:
-        yield Chunk(chunk.cells.slice(0, rows), chunk.locate)
-        rows, size = rows - len(chunk), size - chunk.cells.nbytes
-        if rows <= 0 or size <= 0:
-            return
+def _head(jobs: Generator[Job], rows: int, size: int) -> Iterator[Chunk]:
+    with contextlib.closing(jobs):
+        for job in jobs:
+            chunk = job()
+            yield chunk.head(rows)
+            rows, size = rows - len(chunk), size - chunk.cells.nbytes
+            if rows <= 0 or size <= 0:
+                return

@@ -1,83 +1,96 @@
-"""Steps between files and a model: encode, hold out, shuffle. Each takes bounded memory."""
+"""From a source to encoded rows in their own order, on background threads."""
 
-import itertools
-import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from typing import TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
+import pyarrow as pa
 
+from longtail.data.ahead import in_parallel
 from longtail.data.batch import Batch
-from longtail.data.features import FeatureSpec
+from longtail.data.chunk import BadRowError, BadRows, Chunk
+from longtail.data.features import Checked, FeatureSpec, Labels, as_targets
+from longtail.data.reader import Job
 from longtail.data.source import Source
+from longtail.errors import LongtailWarning
 
-_PIECE_ROWS = 8192  # Taking rows in pieces keeps the temporary indices small.
-_Draw = tuple[Batch, NDArray[np.int64]]  # A pool, and the rows of it that make one batch.
+T = TypeVar("T")
+
+
+class Tally:
+    """The rows of one pass over a source."""
+
+    def __init__(self) -> None:
+        self.good, self.bad = 0, BadRows()
+
+    def report(self, source: Source) -> None:
+        """Warn of the rows that were skipped."""
+        if count := self.bad.count:
+            first = (
+                "" if count == len(self.bad.examples) else f"; the first {len(self.bad.examples)}"
+            )
+            lines = "".join(f"\n  {example}" for example in self.bad.examples)
+            total = self.good + count
+            message = f"skipped {count:,} of the {total:,} rows of {source}{first}:{lines}"
+            warnings.warn(message, LongtailWarning, stacklevel=2)
 
 
 def encoded(
-    source: Source, spec: FeatureSpec, labels: Sequence[str] = (), texts: Collection[str] = ()
-) -> Iterator[Batch]:
+    source: Source, spec: FeatureSpec, labels: Labels = (), texts: Collection[str] = ()
+) -> Generator[Batch]:
     """Every row in order, in batches of whatever size the readers deliver."""
-    return (spec.encode(chunk, labels, texts) for chunk in source.chunks([*spec.columns, *labels]))
+    targets, tally = as_targets(labels), Tally()
+
+    def encode(chunk: Chunk) -> tuple[Checked, Batch]:
+        checked = spec.encode_good(chunk, targets, texts)
+        return checked, checked.batch
+
+    yield from processed(source, [*spec.columns, *targets.columns], encode, tally)
+    tally.report(source)
 
 
-def split_off(batches: Iterable[Batch], share: float, seed: int, *, held: bool) -> Iterator[Batch]:
-    """The held-out `share` of the rows, or with `held=False` all the others.
+def with_columns(
+    source: Source, spec: FeatureSpec, keep: Sequence[str], only: Collection[str] | None = None
+) -> Generator[tuple[pa.RecordBatch, Batch]]:
+    """The raw `keep` columns beside each batch of the same rows, of all or `only` some features."""
+    read = spec.columns if only is None else [c for name in only for c in spec.columns_of(name)]
+    tally = Tally()
 
-    A row's side depends on the seed and its position alone, not on how the rows are batched.
-    """
-    rng = np.random.default_rng(seed)
-    for batch in batches:
-        rows = np.flatnonzero((rng.random(len(batch)) < share) == held)
-        if len(rows):
-            yield batch.take(rows)
+    def pair(chunk: Chunk) -> tuple[Checked, tuple[pa.RecordBatch, Batch]]:
+        checked, cells = spec.encode_good(chunk, only=only), chunk.cells.select(list(keep))
+        return checked, (cells if checked.kept is None else cells.take(checked.kept), checked.batch)
+
+    yield from processed(source, [*read, *keep], pair, tally)
+    tally.report(source)
 
 
-def shuffled(
-    batches: Iterable[Batch],
+def processed(
+    source: Source,
+    columns: Sequence[str],
+    encode: Callable[[Chunk], tuple[Checked, T | None]],
+    tally: Tally,
     *,
-    batch_size: int,
-    buffer_rows: int,
-    seed: Sequence[int],
-    skip: int = 0,
-) -> Iterator[Batch]:
-    """Every row once, in batches drawn at random from a buffer.
+    threaded: bool = True,
+) -> Generator[T]:
+    """What `encode` makes of each chunk that has good rows. Several are parsed at a time."""
 
-    Whenever the buffer is full, a random half of it leaves. What remains at the end is divided
-    evenly, so that no step rests on a handful of rows. Data that fits is shuffled uniformly.
-    The first `skip` batches are drawn but never built, and the rest are as they would have been.
-    """
-    draws = _draws(batches, np.random.default_rng(seed), batch_size, buffer_rows)
-    return itertools.starmap(Batch.take, itertools.islice(draws, skip, None))
+    def work(job: Job) -> tuple[int, BadRows, T | None]:
+        checked, result = encode(job())
+        return len(checked.batch), checked.bad, result
 
+    def jobs() -> Iterator[Callable[[], tuple[int, BadRows, T | None]]]:
+        with contextlib.closing(source.jobs(columns)) as parts:
+            yield from (functools.partial(work, job) for job in parts)
 
-def _draws(
-    batches: Iterable[Batch], rng: np.random.Generator, batch_size: int, buffer_rows: int
-) -> Iterator[_Draw]:
-    buffer: list[Batch] = []
-    for batch in batches:
-        buffer.append(batch)
-        if sum(map(len, buffer)) >= max(buffer_rows, 2 * batch_size):
-            yield from _drain(buffer, rng, batch_size, max(buffer_rows // 2, batch_size))
-    if buffer:
-        pool = _merge(buffer)
-        count = max(min(math.ceil(len(pool) / batch_size), len(pool) // 2), 1)
-        yield from ((pool, rows) for rows in np.array_split(rng.permutation(len(pool)), count))
-
-
-def _drain(buffer: list[Batch], rng: np.random.Generator, size: int, keep: int) -> Iterator[_Draw]:
-    """Yield whole batches of random rows, and leave at least `keep` rows in the buffer."""
-    pool = _merge(buffer)
-    order = rng.permutation(len(pool))
-    leaving = (len(pool) - keep) // size * size
-    yield from ((pool, rows) for rows in order[:leaving].reshape(-1, size))
-    staying = np.sort(order[leaving:])
-    pieces = math.ceil(len(staying) / _PIECE_ROWS)
-    buffer.extend(map(pool.take, np.array_split(staying, pieces)))
-
-
-def _merge(buffer: list[Batch]) -> Batch:
-    pool = Batch.concatenate(buffer)
-    buffer.clear()
-    return pool
+    results = in_parallel(jobs()) if threaded else (job() for job in jobs())
+    with contextlib.closing(results):
+        for rows, bad, result in results:
+            if not source.skip_bad_rows:
+                bad.refuse()
+            tally.good, tally.bad = tally.good + rows, tally.bad + bad
+            if rows and result is not None:
+                yield result
+    if tally.bad.count and not tally.good:
+        raise BadRowError(f"every row is bad; the first is {tally.bad.examples[0]}")

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from longtail.data.cells import is_list, is_numeric, plain
+from longtail.data.profile import as_text
 from longtail.errors import InvalidValueError, LongtailWarning
 from longtail.files import publishing
 
@@ -67,6 +68,8 @@ def _as_text(column: pa.Array) -> list[Any]:
     column = plain(column)
     if is_numeric(column.type) or column.type == pa.bool_():
         return list(column.cast(pa.string()).to_pylist())  # The fewest digits that read back.
+    if is_list(column.type) and is_numeric(column.type.value_type):
+        return list(as_text(column).to_pylist())
     cells = column.to_pylist()
     if is_list(column.type):
         cells = ["|".join(map(_cell_text, cell or ())) for cell in cells]

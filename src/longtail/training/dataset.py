@@ -2,18 +2,24 @@
 
 import functools
 import math
-from collections.abc import Generator, Iterable, Iterator, Mapping
+import warnings
+from collections.abc import Generator, Iterable, Mapping
 
 from longtail.data.batch import Batch
+from longtail.data.cache import has_room_for
+from longtail.data.epochs import Epochs
 from longtail.data.features import Feature
-from longtail.data.infer import infer_features
-from longtail.data.source import Source
-from longtail.data.stream import encoded, shuffled, split_off
-from longtail.errors import InvalidValueError
+from longtail.data.infer import resolve
+from longtail.data.options import DataOptions
+from longtail.data.packing import pack
+from longtail.data.source import Data, Source
+from longtail.data.stream import encoded
+from longtail.errors import InvalidValueError, LongtailWarning
 from longtail.training.config import RunConfig
 from longtail.training.resolve import resolved
 
 _RESIDENT_ROWS = 100_000  # The most validation rows that stay in memory between checks.
+_VALIDATION_BATCH = 8192
 
 
 class Dataset:
@@ -22,9 +28,10 @@ class Dataset:
     Args:
         inherited: fitted features, for those of the columns that have one.
         held_out: what `held_out()` gave before on the same files, to save a pass over them.
+        train, valid: frames or sources to read in place of the config's files.
 
     Attributes:
-        config: the given config, with the features and the validation interval filled in.
+        config: the given config, with everything that depends on the data filled in.
         reasons: why each feature has its kind.
         estimated_rows: roughly how many rows an epoch has.
     """
@@ -34,38 +41,47 @@ class Dataset:
         config: RunConfig,
         inherited: Mapping[str, Feature] | None = None,
         held_out: Batch | None = None,
+        train: Data = None,
+        valid: Data = None,
     ) -> None:
-        data, self._held_out = config.data, held_out
-        self._train = Source(data.train, data.format)
-        self._valid = Source(data.valid, data.format) if data.valid else None
+        self._held_out = held_out
+        self._source = _opened(config.data, train, config.data.train) or config.data.open(())
+        self._valid = _opened(config.data, valid, config.data.valid)
+        spec, self.reasons, data, sample = resolve(
+            config.data, self._source, config.features, inherited
+        )
+        rows = max(self._source.estimate_rows(), 1)
         self._valid_rows = self._valid.estimate_rows() if self._valid else 0
-        spec, self.reasons = infer_features(
-            self._train, data.labels, data.ignore, config.features, inherited
-        )
-        rows = max(self._train.estimate_rows(), 1)
-        self._held_share = 0 if self._valid else min(data.holdout, _RESIDENT_ROWS / rows)
-        self.estimated_rows = math.ceil(rows * (1 - self._held_share))
-        config = config.model_copy(update={"features": spec.features})
+        held_share = 0 if self._valid else min(data.holdout, _RESIDENT_ROWS / rows)
+        self.estimated_rows = math.ceil(rows * (1 - held_share))
+        data = _with_cache(data, sample, rows + self._valid_rows)
+        config = config.model_copy(update={"features": spec.features, "data": data})
         self.config = resolved(config, self.estimated_rows)
-
-    def epoch(self, number: int, skip: int = 0) -> Generator[Batch, None, None]:
-        """The training batches after the first `skip`. The seed and `number` decide the order."""
-        texts = [name for name in self.config.features if self.config.tables.of(name).keep_strings]
-        batches = encoded(self._train, self.config.spec, self.config.data.labels, texts)
-        if self._held_share:
-            batches = split_off(batches, self._held_share, self.config.seed, held=False)
-        yield from shuffled(
-            batches,
-            batch_size=self.config.train.batch_size or 0,
-            buffer_rows=self.config.data.shuffle_rows,
-            seed=(self.config.seed, number),
-            skip=skip,
+        tables = config.tables.for_features(spec)
+        self._train = Epochs(
+            self._source,
+            spec,
+            data.targets,
+            texts=[name for name in spec.keyed if tables.of(name).keep_strings],
+            shuffle_rows=data.shuffle_rows,
+            cache=bool(data.cache),
+            prefetch=data.prefetch,
+            held_share=held_share,
+            held_seed=config.seed,
         )
+
+    def epoch(self, number: int, skip: int = 0) -> Generator[Batch]:
+        """The training batches after the first `skip`. The seed and `number` decide the order.
+
+        They are made ahead on other threads, which stop when the generator is closed.
+        """
+        assert self.config.train.batch_size
+        return self._train.batches(self.config.train.batch_size, (self.config.seed, number), skip)
 
     def validation(self) -> Iterable[Batch]:
         """The rows of the validation files, or else those held out of training."""
-        if self._valid and self._valid_rows > _RESIDENT_ROWS:
-            return self._encoded(self._valid)
+        if self._valid_rows > _RESIDENT_ROWS:
+            return self._large_validation.batches(_VALIDATION_BATCH, ())
         return self._validation_in_memory
 
     def held_out(self) -> Batch | None:
@@ -73,22 +89,49 @@ class Dataset:
         return None if self._valid else self._validation_in_memory[0]
 
     @functools.cached_property
+    def _large_validation(self) -> Epochs:
+        assert self._valid
+        train = self._train
+        return Epochs(self._valid, train.spec, train.targets, (), 0, train.cache, train.prefetch)
+
+    @functools.cached_property
     def _validation_in_memory(self) -> list[Batch]:
         if self._valid:
-            return list(self._encoded(self._valid))
-        if self._held_out:
-            return [self._held_out]
-        rows = self._encoded(self._train)
-        parts = list(split_off(rows, self._held_share, self.config.seed, held=True))
-        return [Batch.concatenate(parts)] if parts else []
-
-    def _encoded(self, source: Source) -> Iterator[Batch]:
-        return encoded(source, self.config.spec, self.config.data.labels)
+            parts = list(encoded(self._valid, self._train.spec, self._train.targets))
+            return [Batch.concatenate(parts)] if parts else []
+        held = self._held_out or self._train.held_out()
+        return [held] if held else []
 
     def check_validation(self) -> None:
-        """Fail now, not a quarter of an epoch into the run."""
+        """Fail now, not a quarter of an epoch into the run. This fills the cache too."""
+        self._train.prepare()
         if next(iter(self.validation()), None) is not None:
             return
         if self._valid:
             raise InvalidValueError(f"{self._valid} has no rows; there is nothing to validate on")
-        raise InvalidValueError(f"{self._train} has too few rows to hold some out; pass --valid")
+        raise InvalidValueError(f"{self._source} has too few rows to hold some out; pass --valid")
+
+
+def _opened(options: DataOptions, given: Data, paths: tuple[str, ...]) -> Source | None:
+    if isinstance(given, Source):
+        return given
+    if given is None or (isinstance(given, list | tuple) and not given):
+        given = paths or None
+    return None if given is None else options.open(given)
+
+
+def _with_cache(options: DataOptions, sample: Batch, rows: int) -> DataOptions:
+    """Cache unless told not to or short of disk. Without it, shuffling is only local."""
+    cache = options.cache
+    if cache is None:
+        cache = has_room_for(len(pack(sample).data) / len(sample) * rows)
+    constant = (sample.labels == sample.labels[0]).all(axis=0).any()
+    if not cache and constant and rows > options.shuffle_rows > 0:
+        warnings.warn(
+            "the data seems to be sorted by label, and without data.cache it is shuffled only "
+            f"{options.shuffle_rows:,} rows at a time; turn the cache on, with TMPDIR on a disk "
+            "that has room, or shuffle the files first",
+            LongtailWarning,
+            stacklevel=2,
+        )
+    return options.model_copy(update={"cache": cache})

@@ -1,0 +1,198 @@
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
+
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
+#include "features/cell.h"
+#include "features/records.h"
+
+namespace longtail::features {
+namespace {
+
+// Finds separators and line ends 64 bytes at a time, so that a field's length costs no branch.
+class Stops {
+ public:
+  Stops(const char* end, char separator) : end_(end), separator_(separator) {}
+
+  void seek(const char* at) {
+    base_ = at;
+    bits_ = scan();
+  }
+  // The next stop, or the end of the text.
+  const char* next() {
+    while (bits_ == 0) {
+      if (end_ - base_ <= 64) return end_;
+      seek(base_ + 64);
+    }
+    const char* stop = base_ + std::countr_zero(bits_);
+    bits_ &= bits_ - 1;
+    return stop;
+  }
+
+ private:
+  uint64_t scan() const {
+    uint64_t bits = 0;
+#ifdef __SSE2__
+    if (end_ - base_ >= 64) {
+      for (int i = 0; i < 64; i += 16) {
+        const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(base_ + i));
+        const auto is = [&](char c) { return _mm_cmpeq_epi8(bytes, _mm_set1_epi8(c)); };
+        bits |= uint64_t(_mm_movemask_epi8(is(separator_) | is('\n') | is('\r'))) << i;
+      }
+      return bits;
+    }
+#endif
+    for (ptrdiff_t i = 0; i < std::min<ptrdiff_t>(end_ - base_, 64); ++i) {
+      bits |= uint64_t(base_[i] == separator_ || base_[i] == '\n' || base_[i] == '\r') << i;
+    }
+    return bits;
+  }
+
+  const char* end_;
+  char separator_;
+  const char* base_ = nullptr;
+  uint64_t bits_ = 0;
+};
+
+class Scanner {
+ public:
+  struct Record {
+    const char* stop;  // At its line end. Null if a quote is not closed.
+    size_t fields = 0;
+    bool blank = true;
+    bool has_quotes = false;
+  };
+
+  Scanner(std::string_view text, const CsvDialect& dialect)
+      : end_(text.data() + text.size()), separator_(dialect.separator), stops_(end_, separator_) {
+    for (const char c : {' ', '\t'}) pads_[c] = c != separator_;
+    special_ = pads_;
+    special_['"'] = true;
+  }
+
+  // Calls field(index, begin, end, doubled_quotes) for each field of the record at `at`.
+  template <class Field>
+  Record read(const char* at, Field&& field) {
+    Record record;
+    Stops stops = stops_;
+    stops.seek(at);
+    for (size_t filled = 0;; ++record.fields) {
+      const char *stop = stops.next(), *last = stop;
+      bool doubled = false;
+      if (at == end_ || is(special_, *at) | is(pads_, *(stop - (stop > at)))) [[unlikely]] {
+        while (at < stop && is(pads_, *at)) ++at;
+        if (at < stop && *at == '"') {
+          record.has_quotes = true;
+          if (!unquote(at, last, stop, doubled)) return {nullptr};
+          stops.seek(stop + (stop < end_));
+        }
+        while (at < last && is_blank(*at)) ++at;
+        while (at < last && is_blank(last[-1])) --last;
+      }
+      filled |= last - at;
+      field(record.fields, at, last, doubled);
+      if (stop == end_ || *stop != separator_) {
+        return {stop, record.fields + 1, !filled && !record.has_quotes, record.has_quotes};
+      }
+      at = stop + 1;
+    }
+  }
+
+  bool ran_out = false;  // The last quote that was not closed might be by text to come.
+
+ private:
+  using Table = std::array<bool, 256>;
+  static bool is(const Table& table, char c) { return table[static_cast<uint8_t>(c)]; }
+
+  // Narrows [at, last) to what the quotes hold, and moves `stop` past them. A quotation that only
+  // begins its field, as in `"Weird Al" Yankovic`, is left as it is.
+  bool unquote(const char*& at, const char*& last, const char*& stop, bool& doubled) {
+    const char* close = at;
+    bool pairs = false;
+    while (true) {
+      close = static_cast<const char*>(std::memchr(close + 1, '"', end_ - close - 1));
+      if ((ran_out = !close)) return false;
+      if (close + 1 == end_ || close[1] != '"') break;
+      pairs = true;
+      ++close;
+    }
+    const char* after = close + 1;
+    while (after < end_ && is(pads_, *after)) ++after;
+    if (after < end_ && *after != separator_ && *after != '\n' && *after != '\r') {
+      return end_of_line(at, close) == close;
+    }
+    ++at;
+    last = close;
+    stop = after;
+    doubled = pairs;
+    return true;
+  }
+
+  const char* end_;
+  char separator_;
+  Stops stops_;
+  Table pads_{}, special_{};
+};
+
+std::string undoubled(std::string_view text) {
+  std::string plain;
+  for (size_t i = 0; i < text.size(); i += 1 + (text[i] == '"')) plain += text[i];
+  return plain;
+}
+
+bool repeats_header(std::string_view line, std::string_view header) {
+  constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
+  if (line.starts_with(kByteOrderMark)) line.remove_prefix(kByteOrderMark.size());
+  return line == header;
+}
+
+}  // namespace
+
+size_t whole_csv(std::string_view text, const CsvDialect& dialect) {
+  text = text.substr(0, end_of_last_line(text));
+  if (text.find('"') == text.npos) return text.size();
+  Scanner scanner(text, dialect);
+  const char *at = text.data(), *end = at + text.size();
+  while (at < end) {
+    const char* stop = scanner.read(at, [](auto...) {}).stop;
+    if (!stop && scanner.ran_out) break;
+    at = past_line_end(stop ? stop : end_of_line(at, end), end);
+  }
+  return at - text.data();
+}
+
+Records split_csv(std::string_view block, const CsvDialect& dialect,
+                  const std::vector<size_t>& wanted) {
+  const size_t fields = dialect.fields;
+  std::vector<size_t> columns(fields + 1, wanted.size());  // Unwanted fields go to the spare cell.
+  for (size_t i = 0; i < wanted.size(); ++i) columns[wanted[i]] = i;
+  RecordBuilder builder(block, wanted.size());
+  Scanner scanner(block, dialect);
+  const char* end = block.data() + block.size();
+  size_t line = 0;
+  for (const char* at = block.data(); at < end;) {
+    RecordBuilder::Span* row = builder.next_row();
+    const auto record = scanner.read(at, [&](size_t i, const char* a, const char* b, bool doubled) {
+      row[columns[std::min(i, fields)]] =
+          doubled ? builder.rewritten(undoubled({a, b})) : builder.span(a, b);
+    });
+    const std::string_view text(at, record.stop ? record.stop : end_of_line(at, end));
+    if (!record.stop) {
+      builder.refuse(line, Flaw::kOpenQuote, 0, text);
+    } else if (record.blank || (fields > 1 && repeats_header(text, dialect.header))) {
+    } else if (record.fields != fields) {
+      builder.refuse(line, Flaw::kFieldCount, record.fields, text);
+    } else {
+      builder.keep_row(line);
+    }
+    line += 1 + (record.has_quotes ? count_lines(text) : 0);
+    at = past_line_end(at + text.size(), end);
+  }
+  return builder.finish();
+}
+
+}  // namespace longtail::features

@@ -1,0 +1,99 @@
+"""Encoded rows in a temporary file: text is parsed once, and any part of it can come first."""
+
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Generator, Iterable, Sequence
+
+import numpy as np
+
+from longtail.data.batch import Ints
+from longtail.data.packing import Packed, Shape, room_for
+from longtail.data.shuffle import WINDOW_KEYS, Window
+from longtail.errors import StorageError
+from longtail.files import reporting
+
+_BLOCK_ROWS = 256
+
+
+def cache_folder() -> str:
+    """TMPDIR, or else /var/tmp, since /tmp is often memory."""
+    on_disk = not os.environ.get("TMPDIR") and os.access("/var/tmp", os.W_OK)
+    return "/var/tmp" if on_disk else tempfile.gettempdir()
+
+
+def has_room_for(size: float) -> bool:
+    """Whether a cache of `size` bytes would leave half of the free space."""
+    return 2 * size < shutil.disk_usage(cache_folder()).free
+
+
+class RowCache:
+    """Blocks of a fixed number of rows. The file has no name, so it goes however the process ends.
+
+    Args:
+        window_rows: the most rows that are in memory together.
+    """
+
+    def __init__(self, pieces: Iterable[Packed], window_rows: int) -> None:
+        self.rows = 0
+        self._block_rows = min(max(window_rows // _BLOCK_ROWS, 1), _BLOCK_ROWS)
+        self._shape: Shape | None = None
+        try:
+            keys = self._write(pieces)
+        except OSError as error:
+            if isinstance(error, StorageError):
+                raise
+            raise StorageError(
+                f"cannot keep the parsed rows in {cache_folder()}: {error}; point TMPDIR at a "
+                "larger disk, or set data.cache to false"
+            ) from error
+        window_rows = min(window_rows, WINDOW_KEYS * self.rows // max(keys, 1))
+        self._window_blocks = max(window_rows // self._block_rows, 1)
+
+    def _write(self, pieces: Iterable[Packed]) -> int:
+        self._file = tempfile.TemporaryFile(prefix="longtail-", dir=cache_folder())  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        bounds, size, keys = [], 0, 0
+        for piece in pieces:
+            bounds.append(
+                size + piece.starts[-self.rows % self._block_rows : -1 : self._block_rows]
+            )
+            size += self._file.write(piece.slice(0, piece.rows).data)
+            self.rows, keys, self._shape = self.rows + piece.rows, keys + piece.keys, piece.shape
+        self._file.flush()
+        self._bounds = np.concatenate([*bounds, [size]])
+        return keys
+
+    def windows(self, seed: Sequence[int] | None, start: int = 0) -> Generator[Window]:
+        """Every row once, but for the windows that end before row `start`.
+
+        With a seed, each window has one random block from each stretch of the file, so it is a
+        fair sample even of a file that is sorted by label. Without one, the rows are in order.
+        """
+        first = 0
+        for number, blocks in enumerate(self._plan(seed)):
+            rows = int(np.minimum(self.rows - blocks * self._block_rows, self._block_rows).sum())
+            if first + rows > start:
+                assert self._shape
+                yield Window(number, first, rows, self._read(blocks), self._shape)
+            first += rows
+
+    def _plan(self, seed: Sequence[int] | None) -> Iterable[Ints]:
+        blocks = len(self._bounds) - 1
+        count = -(-blocks // self._window_blocks)
+        if seed is None or count <= 1:
+            return np.array_split(np.arange(blocks), count) if blocks else []
+        stretches = np.arange(-(-blocks // count) * count).reshape(-1, count)
+        np.random.default_rng([*seed, blocks]).permuted(stretches, axis=1, out=stretches)
+        return (column[column < blocks] for column in stretches.T)
+
+    def _read(self, blocks: Ints) -> np.ndarray:
+        starts, sizes = self._bounds[blocks], self._bounds[blocks + 1] - self._bounds[blocks]
+        data, at = room_for(int(sizes.sum())), 0
+        with reporting("read the parsed rows in", cache_folder()):
+            for start, size in zip(starts.tolist(), sizes.tolist(), strict=True):
+                if os.preadv(self._file.fileno(), [data.data[at : at + size]], start) != size:
+                    raise OSError("the file is shorter than was written")
+                at += size
+        return data

@@ -1,0 +1,178 @@
+"""Inputs whose columns have types: Parquet, Arrow IPC, Arrow tables and data frames."""
+
+import abc
+import contextlib
+import functools
+from collections.abc import Generator, Iterator, Mapping
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from longtail.data.cells import is_list, plain
+from longtail.data.chunk import Chunk
+from longtail.data.reader import Job, Reader
+from longtail.errors import InvalidTypeError, InvalidValueError, LongtailError
+from longtail.files import opened, reporting
+
+_CHUNK_ROWS = 8192
+
+
+def flattened(name: str, cells: pa.Array) -> Iterator[tuple[str, pa.Array]]:
+    """The field b of a struct a is the column "a.b". A map is the lists "a" and "a.value"."""
+    kind = cells.type
+    if pa.types.is_struct(kind):
+        for field, values in zip(kind, cells.flatten(), strict=True):
+            yield from flattened(f"{name}.{field.name}", values)
+    elif pa.types.is_map(kind):
+        pairs = pa.struct([("key", kind.key_type), ("value", kind.item_type)])
+        (_, keys), *values = flattened(name, cells.cast(pa.list_(pairs)))
+        yield from [(name, keys), *values]
+    elif is_list(kind) and pa.types.is_struct(kind.value_type):
+        lists = plain(cells)
+        for path, items in flattened(name, lists.values):
+            yield path, pa.LargeListArray.from_arrays(lists.offsets, items, mask=lists.is_null())
+    else:
+        yield name, cells
+
+
+class _Columnar(Reader):
+    def _describe(self, schema: pa.Schema) -> None:
+        leaves = [
+            (leaf, field.name)
+            for field in schema
+            for leaf, _ in flattened(field.name, pa.nulls(0, field.type))
+        ]
+        self.columns, self._roots = [leaf for leaf, _ in leaves], dict(leaves)
+
+    @abc.abstractmethod
+    def _batches(self, roots: list[str]) -> Iterator[pa.RecordBatch]: ...
+
+    def _jobs(self, own: list[str]) -> Generator[Job]:
+        start = 0
+        for batch in self._batches(list(dict.fromkeys(self._roots[name] for name in own))):
+            for first in range(0, batch.num_rows, _CHUNK_ROWS):
+                part = batch.slice(first, _CHUNK_ROWS)
+                yield functools.partial(self._chunk, part, own, start + first)
+            start += batch.num_rows
+
+    def _chunk(self, batch: pa.RecordBatch, own: list[str], start: int) -> Chunk:
+        if batch.schema.names != own or any(pa.types.is_map(kind) for kind in batch.schema.types):
+            pairs = zip(batch.schema.names, batch.columns, strict=True)
+            leaves = dict(leaf for pair in pairs for leaf in flattened(*pair))
+            batch = pa.record_batch([leaves[name] for name in own], own)
+        return Chunk(batch, lambda row: f"{self.name}, row {start + row + 1}")
+
+    @contextlib.contextmanager
+    def _file(self, format: str) -> Iterator[Any]:
+        with reporting("read", self.name), opened(self.name) as file:
+            try:
+                yield file
+            except (pa.ArrowException, OSError) as error:
+                if getattr(error, "errno", None) or isinstance(error, LongtailError):
+                    raise
+                raise InvalidValueError(
+                    f"{self.name} is a damaged {format} file ({error}); copy or write it again"
+                ) from None
+
+
+class ParquetFile(_Columnar):
+    """Read a few pages at a time, whatever the size of its row groups."""
+
+    def __init__(self, path: str) -> None:
+        self.name = path
+        with self._open() as file:
+            self._describe(file.schema_arrow)
+            self._rows: int = file.metadata.num_rows
+
+    def estimate_rows(self) -> int:
+        return self._rows
+
+    def _batches(self, roots: list[str]) -> Iterator[pa.RecordBatch]:
+        with self._open() as file:
+            groups = list(range(file.num_row_groups))
+            # Arrow cannot join nested dictionaries across row groups.
+            apart = any(t.num_fields and "dictionary<" in str(t) for t in file.schema_arrow.types)
+            for run in [[group] for group in groups] if apart else [groups]:
+                yield from file.iter_batches(_CHUNK_ROWS, run, roots, use_threads=False)
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[pq.ParquetFile]:
+        with self._file("Parquet") as file:
+            yield pq.ParquetFile(
+                file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+            )
+
+
+class ArrowFile(_Columnar):
+    """Arrow IPC, as a file (Feather) or a stream."""
+
+    def __init__(self, path: str, *, stream: bool) -> None:
+        self.name, self._open = path, pa.ipc.open_stream if stream else pa.ipc.open_file
+        with self._file("Arrow") as file:
+            self._describe(self._open(file).schema)
+
+    def estimate_rows(self) -> int:
+        return sum(batch.num_rows for batch in self._batches([]))
+
+    def _batches(self, roots: list[str]) -> Iterator[pa.RecordBatch]:
+        with self._file("Arrow") as file:
+            reader = batches = self._open(file)
+            if isinstance(reader, pa.ipc.RecordBatchFileReader):
+                batches = map(reader.get_batch, range(reader.num_record_batches))
+            for batch in batches:
+                wanted = batch.select(roots)
+                wanted.validate(full=True)  # IPC has no checksums, and its offsets are trusted.
+                yield wanted
+
+
+class Frame(_Columnar):
+    """An Arrow table, a pandas or Polars frame, or a dict of columns."""
+
+    def __init__(self, data: Any) -> None:
+        self.name, self._table = "the data frame", _as_table(data)
+        self._describe(self._table.schema)
+
+    def estimate_rows(self) -> int:
+        return int(self._table.num_rows)
+
+    def _batches(self, roots: list[str]) -> Iterator[pa.RecordBatch]:
+        yield from self._table.select(roots).to_batches()
+
+
+def _as_table(data: Any) -> pa.Table:
+    if isinstance(data, pa.Table):
+        return data
+    try:
+        if isinstance(data, Mapping) or hasattr(data, "iloc"):
+            names, columns = zip(*data.items(), strict=True)
+            return pa.table([*map(_as_array, columns)], [*map(str, names)])
+        if hasattr(data, "__arrow_c_stream__"):
+            return pa.table(data)
+    except (pa.ArrowException, TypeError, ValueError) as error:
+        raise InvalidValueError(f"the data frame cannot be read: {error}") from None
+    raise InvalidTypeError(
+        "data must be a path, a URL, an Arrow table or a pandas or Polars frame, not "
+        f"{type(data).__name__}" + ("; collect it first" if hasattr(data, "collect") else "")
+    )
+
+
+def _as_array(column: Any) -> pa.Array | pa.ChunkedArray:
+    if isinstance(column, pa.Array | pa.ChunkedArray):
+        return column
+    if getattr(column, "ndim", 1) == 2:
+        return pa.FixedSizeListArray.from_arrays(pa.array(column.ravel()), column.shape[1])
+    try:
+        return pa.array(column, from_pandas=True)
+    except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):
+        # Numbers mixed with text, or past int64. As text they have the same keys and values.
+        return pa.array([_as_text(value) for value in column], pa.large_string())
+
+
+def _as_text(value: Any) -> str | None:
+    if isinstance(value, bool):
+        return str(value).lower()
+    missing = value is None or type(value).__name__ in ("NAType", "NaTType")
+    if missing or (isinstance(value, float) and value != value):
+        return None
+    return str(value.tolist() if hasattr(value, "tolist") else value)

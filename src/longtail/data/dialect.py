@@ -1,0 +1,113 @@
+"""Work out from the start of a delimited file its separator, its header and its decimal mark."""
+
+import collections
+import contextlib
+import csv
+import itertools
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from longtail.data.chunk import DecimalMark
+
+_SEPARATORS = "\t,;|\x01"
+_RECORDS = 200
+_PREAMBLE = 30  # The most records that may stand above the header.
+_LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+_NO_NAME = re.compile(r"[-+]?[\d.,]*([eE][-+]?\d+)?")
+_WITH_COMMA = re.compile(r"[-+]?(\d+|\d{1,3}([. \u00a0\u202f']\d{3})+)(,\d+([eE][-+]?\d+)?)?")
+_WITH_POINT = re.compile(r"[-+]?(\d*|\d{1,3}(,\d{3})+)\.\d+([eE][-+]?\d+)?")
+_MAYBE_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_ZERO_LED = re.compile(r"-|0,|.*,0\d")
+
+
+class Record(NamedTuple):
+    """Some fields, and the lines that they came from, as a slice of all lines."""
+
+    fields: list[str]
+    lines: slice
+
+
+class Layout(NamedTuple):
+    """The start of a file, split at one separator. Blank records are left out."""
+
+    separator: str
+    lines: list[str]
+    records: list[Record]
+
+    @property
+    def width(self) -> int:
+        """The commonest number of fields."""
+        widths = collections.Counter(len(record.fields) for record in self.records)
+        return max(widths, key=lambda width: (widths[width], width > 1), default=0)
+
+    @property
+    def agreement(self) -> float:
+        """The share of the records that have that many."""
+        width = self.width
+        return sum(len(record.fields) == width for record in self.records) / len(self.records)
+
+
+def find_layout(head: str, separator: str | None) -> Layout:
+    """Choose the separator on which the most records agree. `head` ends with a whole line."""
+    lines = [found[0] for found in itertools.islice(_LINE.finditer(head), 4 * _RECORDS)]
+    if told := re.match(r'"?sep=(.)"?\s*$', lines[0], re.IGNORECASE):  # As Excel allows.
+        layout = _split(lines, told[1] if told[1].isascii() else ",")
+        return layout._replace(records=layout.records[1:])
+    if separator and separator in head:
+        return _split(lines, separator)
+    layouts = [_split(lines, each) for each in _SEPARATORS if each in head]
+    layouts = [each for each in layouts if each.records]
+    if tables := [each for each in layouts if _is_table(each)]:
+        return max(tables, key=lambda layout: (_fits_header(layout), layout.agreement))
+    spaced = _split(lines, " ")
+    if spaced.records and spaced.width > 1 and spaced.agreement == 1:
+        return spaced
+    first = [each for each in layouts if len(each.records[0].fields) > 1]
+    # With one column, a comma or a bar belongs to a cell.
+    return max(first, key=lambda each: len(each.records[0].fields), default=_split(lines, "\x1f"))
+
+
+def find_header(layout: Layout) -> int:
+    """Which record is the header: the first with nearly as many names as any, so not a title."""
+    widest = max(layout.width + 1, len(layout.records[0].fields))
+    scores = [
+        len({field for field in fields if not _NO_NAME.fullmatch(field)}) * (len(fields) <= widest)
+        for fields, _ in layout.records[:_PREAMBLE]
+    ]
+    return next(index for index, score in enumerate(scores) if score >= 0.75 * max(scores))
+
+
+def find_decimal(rows: Sequence[Sequence[str]], separator: str) -> DecimalMark | None:
+    """The mark that the columns of numbers agree on. "1,234" and "1.234" prove nothing."""
+    commas: list[str] = []
+    points = False
+    for column in itertools.zip_longest(*rows, fillvalue=""):
+        cells = [cell for cell in column if cell[-1:].isdigit()]
+        telling = [c for c in cells if ("," in c or "." in c) and not _MAYBE_GROUPED.fullmatch(c)]
+        points = points or any(map(_WITH_POINT.fullmatch, telling))
+        if telling and all(map(_WITH_COMMA.fullmatch, cells)):
+            commas += [cell for cell in telling if "," in cell]
+    # A few cells like 1,5 could be pairs of ids, unless the file has the semicolons to match.
+    proven = len(commas) >= (1 if separator == ";" else 5) or any(map(_ZERO_LED.match, commas))
+    return None if points == proven else "." if points else ","
+
+
+def _split(lines: list[str], separator: str) -> Layout:
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=separator != " ")
+    records, start = [], 0
+    with contextlib.suppress(csv.Error):  # A huge field. What came before it is enough.
+        for fields in itertools.islice(reader, _RECORDS):
+            if any(stripped := [field.strip() for field in fields]):
+                records.append(Record(stripped, slice(start, reader.line_num)))
+            start = reader.line_num
+    return Layout(separator, lines, records)
+
+
+def _fits_header(layout: Layout) -> bool:
+    return abs(len(layout.records[find_header(layout)].fields) - layout.width) <= 1
+
+
+def _is_table(layout: Layout) -> bool:
+    header = layout.records[find_header(layout)].fields
+    return layout.width > 1 and len(header) > 1 and layout.agreement >= 0.5

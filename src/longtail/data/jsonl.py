@@ -1,0 +1,85 @@
+"""JSON Lines, or one JSON array of objects. Numbers stay as written, so huge ids survive."""
+
+import contextlib
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from longtail._core import features as core
+from longtail.data.chunk import Chunk
+from longtail.data.decode import TextStream
+from longtail.data.lines import Block, LineReader, as_chunk
+from longtail.data.reading import Reading
+from longtail.errors import InvalidValueError
+
+_START = re.compile(rb'(?:\s|//[^\n]*\n)*(?P<array>\[\s*)?(?:\{\s*["}]|(?(array)\]|(?!)))')
+_FIRST_BLOCKS = 8
+_ONE_LINE = bytes.maketrans(b"\r\n", b"  ")
+
+
+def is_json(head: bytes) -> bool:
+    return bool(_START.match(head))
+
+
+def parse_messages(
+    messages: Sequence[bytes], columns: Sequence[str] | None, locate: Callable[[int], str]
+) -> Chunk:
+    """A row for each JSON object, with the named keys or else all. `locate` words a message."""
+    splitter = core.Json(True)
+    # JSON allows a line break only where it allows a space.
+    lines = b"\n".join(message.translate(_ONE_LINE) for message in messages)
+    block = np.frombuffer(lines, np.uint8)
+    if columns is None:
+        columns = [key.decode(errors="replace") for key in splitter.keys(block)]
+    names = list(dict.fromkeys(columns)) or [""]
+    return as_chunk(splitter.split(block, names), names, locate, len(names), ".")
+
+
+class JsonFile(LineReader):
+    """Each object is a row, in which a key that is left out is a missing value."""
+
+    _splitter: core.Json
+
+    def __init__(self, stream: TextStream, head: bytes, start: int, reading: Reading) -> None:
+        super().__init__(stream)
+        self._start, self.decimal = start, "."
+        lines = [line.rstrip(b" \t,") for line in head.splitlines()[:100] if line.strip()]
+        whole = sum(line.startswith(b"{") and line.endswith(b"}") for line in lines)
+        found = _START.match(head)
+        self._splitter = core.Json(2 * whole >= len(lines) and not (found and found["array"]))
+        self._find_columns(_FIRST_BLOCKS)
+        if not self.columns:
+            self._chunk(np.frombuffer(head, np.uint8), [""], 1).malformed.refuse()
+            raise InvalidValueError(f"{self.name} is empty; it needs a JSON object for each row")
+
+    def _split(self, block: Block, own: list[str]) -> tuple[Any, ...]:
+        return self._splitter.split(block, own)
+
+    def _find_more_columns(self) -> None:
+        if not self._saw_all:
+            self._find_columns(None)
+
+    def _find_columns(self, most_blocks: int | None) -> None:
+        keys: dict[bytes, None] = {}
+        self._saw_all = True
+        with self._stream.open() as (stream, _):
+            for count, (block, _line) in enumerate(self._blocks_of(stream)):
+                if count == most_blocks:
+                    self._saw_all = False
+                    break
+                keys |= dict.fromkeys(self._splitter.keys(block))
+        self.columns = names = []
+        for key in keys:
+            with contextlib.suppress(UnicodeDecodeError):
+                names.append(key.decode())
+        # A null in place of an object is no column of its own.
+        parents = {name[: dot.start()] for name in names for dot in re.finditer(r"\.", name)}
+        self.columns = [name for name in names if name not in parents or self._has_values(name)]
+
+    def _has_values(self, name: str) -> bool:
+        with contextlib.closing(self._jobs([name])) as jobs:
+            chunk = next(jobs)()
+        cells: list[str] = chunk.cells.column(0).to_pylist()
+        return len(cells) - cells.count("") > len(chunk.lists.get(name, ()))

@@ -1,0 +1,47 @@
+"""What a sample says about the labels."""
+
+import warnings
+
+import numpy as np
+
+from longtail.data.batch import Batch
+from longtail.data.options import DataOptions
+from longtail.data.profile import as_text
+from longtail.data.sample import ROWS, Sample
+from longtail.data.settings import suggest
+from longtail.errors import InvalidValueError, LongtailWarning
+
+
+def completed_labels(options: DataOptions, sample: Sample) -> DataOptions:
+    """With the labels that are quantities marked for regression, each with its mean and spread."""
+    regression, scales = list(options.regression), dict(options.scales)
+    for label in options.labels:
+        if label in options.positive:
+            continue
+        values = sample.numbers(label)
+        values = values[~np.isnan(values)].astype(np.float64)
+        if label not in regression and _is_quantity(values):
+            regression.append(label)
+        if label in regression and label not in scales and len(values):
+            scales[label] = float(values.mean()), float(values.std()) or 1.0
+    return options.model_copy(update={"regression": tuple(regression), "scales": scales})
+
+
+def _is_quantity(values: np.ndarray) -> bool:
+    """A few stray values among zeros and ones are mistakes, and so is a third class."""
+    others = values[~np.isin(values, (-1, 0, 1))]
+    distinct = len(np.unique(others))
+    return distinct >= 10 or (distinct >= 3 and len(others) >= 0.2 * len(values))
+
+
+def check_positives(options: DataOptions, sample: Sample, rows: Batch) -> None:
+    """A mistyped positive value would make every row a negative."""
+    for label, value in options.positive.items():
+        if rows.labels[:, options.labels.index(label)].any():
+            continue
+        seen = {cell for part in sample.cells(label) for cell in as_text(part).unique().to_pylist()}
+        hint = suggest(value, sorted(filter(None, seen)))
+        message = f"the label {label!r} is not {value!r} in any of {sample.rows:,} rows; {hint}"
+        if sample.rows < ROWS and sample.rows >= sample.source.estimate_rows():
+            raise InvalidValueError(message)
+        warnings.warn(message, LongtailWarning, stacklevel=2)

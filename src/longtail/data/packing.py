@@ -1,0 +1,100 @@
+"""Batches as bytes, row after row: the form in which rows are shuffled and cached."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from longtail._core import features as core
+from longtail.data.batch import BY_ROW, Batch, Ints, offsets_of
+from longtail.data.encoder import as_texts
+
+Bytes = NDArray[np.uint8]
+
+
+class Shape(NamedTuple):
+    """What it takes to unpack rows: the number of bags, and an empty batch with their fields."""
+
+    features: int
+    empty: Batch
+
+
+class Packed(NamedTuple):
+    """Row i is `data[starts[i]:starts[i + 1]]`. Some slack follows the last."""
+
+    data: Bytes
+    starts: Ints
+    keys: int
+    shape: Shape
+
+    @property
+    def rows(self) -> int:
+        return len(self.starts) - 1
+
+    def slice(self, first: int, last: int) -> Bytes:
+        """The bytes of consecutive rows."""
+        return self.data[self.starts[first] : self.starts[last]]
+
+
+def pack(batch: Batch) -> Packed:
+    """Pack a batch of at least one row."""
+    texts = None
+    if batch.texts is not None:
+        _, offsets, data = (cells := batch.texts.cast(pa.large_binary())).buffers()
+        bounds = np.frombuffer(offsets, np.int64)[cells.offset :][: len(cells) + 1]
+        texts = bounds, np.frombuffer(data or b"", np.uint8)
+    fields = dict(batch.fields(BY_ROW))
+    matrices = [_as_bytes(np.ascontiguousarray(values)) for values in fields.values()]
+    data, starts = core.pack(len(batch), batch.keys, batch.offsets, batch.weights, texts, matrices)
+    empty = Batch(
+        np.empty(0, np.int64),
+        np.zeros(1, np.int64),
+        texts=texts and pa.array([], pa.large_binary()),
+        weights=None if batch.weights is None else np.empty(0, np.float32),
+        **{name: values[:0].copy() for name, values in fields.items()},
+    )
+    return Packed(data, starts, len(batch.keys), Shape(len(batch.offsets[1:]) // len(batch), empty))
+
+
+def unpack(data: Bytes, starts: Ints, shape: Shape) -> Batch:
+    """The rows that begin at `starts`, in that order."""
+    empty, rows = shape.empty, len(starts)
+    fields = {name: np.empty((rows, *v.shape[1:]), v.dtype) for name, v in empty.fields(BY_ROW)}
+    keys, offsets, weights, texts = core.unpack(
+        data,
+        starts,
+        shape.features,
+        empty.weights is not None,
+        empty.texts is not None,
+        [_as_bytes(values) for values in fields.values()],
+    )
+    return Batch(keys, offsets, weights=weights, texts=texts and as_texts(*texts), **fields)
+
+
+def without_rows(packed: Packed, rows: Ints) -> Packed:
+    """The other rows. `rows` are in increasing order."""
+    firsts, lasts = np.append(0, rows + 1), np.append(rows, packed.rows)
+    runs = zip(packed.starts[firsts].tolist(), packed.starts[lasts].tolist(), strict=True)
+    dropped = packed.data[packed.starts[rows, None] + np.arange(4, 8)].view(np.uint32)
+    return Packed(
+        joined([packed.data[start:stop] for start, stop in runs]),
+        offsets_of(np.delete(np.diff(packed.starts), rows)),
+        packed.keys - int(dropped.sum()),  # A row's second word is its number of keys.
+        packed.shape,
+    )
+
+
+def room_for(size: int) -> Bytes:
+    """An array to put `size` bytes of rows in."""
+    return np.empty(size + core.SLACK, np.uint8)
+
+
+def joined(parts: Sequence[Bytes]) -> Bytes:
+    """Runs of rows as one array."""
+    return np.concatenate([*parts, np.zeros(core.SLACK, np.uint8)])
+
+
+def _as_bytes(values: np.ndarray) -> Bytes:
+    return (values if values.ndim == 2 else values[:, None]).view(np.uint8)

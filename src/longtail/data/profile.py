@@ -1,0 +1,94 @@
+"""A sample of one column as distinct texts, so that every format gets the same guess."""
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from longtail._core import features as core
+from longtail.data.cells import is_list, is_text, plain
+from longtail.data.chunk import Chunk, DecimalMark
+from longtail.data.encoder import Encoder, as_texts
+
+_MOST_DISTINCT = 20_000
+_MOST_LISTS = 2_000
+_PLAIN_NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
+
+
+def words_of(name: str) -> list[str]:
+    """`userId_2` has the words user and id."""
+    return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+def as_text(cells: pa.Array) -> pa.Array:
+    """Scalars as they would be written, and lists with a bar between their items."""
+    cells = plain(cells)
+    if is_list(cells.type):
+        lists = pa.LargeListArray.from_arrays(cells.offsets, as_text(cells.values).fill_null(""))
+        return pc.binary_join(lists, pa.scalar("|", pa.large_string()))
+    if is_text(cells.type):
+        cells = cells.cast(pa.large_binary())
+    return cells.cast(pa.large_string())
+
+
+class Profile:
+    """Cells of text, without those that say "missing".
+
+    Attributes:
+        text: the distinct ones, in the order first met.
+        counts: how often each occurs.
+        numbers: what each is as a number, or NaN.
+    """
+
+    def __init__(self, parts: Sequence[pa.Array], decimal: DecimalMark | None) -> None:
+        self.decimal = decimal
+        found = pa.chunked_array(parts, pa.large_string()).drop_null().value_counts()
+        self.text = found.field("values")[:_MOST_DISTINCT]
+        numbers, bad = self._run(lambda column: core.value(column, False, True))
+        present = bad | ~np.isnan(numbers[:, 0])
+        self.text, self.numbers = self.text.filter(present), numbers[present, 0].astype(np.float64)
+        self.counts = found.field("counts").to_numpy()[:_MOST_DISTINCT][present]
+        exact = self.matches(_PLAIN_NUMBER)
+        self.numbers[exact] = self.text.filter(exact).cast(pa.float64()).to_numpy()
+
+    def __len__(self) -> int:
+        return len(self.text)
+
+    def matches(self, pattern: str) -> NDArray[np.bool_]:
+        found: NDArray[np.bool_] = pc.match_substring_regex(self.text, pattern).to_numpy(False)
+        return found
+
+    def share(self, chosen: str | NDArray[np.bool_]) -> float:
+        """Of all cells, those that match a pattern or a mask."""
+        mask = self.matches(chosen) if isinstance(chosen, str) else chosen
+        return float(self.counts[mask].sum() / max(self.counts.sum(), 1))
+
+    @functools.cached_property
+    def numeric_share(self) -> float:
+        return self.share(~np.isnan(self.numbers))
+
+    @functools.cached_property
+    def has_fractions(self) -> bool:
+        values = self.numbers[np.isfinite(self.numbers)]
+        return bool((values != np.floor(values)).any())
+
+    def are_times(self, format: str | None) -> NDArray[np.bool_]:
+        return ~self._run(lambda column: core.timestamp(column, [0], format or ""))[1]
+
+    def items(self, separator: str) -> "tuple[Profile, NDArray[np.int64]]":
+        """What some of the cells hold as lists, and how long each of those is."""
+        encoder = Encoder(lambda at: [core.id_list(at("x"), separator, 0, None, "", None)], [True])
+        _, offsets, _, _, texts, _ = encoder({"x": self.text[:_MOST_LISTS]})
+        return Profile([as_text(as_texts(*texts))], self.decimal), np.diff(offsets)
+
+    def _run(self, make: Callable[[int], core.Feature]) -> tuple[np.ndarray, NDArray[np.bool_]]:
+        """The numbers that a feature gives, and which cells it refuses."""
+        encoder = Encoder(lambda position: [make(position("x"))])
+        encoded = encoder(Chunk(pa.record_batch({"x": self.text}), decimal=self.decimal))
+        bad = np.zeros(len(self.text), np.bool_)
+        bad[[cell[0] for cell in encoded[-1]]] = True
+        return encoded[2], bad

@@ -1,0 +1,111 @@
+"""What the columns of a sample say about each other: codes, weights and histories."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+
+from longtail.data.batch import Batch, Ints
+from longtail.data.features import Feature, FeatureSpec, Id, IdList, Number, Vector
+from longtail.data.guess import Guess
+from longtail.data.profile import words_of
+from longtail.data.sample import Sample
+
+_HISTORY = re.compile(r"hist(ory)?|seq(uence)?|recent|last|past|prev(ious)?|clicked|viewed|bought")
+_WEIGHT = re.compile(r"(weight|wt|value|val|score|rating|count|freq)s?")
+_GENERIC = {"id", "ids", "list", "history", "hist", "seq", "sequence"}
+_FEWEST_CODE_COLUMNS = 4
+_SERIAL_IDS = 100_000  # Below this, two columns can have the same values by chance.
+_LENGTHS = (50, 200)
+
+
+def find_codes(guesses: Mapping[str, Guess]) -> dict[str, Guess]:
+    """Columns whose integers take up where another's leave off were numbered by one vocabulary."""
+    ranges = sorted(
+        (cells.numbers.min(), cells.numbers.max(), name)
+        for name, (feature, _, cells) in guesses.items()
+        if isinstance(feature, Id | Number) and cells and cells.numeric_share == 1
+        if not cells.has_fractions
+    )
+    gaps = [after[0] - before[1] for before, after in itertools.pairwise(ranges)]
+    if len(ranges) < _FEWEST_CODE_COLUMNS or min(gaps) < 1 or 2 * gaps.count(1) < len(gaps):
+        return {}
+    numbers = [name for *_, name in ranges if isinstance(guesses[name].feature, Number)]
+    return dict.fromkeys(numbers, Guess(Id(), "integers in a range that no other column uses"))
+
+
+def find_weights(guesses: Mapping[str, Guess], sample: Sample) -> Iterator[tuple[str, str]]:
+    """Each list of ids with the list of numbers, if any, that runs beside it in every row."""
+    readable = {name: guess.feature for name, guess in guesses.items() if guess.profile}
+    lists = {name: each for name, each in readable.items() if isinstance(each, IdList | Vector)}
+    if len(lists) < 2:
+        return
+    lengths = {name: sample.lengths(name, each.separator) for name, each in lists.items()}
+    weights = [name for name in lists if _may_be_weights(name, guesses[name], lengths[name])]
+    for name, feature in lists.items():
+        if isinstance(feature, IdList) and not feature.weighted and name not in weights:
+            same = (each for each in weights if lists[each].separator == feature.separator)
+            beside = [each for each in same if _mostly_equal(lengths[each], lengths[name])]
+            if beside:
+                yield name, max(beside, key=lambda each: _named_alike(name, each))
+
+
+def _mostly_equal(one: Ints, other: Ints) -> bool:
+    """A missing id or weight does not count towards a length."""
+    return len(one) == len(other) and bool((one == other).mean() >= 0.9)
+
+
+def _may_be_weights(name: str, guess: Guess, lengths: Ints) -> bool:
+    named = any(map(_WEIGHT.fullmatch, words_of(name)[-1:]))
+    if isinstance(guess.feature, Vector):
+        return named or len(np.unique(lengths[lengths > 0])) > 1
+    assert isinstance(guess.feature, IdList)
+    items = guess.profile and guess.profile.items(guess.feature.separator)[0]
+    return bool(named and items and items.numeric_share == 1)
+
+
+def find_histories(spec: FeatureSpec, lists: list[str], sample: Batch) -> dict[str, Guess]:
+    """A list that holds the ids of another feature shares its table and keeps its order."""
+    found: dict[str, Guess] = {}
+    ids = [name for name, feature in spec.features.items() if isinstance(feature, Id)]
+    names, tables = spec.keyed, spec.tables
+    wanted = [*ids, *lists] if lists else []
+    shares = {name: _shares(sample.bag(names.index(name))[0]) for name in wanted}
+    for name in lists:
+        matches = [(_match(name, other, shares[name], shares[other]), other) for other in ids]
+        score, target = max(matches, key=lambda match: match[0], default=(0, ""))
+        if score:
+            longest = int(np.diff(sample.bounds(names.index(name))).max())
+            length = min(max(longest, _LENGTHS[0]), _LENGTHS[1])
+            changes = {"table": tables[target], "pooling": "sequence", "max_length": length}
+            reason = f"lists of the ids of {target}; the last {length} count"
+            found[name] = Guess(spec.features[name].model_copy(update=changes), reason)
+    return found
+
+
+def _shares(keys: Ints) -> tuple[Ints, np.ndarray]:
+    distinct, counts = np.unique(keys, return_counts=True)
+    return distinct, counts / max(len(keys), 1)
+
+
+def _match(
+    name: str, other: str, ours: tuple[Ints, np.ndarray], theirs: tuple[Ints, np.ndarray]
+) -> float:
+    """0 unless both the values and something else speak for a match; higher is better."""
+    common, i, j = np.intersect1d(ours[0], theirs[0], assume_unique=True, return_indices=True)
+    overlap = float(np.sqrt(ours[1][i] * theirs[1][j]).sum())  # Bhattacharyya's coefficient.
+    if overlap >= 0.15 and _named_alike(name, other):
+        return 1 + overlap
+    if overlap < 0.3:
+        return 0
+    telling = np.median(np.abs(common.astype(np.float64))) > _SERIAL_IDS
+    return overlap if telling or any(map(_HISTORY.fullmatch, words_of(name))) else 0
+
+
+def _named_alike(one: str, other: str) -> bool:
+    """As `hist_cates` and `category_id` are."""
+    ours, theirs = (
+        {w[:4].rstrip("s") for w in words_of(n) if w not in _GENERIC} for n in (one, other)
+    )
+    return bool(ours & theirs)
