@@ -15,7 +15,7 @@ size_t hash_column(Array<const Offset> offsets, Array<const uint8_t> bytes, Arra
 }
 
 uint64_t checksum(Array<const uint8_t> bytes) {
-  const nb::gil_scoped_release release;
+  const WithoutGil release;
   return xxh64(bytes.data(), bytes.size());
 }
 

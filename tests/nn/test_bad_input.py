@@ -77,3 +77,10 @@ def test_read_only_and_unaligned_arrays_are_fine():
     keys = np.frombuffer(b"x" + np.arange(3).tobytes(), np.int64, offset=1)
     weights = np.broadcast_to(np.float32(2), 3)
     assert bag(mode="sum")(keys, keys[:2], weights)[:, 0].tolist() == [2, 4]
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*deprecated")
+@pytest.mark.parametrize("module", [lt.nn.Embedding, lt.nn.EmbeddingBag])
+def test_tracing_is_refused(module):
+    with pytest.raises(lt.LongtailError, match=r"torch\.jit\.trace cannot"), torch.no_grad():
+        torch.jit.trace(module(lt.Table(2)), torch.tensor([[1, 2]]))

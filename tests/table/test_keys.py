@@ -180,3 +180,9 @@ def test_corrupt_arrow_offsets_are_refused():
     offsets = pa.py_buffer(np.array([0, 900, 2], np.int32))
     with pytest.raises(lt.LongtailError, match="corrupt"):
         lt.keys(pa.Array.from_buffers(pa.string(), 2, [None, offsets, pa.py_buffer(b"ab")]))
+
+
+@pytest.mark.parametrize("frame", [dict, pd.DataFrame, pa.table, pa.record_batch])
+def test_a_frame_is_refused_rather_than_read_as_its_column_names(frame):
+    with pytest.raises(lt.LongtailError, match="pass one column"):
+        lt.keys(frame({"user": [1, 2, 3]}))

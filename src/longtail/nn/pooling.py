@@ -12,7 +12,7 @@ from torch import Tensor
 
 from longtail import _core
 from longtail.device import pool as device_pool
-from longtail.errors import InvalidValueError, LongtailWarning
+from longtail.errors import InvalidValueError, LongtailWarning, StateError
 from longtail.table import checks
 from longtail.table.faults import explain
 from longtail.table.keys import KeyArray, KeysLike, keys
@@ -74,6 +74,11 @@ class Pooler:
         """
         if weights is not None and self.mode == "max":
             raise InvalidValueError("mode 'max' takes no weights; drop them or use another mode")
+        if torch._C._is_tracing():
+            raise StateError(
+                "torch.jit.trace cannot record a lookup in a table; trace only the dense part of "
+                "the model, or use torch.compile"
+            )
         record = torch.is_grad_enabled()
         weight_grads = record and weights is not None and weights.requires_grad
         out = torch.empty(shape, dtype=torch.float32, device=device or "cpu")

@@ -1,7 +1,7 @@
 """The one path from a raw value to a key. These rules reach users' disks and can never change."""
 
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Any, TypeAlias
 
@@ -96,6 +96,11 @@ def _from_tensor(tensor: Any) -> NDArray[Any]:
 
 
 def _as_numpy(values: Any) -> NDArray[Any]:
+    if isinstance(values, Mapping) or hasattr(type(values), "columns"):  # They iterate over names.
+        raise InvalidTypeError(
+            f"ids must be a list or an array, not a {type(values).__name__}; pass one column, as "
+            'in data["user"]'
+        )
     if np.ma.isMaskedArray(values):
         return np.where(np.ma.getmaskarray(values), None, values.data.astype(object))  # type: ignore[call-overload,no-any-return]
     if isinstance(getattr(values, "dtype", None), np.dtype):
