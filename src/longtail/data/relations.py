@@ -2,12 +2,12 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from longtail.data.batch import Batch, Ints
-from longtail.data.features import Feature, FeatureSpec, Id, IdList, Number, Vector
+from longtail.data.features import FeatureSpec, Id, IdList, Number, Vector
 from longtail.data.guess import Guess
 from longtail.data.profile import words_of
 from longtail.data.sample import Sample

@@ -1,7 +1,7 @@
 """The rows from which features and labels are worked out."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +10,7 @@ from longtail._core import features as core
 from longtail.data.batch import Batch, Floats, Ints
 from longtail.data.chunk import BadRows, DecimalMark
 from longtail.data.encoder import Encoder
-from longtail.data.features import Feature, FeatureSpec, IdList, Labels
+from longtail.data.features import FeatureSpec, IdList, Labels
 from longtail.data.profile import as_text
 from longtail.data.source import Source
 from longtail.errors import InvalidValueError

@@ -80,7 +80,10 @@ class Source:
         self.format, self.skip_bad_rows = self.reading.format, skip_bad_rows
         self._inputs: list[Place | Reader] = []
         for each in data if isinstance(data, list | tuple) else [data]:
-            self._inputs += expand(each) if isinstance(each, str | os.PathLike) else [Frame(each)]
+            if isinstance(each, str | os.PathLike):
+                self._inputs += expand(each)
+            else:
+                self._inputs.append(each if isinstance(each, Reader) else Frame(each))
         if not self._inputs:
             raise InvalidValueError("no data was given; name at least one file")
         self._places = [each for each in self._inputs if isinstance(each, Place)]
