@@ -7,6 +7,10 @@ import resource
 import shutil
 import signal
 import stat
+import subprocess
+import sys
+import threading
+import time
 import warnings
 from pathlib import Path
 
@@ -16,6 +20,7 @@ from plain.state import model_state
 
 import longtail as lt
 from longtail.checkpoint.files import Folder
+from longtail.checkpoint.manifest import SavedTable
 from longtail.errors import LongtailWarning
 
 
@@ -135,8 +140,50 @@ def test_a_power_cut_keeps_a_whole_version_and_any_save_that_returned(tmp_path, 
 
 def test_a_killed_save_is_passed_over_and_then_cleared_away(tmp_path, model):
     (tmp_path / "ckpt/v00000002").mkdir()
-    (tmp_path / "ckpt/v00000002/left-over").write_text("x")
+    (tmp_path / "ckpt/v00000002/table7-rows0.arrow").write_text("x")
     with pytest.warns(LongtailWarning, match="v00000002/manifest.json is missing"):
         assert lt.load(tmp_path / "ckpt", Net(admit=lt.admit.Counter(2))).version == 1
     assert lt.save(tmp_path / "ckpt", model) == 2
-    assert not (tmp_path / "ckpt/v00000002/left-over").exists()
+    assert not (tmp_path / "ckpt/v00000002/table7-rows0.arrow").exists()
+
+
+def test_no_write_outlives_a_failed_save(tmp_path, monkeypatch, model):
+    def slow(*args):
+        time.sleep(0.02)
+        write(*args)
+
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    write = Folder.write
+    monkeypatch.setattr(Folder, "write", slow)
+    monkeypatch.setattr(SavedTable, "rows", property(interrupt), raising=False)
+    with pytest.raises(KeyboardInterrupt) as caught:  # Which keeps the save's frames alive.
+        lt.save(tmp_path / "ckpt", model)
+    assert not [one for one in threading.enumerate() if "longtail-checkpoint" in one.name], caught
+    assert [path.name for path in tmp_path.glob("ckpt/v*")] == ["v00000001"]
+
+
+ENDING = """
+import atexit, sys, threading, longtail as lt
+model = lt.nn.Embedding(lt.Table(2))
+model.table.upsert(range(1000), [[1, 2]] * 1000)
+def look_up(keys=lt.keys(range(1000))):
+    while True:
+        model.table.lookup(keys)
+def save_late():
+    threading.main_thread().join()
+    lt.save(sys.argv[1], model)
+threading.Thread(target=look_up, daemon=True).start()
+threading.Thread(target=save_late).start()
+atexit.register(lambda: lt.save(sys.argv[2], model))
+"""
+
+
+def test_a_script_may_end_with_saves_to_come_and_a_daemon_thread_in_the_core(tmp_path):
+    places = [tmp_path / "thread", f"dir::file://{tmp_path}/atexit"]
+    ended = subprocess.run([sys.executable, "-c", ENDING, *places], capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr) == (0, "")
+    for place in places:
+        lt.load(place, loaded := lt.nn.Embedding(lt.Table(2)))
+        assert len(loaded.table) == 1000

@@ -4,6 +4,8 @@
 """
 
 import json
+import pickle
+import pickletools
 import re
 from pathlib import Path
 
@@ -123,3 +125,33 @@ def test_the_description_is_enough_to_write_a_reader(tmp_path, fresh):
     assert {key: min(estimate(sketched, key), 2) for key in unadmitted} == counts
     assert set(counts.values()) == {0, 1, 2}
     assert counted["dense"]["model.scale"] == model.scale
+
+
+def with_header(state, **fields):
+    header = json.loads(state["table.header"].numpy().tobytes()) | fields
+    return state | {"table.header": torch.tensor(list(json.dumps(header).encode())).byte()}
+
+
+def test_a_state_dict_may_have_unknown_fields_but_not_a_newer_format():
+    model, optimizers = build()
+    train(model, optimizers, range(3))
+    saved, loaded = model.counted.state_dict(), build()[0].counted
+    loaded.load_state_dict(with_header(saved, unknown=1))
+    assert model_state(loaded) == model_state(model.counted)
+    with pytest.raises(lt.LongtailError, match=r"format 2.*upgrade"):
+        loaded.load_state_dict(with_header(saved, format=2))
+
+
+def test_a_pickled_table_has_a_format_and_names_only_its_public_class(tmp_path):
+    tiers = [lt.storage.Memory("1MiB"), lt.storage.Disk(tmp_path)]
+    policies = {"admit": lt.admit.Bloom(2, 9), "evict": lt.evict.Idle(3), "storage": tiers}
+    table = lt.Table(2, name="user", init=lt.init.Uniform(1, 2), **policies)
+    table.trainable, table.local = False, True
+    data = pickle.dumps(table, 2)
+    names = {name for op, name, _ in pickletools.genops(data) if op.name == "GLOBAL"}
+    assert {name for name in names if "longtail" in name} == {"longtail Table"}
+    copy = pickle.loads(data)
+    assert copy._options == table._options
+    assert (copy.name, copy.seed, copy.trainable, copy.local) == ("user", table.seed, False, True)
+    with pytest.raises(lt.LongtailError, match=r"format 2.*upgrade"):
+        copy.__setstate__(table.__getstate__() | {"format": 2})

@@ -83,6 +83,20 @@ def test_a_lease_is_renewed_while_it_is_held(tmp_path, monkeypatch):
     assert not folder.exists(".lock")
 
 
+def test_a_writer_that_lost_its_lease_neither_writes_nor_cleans_up(tmp_path):
+    url, stalled, other = f"memory://{tmp_path}", Net(), Net()
+
+    def be_overtaken(*_):
+        fsspec.filesystem("memory").rm_file(f"{url}/.lock")
+        lt.save(url, other)
+
+    stalled.register_state_dict_pre_hook(be_overtaken)
+    with pytest.raises(lt.LongtailError, match="another writer took over"):
+        lt.save(url, stalled)
+    lt.load(url, loaded := Net())
+    assert model_state(loaded) == model_state(other)
+
+
 def test_an_unknown_scheme_is_refused():
     with pytest.raises(lt.LongtailError, match="cannot open nowhere://x"):
         lt.save("nowhere://x", Net())

@@ -7,7 +7,8 @@ from plain.models import Net, optimizers_of, train
 from plain.state import model_state, random_keys, state
 
 import longtail as lt
-from longtail.checkpoint import parts, prune
+from longtail.checkpoint import parts
+from longtail.checkpoint.directory import prune
 
 
 @pytest.mark.parametrize("rule", [getattr(lt.optim, name) for name in lt.optim.__all__])
@@ -114,3 +115,25 @@ def test_a_path_that_is_no_checkpoint_is_refused(tmp_path):
     for call in (lt.save, lt.load):
         with pytest.raises(lt.LongtailError, match="file"):
             call(tmp_path / "file", Net())
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3, 2)])
+def test_buffers_of_rare_types_come_back(tmp_path, shape):
+    def build(byte):
+        model = torch.nn.Module()
+        for name in ("float8_e8m0fnu", "float4_e2m1fn_x2", "float8_e5m2", "complex128", "uint32"):
+            if dtype := getattr(torch, name, None):
+                data = torch.full((torch.Size(shape).numel() * dtype.itemsize,), byte).byte()
+                model.register_buffer(name, data.view(dtype).reshape(shape))
+        return model
+
+    lt.save(tmp_path, build(7))
+    lt.load(tmp_path, model := build(0))
+    assert all((one.reshape(-1).view(torch.uint8) == 7).all() for one in model.buffers())
+
+
+@pytest.mark.parametrize("extra", [{"best": float("inf")}, [float("nan")], {"a": [{0: 1}]}, {1}])
+def test_an_extra_that_would_not_come_back_the_same_is_refused(tmp_path, extra):
+    with pytest.raises(lt.LongtailError, match="extra must be"):
+        lt.save(tmp_path, Net(), extra=extra)
+    assert not list(tmp_path.iterdir())

@@ -1,5 +1,6 @@
 """Loading into a model that is not quite the saved one, or is not empty."""
 
+import copy
 import subprocess
 import sys
 
@@ -101,18 +102,82 @@ def test_large_tables_are_kept_until_every_file_has_passed(tmp_path, large):
     assert model_state(large) == large.saved
 
 
-def test_a_disk_that_fails_after_that_says_that_the_tables_are_empty(tmp_path, monkeypatch, large):
-    read = Folder.read
+def once_emptied(monkeypatch, model, action):
+    """Runs `action` at the first read after the model's tables were emptied."""
+    read, once = Folder.read, [action]
 
-    def fail_once_emptied(self, name):
-        if "table2" in name and not len(large.user.table):
-            raise OSError("the disk has gone")
+    def reading(self, name):
+        if "table0" in name and "emptied" in repr(model.user.table) and once:
+            once.pop()()
         return read(self, name)
 
-    monkeypatch.setattr(Folder, "read", fail_once_emptied)
-    with pytest.raises(lt.LongtailError, match=r"now empty; load again.*disk has gone"):
+    monkeypatch.setattr(Folder, "read", reading)
+
+
+@pytest.mark.parametrize("error", [OSError("the disk has gone"), KeyboardInterrupt()], ids=repr)
+def test_tables_that_a_failed_load_emptied_refuse_use(tmp_path, monkeypatch, large, error):
+    def fail():
+        raise error
+
+    optimizer = lt.optim.SGD([large.user.table])
+    once_emptied(monkeypatch, large, fail)
+    with pytest.raises((lt.LongtailError, KeyboardInterrupt), match=r"now empty.*disk has gone|^$"):
         lt.load(tmp_path, large)
-    assert not any(map(len, lt.tables(large).values()))
+    for use in (
+        lambda: large.user([1]),
+        lambda: large.user.table.lookup([1]),
+        optimizer.step,
+        large.state_dict,
+        lambda: lt.save(tmp_path, large, keep=1),
+    ):
+        with pytest.raises(lt.LongtailError, match="'user' was emptied for a load"):
+            use()
+    large.items.table.clear()
+    assert len(large.items.table) == 0
+    lt.load(tmp_path, large)
+    assert model_state(large) == large.saved
+
+
+def test_a_load_whose_version_is_pruned_meanwhile_takes_the_newest(tmp_path, monkeypatch, large):
+    lt.load(tmp_path, writer := Net())
+    train(writer, optimizers_of(writer), [5])
+    once_emptied(monkeypatch, large, lambda: lt.save(tmp_path, writer, keep=1))
+    assert lt.load(tmp_path, large).version == 2
+    assert model_state(large) == model_state(writer)
+
+
+def test_large_tables_are_kept_if_a_value_is_out_of_their_range(tmp_path, large):
+    large.user.table.upsert([1], [[1e5] * 4])
+    lt.save(tmp_path, large)
+    narrow = Net(dtype="float16")
+    train(narrow, optimizers_of(narrow), [0])
+    before = model_state(narrow)
+    with pytest.raises(lt.LongtailError, match="saved rows of table 'user'"):
+        lt.load(tmp_path, narrow)
+    assert model_state(narrow) == before
+
+
+def multi_hash(*settings):
+    return lt.nn.MultiHashEmbedding(lt.Table(2), lt.Table(2), *settings)
+
+
+@pytest.mark.parametrize(
+    ("build", "saved", "other"),
+    [
+        (lambda n: lt.nn.AdaptiveEmbedding(lt.Table(2), n), 100, 101),
+        (lambda n: multi_hash((7, n)), 100, 101),
+        (lambda combine: multi_hash(7, combine), "add", "mul"),
+        (lambda n: lt.nn.DynamicDimEmbedding([lt.Table(2), lt.Table(2)], n), 100, 101),
+    ],
+)
+def test_other_compact_settings_are_refused_even_when_not_strict(tmp_path, build, saved, other):
+    lt.save(tmp_path, model := copy.deepcopy(build(saved)))
+    lt.load(tmp_path, build(saved))
+    words = f"is used with .*{other}.*, but was saved with .*{saved}"
+    with pytest.raises(lt.LongtailError, match=words):
+        lt.load(tmp_path, build(other), strict=False)
+    with pytest.raises(lt.LongtailError, match=words):
+        build(other).load_state_dict(model.state_dict())
 
 
 MEASURE = """

@@ -1,8 +1,7 @@
 """Checkpoints: a directory of numbered, immutable versions. docs/format.md has the layout."""
 
-from longtail.checkpoint.directory import prune
 from longtail.checkpoint.loading import load
 from longtail.checkpoint.report import LoadReport
 from longtail.checkpoint.saving import save
 
-__all__ = ["LoadReport", "load", "prune", "save"]
+__all__ = ["LoadReport", "load", "save"]

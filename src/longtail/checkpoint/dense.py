@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from longtail.checkpoint import tree
+from longtail.checkpoint import groups, tree
 from longtail.checkpoint.report import LoadReport
 from longtail.errors import CheckpointError, InvalidTypeError
 from longtail.table.discovery import dense_only, plain_path, unwrapped
@@ -44,7 +44,10 @@ def _kind(optimizer: Any) -> str:
 
 def capture(model: Any, optimizers: Sequence[Any]) -> bytes:
     state = {plain_path(name): value for name, value in _model_state(model).items()}
-    saved = [{"kind": _kind(one), "state": one.state_dict()} for one in optimizers]
+    saved = [
+        {"kind": _kind(one), "groups": names, "state": one.state_dict()}
+        for one, names in zip(optimizers, groups.named(model, optimizers), strict=True)
+    ]
     return tree.encode({"model": state, "optimizers": saved})
 
 
@@ -56,11 +59,7 @@ class Restoration:
         self._model = unwrapped(model)
         own = _model_state(model)
         self._entries = _match_model(saved["model"], own, report)
-        # Optimizers keep state by position, which means nothing once the dense entries differ.
-        same = len(self._entries) == len(own) and list(map(plain_path, own)) == list(saved["model"])
-        self._optimizers = _match_optimizers(
-            saved["optimizers"] if same else [], optimizers, report
-        )
+        self._optimizers = _match_optimizers(saved["optimizers"], model, optimizers, report)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -103,17 +102,21 @@ def _match_model(saved: dict[str, Any], own: dict[str, Any], report: LoadReport)
 
 
 def _match_optimizers(
-    saved: list[dict[str, Any]], optimizers: Sequence[Any], report: LoadReport
+    saved: list[dict[str, Any]], model: Any, optimizers: Sequence[Any], report: LoadReport
 ) -> list[tuple[Any, Any]]:
-    """Pairs each optimizer with the first saved one of its kind. Others may stay unused."""
-    matched, left = [], list(saved)
-    for position, optimizer in enumerate(optimizers):
+    """Pairs each optimizer with a saved one of its kind and members. Others may stay unused."""
+    matched, left, fresh = [], list(saved), set(report.new)
+    for position, own in enumerate(groups.named(model, optimizers)):
+        optimizer = optimizers[position]
         name = f"optimizer {position} ({_kind(optimizer)})"
-        index = next((i for i, one in enumerate(left) if one["kind"] == _kind(optimizer)), None)
-        state = None if index is None else left.pop(index)["state"]
-        if state is not None and _sizes(state) == _sizes(optimizer.state_dict()):
-            matched.append((optimizer, state))
-            report.loaded.append(name)
+        usable = all(map(fresh.isdisjoint, own))  # Or its state would have the wrong shapes.
+        for index, one in enumerate(left if usable else ()):
+            same_kind = one["kind"] == _kind(optimizer)
+            if same_kind and (state := groups.fitted(one["state"], one["groups"], own)) is not None:
+                matched.append((optimizer, state))
+                report.loaded.append(name)
+                del left[index]
+                break
         else:
             report.new.append(name)
     return matched
@@ -122,7 +125,3 @@ def _match_optimizers(
 def _shape(value: Any) -> tuple[int, ...] | None:
     known = torch.is_tensor(value) and not torch.nn.parameter.is_lazy(value)
     return tuple(value.shape) if known else None
-
-
-def _sizes(state: dict[str, Any]) -> list[int]:
-    return [len(group["params"]) for group in state.get("param_groups", ())]

@@ -3,6 +3,7 @@
 import json
 import re
 import uuid
+import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Generic
@@ -12,11 +13,23 @@ from numpy.typing import NDArray
 
 from longtail.checkpoint import manifest as manifests
 from longtail.checkpoint.files import open_folder
-from longtail.checkpoint.manifest import AnyStamp, BadVersionError, File, Manifest, checksum
+from longtail.checkpoint.manifest import (
+    AnyStamp,
+    BadVersionError,
+    File,
+    ForeignVersionError,
+    Manifest,
+    checksum,
+)
+from longtail.errors import CheckpointError, LongtailWarning
 from longtail.files import PathLike, reporting
 
 _MANIFEST = "manifest.json"
 _VERSION = re.compile(r"v([0-9]{8}|[1-9][0-9]{8,})")
+# Besides a version's parts: its manifest, a draft of that, and what NFS and file browsers leave.
+_ALSO_OURS = r"manifest\.json|\.manifest\.json\.\w+\.tmp|\.nfs[0-9a-f]+|\.DS_Store"
+
+_damaged: set[str] = set()  # The ids of versions found damaged, on which no delta may build.
 
 
 def _name(version: int, file: str = "") -> str:
@@ -28,6 +41,7 @@ class Versions(Generic[AnyStamp]):
 
     kind: type[AnyStamp]
     marker: str  # The file that holds the directory's id.
+    file_names: str  # A pattern for its parts' names. A folder with any other is never deleted.
     noun: str
 
     def __init__(self, path: PathLike) -> None:
@@ -52,6 +66,10 @@ class Versions(Generic[AnyStamp]):
     def versions(self) -> list[int]:
         return [version for version in self.folders() if self.is_finished(version)]
 
+    def latest(self) -> int:
+        """The highest finished version, or 0."""
+        return next(filter(self.is_finished, reversed(self.folders())), 0)
+
     def run(self) -> str | None:
         """The id that this directory's versions share. None if only versions were copied here."""
         with self._reporting("read"):
@@ -69,7 +87,9 @@ class Versions(Generic[AnyStamp]):
                 f"{where} is version {manifest.version}'s; rename its folder back"
             )
         if self.run() not in (None, manifest.run):
-            raise BadVersionError(f"{where} is from another run; move it to a directory of its own")
+            raise ForeignVersionError(
+                f"{where} is from another run; move it to a directory of its own"
+            )
         return manifest
 
     def chain(self, version: int) -> tuple[AnyStamp, ...]:
@@ -87,6 +107,8 @@ class Versions(Generic[AnyStamp]):
 
     def holds(self, chain: Sequence[AnyStamp]) -> bool:
         """Whether these versions are still here, with files of the right sizes."""
+        if any(manifest.id in _damaged for manifest in chain):
+            return False
         try:
             for manifest in chain:
                 sizes = self.folder.sizes(_name(manifest.version))
@@ -154,21 +176,72 @@ class Versions(Generic[AnyStamp]):
 
     def remove(self, version: int) -> None:
         """The manifest goes first, so that a crash leaves no version that only seems whole."""
+        self._check_is_ours(version)
         self.folder.remove(_name(version, _MANIFEST))
         self.folder.remove(_name(version))
 
-    def prune(self, keep: Collection[int]) -> None:
-        """Deletes every version that is neither in `keep` nor needed by one that is."""
-        needed = set(keep)
-        for version in reversed(self.folders()):  # Children first, so no delta is ever orphaned.
-            if version not in needed:
-                self.remove(version)
-                continue
+    def _check_is_ours(self, version: int) -> None:
+        try:
+            names = self.folder.names(_name(version))
+        except NotADirectoryError:
+            names = [_name(version)]
+        for name in sorted(names):
+            if not re.fullmatch(f"{self.file_names}|{_ALSO_OURS}", name):
+                raise CheckpointError(
+                    f"{self.where(version)} is named like a version to clear away, but Longtail "
+                    f"did not write {name!r} and will not delete it; move that elsewhere, or "
+                    f"choose another {self.noun}"
+                )
+
+    def prune(self, keep: Collection[int], written: int | None = None) -> bool:
+        """Deletes every version that is neither in `keep` nor needed by one that is.
+
+        Before a full version goes, the newest kept one must pass its checksums, though the files
+        of a version just `written` are not read back. If it fails, this warns and returns False.
+        """
+        newest = max(keep, default=0)
+        if not self.is_finished(newest):
+            raise CheckpointError(f"{self} has no version {newest} to keep; nothing was deleted")
+        needless = self._needless(keep)
+        try:
+            if any(is_full or version > newest for version, is_full in needless.items()):
+                self._verify(newest, written)
+        except BadVersionError as error:
+            message = f"no version was deleted, since version {newest} is not whole: {error}"
+            warnings.warn(message, LongtailWarning, stacklevel=3)
+            return False
+        for version in needless:
+            self.remove(version)
+        return True
+
+    def _needless(self, keep: Collection[int]) -> dict[int, bool]:
+        """Each with whether it is full. Children come first, so that no delta is ever orphaned."""
+        needed, needless = set(keep), {}
+        for version in reversed(self.folders()):
             try:
-                if parent := self.manifest(version).parent:
-                    needed.add(parent.version)
+                parent = self.manifest(version).parent
+            except BadVersionError as error:
+                if version in needed or isinstance(error, ForeignVersionError):
+                    break  # It stays, and what it needs is unknown.
+                needless[version] = False
+                continue
+            if version not in needed:
+                needless[version] = parent is None
+            elif parent:
+                needed.add(parent.version)
+        return needless
+
+    def _verify(self, version: int, written: int | None) -> None:
+        for manifest in self.chain(version):
+            if manifest.version == written:
+                continue
+            own = manifest.own_parts if manifest.version == version else []
+            try:
+                for file in manifest.parts + own:
+                    self.read(manifest.version, file)
             except BadVersionError:
-                return  # What it needs is unknown, and an older one may be the last that is whole.
+                _damaged.add(manifest.id)
+                raise
 
     def _reporting(self, action: str) -> AbstractContextManager[None]:
         return reporting(action, f"the {self.noun} {self}")
@@ -176,14 +249,15 @@ class Versions(Generic[AnyStamp]):
 
 class Directory(Versions[Manifest]):
     kind, marker, noun = Manifest, "longtail.json", "checkpoint directory"
+    file_names = r"dense\.safetensors|table\d+-(removed|rows|pending|bloom)\d+\.arrow"
 
 
 def _run_checksum(run: object) -> str:
     return checksum(str(run).encode(errors="replace"))
 
 
-def prune(path: PathLike, keep: Collection[int]) -> None:
-    """Deletes every version that is neither in `keep` nor needed by one that is."""
+def prune(path: PathLike, keep: Collection[int], written: int | None = None) -> None:
+    """`Versions.prune`, as the directory's only writer."""
     directory = Directory(path)
     with directory.writing():
-        directory.prune(keep)
+        directory.prune(keep, written)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longtail import files
-from longtail.checkpoint.lease import lease
+from longtail.checkpoint.lease import Lease, lease
 from longtail.errors import StateError
 from longtail.files import PathLike as PathLike
 
@@ -40,7 +40,12 @@ class Folder:
             return {entry.name: entry.stat().st_size for entry in entries}
 
     def exists(self, name: str) -> bool:
-        return os.path.exists(self.where(name))
+        """Raises when it cannot tell: taking a passing error for "no" would get files deleted."""
+        try:
+            self.size(name)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
 
     def size(self, name: str) -> int:
         return os.path.getsize(self.where(name))
@@ -96,6 +101,7 @@ class RemoteFolder(Folder):
     def __init__(self, url: str, system: Any, path: str) -> None:
         super().__init__(url)
         self._system, self._root = system, path.rstrip("/")
+        self._lease: Lease | None = None
 
     def _path(self, name: str) -> str:
         path = f"{self._root}/{name}".rstrip("/")
@@ -112,11 +118,8 @@ class RemoteFolder(Folder):
         entries = self._system.ls(self._path(folder), detail=True)
         return {entry["name"].rstrip("/").rpartition("/")[2]: entry["size"] for entry in entries}
 
-    def exists(self, name: str) -> bool:
-        return bool(self._system.exists(self._path(name)))
-
     def size(self, name: str) -> int:
-        return int(self._system.size(self._path(name)))
+        return int(self._system.size(self._path(name)) or 0)  # A folder may have None.
 
     def read(self, name: str) -> NDArray[np.uint8]:
         return np.frombuffer(self._system.cat_file(self._path(name)), np.uint8)
@@ -125,7 +128,9 @@ class RemoteFolder(Folder):
         self._system.makedirs(self._path(folder), exist_ok=True)
 
     def write(self, name: str, chunks: Iterable[Any]) -> None:
-        self._system.pipe_file(self._path(name), b"".join(chunks))
+        data = b"".join(chunks)
+        self._confirm_lease()
+        self._system.pipe_file(self._path(name), data)
 
     def publish(self, name: str, data: bytes) -> None:
         self.write(name, [data])
@@ -133,6 +138,7 @@ class RemoteFolder(Folder):
     def remove(self, name: str) -> None:
         # Not `rm`, which would take the "*" or "[" in a user's path for a pattern.
         path = self._path(name)
+        self._confirm_lease()
         with suppress(FileNotFoundError):
             if not self._system.isdir(path):
                 self._system.rm_file(path)
@@ -144,8 +150,18 @@ class RemoteFolder(Folder):
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        with lease(self._system, self._path(".lock"), self.root):
-            yield
+        with lease(self._system, self._path(".lock"), self.root) as self._lease:
+            try:
+                yield
+            finally:
+                self._lease = None
+
+    def _confirm_lease(self) -> None:
+        if self._lease and not self._lease.renew():
+            raise StateError(
+                f"another writer took over {self.root} while this one was stalled; give each its "
+                "own directory"
+            )
 
 
 def open_folder(path: PathLike) -> Folder:

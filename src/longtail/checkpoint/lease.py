@@ -16,9 +16,9 @@ SECONDS = 60.0  # How long a dead writer on another machine keeps others out.
 
 
 @contextmanager
-def lease(system: Any, path: str, where: str) -> Iterator[None]:
+def lease(system: Any, path: str, where: str) -> Iterator["Lease"]:
     """Holds the lease at `path` of an fsspec file system, or raises if another writer does."""
-    mine = _Lease(system, path)
+    mine = Lease(system, path)
     if not mine.take():
         raise StateError(
             f"another writer is saving to {where}; give each its own directory. If it has died, "
@@ -26,18 +26,21 @@ def lease(system: Any, path: str, where: str) -> Iterator[None]:
         )
     done = threading.Event()
     renewer = threading.Thread(target=mine.renew_until, args=[done], daemon=True)
-    renewer.start()
+    with suppress(RuntimeError):  # No thread can start at exit, but each write renews it too.
+        renewer.start()
     try:
-        yield
+        yield mine
     finally:
         done.set()
-        renewer.join()
+        if renewer.is_alive():
+            renewer.join()
         mine.give_up()
 
 
-class _Lease:
+class Lease:
     def __init__(self, system: Any, path: str) -> None:
         self._system, self._path, self._token = system, path, uuid.uuid4().hex
+        self._renewing = threading.Lock()  # Where a put is not atomic, a reader would see half.
 
     def take(self) -> bool:
         if (holder := self._holder()) is not None:
@@ -51,11 +54,20 @@ class _Lease:
             return False
         return self._is_mine()  # Not every store can refuse to overwrite.
 
+    def renew(self) -> bool:
+        """Whether it is still this writer's. If so, it has most of its time ahead."""
+        with self._renewing:
+            holder = self._holder() or {}
+            if holder.get("token") != self._token:
+                return False
+            if holder["until"] - time.time() < SECONDS * 0.9:
+                self._system.pipe_file(self._path, self._claim())
+            return True
+
     def renew_until(self, done: threading.Event) -> None:
         while not done.wait(SECONDS / 6):
             with suppress(OSError):  # The next turn tries again.
-                if self._is_mine():
-                    self._system.pipe_file(self._path, self._claim())
+                self.renew()
 
     def give_up(self) -> None:
         with suppress(OSError):  # It ends by itself.

@@ -4,7 +4,9 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from longtail import _core
 from longtail.checkpoint import chain as chains
+from longtail.checkpoint import writers
 from longtail.checkpoint.directory import Directory
 from longtail.checkpoint.manifest import BadVersionError
 from longtail.checkpoint.parts import Part, parts_of, read_table, verify
@@ -14,8 +16,10 @@ from longtail.files import PathLike
 from longtail.table import checks, snapshot
 from longtail.table.discovery import tables
 from longtail.table.locks import holding
+from longtail.table.table import Table
 
 SPARE_BYTES = 128 << 20  # The most that a load holds twice over.
+_RETRIES = 4  # How often a load starts again because a writer has overtaken it.
 
 
 def load(
@@ -29,27 +33,32 @@ def load(
     """Replaces the model's rows and dense state, and the optimizers' state, with saved ones.
 
     A version that is refused changes nothing. Tables that already hold over 128 MiB are emptied
-    once every file has passed its checksum, so that no second copy is needed; they read as zeros
-    until the load ends, and stay empty if the disk fails in between.
+    once every file has passed its checksum, so that no second copy is needed; they then refuse
+    all use until a load or `clear()` succeeds.
 
     Args:
         optimizers: May be left out, as for evaluation.
         version: Exactly this one. By default the newest whole one, with a warning for each
             newer one that is not.
         strict: Whether the model must have just the saved tables and dense entries. Otherwise
-            those that match are loaded. A table whose dim differs is always refused.
+            those that match are loaded. A table whose dim or buckets differ is always refused.
     """
     directory = Directory(path)
+    latest = directory.latest()
     if version is not None:
         if checks.integer("version", version, 1) not in directory.folders():
             raise CheckpointError(f"{directory} has no version {version}, {_holdings(directory)}")
-        return _load(directory, int(version), model, optimizers, strict, [])
+        return _load(directory, int(version), latest, model, optimizers, strict, [])
     refusals: list[str] = []
-    for candidate in reversed(directory.folders()):
+    candidates, retries = directory.folders(), _RETRIES
+    while candidates:
+        candidate = candidates.pop()
         try:
-            return _load(directory, candidate, model, optimizers, strict, refusals)
+            return _load(directory, candidate, latest, model, optimizers, strict, refusals)
         except BadVersionError as error:
             refusals.append(f"version {candidate}: {error}")
+        if retries and (now := directory.latest()) > latest:  # Its writer may have pruned this one.
+            latest, candidates, refusals, retries = now, directory.folders(), [], retries - 1
     if not refusals:
         raise CheckpointError(f"there is no checkpoint in {directory}; lt.save makes one")
     raise CheckpointError("\n  ".join([f"no version in {directory} is whole:", *refusals]))
@@ -63,6 +72,7 @@ def _holdings(directory: Directory) -> str:
 def _load(
     directory: Directory,
     version: int,
+    latest: int,
     model: Any,
     optimizers: Sequence[Any],
     strict: bool,
@@ -90,9 +100,10 @@ def _load(
     parts = {name: parts_of(chain, name) for name in shared}
     with holding(table._write_lock for table in named.values()):
         staged = {n: snapshot.Staged(named[n], manifest.tables[n].header) for n in shared}
-        in_place = sum(named[name].stats().bytes for name in shared) > SPARE_BYTES
+        in_place = sum(_bytes(named[name]) for name in shared) > SPARE_BYTES
         if in_place:
-            verify(directory, [part for name in shared for part in parts[name]])
+            for name, one in staged.items():
+                verify(directory, parts[name], one)
         else:
             _fill(directory, parts, staged)
         if refusals:  # Before the change, since a warning may be set to raise.
@@ -103,7 +114,15 @@ def _load(
                 _refill(directory, parts, staged)
             snapshot.commit(list(staged.values()))
         chains.follow({name: one.table for name, one in staged.items() if one.is_exact}, chain)
+        writers.note(model, manifest.run, max(latest, version))
     return report
+
+
+def _bytes(table: Table) -> int:
+    try:
+        return table._host.nbytes()
+    except _core.Fault:  # It is emptied, or else closed, which the swap will report.
+        return 0
 
 
 def _fill(
@@ -117,11 +136,12 @@ def _refill(
     directory: Directory, parts: Mapping[str, list[Part]], staged: Mapping[str, snapshot.Staged]
 ) -> None:
     for one in staged.values():
-        one.table.clear()
+        one.make_room()
     try:
         _fill(directory, parts, staged)
     except Exception as error:
-        raise CheckpointError(
+        kind = BadVersionError if isinstance(error, BadVersionError) else CheckpointError
+        raise kind(
             f"{directory} was whole, but loading it then failed and the tables are now empty; "
             f"load again before using them: {error}"
         ) from error

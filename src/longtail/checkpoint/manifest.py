@@ -20,6 +20,10 @@ class BadVersionError(CheckpointError):
     """A version is damaged, incomplete, foreign or too new. An older one may still be whole."""
 
 
+class ForeignVersionError(BadVersionError):
+    """A version is another run's, or too new to read. It may be whole, so it is never deleted."""
+
+
 class _Record(BaseModel):
     model_config = ConfigDict(frozen=True)
 
@@ -68,6 +72,11 @@ class Stamp(_Record):
         """The files that the version's descendants need."""
         raise NotImplementedError
 
+    @property
+    def own_parts(self) -> list[File]:
+        """The files that only the version itself needs."""
+        return []
+
 
 class Manifest(Stamp):
     tables: dict[str, SavedTable]
@@ -77,6 +86,10 @@ class Manifest(Stamp):
     @property
     def parts(self) -> list[File]:
         return [file for table in self.tables.values() for file in table.files]
+
+    @property
+    def own_parts(self) -> list[File]:
+        return [self.dense]
 
 
 AnyStamp = TypeVar("AnyStamp", bound=Stamp)
@@ -99,7 +112,7 @@ def decode(data: bytes, where: str, kind: type[AnyStamp]) -> AnyStamp:
     except (ValueError, KeyError, TypeError, RecursionError):
         raise BadVersionError(f"{where} is damaged: it is not a manifest") from None
     if newer:
-        raise BadVersionError(
+        raise ForeignVersionError(
             f"{where} has format {fields['format']}, but this release reads up to {FORMAT}; "
             "upgrade Longtail"
         )

@@ -1,8 +1,9 @@
 """A table's sections as Arrow IPC files of bounded size, with the disk kept busy meanwhile."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -50,8 +51,9 @@ def write_tables(
         name: SavedTable(header=header_of(table), delta=name in consumers)
         for name, table in tables.items()
     }
-    for name, section, file in overlapped(jobs()):
-        getattr(saved[name], section).append(file)
+    with closing(overlapped(jobs())) as written:
+        for name, section, file in written:
+            getattr(saved[name], section).append(file)
     return saved
 
 
@@ -71,29 +73,43 @@ def parts_of(chain: Sequence[Manifest], name: str) -> list[Part]:
     raise BadVersionError(f"version {chain[0].version} has a delta of {name!r} with no base")
 
 
-def verify(directory: Directory, parts: Iterable[Part]) -> None:
-    """Raises unless every part is whole."""
-    deque(overlapped(partial(directory.read, part.version, part.file) for part in parts), 0)
+def verify(directory: Directory, parts: Sequence[Part], staged: Staged) -> None:
+    """Raises unless every part is whole, and suits the table."""
+    with _decoded(directory, parts) as decoded:
+        for part, arrays in zip(parts, decoded, strict=True):
+            staged.check(part.section, arrays)
 
 
 def read_table(directory: Directory, parts: Sequence[Part], staged: Staged) -> None:
     staged.reserve()
-    decoded = overlapped(partial(_decode, directory, part) for part in parts)
-    for part, arrays in zip(parts, decoded, strict=True):
-        staged.add(part.section, arrays, delta=part.delta)
+    with _decoded(directory, parts) as decoded:
+        for part, arrays in zip(parts, decoded, strict=True):
+            staged.add(part.section, arrays, delta=part.delta)
     staged.check_complete()
 
 
-def overlapped(jobs: Iterable[Callable[[], _T]]) -> Iterator[_T]:
-    """Runs the jobs a few ahead of the caller, and gives their results in order."""
+def overlapped(jobs: Iterable[Callable[[], _T]]) -> Generator[_T, None, None]:
+    """Runs the jobs a few ahead of the caller, and gives their results in order.
+
+    Close it, or jobs may still be running after the caller has failed.
+    """
     with ThreadPoolExecutor(_IN_FLIGHT, "longtail-checkpoint") as pool:
-        running: deque[Future[_T]] = deque()
+        results: deque[Callable[[], _T]] = deque()
         for job in jobs:
-            running.append(pool.submit(job))
-            if len(running) == _IN_FLIGHT:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
+            try:
+                results.append(pool.submit(job).result)
+            except RuntimeError:  # Pools take no work once the main thread has ended.
+                results.append(job)
+            if len(results) == _IN_FLIGHT:
+                yield results.popleft()()
+        while results:
+            yield results.popleft()()
+
+
+def _decoded(
+    directory: Directory, parts: Sequence[Part]
+) -> closing[Generator[Columns, None, None]]:
+    return closing(overlapped(partial(_decode, directory, part) for part in parts))
 
 
 def _encode(part: Columns) -> pa.Buffer:

@@ -35,6 +35,7 @@ class AdaptiveEmbedding(CompactEmbedding):
             seed=table.seed ^ 0x5EED,
             dtype=table.dtype,
         )
+        self.shared._layout = {"buckets": self.buckets}
 
     def _held_tables(self) -> Mapping[str, Table]:
         return {"": self.table, "shared": self.shared}

@@ -42,6 +42,8 @@ class DynamicDimEmbedding(CompactEmbedding):
         super().__init__(sum(table.dim for table in tables), mode)
         self.blocks = tables
         self._thresholds = None if threshold is None else _thresholds(threshold, len(tables) - 1)
+        for table in tables[1:]:
+            table._layout = {"threshold": self._thresholds}
 
     def _held_tables(self) -> Mapping[str, Table]:
         return {f"block{number}": table for number, table in enumerate(self.blocks)}

@@ -47,6 +47,7 @@ class MultiHashEmbedding(CompactEmbedding):
         super().__init__(sum(dims) if combine == "concat" else dims[0], mode)
         self.quotient, self.remainder, self.combine = quotient, remainder, combine
         self.buckets = tuple(checks.integer("buckets", size, 1) for size in sizes)
+        quotient._layout = remainder._layout = {"buckets": list(self.buckets), "combine": combine}
 
     def _held_tables(self) -> Mapping[str, Table]:
         return {"quotient": self.quotient, "remainder": self.remainder}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -16,7 +16,7 @@ _Count = Annotated[int, Field(ge=0, lt=2**62)]
 
 
 class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True)  # Unknown fields are ignored: see docs/format.md.
 
 
 class State(_Record):
@@ -59,6 +59,7 @@ class Header(_Record):
     overflowed: _Count
     state: State
     bloom: SavedBloom | None
+    layout: dict[str, Any]
 
     @property
     def counters(self) -> list[int]:
@@ -82,5 +83,6 @@ def header_of(table: Table) -> Header:
             pending=core.size(True),
             state=State(name=name, vectors=vectors, scalars=scalars, initial=initial),
             bloom=bloom,
+            layout=table._layout,
             **dict(zip(_COUNTERS, core.counters(), strict=True)),
         )

@@ -24,6 +24,7 @@ from longtail.table.strings import Strings
 if TYPE_CHECKING:
     from longtail.table.table import Table
 
+_FORMAT = 1  # Of a dump.
 # How each section's columns are prefixed in a flat dump.
 _PREFIXES: dict[Section, str] = {"pending": "pending_", "bloom": "bloom_", "rows": ""}
 
@@ -33,6 +34,15 @@ def check_fits(table: Table, header: Header) -> None:
         raise CheckpointError(
             f"{table} has dim {table.dim}, but was saved with dim {header.dim}; "
             f"set dim={header.dim}, or give the new table another name"
+        )
+    if header.layout and table._layout and header.layout != table._layout:
+        own, saved = (
+            ", ".join(f"{name}={value!r}" for name, value in layout.items())
+            for layout in (table._layout, header.layout)
+        )
+        raise CheckpointError(
+            f"{table} is used with {own}, but was saved with {saved}, and its rows would mean "
+            "something else; use the saved settings, or give the new table another name"
         )
 
 
@@ -71,7 +81,7 @@ class Staged:
 
     def add(self, section: Section, columns: Columns, *, delta: bool = False) -> None:
         """Only a delta may have keys that are here already."""
-        self._check(section, columns)
+        self.check(section, columns)
         with self._explained():
             if section == "removed":
                 self.core.remove(columns["key"])
@@ -81,6 +91,12 @@ class Staged:
                     self.strings.remember(columns["key"], columns["text"])
             elif self._saved_shape:
                 self.core.write_bloom(columns["line"], columns["words"])
+
+    def make_room(self) -> None:
+        """Frees the table's present rows. It refuses use until a commit or a `clear()`."""
+        with self._explained():
+            self.table._host.empty_for_load()
+        self.table._device = None
 
     def reserve(self) -> None:
         """Makes room for all that the header promises."""
@@ -94,7 +110,8 @@ class Staged:
         except _core.Fault as fault:
             raise explain(fault, [self.table]) from None
 
-    def _check(self, section: Section, columns: Columns) -> None:
+    def check(self, section: Section, columns: Columns) -> None:
+        """Raises unless the table can hold these."""
         n = len(next(iter(columns.values()), ()))
         expected = allocate(self.core, self.table.dim, section, 0)
         wanted = {name: (c.dtype, (n, *c.shape[1:])) for name, c in expected.items()}
@@ -133,7 +150,7 @@ def dump(table: Table) -> Columns:
     """The whole table as arrays of numbers. The header and any texts are the bytes of JSON."""
     with table._writing():
         header = header_of(table)
-        arrays = {"header": _json_bytes(header.model_dump())}
+        arrays = {"header": _json_bytes({"format": _FORMAT} | header.model_dump())}
         wanted = {"rows": True, "pending": table.admit or header.pending, "bloom": header.bloom}
         for section, prefix in _PREFIXES.items():
             for name, column in read_all(table, section).items() if wanted[section] else ():
@@ -144,11 +161,7 @@ def dump(table: Table) -> Columns:
 def restore(table: Table, arrays: Mapping[str, NDArray[Any]]) -> Staged:
     """The inverse of `dump`."""
     left = dict(arrays)
-    try:
-        header = Header.model_validate_json(left.pop("header").tobytes())
-    except (KeyError, ValueError) as error:
-        raise CheckpointError(f"the saved header of {table} is unreadable: {error}") from None
-    staged = Staged(table, header)
+    staged = Staged(table, _dumped_header(table, left.pop("header", np.empty(0))))
     for section, prefix in _PREFIXES.items():
         names = [name for name in left if name.startswith(prefix)]
         columns = {name.removeprefix(prefix): left.pop(name) for name in names}
@@ -160,6 +173,19 @@ def restore(table: Table, arrays: Mapping[str, NDArray[Any]]) -> Staged:
             staged.add(section, columns)
     staged.check_complete()
     return staged
+
+
+def _dumped_header(table: Table, data: NDArray[Any]) -> Header:
+    try:
+        fields = json.loads(data.tobytes())
+        if fields["format"] <= _FORMAT:
+            return Header.model_validate(fields)
+    except (KeyError, TypeError, ValueError) as error:
+        raise CheckpointError(f"the saved header of {table} is unreadable: {error}") from None
+    raise CheckpointError(
+        f"{table} was saved in format {fields['format']}, but this release reads up to {_FORMAT}; "
+        "upgrade Longtail"
+    )
 
 
 def _portable(column: NDArray[Any]) -> NDArray[Any]:
