@@ -34,7 +34,11 @@ def _grad(workload: Workload) -> torch.Tensor:
 
 
 def longtail(
-    workload: Workload, indices: NDArray[np.int64], filled: bool = True, **options: Any
+    workload: Workload,
+    indices: NDArray[np.int64],
+    filled: bool = True,
+    device: str = "cpu",
+    **options: Any,
 ) -> Contender:
     """Gets 64-bit keys. Once `filled`, its tables hold every key and are as large as the peers'."""
     tables = {name: lt.Table(workload.dim, **options) for name in workload.features}
@@ -43,7 +47,7 @@ def longtail(
         for start in range(0, size if filled else 0, len(rows)):
             keys = as_keys(np.arange(start, min(size, start + len(rows))))
             table.upsert(keys, rows[: len(keys)])
-    module = lt.nn.EmbeddingBagCollection(tables, mode="sum")
+    module = lt.nn.EmbeddingBagCollection(tables, mode="sum").to(device)
     optimizer = lt.optim.Adagrad(tables, lr=LR)
     features, offsets = workload.features, torch.from_numpy(workload.offsets())
     batches = [torch.from_numpy(as_keys(batch).ravel()) for batch in indices]
@@ -51,7 +55,7 @@ def longtail(
     def lookup(batch: int) -> torch.Tensor:
         return module(lt.Jagged(features, batches[batch % len(batches)], offsets))
 
-    return Contender(lookup, optimizer.step, _grad(workload), tables.values())
+    return Contender(lookup, optimizer.step, _grad(workload).to(device), tables.values())
 
 
 def fbgemm(workload: Workload, indices: NDArray[np.int64]) -> Contender:

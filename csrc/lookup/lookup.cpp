@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "kernels/dispatch.h"
+#include "lookup/weights.h"
 
 namespace longtail {
 
@@ -160,21 +161,11 @@ void Lookup::weight_backward(Matrix<const float> grads, float* out) const {
   const Buffer<float> dots(bags_.terms());
   parallel_for(bags_.count, cost() / std::max<size_t>(bags_.count, 1), [&](size_t a, size_t b) {
     for (size_t bag = a; bag < b; ++bag) {
-      const size_t first = bags_.start(bag), end = bags_.start(bag + 1);
-      float pooled = 0;  // The output's dot product with its gradient.
-      for (size_t i = first; i < end; ++i) {
+      for (size_t i = bags_.start(bag), end = bags_.start(bag + 1); i < end; ++i) {
         dots[i] = kernels().dot(copies_.data() + bags_.distinct.slots[i] * dim_,
                                 grads.data + bag * grads.stride, dim_);
-        pooled += bags_.scales[i] * dots[i];
       }
-      for (size_t i = first; i < end; ++i) {
-        float grad = dots[i];
-        if (options_.mode != Mode::kSum) {  // The weight is in the divisor too.
-          grad -= options_.mode == Mode::kMean ? pooled : pooled * bags_.scales[i];
-          grad *= bags_.factors[bag];
-        }
-        out[bags_.input_position(i)] += grad;
-      }
+      add_weight_grads(bags_, bag, options_.mode, dots.data(), out);
     }
   });
 }
