@@ -50,9 +50,8 @@ size_t nbytes(const Layer& layer) {
 }
 
 void new_lookup(serving::Lookup* lookup, size_t feature, const Sources& given, int combine,
-                int reduce, size_t length, bool weighted, float max_norm,
-                std::optional<int64_t> padding, size_t output, size_t column, size_t step,
-                std::optional<size_t> tally) {
+                int reduce, bool weighted, float max_norm, std::optional<int64_t> padding,
+                size_t output, size_t column, size_t step, std::optional<size_t> tally) {
   std::vector<serving::Source> sources;
   for (const auto& [table, mixed, divisor, modulus] : given) {
     sources.push_back({table, mixed, divisor, modulus});
@@ -61,7 +60,6 @@ void new_lookup(serving::Lookup* lookup, size_t feature, const Sources& given, i
                                std::move(sources),
                                member(combine, serving::Combine::kFirst),
                                member(reduce, serving::Reduce::kMax),
-                               length,
                                weighted,
                                max_norm,
                                padding,
@@ -102,10 +100,30 @@ nb::dict wanted(const Plan& plan, Keys keys, Keys offsets, size_t bags) {
   return result;
 }
 
+// The elements of the protocol's BYTES tensor, each of which follows its 4-byte length. Nothing
+// unless `raw` is exactly `count` of them.
+std::optional<nb::list> split_bytes(nb::bytes raw, size_t count) {
+  const auto* next = static_cast<const uint8_t*>(raw.data());
+  size_t left = raw.size();
+  if (count > left / 4) return std::nullopt;
+  nb::list elements;
+  for (size_t i = 0; i < count; ++i) {
+    if (left < 4) return std::nullopt;
+    const size_t size = next[0] | next[1] << 8 | next[2] << 16 | size_t{next[3]} << 24;
+    if (size > left - 4) return std::nullopt;
+    elements.append(nb::bytes(next + 4, size));
+    next += 4 + size;
+    left -= 4 + size;
+  }
+  if (left > 0) return std::nullopt;
+  return elements;
+}
+
 }  // namespace
 
 void bind_serving(nb::module_ module) {
   using nb::arg;
+  module.def("split_bytes", split_bytes);
   nb::class_<Layer>(module, "Layer")
       .def(
           "__init__",
@@ -119,8 +137,8 @@ void bind_serving(nb::module_ module) {
       .def("nbytes", nbytes);
   nb::class_<serving::Lookup>(module, "Lookup")
       .def("__init__", new_lookup, arg("feature"), arg("sources"), arg("combine"), arg("reduce"),
-           arg("length"), arg("weighted"), arg("max_norm"), arg("padding").none(), arg("output"),
-           arg("column"), arg("step"), arg("tally").none());
+           arg("weighted"), arg("max_norm"), arg("padding").none(), arg("output"), arg("column"),
+           arg("step"), arg("tally").none());
   nb::class_<Plan>(module, "Plan")
       .def("__init__",
            [](Plan* plan, const Shapes& shapes, std::vector<serving::Lookup> lookups) {

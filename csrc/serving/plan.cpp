@@ -52,27 +52,27 @@ void pool(const Lookup& lookup, const Feature& feature, size_t bag, Reader& read
 }
 
 void lay_out(const Lookup& lookup, const Feature& feature, size_t bag, Reader& reader, size_t dim,
-             float* out) {
+             size_t places, float* out) {
   const size_t end = feature.start(bag + 1);
-  size_t t = end - std::min(end - feature.start(bag), lookup.length);
-  for (size_t place = 0; place < lookup.length; ++place, ++t, out += lookup.step) {
+  size_t t = end - std::min(end - feature.start(bag), places);
+  for (size_t place = 0; place < places; ++place, ++t, out += lookup.step) {
     if (t >= end || feature.keys[t] == lookup.padding) {
       std::fill_n(out, dim, 0.0f);
-      continue;
+    } else {
+      reader.read(t, out);
     }
-    reader.read(t, out);
-    for (size_t j = 0; feature.weights && j < dim; ++j) out[j] *= feature.weights[t];
   }
 }
 
 void fill(const Lookup& lookup, const Feature& feature, size_t bags, Reader& reader,
           std::span<float> vector, const Output& output) {
   float* const first = output.data + lookup.column;
+  const size_t places = lookup.step > 0 ? output.width / lookup.step : 1;
   const bool bare = !feature.weights && !lookup.padding;
   for (size_t bag = 0; bag < bags; ++bag) {
     float* out = first + bag * output.width;
-    if (lookup.length > 0) {
-      lay_out(lookup, feature, bag, reader, vector.size(), out);
+    if (lookup.step > 0) {
+      lay_out(lookup, feature, bag, reader, vector.size(), places, out);
     } else if (bare && feature.start(bag + 1) - feature.start(bag) == 1) {
       reader.read(feature.start(bag), out);
     } else {
@@ -80,7 +80,7 @@ void fill(const Lookup& lookup, const Feature& feature, size_t bags, Reader& rea
     }
   }
   for (size_t row = bags; row < output.rows; ++row) {
-    for (size_t place = 0; place < std::max<size_t>(lookup.length, 1); ++place) {
+    for (size_t place = 0; place < places; ++place) {
       float* shared = first + place * lookup.step;
       std::copy_n(shared, vector.size(), shared + row * output.width);
     }
@@ -109,7 +109,7 @@ Plan::Plan(std::vector<Shape> shapes, std::vector<Lookup> lookups)
     : shapes_(std::move(shapes)), lookups_(std::move(lookups)) {
   for (const Lookup& lookup : lookups_) {
     require(!lookup.sources.empty(), "a lookup has no table");
-    require(std::max({lookup.feature, lookup.length, lookup.column, lookup.step}) < kLargest,
+    require(std::max({lookup.feature, lookup.column, lookup.step}) < kLargest,
             "a lookup is too large");
     size_t dim = 0;
     for (const Source& source : lookup.sources) {
@@ -118,7 +118,7 @@ Plan::Plan(std::vector<Shape> shapes, std::vector<Lookup> lookups)
       require(lookup.combine == Combine::kConcat || dim == 0 || dim == own, "the dims differ");
       dim = lookup.combine == Combine::kConcat ? dim + own : own;
     }
-    require(lookup.length == 0 || lookup.step >= dim, "a sequence's vectors overlap");
+    require(lookup.step == 0 || lookup.column + dim <= lookup.step, "a sequence's vectors overlap");
     dims_.push_back(dim);
   }
 }
@@ -140,8 +140,7 @@ void Plan::run(std::span<const Layer* const> layers, const Bags& bags,
     const Lookup& lookup = lookups_[i];
     require(lookup.output < outputs.size(), "an output is missing");
     const Output& output = outputs[lookup.output];
-    const size_t last = lookup.length > 0 ? (lookup.length - 1) * lookup.step : 0;
-    require(lookup.column + last + dims_[i] <= output.width, "an output is too narrow");
+    require(lookup.column + dims_[i] <= output.width, "an output is too narrow");
     require(output.rows == bags.count || (bags.count == 1 && output.rows > 1), "the rows differ");
     require(counters.empty() || lookup.tally.value_or(0) < counters.size() / 2, "too few counters");
   }

@@ -29,13 +29,14 @@ struct Lookup {
   std::vector<Source> sources;
   Combine combine;
   Reduce reduce;
-  size_t length;   // 0 pools each bag. Otherwise its last `length` keys, padded with zeros.
-  bool weighted;   // Whether the keys' weights count.
+  bool weighted;   // Whether the keys' weights count in pooling.
   float max_norm;  // Longer vectors are scaled down to it. 0 for none.
   std::optional<int64_t> padding;
   size_t output;
-  size_t column;                // Where it starts in a row of the output.
-  size_t step;                  // The floats from one of a sequence's vectors to the next.
+  size_t column;  // Where it starts in a row of the output.
+  // 0 pools each bag. Otherwise a row of the output is positions of this many floats, which hold
+  // the bag's last keys and then zeros.
+  size_t step;
   std::optional<size_t> tally;  // The pair of counters for its keys, and those with no row.
 };
 

@@ -15,7 +15,7 @@ from longtail.serving.rows import Rows, core_shapes, layer_of, shape_for
 
 def read(shape, layers, keys):
     keys = np.asarray(keys, np.int64)
-    lookup = _core.serving.Lookup(0, [(0, False, 1, 0)], 0, 0, 0, True, 0, None, 0, 0, 0, None)
+    lookup = _core.serving.Lookup(0, [(0, False, 1, 0)], 0, 0, True, 0, None, 0, 0, 0, None)
     out = np.full((len(keys), shape.dim), np.nan, np.float32)
     plan = _core.serving.Plan(core_shapes([shape]), [lookup])
     plan.run(layers, keys, np.arange(len(keys) + 1), None, len(keys), [out], None)

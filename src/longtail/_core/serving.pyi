@@ -19,7 +19,6 @@ class Lookup:
         sources: Sequence[tuple[int, bool, int, int]],
         combine: int,
         reduce: int,
-        length: int,
         weighted: bool,
         max_norm: float,
         padding: int | None,
@@ -44,3 +43,5 @@ class Plan:
     def wanted(
         self, keys: NDArray[np.int64], offsets: NDArray[np.int64], bags: int, /
     ) -> dict[int, NDArray[np.int64]]: ...
+
+def split_bytes(raw: bytes, count: int, /) -> list[bytes] | None: ...

@@ -6,7 +6,7 @@ been released.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 from longtail.checkpoint.manifest import Stamp
 from longtail.serving.rows import Layer, Rows, TableShape
@@ -41,6 +41,9 @@ class View(ABC):
 
 class Store(ABC):
     """Makes views. Those of several full versions may be alive at once."""
+
+    takes_shortcuts: ClassVar[bool] = True
+    """Whether a periodic full version may arrive through `apply`, as a delta."""
 
     @abstractmethod
     def load(self, version: Stamp, shapes: Sequence[TableShape], rows: Iterable[Rows]) -> View:

@@ -1,0 +1,96 @@
+"""`longtail serve`."""
+
+import gc
+import logging
+import os
+import signal
+import threading
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+_TOKEN = "LONGTAIL_TOKEN"
+
+
+def serve(
+    bundles: Annotated[
+        list[str],
+        Argument(
+            metavar="[NAME=]BUNDLE[@VERSION]...",
+            help="Each is followed live, unless a VERSION pins it. NAME defaults to `model`.",
+        ),
+    ],
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(help="For REST. 0 takes any free port.")] = 8000,
+    grpc_port: Annotated[int | None, Option(help="For gRPC. [default: the next port]")] = None,
+    workers: Annotated[
+        int | None, Option(help="Threads that score. [default: one for each core, up to 8]")
+    ] = None,
+    batch_rows: Annotated[int, Option(help="Join waiting requests up to this many rows.")] = 64,
+    max_body_bytes: Annotated[int, Option(help="A larger request gets 413.")] = 16 << 20,
+    max_rows: Annotated[int, Option(help="A request with more gets 400.")] = 10_000,
+    max_queue: Annotated[int, Option(help="With this many waiting, a request gets 503.")] = 1024,
+    ignore: Annotated[
+        list[str] | None,
+        Option(metavar="COL", help="Accept this column though no model reads it. Repeatable."),
+    ] = None,
+    memory: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="For each bundle's rows. The rest go to --spill or --redis."),
+    ] = None,
+    spill: Annotated[
+        str | None, Option(metavar="FOLDER", help="Keep rows in a scratch file here.")
+    ] = None,
+    redis: Annotated[
+        str | None,
+        Option(metavar="URL", help="Keep rows in Redis or Valkey, shared with other servers."),
+    ] = None,
+    token_file: Annotated[
+        Path | None, Option(metavar="FILE", help=f"Require this bearer token. Or set {_TOKEN}.")
+    ] = None,
+    tls_cert: Annotated[Path | None, Option(metavar="FILE", help="A PEM certificate.")] = None,
+    tls_key: Annotated[Path | None, Option(metavar="FILE", help="Its private key.")] = None,
+) -> None:
+    """Serve bundles over REST and gRPC, and keep up with their new versions."""
+    from longtail.serving.options import Served, ServerOptions, default_workers
+    from longtail.serving.server import Server
+    from longtail.serving.storage import storage_from_flags
+
+    token = token_file.read_text("latin-1") if token_file else os.environ.get(_TOKEN)
+    options = ServerOptions(
+        host=host,
+        port=port,
+        grpc_port=(port and port + 1) if grpc_port is None else grpc_port,
+        workers=default_workers() if workers is None else workers,
+        batch_rows=batch_rows,
+        max_body_bytes=max_body_bytes,
+        max_rows=max_rows,
+        max_queue=max_queue,
+        ignore=frozenset(ignore or ()),
+        storage=storage_from_flags(memory, spill, redis),
+        token=token and token.strip(),
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+    )
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("longtail").setLevel(logging.INFO)
+    with Server([Served.parse(argument) for argument in bundles], options) as server:
+        gc.freeze()  # Or else each full collection stalls every request to walk the libraries.
+        stop = _stop_on_signal()
+        print(f"Ready: REST at {server.url}, gRPC at {server.grpc_address}", flush=True)
+        stop.wait()
+
+
+def _stop_on_signal() -> threading.Event:
+    """A second signal ends the process at once."""
+    stop, signals = threading.Event(), (signal.SIGINT, signal.SIGTERM)
+
+    def handle(*_: object) -> None:
+        for number in signals:
+            signal.signal(number, signal.SIG_DFL)
+        stop.set()
+
+    for number in signals:
+        signal.signal(number, handle)
+    return stop

@@ -1,0 +1,159 @@
+"""Holds a bundle's newest whole version, and each older one until its last request has ended."""
+
+import threading
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable
+
+from longtail.errors import CheckpointError, LongtailError, LongtailWarning, StateError
+from longtail.files import PathLike
+from longtail.serving.bundle import Bundle, is_bundle
+from longtail.serving.loader import Loader
+from longtail.serving.storage import Storage, store_for
+from longtail.serving.version import Version
+from longtail.table import checks
+
+_RETRY_SECONDS = 2.0  # A refused version may only have been half copied.
+_RETRY_SHARE = 0.05  # Of the time, at most this much goes on reading it again.
+
+
+def _warn(version: int, reason: str) -> None:
+    warnings.warn(f"version {version} is refused: {reason}", LongtailWarning, stacklevel=2)
+
+
+class Follower:
+    """Any threads may pin a version while one refreshes.
+
+    Args:
+        version: Serve just this one.
+        refused: Called once for each version that cannot be loaded, with its number and why.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        version: int | None = None,
+        storage: Storage = None,
+        threads: int = 1,
+        refused: Callable[[int, str], None] = _warn,
+    ) -> None:
+        self.bundle, self.pinned, self._refused = Bundle(path), version, refused
+        self._loader = Loader(self.bundle, store_for(storage), threads)
+        self._pinning, self._refreshing = threading.Lock(), threading.Lock()
+        self._users: Counter[Version] = Counter()
+        self._current: Version | None = None
+        self._retired: list[Version] = []
+        self._reasons: dict[int, str] = {}
+        self._retry_at = 0.0
+        self._newest_seen = 0
+        if not is_bundle(path):
+            raise CheckpointError(f"{self.bundle} is not a bundle; `longtail export` makes one")
+        self._current = self._first() if version is None else self._exactly(version)
+
+    @property
+    def current(self) -> Version:
+        """For its description. To score with it, pin it."""
+        if self._current is None:
+            raise StateError(f"the predictor of {self.bundle} is closed")
+        return self._current
+
+    def pin(self) -> Version:
+        """The current version, which stays whole until `unpin`."""
+        with self._pinning:
+            self._users[version := self.current] += 1
+        return version
+
+    def unpin(self, version: Version) -> None:
+        with self._pinning:
+            self._users[version] -= 1
+
+    def has_news(self) -> bool:
+        """A quick look for the next version. `refresh` also finds what this misses."""
+        return self.pinned is None and self.bundle.is_finished(self._newest_seen + 1)
+
+    def refresh(self) -> bool:
+        """Moves to the newest whole version, and tells whether that is another one."""
+        with self._refreshing:
+            old = self.current
+            new = self._newest(old) if self.pinned is None else None
+            if changed := new is not None and new is not old:
+                with self._pinning:
+                    self._current = new
+                self._retired.append(old)
+        self.tidy()
+        return changed
+
+    def tidy(self) -> None:
+        """Lets go of the old versions that no request uses any more."""
+        with self._refreshing:
+            with self._pinning:
+                drained = [version for version in self._retired if not self._users[version]]
+                for version in drained:
+                    del self._users[version]
+            for version in drained:
+                self._retired.remove(version)
+                version.view.release()
+
+    def close(self) -> None:
+        with self._refreshing, self._pinning:
+            self._retired += [self._current] if self._current else []
+            self._current = None
+        self.tidy()
+
+    def _first(self) -> Version:
+        report, self._refused = self._refused, lambda *_: None
+        version = self._newest(None)
+        reasons = [f"version {number}: {reason}" for number, reason in self._reasons.items()]
+        if version is None and not reasons:
+            raise CheckpointError(f"the bundle {self.bundle} has no version yet")
+        if version is None:
+            raise CheckpointError(
+                "\n  ".join([f"no version of {self.bundle} is whole:", *reasons[:10]])
+            )
+        self._refused = report
+        for number, reason in self._reasons.items():
+            report(number, reason)
+        return version
+
+    def _exactly(self, number: int) -> Version:
+        versions = self.bundle.versions()
+        if checks.integer("version", number, 1) not in versions:
+            held = f"it has {versions[0]} to {versions[-1]}" if versions else "nor any other"
+            raise CheckpointError(f"{self.bundle} has no version {number}; {held}")
+        return self._loader.load(int(number), None)
+
+    def _newest(self, current: Version | None) -> Version | None:
+        """None if no version from `current` on is whole."""
+        started, run = time.monotonic(), self.bundle.run()
+        if retrying := started >= self._retry_at:
+            self._loader.broken.clear()
+        # A folder that has been made anew numbers its versions from 1 again.
+        oldest = current.number if current and run in (None, current.manifest.run) else 0
+        numbers = [n for n in self.bundle.folders() if n >= oldest and self.bundle.is_finished(n)]
+        self._newest_seen = max(numbers, default=oldest)
+        found, failed = None, False
+        for number in reversed(numbers):
+            if not retrying and number in self._reasons:
+                continue
+            try:
+                found = self._loader.load(number, current)
+                break
+            except LongtailError as error:
+                failed = True
+                self._refuse(number, str(error))
+        if found is not None and found is not current:
+            self._reasons = {
+                n: why for n, why in self._reasons.items() if found.number < n <= numbers[-1]
+            }
+        if failed and retrying:
+            now = time.monotonic()
+            self._retry_at = now + max(_RETRY_SECONDS, (now - started) / _RETRY_SHARE)
+        return found
+
+    def _refuse(self, number: int, reason: str) -> None:
+        known = number in self._reasons
+        self._reasons[number] = reason
+        if not known:
+            self._refused(number, reason)

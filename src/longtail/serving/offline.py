@@ -1,0 +1,63 @@
+"""Scores for whole files, as batches of a table."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from longtail.data.source import Source
+from longtail.data.stream import with_columns
+from longtail.errors import InvalidValueError
+from longtail.files import PathLike
+from longtail.serving.feeding import Tensors
+from longtail.serving.follower import Follower
+from longtail.serving.options import cores
+
+
+def predict_files(
+    path: PathLike,
+    data: Sequence[Any],
+    *,
+    keep: Sequence[str] = (),
+    outputs: Sequence[str] = (),
+    skip_bad_rows: bool = False,
+) -> Iterator[pa.RecordBatch]:
+    """A bundle's outputs, as `tabulate` gives them. The data needs only their columns."""
+    with closing(Follower(path, threads=cores())) as follower:
+        version = follower.current
+        layout, outputs = version.layout, tuple(outputs) or version.routes.defaults
+        route = version.routes.to(outputs)
+        source = Source(data, layout.reading, skip_bad_rows=skip_bad_rows)
+        pairs = with_columns(source, layout.spec, keep, route.features)
+        scored = ((kept, version.score_encoded(batch, route)) for kept, batch in pairs)
+        yield from tabulate(scored, keep, outputs)
+
+
+def tabulate(
+    scored: Iterable[tuple[pa.RecordBatch, Tensors]], keep: Sequence[str], outputs: Sequence[str]
+) -> Iterator[pa.RecordBatch]:
+    """The `keep` columns of each batch of rows, and then its outputs.
+
+    A kept column that is named like an output gets `_actual` added to its name. No rows give one
+    empty batch.
+    """
+    names = [*(f"{name}_actual" if name in outputs else name for name in keep), *outputs]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InvalidValueError(f"the output would have two columns {twice[0]!r}; ask for it once")
+    empty = True
+    for kept, scores in scored:
+        yield pa.record_batch(
+            [*map(kept.column, keep), *(_column(scores[n]) for n in outputs)], names
+        )
+        empty = False
+    if empty:
+        types = [pa.string()] * len(keep) + [pa.float32()] * len(outputs)
+        yield pa.record_batch([pa.array([], kind) for kind in types], names)
+
+
+def _column(values: NDArray[np.float32]) -> pa.Array:
+    flat = pa.array(values.ravel())
+    return flat if values.ndim == 1 else pa.FixedSizeListArray.from_arrays(flat, values.shape[1])

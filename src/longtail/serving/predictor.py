@@ -1,0 +1,85 @@
+"""A bundle's scores, in this process."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longtail.files import PathLike
+from longtail.serving.columns import as_columns
+from longtail.serving.follower import Follower
+from longtail.serving.storage import Storage
+from longtail.table import checks
+
+
+class Predictor:
+    """Scores rows with a bundle. It needs no torch, and any number of threads may share it.
+
+    Args:
+        bundle: A folder or URL that `longtail export`, `lt.export` or `--publish` wrote.
+        version: Exactly this one. By default the newest whole one, with a warning for each newer
+            one that is not.
+        storage: Tiers from `lt.storage` that hold the rows. By default all are in memory.
+        threads: How many threads the dense network may use for one call.
+    """
+
+    def __init__(
+        self,
+        bundle: PathLike,
+        *,
+        version: int | None = None,
+        storage: Storage = None,
+        threads: int = 1,
+    ) -> None:
+        threads = checks.integer("threads", threads, 1, 1024)
+        self._follower = Follower(bundle, version=version, storage=storage, threads=threads)
+
+    @property
+    def version(self) -> int:
+        return self._follower.current.number
+
+    @property
+    def columns(self) -> list[str]:
+        """The raw columns that the model reads."""
+        return list(self._follower.current.layout.spec.columns)
+
+    @property
+    def outputs(self) -> list[str]:
+        """All that `predict` can give."""
+        return list(self._follower.current.layout.outputs)
+
+    def predict(
+        self, rows: Any, outputs: str | Sequence[str] = ()
+    ) -> dict[str, NDArray[np.float32]]:
+        """By output, a score or a vector for each row.
+
+        Args:
+            rows: A list of dicts, an Arrow table, a data frame, or a dict of columns. In that
+                dict a lone value, or a column of length 1, is shared by all rows and read once.
+                None is a missing value. Columns that the model does not read are ignored.
+            outputs: By default, the labels. Only the columns that these need must be given.
+        """
+        version = self._follower.pin()
+        try:
+            columns = as_columns(rows, version.routes.columns)
+            return version.score(columns, [outputs] if isinstance(outputs, str) else outputs)
+        finally:
+            self._follower.unpin(version)
+
+    def refresh(self) -> bool:
+        """Moves to the bundle's newest whole version, and tells whether that is another one.
+
+        Calls that are under way end on the version that they began with.
+        """
+        return self._follower.refresh()
+
+    def close(self) -> None:
+        """Frees the rows now."""
+        self._follower.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

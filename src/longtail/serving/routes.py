@@ -1,0 +1,133 @@
+"""What it takes to give some outputs: the columns, lookups and networks, and their rows."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longtail.data.batch import Batch
+from longtail.data.settings import suggest
+from longtail.errors import InvalidValueError
+from longtail.serving.feeding import Columns, Feeder, Tensors, allocate, id_features
+from longtail.serving.layout import Layout, Tensor
+from longtail.serving.store import View
+
+_CACHED = 64
+
+
+class _Split(NamedTuple):
+    """The work for one choice of shared columns. A tensor is marked if it needs only one row."""
+
+    feeders: list[Feeder]
+    tensors: list[tuple[str, Tensor, bool]]
+
+
+class Route:
+    """The way to one set of outputs.
+
+    Attributes:
+        features: Those that it encodes: the ones that it needs, or with `whole`, all.
+    """
+
+    def __init__(self, layout: Layout, outputs: Sequence[str], *, whole: bool = False) -> None:
+        for name in outputs:
+            if name not in layout.outputs:
+                raise InvalidValueError(
+                    f"the model has no output {name[:200]!r}; {suggest(name[:200], layout.outputs)}"
+                )
+        self._layout = layout
+        self.outputs = {name: layout.outputs[name] for name in outputs}
+        self.networks = _networks_for(layout, {output.tensor for output in self.outputs.values()})
+        self._tensors = {n: t for i in self.networks for n, t in layout.networks[i].tensors.items()}
+        used = {feature for tensor in self._tensors.values() for feature in tensor.features}
+        self.features = tuple(name for name in layout.spec.features if whole or name in used)
+        self._reads = {name: layout.spec.columns_of(name) for name in self.features}
+        read = {column for columns in self._reads.values() for column in columns}
+        self.columns = [column for column in layout.spec.columns if column in read]
+        self._split = lru_cache(_CACHED)(self._make_split)
+
+    def sizes(self, columns: Columns) -> tuple[int, tuple[bool, ...] | None]:
+        """The number of rows, and which columns they share, if any."""
+        try:
+            lengths = [len(columns[name]) for name in self.columns]
+        except KeyError:
+            missing = ", ".join(repr(name) for name in self.columns if name not in columns)
+            raise InvalidValueError(
+                f"no values were given for {missing}; send null for a value that is missing"
+            ) from None
+        distinct = set(lengths)
+        if len(distinct) == 1:
+            return lengths[0], None
+        first, *others = distinct - {1}
+        if others:
+            one, other = (self.columns[lengths.index(size)] for size in (first, others[0]))
+            raise InvalidValueError(
+                f"{one!r} has {first:,} values, but {other!r} has {others[0]:,}; "
+                "give each column one value for each row, or one for all"
+            )
+        return first, tuple([length == 1 for length in lengths])
+
+    def encode(self, columns: Columns, shared: tuple[bool, ...] | None) -> list[Batch]:
+        """One batch of all its features, or else one of the shared and one of the others."""
+        return [feeder.encode(columns) for feeder in self._split(shared).feeders]
+
+    def feed(
+        self,
+        batches: Sequence[Batch],
+        shared: tuple[bool, ...] | None,
+        view: View,
+        counters: NDArray[np.int64] | None,
+        max_positions: int | None,
+    ) -> Tensors:
+        feeders, tensors = self._split(shared)
+        rows, longest = len(batches[-1]), max(map(Feeder.longest, feeders, batches))
+        if max_positions and rows * longest > max_positions:
+            raise InvalidValueError(
+                f"{rows:,} rows with sequences of up to {longest:,} ids make over "
+                f"{max_positions:,} positions; send fewer rows at a time"
+            )
+        out = {name: allocate(one, 1 if once else rows, longest) for name, one, once in tensors}
+        for feeder, batch in zip(feeders, batches, strict=True):
+            feeder.fill(batch, view, out, counters)
+        return out
+
+    def _make_split(self, shared: tuple[bool, ...] | None) -> _Split:
+        single = {name for name, one in zip(self.columns, shared or (), strict=False) if one}
+        common = tuple(name for name in self.features if single.issuperset(self._reads[name]))
+        varying = tuple(name for name in self.features if name not in common)
+        tensors: list[tuple[str, Tensor, bool]] = []
+        given_once: set[str] = set()
+        for network in (self._layout.networks[i] for i in self.networks):
+            features = {name for tensor in network.tensors.values() for name in tensor.features}
+            once = features.isdisjoint(varying) and given_once.issuperset(network.takes)
+            given_once.update(network.gives if once else ())
+            tensors += [(name, tensor, once) for name, tensor in network.tensors.items()]
+        feeders = [Feeder(self._layout, self._tensors, some) for some in (common, varying) if some]
+        return _Split(feeders, tensors)
+
+
+class Routes:
+    """A layout's routes, made on first use, and its counts of ids.
+
+    Attributes:
+        counters: (len(counted), 2): each feature's ids that were looked up, and those with no row.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.defaults = tuple(name for name, output in layout.outputs.items() if output.default)
+        self.columns = frozenset(layout.spec.columns)
+        self.counted = id_features(layout)
+        self.counters = np.zeros((len(self.counted), 2), np.int64)
+        self.to = lru_cache(_CACHED)(lambda outputs: Route(layout, outputs))
+
+
+def _networks_for(layout: Layout, wanted: set[str]) -> list[int]:
+    needed: list[int] = []
+    for number, network in reversed(list(enumerate(layout.networks))):
+        if wanted.intersection(network.gives):
+            wanted = wanted.union(network.takes)
+            needed.insert(0, number)
+    return needed

@@ -1,0 +1,139 @@
+"""One version of a bundle, loaded: rows and dense sessions that never change."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longtail.data.batch import Batch
+from longtail.errors import InvalidValueError
+from longtail.serving.bundle import BundleManifest
+from longtail.serving.feeding import Columns, Tensors
+from longtail.serving.layout import Network
+from longtail.serving.routes import Route, Routes
+from longtail.serving.sessions import Session
+from longtail.serving.store import View
+
+_ROWS_AT_ONCE = 1024
+
+
+class Job(NamedTuple):
+    """A request after its lookups. A tensor has `rows` rows, or one that they all share."""
+
+    route: Route
+    rows: int
+    tensors: Tensors
+
+
+class Scorer:
+    """Rows and dense sessions. Any number of threads may score with them at once."""
+
+    def __init__(self, routes: Routes, view: View, sessions: Sequence[Session]) -> None:
+        self.routes, self.layout, self.view, self._sessions = routes, routes.layout, view, sessions
+
+    def score(self, columns: Columns, outputs: Sequence[str] = ()) -> Tensors:
+        job = self.prepare(columns, outputs)
+        self.run([job])
+        return self.results(job)
+
+    def score_encoded(self, batch: Batch, route: Route) -> Tensors:
+        """For any number of rows that were encoded with the route's features."""
+        parts = []
+        for some in batch.split(_ROWS_AT_ONCE):
+            self.run(
+                [job := Job(route, len(some), route.feed([some], None, self.view, None, None))]
+            )
+            parts.append(self.results(job))
+        parts = parts or [self.results(Job(route, 0, {}))]
+        return {name: np.concatenate([part[name] for part in parts]) for name in route.outputs}
+
+    def prepare(
+        self,
+        columns: Columns,
+        outputs: Sequence[str] = (),
+        *,
+        count: bool = True,
+        max_positions: int | None = None,
+    ) -> Job:
+        """Encodes and looks up, or raises with the column and the value that are wrong."""
+        route = self.routes.to(tuple(outputs) or self.routes.defaults)
+        rows, shared = route.sizes(columns)
+        if not rows:
+            return Job(route, 0, {})
+        batches, counters = route.encode(columns, shared), self.routes.counters if count else None
+        return Job(route, rows, route.feed(batches, shared, self.view, counters, max_positions))
+
+    def run(self, jobs: Sequence[Job]) -> None:
+        """Runs each network once for all the jobs that need it, and adds its outputs to theirs."""
+        for number, network in enumerate(self.layout.networks):
+            needing = [job.tensors for job in jobs if job.rows and number in job.route.networks]
+            if len(needing) == 1:
+                outputs = self._sessions[number].run(_inputs(network, needing[0]))
+                needing[0].update(zip(network.gives, outputs, strict=True))
+            elif needing:
+                _run_together(self._sessions[number], network, needing)
+
+    def results(self, job: Job) -> Tensors:
+        """Each output as (rows,) or (rows, size) float32."""
+        results = {}
+        for name, output in job.route.outputs.items():
+            if not job.rows:
+                results[name] = np.empty((0, output.size) if output.size else 0, np.float32)
+                continue
+            values = job.tensors[output.tensor]
+            values = values if output.column is None else values[:, output.column]
+            if not np.isfinite(values).all():
+                raise InvalidValueError(
+                    f"the output {name!r} is not finite for these inputs; are some far too large?"
+                )
+            results[name] = _repeated(values, job.rows)
+        return results
+
+    def warm_up(self, rows: int) -> None:
+        """Scores rows of missing values, which also shows that the parts fit together."""
+        columns = dict.fromkeys(self.layout.spec.columns, [None] * rows)
+        self.run([self.prepare(columns, tuple(self.layout.outputs), count=False)])
+
+
+class Version(Scorer):
+    def __init__(
+        self, manifest: BundleManifest, routes: Routes, view: View, sessions: Sequence[Session]
+    ) -> None:
+        super().__init__(routes, view, sessions)
+        self.manifest, self.number = manifest, manifest.version
+        self.created = datetime.fromisoformat(manifest.created).timestamp()
+
+
+def _inputs(network: Network, tensors: Tensors) -> Tensors:
+    inputs = {name: tensors[name] for name in network.tensors}
+    if network.takes:
+        rows = max(len(tensors[name]) for name in (*inputs, *network.takes))
+        inputs |= {name: _repeated(tensors[name], rows) for name in network.takes}
+    return inputs
+
+
+def _run_together(session: Session, network: Network, jobs: Sequence[Tensors]) -> None:
+    inputs = [_inputs(network, tensors) for tensors in jobs]
+    outputs = session.run({name: _joined([one[name] for one in inputs]) for name in inputs[0]})
+    end = 0
+    for tensors, given in zip(jobs, inputs, strict=True):
+        start, end = end, end + len(next(iter(given.values())))
+        tensors.update(zip(network.gives, [output[start:end] for output in outputs], strict=True))
+
+
+def _joined(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    """Sequences are padded to the longest."""
+    shape = max(array.shape[1:] for array in arrays)
+    if len(shape) < 2 or all(array.shape[1:] == shape for array in arrays):
+        return np.concatenate(arrays)
+    joined, end = np.zeros((sum(map(len, arrays)), *shape), arrays[0].dtype), 0
+    for array in arrays:
+        start, end = end, end + len(array)
+        joined[start:end, : array.shape[1]] = array
+    return joined
+
+
+def _repeated(values: NDArray[Any], rows: int) -> NDArray[Any]:
+    return values if len(values) == rows else np.repeat(values, rows, axis=0)
