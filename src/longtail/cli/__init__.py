@@ -8,20 +8,22 @@ import typer
 
 from longtail.cli.demo import demo
 from longtail.cli.evaluate import evaluate
+from longtail.cli.export import export
 from longtail.cli.inspect import inspect
 from longtail.cli.predict import predict
+from longtail.cli.serve import serve
 from longtail.cli.train import train
 from longtail.errors import LongtailError
 
 app = typer.Typer(
-    help="Train recommendation models whose ids never stop growing.",
+    help="Train and serve recommendation models whose ids never stop growing.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, train, evaluate, predict, inspect):
+for command in (demo, train, evaluate, predict, inspect, export, serve):
     app.command()(command)
 
 

@@ -1,5 +1,6 @@
 """`longtail demo`."""
 
+import shlex
 import tempfile
 from pathlib import Path
 from typing import Annotated
@@ -9,10 +10,10 @@ from typer import Option
 
 def demo(
     out: Annotated[
-        Path | None, Option(metavar="DIR", help="Keep the log and the run in this new folder.")
+        Path | None, Option(metavar="DIR", help="Keep the log, run and bundle in this new folder.")
     ] = None,
 ) -> None:
-    """Train and test a model on a simulated click log."""
+    """Train, test and serve a model on a simulated click log."""
     from longtail.training.demo import run_demo
 
     with tempfile.TemporaryDirectory(prefix="longtail-demo-") as scratch:
@@ -24,5 +25,7 @@ def demo(
     print("Rows per table, with no vocabulary or size given")
     for name, rows in result.table_rows.items():
         print(f"  {name:<15}{rows:,}")
+    print("Exported, and served on loopback for one request")
+    print(f"  POST {result.exchange.url}\n  {result.exchange.request}\n  {result.exchange.answer}")
     if out:
-        print(f"Next: longtail predict {out / 'run'} {out / 'test.csv'} --keep user_id")
+        print(f"Next: longtail serve {shlex.quote(str(out / 'bundle'))}")

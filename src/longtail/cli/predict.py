@@ -1,5 +1,6 @@
 """`longtail predict`."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -10,8 +11,10 @@ from longtail.errors import InvalidValueError
 
 
 def predict(
-    run: Annotated[str, Argument(metavar="RUN", help="The folder or URL that `train` made.")],
-    data: Annotated[list[Path], Argument(metavar="DATA...", help="Files; labels are not needed.")],
+    model: Annotated[
+        str, Argument(metavar="RUN|BUNDLE", help="The folder or URL that `train` or `export` made.")
+    ],
+    data: Annotated[list[str], Argument(metavar="DATA...", help="Data; labels are not needed.")],
     out: Annotated[
         Path | None, Option(metavar="FILE", help="A .csv, .tsv or .parquet file, not stdout.")
     ] = None,
@@ -19,17 +22,32 @@ def predict(
         list[str] | None, Option(metavar="COL", help="Copy this input column. Repeatable.")
     ] = None,
     output: Annotated[
-        list[str] | None, Option(metavar="NAME", help="Write only this label. Repeatable.")
+        list[str] | None,
+        Option(metavar="NAME", help="Write only this label, or a bundle's vector. Repeatable."),
     ] = None,
+    skip_bad_rows: Annotated[
+        bool, Option("--skip-bad-rows", help="Count and leave out rows that cannot be read.")
+    ] = False,
 ) -> None:
-    """Write each row's probabilities as CSV, in input order."""
-    if out and out.is_file() and any(path.exists() and out.samefile(path) for path in data):
+    """Write each row's scores as CSV, in input order."""
+    if out and out.is_file() and any(os.path.exists(path) and out.samefile(path) for path in data):
         raise InvalidValueError(f"{out} is also an input; choose another --out")
 
     from longtail.data.write import write_file, write_text
-    from longtail.training.scoring import TrainedRun
+    from longtail.serving.bundle import is_bundle
 
-    batches = TrainedRun(run).predict(data, keep=keep or (), outputs=output or ())
+    kept, outputs = keep or (), output or ()
+    if is_bundle(model):
+        from longtail.serving.offline import predict_files
+
+        batches = predict_files(
+            model, data, keep=kept, outputs=outputs, skip_bad_rows=skip_bad_rows
+        )
+    else:
+        from longtail.training.scoring import TrainedRun
+
+        run = TrainedRun(model)
+        batches = run.predict(data, keep=kept, outputs=outputs)
     if out:
         write_file(batches, out)
     else:

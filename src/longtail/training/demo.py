@@ -1,6 +1,9 @@
-"""The demo: simulate a log, train on it as on any other, and test."""
+"""The demo: simulate a log, train on it as on any other, test, export and serve."""
 
+import json
 import sys
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,12 +14,23 @@ from numpy.typing import NDArray
 
 from longtail.data.simulate import ClickSimulator
 from longtail.errors import InvalidValueError
+from longtail.serving.options import Served, ServerOptions
+from longtail.serving.server import Server
+from longtail.training.export.zoo import exporter_for
 from longtail.training.metrics import BinaryMetrics
 from longtail.training.overrides import build_config
 from longtail.training.scoring import TrainedRun
 from longtail.training.trainer import train
 
 _TRAIN_ROWS, _TEST_ROWS, _EPOCHS = 500_000, 50_000, 1
+
+
+class Exchange(NamedTuple):
+    """One request to the server, and its answer."""
+
+    url: str
+    request: str
+    answer: str
 
 
 class DemoResult(NamedTuple):
@@ -27,10 +41,11 @@ class DemoResult(NamedTuple):
     best_auc: float | None
     samples_per_second: float
     table_rows: dict[str, int]
+    exchange: Exchange
 
 
 def run_demo(folder: Path) -> DemoResult:
-    """Create `train.csv`, `test.csv` and `run/` in a new or empty folder."""
+    """Create `train.csv`, `test.csv`, `run/` and `bundle/` in a new or empty folder."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InvalidValueError(f"{folder} exists and is not an empty folder; choose another --out")
     print("Simulating a click log with a long tail of users and items...", file=sys.stderr)
@@ -41,7 +56,20 @@ def run_demo(folder: Path) -> DemoResult:
     test = run.evaluate([folder / "test.csv"])
     rows = {name: result.table_rows[name] for name in run.config.features}
     rate = result.samples / result.seconds
-    return DemoResult(test.rows, test.metrics["click"].auc, best_auc, rate, rows)
+    print("Exporting the model, and serving it on loopback...", file=sys.stderr)
+    exporter_for(run.config, run.model, folder / "bundle", None).write()
+    row = pyarrow.csv.open_csv(folder / "test.csv").read_next_batch()[:1].drop_columns("click")
+    exchange = _ask(folder / "bundle", json.dumps({"rows": row.to_pylist()}, default=str))
+    return DemoResult(test.rows, test.metrics["click"].auc, best_auc, rate, rows, exchange)
+
+
+def _ask(bundle: Path, request: str) -> Exchange:
+    with (
+        Server([Served(str(bundle))], ServerOptions(port=0, grpc_port=0)) as server,
+        closing(HTTPConnection(server.url.removeprefix("http://"), timeout=60)) as connection,
+    ):
+        connection.request("POST", "/predict", request, {"content-type": "application/json"})
+        return Exchange(f"{server.url}/predict", request, connection.getresponse().read().decode())
 
 
 def _simulate(folder: Path) -> float | None:

@@ -1,0 +1,27 @@
+"""`longtail export`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+
+def export(
+    run: Annotated[str, Argument(metavar="RUN", help="The folder or URL that `train` made.")],
+    out: Annotated[
+        str, Option(metavar="BUNDLE", help="A new folder or URL, or a bundle to add a version to.")
+    ],
+    quantize: Annotated[
+        str | None, Option(metavar="int8|float16", help="Store the tables' rows in fewer bits.")
+    ] = None,
+    data: Annotated[
+        list[str] | None,
+        Option(
+            "--data", metavar="DATA", help="Compare run and bundle on labelled rows. Repeatable."
+        ),
+    ] = None,
+) -> None:
+    """Write a run's best model as a bundle, which is served without torch."""
+    from longtail.training.export.command import export_run
+
+    for line in export_run(run, out, quantize, data or ()):
+        print(line, flush=True)

@@ -1,0 +1,48 @@
+"""Exports a finished run, and tells what that cost in size and in quality."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rich.filesize import decimal
+
+from longtail.files import PathLike
+from longtail.serving.bundle import BundleManifest
+from longtail.serving.layout import Layout
+from longtail.training.export.zoo import exporter_for
+from longtail.training.export_quality import evaluate_bundle
+from longtail.training.metrics import Evaluation
+from longtail.training.progress import printable
+from longtail.training.scoring import TrainedRun
+
+
+def export_run(
+    path: PathLike, out: PathLike, quantize: str | None = None, data: Sequence[Any] = ()
+) -> Iterator[str]:
+    """Does it, and gives lines for people. Data that cannot be read stops it before it writes."""
+    run = TrainedRun(path)
+    before = run.evaluate(data) if data else None
+    exporter = exporter_for(run.config, run.model, out, quantize)
+    manifest = exporter.write()
+    yield f"Wrote version {manifest.version} of {printable(str(out))}: {decimal(manifest.size)}"
+    yield from _sizes(manifest, exporter.layout, sum(map(len, exporter.tables.sources)))
+    if before:
+        yield from _changes(before, evaluate_bundle(out, data, version=manifest.version))
+
+
+def _sizes(manifest: BundleManifest, layout: Layout, rows: int) -> Iterator[str]:
+    widest = max(layout.tables, key=lambda table: table.dim, default=None)
+    if widest:
+        size = decimal(sum(file.size for file in manifest.rows))
+        each = f"{widest.row_bytes} bytes and an 8-byte key at dim {widest.dim}"
+        yield f"  tables   {size} for {rows:,} rows; as {widest.encoding}, each takes {each}"
+    yield f"  network  {decimal(sum(file.size for file in manifest.networks))}"
+
+
+def _changes(before: Evaluation, after: Evaluation) -> Iterator[str]:
+    yield f"On {before.rows:,} rows:"
+    for label, old in before.metrics.items():
+        for title, name in (("AUC", "auc"), ("log loss", "logloss"), ("RMSE", "rmse")):
+            was, now = getattr(old, name, None), getattr(after.metrics[label], name, None)
+            if was is not None and now is not None:
+                figures = f"{was:.6f} in the run, {now:.6f} in the bundle ({now - was:+.6f})"
+                yield f"  {printable(label)}: {title} {figures}"

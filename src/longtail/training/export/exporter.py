@@ -1,0 +1,163 @@
+"""Writes versions of a model that has been cut at its lookups, each checked against the model."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from longtail.errors import InvalidValueError
+from longtail.files import PathLike
+from longtail.serving.bundle import BundleManifest
+from longtail.serving.feeding import Columns, Tensors
+from longtail.serving.layout import Layout, Network, Vectors
+from longtail.serving.routes import Routes
+from longtail.serving.sessions import Session
+from longtail.serving.version import Scorer
+from longtail.serving.writer import Writer
+from longtail.table.locks import holding
+from longtail.training.export.graph import Graph
+from longtail.training.export.tables import Tables
+
+_TRACED = (5, 4)  # Rows, and the longest list.
+_CHECKED = ((1, 1), (9, 7))
+_TOLERANCE = 2e-4  # Of the largest output, or of 1.
+_LIVE_TOLERANCE = 1e-2  # Rounding must never stop a trainer that has been publishing for weeks.
+
+
+class Cut(ABC):
+    """A model as lookups and dense modules.
+
+    Attributes:
+        layout: With float32 tables, and perhaps with tensors that a network will not read.
+    """
+
+    model: nn.Module
+    tables: Tables
+    layout: Layout
+
+    @abstractmethod
+    def modules(self) -> Sequence[nn.Module]:
+        """For each network, on the CPU: from a tuple of its inputs to a tuple of its outputs."""
+
+    @abstractmethod
+    def probe(self, rows: int, longest: int) -> Columns:
+        """Raw rows that `eager` can take."""
+
+    @abstractmethod
+    def eager(self, columns: Columns) -> Tensors:
+        """Every output, from the model as it is."""
+
+
+class Exporter:
+    """Traces the dense modules now. The model's mode and torch's generator stay as they were."""
+
+    def __init__(self, cut: Cut, path: PathLike, quantize: str | None) -> None:
+        self._cut, self._writer, self.tables = cut, Writer(path), cut.tables
+        shapes = cut.tables.shapes(quantize)
+        with evaluating(cut.model):
+            self._graphs = list(self._trace())
+        networks = tuple(map(_pruned, cut.layout.networks, self._graphs))
+        self._routes = Routes(cut.layout.model_copy(update={"networks": networks}))
+        self.layout = self._routes.layout.model_copy(update={"tables": shapes})
+        self._written = False
+
+    def write(self, *, follow: bool = False) -> BundleManifest:
+        """Adds a version, of one step boundary. With `follow`, the next one may be a delta."""
+        tables, shapes = self.tables, self.layout.tables
+        with holding(table._write_lock for table in tables.sources), evaluating(self._cut.model):
+            networks = list(map(Graph.bind, self._graphs, self._cut.modules()))
+            self._check(networks)
+            rows, changes = partial(tables.rows, shapes), tables.changes(shapes)
+            manifest = self._writer.write(self.layout, networks, rows, changes)
+            self._written = True
+            if follow:
+                tables.follow()
+        return manifest
+
+    def _trace(self) -> Iterator[Graph]:
+        cut = self._cut
+        scorer = Scorer(Routes(cut.layout), cut.tables.view(), [])
+        fed = scorer.prepare(cut.probe(*_TRACED), tuple(cut.layout.outputs)).tensors
+        tensors = {name: torch.from_numpy(array) for name, array in fed.items()}
+        for network, module in zip(cut.layout.networks, cut.modules(), strict=True):
+            example = {name: tensors[name] for name in (*network.tensors, *network.takes)}
+            tensors.update(zip(network.gives, module(tuple(example.values())), strict=True))
+            stretching = [
+                name
+                for name, tensor in network.tensors.items()
+                if isinstance(tensor, Vectors)
+                and tensor.length == "longest"
+                and example[name].shape[1] > 1
+            ]
+            yield Graph(module.eval(), example, network.gives, stretching)
+
+    def _check(self, networks: Sequence[bytes]) -> None:
+        layout = self._routes.layout
+        with _running():
+            sessions = [
+                Session(n, one.gives) for n, one in zip(networks, layout.networks, strict=True)
+            ]
+        scorer = Scorer(self._routes, self._cut.tables.view(), sessions)
+        for shape in _CHECKED[-1:] if self._written else _CHECKED:
+            columns = self._cut.probe(*shape)
+            expected = self._cut.eager(columns)
+            if not all(np.isfinite(values).all() for values in expected.values()):
+                raise InvalidValueError("the model's outputs are not finite, so it is not exported")
+            with _running():
+                found = scorer.score(columns, tuple(layout.outputs))
+            for name in layout.outputs:
+                _compare(
+                    name,
+                    found[name],
+                    expected[name],
+                    _LIVE_TOLERANCE if self._written else _TOLERANCE,
+                )
+
+
+def _pruned(network: Network, graph: Graph) -> Network:
+    tensors = {name: tensor for name, tensor in network.tensors.items() if name in graph.inputs}
+    takes = tuple(name for name in network.takes if name in graph.inputs)
+    if not tensors and not takes:
+        raise InvalidValueError("the model's outputs depend on none of its features")
+    return Network(tensors=tensors, takes=takes, gives=network.gives)
+
+
+def _compare(name: str, found: Any, expected: Any, tolerance: float) -> None:
+    if found.shape != expected.shape:
+        difference = f"has the shape {found.shape}, not {expected.shape}"
+    elif (gap := np.abs(found - expected).max()) > tolerance * max(1, np.abs(expected).max()):
+        difference = f"is off by {gap:.2g}"
+    else:
+        return
+    raise InvalidValueError(
+        f"the exported {name!r} {difference} on {len(expected)} made-up rows, so nothing was "
+        "written. The model must not depend on chance, on state outside its parameters and "
+        "buffers, or on what pads a sequence, unless that is its Embedding's padding_key"
+    )
+
+
+@contextlib.contextmanager
+def _running() -> Iterator[None]:
+    try:
+        yield
+    except InvalidValueError:
+        raise
+    except Exception as error:  # ONNX Runtime's errors have no common base.
+        raise InvalidValueError(f"ONNX Runtime cannot run the dense network: {error}") from error
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            model.eval()
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training

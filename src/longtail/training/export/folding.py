@@ -1,0 +1,51 @@
+"""Folds each batch norm into the linear layer before it, which ONNX Runtime does not do itself.
+
+The new weights are computed by nodes of the graph. So they follow any weights that are bound later,
+and ONNX Runtime works them out once, as it opens the model.
+"""
+
+import numpy as np
+from onnxscript import ir
+
+
+def fold_batch_norms(graph: ir.Graph) -> None:
+    for norm in [node for node in graph if node.op_type == "BatchNormalization"]:
+        fed = norm.inputs[0]
+        linear = fed.producer() if fed and len(fed.uses()) == 1 else None
+        if (
+            fed
+            and linear
+            and _is_plain(linear, norm)
+            and fed.dtype == ir.DataType.FLOAT
+            and not fed.is_graph_output()
+        ):
+            _fold(graph, linear, norm)
+
+
+def _is_plain(linear: ir.Node, norm: ir.Node) -> bool:
+    unscaled = linear.attributes.get_float("beta", 1.0) == 1
+    return linear.op_type == "Gemm" and unscaled and not norm.attributes.get_int("training_mode", 0)
+
+
+def _fold(graph: ir.Graph, linear: ir.Node, norm: ir.Node) -> None:
+    """(x W + b - mean) f + shift = x (W f) + (b - mean) f + shift, with f = scale / deviation."""
+    tape = ir.tape.Tape()
+
+    def op(name: str, *inputs: ir.Value | None) -> ir.Value:
+        return tape.op(name, inputs)
+
+    def constant(value: np.ndarray) -> ir.Value:
+        return tape.op("Constant", [], {"value": ir.tensor(value)})
+
+    (x, weight, *rest), (_, scale, shift, mean, variance) = linear.inputs, norm.inputs
+    epsilon = constant(np.array(norm.attributes.get_float("epsilon", 1e-5), np.float32))
+    factor = op("Div", scale, op("Sqrt", op("Add", variance, epsilon)))
+    centred = op("Sub", rest[0], mean) if rest and rest[0] else op("Neg", mean)
+    bias = op("Add", op("Mul", centred, factor), shift)
+    if linear.attributes.get_int("transB", 0):
+        factor = op("Unsqueeze", factor, constant(np.array([1], np.int64)))
+    folded = tape.op("Gemm", [x, op("Mul", weight, factor), bias], dict(linear.attributes))
+    old = [linear, norm]
+    ir.convenience.replace_nodes_and_values(
+        graph, norm, old, tape.nodes, norm.outputs[:1], [folded]
+    )

@@ -1,0 +1,180 @@
+"""`lt.export`: the cut of a user's own model."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from longtail.errors import InvalidTypeError, InvalidValueError
+from longtail.files import PathLike
+from longtail.nn.collection import EmbeddingBagCollection
+from longtail.serving import layout
+from longtail.serving.feeding import Columns, Tensors
+from longtail.serving.layout import Keys, Layout, Lengths, Network, Numbers, Output, Vectors
+from longtail.table.discovery import unwrapped
+from longtail.training.export.calls import Call, intercepting, watch
+from longtail.training.export.exporter import Cut, Exporter, evaluating
+from longtail.training.export.probes import probe
+from longtail.training.export.roles import assign
+from longtail.training.export.signature import Argument, Signature, Withheld
+from longtail.training.export.tables import Tables
+
+
+def export(
+    model: nn.Module,
+    out: PathLike,
+    *,
+    features: Any,
+    example: Any,
+    outputs: str | Sequence[str],
+    quantize: str | None = None,
+) -> int:
+    """Adds a full version of `model` to the bundle `out`, and returns its number.
+
+    The model is cut at its lookups, whose keys must come straight from arguments of `forward`.
+    Nothing is written unless the bundle agrees with the model at two shapes that were not traced.
+
+    Args:
+        features: The arguments that carry raw columns, as a list of names, or a dict that maps
+            each to a kind or to settings as in a run's `[features]`. A name may also be a key of a
+            dict that is an argument, or a feature of an `lt.Jagged`. Numbers go in as they are.
+        example: Arguments for `forward`, as a tuple or a dict.
+        outputs: A name for each column of the tensor that it returns, or for each tensor of its
+            tuple, or some keys of its dict. They are served as they are: no sigmoid is added.
+        quantize: "int8" or "float16", for the tables.
+    """
+    names = [outputs] if isinstance(outputs, str) else list(outputs)
+    if not names or len(set(names)) != len(names) or not all(type(n) is str for n in names):
+        raise InvalidValueError(f"outputs must be distinct names, not {outputs!r}")
+    return (
+        Exporter(_OwnCut(unwrapped(model), features, example, names), out, quantize).write().version
+    )
+
+
+class _OwnCut(Cut):
+    def __init__(self, model: nn.Module, features: Any, example: Any, names: list[str]) -> None:
+        self.model, self.tables, self._names = model, Tables(model), names
+        if any(weight.device.type != "cpu" for weight in model.parameters()):
+            raise InvalidValueError("lt.export takes a model on the CPU; pass model.cpu()")
+        self.signature = Signature(model, example)
+        with evaluating(model):
+            self.calls, returned = watch(model, self.signature)
+        self._spec = assign(self.signature.arguments, self.calls, features)
+        tensors = {f"lookup{i}": self._vectors(call) for i, call in enumerate(self.calls)}
+        self.dense = {one: t for one in self.signature.arguments if (t := _tensor(one)) is not None}
+        inputs = {f"input{i}": tensor for i, tensor in enumerate(self.dense.values())}
+        outputs = _outputs(names, self.matrices(returned))
+        gives = tuple(dict.fromkeys(output.tensor for output in outputs.values()))
+        network = Network(tensors={**tensors, **inputs}, gives=gives)
+        tables = self.tables.shapes(None)
+        self.layout = Layout(spec=self._spec, tables=tables, networks=(network,), outputs=outputs)
+
+    def modules(self) -> Sequence[nn.Module]:
+        return [_Dense(self)]
+
+    def probe(self, rows: int, longest: int) -> Columns:
+        arguments = self.signature.arguments
+        measured = {one.feature for one in arguments if one.role == "lengths"}
+        bagged = {call.keys.feature for call in self.calls if len(call.shape) == 2}
+        full = {  # The model has no way to be told that these are shorter.
+            one.feature
+            for one in arguments
+            if one.role == "keys" and one.padding is None and one.feature not in measured - bagged
+        }
+        return probe(self.layout, self.tables, rows, longest, missing=False, full=full)
+
+    def eager(self, columns: Columns) -> Tensors:
+        batch = self._spec.encode(columns)
+        returned = self.signature.call(self.model, lambda one: one.made_from(self._spec, batch))
+        gives = self.layout.networks[0].gives
+        arrays = {
+            name: one.numpy() for name, one in zip(gives, self.matrices(returned), strict=True)
+        }
+        return {
+            name: arrays[one.tensor] if one.column is None else arrays[one.tensor][:, one.column]
+            for name, one in self.layout.outputs.items()
+        }
+
+    def matrices(self, returned: Any) -> tuple[Tensor, ...]:
+        """What the model returned, as (B, width) float32 tensors."""
+        if isinstance(returned, Mapping):
+            if lacking := [name for name in self._names if name not in returned]:
+                raise InvalidValueError(f"forward returns {list(returned)}, and no {lacking[0]!r}")
+            returned = [returned[name] for name in self._names]
+        tensors = returned if isinstance(returned, list | tuple) else [returned]
+        if not all(isinstance(one, Tensor) and one.ndim > 0 for one in tensors):
+            raise InvalidTypeError("forward must return tensors that have a row for each sample")
+        return tuple((one[:, None] if one.ndim == 1 else one.flatten(1)).float() for one in tensors)
+
+    def _vectors(self, call: Call) -> Vectors:
+        module, pooler = call.module, call.pooler
+        if isinstance(module, EmbeddingBagCollection):
+            mode = pooler.mode
+            modes = [mode] * len(module.tables) if isinstance(mode, str) else mode
+            lookups = tuple(
+                self.tables.lookup(name, table, pooling=one, weighted=one != "max")
+                for (name, table), one in zip(module.tables.items(), modes, strict=True)
+            )
+            return Vectors(lookups=lookups, shape=call.shape[1:])
+        lookup = self.tables.lookup(
+            call.keys.feature,
+            module,
+            pooling=pooler.mode,
+            weighted=call.weights is not None,
+            max_norm=pooler.max_norm,
+            padding=pooler.padding,
+        )
+        length = call.keys.shape[0] if len(call.shape) == 3 else None
+        return Vectors(lookups=(lookup,), shape=call.shape[-1:], length=length)
+
+
+class _Dense(nn.Module):
+    """The model, with each lookup answered by the next of its inputs."""
+
+    def __init__(self, cut: _OwnCut) -> None:
+        super().__init__()
+        self.model, self._cut = cut.model, cut
+
+    def forward(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        cut = self._cut
+        answers = list(zip(cut.calls, inputs, strict=False))
+        dense = dict(zip(cut.dense, inputs[len(answers) :], strict=True))
+
+        def answer(path: str, module: nn.Module, *_: Any, **__: Any) -> Tensor:
+            if not answers or answers[0][0].module is not module:
+                raise InvalidValueError(f"forward does not always look up {path!r} at that point")
+            return answers.pop(0)[1]
+
+        def value(argument: Argument) -> Any:
+            if argument not in dense:
+                return Withheld(argument.name)
+            return argument.like_example(dense[argument].reshape(-1, *argument.shape))
+
+        with intercepting(self.model, answer):
+            return cut.matrices(cut.signature.call(self.model, value))
+
+
+def _tensor(argument: Argument) -> layout.Tensor | None:
+    """How the dense network gets an argument that has a row for each sample."""
+    if argument.role == "numbers":
+        return Numbers(features=(argument.feature,), shape=argument.shape)
+    if argument.role == "keys":
+        return Keys(feature=argument.feature, shape=argument.shape, padding=argument.padding or 0)
+    return Lengths(feature=argument.feature) if argument.role == "lengths" else None
+
+
+def _outputs(names: Sequence[str], matrices: Sequence[Tensor]) -> dict[str, Output]:
+    widths = [matrix.shape[1] for matrix in matrices]
+    if len(names) == len(widths):
+        return {
+            name: Output(tensor=f"output{i}", column=0)
+            if width == 1
+            else Output(tensor=f"output{i}", size=width)
+            for i, (name, width) in enumerate(zip(names, widths, strict=True))
+        }
+    if widths == [len(names)]:
+        return {name: Output(tensor="output0", column=i) for i, name in enumerate(names)}
+    raise InvalidValueError(
+        f"outputs has {len(names)} names, but forward returns tensors of widths {widths}; name "
+        "each tensor, or each column of a single one"
+    )

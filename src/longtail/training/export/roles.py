@@ -1,0 +1,146 @@
+"""Works out what each argument of a user's model carries, and completes its features."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from longtail.data.features import Feature, FeatureSpec
+from longtail.data.settings import suggest
+from longtail.errors import InvalidTypeError, InvalidValueError
+from longtail.nn.collection import EmbeddingBagCollection
+from longtail.nn.jagged import as_jagged
+from longtail.training.export.calls import Call
+from longtail.training.export.signature import Argument, Role, is_jagged
+
+_FEATURE: TypeAdapter[Feature] = TypeAdapter(Feature)
+
+
+def assign(arguments: Sequence[Argument], calls: Sequence[Call], features: Any) -> FeatureSpec:
+    """Gives every argument its role, and returns the features with what the example shows."""
+    given = _settings(features)
+    for call in calls:
+        _note_call(call, given)
+    for argument in arguments:
+        if argument.name in given and not is_jagged(argument.example):
+            _note_feature(argument, given[argument.name])
+    for argument in arguments:
+        if argument.role is None:
+            _note_lengths(argument, arguments, given)
+    used = {argument.feature for argument in arguments}
+    used.update(name for call in calls for name in getattr(call.module, "tables", ()))
+    for name in given.keys() - used:
+        hint = suggest(name, [argument.name for argument in arguments])
+        raise InvalidValueError(f"no argument of forward carries the feature {name!r}; {hint}")
+    try:
+        return FeatureSpec(
+            features={name: _FEATURE.validate_python(one) for name, one in given.items()}
+        )
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, problem["loc"]))
+        raise InvalidValueError(f"features are wrong at {where}: {problem['msg']}") from None
+
+
+def _settings(features: Any) -> dict[str, dict[str, Any]]:
+    features = features.features if isinstance(features, FeatureSpec) else features
+    if isinstance(features, list | tuple):
+        features = {name: {} for name in features}
+    if not isinstance(features, Mapping) or not features:
+        raise InvalidTypeError(f"features must be names, or map names to kinds, not {features!r}")
+    settings: dict[str, dict[str, Any]] = {}
+    for name, one in features.items():
+        one = one.model_dump(exclude_none=True) if hasattr(one, "model_dump") else one
+        if not isinstance(one, str | Mapping):
+            raise InvalidTypeError(f"the feature {name!r} must be a kind or a dict, not {one!r}")
+        settings[name] = {"kind": one} if isinstance(one, str) else dict(one)
+    return settings
+
+
+def _note_call(call: Call, given: dict[str, dict[str, Any]]) -> None:
+    if isinstance(call.module, EmbeddingBagCollection):
+        call.keys.role = "jagged"
+        for name in call.module.tables:
+            _feature(name, given).setdefault("kind", "id_list")
+        weighted = any(
+            given[n].keys() & {"weights", "weight_separator"} for n in call.module.tables
+        )
+        if as_jagged(call.keys.example).weights is not None and not weighted:
+            raise InvalidValueError(
+                f"{call.keys.name!r} has weights, but no feature says where they come from; "
+                "give one {'kind': 'id_list', 'weights': COLUMN}"
+            )
+        return
+    name = call.keys.name
+    settings = _feature(name, given)
+    padding = call.pooler.padding
+    call.keys.padding = call.keys.padding if padding is None else padding
+    if call.offsets:
+        _set(call.keys, "flat keys", name)
+        _set(call.offsets, "offsets", name)
+        call.offsets.closed = getattr(call.module, "include_last_offset", False)
+    if call.weights:
+        _set(call.weights, "weights", name, call.weights.array.shape[1:])
+        if "weight_separator" not in settings:
+            settings.setdefault("weights", call.weights.name)
+
+
+def _note_feature(argument: Argument, settings: dict[str, Any]) -> None:
+    if argument.role == "flat keys":
+        settings.setdefault("kind", "id_list")
+        return
+    array, kind = argument.array, settings.get("kind")
+    shape, floating = array.shape[1:], array.dtype.kind == "f"
+    if kind == "vector" or (floating and kind in (None, "number")):
+        _set(argument, "numbers", argument.name, shape)
+        if "mean" in settings:
+            settings["bucketize"] = False
+        else:
+            settings |= {"kind": "vector", "size": settings.get("size", math.prod(shape))}
+        return
+    if kind == "number" and "boundaries" not in settings:
+        _set(argument, "numbers", argument.name, shape)
+        settings |= {"kind": "vector", "size": math.prod(shape)}
+        return
+    if len(shape) > 1:
+        raise InvalidValueError(
+            f"the ids in {argument.name!r} have the shape {array.shape}; a feature is (rows,) or "
+            "(rows, length)"
+        )
+    settings.setdefault("kind", "id_list" if shape and shape != (1,) else "id")
+    if settings["kind"] == "number":
+        settings["normalize"] = False
+    if settings["kind"] == "id_list":
+        if not shape:
+            raise InvalidValueError(
+                f"the list {argument.name!r} must be (rows, length), or go to a bag with offsets"
+            )
+        shape = (settings.setdefault("max_length", shape[0]),)
+    _set(argument, "keys", argument.name, shape)
+
+
+def _note_lengths(
+    argument: Argument, arguments: Sequence[Argument], given: Mapping[str, Mapping[str, Any]]
+) -> None:
+    """`history_lengths` belongs to `history`. If there is one list, any name with `len` will do."""
+    lists = [one.name for one in arguments if given.get(one.name, {}).get("kind") == "id_list"]
+    padded = [one.name for one in arguments if one.name in lists and one.role == "keys"]
+    named = sorted((name for name in lists if argument.name.startswith(name)), key=len)[-1:]
+    owners = named or padded or lists
+    if "len" not in argument.name or len(owners) != 1 or is_jagged(argument.example):
+        raise InvalidValueError(
+            f"a server could not make forward's argument {argument.name!r}; name it in features, "
+            "or if it holds the lengths of the list NAME, call it NAME_lengths"
+        )
+    _set(argument, "lengths", owners[0], argument.array.shape[1:])
+
+
+def _feature(name: str, given: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    if name not in given:
+        raise InvalidValueError(f"the model looks up {name!r}; add that name to features")
+    return given[name]
+
+
+def _set(argument: Argument, role: Role, feature: str, shape: tuple[int, ...] = ()) -> None:
+    argument.role, argument.feature, argument.shape = role, feature, tuple(shape)

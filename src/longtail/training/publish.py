@@ -1,0 +1,46 @@
+"""Keeps a bundle up with a model that is in training."""
+
+import warnings
+from typing import Self
+
+from longtail.errors import LongtailWarning
+from longtail.files import PathLike
+from longtail.models.recommender import Recommender
+from longtail.serving.writer import SupersededError
+from longtail.training.config import RunConfig
+from longtail.training.export.zoo import exporter_for
+
+
+class Publisher:
+    """Traces the network now, and writes nothing until `publish`. `config` is a resolved one."""
+
+    def __init__(
+        self, bundle: PathLike, config: RunConfig, model: Recommender, quantize: str | None = None
+    ) -> None:
+        self._exporter = exporter_for(config, model, bundle, quantize)
+        self._stopped = False
+
+    def publish(self) -> int | None:
+        """Adds a version, a delta where it can, and returns its number. Call it between steps.
+
+        If it raises, the bundle is unharmed and the next call includes what this one would have.
+        Once another run has published there it gives None, since the two must not take turns.
+        """
+        if self._stopped:
+            return None
+        try:
+            return self._exporter.write(follow=True).version
+        except SupersededError as error:
+            self.close()
+            warnings.warn(f"{error}, so this one has stopped publishing", LongtailWarning, 2)
+            return None
+
+    def close(self) -> None:
+        self._stopped = True
+        self._exporter.tables.forget()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
