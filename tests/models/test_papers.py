@@ -145,15 +145,15 @@ def head(net, row, *summary):
     return run(net.head, run(net.norm, join(row.x, *summary)))
 
 
-def din(net, row, normalise=lambda scores: scores):
+def din(net, row, normalise=softmax):
     [reader], q = net.readers, row.target
     a = normalise(np.array([run(reader.unit, join(e, q, e - q, e * q))[0] for e in row.events]))
     v = sum((a_j * e_j for a_j, e_j in zip(a, row.events, strict=True)), 0 * q)
     return head(net, row, v, v * q)
 
 
-def din_softmax(net, row):
-    return din(net, row, softmax)
+def din_unnormalised(net, row):
+    return din(net, row, lambda scores: scores)
 
 
 def gru_states(gru, inputs, attention):

@@ -15,7 +15,7 @@ MULTI_TASK = ["mmoe", "esmm", "dbmtl", "simple_multitask", "ple"]
 VARIANTS = {name: {"name": name} for name in ZOO} | {
     "dcnv2-stacked": {"name": "dcnv2", "structure": "stacked", "rank": 3},
     "masknet-serial": {"name": "masknet", "structure": "serial"},
-    "din-softmax": {"name": "din", "softmax": True},
+    "din-unnormalised": {"name": "din", "softmax": False},
     "bst-deep": {"name": "bst", "blocks": 2, "heads": 5, "positions": 2},
     "dssm-in_batch": {"name": "dssm", "negatives": "in_batch"},
     "mmoe-deep": {"name": "mmoe", "experts": 3, "expert": [8, 6]},

@@ -17,11 +17,14 @@ from longtail.models.schema import Schema
 
 
 class DINOptions(HistoryOptions):
-    """`attention` is the activation unit's hidden width. `softmax` normalises its weights."""
+    """`attention` is the activation unit's hidden width.
+
+    `softmax` normalises its weights, as the authors' code does. The paper leaves them as they are.
+    """
 
     name: Literal["din"] = "din"
     attention: Width = 36
-    softmax: bool = False
+    softmax: bool = True
 
     def build(self, schema: Schema) -> Network:
         return HistoryNetwork(schema, self, lambda width: LocalActivation(width, self), Dice)
