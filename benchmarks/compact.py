@@ -15,17 +15,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from benchmarks import public
 from benchmarks.harness import print_table
 from longtail.training.overrides import build_config
 from longtail.training.scoring import TrainedRun
 from longtail.training.trainer import train
 
-DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
-SETS = {
-    "criteo": {"labels": "label", "format": "criteo"},
-    "movietweetings": {"labels": "liked", "ignore": "timestamp"},
-    "amazon_beauty": {"labels": "label"},
-}
+SETS = ("criteo", "movietweetings", "amazon_beauty")
 SEEDS = (0, 1, 2)
 
 _LARGE = 1000  # Features with fewer ids than this stay plain in every variant.
@@ -88,14 +84,11 @@ VARIANTS: dict[str, Callable[[Size], dict[str, Any]]] = {
 
 def measure(name: str, seed: int, features: dict[str, Any]) -> Outcome:
     """Train once on the set `name` with these `tables.features`, and test."""
-    files = {path.name.split(".")[0]: str(path) for path in (DATA / name).iterdir()}
-    data = {"train": files["train"], "valid": files["valid"], **SETS[name]}
-    settings = {"seed": seed, "data": data, "train": _ONE_PASS, "tables": {"features": features}}
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
-        train(build_config(settings), folder)
-        run = TrainedRun(folder)
-    [metrics] = run.evaluate([files["test"]]).metrics.values()
-    return Outcome(metrics.auc, {feature: _size(run, feature) for feature in run.config.features})
+    settings = {"seed": seed, "train": _ONE_PASS, "tables": {"features": features}}
+    run, _ = public.trained(public.data_section(name), settings)
+    [metrics] = run.evaluate([public.files(name)["test"]]).metrics.values()
+    owners = run.model.embeddings.tables
+    return Outcome(metrics.auc, {feature: _size(run, feature) for feature in owners})
 
 
 def _size(run: TrainedRun, feature: str) -> Size:
@@ -103,7 +96,8 @@ def _size(run: TrainedRun, feature: str) -> Size:
     compact = run.config.tables.of(feature).compact
     if compact.kind == "hashed":
         return Size(compact.buckets, compact.buckets * _BUCKET_BYTES)
-    tables = run.model.embeddings.tables[feature] + run.model.wide.tables[feature]
+    readers = [n for n, owner in run.config.tables.owners(run.config.spec).items() if owner == feature]
+    tables = [table for name in readers for table in run.model.tables_of(name)]
     return Size(max(map(len, tables)), sum(table.stats().bytes for table in tables))
 
 
@@ -134,10 +128,8 @@ def main() -> None:
         sys.exit(f"no data set is named {unknown.pop()!r}; choose from {', '.join(SETS)}")
     torch.set_num_threads(1)
     for name in names:
-        if (DATA / name).is_dir():
+        if public.at_hand(name):
             compare(name)
-        else:
-            print(f"Skipping {name}: its data is not in {DATA / name}")
 
 
 if __name__ == "__main__":

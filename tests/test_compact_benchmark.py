@@ -13,7 +13,7 @@ def compact(monkeypatch, tmp_path):
     """The benchmark, with an empty folder for its data."""
     monkeypatch.syspath_prepend(Path(__file__).parents[1])
     module = importlib.import_module("benchmarks.compact")
-    monkeypatch.setattr(module, "DATA", tmp_path)
+    monkeypatch.setattr(module.public, "DATA", tmp_path)
     monkeypatch.setattr(sys, "argv", ["compact"])
     return module
 
@@ -28,7 +28,8 @@ def test_every_variant_gets_a_row(compact, monkeypatch, tmp_path, capsys):
     rows = ClickSimulator().draw(2500)[0].select(["user_id", "click"])
     for part in ("train", "valid", "test"):
         pyarrow.csv.write_csv(rows, tmp_path / "log" / f"{part}.csv")
-    monkeypatch.setattr(compact, "SETS", {"log": {"labels": "click"}})
+    monkeypatch.setitem(compact.public.SETS, "log", {"labels": ["click"]})
+    monkeypatch.setattr(compact, "SETS", ["log"])
     monkeypatch.setattr(compact, "SEEDS", [0])
     compact.main()
     lines = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[5:]]

@@ -179,7 +179,6 @@ def test_dlrm_may_lose_all_its_numbers(command, log, sources, tmp_path, capsys):
     assert "network, bottom: no longer needed" in capsys.readouterr().err
 
 
-@pytest.mark.xfail(reason="the config does not name its tasks yet")
 def test_an_output_follows_its_label(begin, log, sources):
     source, today = sources["dlrm"], log[:500].eval("dear = ~cheap")
     learner, config, _ = begin(source, today, "data.labels=['dear', 'click']")

@@ -32,12 +32,10 @@ class Recommender(nn.Module):
         net: NetOptions,
         tables: TableOptions,
         *,
-        tasks: Sequence[Task] = (),
-        outputs: int = 0,
+        tasks: Sequence[Task],
         seed: int,
     ) -> None:
         super().__init__()
-        tasks = tasks or [Task(str(number)) for number in range(outputs)]
         net, tables = net.resolved(spec, tasks), tables.for_features(spec)
         wants, owners = net.wants(spec), tables.owners(spec)
         self.features, self.table_options = list(spec.keyed), tables
