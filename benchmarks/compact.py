@@ -3,23 +3,17 @@
 `python -m benchmarks.compact [SET...]`. docs/compact-benchmark.md gives the method and the results.
 """
 
-import contextlib
-import io
 import math
 import statistics
 import sys
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from benchmarks import public
 from benchmarks.harness import print_table
-from longtail.training.overrides import build_config
 from longtail.training.scoring import TrainedRun
-from longtail.training.trainer import train
 
 SETS = ("criteo", "movietweetings", "amazon_beauty")
 SEEDS = (0, 1, 2)
@@ -96,7 +90,9 @@ def _size(run: TrainedRun, feature: str) -> Size:
     compact = run.config.tables.of(feature).compact
     if compact.kind == "hashed":
         return Size(compact.buckets, compact.buckets * _BUCKET_BYTES)
-    readers = [n for n, owner in run.config.tables.owners(run.config.spec).items() if owner == feature]
+    readers = [
+        n for n, owner in run.config.tables.owners(run.config.spec).items() if owner == feature
+    ]
     tables = [table for name in readers for table in run.model.tables_of(name)]
     return Size(max(map(len, tables)), sum(table.stats().bytes for table in tables))
 

@@ -1,4 +1,4 @@
-"""Small features, rows and networks for the tests of the models, and two networks of a user's."""
+"""Small features, rows and networks for the tests of the models, and networks of a user's own."""
 
 import torch
 from pydantic import TypeAdapter
@@ -122,3 +122,16 @@ class OwnNetwork(Network):
     def forward(self, inputs):
         x = torch.cat([inputs.flat(), *(sequence.sum(1) for sequence in inputs.sequences)], 1)
         return self.last(self.first(x).tanh()) + inputs.wide.sum(1)
+
+
+class Permuting(nn.Module):
+    """Moves the axes of 3-D and 4-D tensors, which some engines cannot do in bfloat16."""
+
+    def __init__(self, schema):
+        super().__init__()
+        self.spread = nn.Linear(schema.dim, 6)
+        self.last = nn.Linear(6 * len(schema.fields), len(schema.tasks))
+
+    def forward(self, inputs):
+        x = self.spread(inputs.embeddings).permute(0, 2, 1)
+        return self.last(x.unflatten(1, (2, 3)).permute(0, 3, 2, 1).flatten(1))

@@ -152,6 +152,7 @@ def test_a_config_file_replaces_a_section_and_a_flag_one_key(sources, tmp_path):
     assert (config.tables.dim, config.model.name, config.model.top) == (16, "dlrm", (8,))
 
 
+@pytest.mark.filterwarnings("ignore:column .price. alone predicts")
 def test_the_same_labels_in_another_order_are_refused(begin, command, log, tmp_path):
     source = tmp_path / "source"
     train(command(log[:400], source, "data.labels=['click', 'cheap']"), source)

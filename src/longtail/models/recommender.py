@@ -52,6 +52,7 @@ class Recommender(nn.Module):
         self.wide = Lookups(spec, weights, len(tasks), wants.wide) if wants.wide else None
         self.net = net.build(self.schema)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def look_up(self, batch: Batch) -> Inputs:
         """Everything that the dense network needs."""
         no_weights = torch.empty(len(batch), 0, len(self.schema.tasks))

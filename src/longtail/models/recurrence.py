@@ -22,7 +22,12 @@ class GRU(nn.Module):
         """(B, L, E) inputs and (B, L) scales give (B, L, E) states, zero where not `real`."""
         if torch.compiler.is_exporting():
             return self._scanned(x, a) * real.unsqueeze(2)
-        # Longest first, so that the rows still going at each step are the first ones.
+        states: Tensor = self._packed(x, a, real)
+        return states
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _packed(self, x: Tensor, a: Tensor, real: Tensor) -> Tensor:
+        """Skips the padding. The longest rows go first, so those still going are always a slice."""
         order = real.sum(1).argsort(descending=True, stable=True)
         going = real[order].T
         step, rank = going.nonzero().T
