@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from longtail.table.discovery import tables
     from longtail.table.keys import keys
     from longtail.table.table import Table
+    from longtail.training.api import train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "save",
     "storage",
     "tables",
+    "train",
 ]
 
 _HOMES = {
@@ -43,6 +45,7 @@ _HOMES = {
     "load": "checkpoint",
     "save": "checkpoint",
     "tables": "table.discovery",
+    "train": "training.api",
 }
 
 if not TYPE_CHECKING:

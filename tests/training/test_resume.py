@@ -103,6 +103,7 @@ def test_any_state_that_a_kill_can_leave_resumes(
 
 
 @pytest.mark.parametrize("holdout", [False, True])
+@pytest.mark.filterwarnings("ignore:column .sample_id. differs")
 def test_each_sample_counts_once_an_epoch(configure, interrupt, tmp_path, holdout):
     paths = [str(tmp_path / f"{n}.csv") for n in range(5)]
     for n, path in enumerate(paths):
@@ -119,8 +120,8 @@ def test_each_sample_counts_once_an_epoch(configure, interrupt, tmp_path, holdou
 
 
 def test_resuming_reads_neither_earlier_epochs_nor_the_held_out_rows(small, stopped, monkeypatch):
-    passes, chunks = [], Source.chunks
-    monkeypatch.setattr(Source, "chunks", lambda *args: passes.append(1) or chunks(*args))
+    passes, jobs = [], Source.jobs
+    monkeypatch.setattr(Source, "jobs", lambda *args: passes.append(1) or jobs(*args))
     monkeypatch.setattr(loop.Loop, "_train_until_check", lambda *_: False)
     train(small(), stopped)
     assert len(passes) == 1

@@ -52,6 +52,7 @@ def test_held_out_rows_are_not_trained_on(configure, tmp_path):
     assert result.samples + result.valid.rows == 8000
 
 
+@pytest.mark.filterwarnings("ignore:column .price. alone predicts")
 def test_each_label_gets_its_own_output(configure, logs, tmp_path):
     frame = pd.read_csv(logs / "train.csv").eval("cheap = price < 20")
     frame.to_parquet(path := tmp_path / "two.parquet")

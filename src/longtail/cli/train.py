@@ -69,6 +69,24 @@ def train(
     warm_start: Annotated[
         str | None, Option(metavar="RUN", help="Begin from this run's best model and features.")
     ] = None,
+    memory: Annotated[
+        str | None,
+        Option(
+            metavar="SIZE", help="Memory for all tables, such as 4GiB. Other rows spill under RUN."
+        ),
+    ] = None,
+    follow: Annotated[
+        bool, Option("--follow", help="Train online on the folder DATA, as it grows.")
+    ] = False,
+    publish: Annotated[
+        str | None, Option(metavar="BUNDLE", help="Keep this bundle up to date, for `serve`.")
+    ] = None,
+    publish_every: Annotated[
+        str | None, Option(metavar="SECONDS", help="Publish this often (30; online, 1).")
+    ] = None,
+    quantize: Annotated[
+        str | None, Option(metavar="int8|float16", help="Publish smaller tables.")
+    ] = None,
 ) -> None:
     """Train a model on a click log, and keep the best one in RUN. Run it again to resume."""
     flags = {name: value for name, value in locals().items() if _is_set_flag(name, value)}

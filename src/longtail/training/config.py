@@ -16,6 +16,7 @@ from longtail.models.tables import TableOptions
 from longtail.training.optimizers import OptimizerOptions
 from longtail.training.sections import OnlineOptions, Place, PublishOptions, TrainOptions
 from longtail.training.sections import absolute as absolute
+from longtail.training.storage import StorageOptions
 
 
 class RunConfig(Settings):
@@ -31,6 +32,7 @@ class RunConfig(Settings):
     train: TrainOptions = TrainOptions()
     online: OnlineOptions = OnlineOptions()
     publish: PublishOptions = PublishOptions()
+    storage: StorageOptions = StorageOptions()
     features: dict[str, Feature] = Field(default_factory=dict)
 
     @model_validator(mode="after")
@@ -83,7 +85,11 @@ class RunConfig(Settings):
 
     def written(self) -> dict[str, object]:
         """The whole config as plain data, defaults included, less the sections that are idle."""
-        used = {"online": self.is_online, "publish": self.publish.bundle}
+        used = {
+            "online": self.is_online,
+            "publish": self.publish.bundle,
+            "storage": self.storage != StorageOptions(),
+        }
         idle = {name for name in used if not used[name]}
         return self.model_dump(mode="json", exclude_none=True, exclude=idle)
 

@@ -22,10 +22,6 @@ class Frames(NamedTuple):
     train: Sequence[Any] = ()
     valid: Sequence[Any] = ()
 
-    def sources(self) -> tuple[Any, Any]:
-        """As `Dataset` takes them."""
-        return self.train or None, self.valid or None
-
     def replacing_files_of(self, config: RunConfig) -> RunConfig:
         """The config, without the files that these frames stand in for."""
         if config.is_online and (self.train or self.valid):
@@ -70,7 +66,8 @@ def changes(config: RunConfig, frames: Frames, before: Mapping[str, Fingerprint]
 
 def _paths(config: RunConfig) -> list[str]:
     data = config.data
-    return list(dict.fromkeys([*data.train, *data.valid]))
+    sources = (data.open(paths) for paths in (data.train, data.valid) if paths)
+    return list(dict.fromkeys(str(path) for source in sources for path in source.files))
 
 
 def _change(name: str, was: Fingerprint, frame: Fingerprint | None) -> str | None:

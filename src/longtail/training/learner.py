@@ -8,12 +8,14 @@ import torch
 import longtail as lt
 from longtail.data.batch import Batch
 from longtail.errors import InvalidValueError
+from longtail.files import PathLike
 from longtail.models.schema import Inputs
 from longtail.table.info import Stats
 from longtail.training.config import RunConfig
 from longtail.training.micro import backward_in_parts
 from longtail.training.state import RandomState
 from longtail.training.stopwatch import Stopwatch
+from longtail.training.storage import Storage, StorageOptions
 
 _FEWEST_ROWS_TO_NORMALISE = 64
 
@@ -25,8 +27,10 @@ class Learner:
     if they are too few to tell their own statistics, batch norm uses the running ones.
     """
 
-    def __init__(self, config: RunConfig) -> None:
+    def __init__(self, config: RunConfig, run: PathLike | None = None) -> None:
+        """Only with the folder of a `run` are the tables put in the config's storage tiers."""
         self.model = config.build_model()
+        self.storage = Storage(config.storage if run else StorageOptions(), self.model, run or ".")
         self.optimizers = config.optimizer.build(self.model)
         self.random, self.stopwatch = RandomState(), Stopwatch()
         self._config = config
@@ -49,6 +53,7 @@ class Learner:
         for optimizer in self.optimizers:
             optimizer.step()
             optimizer.zero_grad()
+        self.storage.keep()
         self.stopwatch.lap("optimizers")
         return loss.item() / share
 

@@ -27,7 +27,7 @@ class Loop:
 
     def __init__(self, data: Dataset, session: Session) -> None:
         self._data, self._session, self._state = data, session, session.state
-        self._config = session.config
+        self._config, self._ahead = session.config, session.learner.storage.ahead
 
     def run(self) -> RunResult:
         """Finish the run. Raises `Interrupted` after a signal."""
@@ -58,11 +58,12 @@ class Loop:
             done = start if epoch == start.epoch else Position(epoch=epoch)
             self._session.progress.epoch(epoch, rows, done.rows)
             with contextlib.closing(self._data.epoch(epoch, skip=done.batches)) as batches:
-                yield from ((epoch, batch) for batch in batches)
+                yield from ((epoch, batch) for batch in self._ahead(batches))
             rows = self._state.position.rows
 
     def _validation(self) -> Iterator[Batch]:
-        for batch in self._data.validation():
+        for batch in self._ahead(self._data.validation()):
+            self._session.learner.storage.keep()
             self._session.stopwatch.lap("validation")
             self._session.attend()
             yield batch

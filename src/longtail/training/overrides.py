@@ -27,6 +27,7 @@ _FLAGS = {
     "model": "model.name",
     "seed": "seed",
     "warm_start": "warm_start",
+    "memory": "storage.memory",
     "follow": "online.follow",
     "publish": "publish.bundle",
     "publish_every": "publish.every",

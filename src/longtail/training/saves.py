@@ -40,7 +40,7 @@ class Saves:
                 path, self._learner.model, self._stateful, delta=True, extra=extra
             )
             state.saved_as(version)
-            prune(path, keep=before | _needs(state, version))
+            prune(path, keep=before | _needs(state, version), written=version)
         self._note(state, version)
 
     def resume(self) -> TrainerState:
@@ -51,6 +51,7 @@ class Saves:
             way_out = f"Restore its checkpoints, or delete {self._folder.path} to start again."
             raise CheckpointError(f"the run cannot resume: {error}\n{way_out}") from None
         state = TrainerState.of(report.extra, report.version)
+        self._learner.storage.keep()
         self._note(state, report.version)
         return state
 
@@ -60,6 +61,7 @@ class Saves:
         checkpoint.load(
             self._folder.checkpoints, learner.model, learner.optimizers, version=version
         )
+        learner.storage.keep()
 
     def _note(self, state: TrainerState, version: int) -> None:
         self._needed = _needs(state, version)

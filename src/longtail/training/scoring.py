@@ -10,13 +10,16 @@ from numpy.typing import NDArray
 
 from longtail.data.batch import Batch
 from longtail.data.settings import suggest
-from longtail.data.stream import encoded
+from longtail.data.source import Source
+from longtail.data.stream import encoded, with_columns
+from longtail.data.targets import Targets
 from longtail.errors import InvalidValueError
 from longtail.files import PathLike
 from longtail.models.recommender import Recommender
 from longtail.training.folder import RunFolder
 from longtail.training.metrics import Evaluation, Evaluator, probabilities, row_hashes
 from longtail.training.metrics.recall import KS, MOST_QUERIES
+from longtail.training.storage import Storage
 
 _BATCH_SIZE = 2048
 
@@ -70,7 +73,9 @@ class TrainedRun:
         folder = RunFolder(path)
         self.config = folder.read_config()
         self.model = self.config.build_model()
+        self._storage = Storage(self.config.storage, self.model, folder.path)
         folder.load_best(self.config, self.model)
+        self._storage.keep()
 
     def evaluate(
         self,
@@ -81,32 +86,35 @@ class TrainedRun:
         skip_bad_rows: bool = False,
     ) -> Evaluation:
         """The metrics on labelled data, by the run's weights and groups if the data has them."""
-        options = self.config.data.model_copy(update={"skip_bad_rows": skip_bad_rows})
-        source = options.open(data)
+        options, source = self.config.data, self._open(data, skip_bad_rows)
         weight, group = (
-            n if n in source.columns else None for n in (options.weight, options.group)
+            n if n and source.find(n) else None for n in (options.weight, options.group)
         )
         targets = options.targets.model_copy(update={"weight": weight, "group": group_by or group})
-        result = evaluate(self.model, encoded(source, self.config.spec, targets.labels), ks=ks)
+        result = evaluate(self.model, self._batches(source, targets), ks=ks)
         if not result.rows:
             raise InvalidValueError(f"{source} has no rows; there is nothing to evaluate")
         return result
 
     def predict(
-        self, data: Sequence[Any], *, keep: Sequence[str] = (), outputs: Sequence[str] = ()
+        self,
+        data: Sequence[Any],
+        *,
+        keep: Sequence[str] = (),
+        outputs: Sequence[str] = (),
+        skip_bad_rows: bool = False,
     ) -> Iterator[pa.RecordBatch]:
         """In input order, the `keep` columns and a score for each output (by default all).
 
         The data needs no labels. A kept column that is named like an output gets `_actual` added
         to its name. Files with no rows give one empty batch.
         """
-        source, spec = self.config.data.open(data), self.config.spec
+        source, spec = self._open(data, skip_bad_rows), self.config.spec
         picked = self._pick(outputs)
         names = _column_names(keep, [self.config.data.labels[index] for index in picked])
         empty = True
-        for chunk in source.chunks([*spec.columns, *keep]):
-            scores = self.scores(spec.encode(chunk))
-            yield pa.record_batch([*map(chunk.cells.column, keep), *scores.T[picked]], names)
+        for cells, batch in with_columns(source, spec, keep):
+            yield pa.record_batch([*cells.columns, *self.scores(batch).T[picked]], names)
             empty = False
         if empty:
             types = [pa.string()] * len(keep) + [pa.float32()] * len(picked)
@@ -115,8 +123,17 @@ class TrainedRun:
     def scores(self, batch: Batch) -> NDArray[np.float32]:
         """(B, T): the probability of a binary label, or the value of a regression label."""
         logits = logits_of(self.model, batch)
+        self._storage.keep()
         regression = [task.regression for task in self.model.schema.tasks]
         return np.where(regression, logits, probabilities(logits))
+
+    def _batches(self, source: Source, targets: Targets) -> Iterator[Batch]:
+        for batch in self._storage.ahead(encoded(source, self.config.spec, targets)):
+            yield batch
+            self._storage.keep()
+
+    def _open(self, data: Sequence[Any], skip_bad_rows: bool) -> Source:
+        return self.config.data.model_copy(update={"skip_bad_rows": skip_bad_rows}).open(data)
 
     def _pick(self, outputs: Sequence[str]) -> list[int]:
         labels = self.config.data.labels

@@ -14,6 +14,7 @@ from longtail.errors import LongtailWarning
 from longtail.training import device, fingerprints
 from longtail.training.config import RunConfig
 from longtail.training.fingerprints import Fingerprint, Frames
+from longtail.training.storage import StorageOptions
 
 # By section, the settings that do not decide what is learned, or only its last bits.
 _FREE = {
@@ -21,6 +22,7 @@ _FREE = {
     "train": ("checkpoint_every", "device", "micro_batches", "tensorboard"),
     "online": ("wait", "stop_when_idle", "kafka_config"),
     "publish": ("bundle", "every", "quantize"),
+    "storage": tuple(StorageOptions.model_fields),
 }
 _FREE_KEYS = tuple(f"{section}.{key}" for section, keys in _FREE.items() for key in keys)
 _FITTED_UNLESS_SET = (
@@ -77,10 +79,13 @@ class RunStart(Settings):
         }
         return self.config.model_copy(update=sections)
 
-    def with_its_sweep(self, config: RunConfig) -> RunConfig:
-        """`config` with this run's choice of the sweep, which publishing would otherwise change."""
-        choice = {"auto_shrink": self.config.optimizer.auto_shrink}
-        return config.model_copy(update={"optimizer": config.optimizer.model_copy(update=choice)})
+    def with_its_choices(self, config: RunConfig) -> RunConfig:
+        """With this run's sweep and cache, which publishing or a full disk would alter."""
+        optimizer = config.optimizer.model_copy(
+            update={"auto_shrink": self.config.optimizer.auto_shrink}
+        )
+        data = config.data.model_copy(update={"cache": self.config.data.cache})
+        return config.model_copy(update={"optimizer": optimizer, "data": data})
 
     def warn_of_another_platform(self, config: RunConfig) -> None:
         """Resuming is right anywhere, but exact only where the run started."""

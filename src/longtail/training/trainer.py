@@ -1,19 +1,22 @@
 """Start a run, or pick it up where it stopped."""
 
 import contextlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from longtail.data.endless import Feed
 from longtail.errors import InvalidValueError
 from longtail.files import PathLike
-from longtail.training import device, precision, warm
-from longtail.training.config import RunConfig
+from longtail.training import device, live, precision, warm
+from longtail.training.config import RunConfig, absolute
 from longtail.training.dataset import Dataset
 from longtail.training.fingerprints import Frames
 from longtail.training.folder import RunFolder, RunResult
 from longtail.training.learner import Learner
 from longtail.training.loop import Loop
+from longtail.training.online import OnlineSession
 from longtail.training.progress import Progress, printable
 from longtail.training.publishing import Publishing
+from longtail.training.recent import Recent
 from longtail.training.saves import Saves
 from longtail.training.session import Session
 from longtail.training.start import RunStart, describe_start
@@ -38,46 +41,63 @@ def train(config: RunConfig, out: PathLike, frames: Frames = _NO_FRAMES) -> RunR
     """
     config, folder = frames.replacing_files_of(config), RunFolder(out)
     folder.check_usable()
+    _check_apart(config, absolute(folder.path))
     if earlier := folder.read_start():
         _refuse(folder, "other settings", earlier.changed_settings(config, resolved=False))
     with contextlib.ExitStack() as stack:
         progress = stack.enter_context(Progress())
         stack.enter_context(device.seeded(config.train.device, config.seed))
-        launch = _Launch(folder, progress, frames)
+        feed = stack.enter_context(live.open_feed(config)) if config.is_online else None
+        launch = _Launch(folder, progress, frames, feed)
         return launch.resume(config, earlier) if earlier else launch.start(config)
 
 
 class _Launch(NamedTuple):
+    """An online run has a `feed`, and any other a `Dataset`."""
+
     folder: RunFolder
     progress: Progress
     frames: Frames
+    feed: Feed | None
 
     def start(self, config: RunConfig) -> RunResult:
         source = RunFolder(config.warm_start).read_config() if config.warm_start else None
-        data = Dataset(config, source.features if source else None)
-        data.check_validation()
-        config, reasons = data.config, data.reasons
+        inherited, data = source.features if source else None, None
+        config, numbers = _with_scales_of(source, config), config.data.regression
+        if self.feed:
+            config, reasons = live.resolve_against(self.feed, config, inherited, self.progress.say)
+        else:
+            data = Dataset(config, inherited, None, *self.frames)
+            data.check_validation()
+            config, reasons = data.config, data.reasons
         self.progress.features(config.spec, reasons, config.model.roles())
-        start, learner = describe_start(config, source, self.frames), Learner(config)
+        for label in (label for label in config.data.regression if label not in numbers):
+            self.progress.say(f"The label {label!r} is a number, so it is learned by regression")
+        start = describe_start(config, source, self.frames)
+        learner = Learner(config, self.folder.path)
         if config.warm_start and source:
             self.progress.warm_start(config.warm_start, warm.take_over(source, config, learner))
         fill_tables(learner.model, source)
         return self._run(config, learner, data, start, resuming=False)
 
     def resume(self, config: RunConfig, start: RunStart) -> RunResult:
-        folder = self.folder
-        _refuse(folder, "data that has since changed", start.changed_data(self.frames))
-        inherited = start.source.features if start.source else None
-        data = Dataset(start.with_its_sweep(config), inherited, folder.read_held_out())
-        config = data.config
-        _refuse(folder, "other settings", start.changed_settings(config, resolved=True))
+        folder, data = self.folder, None
+        if self.feed:
+            config = start.with_free_settings_of(config)
+        else:
+            _refuse(folder, "data that has since changed", start.changed_data(self.frames))
+            inherited = start.source.features if start.source else None
+            config = _with_scales_of(start.source, start.with_its_choices(config))
+            data = Dataset(config, inherited, folder.read_held_out(), *self.frames)
+            config = data.config
+            _refuse(folder, "other settings", start.changed_settings(config, resolved=True))
         if folder.finished:
             self.progress.say(f"{folder.path} has finished this run already, and is left as it is")
             if config.publish.bundle:
                 self.progress.say("Nothing is published again; `longtail export` does that")
             return folder.read_result()
         start.warn_of_another_platform(config)
-        return self._run(config, Learner(config), data, start, resuming=True)
+        return self._run(config, Learner(config, folder.path), data, start, resuming=True)
 
     def _run(
         self,
@@ -89,7 +109,8 @@ class _Launch(NamedTuple):
         resuming: bool,
     ) -> RunResult:
         device.move(learner, config.train.device)
-        folder, saves = self.folder, Saves(self.folder, config, learner)
+        folder, online = self.folder, self._online_parts(config, learner)
+        saves = Saves(folder, config, learner, *online.values())
         if config.train.precision == "bf16" and learner.model.net.device.type == "cpu":
             precision.warn_if_slow()
         with Publishing(config, learner) as publishing, folder.claim():
@@ -97,17 +118,39 @@ class _Launch(NamedTuple):
             if resuming:
                 state = saves.resume()
                 folder.write_config(config)
-                epoch = f"epoch {state.position.epoch}, "
+                epoch = "" if online else f"epoch {state.position.epoch}, "
                 self.progress.say(f"Resuming {folder.path} at {epoch}step {state.step:,}")
             else:
                 state = _first_state(config)
                 folder.begin(start, data.held_out() if data else None)
             parts = (config, folder, learner, saves, publishing, self.progress, state)
-            session = Session(*parts)
-            if not resuming and config.warm_start:
-                session.save()  # From here on, the source may go.
+            session = OnlineSession(*parts, **online) if online else Session(*parts)
+            if not resuming and (online or config.warm_start):
+                session.save()  # From here on, the source may go, and the feed's start is fixed.
+            if isinstance(session, OnlineSession):
+                return session.run()
             assert data
             return Loop(data, session).run()
+
+    def _online_parts(self, config: RunConfig, learner: Learner) -> dict[str, Any]:
+        if not self.feed:
+            return {}
+        return {"stream": live.stream_of(self.feed, config), "recent": Recent(learner.model)}
+
+
+def _with_scales_of(source: RunConfig | None, config: RunConfig) -> RunConfig:
+    """A warm-started network gives its regression labels in the units that it learned them in."""
+    data = config.data
+    kept = [
+        n for n in data.labels if source and n in source.data.regression and n not in data.positive
+    ]
+    if not source or not kept:
+        return config
+    changes = {
+        "regression": tuple(dict.fromkeys([*data.regression, *kept])),
+        "scales": {name: source.data.scales[name] for name in kept} | data.scales,
+    }
+    return config.model_copy(update={"data": data.model_copy(update=changes)})
 
 
 def _first_state(config: RunConfig) -> TrainerState:
@@ -131,6 +174,16 @@ def _refuse(folder: RunFolder, what: str, changes: list[str]) -> None:
         "\n  ".join([f"{folder.path} holds an unfinished run with {what}:", *lines])
         + "\nUndo the changes to resume it, or else delete it or choose another --out."
     )
+
+
+def _check_apart(config: RunConfig, out: str) -> None:
+    for flag, place in {"--out": out, "--publish": config.publish.bundle}.items():
+        for data in (*config.data.train, *config.data.valid):
+            if place and f"{place}/".startswith(f"{absolute(data)}/"):
+                raise InvalidValueError(
+                    f"{place} is inside {data}, so its files would be read as data; "
+                    f"choose another {flag}"
+                )
 
 
 def _check_undisturbed(folder: RunFolder, start: RunStart | None) -> None:

@@ -1,0 +1,246 @@
+"""Kafka topics of JSON messages, as a feed.
+
+The partitions are assigned by hand, so the consumer is in no group's membership. No broker can
+drop it or move its partitions, however long a checkpoint keeps it from polling.
+"""
+
+import contextlib
+import logging
+import re
+import time
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from longtail import files
+from longtail.data.chunk import BadRows, Chunk
+from longtail.data.endless import POLL_SECONDS
+from longtail.data.jsonl import parse_messages
+from longtail.data.settings import suggest
+from longtail.errors import InvalidValueError, LongtailWarning, StorageError
+
+CONNECT_SECONDS = 15.0
+REFRESH_SECONDS = 30.0  # Between looks for new partitions.
+
+_URL = re.compile(r"kafka://([^/@?\s]+)/([\w.-]+(?:,[\w.-]+)*)/?", re.ASCII)
+_FIXED = {
+    "enable.auto.commit": "false",
+    "enable.auto.offset.store": "false",
+    "enable.partition.eof": "true",
+    "auto.offset.reset": "error",
+    "allow.auto.create.topics": "false",
+}
+
+_Partition = tuple[str, int]
+
+
+class KafkaFeed:
+    """Every partition of the topics in `kafka://HOST:PORT[,HOST:PORT]/TOPIC[,TOPIC]`.
+
+    Args:
+        properties: a file of further settings for librdkafka. If it names a `group.id`, saved
+            offsets are also committed to that group, for tools that watch lag.
+    """
+
+    def __init__(self, url: str, properties: str | None = None) -> None:
+        if not (parts := _URL.fullmatch(url)):
+            raise InvalidValueError(
+                "a Kafka source is written kafka://HOST:PORT/TOPIC, with commas between several "
+                "brokers or topics; credentials go in the file that online.kafka_config names"
+            )
+        self._url, self._topics = url, parts[2].split(",")
+        self._kafka = _client()
+        given = _read_properties(properties) if properties else {}
+        self._commits, self._short, self._trouble, self._warned = (
+            "group.id" in given,
+            False,
+            "",
+            False,
+        )
+        self._consumer = self._connect(
+            {"group.id": "longtail", **given, "bootstrap.servers": parts[1]}
+        )
+        self._offsets: dict[_Partition, int] = {}
+        self._ended: set[_Partition] = set()
+        self._assigned = False
+        try:
+            with self._reporting():
+                self._partitions = self._list_partitions(CONNECT_SECONDS)
+                self._offsets = {each: self._bounds(each)[0] for each in self._partitions}
+        except BaseException:
+            self.close()
+            raise
+
+    def __str__(self) -> str:
+        return self._url
+
+    def take(self, rows: int, columns: Sequence[str] | None) -> Chunk | None:
+        if self._short:
+            self._short = False
+            return None
+        with self._reporting():
+            self._keep_assigned()
+            arrived = self._consumer.consume(rows, POLL_SECONDS)
+            values, places, lost = self._sort_out(arrived)
+        self._warn_of_an_outage(over=bool(arrived))
+        if not values and not lost.count:
+            return None
+        self._short = len(arrived) < rows
+        chunk = parse_messages(
+            values, columns, lambda n: "{}, partition {}, offset {}".format(*places[n])
+        )
+        return replace(chunk, malformed=lost + chunk.malformed)
+
+    def drained(self) -> bool:
+        return self._ended.issuperset(self._partitions)
+
+    def position(self) -> Any:
+        return [[topic, number, offset] for (topic, number), offset in self._offsets.items()]
+
+    def seek(self, position: Any) -> None:
+        self._offsets = {(topic, number): offset for topic, number, offset in position}
+        self._assigned = False
+
+    def skip_to_the_end(self) -> None:
+        with self._reporting():
+            self.seek([[*each, self._bounds(each)[1]] for each in self._partitions])
+
+    def saved(self) -> None:
+        if self._commits:
+            with contextlib.suppress(self._kafka.KafkaException):  # The checkpoint is the truth.
+                self._consumer.commit(offsets=self._places(self._offsets), asynchronous=True)
+
+    def close(self) -> None:
+        self._consumer.close()
+
+    def _connect(self, settings: dict[str, str]) -> Any:
+        silent = logging.Logger("librdkafka")  # What matters of its log also comes to `error_cb`.
+        silent.addHandler(logging.NullHandler())
+        try:
+            return self._kafka.Consumer(settings | _FIXED, logger=silent, error_cb=self._hear)
+        except self._kafka.KafkaException as error:
+            raise InvalidValueError(f"online.kafka_config: {error.args[0].str()}") from None
+
+    def _hear(self, error: Any) -> None:
+        if error.code() != self._kafka.KafkaError._ALL_BROKERS_DOWN:
+            self._trouble = error.str()
+
+    def _warn_of_an_outage(self, *, over: bool) -> None:
+        if over:
+            self._trouble, self._warned = "", False
+        elif self._trouble and not self._warned:
+            self._warned = True
+            message = f"{self}: {self._trouble}; training waits, and the client tries again"
+            warnings.warn(message, LongtailWarning, stacklevel=2)
+
+    def _list_partitions(self, seconds: float) -> list[_Partition]:
+        found = []
+        for topic in self._topics:
+            about = self._consumer.list_topics(topic, timeout=seconds).topics[topic]
+            if about.error and about.error.code() == self._kafka.KafkaError.UNKNOWN_TOPIC_OR_PART:
+                known = self._consumer.list_topics(timeout=seconds).topics.keys() - {topic}
+                hint = suggest(topic, sorted(known)) if known else "create it"
+                raise InvalidValueError(f"{self}: there is no topic {topic!r}; {hint}")
+            if about.error:
+                raise self._kafka.KafkaException(about.error)
+            found += [(topic, number) for number in sorted(about.partitions)]
+        self._listed = time.monotonic()
+        return found
+
+    def _bounds(self, partition: _Partition) -> tuple[int, int]:
+        """Its oldest offset, and the one after its newest."""
+        place = self._kafka.TopicPartition(*partition)
+        low, high = self._consumer.get_watermark_offsets(place, timeout=CONNECT_SECONDS)
+        return low, high
+
+    def _keep_assigned(self) -> None:
+        if time.monotonic() - self._listed > REFRESH_SECONDS:
+            self._listed = time.monotonic()
+            with contextlib.suppress(self._kafka.KafkaException):  # An outage; look again later.
+                self._partitions = self._list_partitions(0.5)
+        for partition in self._partitions:
+            if partition not in self._offsets:
+                self._offsets[partition], self._assigned = self._bounds(partition)[0], False
+        if not self._assigned:
+            self._consumer.assign(self._places(self._partitions))
+            self._ended, self._assigned = set(), True
+
+    def _places(self, partitions: Iterable[_Partition]) -> list[Any]:
+        return [self._kafka.TopicPartition(*each, self._offsets[each]) for each in partitions]
+
+    def _sort_out(self, arrived: list[Any]) -> tuple[list[bytes], list[tuple[Any, ...]], BadRows]:
+        """The messages' values and places, and the messages that the broker no longer has."""
+        values, places, lost, codes = [], [], BadRows(), self._kafka.KafkaError
+        for message in arrived:
+            partition, error = (message.topic(), message.partition()), message.error()
+            if error is None:
+                self._offsets[partition] = message.offset() + 1
+                self._ended.discard(partition)
+                if value := message.value():  # A tombstone is no row.
+                    values.append(value)
+                    places.append((*partition, message.offset()))
+            elif error.code() == codes._PARTITION_EOF:
+                self._ended.add(partition)
+            elif error.code() in (codes._AUTO_OFFSET_RESET, codes.OFFSET_OUT_OF_RANGE):
+                lost += self._cross_gap(partition)
+            elif error.code() != codes._MAX_POLL_EXCEEDED and not error.retriable():
+                raise self._kafka.KafkaException(error)
+        return values, places, lost
+
+    def _cross_gap(self, partition: _Partition) -> BadRows:
+        offset, (low, high) = self._offsets[partition], self._bounds(partition)
+        where = "{}, partition {}".format(*partition)
+        if offset > high:
+            raise InvalidValueError(
+                f"{where} ends at offset {high:,}, but the run has read up to {offset:,}, so the "
+                "topic was made anew; start a new run with --warm-start from this one"
+            )
+        self._offsets[partition], self._assigned = max(offset, low), False
+        if offset >= low:
+            return BadRows()
+        gone = (
+            f"{where}, offsets {offset} to {low - 1}: the broker deleted them before they were read"
+        )
+        return BadRows(low - offset, (gone,))
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except self._kafka.KafkaException as error:
+            self._consumer.poll(0)  # Brings the cause to `_hear`.
+            raise StorageError(
+                f"cannot read {self}: {self._trouble or error.args[0].str()}; check the address, "
+                "and any settings that the cluster needs in online.kafka_config"
+            ) from None
+
+
+def _client() -> Any:
+    try:
+        import confluent_kafka
+    except ImportError:
+        raise InvalidValueError(
+            "reading from Kafka needs an extra: pip install 'longtail[kafka]'"
+        ) from None
+    return confluent_kafka
+
+
+def _read_properties(path: str) -> dict[str, str]:
+    """Lines of `key=value`, as Kafka's own tools take them."""
+    with files.reporting("read", path), files.opened(path) as file:
+        lines = file.read().decode("utf-8-sig", errors="replace").splitlines()
+    properties = {}
+    for number, line in enumerate(map(str.strip, lines), 1):
+        key, equals, value = map(str.strip, line.partition("="))
+        if not line or line.startswith(("#", "!")):
+            continue
+        if not equals:
+            raise InvalidValueError(f"{path}, line {number} is not key=value")
+        if _FIXED.get(key, value) != value:
+            raise InvalidValueError(
+                f"{path}, line {number}: Longtail keeps its offsets itself, and needs "
+                f"{key}={_FIXED[key]}; remove the line"
+            )
+        properties[key] = value
+    return properties

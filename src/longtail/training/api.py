@@ -1,0 +1,97 @@
+"""`lt.train`: the `train` command as a function."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+
+from longtail.errors import InvalidTypeError
+from longtail.files import PathLike
+from longtail.training import trainer, warm
+from longtail.training.fingerprints import Frames
+from longtail.training.overrides import flags_layer, read_layer, settings_layer
+from longtail.training.scoring import TrainedRun
+
+Names = str | Sequence[str]
+
+
+@dataclass(frozen=True)
+class Run:
+    """A trained run.
+
+    Attributes:
+        path: its folder, which every command takes as RUN.
+        step: the step of its best model.
+        metrics: that model's on the validation rows, by label: `metrics["click"]["auc"]`.
+    """
+
+    path: str
+    step: int
+    metrics: dict[str, dict[str, float | None]] = field(hash=False)
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    def evaluate(self, data: Any, *, group_by: str | None = None) -> dict[str, Any]:
+        """What `longtail evaluate --json` prints. `data` is as for `train`."""
+        return self._trained.evaluate(_listed(data), group_by=group_by).summary()
+
+    def predict(self, data: Any, *, keep: Names = ()) -> pa.Table:
+        """In input order, the `keep` columns and a column of scores for each label."""
+        batches = self._trained.predict(_listed(data), keep=_listed(keep))
+        tables = [pa.Table.from_batches([batch]) for batch in batches]
+        return pa.concat_tables(tables, promote_options="permissive")
+
+    @cached_property
+    def _trained(self) -> TrainedRun:
+        return TrainedRun(self.path)
+
+
+def train(
+    data: Any = None,
+    *,
+    out: PathLike,
+    label: Names | None = None,
+    model: str | None = None,
+    valid: Any = None,
+    ignore: Names | None = None,
+    config: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+    **flags: Any,
+) -> Run:
+    """Train a model, and keep the best one in the folder `out`. Call it again to resume.
+
+    Args:
+        data, valid: a path, folder, glob or URL; an Arrow table; a pandas or Polars frame; or a
+            list of paths or of frames.
+        config: a TOML file of settings.
+        settings: changes to it, as `--set` makes them: `{"tables.dim": 32}`, or nested.
+        flags: any other flag of `longtail train`, such as `epochs=1` or `warm_start="yesterday"`.
+
+    Raises:
+        KeyboardInterrupt: Ctrl-C or SIGTERM came, and the run was saved.
+    """
+    (paths, frames), (valid_paths, valid_frames) = _sorted("data", data), _sorted("valid", valid)
+    given = {"data": paths, "valid": valid_paths, "label": label, "ignore": ignore, "model": model}
+    file = read_layer(config) if config else {}
+    resolved = warm.configure(out, file, flags_layer(given | flags), settings_layer(settings or {}))
+    result = trainer.train(resolved, out, Frames(frames, valid_frames))
+    return Run(os.fspath(out), result.step, result.valid.summary()["metrics"])
+
+
+def _listed(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
+def _sorted(name: str, given: Any) -> tuple[list[str] | None, list[Any]]:
+    """The paths, which go into the config, and the frames, which cannot."""
+    if given is None:
+        return None, []
+    parts = _listed(given)
+    paths = [os.fspath(part) for part in parts if isinstance(part, str | os.PathLike)]
+    if paths and len(paths) < len(parts):
+        raise InvalidTypeError(f"{name} mixes paths and frames; give one or the other")
+    return paths, [] if paths else parts

@@ -1,0 +1,75 @@
+"""The loop over a source that has no end."""
+
+import time
+from dataclasses import dataclass
+
+from longtail.data.endless import Stream
+from longtail.training.folder import RunResult
+from longtail.training.recent import Recent
+from longtail.training.session import Session
+from longtail.training.state import Best
+
+_MOST_SECONDS_PER_LINE = 10
+
+
+@dataclass(kw_only=True)
+class OnlineSession(Session):
+    """Scores each batch, then trains on it. The latest model is the best, and the run never ends.
+
+    `stream` and `recent` must be among what `saves` saves.
+    """
+
+    stream: Stream
+    recent: Recent
+
+    def run(self) -> RunResult:
+        """Returns only for `online.stop_when_idle`. Raises `Interrupted` after a signal."""
+        patience = self.config.online.stop_when_idle
+        self.progress.endless()
+        self._logged = time.monotonic()
+        with self.stoppable():
+            while True:
+                self.attend()
+                trained = self._train_on_next()
+                if not trained and patience is not None and self.stream.idle_for(patience):
+                    break
+                if self._line_is_due():
+                    self._log()
+            self.stop()
+        return RunResult.of(self.state)
+
+    def save(self) -> None:
+        state, rows = self.state, self.learner.table_rows()
+        state.best = Best(
+            version=None, step=state.step, valid=self.recent.measure(), table_rows=rows
+        )
+        super().save()
+        self.stream.saved()
+
+    def stop(self) -> None:
+        self._log()
+        super().stop()
+
+    def _train_on_next(self) -> bool:
+        batch = self.stream.next_batch()
+        full = batch is not None and len(batch) == self.config.train.batch_size
+        self.stopwatch.lap("reading" if full else "waiting for data")
+        if batch is not None:
+            self.recent.add(batch)
+            self.stopwatch.lap("scoring")
+            self.train(1, batch)
+        return batch is not None
+
+    def _line_is_due(self) -> bool:
+        steps, every = self.state.step - self.state.validated_step, self.config.train.validate_every
+        return steps == every or time.monotonic() - self._logged > _MOST_SECONDS_PER_LINE
+
+    def _log(self) -> None:
+        self._logged = time.monotonic()
+        if not self.recent.fresh:
+            return
+        self.log_training()
+        evaluation, self.state.validated_step = self.recent.measure_fresh(), self.state.step
+        self.history.add("online", **evaluation.summary(), skipped=self.stream.skipped)
+        self.progress.scored(self.state.step, evaluation, self.stream.skipped)
+        self.stopwatch.lap("logging")

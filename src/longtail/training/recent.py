@@ -1,0 +1,65 @@
+"""The scores that online training gave its latest rows, just before it trained on them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from longtail.data.batch import Batch
+from longtail.models.recommender import Recommender
+from longtail.training.metrics import Evaluation
+from longtail.training.scoring import evaluator_for, logits_of
+
+ROWS = 50_000
+
+
+class Recent:
+    """Keeps the last `ROWS` rows' scores and targets, and is saved with the checkpoints.
+
+    Attributes:
+        fresh: how many rows have come since the last `measure_fresh`.
+    """
+
+    def __init__(self, model: Recommender) -> None:
+        self.fresh = 0
+        self._model = model
+        self._parts: list[dict[str, Any]] = []
+
+    def add(self, batch: Batch) -> None:
+        """Score a batch as a server would."""
+        columns = {
+            "values": logits_of(self._model, batch),
+            "labels": batch.labels,
+            "weights": batch.sample_weights,
+            "groups": batch.groups,
+        }
+        self._parts.append({name: each for name, each in columns.items() if each is not None})
+        self.fresh += len(batch)
+
+    def measure_fresh(self) -> Evaluation:
+        """The metrics of the rows since the last call."""
+        evaluation, self.fresh = self.measure(self.fresh), 0
+        return evaluation
+
+    def measure(self, rows: int = ROWS) -> Evaluation:
+        """The metrics of the last `rows` rows; none if they weigh nothing."""
+        columns = {name: column[-rows:] for name, column in self._joined().items()}
+        with evaluator_for(self._model) as evaluator:
+            if columns and np.any(columns.get("weights", 1)):
+                evaluator.add_rows(**columns)
+            return evaluator.result()
+
+    def state_dict(self) -> dict[str, Any]:
+        columns = {name: torch.from_numpy(column) for name, column in self._joined().items()}
+        return {"fresh": self.fresh, "columns": columns}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.fresh = state["fresh"]
+        self._parts = [{name: column.numpy() for name, column in state["columns"].items()}]
+
+    def _joined(self) -> dict[str, Any]:
+        parts, kept = [part for part in self._parts if part], max(ROWS, self.fresh)
+        names = parts[0] if parts else ()
+        joined = {name: np.concatenate([part[name] for part in parts])[-kept:] for name in names}
+        self._parts = [joined]
+        return joined

@@ -1,0 +1,75 @@
+"""`lt.train`."""
+
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+
+import longtail as lt
+from longtail.errors import InvalidTypeError, InvalidValueError
+from longtail.training.folder import RunFolder
+
+QUICK = {"label": "click", "epochs": 1, "settings": {"model.hidden": [16], "tables": {"dim": 4}}}
+
+
+@pytest.fixture(scope="module")
+def frame(logs):
+    return pd.read_csv(logs / "train.csv", nrows=3000)
+
+
+@pytest.fixture(scope="module")
+def from_a_path(frame, tmp_path_factory):
+    frame.to_parquet(path := tmp_path_factory.mktemp("api") / "log.parquet")
+    return lt.train(path, out=path.with_name("run"), **QUICK)
+
+
+@pytest.mark.parametrize("convert", [pd.DataFrame, pa.table, pl.from_pandas])
+def test_a_frame_trains_as_its_file_does(frame, from_a_path, tmp_path, convert):
+    run = lt.train(convert(frame), out=tmp_path, **QUICK)
+    assert (run.step, run.metrics) == (from_a_path.step, from_a_path.metrics)
+    assert run.predict(convert(frame)).equals(from_a_path.predict(frame))
+
+
+def test_a_run_evaluates_and_predicts(frame, from_a_path, logs):
+    scores = from_a_path.predict(frame.drop(columns="click"), keep="user_id")
+    assert scores.column_names == ["user_id", "click"]
+    assert scores["user_id"].to_pylist() == frame["user_id"].tolist()
+    result = from_a_path.evaluate(logs / "valid.csv", group_by="device")
+    assert (result["rows"], result["metrics"]["click"]["groups"]) == (3000, 4)
+    config = RunFolder(from_a_path).read_config()
+    assert (config.model.hidden, config.tables.dim) == ((16,), 4)
+
+
+def test_a_run_on_frames_is_kept_for_them_and_refused_for_others(frame, tmp_path):
+    first = lt.train(frame, valid=frame[:500], out=tmp_path, **QUICK)
+    assert lt.train(frame.copy(), valid=frame[:500], out=tmp_path, **QUICK) == first
+    with pytest.raises(InvalidValueError, match="the training frame: has other contents"):
+        lt.train(frame[::-1], valid=frame[:500], out=tmp_path, **QUICK)
+    with pytest.raises(InvalidValueError, match="the validation frame: is gone"):
+        lt.train(frame, out=tmp_path, **QUICK)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"epoch": 1}, "no argument 'epoch'; did you mean 'epochs'"),
+        ({"precision": "bf16"}, r"did you mean settings=\{'train.precision'"),
+        ({"model": "deepFN"}, "did you mean 'deepfm'"),
+        ({"settings": {"tables.dimm": 4}}, "did you mean 'dim'"),
+        ({"settings": ["tables.dim=4"]}, "must be a dict"),
+        ({"label": None}, "no label was given"),
+        ({"data": None}, "no training data was given"),
+        ({"data": ["log.csv", pa.table({})]}, "mixes paths and frames"),
+        ({"follow": True}, "one folder or one kafka"),
+    ],
+)
+def test_a_mistake_is_named_and_leaves_no_folder(frame, tmp_path, arguments, message):
+    with pytest.raises((InvalidValueError, InvalidTypeError), match=message):
+        lt.train(**{"data": frame, "label": "click", "out": tmp_path / "run"} | arguments)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_run_may_not_live_among_its_data(frame, tmp_path):
+    frame.to_parquet(tmp_path / "log.parquet")
+    with pytest.raises(InvalidValueError, match="would be read as data; choose another --out"):
+        lt.train(tmp_path, label="click", out=tmp_path / "run")

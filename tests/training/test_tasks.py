@@ -1,0 +1,102 @@
+"""Regression, sample weights, retrieval and bf16, from a config to the metrics."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.metrics import roc_auc_score, root_mean_squared_error
+
+import longtail as lt
+from longtail.errors import LongtailWarning
+from longtail.training import precision
+from longtail.training.dataset import Dataset
+from longtail.training.learner import Learner
+
+SMALL = {"model.hidden": [32], "model.dropout": 0, "tables.dim": 8, "train.tensorboard": False}
+
+
+@pytest.fixture(scope="module")
+def shop():
+    rng = np.random.default_rng(0)
+    user, item = rng.integers(30, size=(2, 6000))
+    amount = 50_000 + 1000 * (user % 5) - 700 * (item % 3) + rng.normal(0, 100, 6000)
+    click = rng.random(6000) < np.where(item % 2, 0.3, 0.05)
+    return pd.DataFrame({"user_id": user, "item_id": item, "amount": amount, "click": click})
+
+
+def test_a_number_and_a_click_are_learned_together_in_their_own_units(shop, tmp_path):
+    run = lt.train(shop[:5000], label=["amount", "click"], out=tmp_path, epochs=6, settings=SMALL)
+    test, metrics = shop[5000:], run.evaluate(shop[5000:])["metrics"]
+    scores = run.predict(test).to_pandas()
+    assert metrics["amount"].keys() == {"rmse", "mae", "r2", "calibration"}
+    assert metrics["amount"]["rmse"] == pytest.approx(
+        root_mean_squared_error(test.amount, scores.amount), rel=1e-4
+    )
+    assert metrics["amount"]["rmse"] < test.amount.std() / 4
+    assert metrics["click"]["auc"] == pytest.approx(roc_auc_score(test.click, scores.click))
+    assert metrics["click"]["auc"] > 0.65
+
+
+def test_a_warm_start_keeps_the_units_of_a_regression_label(shop, tmp_path):
+    options = {"label": "amount", "ignore": "click", "epochs": 1, "settings": SMALL}
+    first = lt.train(shop, out=tmp_path / "first", **options)
+    options["settings"] = {"optimizer.schedule": {"kind": "inverse_sqrt", "warmup": 10**9}}
+    second = lt.train(
+        shop.query("user_id < 2"), out=tmp_path / "second", warm_start=first, **options
+    )
+    before, after = (run.predict(shop)["amount"].to_numpy().mean() for run in (first, second))
+    assert (
+        abs(after - before)
+        < shop.amount.std() / 2
+        < shop.amount.mean() - shop.query("user_id < 2").amount.mean()
+    )
+
+
+def test_weights_undo_the_sampling_of_negatives(shop, tmp_path):
+    shop = shop.drop(columns="amount")
+    sampled = shop[shop.click | (shop.index % 4 == 0)].assign(w=lambda f: np.where(f.click, 1, 4))
+    options = {"label": "click", "model": "lr", "settings": {"optimizer.wide.lr": 0.3}}
+    plain = lt.train(sampled, out=tmp_path / "plain", ignore="w", **options)
+    weighted = lt.train(sampled, out=tmp_path / "weighted", weight="w", **options)
+    assert plain.evaluate(shop)["metrics"]["click"]["calibration"] > 1.8
+    for data in (shop, sampled):  # The metrics take the weights where the data has them.
+        assert weighted.evaluate(data)["metrics"]["click"]["calibration"] == pytest.approx(
+            1, abs=0.25
+        )
+
+
+def test_two_towers_learn_from_positives_alone_and_recall_chooses_the_model(tmp_path):
+    user = np.random.default_rng(0).integers(200, size=4000)
+    log = pd.DataFrame({"user_id": user, "item_id": (user * 7) % 200, "click": 1})
+    settings = SMALL | {"model.negatives": "in_batch", "model.gamma": 20}
+    run = lt.train(log, label="click", model="dssm", out=tmp_path, epochs=4, settings=settings)
+    assert run.metrics["click"]["auc"] is None
+    assert run.metrics["click"]["recall@10"] > 0.9
+    assert run.evaluate(log)["metrics"]["click"]["candidates"] == 200
+
+
+def test_bf16_computes_in_bf16_over_float32_weights(configure):
+    def step(setting):
+        dataset, seen = Dataset(configure(setting, "model.hidden=[8]")), set()
+        torch.manual_seed(0)
+        learner = Learner(dataset.config)
+        for layer in learner.model.modules():
+            if isinstance(layer, torch.nn.Linear):
+                layer.register_forward_hook(lambda _, __, output: seen.add(output.dtype))
+        loss = learner.step(next(iter(dataset.epoch(1))))
+        assert {parameter.dtype for parameter in learner.model.parameters()} == {torch.float32}
+        return loss, seen
+
+    (half, half_types), (full, full_types) = map(step, ["train.precision=bf16", "seed=0"])
+    assert (half_types, full_types) == ({torch.bfloat16}, {torch.float32})
+    assert full != half == pytest.approx(full, rel=0.01)
+
+
+def test_bf16_warns_only_where_the_cpu_lacks_it(shop, tmp_path, monkeypatch):
+    options = {"label": "click", "epochs": 1, "settings": SMALL | {"train.precision": "bf16"}}
+    monkeypatch.setattr(precision, "CPU_INFO", cpu := tmp_path / "cpuinfo")
+    cpu.write_text("flags : fpu avx2 avx512f avx512_bf16\n")
+    lt.train(shop[:500], out=tmp_path / "with", **options)
+    cpu.write_text("flags : fpu avx2 avx512f\n")
+    with pytest.warns(LongtailWarning, match="no bf16 instructions .* slower than float32"):
+        lt.train(shop[:500], out=tmp_path / "without", **options)
