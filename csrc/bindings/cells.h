@@ -35,6 +35,14 @@ class ColumnReader {
 };
 
 void bind_records(nb::module_& module);
+void bind_regroup(nb::module_& module);
+
+// Runs `work` without the GIL.
+template <class Work>
+auto outside(const Work& work) {
+  const Outside guard;
+  return work();
+}
 
 // A NumPy array that owns the buffer.
 template <class T>

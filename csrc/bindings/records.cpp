@@ -20,13 +20,6 @@ std::string_view block_of(const Bytes& bytes) {
   return view_of(bytes);
 }
 
-// Runs `work` without the GIL.
-template <class Work>
-auto outside(const Work& work) {
-  const Outside guard;
-  return work();
-}
-
 nb::tuple to_python(Records records) {
   nb::list bad;
   for (const auto& [line, flaw, detail, text] : records.bad) {
@@ -53,6 +46,12 @@ void bind_csv(nb::module_& module) {
              require(fields <= kMaxBlock, "there are too many fields");
              new (self) CsvDialect{char(separator), fields, {header.c_str(), header.size()}};
            })
+      .def("__reduce__",
+           [](const CsvDialect& self) {
+             const nb::bytes header(self.header.data(), self.header.size());
+             return nb::make_tuple(nb::type<CsvDialect>(),
+                                   nb::make_tuple(uint8_t(self.separator), self.fields, header));
+           })
       .def("cut",
            [](const CsvDialect& self, Bytes bytes) {
              return cut(bytes, [&](std::string_view text) { return whole_csv(text, self); });
@@ -75,6 +74,10 @@ struct Json {
 void bind_json(nb::module_& module) {
   nb::class_<Json>(module, "Json")
       .def(nb::init<bool>())
+      .def("__reduce__",
+           [](const Json& self) {
+             return nb::make_tuple(nb::type<Json>(), nb::make_tuple(self.one_a_line));
+           })
       .def("cut",
            [](const Json& self, Bytes bytes) {
              return cut(bytes, self.one_a_line ? end_of_last_line : whole_json);

@@ -66,6 +66,21 @@ std::pair<Column::Layout, int64_t> read_format(std::string_view format) {
   return {Column::kUnknown, 0};
 }
 
+// Metadata is a count, then that many keys and values, each after its length.
+bool is_extension(const char* metadata) {
+  const auto take = [&] {
+    int32_t word;
+    std::memcpy(&word, std::exchange(metadata, metadata + sizeof word), sizeof word);
+    return static_cast<size_t>(word);
+  };
+  for (size_t texts = metadata ? 2 * take() : 0; texts > 0; --texts) {
+    const size_t size = take();
+    if (std::string_view(metadata, size) == "ARROW:extension:name") return true;
+    metadata += size;
+  }
+  return false;
+}
+
 std::string digits_of(__int128 value) {
   std::string text;
   for (__int128 rest = value; rest != 0 || text.empty(); rest /= 10) {
@@ -81,6 +96,7 @@ std::string digits_of(__int128 value) {
 Column::Column(const ArrowSchema& schema, const ArrowArray& array)
     : size(array.length), offset(array.offset) {
   std::tie(layout, extent) = read_format(schema.format);
+  if (is_extension(schema.metadata)) layout = kUnknown;
   if (size == 0 || array.null_count == array.length) layout = kNulls;
   if (layout == kNulls || layout == kUnknown) return;
   if (array.null_count != 0) validity = static_cast<const uint8_t*>(array.buffers[0]);

@@ -109,7 +109,7 @@ class Encoder:
         return {name: _readable(name, columns[name], _locate(rows)) for name in present}
 
     def _explain(self, fault: _core.Fault, rows: Rows) -> InvalidValueError | InvalidTypeError:
-        kind, item, _, value, bound = fault.args
+        kind, item, _, value, bound, *_ = fault.args
         name = self.columns[item]
         if kind == "no_column":
             others = [str(each) for each in _columns_of(rows) if each not in self.columns]

@@ -2,20 +2,25 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Generator, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 
 import numpy as np
 
 from longtail import _core
 from longtail.data.ahead import ahead
 from longtail.data.batch import Batch
-from longtail.data.cache import RowCache
+from longtail.data.cache import RowCache, has_room_for
 from longtail.data.chunk import Chunk
 from longtail.data.features import Checked, FeatureSpec, Targets
+from longtail.data.options import DataOptions
 from longtail.data.packing import Packed, pack, unpack, without_rows
 from longtail.data.shuffle import Window, consecutive_windows, drawn, first_row_needed
 from longtail.data.source import Source
 from longtail.data.stream import Tally, processed
+from longtail.errors import LongtailWarning
+
+Pick = Callable[[Iterator[Batch]], Iterator[Batch]]
 
 _UNSHUFFLED_WINDOW = 16_384
 
@@ -48,9 +53,9 @@ class Epochs:
     _reported: bool = False
 
     def batches(
-        self, batch_size: int, seed: Sequence[int], skip: int = 0, step: int = 1
+        self, batch_size: int, seed: Sequence[int], skip: int = 0, pick: Pick = iter
     ) -> Generator[Batch]:
-        """One pass: batch `skip`, and each `step`th after it. The seed decides the order."""
+        """One pass from batch `skip` on, or what `pick` takes of it. The seed decides the order."""
         self.prepare()
         order = seed if self.shuffle_rows else None
         if self._cached:
@@ -58,7 +63,7 @@ class Epochs:
         else:
             windows = consecutive_windows(self._pieces(), self._window_rows)
         loaded = ahead(windows, min(self.prefetch, 1))
-        yield from ahead(_ready(loaded, batch_size, order, skip, step), self.prefetch)
+        yield from ahead(_ready(loaded, batch_size, order, skip, pick), self.prefetch)
         self._report()
 
     def prepare(self) -> None:
@@ -115,11 +120,27 @@ class Epochs:
             self._unreported.report(self.source)
 
 
+def with_cache(options: DataOptions, sample: Batch, rows: int) -> DataOptions:
+    """Cache unless told not to or short of disk. Without it, shuffling is only local."""
+    cache = options.cache
+    if cache is None:
+        cache = has_room_for(len(pack(sample).data) / len(sample) * rows)
+    constant = (sample.labels == sample.labels[0]).all(axis=0).any()
+    if not cache and constant and rows > options.shuffle_rows > 0:
+        warnings.warn(
+            "the data seems to be sorted by label, and without data.cache it is shuffled only "
+            f"{options.shuffle_rows:,} rows at a time; turn the cache on, with TMPDIR on a disk "
+            "that has room, or shuffle the files first",
+            LongtailWarning,
+            stacklevel=2,
+        )
+    return options.model_copy(update={"cache": cache})
+
+
 def _ready(
-    windows: Generator[Window], batch_size: int, seed: Sequence[int] | None, skip: int, step: int
+    windows: Generator[Window], batch_size: int, seed: Sequence[int] | None, skip: int, pick: Pick
 ) -> Iterator[Batch]:
     with contextlib.closing(windows):
-        for number, batch in enumerate(drawn(windows, batch_size, seed, skip)):
-            if number % step == 0:
-                distinct = _core.lookup.DistinctKeys(batch.keys, batch.offsets, len(batch))
-                yield dataclasses.replace(batch, distinct=distinct)
+        for batch in pick(drawn(windows, batch_size, seed, skip)):
+            distinct = _core.lookup.DistinctKeys(batch.keys, batch.offsets, len(batch))
+            yield dataclasses.replace(batch, distinct=distinct)

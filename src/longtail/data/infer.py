@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from pydantic import ValidationError
 
 from longtail.data import relations
 from longtail.data.batch import Batch
@@ -27,7 +26,7 @@ from longtail.data.options import DataOptions
 from longtail.data.profile import Profile, as_text
 from longtail.data.reading import CRITEO_IDS, CRITEO_NUMBERS
 from longtail.data.sample import Sample
-from longtail.data.settings import suggest
+from longtail.data.settings import checked, suggest
 from longtail.data.source import Source
 from longtail.errors import InvalidValueError, LongtailWarning
 
@@ -49,17 +48,20 @@ def resolve(
     source: Source,
     given: Mapping[str, Feature] | None = None,
     inherited: Mapping[str, Feature] | None = None,
+    *,
+    complete: bool = False,
 ) -> Inference:
     """Make a feature of each column that is not a label, the weight, ignored or spoken for.
 
-    What `given` says of a feature is kept, then what `inherited` says, and the rest is inferred.
-    Only the given columns must exist. A bad cell in the sample is reported now, before training.
+    What `given` says of a feature is kept, then what `inherited` says, and the rest is inferred,
+    unless those are `complete`. Only the given columns must exist.
+    A bad cell in the sample is reported now, before training.
     """
     source.require(options.targets.columns)
     taken = _left_out(source, options)
     given = {n: f for n, f in (given or {}).items() if source.find(n) not in taken or _is_view(f)}
     known = _known(source, taken, given, inherited or {})
-    free = _free_columns(source, taken, known)
+    free = [] if complete else _free_columns(source, taken, known)
     read = [column for name in known for column in _columns(name, known)]
     sample = Sample(source, [*options.targets.columns, *read, *free])
     guesses = _guesses(sample, free)
@@ -78,10 +80,7 @@ def resolve(
 
 
 def _spec(chosen: Mapping[str, Guess]) -> FeatureSpec:
-    try:
-        return FeatureSpec(features={name: guess.feature for name, guess in chosen.items()})
-    except ValidationError as error:
-        raise InvalidValueError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+    return checked(FeatureSpec, features={name: guess.feature for name, guess in chosen.items()})
 
 
 def _left_out(source: Source, options: DataOptions) -> set[str | None]:

@@ -1,7 +1,7 @@
 """The `[data]` section of a run's config."""
 
 import os
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import (
     AfterValidator,
@@ -38,6 +38,8 @@ class DataOptions(Reading):
     settled when the data is first seen, since the order of the rows depends on it.
     """
 
+    needs_labels: ClassVar[bool] = True
+
     train: _Paths = ()
     valid: _Paths = ()
     labels: _Names = ()
@@ -55,7 +57,7 @@ class DataOptions(Reading):
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if not self.labels:
+        if self.needs_labels and not self.labels:
             raise ValueError("no label was given; name its column with --label")
         for label in self.labels:
             if self.labels.count(label) > 1 or label in self.ignore:

@@ -2,14 +2,32 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from longtail.errors import InvalidValueError
 
 
 class Settings(BaseModel):
     """Immutable and checked on construction. An unknown key is an error."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def checked(kind: type[S], **values: Any) -> S:
+    """Settings from a caller's arguments, with the first complaint as one of Longtail's errors."""
+    try:
+        return kind(**values)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+    place, problem = ".".join(map(str, error["loc"])), error["msg"].removeprefix("Value error, ")
+    if error["type"] == "extra_forbidden" and len(error["loc"]) == 1:
+        problem = f"there is no such setting; {suggest(place, kind.model_fields)}"
+    raise InvalidValueError(f"{place}: {problem}" if place else problem)
 
 
 def suggest(name: str, known: Iterable[str], shown: int = 20) -> str:

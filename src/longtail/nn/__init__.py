@@ -5,9 +5,12 @@ from longtail.nn.collection import EmbeddingBagCollection
 from longtail.nn.dynamic_dim import DynamicDimEmbedding
 from longtail.nn.embedding import Embedding, EmbeddingBag
 from longtail.nn.multi_hash import MultiHashEmbedding
+from longtail.nn.raw import BucketizedEmbedding, DelimitedEmbeddingBag
 
 __all__ = [
     "AdaptiveEmbedding",
+    "BucketizedEmbedding",
+    "DelimitedEmbeddingBag",
     "DynamicDimEmbedding",
     "Embedding",
     "EmbeddingBag",

@@ -1,5 +1,6 @@
 """Lookups in one table."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,16 +9,21 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from longtail import _core
+from longtail._core import features as core
 from longtail.errors import InvalidValueError
-from longtail.nn.inputs import as_offsets, as_weights, check_last_offset
+from longtail.nn.inputs import as_coordinates, as_offsets, as_weights, check_last_offset
 from longtail.nn.module import TableModule, checked_table
-from longtail.nn.pooling import Pooler, strings_for
+from longtail.nn.pooling import Pooler, one_key, strings_for
+from longtail.table.faults import explain
 from longtail.table.keys import KeyArray, KeysLike
 from longtail.table.keys import keys as to_keys
 from longtail.table.table import Table
 
 
-class _OneTable(TableModule):
+class OneTable(TableModule):
+    """The base of the modules that read one table."""
+
     def __init__(self, table: Table, pooler: Pooler) -> None:
         super().__init__()
         self.table = checked_table(self, table)
@@ -33,9 +39,11 @@ class _OneTable(TableModule):
         bounds: NDArray[np.int64] | None,
         weights: Tensor | None,
         bags: tuple[int, ...],
+        raw_keys: KeyArray | None = None,
     ) -> Tensor:
+        """`raw_keys` are the keys of `raw`, if `values` has them in another order."""
         tables, shape = [self.table], (*bags, self.table.dim)
-        strings = strings_for(tables, values, raw)
+        strings = strings_for(tables, values if raw_keys is None else raw_keys, raw)
         return self._pooler(
             tables,
             [0],
@@ -52,7 +60,7 @@ class _OneTable(TableModule):
         return repr(self.table)
 
 
-class Embedding(_OneTable):
+class Embedding(OneTable):
     """Each key's row. A key with no row reads as its initial value in training, else as zeros.
 
     Args:
@@ -69,7 +77,7 @@ class Embedding(_OneTable):
         return self._pool(keys, values, None, None, values.shape)
 
 
-class EmbeddingBag(_OneTable):
+class EmbeddingBag(OneTable):
     """Pools the rows of each bag of keys, without gathering them first.
 
     Args:
@@ -80,6 +88,8 @@ class EmbeddingBag(_OneTable):
             stay as they are, and the gradient goes through the scaling.
         include_last_offset: Whether `offsets` ends with the number of keys.
         padding_key: A key that is left out of its bag.
+        default_key: A key that stands in, at weight 1, for a bag that is empty or all padding. Its
+            row is learned like any other.
     """
 
     def __init__(
@@ -89,8 +99,12 @@ class EmbeddingBag(_OneTable):
         max_norm: float | None = None,
         include_last_offset: bool = False,
         padding_key: int | str | None = None,
+        default_key: int | str | None = None,
     ) -> None:
         super().__init__(table, Pooler.checked(mode, max_norm, padding_key))
+        self._default = one_key("default_key", default_key)
+        if default_key is not None and self._default == self._pooler.padding:
+            raise InvalidValueError("default_key and padding_key are one key; choose two")
         self.include_last_offset = include_last_offset
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -100,14 +114,35 @@ class EmbeddingBag(_OneTable):
         """Returns (B, dim) float32.
 
         Args:
-            keys: (N,), all bags end to end; or (B, L), a bag to a row, with no offsets.
+            keys: (N,), all bags end to end; or (B, L), a bag to a row, with no offsets; or a
+                sparse COO tensor of shape (..., L) whose values are ids, which gives (..., dim).
             offsets: (B,), where each bag starts. With 3 keys, [0, 2, 2] means sizes 2, 0, 1.
-            per_sample_weights: In the shape of `keys`. They receive a gradient.
+            per_sample_weights: In the shape of `keys`, or of a sparse tensor's values. They
+                receive a gradient.
         """
+        if torch.is_tensor(keys) and keys.is_sparse:
+            return self._pool_sparse(keys, offsets, per_sample_weights)
         values = to_keys(keys)
         bounds = self._bounds(values.shape, offsets)
         weights = as_weights("per_sample_weights", per_sample_weights, values.shape)
-        return self._pool(keys, values, bounds, weights, (len(bounds) - 1,))
+        bags = (len(bounds) - 1,)
+        if self._default is None:
+            return self._pool(keys, values, bounds, weights, bags)
+        try:
+            filled = core.fill_empty(values.ravel(), bounds, self._default, self._pooler.padding)
+        except _core.Fault as fault:
+            raise explain(fault) from None
+        return self._pool(keys, *filled[:2], _moved(weights, filled[2]), bags, values)
+
+    def _pool_sparse(self, ids: Tensor, offsets: Any, per_sample_weights: Any) -> Tensor:
+        if offsets is not None:
+            raise InvalidValueError(
+                "a sparse tensor says which bag each id is in; drop the offsets"
+            )
+        values, rows, bags = as_coordinates(ids)
+        weights = as_weights("per_sample_weights", per_sample_weights, values.shape)
+        grouped = core.group(values, rows, math.prod(bags), self._default, self._pooler.padding)
+        return self._pool(None, *grouped[:2], _moved(weights, grouped[2]), bags)
 
     def _bounds(self, shape: tuple[int, ...], offsets: Any) -> NDArray[np.int64]:
         """B + 1 offsets."""
@@ -129,3 +164,10 @@ class EmbeddingBag(_OneTable):
 
     def extra_repr(self) -> str:
         return f"{self.table!r}, mode={self._pooler.mode!r}"
+
+
+def _moved(weights: Tensor | None, positions: NDArray[np.int64]) -> Tensor | None:
+    """The weights of regrouped keys. The position past the last is the default key's."""
+    if weights is None:
+        return None
+    return torch.cat([weights, weights.new_ones(1)]).index_select(0, torch.from_numpy(positions))

@@ -1,5 +1,6 @@
 """Checks and converts the offsets and weights that come with keys."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,9 @@ import torch
 from numpy.typing import NDArray
 
 from longtail.errors import InvalidTypeError, InvalidValueError
+from longtail.table.keys import KeyArray, keys
+
+_MOST_BAGS = 1 << 30
 
 
 def as_offsets(offsets: Any) -> NDArray[np.int64]:
@@ -24,6 +28,24 @@ def as_offsets(offsets: Any) -> NDArray[np.int64]:
     if array.dtype == np.int64 and array.flags.carray:
         return array
     return np.require(array, np.int64, ["C", "A"])
+
+
+def as_coordinates(ids: torch.Tensor) -> tuple[KeyArray, NDArray[np.int64], tuple[int, ...]]:
+    """A sparse tensor's keys, the bag that each is in, and how the bags are arranged."""
+    if ids.is_floating_point() or ids.dense_dim() or ids.ndim < 2:
+        raise InvalidTypeError(
+            "a sparse tensor of ids must have integer values and at least two dimensions, all "
+            f"sparse, not {ids.dtype} and {tuple(ids.shape)}; its values are the ids"
+        )
+    # As they are stored: coalescing would add up the ids that share a coordinate.
+    *leading, _ = ids._indices().numpy(force=True)
+    bags = tuple(ids.shape[:-1])
+    if math.prod(bags) > _MOST_BAGS:
+        raise InvalidValueError(f"one call takes at most {_MOST_BAGS:,} bags, not {bags}")
+    if any(len(a) and (a.min() < 0 or a.max() >= n) for a, n in zip(leading, bags, strict=True)):
+        raise InvalidValueError(f"the sparse tensor has an index outside its shape, {ids.shape}")
+    rows = leading[0] if len(bags) == 1 or 0 in bags else np.ravel_multi_index(leading, bags)
+    return keys(ids._values()), np.asarray(rows, np.int64), bags
 
 
 def check_last_offset(offsets: NDArray[np.int64], keys: int) -> None:

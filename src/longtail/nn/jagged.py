@@ -59,6 +59,9 @@ class Jagged:
         jagged._distinct = batch.distinct
         return jagged
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_distinct": None}
+
     def __repr__(self) -> str:
         return f"Jagged({list(self.features)}, {self.batch_size} samples, {len(self.values)} keys)"
 

@@ -43,12 +43,7 @@ class Pooler:
                 raise InvalidValueError(f"mode must be one of {', '.join(_MODES)}, not {each!r}")
         if max_norm is not None:
             max_norm = checks.number("max_norm", max_norm, above=0)
-        if padding_key is None:
-            return cls(mode, max_norm)
-        padding = keys([padding_key])
-        if padding.size != 1:
-            raise InvalidValueError(f"padding_key must be one id, not {padding_key!r}")
-        return cls(mode, max_norm, padding.item())
+        return cls(mode, max_norm, one_key("padding_key", padding_key))
 
     def __call__(
         self,
@@ -114,6 +109,15 @@ class Pooler:
         if isinstance(self.mode, str):
             return [_MODES.index(self.mode)] * tables
         return list(map(_MODES.index, self.mode))
+
+
+def one_key(name: str, value: object) -> int | None:
+    """The key of an argument that is one id or None."""
+    if value is None:
+        return None
+    if (found := keys([value])).size != 1:
+        raise InvalidValueError(f"{name} must be one id, not {value!r}")
+    return int(found.item())
 
 
 def strings_for(tables: Iterable[Table], values: KeyArray, raw: KeysLike) -> Strings | None:

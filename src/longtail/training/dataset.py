@@ -2,19 +2,16 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Generator, Iterable, Mapping
 
 from longtail.data.batch import Batch
-from longtail.data.cache import has_room_for
-from longtail.data.epochs import Epochs
+from longtail.data.epochs import Epochs, with_cache
 from longtail.data.features import Feature
 from longtail.data.infer import resolve
 from longtail.data.options import DataOptions
-from longtail.data.packing import pack
 from longtail.data.source import Data, Source
 from longtail.data.stream import encoded
-from longtail.errors import InvalidValueError, LongtailWarning
+from longtail.errors import InvalidValueError
 from longtail.training.config import RunConfig
 from longtail.training.resolve import resolved
 
@@ -54,7 +51,7 @@ class Dataset:
         self._valid_rows = self._valid.estimate_rows() if self._valid else 0
         held_share = 0 if self._valid else min(data.holdout, _RESIDENT_ROWS / rows)
         self.estimated_rows = math.ceil(rows * (1 - held_share))
-        data = _with_cache(data, sample, rows + self._valid_rows)
+        data = with_cache(data, sample, rows + self._valid_rows)
         config = config.model_copy(update={"features": spec.features, "data": data})
         self.config = resolved(config, self.estimated_rows)
         tables = config.tables.for_features(spec)
@@ -118,20 +115,3 @@ def _opened(options: DataOptions, given: Data, paths: tuple[str, ...]) -> Source
     if given is None or (isinstance(given, list | tuple) and not given):
         given = paths or None
     return None if given is None else options.open(given)
-
-
-def _with_cache(options: DataOptions, sample: Batch, rows: int) -> DataOptions:
-    """Cache unless told not to or short of disk. Without it, shuffling is only local."""
-    cache = options.cache
-    if cache is None:
-        cache = has_room_for(len(pack(sample).data) / len(sample) * rows)
-    constant = (sample.labels == sample.labels[0]).all(axis=0).any()
-    if not cache and constant and rows > options.shuffle_rows > 0:
-        warnings.warn(
-            "the data seems to be sorted by label, and without data.cache it is shuffled only "
-            f"{options.shuffle_rows:,} rows at a time; turn the cache on, with TMPDIR on a disk "
-            "that has room, or shuffle the files first",
-            LongtailWarning,
-            stacklevel=2,
-        )
-    return options.model_copy(update={"cache": cache})
