@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <cstdlib>
 #include <string>
+#include <tuple>
 #include <utility>
 
 #include "keys/text.h"

@@ -3,6 +3,7 @@
 // Cells stay text, so that no guess about a type can spoil an id, and every row keeps its line.
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>

@@ -1,6 +1,7 @@
 // Puts keys into bags from sparse coordinates, and gives empty bags a key of their own.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <span>
 
