@@ -13,19 +13,25 @@ if TYPE_CHECKING:
     from longtail.checkpoint import load, save
     from longtail.nn.jagged import Jagged
     from longtail.optim.clip import clip_grad_norm_
+    from longtail.serving.predictor import Predictor
     from longtail.table.discovery import tables
     from longtail.table.keys import keys
     from longtail.table.table import Table
     from longtail.training.api import train
+    from longtail.training.batches import Batches
+    from longtail.training.export import export
 
 __version__ = "0.1.0"
 __all__ = [
+    "Batches",
     "Jagged",
     "LongtailError",
+    "Predictor",
     "Table",
     "admit",
     "clip_grad_norm_",
     "evict",
+    "export",
     "init",
     "keys",
     "load",
@@ -38,9 +44,12 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Batches": "training.batches",
     "Jagged": "nn.jagged",
+    "Predictor": "serving.predictor",
     "Table": "table.table",
     "clip_grad_norm_": "optim.clip",
+    "export": "training.export",
     "keys": "table.keys",
     "load": "checkpoint",
     "save": "checkpoint",

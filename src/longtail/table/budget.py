@@ -29,6 +29,7 @@ class Budget:
             above = [tier for tier in table.storage if isinstance(tier, Device)]
             table._store_in([*above, first_share, below])
         self._uses, self._lookups = [0.0] * len(self._tables), [0] * len(self._tables)
+        self._admitted = [0] * len(self._tables)
         self._calls = self._due = self._fixed = 0
 
     def keep(self, strict: bool = True) -> None:
@@ -57,7 +58,10 @@ class Budget:
         weights, needs = [], []
         for i, (row_bytes, tiers) in enumerate(states):
             rows = sum(held for held, *_ in tiers)
-            self._uses[i] = self._uses[i] / 2 + max(lookups[i] - self._lookups[i], 0)
+            admitted = self._tables[i]._host.counters()[3]  # A lookup does not count a new id.
+            gains = lookups[i] - self._lookups[i], admitted - self._admitted[i]
+            self._uses[i] = self._uses[i] / 2 + sum(max(gain, 0) for gain in gains)
+            self._admitted[i] = admitted
             weights.append((self._uses[i] + 1) * row_bytes)
             needs.append((rows * 1.25 + _SPARE_ROWS) * row_bytes)
         self._lookups = lookups
