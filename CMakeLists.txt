@@ -27,7 +27,7 @@ if(LONGTAIL_SANITIZE)
 endif()
 
 file(GLOB sources CONFIGURE_DEPENDS csrc/*/*.cpp)
-list(FILTER sources EXCLUDE REGEX "kernels/variant.cpp$")
+list(FILTER sources EXCLUDE REGEX "/variant.cpp$")
 nanobind_add_module(_core NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_core PRIVATE options)
 # ThreadSanitizer cannot see OpenMP's barriers, so that build runs the same tasks on std::thread.
@@ -35,11 +35,14 @@ if(OpenMP_CXX_FOUND AND NOT LONGTAIL_SANITIZE STREQUAL "thread")
   target_link_libraries(_core PRIVATE OpenMP::OpenMP_CXX)
 endif()
 
+# The dense network's kernels promise no equal bits across instruction sets.
+set_property(SOURCE csrc/dense/variant.cpp PROPERTY COMPILE_OPTIONS -ffp-contract=fast)
+
 # Compiles all kernels once more, for one instruction set.
 function(add_variant name lanes)
-  add_library(kernels_${name} OBJECT csrc/kernels/variant.cpp)
+  add_library(kernels_${name} OBJECT csrc/kernels/variant.cpp csrc/dense/variant.cpp)
   target_link_libraries(kernels_${name} PRIVATE options)
-  target_compile_definitions(kernels_${name} PRIVATE LONGTAIL_VARIANT=${name} LONGTAIL_LANES=${lanes})
+  target_compile_definitions(kernels_${name} PRIVATE LONGTAIL_TABLE=kernels_${name} LONGTAIL_LANES=${lanes})
   target_compile_options(kernels_${name} PRIVATE ${ARGN})
   target_link_libraries(_core PRIVATE kernels_${name})
   string(TOUPPER ${name} upper)
@@ -48,8 +51,8 @@ endfunction()
 
 add_variant(baseline 4)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_variant(avx2 8 -mavx2 -mf16c)
-  add_variant(avx512 16 -mavx512f -mavx512vl -mavx512bw -mavx512dq -mf16c)
+  add_variant(avx2 8 -mavx2 -mfma -mf16c)
+  add_variant(avx512 16 -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mf16c)
 endif()
 if(LONGTAIL_TEST_VARIANT)
   add_variant(lanes16 16)

@@ -3,6 +3,9 @@
 #include "kernels/dispatch.h"
 
 namespace longtail::bindings {
+
+void bind_dense(nb::module_ module);
+
 namespace {
 
 void translate_fault(const std::exception_ptr& error, void* type) {
@@ -35,6 +38,7 @@ NB_MODULE(_core, module) {
   bind_step(module);
   bind_pooling(module.def_submodule("lookup"));
   bind_features(module.def_submodule("features"));
+  bind_dense(module.def_submodule("dense"));
   bind_device(module.def_submodule("device"));
   bind_serving(module.def_submodule("serving"));
 }

@@ -9,6 +9,10 @@
 
 namespace longtail {
 
+namespace dense {
+struct Kernels;
+}
+
 constexpr uint32_t kNoRow = UINT32_MAX;
 
 enum class Dtype { kFloat32, kBfloat16, kFloat16 };
@@ -120,6 +124,7 @@ struct Kernels {
   float (*max_abs)(const float* values, size_t n);
   const Rule* rules;
   size_t rule_count;
+  const dense::Kernels* dense;
 };
 
 }  // namespace longtail

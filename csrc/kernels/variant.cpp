@@ -12,15 +12,16 @@
 #include "kernels/segments.h"
 #include "kernels/update.h"
 
-#define LONGTAIL_JOIN(a, b) a##b
-#define LONGTAIL_KERNELS(variant) LONGTAIL_JOIN(kernels_, variant)
-
 namespace longtail {
+
+namespace dense {
+extern const Kernels LONGTAIL_TABLE;
+}
 
 constexpr Rule kRules[] = {kSgd,  kAdagrad, kRowwiseAdagrad, kAdagradDecay,
                            kAdam, kAdamW,   kRmsprop,        kFtrl};
 
-extern constinit const Kernels LONGTAIL_KERNELS(LONGTAIL_VARIANT) = {
+extern constinit const Kernels LONGTAIL_TABLE = {
     .pool = pool,
     .scatter = scatter,
     .update = update,
@@ -32,6 +33,7 @@ extern constinit const Kernels LONGTAIL_KERNELS(LONGTAIL_VARIANT) = {
     .max_abs = max_abs,
     .rules = kRules,
     .rule_count = sizeof kRules / sizeof(Rule),
+    .dense = &dense::LONGTAIL_TABLE,
 };
 
 }  // namespace longtail

@@ -1,0 +1,90 @@
+#include "dense/batch.h"
+
+#include <stdexcept>
+#include <string>
+
+#include "base/buffer.h"
+#include "base/threads.h"
+#include "kernels/dispatch.h"
+
+namespace longtail::dense {
+namespace {
+
+// Calls body(pairs, samples, scratch) on ranges of samples.
+template <class Body>
+void for_pairs(Vectors v, size_t samples, std::span<const int64_t> places, const Body& body) {
+  Buffer<uint32_t> first(places.size()), second(places.size());
+  for (size_t i = 0; i < places.size(); ++i) {
+    const size_t place = static_cast<size_t>(places[i]);
+    if (place >= v.count * v.count) {
+      throw std::out_of_range("index " + std::to_string(places[i]) + " is out of range for " +
+                              std::to_string(v.count * v.count) + " dot products");
+    }
+    first[i] = static_cast<uint32_t>(std::max(place / v.count, place % v.count));
+    second[i] = static_cast<uint32_t>(std::min(place / v.count, place % v.count));
+  }
+  parallel_for(samples, v.count * (v.count + v.dim), [&](size_t begin, size_t end) {
+    const Buffer<float> scratch((v.count + v.dim) * padded(v.count));
+    body(Pairs{first.data(), second.data(), places.size()}, Range{begin, end}, scratch.data());
+  });
+}
+
+}  // namespace
+
+// Blocks are summed in float about their own first row, and joined in double by Chan's rule.
+void moments(Matrix<const float> x, size_t rows, size_t columns, double* mean, double* variance) {
+  constexpr size_t kRows = 64;
+  const size_t blocks = (rows + kRows - 1) / kRows;
+  const Buffer<float> sums(blocks * columns), squares(blocks * columns);
+  const auto block = [&](size_t i) { return x.data + i * kRows * x.stride; };
+  const auto height = [&](size_t i) { return std::min(kRows, rows - i * kRows); };
+  parallel_for(blocks, kRows * columns, [&](size_t begin, size_t end) {
+    for (size_t i = begin; i < end; ++i) {
+      kernels().dense->moments({block(i), x.stride}, height(i), columns, sums.data() + i * columns,
+                               squares.data() + i * columns);
+    }
+  });
+  std::fill_n(mean, columns, 0.0);
+  std::fill_n(variance, columns, 0.0);
+  for (size_t i = 0; i < blocks; ++i) {
+    const double before = i * kRows, n = height(i), share = n / (before + n), each = 1 / n;
+    for (size_t j = 0; j < columns; ++j) {
+      const double sum = sums[i * columns + j], gap = block(i)[j] + sum * each - mean[j];
+      mean[j] += gap * share;
+      variance[j] += squares[i * columns + j] - sum * sum * each + gap * gap * before * share;
+    }
+  }
+  for (size_t j = 0; j < columns; ++j) variance[j] = variance[j] < 0 ? 0 : variance[j] / rows;
+}
+
+void pair_dots(Vectors v, size_t samples, std::span<const int64_t> places, Matrix<float> out) {
+  for_pairs(v, samples, places, [&](Pairs pairs, Range range, float* scratch) {
+    kernels().dense->pair_dots(v, pairs, out, range, scratch);
+  });
+}
+
+void pair_dots_backward(Vectors v, size_t samples, std::span<const int64_t> places, View grad,
+                        float* out) {
+  for_pairs(v, samples, places, [&](Pairs pairs, Range range, float* scratch) {
+    kernels().dense->pair_dots_backward(v, pairs, grad, out, range, scratch);
+  });
+}
+
+void fm(Vectors v, size_t samples, float* out) {
+  parallel_for(samples, v.count * v.dim,
+               [&](size_t begin, size_t end) { kernels().dense->fm(v, out, {begin, end}); });
+}
+
+void fm_backward(Vectors v, size_t samples, View grad, float* out) {
+  if (v.dim == 0) return;
+  const Kernels& dense = *kernels().dense;
+  const Buffer<float> rows(samples * v.dim);
+  parallel_for(samples, v.count * v.dim, [&](size_t begin, size_t end) {
+    for (size_t i = begin; i < end; ++i) {
+      dense.load(Element::kFloat, grad.data + i * grad.row, grad.column, &rows[i * v.dim], v.dim);
+    }
+    dense.fm_backward(v, rows.data(), out, {begin, end});
+  });
+}
+
+}  // namespace longtail::dense

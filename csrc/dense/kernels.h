@@ -1,0 +1,103 @@
+// The loops of the dense network, compiled once for each instruction set. Plain data only, for the
+// reason that kernels/kernels.h gives.
+//
+// These fuse multiplies with adds, so their last bits depend on the instruction set. They never
+// depend on how the work is split among threads.
+#pragma once
+
+#include "kernels/kernels.h"
+
+namespace longtail::dense {
+
+struct Range {
+  size_t begin, end;
+};
+
+// A matrix with any strides, counted in floats.
+struct View {
+  const float* data;
+  size_t row, column;
+};
+
+// out = a b + bias, of m x k and k x n; then a ReLU; then zero wherever gate <= 0.
+struct Product {
+  size_t m, n, k;
+  View a, b;
+  const float* bias;  // May be null.
+  bool relu;
+  Matrix<const float> gate;  // Its data may be null.
+  Matrix<float> out;
+};
+
+// A product is cut into strips of a's rows and panels of b's columns. Packed, a panel holds its
+// rows end to end, padded with zeros to the panel's width.
+constexpr size_t kStrip = 6;
+struct Panels {
+  const float* data;
+  size_t stride;  // From one panel to the next.
+};
+
+// The operations of a chain. A truth value is 0 or 1.
+enum class Op : uint8_t {
+  kCopy,
+  kAdd,
+  kSub,
+  kMul,
+  kDiv,
+  kRelu,
+  kSigmoid,
+  kSqrt,
+  kLess,
+  kLessEqual,
+  kEqual,
+  kWhere,  // a ? b : c
+};
+
+enum class Element : uint8_t { kFloat, kBool, kInt16 };
+
+// Samples of `count` vectors of `dim` floats, end to end.
+struct Vectors {
+  const float* data;
+  size_t count, dim;
+};
+
+// Chosen pairs of a sample's vectors.
+struct Pairs {
+  const uint32_t* first;
+  const uint32_t* second;
+  size_t size;
+};
+
+// Scratch for the pairs' kernels is a square and a transpose, with rows this many floats apart.
+constexpr size_t kWidestVector = 16;
+__attribute__((always_inline)) constexpr size_t padded(size_t count) {
+  return (count + kWidestVector - 1) / kWidestVector * kWidestVector;
+}
+
+struct Kernels {
+  size_t panel_width;
+  // Packs rows [0, k) of b's first n columns.
+  void (*pack)(View b, size_t k, size_t n, float* panels, size_t stride);
+  // Adds one stretch of the inner dimension to a block of out. `panels` starts at that stretch, in
+  // the first panel. `scratch` has room for the block's whole strips of a.
+  void (*multiply)(const Product& product, Panels panels, Range rows, Range columns, Range inner,
+                   float* scratch);
+
+  void (*apply)(Op op, const float* a, const float* b, const float* c, float* out, size_t n);
+  // Converts n elements that lie `stride` elements apart.
+  void (*load)(Element type, const void* from, size_t stride, float* out, size_t n);
+  void (*store)(Element type, const float* from, void* out, size_t n);
+  float (*sum)(const float* values, size_t n);
+
+  // For each column, the sum of x - x's first row, and of its square.
+  void (*moments)(Matrix<const float> x, size_t rows, size_t columns, float* sums, float* squares);
+
+  void (*pair_dots)(Vectors vectors, Pairs pairs, Matrix<float> out, Range samples, float* scratch);
+  void (*pair_dots_backward)(Vectors vectors, Pairs pairs, View grad, float* out, Range samples,
+                             float* scratch);
+  // By column, the square of the vectors' sum less the sum of their squares.
+  void (*fm)(Vectors vectors, float* out, Range samples);
+  void (*fm_backward)(Vectors vectors, const float* grad, float* out, Range samples);
+};
+
+}  // namespace longtail::dense

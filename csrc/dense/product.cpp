@@ -1,0 +1,112 @@
+#include "dense/product.h"
+
+#include <atomic>
+#include <cstring>
+
+#include "base/buffer.h"
+#include "base/threads.h"
+#include "kernels/dispatch.h"
+
+namespace longtail::dense {
+namespace {
+
+constexpr size_t kLongestStretch = 512;     // Of the inner dimension, summed in registers.
+constexpr size_t kSlabFloats = 512 * 1024;  // How much of b is packed at a time.
+constexpr size_t kStripsInTask = 16;
+constexpr size_t kProductsInFloat = 16;  // Multiply-adds that take as long as touching a float.
+
+size_t divided_up(size_t n, size_t by) { return (n + by - 1) / by; }
+
+void pack(const Kernels& kernels, View b, size_t k, size_t n, float* panels) {
+  const size_t width = kernels.panel_width, stride = k * width;
+  if (b.column == 1) {
+    parallel_for(k, n, [&](size_t begin, size_t end) {
+      const View rows = {b.data + begin * b.row, b.row, 1};
+      kernels.pack(rows, end - begin, n, panels + begin * width, stride);
+    });
+    return;
+  }
+  parallel_for(divided_up(n, width), 2 * stride, [&](size_t begin, size_t end) {
+    const View columns = {b.data + begin * width * b.column, b.row, b.column};
+    kernels.pack(columns, k, std::min(n, end * width) - begin * width, panels + begin * stride,
+                 stride);
+  });
+}
+
+// Adds the part `slab` of the inner dimension, whose packed b starts at `panels`.
+void multiply_slab(const Kernels& kernels, const Product& p, Panels panels, Range slab,
+                   size_t stretch) {
+  const size_t width = kernels.panel_width;
+  const size_t strips = divided_up(p.m, kStrip), all_panels = divided_up(p.n, width);
+  const size_t cost = strips * kStrip * all_panels * width * (slab.end - slab.begin + 16);
+  const size_t threads =
+      std::clamp<size_t>(cost / kProductsInFloat / kTaskCost, 1, thread_budget());
+  const size_t down = std::min(strips, divided_up(strips, kStripsInTask * threads) * threads);
+  const size_t across = std::min(all_panels, divided_up(threads, down));
+  const auto task = [&](size_t number) {
+    const size_t i = number / across, j = number % across;
+    const Range rows = {strips * i / down * kStrip,
+                        std::min(p.m, strips * (i + 1) / down * kStrip)};
+    const Range columns = {all_panels * j / across * width,
+                           std::min(p.n, all_panels * (j + 1) / across * width)};
+    const Buffer<float> scratch(p.a.column == 1 ? 0 : kStripsInTask * kStrip * stretch);
+    size_t at = slab.begin;
+    do {  // At least once: an empty product still writes its bias.
+      const Panels from = {panels.data + (at - slab.begin) * width, panels.stride};
+      kernels.multiply(p, from, rows, columns, {at, std::min(slab.end, at + stretch)},
+                       scratch.data());
+    } while ((at += stretch) < slab.end);
+  };
+  if (threads > 1) return run_tasks(down * across, task);
+  for (size_t number = 0; number < down * across; ++number) task(number);
+}
+
+}  // namespace
+
+Packed::Packed(View b, size_t k, size_t n)
+    : kernels_(longtail::kernels().dense),
+      k_(k),
+      n_(n),
+      by_rows_(b.column == 1),
+      copy_((k * n + 1) * sizeof(float)),
+      panels_((k * padded(n + kernels_->panel_width) + 1) * sizeof(float)) {
+  const size_t lines = by_rows_ ? k : n, length = by_rows_ ? n : k;
+  for (size_t i = 0; i < lines; ++i) {
+    std::copy_n(b.data + i * (by_rows_ ? b.row : b.column), length, copy_.as<float>() + i * length);
+  }
+  // From the copy, so that the two agree even if another thread is writing to b.
+  const View copy = {copy_.as<float>(), by_rows_ ? n : 1, by_rows_ ? 1 : k};
+  pack(*kernels_, copy, k, n, panels_.as<float>());
+}
+
+bool Packed::matches(View b, size_t k, size_t n) const {
+  if (k != k_ || n != n_ || by_rows_ != (b.column == 1)) return false;
+  const size_t lines = by_rows_ ? k : n, length = by_rows_ ? n : k;
+  std::atomic<bool> same = true;
+  parallel_for(lines, length, [&](size_t begin, size_t end) {
+    for (size_t i = begin; i < end && length; ++i) {
+      const float* line = b.data + i * (by_rows_ ? b.row : b.column);
+      if (std::memcmp(line, copy_.as<float>() + i * length, length * sizeof(float))) same = false;
+    }
+  });
+  return same;
+}
+
+void multiply(const Product& p, const Packed* packed) {
+  if (p.m == 0 || p.n == 0) return;
+  // The stretches decide the rounding, so they depend on k alone.
+  const size_t stretch = p.k ? divided_up(p.k, divided_up(p.k, kLongestStretch)) : 1;
+  if (packed) return multiply_slab(packed->kernels(), p, packed->panels(), {0, p.k}, stretch);
+  const Kernels& kernels = *longtail::kernels().dense;
+  const size_t columns = divided_up(p.n, kernels.panel_width) * kernels.panel_width;
+  const size_t depth = std::max<size_t>(1, kSlabFloats / columns / stretch) * stretch;
+  const Buffer<float> panels(std::min(depth, p.k) * columns + 1);
+  size_t at = 0;
+  do {
+    const size_t k = std::min(depth, p.k - at);
+    pack(kernels, {p.b.data + at * p.b.row, p.b.row, p.b.column}, k, p.n, panels.data());
+    multiply_slab(kernels, p, {panels.data(), k * kernels.panel_width}, {at, at + k}, stretch);
+  } while ((at += depth) < p.k);
+}
+
+}  // namespace longtail::dense

@@ -1,0 +1,31 @@
+// Matrix products with a bias and an activation, on the allowed threads.
+#pragma once
+
+#include "base/region.h"
+#include "dense/kernels.h"
+
+namespace longtail::dense {
+
+// A right-hand side, packed once. Immutable, so any thread may use it.
+class Packed {
+ public:
+  // `b` must be contiguous along one of its axes.
+  Packed(View b, size_t k, size_t n);
+
+  // Whether `b` holds the values that were packed. Nothing short of comparing them can tell, since
+  // writes through a tensor's `.data` leave no other trace.
+  bool matches(View b, size_t k, size_t n) const;
+  Panels panels() const { return {panels_.as<float>(), k_ * kernels_->panel_width}; }
+  const Kernels& kernels() const { return *kernels_; }
+
+ private:
+  const Kernels* kernels_;
+  size_t k_, n_;
+  bool by_rows_;
+  Region copy_, panels_;
+};
+
+// `packed`, unless null, stands in for the product's b. `out` must overlap no input.
+void multiply(const Product& product, const Packed* packed);
+
+}  // namespace longtail::dense

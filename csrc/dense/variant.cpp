@@ -1,0 +1,23 @@
+// Compiled once for each instruction set, as kernels/variant.cpp is, but with fused multiply-adds.
+#include "kernels/dense/elementwise.h"
+#include "kernels/dense/interactions.h"
+#include "kernels/dense/product.h"
+
+namespace longtail::dense {
+
+extern constinit const Kernels LONGTAIL_TABLE = {
+    .panel_width = kPanel,
+    .pack = pack,
+    .multiply = multiply,
+    .apply = apply,
+    .load = load,
+    .store = store,
+    .sum = sum,
+    .moments = moments,
+    .pair_dots = pair_dots,
+    .pair_dots_backward = pair_dots_backward,
+    .fm = fm,
+    .fm_backward = fm_backward,
+};
+
+}  // namespace longtail::dense

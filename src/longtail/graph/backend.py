@@ -1,0 +1,82 @@
+"""The torch.compile backend of one module."""
+
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch._dynamo.exc import RestartAnalysis
+from torch.fx import GraphModule
+
+from longtail.errors import LongtailWarning
+from longtail.graph.capture import Capture
+
+
+class Backend:
+    """Compiles each graph for its device, and keeps the record that `explain` prints.
+
+    Attributes:
+        captures: the graphs that run on the CPU.
+        others: how many run elsewhere.
+        eager: why each part that runs eagerly does so.
+        untold: those of the reasons that no warning has given yet.
+    """
+
+    __name__ = "longtail"
+
+    def __init__(self, owner: str, static_alloc: bool, without: Collection[str]) -> None:
+        self.captures: list[Capture] = []
+        self.others = 0
+        self.eager: list[str] = []
+        self.untold: list[str] = []
+        self._owner, self._static_alloc, self._without = owner, static_alloc, without
+
+    def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        self._note_break(getattr(module, "compile_subgraph_reason", None))
+        devices = {x.device.type for x in inputs if isinstance(x, torch.Tensor)}
+        try:
+            return self._on_cpu(module, inputs) if devices <= {"cpu"} else self._off(module, inputs)
+        except RestartAnalysis:  # How torch asks for the capture to begin again.
+            raise
+        except Exception as error:
+            self.note(f"a graph could not be compiled ({type(error).__name__}: {summary(error)})")
+            return module.forward
+
+    def note(self, reason: str) -> None:
+        """Record why something runs eagerly."""
+        if reason not in self.eager:
+            self.eager.append(reason)
+            self.untold.append(reason)
+
+    def tell(self) -> None:
+        """Warn of what has been noted since the last time. Never call it during a capture."""
+        reasons, self.untold = self.untold, []
+        if reasons:
+            message = f"lt.compile runs part of {self._owner} eagerly: {'; '.join(reasons)}"
+            warnings.warn(message, LongtailWarning, stacklevel=5)
+
+    def _on_cpu(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        capture = Capture(self._static_alloc, self._without)
+        function = capture.compile(module, inputs)
+        self.captures.append(capture)
+        return function
+
+    def _off(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        self.others += 1
+        if not self._static_alloc or not any(getattr(x, "is_cuda", False) for x in inputs):
+            return module.forward
+        replay: Callable[..., Any] = import_module("longtail.device.replay").backend(module, inputs)
+        return replay
+
+    def _note_break(self, cause: Any) -> None:
+        """A call that is marked as eager, as every lookup is, needs no warning."""
+        if cause is None or not cause.graph_break or "compiler.disable" in cause.reason:
+            return
+        frame = cause.user_stack[-1] if cause.user_stack else None
+        place = f"{frame.filename}:{frame.lineno}" if frame else "its forward"
+        self.note(f"the capture stops at {place} ({summary(cause.reason)})")
+
+
+def summary(cause: object) -> str:
+    return str(cause).strip().partition("\n")[0]
