@@ -5,6 +5,7 @@
 namespace longtail::bindings {
 
 void bind_dense(nb::module_ module);
+void bind_tabulated(nb::module_ module);
 
 namespace {
 
@@ -41,6 +42,7 @@ NB_MODULE(_core, module) {
   bind_dense(module.def_submodule("dense"));
   bind_device(module.def_submodule("device"));
   bind_serving(module.def_submodule("serving"));
+  bind_tabulated(module.def_submodule("tabulated"));
 }
 
 }  // namespace longtail::bindings

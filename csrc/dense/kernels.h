@@ -6,6 +6,7 @@
 #pragma once
 
 #include "kernels/kernels.h"
+#include "tabulated/kernels.h"
 
 namespace longtail::dense {
 
@@ -98,6 +99,8 @@ struct Kernels {
   // By column, the square of the vectors' sum less the sum of their squares.
   void (*fm)(Vectors vectors, float* out, Range samples);
   void (*fm_backward)(Vectors vectors, const float* grad, float* out, Range samples);
+
+  tabulated::Kernels tabulated;
 };
 
 }  // namespace longtail::dense

@@ -2,6 +2,7 @@
 #include "kernels/dense/elementwise.h"
 #include "kernels/dense/interactions.h"
 #include "kernels/dense/product.h"
+#include "kernels/tabulated.h"
 
 namespace longtail::dense {
 
@@ -18,6 +19,7 @@ extern constinit const Kernels LONGTAIL_TABLE = {
     .pair_dots_backward = pair_dots_backward,
     .fm = fm,
     .fm_backward = fm_backward,
+    .tabulated = tabulated::kKernels,
 };
 
 }  // namespace longtail::dense
