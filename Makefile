@@ -26,8 +26,9 @@ install: .venv/core-$(WERROR).stamp
 demo: install
 	$(BIN)/longtail demo
 
+# The workers share cores, so a thread that spun while it waited would hold another up.
 test: install
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 
 test-slow: install
 	$(BIN)/python -m pytest -m slow
