@@ -17,6 +17,8 @@ NAMES = (
     "quality",
     "serving",
     "storage",
+    "dense",
+    "tabulate",
 )
 
 

@@ -21,7 +21,8 @@ std::vector<Variant> detect_variants() {
       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")) {
     found.push_back({"avx512", &kernels_avx512});
   }
-  if (__builtin_cpu_supports("avx2")) found.push_back({"avx2", &kernels_avx2});
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    found.push_back({"avx2", &kernels_avx2});
 #endif
 #ifdef __aarch64__
   found.push_back({"neon", &kernels_baseline});  // Every 64-bit ARM has it.

@@ -11,6 +11,7 @@ from longtail.errors import LongtailError
 if TYPE_CHECKING:
     from longtail import admit, evict, init, nn, optim, storage
     from longtail.checkpoint import load, save
+    from longtail.graph import compile
     from longtail.nn.jagged import Jagged
     from longtail.optim.clip import clip_grad_norm_
     from longtail.serving.predictor import Predictor
@@ -30,6 +31,7 @@ __all__ = [
     "Table",
     "admit",
     "clip_grad_norm_",
+    "compile",
     "evict",
     "export",
     "init",
@@ -49,6 +51,7 @@ _HOMES = {
     "Predictor": "serving.predictor",
     "Table": "table.table",
     "clip_grad_norm_": "optim.clip",
+    "compile": "graph",
     "export": "training.export",
     "keys": "table.keys",
     "load": "checkpoint",
