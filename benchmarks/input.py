@@ -60,7 +60,9 @@ def some_rows(rng: np.random.Generator, rows: int) -> pa.Table:
 def log_file(folder: Path, rows: int) -> Path:
     path = folder / f"criteo-{rows}.tsv"
     if not path.exists():
-        options = pyarrow.csv.WriteOptions(include_header=False, delimiter="\t", quoting_style="none")
+        options = pyarrow.csv.WriteOptions(
+            include_header=False, delimiter="\t", quoting_style="none"
+        )
         with (draft := path.with_suffix(".tmp")).open("wb") as file:
             for part in range(rows // 100_000):
                 pyarrow.csv.write_csv(

@@ -180,6 +180,32 @@ def test_dlrm_may_lose_all_its_numbers(command, log, sources, tmp_path, capsys):
     assert "network, bottom: no longer needed" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("given", "item"),
+    [([], ("item_id", "brand")), (["model.item=['item_id', 'weight']"], ("item_id", "weight"))],
+    ids=["inferred", "set"],
+)
+def test_roles_follow_todays_columns(begin, command, log, tmp_path, given, item):
+    source, rows = (
+        tmp_path / "source",
+        log[:400][["user_id", "item_id", "weight", "device", "click"]],
+    )
+    train(command(rows, source, "model.name=dssm", *given), source)
+    _, config, report = begin(source, rows.drop(columns="device").assign(brand=["a", "b"] * 200))
+    assert config.model.item == item
+    assert "network, with its optimizer's state" in report.loaded
+
+
+def test_a_users_own_network_says_what_it_cannot_carry_over(begin, command, log, tmp_path):
+    source, rows = tmp_path / "source", log[:400]
+    train(command(rows, source, "model.name=plain.zoo:PlainModule"), source)
+    learner, config, _ = begin(source, rows.iloc[:, ::-1])
+    expected = logits(old := TrainedRun(source), old.config, rows)
+    np.testing.assert_allclose(logits(learner, config, rows), expected, atol=1e-5)
+    _, _, report = begin(source, rows.rename(columns={"item_id": "other_id"}))
+    assert "longtail.models.Linear" in report.skipped["network, own.first.weight"]
+
+
 def test_an_output_follows_its_label(begin, log, sources):
     source, today = sources["dlrm"], log[:500].eval("dear = ~cheap")
     learner, config, _ = begin(source, today, "data.labels=['dear', 'click']")

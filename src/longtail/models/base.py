@@ -109,6 +109,10 @@ class NetOptions(Settings):
         """With the roles that were left open filled in. Raises if the data does not suit it."""
         return self
 
+    def unresolved(self, spec: FeatureSpec) -> Self:
+        """Without the roles that `resolved` would infer again, so that they follow other data."""
+        return self
+
     def roles(self) -> list[str]:
         """Once resolved, a line about each role, for people."""
         return []

@@ -1,5 +1,6 @@
 """DSSM (Huang et al., 2013): a tower each for the user and the item, compared by their cosine."""
 
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -46,6 +47,12 @@ class DSSMOptions(NetOptions):
             )
         user, item = infer_sides(spec, self.user, self.item)
         return self.model_copy(update={"user": user, "item": item})
+
+    def unresolved(self, spec: FeatureSpec) -> Self:
+        with contextlib.suppress(InvalidValueError):
+            if (self.user, self.item) == infer_sides(spec, None, None):
+                return self.model_copy(update={"user": None, "item": None})
+        return self.model_copy(update={"user": None})
 
     def roles(self) -> list[str]:
         sides = {"user": self.user, "item": self.item}

@@ -1,5 +1,6 @@
 """What the models on histories share. Each brings its own way to sum one up for a target."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, NamedTuple, Self
 
@@ -8,6 +9,7 @@ from pydantic import BeforeValidator, Field
 from torch import Tensor, nn
 
 from longtail.data.features import FeatureSpec
+from longtail.errors import InvalidValueError
 from longtail.models.base import NetOptions, Network, Share, Wants, Widths
 from longtail.models.layers import BatchNorm, ByName, mlp
 from longtail.models.roles import History, check_histories, infer_histories
@@ -31,6 +33,12 @@ class HistoryOptions(NetOptions):
         histories = self.histories or infer_histories(spec, self.name)
         check_histories(histories, spec)
         return self.model_copy(update={"histories": histories})
+
+    def unresolved(self, spec: FeatureSpec) -> Self:
+        with contextlib.suppress(InvalidValueError):
+            if self.histories == infer_histories(spec, self.name):
+                return self.model_copy(update={"histories": None})
+        return self
 
     def roles(self) -> list[str]:
         return [

@@ -38,6 +38,8 @@ def _inheritance(source: RunConfig, sections: set[str]) -> Layer:
     layer = source.model_dump(mode="json", include=sections)
     for fitted in ("auto_shrink", "schedule"):  # They were fitted to the source's run.
         layer.get("optimizer", {}).pop(fitted, None)
+    if "model" in sections:
+        layer["model"] = source.model.unresolved(source.spec).model_dump(mode="json")
     for part in sections & {"tables", "optimizer"}:
         own = layer[part]["features"]
         layer[part]["features"] = {name: own[name] for name in own if name in source.features}
