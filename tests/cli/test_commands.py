@@ -86,6 +86,14 @@ def test_evaluate_equals_scikit_learn_on_the_predictions(home, predicted):
     assert result == {"rows": 2000, "metrics": {"click": expected}}
 
 
+def test_evaluate_by_group_equals_scikit_learn_within_each(home, predicted):
+    groups = [rows for _, rows in predicted.groupby(pd.read_csv(home / "test.csv")["category"])]
+    mixed = [rows for rows in groups if rows["click_actual"].nunique() == 2]
+    total = sum(len(rows) * roc_auc_score(rows["click_actual"], rows["click"]) for rows in mixed)
+    text = longtail("evaluate run test.csv --group-by category", home).stdout
+    assert f"AUC by group {total / sum(map(len, mixed)):.4f}, groups {len(mixed)}," in text
+
+
 def test_the_config_repeats_the_run_and_parquet_scores_like_csv(home, predicted, tmp_path):
     longtail(f"train --config {home}/run/config.toml --out again", tmp_path)
     longtail(f"predict again {home}/unlabelled.parquet --out scores.parquet", tmp_path)
@@ -108,6 +116,7 @@ def test_a_closed_pipe_ends_predict_quietly(home, trained):
         ("train test.csv --label clik --out new", "no column 'clik'; did you mean 'click'"),
         ("train test.csv --label click --out run", "holds a finished run"),
         ("train test.csv --label click --out new --model dlmr", "did you mean 'dlrm'"),
+        ("evaluate run test.csv --group-by usr_id", "did you mean 'user_id'"),
         ("evaluate . test.csv", "is not a run"),
         ("predict run bad.csv", "bad.csv, line 3, column 'price': 'free' is not a number"),
         ("predict run test.csv --out test.csv", "also an input"),

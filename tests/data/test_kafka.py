@@ -180,6 +180,25 @@ def test_a_broker_that_does_not_answer_is_named(monkeypatch):
             KafkaFeed(f"kafka://127.0.0.1:{ours.getsockname()[1]}/topic")
 
 
+def test_a_broker_that_goes_away_is_warned_of_once_and_waited_for():
+    (gone := Broker()).send("brief", rows([1]))
+    with contextlib.closing(KafkaFeed(gone.url("brief"))) as feed:
+        while feed.take(1, ["id"]) is None:
+            pass
+        gone.close()
+
+        def listen():
+            deadline = time.monotonic() + 30
+            while not caught:
+                assert feed.take(1, ["id"]) is None
+                assert time.monotonic() < deadline
+            assert [feed.take(1, ["id"]) for _ in range(10)] == [None] * 10
+
+        with pytest.warns(LongtailWarning, match="training waits") as caught:
+            listen()
+        assert len(caught) == 1
+
+
 def test_a_missing_client_gives_the_install_hint(broker, monkeypatch):
     monkeypatch.setitem(sys.modules, "confluent_kafka", None)
     with pytest.raises(InvalidValueError, match=r"pip install 'longtail\[kafka\]'"):

@@ -6,6 +6,7 @@ import pytest
 from sklearn import metrics as sk
 
 from longtail.data.batch import Batch
+from longtail.data.targets import NO_GROUP
 from longtail.errors import InvalidValueError
 from longtail.training.metrics import BinaryMetrics, Evaluator, probabilities, row_hashes
 from longtail.training.metrics.recall import Recall
@@ -46,9 +47,10 @@ def test_metrics_equal_scikit_learn_in_memory_and_spilled(run_length, decimals, 
 @pytest.mark.parametrize("decimals", [0, 6], ids=["ties", "distinct"])
 def test_auc_by_group_is_the_weighted_mean_over_groups_of_both_classes(run_length, decimals):
     logits, scores, labels, weights = draw(1500, decimals)
-    keys = np.array([-(2**63), 2**63 - 1, *range(-20, 60)])
+    keys = np.array([NO_GROUP, 1 - 2**63, 2**63 - 1, *range(-20, 60)])
     groups = keys[np.random.default_rng(1).zipf(1.4, 1500) % len(keys)]  # One outgrows a run.
-    frame = pd.DataFrame({"y": labels, "p": scores, "w": weights, "g": groups}).query("w > 0")
+    frame = pd.DataFrame({"y": labels, "p": scores, "w": weights, "g": groups})
+    frame = frame[(frame.w > 0) & (frame.g != NO_GROUP)]
     mixed = [rows for _, rows in frame.groupby("g") if rows.y.nunique() == 2]
     aucs = [sk.roc_auc_score(rows.y, rows.p, sample_weight=rows.w) for rows in mixed]
     result = measure(logits, labels, run_length, weights=weights, groups=groups)
@@ -100,6 +102,11 @@ def test_rows_without_weight_are_refused():
         evaluator.add_rows(np.float32([[1]]), np.float32([[1]]), np.float32([0]))
         with pytest.raises(InvalidValueError, match="weight of 0"):
             evaluator.result()
+
+
+def test_groups_without_a_binary_label_are_refused():
+    with Evaluator(["y"], ["y"]) as evaluator, pytest.raises(InvalidValueError, match="binary"):
+        evaluator.add_rows(np.float32([[1]]), np.float32([[1]]), groups=np.array([1]))
 
 
 def recall_of(users, catalogue, chosen, weights, **limits):

@@ -18,7 +18,7 @@ from longtail.errors import InvalidValueError, LongtailWarning
 from longtail.training.scoring import TrainedRun
 
 SMALL = {"model.hidden": [16], "tables.dim": 4, "train.tensorboard": False, "online.wait": 0.05}
-FLAGS = "--label click --batch-size 50 --set model.hidden=[16] --set train.tensorboard=false"
+FLAGS = "--label click --batch-size 50 --set model.hidden=[16] --set train.validate_every=2"
 
 
 def log(start, stop):
@@ -62,7 +62,7 @@ def test_it_learns_and_each_batch_is_scored_before_it_is_trained_on(folder, tmp_
     new.to_parquet(folder / "1.parquet")
     run = follow(folder, tmp_path / "run", batch_size=100)
     *_, last = measured = lines(tmp_path / "run", "online")
-    assert [line["rows"] for line in measured] == [2000, 100]
+    assert [line["rows"] for line in measured] == [1600, 400, 100]
     assert last["metrics"]["click"]["auc"] == pytest.approx(roc_auc_score(new.click, before))
     assert last["metrics"]["click"]["calibration"] == pytest.approx(
         before.mean() / new.click.mean()

@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 
 def evaluate(
-    run: Annotated[str, Argument(metavar="RUN", help="The folder or URL that `train` made.")],
+    run: Annotated[str, Argument(metavar="RUN|BUNDLE", help="What `train` or `export` made.")],
     data: Annotated[list[str], Argument(metavar="DATA...", help="Data with labels.")],
     group_by: Annotated[
         str | None, Option(metavar="COL", help="Add the AUC within each value, such as a user's.")
@@ -23,13 +23,19 @@ def evaluate(
     """Measure a trained model: AUC, log loss and calibration, or RMSE."""
     import json
 
+    from longtail.serving.bundle import is_bundle
     from longtail.training.metrics.recall import KS
     from longtail.training.progress import describe
-    from longtail.training.scoring import TrainedRun
 
-    result = TrainedRun(run).evaluate(
-        data, group_by=group_by, ks=recall_at or KS, skip_bad_rows=skip_bad_rows
-    )
+    ks = recall_at or KS
+    if is_bundle(run):
+        from longtail.training.export_quality import evaluate_bundle
+
+        result = evaluate_bundle(run, data, group_by=group_by, ks=ks, skip_bad_rows=skip_bad_rows)
+    else:
+        from longtail.training.scoring import TrainedRun
+
+        result = TrainedRun(run).evaluate(data, group_by=group_by, ks=ks, skip_bad_rows=skip_bad_rows)
     if as_json:
         print(json.dumps(result.summary()))
     else:

@@ -24,6 +24,7 @@ CONNECT_SECONDS = 15.0
 REFRESH_SECONDS = 30.0  # Between looks for new partitions.
 
 _URL = re.compile(r"kafka://([^/@?\s]+)/([\w.-]+(?:,[\w.-]+)*)/?", re.ASCII)
+_USUAL = {"group.id": "longtail", "fetch.wait.max.ms": "100", "fetch.queue.backoff.ms": "100"}
 _FIXED = {
     "enable.auto.commit": "false",
     "enable.auto.offset.store": "false",
@@ -59,7 +60,7 @@ class KafkaFeed:
             False,
         )
         self._consumer = self._connect(
-            {"group.id": "longtail", **given, "bootstrap.servers": parts[1]}
+            {**_USUAL, **given, "bootstrap.servers": parts[1]}
         )
         self._offsets: dict[_Partition, int] = {}
         self._ended: set[_Partition] = set()

@@ -30,6 +30,10 @@ def find(model: Recommender, name: str | None = None) -> list[Entry]:
         return entries
     found = [e for e in entries if e.name == name] or [e for e in entries if e.feature == name]
     if not found:
+        if name in model.features:
+            raise InvalidValueError(
+                f"the feature {name!r} has no table of its own; `longtail inspect RUN` lists them"
+            )
         known = dict.fromkeys([*model.features, *(entry.name for entry in entries)])
         raise InvalidValueError(f"the run has no table {name!r}; {suggest(name, known)}")
     return found

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import warnings
 from collections.abc import Generator, Iterator
 
@@ -15,6 +16,7 @@ from longtail.training.session import Session
 from longtail.training.state import Best, Position
 from longtail.training.stopping import Verdict
 
+_LINES_PER_CHECK, _MOST_STEPS_PER_LINE = 4, 500
 _RECALL_QUERIES = 5000  # Each is scored against every item, so more would rival the training.
 
 
@@ -43,11 +45,14 @@ class Loop:
         """Train for what is left of a validation interval. False if there is nothing to judge."""
         state, every = self._state, self._config.train.validate_every
         assert every
+        steps_per_line = min(math.ceil(every / _LINES_PER_CHECK), _MOST_STEPS_PER_LINE)
         while state.step < state.validated_step + every:
             self._session.attend()
             if (drawn := next(batches, None)) is None:
                 break
             self._session.train(*drawn)
+            if state.step % steps_per_line == 0:
+                self._session.log_training()
         return state.step > state.validated_step
 
     def _remaining_batches(self) -> Generator[tuple[int, Batch], None, None]:

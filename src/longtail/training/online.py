@@ -9,7 +9,7 @@ from longtail.training.recent import Recent
 from longtail.training.session import Session
 from longtail.training.state import Best
 
-_MOST_SECONDS_PER_LINE = 10
+_FEWEST_STEPS_PER_LINE, _MOST_SECONDS_PER_LINE = 16, 10
 
 
 @dataclass(kw_only=True)
@@ -61,8 +61,10 @@ class OnlineSession(Session):
         return batch is not None
 
     def _line_is_due(self) -> bool:
-        steps, every = self.state.step - self.state.validated_step, self.config.train.validate_every
-        return steps == every or time.monotonic() - self._logged > _MOST_SECONDS_PER_LINE
+        """Often while the run is young, and seldom enough later that the log stays small."""
+        step, seconds = self.state.step, time.monotonic() - self._logged
+        every = self.config.train.validate_every or max(step // 20, _FEWEST_STEPS_PER_LINE)
+        return step - self.state.validated_step >= every or seconds > _MOST_SECONDS_PER_LINE
 
     def _log(self) -> None:
         self._logged = time.monotonic()

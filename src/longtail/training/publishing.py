@@ -10,7 +10,7 @@ from longtail.training.config import RunConfig
 from longtail.training.learner import Learner
 
 if TYPE_CHECKING:
-    from longtail.training.publish import Publisher  # type: ignore[import-untyped]
+    from longtail.training.publish import Publisher
 
 _ONLINE_SECONDS, _BATCH_SECONDS = 1.0, 30.0
 

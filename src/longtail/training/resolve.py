@@ -15,7 +15,6 @@ _MOST_ROWS_TO_SWEEP = 1_000_000
 _MOST_EPOCHS, _MOST_SAMPLES = 20, 50_000_000
 _SMALLEST_BATCH, _LARGEST_BATCH, _FEWEST_STEPS_PER_EPOCH = 128, 1024, 24
 _CHECKS_PER_EPOCH, _FEWEST_STEPS_PER_CHECK, _MOST_STEPS_PER_CHECK = 4, 8, 10_000
-_STEPS_PER_ONLINE_CHECK = 48
 
 
 def resolved(config: RunConfig, rows: int | None) -> RunConfig:
@@ -57,12 +56,7 @@ def _fitted(given: TrainOptions, rows: int) -> TrainOptions:
 
 
 def _online(given: TrainOptions) -> TrainOptions:
-    fitted = {
-        "epochs": 1,
-        "batch_size": given.batch_size or _LARGEST_BATCH,
-        "validate_every": given.validate_every or _STEPS_PER_ONLINE_CHECK,
-    }
-    return given.model_copy(update=fitted)
+    return given.model_copy(update={"epochs": 1, "batch_size": given.batch_size or _LARGEST_BATCH})
 
 
 def _ended(schedule: Schedule, steps: int | None) -> Schedule:

@@ -16,6 +16,7 @@ from longtail.data.targets import Targets
 from longtail.errors import InvalidValueError
 from longtail.files import PathLike
 from longtail.models.recommender import Recommender
+from longtail.serving.offline import tabulate
 from longtail.training.folder import RunFolder
 from longtail.training.metrics import Evaluation, Evaluator, probabilities, row_hashes
 from longtail.training.metrics.recall import KS, MOST_QUERIES
@@ -106,19 +107,18 @@ class TrainedRun:
     ) -> Iterator[pa.RecordBatch]:
         """In input order, the `keep` columns and a score for each output (by default all).
 
-        The data needs no labels. A kept column that is named like an output gets `_actual` added
-        to its name. Files with no rows give one empty batch.
+        The data needs no labels. See `tabulate` for the names of the columns.
         """
         source, spec = self._open(data, skip_bad_rows), self.config.spec
-        picked = self._pick(outputs)
-        names = _column_names(keep, [self.config.data.labels[index] for index in picked])
-        empty = True
-        for cells, batch in with_columns(source, spec, keep):
-            yield pa.record_batch([*cells.columns, *self.scores(batch).T[picked]], names)
-            empty = False
-        if empty:
-            types = [pa.string()] * len(keep) + [pa.float32()] * len(picked)
-            yield pa.record_batch([pa.array([], kind) for kind in types], names)
+        labels = self.config.data.labels
+        for name in outputs:
+            if name not in labels:
+                raise InvalidValueError(f"the run has no output {name!r}; {suggest(name, labels)}")
+        scored = (
+            (kept, dict(zip(labels, self.scores(batch).T, strict=True)))
+            for kept, batch in with_columns(source, spec, keep)
+        )
+        return tabulate(scored, keep, outputs or labels)
 
     def scores(self, batch: Batch) -> NDArray[np.float32]:
         """(B, T): the probability of a binary label, or the value of a regression label."""
@@ -134,17 +134,3 @@ class TrainedRun:
 
     def _open(self, data: Sequence[Any], skip_bad_rows: bool) -> Source:
         return self.config.data.model_copy(update={"skip_bad_rows": skip_bad_rows}).open(data)
-
-    def _pick(self, outputs: Sequence[str]) -> list[int]:
-        labels = self.config.data.labels
-        for name in outputs:
-            if name not in labels:
-                raise InvalidValueError(f"the run has no output {name!r}; {suggest(name, labels)}")
-        return [labels.index(name) for name in outputs or labels]
-
-
-def _column_names(keep: Sequence[str], outputs: Sequence[str]) -> list[str]:
-    names = [*(f"{name}_actual" if name in outputs else name for name in keep), *outputs]
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise InvalidValueError(f"the output would have two columns {twice[0]!r}; ask for it once")
-    return names

@@ -17,7 +17,6 @@ from longtail.training.saves import Saves
 from longtail.training.signals import Interrupted, StopRequest
 from longtail.training.state import Stretch, TrainerState
 
-_LINES_PER_CHECK, _MOST_STEPS_PER_LINE = 4, 500
 _SECONDS_PER_REPORT = 30
 
 
@@ -37,14 +36,9 @@ class Session:
     state: TrainerState
 
     def __post_init__(self) -> None:
-        options = self.config.train
-        assert options.validate_every
-        self.history = History(self.folder, self.state, tensorboard=options.tensorboard)
+        self.history = History(self.folder, self.state, tensorboard=self.config.train.tensorboard)
         self.stopwatch = self.learner.stopwatch
         self.stopwatch.restart(self.state.phases)
-        self._steps_per_line = min(
-            -(-options.validate_every // _LINES_PER_CHECK), _MOST_STEPS_PER_LINE
-        )
         self._stop, self._reported = StopRequest(), time.monotonic()
         if self.state.step or self.config.warm_start:
             self.publishing.note_change()
@@ -56,7 +50,7 @@ class Session:
             yield
 
     def train(self, epoch: int, batch: Batch) -> None:
-        """Take a step, and log it. The time since the last lap went on reading the batch."""
+        """Take a step. The time since the last lap went on reading the batch."""
         state = self.state
         self.stopwatch.lap("reading")
         self.learner.scale_rates(self._rate_factor(state.step + 1))
@@ -64,9 +58,6 @@ class Session:
         state.advance(epoch, len(batch), loss)
         self.publishing.note_change()
         self.progress.step(len(batch), loss, state.samples / state.seconds)
-        if state.step % self._steps_per_line == 0:
-            self.log_training()
-        self.stopwatch.lap("logging")
 
     def attend(self) -> None:
         """Call it wherever the state is whole, and often."""
@@ -110,6 +101,7 @@ class Session:
             tables={name: {key: each[key] for key in counts} for name, each in stats.items()},
         )
         state.logged = Stretch(samples=state.samples, seconds=state.seconds)
+        self.stopwatch.lap("logging")
 
     def report(self, status: str) -> None:
         """Write `report.html`."""

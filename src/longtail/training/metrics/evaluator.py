@@ -38,6 +38,7 @@ class Evaluator:
             else self._open.enter_context(BinaryMetrics())
             for name in labels
         }
+        self._has_binary = not set(labels) <= set(regression)
         self._ks, self._queries = sorted(set(ks)), queries
         self._recalls: dict[str, Recall] = {}
         self._rows, self._weightless = 0, True
@@ -62,6 +63,11 @@ class Evaluator:
         logits: bool = True,
     ) -> None:
         """As `add`, with the parts of a batch."""
+        if groups is not None and not self._has_binary:
+            raise InvalidValueError(
+                "AUC by group needs a binary label, and these are all numbers; leave out "
+                "--group-by or data.group"
+            )
         self._rows += len(labels)
         self._weightless &= weights is not None and not weights.any()
         for metrics, value, label in zip(self._labels.values(), values.T, labels.T, strict=True):

@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from longtail.data.targets import NO_GROUP
 from longtail.training.metrics.auc import RUN_LENGTH, Auc, Floats, GroupAuc
 from longtail.training.metrics.calibration import Calibration
 from longtail.training.metrics.results import LabelMetrics
@@ -71,8 +72,8 @@ class BinaryMetrics:
         weights = np.ones_like(scores) if weights is None else weights
         self._auc.add(scores, labels > 0, weights)
         if groups is not None:
-            self._grouped = True
-            self._group_auc.add(scores, labels > 0, weights, groups)
+            self._grouped, rows = True, groups != NO_GROUP
+            self._group_auc.add(scores[rows], labels[rows] > 0, weights[rows], groups[rows])
         self._calibration.add(scores, labels, weights)
         self._loss += float((losses * weights).sum())
         self._weight += float(weights.sum(dtype=np.float64))

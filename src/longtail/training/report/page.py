@@ -71,7 +71,7 @@ def _cards(
         "samples": f"{state.samples:,}",
         "samples/s": f"{state.samples / (state.seconds or 1):,.0f}",
         "rows in tables": f"{sum(stats.rows for stats in tables.values()):,}",
-        "memory of tables": filesize.decimal(sum(stats.bytes for stats in tables.values())),
+        "table memory": filesize.decimal(sum(stats.bytes for stats in tables.values())),
     }
     cards = (
         tag("div", tag("dt", key), tag("dd", text)) for key, text in (figures | effort).items()
@@ -123,7 +123,7 @@ def _tables(curves: Curves, tables: Mapping[str, Stats], step: int) -> Iterator[
     held, admitted, evicted = (tag("b", name, class_=style) for name, style in _GROWTH.items())
     yield tag(
         "p",
-        "Over the run: ",
+        "The counts are of the last step. The lines are of ",
         held,
         " held, rows ever ",
         admitted,
