@@ -164,8 +164,13 @@ def test_a_file_that_stays_unfinished_is_warned_of_once(tmp_path, monkeypatch, d
     monkeypatch.setattr(follow, "STALL_SECONDS", 0)
     (tmp_path / "log").write_bytes(data)
     stream = stream_of(tmp_path)
+
+    def grow_and_drain():
+        append(tmp_path / "log", b"3")
+        return drain(stream)
+
     with pytest.warns(LongtailWarning, match=message) as caught:
-        assert 12 not in drain(stream) + drain(stream)
+        assert max([0, *grow_and_drain(), *grow_and_drain(), *grow_and_drain()]) < 4
     assert len(caught) == 1
 
 

@@ -160,6 +160,13 @@ def test_a_bad_row_stops_the_run_until_it_may_be_skipped(folder, tmp_path):
     assert lines(tmp_path / "run", "online")[-1]["skipped"] == 1
 
 
+def test_a_last_line_without_a_break_is_not_left_out_in_silence(folder, tmp_path):
+    with open(folder / "0.csv", "a") as file:
+        file.write("1,1,5000")
+    with pytest.warns(LongtailWarning, match="line 2002 has no end yet"):
+        assert max(counts(follow(folder, tmp_path / "run"))) == 999
+
+
 def test_a_batch_run_goes_on_online_from_the_latest_rows(folder, tmp_path):
     settings = {"model.hidden": [16], "tables.dim": 4, "train.tensorboard": False}
     daily = lt.train(folder, label="click", out=tmp_path / "daily", epochs=1, settings=settings)

@@ -63,7 +63,7 @@ def published(monkeypatch):
     """The steps taken before each attempt, of which those in `failing` meet a full disk."""
 
     class Publisher:
-        steps, attempts, failing = 0, [], ()  # noqa: RUF012
+        steps, attempts, failing = 0, [], ()
 
         def __init__(self, *_, **__):
             pass
@@ -100,7 +100,9 @@ def test_a_full_disk_warns_once_but_fails_the_last_version(configure, published,
     assert len(published.attempts) > attempts
 
 
-def test_it_publishes_when_stopped_and_a_finished_run_never_again(configure, interrupt, published, tmp_path):
+def test_it_publishes_when_stopped_and_a_finished_run_never_again(
+    configure, interrupt, published, tmp_path
+):
     interrupt(configure("train.epochs=2", "model.hidden=[4]"), tmp_path, 3)
     config = configure("train.epochs=2", "model.hidden=[4]", "publish={bundle='b',every='1h'}")
     with pytest.warns(LongtailWarning, match="each published version holds whole tables"):

@@ -35,7 +35,9 @@ def evaluate(
     else:
         from longtail.training.scoring import TrainedRun
 
-        result = TrainedRun(run).evaluate(data, group_by=group_by, ks=ks, skip_bad_rows=skip_bad_rows)
+        result = TrainedRun(run).evaluate(
+            data, group_by=group_by, ks=ks, skip_bad_rows=skip_bad_rows
+        )
     if as_json:
         print(json.dumps(result.summary()))
     else:

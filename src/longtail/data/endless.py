@@ -15,7 +15,7 @@ from longtail.data.batch import Batch
 from longtail.data.chunk import BadRowError, BadRows, Chunk
 from longtail.data.features import FeatureSpec, Targets
 from longtail.data.reader import Job, Reader, folded
-from longtail.errors import LongtailWarning
+from longtail.errors import CheckpointError, LongtailWarning
 
 POLL_SECONDS = 0.05
 
@@ -109,6 +109,8 @@ class Stream:
         return {"format_version": 1, "position": position, "skipped": self.skipped}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["format_version"] != 1:
+            raise CheckpointError("the saved position is from a newer Longtail; upgrade it")
         self._feed.seek(json.loads(state["position"]))
         self.skipped = state["skipped"]
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 import time
 import warnings
@@ -60,7 +61,7 @@ class FolderFeed:
         return {path: dataclasses.astuple(mark) for path, mark in self._marks.items()}
 
     def seek(self, position: Any) -> None:
-        self.close()
+        self._close(*self._open)
         self._marks = {path: Mark(*fields) for path, fields in position.items()}
         for mark in self._marks.values():
             mark.seen = mark.seen and Status(*mark.seen)
@@ -77,6 +78,7 @@ class FolderFeed:
 
     def close(self) -> None:
         self._close(*self._open)
+        self._warn_of_stalls(before=time.monotonic())
 
     def _close(self, *paths: str) -> None:
         for path in self._open.keys() & paths:
@@ -93,11 +95,12 @@ class FolderFeed:
         self._open[path] = file
         if len(self._open) > _MOST_OPEN:
             self._close(next(iter(self._open)))
-        self._stalled.pop(path, None)
         try:
-            return file.take(status, rows, columns)
+            chunk = file.take(status, rows, columns)
+            self._stalled.pop(path, None)
+            return chunk
         except UnfinishedError as error:
-            self._stalled[path] = time.monotonic(), str(error)
+            self._stalled[path] = self._stalled.get(path, (time.monotonic(),))[0], str(error)
         except OSError:
             if _status(path):  # Otherwise it has just been moved or deleted.
                 raise
@@ -113,11 +116,15 @@ class FolderFeed:
                 self._queue.append((path, status))
         now, self._drained = time.monotonic(), not self._queue
         self._next_scan = now + max((now - start) / _SCANNING_SHARE, POLL_SECONDS)
-        for path, (since, why) in list(self._stalled.items()):
-            if now - since >= STALL_SECONDS:
-                del self._stalled[path]
-                if path in statuses:
-                    warnings.warn(f"{why}; waiting for its writer", LongtailWarning, stacklevel=2)
+        self._stalled = {path: each for path, each in self._stalled.items() if path in statuses}
+        self._warn_of_stalls(before=now - STALL_SECONDS)
+
+    def _warn_of_stalls(self, before: float) -> None:
+        """Once for each, until it gives rows again."""
+        for path, (since, why) in self._stalled.items():
+            if since <= before:
+                self._stalled[path] = math.inf, why
+                warnings.warn(f"{why}; it is left for its writer to finish", LongtailWarning, stacklevel=2)
 
     def _statuses(self) -> dict[str, Status]:
         with files.reporting("list", self._folder):

@@ -151,14 +151,10 @@ class GrowingFile:
         mark = self._mark
         if size < mark.offset + mark.block:
             raise UnfinishedError(f"{self._path} is shorter than what has been read of it")
-        offset, line = (
-            (mark.offset, mark.line) if mark.offset else (reader.start or 0, reader.first_line)
-        )
+        offset, line = mark.offset or reader.start or 0, mark.line or reader.first_line
         while offset < size:
-            end = (
-                offset + mark.block if mark.block else mark.passed if offset < mark.passed else size
-            )
-            data, lines = self._whole_records(reader, offset, end)
+            end = mark.passed if offset < mark.passed else size
+            data, lines = self._whole_records(reader, offset, mark.block or end - offset)
             if not data and offset >= mark.passed:
                 raise UnfinishedError(
                     f"{self._path}, line {line} has no end yet, or has an open quote"
@@ -173,12 +169,12 @@ class GrowingFile:
             mark.offset, mark.line, mark.block, mark.rows = offset, line, 0, 0
             mark.passed = mark.passed if data else 0
 
-    def _whole_records(self, reader: LineReader, start: int, end: int) -> tuple[bytes, int]:
+    def _whole_records(self, reader: LineReader, start: int, within: int) -> tuple[bytes, int]:
         """About a block of them, and how many lines they have."""
         for most in (self._mark.block or BLOCK_BYTES, MAX_ROW_BYTES):
-            data = _read(self._path, start, min(most, end - start))
+            data = _read(self._path, start, min(most, within))
             size, lines = reader.cut(data)
-            if size or (len(data) == end - start < MAX_ROW_BYTES and not self._mark.block):
+            if size or (len(data) == within < MAX_ROW_BYTES and not self._mark.block):
                 return data[:size], lines
         # A record that never ends has a stray quote. Its first line is then a bad row.
         return data[: data.find(b"\n") + 1], 1

@@ -6,62 +6,34 @@ drop it or move its partitions, however long a checkpoint keeps it from polling.
 
 import contextlib
 import logging
-import re
 import time
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from longtail import files
 from longtail.data.chunk import BadRows, Chunk
 from longtail.data.endless import POLL_SECONDS
 from longtail.data.jsonl import parse_messages
+from longtail.data.kafka_settings import client, read_settings
 from longtail.data.settings import suggest
 from longtail.errors import InvalidValueError, LongtailWarning, StorageError
 
 CONNECT_SECONDS = 15.0
 REFRESH_SECONDS = 30.0  # Between looks for new partitions.
 
-_URL = re.compile(r"kafka://([^/@?\s]+)/([\w.-]+(?:,[\w.-]+)*)/?", re.ASCII)
-_USUAL = {"group.id": "longtail", "fetch.wait.max.ms": "100", "fetch.queue.backoff.ms": "100"}
-_FIXED = {
-    "enable.auto.commit": "false",
-    "enable.auto.offset.store": "false",
-    "enable.partition.eof": "true",
-    "auto.offset.reset": "error",
-    "allow.auto.create.topics": "false",
-}
-
 _Partition = tuple[str, int]
 
 
 class KafkaFeed:
-    """Every partition of the topics in `kafka://HOST:PORT[,HOST:PORT]/TOPIC[,TOPIC]`.
-
-    Args:
-        properties: a file of further settings for librdkafka. If it names a `group.id`, saved
-            offsets are also committed to that group, for tools that watch lag.
-    """
+    """Every partition of a URL's topics. See `read_settings` for the arguments."""
 
     def __init__(self, url: str, properties: str | None = None) -> None:
-        if not (parts := _URL.fullmatch(url)):
-            raise InvalidValueError(
-                "a Kafka source is written kafka://HOST:PORT/TOPIC, with commas between several "
-                "brokers or topics; credentials go in the file that online.kafka_config names"
-            )
-        self._url, self._topics = url, parts[2].split(",")
-        self._kafka = _client()
-        given = _read_properties(properties) if properties else {}
-        self._commits, self._short, self._trouble, self._warned = (
-            "group.id" in given,
-            False,
-            "",
-            False,
-        )
-        self._consumer = self._connect(
-            {**_USUAL, **given, "bootstrap.servers": parts[1]}
-        )
+        self._topics, settings, self._commits = read_settings(url, properties)
+        self._url, self._kafka = url, client()
+        self._trouble, self._warned = "", False  # The client's latest complaint.
+        self._consumer = self._connect(settings)
+        self._short = False  # Whether the last `take` got all that there was.
         self._offsets: dict[_Partition, int] = {}
         self._ended: set[_Partition] = set()
         self._assigned = False
@@ -101,7 +73,7 @@ class KafkaFeed:
 
     def seek(self, position: Any) -> None:
         self._offsets = {(topic, number): offset for topic, number, offset in position}
-        self._assigned = False
+        self._ended, self._assigned, self._short = set(), False, False
 
     def skip_to_the_end(self) -> None:
         with self._reporting():
@@ -119,7 +91,7 @@ class KafkaFeed:
         silent = logging.Logger("librdkafka")  # What matters of its log also comes to `error_cb`.
         silent.addHandler(logging.NullHandler())
         try:
-            return self._kafka.Consumer(settings | _FIXED, logger=silent, error_cb=self._hear)
+            return self._kafka.Consumer(settings, logger=silent, error_cb=self._hear)
         except self._kafka.KafkaException as error:
             raise InvalidValueError(f"online.kafka_config: {error.args[0].str()}") from None
 
@@ -215,33 +187,3 @@ class KafkaFeed:
                 f"cannot read {self}: {self._trouble or error.args[0].str()}; check the address, "
                 "and any settings that the cluster needs in online.kafka_config"
             ) from None
-
-
-def _client() -> Any:
-    try:
-        import confluent_kafka
-    except ImportError:
-        raise InvalidValueError(
-            "reading from Kafka needs an extra: pip install 'longtail[kafka]'"
-        ) from None
-    return confluent_kafka
-
-
-def _read_properties(path: str) -> dict[str, str]:
-    """Lines of `key=value`, as Kafka's own tools take them."""
-    with files.reporting("read", path), files.opened(path) as file:
-        lines = file.read().decode("utf-8-sig", errors="replace").splitlines()
-    properties = {}
-    for number, line in enumerate(map(str.strip, lines), 1):
-        key, equals, value = map(str.strip, line.partition("="))
-        if not line or line.startswith(("#", "!")):
-            continue
-        if not equals:
-            raise InvalidValueError(f"{path}, line {number} is not key=value")
-        if _FIXED.get(key, value) != value:
-            raise InvalidValueError(
-                f"{path}, line {number}: Longtail keeps its offsets itself, and needs "
-                f"{key}={_FIXED[key]}; remove the line"
-            )
-        properties[key] = value
-    return properties
