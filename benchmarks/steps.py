@@ -43,7 +43,11 @@ def main() -> None:
             peaks[name].append(memory("VmHWM") - before)
     whole = statistics.median(seconds["whole"])
     rows = (
-        [name, f"{statistics.median(peaks[name]) / 1e6:.0f}", f"{statistics.median(each) / whole:.1f}"]
+        [
+            name,
+            f"{statistics.median(peaks[name]) / 1e6:.0f}",
+            f"{statistics.median(each) / whole:.1f}",
+        ]
         for name, each in seconds.items()
     )
     print_table("One step", ["", "Peak memory above rest (MB)", "CPU time (whole = 1)"], rows)

@@ -31,7 +31,13 @@ def stall_saves():
 
 def limit_file_size():
     """Makes the system refuse to write a checkpoint, as on a full disk."""
-    resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
+    save = Saves.save
+
+    def limit_and_save(*arguments):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
+        save(*arguments)
+
+    Saves.save = limit_and_save
 
 
 def _main(arguments, log, prepare):

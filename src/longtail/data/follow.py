@@ -124,7 +124,9 @@ class FolderFeed:
         for path, (since, why) in self._stalled.items():
             if since <= before:
                 self._stalled[path] = math.inf, why
-                warnings.warn(f"{why}; it is left for its writer to finish", LongtailWarning, stacklevel=2)
+                warnings.warn(
+                    f"{why}; it is left for its writer to finish", LongtailWarning, stacklevel=2
+                )
 
     def _statuses(self) -> dict[str, Status]:
         with files.reporting("list", self._folder):

@@ -11,6 +11,7 @@ from longtail.errors import InvalidValueError
 from longtail.files import PathLike
 from longtail.models.schema import Inputs
 from longtail.table.info import Stats
+from longtail.training.compiling import Compiling
 from longtail.training.config import RunConfig
 from longtail.training.micro import backward_in_parts
 from longtail.training.state import RandomState
@@ -31,6 +32,7 @@ class Learner:
         """Only with the folder of a `run` are the tables put in the config's storage tiers."""
         self.model = config.build_model()
         self.storage = Storage(config.storage if run else StorageOptions(), self.model, run or ".")
+        self.network = Compiling(self.model.net, config)
         self.optimizers = config.optimizer.build(self.model)
         self.random, self.stopwatch = RandomState(), Stopwatch()
         self._config = config
@@ -84,7 +86,7 @@ class Learner:
     def _network(self, inputs: Inputs) -> Any:
         halved = self._config.train.precision == "bf16"
         with torch.autocast(self.model.net.device.type, torch.bfloat16, enabled=halved):
-            return self.model.net(inputs)
+            return self.network(inputs)
 
     def _loss(self, batch: Batch, share: float, outputs: Any) -> torch.Tensor:
         loss = self.model.loss(outputs, batch)

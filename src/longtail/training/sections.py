@@ -42,7 +42,7 @@ _Time = Annotated[float, BeforeValidator(_seconds)]
 class TrainOptions(Settings):
     """The steps of training, when to save, and when to give up. See `EarlyStopping`.
 
-    What is None is fitted when the config is resolved against the data.
+    What is None is fitted when the config is resolved against the data, except `compile`.
     """
 
     epochs: PositiveInt | None = None
@@ -50,6 +50,7 @@ class TrainOptions(Settings):
     micro_batches: PositiveInt = 1
     device: Annotated[str, AfterValidator(_device)] = "cpu"
     precision: Literal["float32", "bf16"] = "float32"
+    compile: bool | None = None
     validate_every: PositiveInt | None = None
     patience: PositiveInt | None = None
     lr_cuts: int = Field(default=1, ge=0)

@@ -54,6 +54,7 @@ class Session:
         state = self.state
         self.stopwatch.lap("reading")
         self.learner.scale_rates(self._rate_factor(state.step + 1))
+        self.learner.network.step = state.step + 1
         loss = self.learner.step(batch)
         state.advance(epoch, len(batch), loss)
         self.publishing.note_change()

@@ -19,7 +19,7 @@ from longtail.training.storage import StorageOptions
 # By section, the settings that do not decide what is learned, or only its last bits.
 _FREE = {
     "data": ("skip_bad_rows", "prefetch"),
-    "train": ("checkpoint_every", "device", "micro_batches", "tensorboard"),
+    "train": ("checkpoint_every", "compile", "device", "micro_batches", "tensorboard"),
     "online": ("wait", "stop_when_idle", "kafka_config"),
     "publish": ("bundle", "every", "quantize"),
     "storage": tuple(StorageOptions.model_fields),
