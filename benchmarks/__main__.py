@@ -17,6 +17,7 @@ NAMES = (
     "quality",
     "serving",
     "storage",
+    "steps",
     "dense",
     "tabulate",
 )
