@@ -109,9 +109,11 @@ std::vector<RowMatrix<Byte>> matrices_of(const std::vector<Array<Byte, 2>>& arra
 }
 
 bool rise_within(std::span<const int64_t> offsets, size_t size) {
-  bool falls = false;
-  for (size_t i = 1; i < offsets.size(); ++i) falls |= offsets[i] < offsets[i - 1];
-  return !offsets.empty() && !falls && offsets[0] >= 0 && size_t(offsets.back()) <= size;
+  uint64_t signs = 0;  // Without comparisons, so that it vectorises.
+  for (size_t i = 1; i < offsets.size(); ++i) {
+    signs |= offsets[i] | (static_cast<uint64_t>(offsets[i]) - offsets[i - 1]);
+  }
+  return !offsets.empty() && signs >> 63 == 0 && offsets[0] >= 0 && size_t(offsets.back()) <= size;
 }
 
 nb::tuple pack_rows(size_t rows, Keys keys, Keys offsets, Maybe<const float> weights,
@@ -157,6 +159,10 @@ nb::tuple unpack_rows(Bytes bytes, Keys starts, size_t features, bool weighted, 
 void bind_records(nb::module_& module) {
   bind_csv(module);
   bind_json(module);
+  module.def("borrow", [](size_t size) {
+    require(size <= kMaxBlock, "the block is too large");
+    return to_numpy(Buffer<uint8_t>(size));
+  });
   module.attr("SLACK") = kPackingSlack;
   module.def("pack", pack_rows, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(),
              nb::arg());

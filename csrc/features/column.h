@@ -31,6 +31,12 @@ struct Column {
     if (layout == kInt64) return Cell::of_integer(value<int64_t>(i));
     return rarer(i);
   }
+  // The offsets of a column that is plain text, as the text readers make it; or else null.
+  const int32_t* text_offsets() const {
+    const bool aligned = reinterpret_cast<uintptr_t>(values) % alignof(int32_t) == 0;
+    const bool plain = layout == kText && !validity && size > 1 && aligned;
+    return plain ? static_cast<const int32_t*>(values) + offset : nullptr;
+  }
   bool known() const { return layout != kUnknown && (!child || child->known()); }
 
   Layout layout = kNulls;

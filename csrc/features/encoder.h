@@ -1,6 +1,7 @@
 // Turns raw columns into bags of keys and a matrix of numbers, one pass a feature.
 #pragma once
 
+#include <bit>
 #include <memory>
 #include <span>
 #include <string>
@@ -41,6 +42,11 @@ struct Encoded {
 // Where one feature writes.
 struct Output {
   void add(int64_t key) { all.keys.push_back(key); }
+  // Room for `count` more keys, for a loop that then resizes `all.keys` itself.
+  int64_t* keys_with_room(size_t count) {
+    all.keys.reserve(std::bit_ceil(all.keys.size() + count));
+    return all.keys.data();
+  }
   void note_text(const Cell& cell);  // Of the last key.
   void end_bag(size_t row) { ends[row] = all.keys.size(); }
   float* numbers_of(size_t row) const { return numbers + row * stride; }

@@ -10,7 +10,8 @@ namespace {
 struct Id : Feature {
   void encode(const Input& input, Output& out) const override {
     const Column& column = input.columns[columns[0]];
-    for (size_t row = 0; row < input.rows; ++row) {
+    const bool quick = column.text_offsets() && !out.keeps_text && !fallback;
+    for (size_t row = quick ? hash_text(column, input.rows, out) : 0; row < input.rows; ++row) {
       const Cell cell = column.at(row);
       int64_t key;
       if (cell.kind != Cell::kMissing && out.check(to_key(cell, key), row, columns[0])) {
@@ -21,6 +22,23 @@ struct Id : Feature {
       }
       out.end_bag(row);
     }
+  }
+
+  // The usual case in a loop of its own. Returns how many rows it did.
+  static size_t hash_text(const Column& column, size_t rows, Output& out) {
+    const int32_t* offsets = column.text_offsets();
+    const char* bytes = column.bytes;
+    const int64_t extent = column.extent;
+    int64_t *keys = out.keys_with_room(rows), *ends = out.ends;
+    size_t row = 0, n = out.all.keys.size();
+    for (; row < rows; ++row) {
+      const int64_t begin = offsets[row], end = offsets[row + 1];
+      if (begin < 0 || end < begin || end > extent) break;
+      if (end > begin) keys[n++] = text_key({bytes + begin, bytes + end});
+      ends[row] = n;
+    }
+    out.all.keys.resize(n);
+    return row;
   }
 
   std::optional<int64_t> fallback;

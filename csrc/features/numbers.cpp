@@ -4,11 +4,14 @@
 
 #include "features/items.h"
 #include "features/kinds.h"
+#include "keys/digits.h"
 
 namespace longtail::features {
 namespace {
 
 constexpr int64_t kMissingBucket = -1;
+constexpr int64_t kCounts = 2048;  // Most numbers in logs are small counts, so these are kept.
+constexpr int64_t kNoCount = INT64_MAX;
 
 // NaN for a cell that is missing or bad.
 inline float read_number(const Input& input, size_t row, size_t column, Output& out) {
@@ -25,16 +28,37 @@ struct Number : Feature {
   };
 
   void encode(const Input& input, Output& out) const override {
-    for (size_t row = 0; row < input.rows; ++row) {
-      const float value = read_number(input, row, columns[0], out);
-      const bool small = value >= 0 && value < counts.size() && value == static_cast<int>(value);
-      const Result result = small ? counts[static_cast<int>(value)] : compute(value);
+    const Column& column = input.columns[columns[0]];
+    const int32_t* offsets = column.text_offsets();
+    const size_t first = out.all.keys.size(), rows = input.rows;
+    int64_t* keys = keyed ? out.keys_with_room(rows) + first : nullptr;
+    for (size_t row = 0; row < rows; ++row) {
+      const int64_t count = offsets ? as_count(column, offsets[row], offsets[row + 1]) : kNoCount;
+      const Result result = count < kCounts ? counts[count + 1]
+                            : count < kNoCount
+                                ? compute(count)
+                                : result_of(read_number(input, row, columns[0], out));
       if (width) *out.numbers_of(row) = result.scaled;
-      if (keyed) {
-        out.add(result.bucket);
-        out.end_bag(row);
+      if (keys) {
+        keys[row] = result.bucket;
+        out.ends[row] = first + row + 1;
       }
     }
+    if (keys) out.all.keys.resize(first + rows);
+  }
+
+  // Up to 8 digits as their value, and no text as -1, without a branch on which it is.
+  static int64_t as_count(const Column& column, int64_t begin, int64_t end) {
+    const auto size = static_cast<size_t>(end - begin);
+    if (size > 8 || end < 8 || end > column.extent) return kNoCount;
+    const uint64_t word = zero_padded(column.bytes + end, size);
+    return all_digits(word) ? int64_t{digits_value(word)} - (size == 0) : kNoCount;
+  }
+
+  Result result_of(float value) const {
+    // Without a logarithm to save, the search costs less than a mispredicted branch.
+    const bool kept = width && value >= 0 && value < kCounts && value == static_cast<int>(value);
+    return kept ? counts[static_cast<int>(value) + 1] : compute(value);
   }
 
   Result compute(float value) const {
@@ -49,7 +73,7 @@ struct Number : Feature {
 
   std::vector<float> boundaries;
   double mean = 0, deviation = 1;
-  std::array<Result, 512> counts;  // Most numbers in logs are small counts, so these are kept.
+  std::array<Result, 1 + kCounts> counts;  // For a missing number, then for 0, 1, 2...
 };
 
 struct Timestamp : Feature {
@@ -133,7 +157,7 @@ FeaturePtr number(size_t column, std::optional<std::vector<float>> boundaries,
   auto feature = make<Number>(column, boundaries.has_value(), scale.has_value());
   if (boundaries) feature->boundaries = std::move(*boundaries);
   if (scale) std::tie(feature->mean, feature->deviation) = *scale;
-  for (size_t i = 0; i < feature->counts.size(); ++i) feature->counts[i] = feature->compute(i);
+  for (int i = -1; i < kCounts; ++i) feature->counts[i + 1] = feature->compute(i < 0 ? NAN : i);
   return feature;
 }
 

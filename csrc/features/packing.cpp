@@ -76,7 +76,7 @@ Packed pack(const BagsView& bags, std::span<const RowMatrix<const uint8_t>> matr
     for (size_t row = 0; row < rows; ++row) {
       const auto count = static_cast<uint32_t>(offsets[row + 1] - offsets[row]);
       counts[row] += count;
-      sizes[row] += uint64_t{count} * each + (count >= kLong ? 4 : 0);
+      sizes[row] += uint64_t{count} * each + (count >= uint32_t{kLong} ? 4u : 0u);
     }
     for (size_t row = 0; bags.text_offsets && row < rows; ++row) {
       sizes[row] += bags.text_offsets[offsets[row + 1]] - bags.text_offsets[offsets[row]];
@@ -92,18 +92,24 @@ Packed pack(const BagsView& bags, std::span<const RowMatrix<const uint8_t>> matr
   out.bytes.resize(out.starts[rows] + kPackingSlack);
   // A key is stored whole and then partly overwritten, so a row's header is written last.
   constexpr size_t kTile = 64;
-  const bool extras = bags.weights || bags.text_offsets;
+  const bool extras = bags.weights || bags.text_offsets, any_keys = !bags.keys.empty();
   for (size_t first = 0; first < rows; first += kTile) {
     const size_t n = std::min(kTile, rows - first);
     char* cursors[kTile];
     for (size_t i = 0; i < n; ++i) cursors[i] = &out.bytes[out.starts[first + i] + fixed];
+    // Clearing brings the tile into the cache in order, which scattered stores would do slowly.
+    std::fill(&out.bytes[out.starts[first]], &out.bytes[out.starts[first + n]], 0);
     for (size_t feature = 0; feature < bags.features; ++feature) {
       const int64_t *offsets = bags.offsets + feature * rows + first, *keys = bags.keys.data();
       const size_t width = widths[feature], last_key = bags.keys.size() - 1;
+      for (size_t i = 0; first + 2 * kTile < rows && i < kTile; i += 8) {
+        __builtin_prefetch(offsets + kTile + i);
+        __builtin_prefetch(keys + std::min<size_t>(offsets[n] + i, bags.keys.size()));
+      }
       for (size_t i = 0; i < n; ++i) {
         const size_t begin = offsets[i], count = offsets[i + 1] - begin;
         char* at = store<uint8_t>(cursors[i], std::min(count, kLong) << 2 | width);
-        if (count <= 1 && !bags.keys.empty()) [[likely]] {  // Missing or not costs no branch.
+        if (count <= 1 && any_keys) [[likely]] {  // Missing or not costs no branch.
           store(at, keys[std::min(begin, last_key)]);
           at += count << width;
         } else {
@@ -170,6 +176,7 @@ Encoded unpack(std::string_view bytes, std::span<const int64_t> starts, size_t f
   for (size_t feature = 0; feature < features; ++feature) {
     for (size_t row = 0; row < rows; ++row) {
       const char* at = cursors[row];
+      __builtin_prefetch(cursors[std::min(row + 16, rows - 1)] + 8);
       const uint8_t tag = *at++;
       size_t count = tag >> 2;
       if (count == kLong) count = load<uint32_t>(std::exchange(at, at + 4));

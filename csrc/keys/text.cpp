@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "base/fault.h"
+#include "keys/digits.h"
 #include "keys/xxh64.h"
 
 namespace longtail {
@@ -29,7 +30,9 @@ std::optional<uint64_t> parse_integer(const uint8_t* text, size_t size) {
 }  // namespace
 
 int64_t text_key(const uint8_t* text, size_t size) {
-  const std::optional<uint64_t> integer = parse_integer(text, size);
+  // Of the characters of an integer, none has bit 6 set. Every letter has.
+  const bool has_letter = size >= 8 && (load_word(text) & 0x40 * kEachByte);
+  const std::optional<uint64_t> integer = has_letter ? std::nullopt : parse_integer(text, size);
   return static_cast<int64_t>(integer ? *integer : xxh64(text, size));
 }
 

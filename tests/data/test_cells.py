@@ -153,6 +153,24 @@ def test_a_number_in_text_is_what_python_reads(value, form):
         assert encode(Vector(size=1), [text], ".").numbers == expected
 
 
+@seeded
+@given(st.lists(st.none() | st.integers(-5, 3000) | st.integers(0, 10**10), min_size=2))
+def test_counts_in_text_give_what_they_give_as_numbers(assert_same, counts):
+    feature = Number(mean=1, std=2, boundaries=(1, 7, 2047, 2048, 10**6))
+    text = pa.array(["" if count is None else str(count) for count in counts])
+    batch = encode(feature, text)
+    assert_same(batch, encode(feature, counts))
+    values = np.array([np.nan if count is None else count for count in counts], np.float32)
+    logs = np.nan_to_num((np.sign(values) * np.log1p(np.abs(values)) - 1) / 2)
+    np.testing.assert_allclose(batch.numbers[:, 0], logs, atol=1e-5)
+
+
+@pytest.mark.parametrize("text", ["1:", "/1", "1 1", "1\u00e9", "12345678x"])
+def test_what_is_next_to_the_digits_is_no_digit(text):
+    with pytest.raises(InvalidValueError, match=r"row 2.*is not a number"):
+        encode(Number(mean=0, std=1, boundaries=()), pa.array(["12345678", text]))
+
+
 @pytest.mark.parametrize(
     ("text", "mark", "value"),
     [

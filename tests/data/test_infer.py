@@ -4,10 +4,13 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+import longtail as lt
 from longtail.data.features import Cross, Id, IdList, Number, Timestamp, Vector
 from longtail.data.guess import guess_feature
 from longtail.data.infer import resolve
 from longtail.data.options import DataOptions
+from longtail.data.source import Source
+from longtail.data.stream import with_columns
 from longtail.errors import InvalidValueError, LongtailWarning
 
 RNG = np.random.default_rng(0)
@@ -201,3 +204,16 @@ def test_a_label_that_is_a_quantity_is_regressed_on():
 def test_unusable_data_is_refused(write, content, options, message):
     with pytest.raises(InvalidValueError, match=message):
         infer(write(content), **options)
+
+
+@pytest.mark.parametrize("other", ["NEW YORK", "New York.", "New\u00a0York", "\uff2eew York"])
+def test_ids_that_differ_only_in_typing_get_a_warning(other):
+    with pytest.warns(LongtailWarning, match="column 'city' has both 'New York' and"):
+        spec = infer({"y": [0, 1], "city": ["New York", other]}).spec
+
+    def known(_, keys):
+        return keys == lt.keys(["New York"])
+
+    with pytest.warns(LongtailWarning, match="does not know, though it knows 'New York'"):
+        list(with_columns(Source({"city": ["Paris", other, None]}), spec, [], known=known))
+    list(with_columns(Source({"city": ["Paris", "New York"]}), spec, [], known=known))

@@ -29,7 +29,6 @@ def ahead(items: Iterable[T], depth: int) -> Generator[T]:
     try:
         while (item := producer.get()) is not _END:
             yield item
-            del item  # It may be large, and its successor is being made.
     finally:
         producer.stop()
 
@@ -95,7 +94,6 @@ class _Producer:
                 self._ready.put((item := next(iterator, _END), None))
                 if item is _END:
                     return
-                del item
             _close(iterator)
             self._ready.put((_END, None))
         except BaseException as error:

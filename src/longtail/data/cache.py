@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterable, Sequence
 import numpy as np
 
 from longtail.data.batch import Ints
-from longtail.data.packing import Packed, Shape, room_for
+from longtail.data.packing import Bytes, Packed, Rooms, Shape
 from longtail.data.shuffle import WINDOW_KEYS, Window
 from longtail.errors import StorageError
 from longtail.files import reporting
@@ -71,12 +71,12 @@ class RowCache:
         With a seed, each window has one random block from each stretch of the file, so it is a
         fair sample even of a file that is sorted by label. Without one, the rows are in order.
         """
-        first = 0
+        first, rooms = 0, Rooms()
         for number, blocks in enumerate(self._plan(seed)):
             rows = int(np.minimum(self.rows - blocks * self._block_rows, self._block_rows).sum())
             if first + rows > start:
                 assert self._shape
-                yield Window(number, first, rows, self._read(blocks), self._shape)
+                yield Window(number, first, rows, self._read(blocks, rooms), self._shape)
             first += rows
 
     def _plan(self, seed: Sequence[int] | None) -> Iterable[Ints]:
@@ -88,12 +88,12 @@ class RowCache:
         np.random.default_rng([*seed, blocks]).permuted(stretches, axis=1, out=stretches)
         return (column[column < blocks] for column in stretches.T)
 
-    def _read(self, blocks: Ints) -> np.ndarray:
+    def _read(self, blocks: Ints, rooms: Rooms) -> Bytes:
         starts, sizes = self._bounds[blocks], self._bounds[blocks + 1] - self._bounds[blocks]
-        data, at = room_for(int(sizes.sum())), 0
+        data, at = rooms.room_for(int(sizes.sum())), 0
         with reporting("read the parsed rows in", cache_folder()):
             for start, size in zip(starts.tolist(), sizes.tolist(), strict=True):
                 if os.preadv(self._file.fileno(), [data.data[at : at + size]], start) != size:
                     raise OSError("the file is shorter than was written")
                 at += size
-        return data
+        return rooms.turn()

@@ -22,6 +22,7 @@ from longtail.data.features import (
 )
 from longtail.data.guess import Guess, guess_feature
 from longtail.data.labels import check_positives, completed_labels
+from longtail.data.lookalikes import twins
 from longtail.data.options import DataOptions
 from longtail.data.profile import Profile, as_text
 from longtail.data.reading import CRITEO_IDS, CRITEO_NUMBERS
@@ -72,7 +73,9 @@ def resolve(
     rows = sample.encode(spec, options.targets)
     check_positives(options, sample, rows)
     lists = [name for name in guesses if isinstance(chosen[name].feature, IdList)]
-    for message in doubts(spec, options.targets, rows, guesses):
+    ids = {n: g.profile.text for n, g in guesses.items() if isinstance(g.feature, Id) and g.profile}
+    alike = (message for name, values in ids.items() for message in twins(name, values))
+    for message in (*doubts(spec, options.targets, rows, guesses), *alike):
         warnings.warn(message, LongtailWarning, stacklevel=2)
     chosen |= relations.find_histories(spec, lists, rows)
     reasons = {name: guess.reason for name, guess in chosen.items()}

@@ -88,7 +88,7 @@ class LineReader(Reader):
         while len(rest) or not ended:
             block = rest
             if not ended:
-                block = np.empty(len(rest) + max(BLOCK_BYTES, len(rest)), np.uint8)
+                block = core.borrow(max(BLOCK_BYTES, 2 * len(rest)))  # Its pages are resident.
                 block[: len(rest)] = rest
                 filled = len(rest) + stream.readinto(block[len(rest) :].data)
                 block, ended = block[:filled], filled < len(block)

@@ -1,6 +1,5 @@
 """Batches as bytes, row after row: the form in which rows are shuffled and cached."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -79,21 +78,30 @@ def without_rows(packed: Packed, rows: Ints) -> Packed:
     runs = zip(packed.starts[firsts].tolist(), packed.starts[lasts].tolist(), strict=True)
     dropped = packed.data[packed.starts[rows, None] + np.arange(4, 8)].view(np.uint32)
     return Packed(
-        joined([packed.data[start:stop] for start, stop in runs]),
+        np.concatenate([*(packed.data[a:b] for a, b in runs), np.zeros(core.SLACK, np.uint8)]),
         offsets_of(np.delete(np.diff(packed.starts), rows)),
         packed.keys - int(dropped.sum()),  # A row's second word is its number of keys.
         packed.shape,
     )
 
 
-def room_for(size: int) -> Bytes:
-    """An array to put `size` bytes of rows in."""
-    return np.empty(size + core.SLACK, np.uint8)
+class Rooms:
+    """Two arrays for rows, used in turn, since fresh pages cost more than filling them."""
 
+    def __init__(self) -> None:
+        self._arrays = [np.empty(0, np.uint8)] * 2
 
-def joined(parts: Sequence[Bytes]) -> Bytes:
-    """Runs of rows as one array."""
-    return np.concatenate([*parts, np.zeros(core.SLACK, np.uint8)])
+    def room_for(self, size: int, keep: int = 0) -> Bytes:
+        """The present array, with room for `size` bytes and still holding the first `keep`."""
+        if len(old := self._arrays[0]) < size + core.SLACK:
+            self._arrays[0] = np.empty(2 * size + core.SLACK, np.uint8)  # Resident only if used.
+            self._arrays[0][:keep] = old[:keep]
+        return self._arrays[0]
+
+    def turn(self) -> Bytes:
+        """The present array, which is then left alone until the next turn."""
+        self._arrays.reverse()
+        return self._arrays[1]
 
 
 def _as_bytes(values: np.ndarray) -> Bytes:

@@ -1,7 +1,7 @@
 """The base of every group of settings that is stored with a model."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -33,8 +33,15 @@ def checked(kind: type[S], **values: Any) -> S:
 def suggest(name: str, known: Iterable[str], shown: int = 20) -> str:
     """The end of a message about an unknown name: the closest known one, or else the list."""
     names = list(known)
-    folded = {each.casefold(): each for each in names}
-    if close := difflib.get_close_matches(name.casefold(), folded, n=1, cutoff=0.7):
-        return f"did you mean {folded[close[0]]!r}?"
+    return closest(name, names) or f"choose from {listed(names, shown)}"
+
+
+def closest(name: str, known: Iterable[str]) -> str | None:
+    folded = {each.casefold(): each for each in known}
+    close = difflib.get_close_matches(name.casefold(), folded, n=1, cutoff=0.7)
+    return f"did you mean {folded[close[0]]!r}?" if close else None
+
+
+def listed(names: Sequence[str], shown: int = 20) -> str:
     more = f" and {len(names) - shown} more" if len(names) > shown else ""
-    return f"choose from {', '.join(map(repr, names[:shown]))}{more}"
+    return ", ".join(map(repr, names[:shown])) + more

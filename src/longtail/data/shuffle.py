@@ -11,13 +11,16 @@ import numpy as np
 
 from longtail._core import features as core
 from longtail.data.batch import Batch
-from longtail.data.packing import Bytes, Packed, Shape, joined, pack, unpack
+from longtail.data.packing import Bytes, Packed, Rooms, Shape, pack, unpack
 
 WINDOW_KEYS = 16 << 20  # With long lists, a window has fewer rows than it is allowed.
 
 
 class Window(NamedTuple):
-    """The `number`th run of packed rows. `first` rows of the epoch come before it."""
+    """The `number`th run of packed rows. `first` rows of the epoch come before it.
+
+    Its data is overwritten when the window after the next is made.
+    """
 
     number: int
     first: int
@@ -41,20 +44,23 @@ def shuffled(
 
 def consecutive_windows(pieces: Iterable[Packed], size: int) -> Generator[Window]:
     """Windows of `size` rows, in the order in which the rows come."""
-    parts: list[Bytes] = []
-    number = first = rows = keys = 0
+    rooms = Rooms()
+    number = first = rows = keys = used = 0
     for piece in pieces:
         shape, start = piece.shape, 0
         while start < piece.rows:
             stop = min(start + size - rows, piece.rows)
-            parts.append(piece.slice(start, stop))
+            part = piece.slice(start, stop)
             rows, keys = rows + stop - start, keys + piece.keys * (stop - start) // piece.rows
-            start = stop
+            expected = len(part) * min(size // rows, WINDOW_KEYS // max(keys, 1))
+            room = rooms.room_for(max(used + len(part), 0 if used else expected), used)
+            room[used : used + len(part)] = part
+            start, used = stop, used + len(part)
             if rows == size or keys >= WINDOW_KEYS:
-                yield Window(number, first, rows, _emptied(parts), shape)
-                number, first, rows, keys = number + 1, first + rows, 0, 0
+                yield Window(number, first, rows, rooms.turn(), shape)
+                number, first, rows, keys, used = number + 1, first + rows, 0, 0, 0
     if rows:
-        yield Window(number, first, rows, _emptied(parts), shape)
+        yield Window(number, first, rows, rooms.turn(), shape)
 
 
 def first_row_needed(batch_size: int, skip: int) -> int:
@@ -91,7 +97,6 @@ def _cut(
             if at <= window.rows:
                 yield Batch.concatenate(parts)
                 parts = []
-        del window  # Before the next is waited for.
     if parts:
         yield Batch.concatenate(parts)
 
@@ -108,9 +113,3 @@ def _evened(batches: Iterator[Batch], size: int) -> Iterator[Batch]:
         previous = batch
     if previous is not None:
         yield previous
-
-
-def _emptied(parts: list[Bytes]) -> Bytes:
-    data = joined(parts)
-    parts.clear()
-    return data

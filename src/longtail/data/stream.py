@@ -12,6 +12,7 @@ from longtail.data.ahead import in_parallel
 from longtail.data.batch import Batch
 from longtail.data.chunk import BadRowError, BadRows, Chunk
 from longtail.data.features import Checked, FeatureSpec, Labels, as_targets
+from longtail.data.lookalikes import Known, near_misses
 from longtail.data.reader import Job
 from longtail.data.source import Source
 from longtail.errors import LongtailWarning
@@ -52,17 +53,29 @@ def encoded(
 
 
 def with_columns(
-    source: Source, spec: FeatureSpec, keep: Sequence[str], only: Collection[str] | None = None
+    source: Source,
+    spec: FeatureSpec,
+    keep: Sequence[str],
+    only: Collection[str] | None = None,
+    known: Known | None = None,
 ) -> Generator[tuple[pa.RecordBatch, Batch]]:
-    """The raw `keep` columns beside each batch of the same rows, of all or `only` some features."""
+    """The raw `keep` columns beside each batch of the same rows, of all or `only` some features.
+
+    With `known`, the first chunk is searched for ids that a model knows in another spelling.
+    """
     read = spec.columns if only is None else [c for name in only for c in spec.columns_of(name)]
     tally = Tally()
 
-    def pair(chunk: Chunk) -> tuple[Checked, tuple[pa.RecordBatch, Batch]]:
-        checked, cells = spec.encode_good(chunk, only=only), chunk.cells.select(list(keep))
-        return checked, (cells if checked.kept is None else cells.take(checked.kept), checked.batch)
+    def pair(chunk: Chunk) -> tuple[Checked, tuple[Chunk, Checked]]:
+        checked = spec.encode_good(chunk, only=only)
+        return checked, (chunk, checked)
 
-    yield from processed(source, [*read, *keep], pair, tally)
+    with contextlib.closing(processed(source, [*read, *keep], pair, tally)) as pairs:
+        for number, (chunk, (batch, kept, _)) in enumerate(pairs):
+            for message in near_misses(chunk, spec, known) if known and not number else ():
+                warnings.warn(message, LongtailWarning, stacklevel=2)
+            cells = chunk.cells.select(list(keep))
+            yield cells if kept is None else cells.take(kept), batch
     tally.report(source)
 
 

@@ -1,10 +1,12 @@
 """CSV, TSV and the like. Cells stay strings, so "007" and huge ids survive."""
 
+import dataclasses
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from longtail._core import features as core
-from longtail.data.chunk import shown
+from longtail.data.chunk import BadRows, Chunk, shown
 from longtail.data.decode import TextStream
 from longtail.data.dialect import Layout, find_decimal, find_header, find_layout
 from longtail.data.lines import Block, LineReader
@@ -13,6 +15,7 @@ from longtail.data.reading import CRITEO_IDS, CRITEO_NUMBERS, Reading
 from longtail.errors import InvalidValueError
 
 _CRITEO = ("label", *CRITEO_NUMBERS, *CRITEO_IDS)
+_TOTALS = re.compile(rb'"?(grand )?(totals?|sum):?"?', re.IGNORECASE)
 
 
 class TextFile(LineReader):
@@ -40,13 +43,33 @@ class TextFile(LineReader):
             self.first_line = header.lines.stop + 1
             start += len(_as_bytes(layout.lines[: header.lines.stop]))
             own_line = _as_bytes(layout.lines[header.lines]).rstrip(b"\r\n")
-        self._start = start
+        self._start, self._separator = start, layout.separator.encode()
         self.decimal = reading.decimal or find_decimal([r.fields for r in rows], layout.separator)
         self._splitter = core.Csv(ord(layout.separator), len(self.columns), own_line)
         self._fields = {name: field for field, name in enumerate(self.columns)}
 
     def _split(self, block: Block, own: list[str]) -> tuple[Any, ...]:
         return self._splitter.split(block, [self._fields[name] for name in own])
+
+    def _chunk(self, block: Block, own: list[str], first_line: int) -> Chunk:
+        chunk = super()._chunk(block, own, first_line)
+        if not len(chunk) or not (totals := self._totals(block)):
+            return chunk
+        last = len(chunk) - 1
+        message = f"{chunk.locate(last)}: {shown(totals)} looks like a row of totals; remove it"
+        bad, places = chunk.malformed + BadRows(1, (message,)), (*chunk.malformed_at, last)
+        return dataclasses.replace(chunk.head(last), malformed=bad, malformed_at=places)
+
+    def _totals(self, block: Block) -> bytes | None:
+        """The last line, if a spreadsheet's sums are in it, which could pass for a row of data."""
+        line = block[-4096:].tobytes().rstrip(b"\r\n").rpartition(b"\n")[2]
+        if not _TOTALS.match(line):
+            return None
+        first, *others = fields = line.split(self._separator)
+        gaps = any(not field.strip(b' "') for field in others)
+        once = (b"\n" + block.tobytes()).count(b"\n" + first + self._separator) == 1
+        whole = len(fields) == len(self.columns) and _TOTALS.fullmatch(first)
+        return line if gaps and once and whole else None
 
     def _given_names(self, given: Sequence[str], layout: Layout) -> list[str]:
         if given is _CRITEO and layout.width == len(given) - 1:
