@@ -22,8 +22,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import tomli_w
 
 import longtail as lt
+from longtail.serving.predictor import Predictor
 from benchmarks import traffic
 from benchmarks.harness import interleave, print_table
 from benchmarks.workloads import BATCH, ONE_HOT, as_keys
@@ -50,9 +52,12 @@ def prepare(folder: Path) -> None:
     log = pa.table(columns)
     pq.write_table(log[TRAINED:], folder / "fresh.parquet")
     kinds = {name: {"kind": "id" if name in IDS else "number"} for name in NUMBERS + IDS}
-    with contextlib.redirect_stderr(io.StringIO()):
-        options = {"epochs": 1, "settings": {"features": kinds}, "publish": str(folder / "bundle")}
-        lt.train(log[:TRAINED], label="label", out=folder / "run", **options)
+    pq.write_table(log[:TRAINED], folder / "train.parquet")
+    (folder / "run.toml").write_text(tomli_w.dumps({"features": kinds}))
+    train = "train train.parquet --label label --epochs 1 --config run.toml --out run"
+    for command in (train, "export run --out bundle"):
+        line = [*traffic.LONGTAIL, *command.split()]
+        subprocess.run(line, cwd=folder, check=True, capture_output=True)
 
 
 def requests(folder: Path, rows: int, shared: list[str]) -> list[dict[str, list[Any]]]:
@@ -73,7 +78,7 @@ def in_process(folder: Path) -> None:
     from longtail.training.scoring import TrainedRun
 
     torch.set_num_threads(1)
-    run, predictor = TrainedRun(folder / "run"), lt.Predictor(folder / "bundle")
+    run, predictor = TrainedRun(folder / "run"), Predictor(folder / "bundle")
     model, spec, table = run.model.eval(), run.config.spec, []
 
     def eager(columns: dict[str, list[Any]]) -> np.ndarray:
@@ -94,7 +99,7 @@ def in_process(folder: Path) -> None:
 
 def over_http(folder: Path) -> None:
     """Beside a predictor that is called from as many threads as the server has workers."""
-    predictor, table = lt.Predictor(folder / "bundle"), []
+    predictor, table = Predictor(folder / "bundle"), []
     shapes = {"one user": USER, "all columns vary": []}
     asked = {title: requests(folder, CANDIDATES, shared)[:200] for title, shared in shapes.items()}
     forms = {"binary": traffic.binary_request, "/predict": traffic.rows_request}
