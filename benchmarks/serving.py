@@ -6,8 +6,6 @@ With --keep, the log, run and bundle are made only if FOLDER does not have them 
 """
 
 import argparse
-import contextlib
-import io
 import itertools
 import json
 import os
@@ -25,7 +23,6 @@ import pyarrow.parquet as pq
 import tomli_w
 
 import longtail as lt
-from longtail.serving.predictor import Predictor
 from benchmarks import traffic
 from benchmarks.harness import interleave, print_table
 from benchmarks.workloads import BATCH, ONE_HOT, as_keys
@@ -33,7 +30,7 @@ from benchmarks.workloads import BATCH, ONE_HOT, as_keys
 NUMBERS, IDS = [f"I{i}" for i in range(1, 14)], [f"C{i}" for i in range(1, 27)]
 USER = [*NUMBERS, *IDS[:13]]
 TRAINED, FRESH = 200 * BATCH, 25 * BATCH
-CANDIDATES, ROUNDS = 100, 5
+CANDIDATES, ROUNDS = 100, 4
 LIVE_RATE, LIVE_SECONDS, LIVE_ROUNDS = 300, 5, 4
 
 
@@ -62,14 +59,12 @@ def prepare(folder: Path) -> None:
 
 def requests(folder: Path, rows: int, shared: list[str]) -> list[dict[str, list[Any]]]:
     """Rows that were not trained on, as the Python lists that a service has."""
-    fresh = pq.read_table(folder / "fresh.parquet")
-    starts = range(0, min(FRESH, 2000 * rows) - rows + 1, rows)
-    tables = (fresh[start : start + rows] for start in starts)
-    made = [
-        {name: table[name][: 1 if name in shared else rows].to_pylist() for name in NUMBERS + IDS}
-        for table in tables
+    fresh = pq.read_table(folder / "fresh.parquet", columns=NUMBERS + IDS)[: 2000 * rows]
+    return [
+        {name: cells[start : start + (1 if name in shared else rows)] for name, cells in columns.items()}
+        for columns in [fresh.to_pydict()]
+        for start in range(0, len(fresh) - rows + 1, rows)
     ]
-    return [one | {name: [cell or "" for cell in one[name]] for name in IDS} for one in made]
 
 
 def in_process(folder: Path) -> None:
@@ -78,28 +73,30 @@ def in_process(folder: Path) -> None:
     from longtail.training.scoring import TrainedRun
 
     torch.set_num_threads(1)
-    run, predictor = TrainedRun(folder / "run"), Predictor(folder / "bundle")
+    run, predictor = TrainedRun(folder / "run"), lt.Predictor(folder / "bundle")
     model, spec, table = run.model.eval(), run.config.spec, []
 
-    def eager(columns: dict[str, list[Any]]) -> np.ndarray:
+    def eager(columns: Any) -> np.ndarray:
         with torch.inference_mode():
             return model(spec.encode(columns)).sigmoid().numpy()[:, 0]
 
-    for rows, turn in [(1, 100), (100, 20), (500, 8)]:
-        asked = requests(folder, rows, [])
-        np.testing.assert_allclose(predictor.predict(asked[0])["label"], eager(asked[0]), atol=1e-5)
-        contenders = {
-            "eager": lambda i, asked=asked: eager(asked[i % len(asked)]),
-            "ours": lambda i, asked=asked: predictor.predict(asked[(i + 50) % len(asked)]),
-        }
-        theirs, ours = interleave(contenders, 20, turn).values()
-        table.append([rows, f"{theirs:.3f}", f"{ours:.3f}", f"{theirs / ours:.2f}x"])
-    print_table("In process, one thread", ["rows", "eager ms", "Predictor ms", "rate"], table)
+    for rows, turn in [(1, 60), (100, 15), (500, 6)]:
+        lists = requests(folder, rows, [])
+        for form, asked in {"lists": lists, "Arrow": list(map(pa.record_batch, lists[:500]))}.items():
+            expected = eager(asked[0])
+            np.testing.assert_allclose(predictor.predict(asked[0])["label"], expected, atol=1e-5)
+            contenders = {  # Neither gets rows that the other has just brought into the cache.
+                "eager": lambda i, asked=asked: eager(asked[i % len(asked)]),
+                "ours": lambda i, asked=asked: predictor.predict(asked[(i + len(asked) // 2) % len(asked)]),
+            }
+            theirs, ours = interleave(contenders, 16, turn).values()
+            table.append([rows, form, f"{theirs:.3f}", f"{ours:.3f}", f"{theirs / ours:.2f}x"])
+    print_table("In process, one thread", ["rows", "as", "eager ms", "Predictor ms", "rate"], table)
 
 
 def over_http(folder: Path) -> None:
     """Beside a predictor that is called from as many threads as the server has workers."""
-    predictor, table = Predictor(folder / "bundle"), []
+    predictor, table = lt.Predictor(folder / "bundle"), []
     shapes = {"one user": USER, "all columns vary": []}
     asked = {title: requests(folder, CANDIDATES, shared)[:200] for title, shared in shapes.items()}
     forms = {"binary": traffic.binary_request, "/predict": traffic.rows_request}

@@ -1,5 +1,8 @@
 // A bundle's rows, and the lookups in them.
+#include <cmath>
+
 #include "bindings/common.h"
+#include "kernels/dispatch.h"
 #include "serving/plan.h"
 
 namespace longtail::bindings {
@@ -81,7 +84,9 @@ void run(const Plan& plan, const std::vector<const Layer*>& layers, Keys keys, K
   const serving::Bags input{span_of(keys), span_of(offsets), data_of(weights, keys.size()), bags};
   const auto tallies =
       counters ? std::span(counters->data(), counters->size()) : std::span<int64_t>();
-  const Outside outside;
+  // Getting the GIL back would take longer than a small call. No writer of a layer needs the GIL.
+  std::optional<Outside> outside;
+  if (bags > 1 || keys.size() > 256) outside.emplace();
   plan.run(layers, input, outputs, tallies);
 }
 
@@ -98,6 +103,10 @@ nb::dict wanted(const Plan& plan, Keys keys, Keys offsets, size_t bags) {
     result[nb::int_(i)] = view.cast(nb::rv_policy::copy);
   }
   return result;
+}
+
+bool all_finite(nb::ndarray<const float, nb::c_contig, nb::device::cpu> values) {
+  return std::isfinite(kernels().max_abs(values.data(), values.size()));
 }
 
 // The elements of the protocol's BYTES tensor, each of which follows its 4-byte length. Nothing
@@ -123,6 +132,7 @@ std::optional<nb::list> split_bytes(nb::bytes raw, size_t count) {
 
 void bind_serving(nb::module_ module) {
   using nb::arg;
+  module.def("all_finite", all_finite);
   module.def("split_bytes", split_bytes);
   nb::class_<Layer>(module, "Layer")
       .def(

@@ -117,8 +117,12 @@ void Layer::find(size_t table, std::span<const int64_t> keys, uint32_t* numbers,
   const size_t width = shapes_[table].row_bytes();
   const uint8_t* data = rows.data.as<uint8_t>();
   for (size_t i = 0; i < keys.size(); ++i) {
-    if (numbers[i] == kNoRow) continue;
-    found[i] = overlay_ && rows.removed[numbers[i]] ? nullptr : data + numbers[i] * width;
+    // Whether a key is known is hard to predict, so the common path has no branch on it.
+    const bool known = numbers[i] != kNoRow;
+    const uint8_t* row = data + (known ? numbers[i] : 0) * width;
+    __builtin_prefetch(row);
+    if (overlay_ && known && rows.removed[numbers[i]]) row = nullptr;
+    found[i] = known ? row : found[i];
   }
 }
 

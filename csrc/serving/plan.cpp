@@ -24,6 +24,11 @@ struct Feature {
         weights(lookup.weighted && bags.weights ? bags.weights + offsets[0] : nullptr) {}
 
   size_t start(size_t bag) const { return offsets[bag] - offsets[0]; }
+  bool has_only_singles(size_t bags) const {
+    int64_t sizes = 0;
+    for (size_t bag = 0; bag < bags; ++bag) sizes |= offsets[bag + 1] - offsets[bag];
+    return sizes <= 1;
+  }
 
   const int64_t* offsets;
   std::span<const int64_t> keys;
@@ -69,7 +74,9 @@ void fill(const Lookup& lookup, const Feature& feature, size_t bags, Reader& rea
   float* const first = output.data + lookup.column;
   const size_t places = lookup.step > 0 ? output.width / lookup.step : 1;
   const bool bare = !feature.weights && !lookup.padding;
-  for (size_t bag = 0; bag < bags; ++bag) {
+  const bool done = bare && lookup.step == 0 && feature.has_only_singles(bags) &&
+                    reader.read_singles(feature.offsets, bags, first, output.width);
+  for (size_t bag = 0; bag < bags && !done; ++bag) {
     float* out = first + bag * output.width;
     if (lookup.step > 0) {
       lay_out(lookup, feature, bag, reader, vector.size(), places, out);

@@ -11,7 +11,8 @@ void Reader::seek(const Lookup& lookup, size_t dim, std::span<const int64_t> key
   plain_ = lookup.sources.size() == 1 && lookup.max_norm == 0;
   dim_ = dim;
   count_ = keys.size();
-  rows_.assign(count_ * lookup.sources.size(), nullptr);
+  rows_.assign(count_ * lookup.sources.size() + 1, nullptr);
+  zeros_.resize(std::max(zeros_.size(), (dim + 1) * sizeof(float)));
   numbers_.resize(count_);
   if (!plain_) other_.resize(dim);
   for (size_t s = 0; s < lookup.sources.size(); ++s) {
@@ -26,6 +27,33 @@ void Reader::seek(const Lookup& lookup, size_t dim, std::span<const int64_t> key
     for (size_t layer = layers_.size(); layer-- > 0;) {
       layers_[layer]->find(source.table, wanted, numbers_.data(), rows_.data() + s * count_);
     }
+  }
+}
+
+template <size_t kDim>
+void Reader::copy_rows(const int64_t* offsets, size_t bags, float* out, size_t stride) const {
+  constexpr size_t kAhead = 8;  // The hardware does not foresee stores this far apart.
+  for (size_t bag = 0; bag < bags; ++bag, out += stride) {
+    if (kDim > 1 && bag + kAhead < bags) __builtin_prefetch(out + kAhead * stride + kDim - 1, 1);
+    const uint8_t* row =
+        rows_[offsets[bag + 1] > offsets[bag] ? offsets[bag] - offsets[0] : count_];
+    std::memcpy(out, row ? row : zeros_.data(), kDim * sizeof(float));
+  }
+}
+
+bool Reader::read_singles(const int64_t* offsets, size_t bags, float* out, size_t stride) const {
+  if (!plain_ || first_.encoding != Encoding::kFloat32) return false;
+  switch (dim_) {
+    case 1:
+      return copy_rows<1>(offsets, bags, out, stride), true;
+    case 8:
+      return copy_rows<8>(offsets, bags, out, stride), true;
+    case 16:
+      return copy_rows<16>(offsets, bags, out, stride), true;
+    case 32:
+      return copy_rows<32>(offsets, bags, out, stride), true;
+    default:
+      return false;
   }
 }
 

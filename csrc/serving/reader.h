@@ -21,31 +21,28 @@ class Reader {
   // Whether the lookup's first source has a row for the key.
   bool knows(size_t i) const { return rows_[i] != nullptr; }
 
-  void read(size_t i, float* out) {
-    if (i + kAhead < count_) __builtin_prefetch(rows_[i + kAhead]);
-    plain_ ? decode(first_, rows_[i], out) : compose(i, out);
-  }
+  void read(size_t i, float* out) { plain_ ? decode(first_, rows_[i], out) : compose(i, out); }
+
+  // Bag b, of at most one key, goes to out + b * stride. Returns false, having done nothing, unless
+  // the rows need no more than a copy and have a common width.
+  bool read_singles(const int64_t* offsets, size_t bags, float* out, size_t stride) const;
 
  private:
-  static constexpr size_t kAhead = 16;
-
-  static void decode(Shape shape, const uint8_t* row, float* __restrict out) {
-    if (!row) {
-      std::memset(out, 0, shape.dim * sizeof(float));
-    } else if (shape.encoding == Encoding::kInt8) {
+  // No row reads as one whose bytes are all zeros, in any encoding.
+  void decode(Shape shape, const uint8_t* row, float* __restrict out) const {
+    row = row ? row : zeros_.data();
+    if (shape.encoding == Encoding::kInt8) {
       float scale;
       std::memcpy(&scale, row + shape.dim, sizeof scale);
       for (size_t j = 0; j < shape.dim; ++j) out[j] = static_cast<int8_t>(row[j]) * scale;
     } else if (shape.encoding == Encoding::kFloat16) {
       kernels().decode(Dtype::kFloat16, row, out, shape.dim);
-    } else if (shape.dim == 1) {  // These two widths are common enough to be spared a call.
-      std::memcpy(out, row, sizeof(float));
-    } else if (shape.dim == 16) {
-      std::memcpy(out, row, 16 * sizeof(float));
     } else {
       std::memcpy(out, row, shape.dim * sizeof(float));
     }
   }
+  template <size_t kDim>
+  void copy_rows(const int64_t* offsets, size_t bags, float* out, size_t stride) const;
   void compose(size_t i, float* out);
 
   std::span<const Shape> shapes_;
@@ -55,10 +52,11 @@ class Reader {
   bool plain_ = true;
   size_t dim_ = 0;
   size_t count_ = 0;
-  std::vector<const uint8_t*> rows_;  // count_ for each source.
+  std::vector<const uint8_t*> rows_;  // count_ for each source, and then a null.
   std::vector<int64_t> row_keys_;
   std::vector<uint32_t> numbers_;
   std::vector<float> other_;
+  std::vector<uint8_t> zeros_;
 };
 
 }  // namespace longtail::serving

@@ -7,8 +7,6 @@ import torch
 from torch import nn
 
 import longtail as lt
-from longtail.serving.predictor import Predictor
-from longtail.training.export import export
 
 BIG = 2**53 + 1
 
@@ -113,7 +111,9 @@ def kitchen(tmp_path_factory):
     model, path = Kitchen(), tmp_path_factory.mktemp("own") / "bundle"
     state = torch.get_rng_state()
     outputs = ["click", "hidden"]
-    assert export(model, path, features=FEATURES, example=arguments(draw(4)), outputs=outputs) == 1
+    assert (
+        lt.export(model, path, features=FEATURES, example=arguments(draw(4)), outputs=outputs) == 1
+    )
     assert model.training
     assert torch.equal(state, torch.get_rng_state())
     return model.eval(), path
@@ -124,14 +124,14 @@ def test_the_bundle_agrees_with_the_model(kitchen, count):
     model, path = kitchen
     with torch.no_grad():
         expected = model(**arguments(draw(count)))
-    found = Predictor(path).predict(draw(count))
+    found = lt.Predictor(path).predict(draw(count))
     assert list(found) == ["click", "hidden"]
     for name, values in found.items():
         np.testing.assert_allclose(values, expected[name], atol=1e-5)
 
 
 def test_shared_columns_give_what_repeated_ones_do(kitchen):
-    predictor, rows = Predictor(kitchen[1]), draw(5)
+    predictor, rows = lt.Predictor(kitchen[1]), draw(5)
     for shared in (["history", "user", "place"], ["basket", "amounts", "words", "age", "day"]):
         columns = {n: [rows[0][n]] if n in shared else [row[n] for row in rows] for n in rows[0]}
         repeated = [row | {name: rows[0][name] for name in shared} for row in rows]
@@ -150,6 +150,31 @@ def test_the_network_is_a_plain_onnx_file_that_tells_nothing_of_this_machine(kit
             i.name: np.zeros([rows, *i.shape[1:]], types[i.type]) for i in session.get_inputs()
         }
         assert [output.shape for output in session.run(None, zeros)] == [(rows, 1), (rows, 8)]
+
+
+class Raw(nn.Module):
+    """Lookups that make their own keys, and a default for empty bags."""
+
+    def __init__(self):
+        super().__init__()
+        self.words = lt.nn.DelimitedEmbeddingBag(filled(8), " ", weight_separator=":")
+        self.price = lt.nn.BucketizedEmbedding(filled(8), [1, 10])
+        self.items = lt.nn.EmbeddingBag(filled(8), default_key=3)
+
+    def forward(self, words, price, items, offsets):
+        return self.words(words) + self.price(price) * price[:, None] + self.items(items, offsets)
+
+
+def test_modules_that_take_raw_values_are_served_too(tmp_path):
+    words, price = ["ann:2 5", None, "7"], [0.5, 3.0, 20.0]
+    example = words, torch.tensor(price), torch.tensor([1, 2, 4]), torch.tensor([0, 2, 2])
+    model, features = Raw().eval(), ["words", "price", "items"]
+    lt.export(model, tmp_path, features=features, example=example, outputs="sum")
+    rows = {"words": words, "price": price, "items": [[1, 2], [], [4]]}
+    with torch.no_grad():
+        np.testing.assert_allclose(
+            lt.Predictor(tmp_path).predict(rows)["sum"], model(*example), atol=1e-5
+        )
 
 
 class Small(nn.Module):
@@ -211,6 +236,6 @@ EXAMPLE = torch.tensor([5, 6, 7]), torch.tensor([1, 2, 3]), torch.tensor([0, 2, 
 def test_what_cannot_be_served_is_refused_and_nothing_is_written(run, changes, message, tmp_path):
     settings = {"features": ["user", "items"], "example": EXAMPLE, "outputs": ["a", "b"]} | changes
     with pytest.raises(lt.LongtailError, match=message):
-        export(Small(run), tmp_path / "bundle", **settings)
+        lt.export(Small(run), tmp_path / "bundle", **settings)
     assert not (tmp_path / "bundle").exists()
     assert EXAMPLE[0].tolist() == [5, 6, 7]

@@ -26,6 +26,7 @@ FORMS = {
         for row in pa.table(COLUMNS).to_pylist()
     ],
     "arrow": lambda: pa.concat_tables([pa.table(COLUMNS)[:1], pa.table(COLUMNS)[1:]]),
+    "record batch": lambda: pa.record_batch(COLUMNS),
     "pandas": lambda: pd.DataFrame(COLUMNS | {"item": pd.array(COLUMNS["item"], "Int64")}),
     "polars": lambda: pl.DataFrame(COLUMNS),
     "text": lambda: {
@@ -67,6 +68,7 @@ def test_no_rows_give_no_scores(bundle):
         ([ROW | {"price": "dear"}], (), "column 'price'.*'dear'"),
         (ROW | {"user": [1, 2], "item": [1, 2, 3]}, (), "'user' has 2 values, but 'item' has 3"),
         ([ROW], "scores", "no output 'scores'; did you mean 'score'"),
+        (pa.record_batch({"user": [1]}), (), "no values were given for 'item'"),
         ([ROW, 5], (), "row 2 must map columns to values"),
         ("rows.csv", (), "rows must be a list of dicts"),
         (ROW | {"user": {1}}, (), "the column 'user' must be a list"),
@@ -93,8 +95,8 @@ def note(event, arguments):
     if event == "import" and arguments[0] == "onnxruntime":
         seen.append(os.environ.get("ORT_DISABLE_TELEMETRY"))
 sys.addaudithook(note)
-from longtail.serving.predictor import Predictor
-assert Predictor(sys.argv[1]).predict([{ROW}])["score"] == 111.5
+import longtail as lt
+assert lt.Predictor(sys.argv[1]).predict([{ROW}])["score"] == 111.5
 assert seen[0] == "1", seen
 assert not {{"torch", "onnx", "onnxscript"}} & sys.modules.keys()
 """

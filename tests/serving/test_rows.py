@@ -113,3 +113,17 @@ def test_a_reader_sees_no_change_while_an_overlay_merges():
         if over:
             break
     assert len(new.layers(None)) == 1
+
+
+@pytest.mark.parametrize("dim", [1, 8, 9, 16, 32])
+def test_bags_of_one_key_or_none_are_copied_to_their_columns(dim):
+    shape, random = shape_for("t", dim, None), np.random.default_rng(0)
+    vectors = random.normal(size=(50, dim)).astype(np.float32)
+    layer = layer_of([shape], [Rows(0, np.arange(50), stored.encode(shape, vectors))])
+    sizes, keys = random.integers(0, 2, 100), random.integers(0, 70, 100)
+    lookup = _core.serving.Lookup(0, [(0, False, 1, 0)], 0, 1, True, 0, None, 0, 2, 0, None)
+    out, offsets = np.full((100, dim + 3), 7, np.float32), np.cumsum([0, *sizes])
+    plan = _core.serving.Plan(core_shapes([shape]), [lookup])
+    plan.run([layer], keys[sizes > 0], offsets, None, 100, [out], None)
+    assert np.array_equal(out[:, 2:-1], vectors[keys % 50] * (sizes * (keys < 50))[:, None])
+    assert (out[:, [0, 1, -1]] == 7).all()

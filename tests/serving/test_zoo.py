@@ -135,8 +135,8 @@ def test_item_vectors_come_from_a_catalogue_alone_without_torch(exported, folder
 
 def test_a_bundle_measures_as_its_run_does(exported, folder):
     (run, bundle), data = exported("dssm"), [folder / "test.parquet"]
-    ours = evaluate_bundle(bundle, data).summary()["metrics"]["click"]
-    theirs = TrainedRun(run).evaluate(data).summary()["metrics"]["click"]
+    ours = evaluate_bundle(bundle, data, group_by="user_id").summary()["metrics"]["click"]
+    theirs = TrainedRun(run).evaluate(data, group_by="user_id").summary()["metrics"]["click"]
     assert ours.keys() == theirs.keys()
     assert any("recall" in name for name in ours)
     for name, value in theirs.items():

@@ -47,7 +47,7 @@ def predict(
         from longtail.training.scoring import TrainedRun
 
         run = TrainedRun(model)
-        batches = run.predict(data, keep=kept, outputs=outputs)
+        batches = run.predict(data, keep=kept, outputs=outputs, skip_bad_rows=skip_bad_rows)
     if out:
         write_file(batches, out)
     else:

@@ -19,7 +19,7 @@ _NAMES = {dict: "an object", list: "a list", str: "text", int: "an integer", boo
 class InferCall:
     """One call of `infer`. With `header_length`, binary tensors follow that many bytes of JSON."""
 
-    def __init__(self, body: bytes, header_length: str | None, max_rows: int) -> None:
+    def __init__(self, body: bytes, header_length: bytes | None, max_rows: int) -> None:
         self._body, self._header_length, self._max_rows = body, header_length, max_rows
         self._id: str | None = None
         self._binary: dict[str, bool] = {}
@@ -54,9 +54,9 @@ class InferCall:
         given, size = self._header_length, len(self._body)
         if given is None:
             return size
-        if not (given.isascii() and given.isdigit() and len(given) < 20 and int(given) <= size):
+        if not (given.isdigit() and len(given) < 20 and int(given) <= size):
             raise InvalidValueError(
-                f"{HEADER_LENGTH} is {shown(given)}, but must be at most the body's {size:,} bytes"
+                f"{HEADER_LENGTH} is {shown(given)}, but the body has {size:,} bytes"
             )
         return int(given)
 
@@ -100,7 +100,7 @@ def parse_rows(body: bytes, max_rows: int, version: Version) -> Query:
         )
     if not all(type(name) is str for name in outputs):
         raise InvalidValueError(f"`outputs` must be a list of names, not {shown(outputs)}")
-    columns, given = dict(from_records(rows, version.routes.columns)), set().union(*rows)
+    columns, given = from_records(rows, version.routes.columns)
     if both := given.intersection(shared):
         raise InvalidValueError(f"{shown(min(both))} is in both `shared` and `rows`")
     columns |= {name: [value] for name, value in shared.items() if rows}
@@ -114,7 +114,7 @@ def answer_rows(scores: Scores) -> bytes:
 
 def _object(text: bytes) -> dict[str, Any]:
     try:
-        request = from_json(text)
+        request = from_json(text, cache_strings="keys")
     except ValueError as error:
         raise InvalidValueError(f"the body is not JSON: {error}") from None
     if type(request) is not dict:
@@ -138,5 +138,5 @@ def _name(tensor: Any, role: str) -> str:
 
 
 def _parameters(tensor: dict[str, Any]) -> dict[str, Any]:
-    parameters: dict[str, Any] = _field(tensor, "parameters", dict, {})
-    return parameters
+    given = tensor.get("parameters")
+    return given if type(given) is dict else dict(_field(tensor, "parameters", dict, {}))

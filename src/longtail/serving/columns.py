@@ -1,7 +1,9 @@
 """Rows in any of the forms that people have them in, as columns."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from contextlib import suppress
+from operator import itemgetter
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -10,35 +12,38 @@ from longtail.errors import InvalidTypeError
 from longtail.serving.feeding import Columns
 
 _SCALARS = (str, bytes, int, float, np.generic, type(None))
+_DICT, _READY = frozenset([dict]), frozenset([list, tuple])
 
 
-def from_records(records: Sequence[Any], wanted: Collection[str]) -> Columns:
-    """A key that some rows lack is missing in those. One that all lack is not a column."""
-    for number, record in enumerate(records, 1):
-        if type(record) is not dict and not isinstance(record, Mapping):
-            raise InvalidTypeError(
-                f"row {number} must map columns to values, but is of type {type(record).__name__}"
-            )
-    if len(records) == 1:
-        return {name: [value] for name, value in records[0].items()}
-    given = set().union(*records) if records else set(wanted)
-    return {name: [record.get(name) for record in records] for name in wanted if name in given}
-
-
-def from_mapping(columns: Mapping[str, Any]) -> Columns:
-    """A lone value stands for a column of length 1."""
-    return {
-        name: cells if type(cells) is list else _cells(name, cells)
-        for name, cells in columns.items()
-    }
+def from_records(
+    records: Sequence[Any], wanted: Collection[str]
+) -> tuple[dict[str, Any], set[str]]:
+    """The columns, and all the keys. A key that only some rows lack is a missing value there."""
+    if not _DICT.issuperset(map(type, records)):
+        for number, record in enumerate(records, 1):
+            if not isinstance(record, Mapping):
+                kind = type(record).__name__
+                raise InvalidTypeError(f"row {number} must map columns to values, but is a {kind}")
+    elif len(set(map(len, records))) == 1 and len(names := records[0].keys()) > 1:
+        with suppress(KeyError):  # Rows that all have the same keys are turned over in one go.
+            cells = zip(*map(itemgetter(*names), records), strict=True)
+            return dict(zip(names, cells, strict=True)), set(names)
+    given = set().union(*records)
+    read = given.intersection(wanted) if records else wanted
+    return {name: [record.get(name) for record in records] for name in read}, given
 
 
 def as_columns(rows: Any, wanted: Collection[str]) -> Columns:
+    """`wanted` are the columns that may be read."""
+    if type(rows) is dict and _READY.issuperset(map(type, rows.values())):
+        return rows
     if isinstance(rows, list | tuple):
-        return from_records(rows, wanted)
+        return from_records(rows, wanted)[0]
     if isinstance(rows, Mapping):
-        return from_mapping(rows)
-    if isinstance(rows, pa.Table | pa.RecordBatch):
+        return {name: _cells(name, cells) for name, cells in rows.items() if name in wanted}
+    if isinstance(rows, pa.RecordBatch):
+        return cast(Columns, rows)  # The encoder reads it as it is.
+    if isinstance(rows, pa.Table):
         return {name: _cells(name, rows[name]) for name in rows.schema.names if name in wanted}
     if hasattr(rows, "columns") and hasattr(rows, "__getitem__"):  # pandas or Polars
         return {name: _cells(name, rows[name]) for name in rows.columns if name in wanted}

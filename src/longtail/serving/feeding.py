@@ -1,6 +1,6 @@
 """From a request's raw columns to the tensors that its networks are fed."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias, get_args
 
@@ -27,6 +27,8 @@ from longtail.serving.store import View
 Columns: TypeAlias = Mapping[str, Any]
 """By raw column, a list or an array with one cell for each row, or one for all."""
 Tensors: TypeAlias = dict[str, NDArray[Any]]
+Allocator: TypeAlias = Callable[[int, int], NDArray[Any]]
+"""Makes a tensor for some rows, given their longest sequence."""
 
 
 class _Copy(NamedTuple):
@@ -41,15 +43,17 @@ def id_features(layout: Layout) -> list[str]:
     return [name for name, feature in features if isinstance(feature, Id | IdList | Cross)]
 
 
-def allocate(tensor: Tensor, rows: int, longest: int) -> NDArray[Any]:
+def allocator(tensor: Tensor) -> Allocator:
     if isinstance(tensor, Lengths):
-        return np.empty(rows, np.int64)
+        return lambda rows, _: np.empty(rows, np.int64)
+    shape = tensor.shape
     if isinstance(tensor, Keys):
-        return np.full((rows, *tensor.shape), tensor.padding, np.int64)
-    if isinstance(tensor, Vectors) and tensor.length:
-        length = longest if tensor.length == "longest" else tensor.length
-        return np.empty((rows, length, *tensor.shape), np.float32)
-    return np.empty((rows, *tensor.shape), np.float32)
+        return lambda rows, _: np.full((rows, *shape), tensor.padding, np.int64)
+    if isinstance(tensor, Vectors) and tensor.length == "longest":
+        return lambda rows, longest: np.empty((rows, longest, *shape), np.float32)
+    if isinstance(tensor, Vectors) and isinstance(tensor.length, int):
+        shape = (tensor.length, *shape)
+    return lambda rows, _: np.empty((rows, *shape), np.float32)
 
 
 class Feeder:
@@ -82,7 +86,10 @@ class Feeder:
 
     def longest(self, batch: Batch) -> int:
         """Of the sequences that are padded to the longest."""
-        return max([1, *[int(_lengths(batch, position).max()) for position in self._stretching]])
+        longest = 1
+        for position in self._stretching:
+            longest = max(longest, int(_lengths(batch, position).max()))
+        return longest
 
     def fill(
         self, batch: Batch, view: View, out: Tensors, counters: NDArray[np.int64] | None

@@ -5,13 +5,14 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from longtail.data.batch import Batch
 from longtail.data.settings import suggest
 from longtail.errors import InvalidValueError
-from longtail.serving.feeding import Columns, Feeder, Tensors, allocate, id_features
-from longtail.serving.layout import Layout, Tensor
+from longtail.serving.feeding import Allocator, Columns, Feeder, Tensors, allocator, id_features
+from longtail.serving.layout import Layout
 from longtail.serving.store import View
 
 _CACHED = 64
@@ -21,7 +22,7 @@ class _Split(NamedTuple):
     """The work for one choice of shared columns. A tensor is marked if it needs only one row."""
 
     feeders: list[Feeder]
-    tensors: list[tuple[str, Tensor, bool]]
+    tensors: list[tuple[str, Allocator, bool]]
 
 
 class Route:
@@ -46,14 +47,18 @@ class Route:
         self._reads = {name: layout.spec.columns_of(name) for name in self.features}
         read = {column for columns in self._reads.values() for column in columns}
         self.columns = [column for column in layout.spec.columns if column in read]
+        self._needed = frozenset(read)
         self._split = lru_cache(_CACHED)(self._make_split)
 
     def sizes(self, columns: Columns) -> tuple[int, tuple[bool, ...] | None]:
         """The number of rows, and which columns they share, if any."""
         try:
-            lengths = [len(columns[name]) for name in self.columns]
+            if isinstance(columns, pa.RecordBatch) and self._needed.issubset(columns.schema.names):
+                return len(columns), None
+            lengths = list(map(len, map(columns.__getitem__, self.columns)))
         except KeyError:
-            missing = ", ".join(repr(name) for name in self.columns if name not in columns)
+            given = getattr(columns, "column_names", columns)
+            missing = ", ".join(repr(name) for name in self.columns if name not in given)
             raise InvalidValueError(
                 f"no values were given for {missing}; send null for a value that is missing"
             ) from None
@@ -88,7 +93,7 @@ class Route:
                 f"{rows:,} rows with sequences of up to {longest:,} ids make over "
                 f"{max_positions:,} positions; send fewer rows at a time"
             )
-        out = {name: allocate(one, 1 if once else rows, longest) for name, one, once in tensors}
+        out = {name: make(1 if once else rows, longest) for name, make, once in tensors}
         for feeder, batch in zip(feeders, batches, strict=True):
             feeder.fill(batch, view, out, counters)
         return out
@@ -97,13 +102,13 @@ class Route:
         single = {name for name, one in zip(self.columns, shared or (), strict=False) if one}
         common = tuple(name for name in self.features if single.issuperset(self._reads[name]))
         varying = tuple(name for name in self.features if name not in common)
-        tensors: list[tuple[str, Tensor, bool]] = []
+        tensors: list[tuple[str, Allocator, bool]] = []
         given_once: set[str] = set()
         for network in (self._layout.networks[i] for i in self.networks):
             features = {name for tensor in network.tensors.values() for name in tensor.features}
             once = features.isdisjoint(varying) and given_once.issuperset(network.takes)
             given_once.update(network.gives if once else ())
-            tensors += [(name, tensor, once) for name, tensor in network.tensors.items()]
+            tensors += [(name, allocator(tensor), once) for name, tensor in network.tensors.items()]
         feeders = [Feeder(self._layout, self._tensors, some) for some in (common, varying) if some]
         return _Split(feeders, tensors)
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from longtail import _core
 from longtail.data.batch import Batch
 from longtail.errors import InvalidValueError
 from longtail.serving.bundle import BundleManifest
@@ -83,11 +84,11 @@ class Scorer:
                 results[name] = np.empty((0, output.size) if output.size else 0, np.float32)
                 continue
             values = job.tensors[output.tensor]
-            values = values if output.column is None else values[:, output.column]
-            if not np.isfinite(values).all():
+            if not _core.serving.all_finite(values):
                 raise InvalidValueError(
                     f"the output {name!r} is not finite for these inputs; are some far too large?"
                 )
+            values = values if output.column is None else values[:, output.column]
             results[name] = _repeated(values, job.rows)
         return results
 

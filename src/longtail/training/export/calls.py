@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 from torch import Tensor, nn
 
 from longtail.errors import InvalidValueError
@@ -50,7 +49,7 @@ def watch(model: nn.Module, signature: Signature) -> tuple[list[Call], Any]:
     calls: list[Call] = []
     # Copies tell apart two arguments that are one object, and show a change made in place.
     given = {
-        one: one.example if is_jagged(one.example) else copy.deepcopy(one.example)
+        one: one.example if is_jagged(one.example) else _copy(one.example)
         for one in signature.arguments
     }
 
@@ -88,7 +87,11 @@ def watch(model: nn.Module, signature: Signature) -> tuple[list[Call], Any]:
         return calls, signature.call(model, given.__getitem__)
 
 
+def _copy(example: Any) -> Any:
+    return example.detach().clone() if isinstance(example, Tensor) else copy.copy(example)
+
+
 def _is_unchanged(argument: Argument, value: Any) -> bool:
     if isinstance(value, list):
         return bool(value == argument.example)
-    return np.array_equal(Argument("", value).array, argument.array)
+    return Argument("", value).array.tobytes() == argument.array.tobytes()

@@ -1,14 +1,34 @@
-"""Folds each batch norm into the linear layer before it, which ONNX Runtime does not do itself.
-
-The new weights are computed by nodes of the graph. So they follow any weights that are bound later,
-and ONNX Runtime works them out once, as it opens the model.
-"""
+"""Rewrites of a traced graph that ONNX Runtime does not make itself."""
 
 import numpy as np
 from onnxscript import ir
 
 
+def flatten_sums(graph: ir.Graph) -> None:
+    """Sums (B, F, 1), such as first-order weights, as (B, F): that is several times as fast."""
+    for total in [node for node in graph if node.op_type == "ReduceSum" and len(node.inputs) == 2]:
+        terms, axes = total.inputs
+        constant = ir.convenience.get_const_tensor(axes) if axes else None
+        narrow = terms and terms.shape is not None and terms.shape[2:] == (1,)
+        if (
+            narrow
+            and constant is not None
+            and constant.numpy().tolist() == [1]
+            and not total.attributes.get_int("keepdims", 1)
+        ):
+            tape = ir.tape.Tape()
+            flat = tape.op("ReduceSum", [tape.op("Flatten", [terms]), axes], {"keepdims": 1})
+            ir.convenience.replace_nodes_and_values(
+                graph, total, [total], tape.nodes, total.outputs, [flat]
+            )
+
+
 def fold_batch_norms(graph: ir.Graph) -> None:
+    """Into the linear layer before each.
+
+    Nodes of the graph compute the new weights. So these follow any weights that are bound later,
+    and ONNX Runtime works them out once, as it opens the model.
+    """
     for norm in [node for node in graph if node.op_type == "BatchNormalization"]:
         fed = norm.inputs[0]
         linear = fed.producer() if fed and len(fed.uses()) == 1 else None

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from longtail.errors import InvalidValueError
 from longtail.table.discovery import dense_only
-from longtail.training.export.folding import fold_batch_norms
+from longtail.training.export.folding import flatten_sums, fold_batch_norms
 
 _OPSET = 18
 _IR_VERSION = 10
@@ -57,6 +57,7 @@ class Graph:
                 model.graph.inputs.append(value)
             optimizer.optimize(model)
             fold_batch_norms(model.graph)
+            flatten_sums(model.graph)
         graph = model.graph
         for value in [one for one in graph.inputs if not (one.uses() or one.is_graph_output())]:
             graph.inputs.remove(value)

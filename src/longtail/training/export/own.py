@@ -59,8 +59,8 @@ class _OwnCut(Cut):
         self.signature = Signature(model, example)
         with evaluating(model):
             self.calls, returned = watch(model, self.signature)
-        self._spec = assign(self.signature.arguments, self.calls, features)
-        tensors = {f"lookup{i}": self._vectors(call) for i, call in enumerate(self.calls)}
+        self._spec, read = assign(self.signature.arguments, self.calls, features)
+        tensors = {f"lookup{i}": self._vectors(call, read[i]) for i, call in enumerate(self.calls)}
         self.dense = {one: t for one in self.signature.arguments if (t := _tensor(one)) is not None}
         inputs = {f"input{i}": tensor for i, tensor in enumerate(self.dense.values())}
         outputs = _outputs(names, self.matrices(returned))
@@ -85,7 +85,9 @@ class _OwnCut(Cut):
 
     def eager(self, columns: Columns) -> Tensors:
         batch = self._spec.encode(columns)
-        returned = self.signature.call(self.model, lambda one: one.made_from(self._spec, batch))
+        returned = self.signature.call(
+            self.model, lambda one: one.made_from(self._spec, columns, batch)
+        )
         gives = self.layout.networks[0].gives
         arrays = {
             name: one.numpy() for name, one in zip(gives, self.matrices(returned), strict=True)
@@ -106,7 +108,7 @@ class _OwnCut(Cut):
             raise InvalidTypeError("forward must return tensors that have a row for each sample")
         return tuple((one[:, None] if one.ndim == 1 else one.flatten(1)).float() for one in tensors)
 
-    def _vectors(self, call: Call) -> Vectors:
+    def _vectors(self, call: Call, feature: str) -> Vectors:
         module, pooler = call.module, call.pooler
         if isinstance(module, EmbeddingBagCollection):
             mode = pooler.mode
@@ -117,10 +119,10 @@ class _OwnCut(Cut):
             )
             return Vectors(lookups=lookups, shape=call.shape[1:])
         lookup = self.tables.lookup(
-            call.keys.feature,
+            feature,
             module,
             pooling=pooler.mode,
-            weighted=call.weights is not None,
+            weighted=call.weights is not None or hasattr(module, "feature"),
             max_norm=pooler.max_norm,
             padding=pooler.padding,
         )

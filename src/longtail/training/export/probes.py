@@ -50,7 +50,9 @@ def probe(
         if isinstance(feature, IdList):
             lists(name, feature)
         elif isinstance(feature, Vector) and column_of(name, feature) not in weights:
-            columns[column_of(name, feature)] = random.random((rows, feature.width)).tolist()
+            columns[column_of(name, feature)] = random.random(
+                (rows, feature.width) if feature.width > 1 else rows
+            ).tolist()
         elif isinstance(feature, Id | Number | Timestamp):
             cells: list[Any] = (
                 ids(name, rows) if isinstance(feature, Id) else _values(feature, random, rows)

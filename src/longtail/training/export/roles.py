@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from pydantic import TypeAdapter, ValidationError
 
-from longtail.data.features import Feature, FeatureSpec
+from longtail.data.features import Feature, FeatureSpec, IdList
 from longtail.data.settings import suggest
 from longtail.errors import InvalidTypeError, InvalidValueError
 from longtail.nn.collection import EmbeddingBagCollection
@@ -17,8 +17,10 @@ from longtail.training.export.signature import Argument, Role, is_jagged
 _FEATURE: TypeAdapter[Feature] = TypeAdapter(Feature)
 
 
-def assign(arguments: Sequence[Argument], calls: Sequence[Call], features: Any) -> FeatureSpec:
-    """Gives every argument its role, and returns the features with what the example shows."""
+def assign(
+    arguments: Sequence[Argument], calls: Sequence[Call], features: Any
+) -> tuple[FeatureSpec, list[str]]:
+    """Gives every argument its role. Returns the completed features, and that of each call."""
     given = _settings(features)
     for call in calls:
         _note_call(call, given)
@@ -33,6 +35,11 @@ def assign(arguments: Sequence[Argument], calls: Sequence[Call], features: Any) 
     for name in given.keys() - used:
         hint = suggest(name, [argument.name for argument in arguments])
         raise InvalidValueError(f"no argument of forward carries the feature {name!r}; {hint}")
+    names = [_feature_of(call, number, given) for number, call in enumerate(calls)]
+    return _spec(given), names
+
+
+def _spec(given: Mapping[str, Mapping[str, Any]]) -> FeatureSpec:
     try:
         return FeatureSpec(
             features={name: _FEATURE.validate_python(one) for name, one in given.items()}
@@ -74,6 +81,13 @@ def _note_call(call: Call, given: dict[str, dict[str, Any]]) -> None:
         return
     name = call.keys.name
     settings = _feature(name, given)
+    if hasattr(call.module, "feature"):
+        if call.keys.array.ndim != 1:
+            raise InvalidValueError(f"{name!r} must have one value for each row")
+        text = isinstance(call.module.feature, IdList)
+        settings["kind"] = "id_list" if text else "number"
+        _set(call.keys, "text" if text else "numbers", name)
+        return
     padding = call.pooler.padding
     call.keys.padding = call.keys.padding if padding is None else padding
     if call.offsets:
@@ -86,8 +100,21 @@ def _note_call(call: Call, given: dict[str, dict[str, Any]]) -> None:
             settings.setdefault("weights", call.weights.name)
 
 
+def _feature_of(call: Call, number: int, given: dict[str, dict[str, Any]]) -> str:
+    """A module that makes keys by a rule of its own gets a second feature on the column."""
+    name, module = call.keys.name, cast(Any, call.module)
+    if hasattr(module, "feature"):
+        own = module.feature.model_dump(exclude_none=True)
+    elif getattr(module, "_default", None) is not None:
+        own = given[name] | {"default": module._default}
+    else:
+        return name
+    given[f"{name}#{number}"] = own | {"column": given[name].get("column", name)}
+    return f"{name}#{number}"
+
+
 def _note_feature(argument: Argument, settings: dict[str, Any]) -> None:
-    if argument.role == "flat keys":
+    if argument.role in ("flat keys", "text"):
         settings.setdefault("kind", "id_list")
         return
     array, kind = argument.array, settings.get("kind")

@@ -16,7 +16,7 @@ from longtail.errors import InvalidTypeError, InvalidValueError
 from longtail.nn.jagged import Jagged
 from longtail.serving.feeding import lay_out_keys
 
-Role = Literal["keys", "flat keys", "offsets", "weights", "lengths", "numbers", "jagged"]
+Role = Literal["keys", "flat keys", "offsets", "weights", "lengths", "numbers", "jagged", "text"]
 
 
 @dataclass(eq=False)
@@ -41,8 +41,10 @@ class Argument:
         example = self.example
         return example.numpy(force=True) if torch.is_tensor(example) else np.asarray(example)
 
-    def made_from(self, spec: FeatureSpec, batch: Batch) -> Any:
+    def made_from(self, spec: FeatureSpec, columns: Mapping[str, Any], batch: Batch) -> Any:
         """What it would be for these rows."""
+        if self.role == "text":
+            return columns[self.name]
         if self.role == "jagged":
             return Jagged.from_batch(spec.keyed, batch)  # A collection picks its own features.
         return self.like_example(torch.from_numpy(np.array(self._values(spec, batch))))
@@ -89,6 +91,9 @@ class Signature:
             Argument(_name(path), leaf) if _is_array(leaf) else leaf for path, leaf in paths
         ]
         self.arguments = [leaf for leaf in self._leaves if isinstance(leaf, Argument)]
+        for one in self.arguments:
+            if torch.is_tensor(one.example) and one.example.layout != torch.strided:
+                raise InvalidTypeError(f"{one.name!r} is sparse; export with flat keys and offsets")
 
     def call(self, model: nn.Module, value: Callable[[Argument], Any]) -> Any:
         leaves = [value(leaf) if isinstance(leaf, Argument) else leaf for leaf in self._leaves]
@@ -128,7 +133,7 @@ def is_jagged(value: Any) -> bool:
 
 def _is_array(value: Any) -> bool:
     if isinstance(value, list):
-        return bool(value) and isinstance(value[0], int | str | bytes | list)
+        return bool(value) and isinstance(value[0], int | float | str | bytes | list | None)
     return isinstance(value, torch.Tensor | np.ndarray) or is_jagged(value)
 
 

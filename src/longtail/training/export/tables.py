@@ -15,6 +15,7 @@ from longtail.checkpoint.manifest import Stamp
 from longtail.checkpoint.parts import PART_BYTES
 from longtail.errors import InvalidValueError, LongtailError
 from longtail.models.compact import Hashed
+from longtail.nn.embedding import OneTable
 from longtail.serving.layout import Lookup, Source
 from longtail.serving.rows import Layer, Rows, TableShape, encode, layer_of, shape_for
 from longtail.serving.store import View, Wanted
@@ -119,7 +120,7 @@ class Tables:
         match module:
             case Table():
                 return "concat", [source(module)]
-            case lt.nn.Embedding() | lt.nn.EmbeddingBag():
+            case OneTable():
                 return "concat", [source(module.table)]
             case Hashed():
                 return "concat", [source(module.table, mixed=True, modulus=module.buckets)]
