@@ -61,7 +61,10 @@ def requests(folder: Path, rows: int, shared: list[str]) -> list[dict[str, list[
     """Rows that were not trained on, as the Python lists that a service has."""
     fresh = pq.read_table(folder / "fresh.parquet", columns=NUMBERS + IDS)[: 2000 * rows]
     return [
-        {name: cells[start : start + (1 if name in shared else rows)] for name, cells in columns.items()}
+        {
+            name: cells[start : start + (1 if name in shared else rows)]
+            for name, cells in columns.items()
+        }
         for columns in [fresh.to_pydict()]
         for start in range(0, len(fresh) - rows + 1, rows)
     ]
@@ -82,12 +85,17 @@ def in_process(folder: Path) -> None:
 
     for rows, turn in [(1, 60), (100, 15), (500, 6)]:
         lists = requests(folder, rows, [])
-        for form, asked in {"lists": lists, "Arrow": list(map(pa.record_batch, lists[:500]))}.items():
+        for form, asked in {
+            "lists": lists,
+            "Arrow": list(map(pa.record_batch, lists[:500])),
+        }.items():
             expected = eager(asked[0])
             np.testing.assert_allclose(predictor.predict(asked[0])["label"], expected, atol=1e-5)
             contenders = {  # Neither gets rows that the other has just brought into the cache.
                 "eager": lambda i, asked=asked: eager(asked[i % len(asked)]),
-                "ours": lambda i, asked=asked: predictor.predict(asked[(i + len(asked) // 2) % len(asked)]),
+                "ours": lambda i, asked=asked: predictor.predict(
+                    asked[(i + len(asked) // 2) % len(asked)]
+                ),
             }
             theirs, ours = interleave(contenders, 16, turn).values()
             table.append([rows, form, f"{theirs:.3f}", f"{ours:.3f}", f"{theirs / ours:.2f}x"])

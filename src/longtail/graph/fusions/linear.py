@@ -89,7 +89,9 @@ def _masks(user: Node, node: Node) -> bool:
         return False
     gate = value(user.args[1])
     fits = is_plain(gate, torch.float32) and shape_of(gate) == shape_of(value(node))
-    return fits and user.args[2] in (0,) and has_contiguous_rows(gate) and is_contiguous(value(user))
+    return (
+        fits and user.args[2] in (0,) and has_contiguous_rows(gate) and is_contiguous(value(user))
+    )
 
 
 def _stored(x: Any) -> tuple[Node, bool]:
