@@ -1,0 +1,80 @@
+"""Keeps this process to some cores, and gives it a part of the last-level cache."""
+
+import atexit
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from longtail.errors import InvalidValueError
+
+_RANGE = re.compile(r"([0-9]{1,5})(?:-([0-9]{1,5}))?")
+
+
+def confine(cpus: str | None, cache_ways: int | None) -> None:
+    """`--cpus` and `--cache-ways`, until the process ends. Call it before torch is imported."""
+    chosen = None if cpus is None else _available(cpus)
+    if cache_ways is not None:
+        from longtail.resctrl import Reservation
+
+        reservation = Reservation(cache_ways)
+        atexit.register(reservation.release)
+        _for_each_thread(reservation.add)
+    if chosen:
+        _for_each_thread(lambda thread: os.sched_setaffinity(thread, chosen))
+        # torch counts all of the machine's cores on some platforms, whichever it may use.
+        os.environ.setdefault("OMP_NUM_THREADS", str(len(set(map(_core_of, chosen)))))
+
+
+def _available(text: str) -> set[int]:
+    if not hasattr(os, "sched_setaffinity"):
+        raise InvalidValueError("--cpus needs Linux; leave it out")
+    chosen, allowed = _parse(text), os.sched_getaffinity(0)
+    if missing := chosen - allowed:
+        raise InvalidValueError(
+            f"--cpus names {_listed(missing)}, which this process cannot use; "
+            f"choose from {_listed(allowed)}"
+        )
+    return chosen
+
+
+def _parse(text: str) -> set[int]:
+    chosen: set[int] = set()
+    for part in text.split(","):
+        found = _RANGE.fullmatch(part.strip())
+        span = range(int(found[1]), int(found[2] or found[1]) + 1) if found else ()
+        if not span:
+            raise InvalidValueError(
+                f"--cpus cannot be {text!r}; list numbers and rising ranges, such as 0-3,8"
+            )
+        chosen.update(span)
+    return chosen
+
+
+def _listed(cpus: set[int]) -> str:
+    starts = sorted(cpu for cpu in cpus if cpu - 1 not in cpus)
+    ends = sorted(cpu for cpu in cpus if cpu + 1 not in cpus)
+    return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))
+
+
+def _core_of(cpu: int) -> str:
+    """The same for the hardware threads of one core, which matrix products cannot share."""
+    try:
+        return Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()
+    except OSError:
+        return str(cpu)
+
+
+def _for_each_thread(apply: Callable[[int], None]) -> None:
+    """Linux keeps both settings by thread. One that starts later takes those of its parent."""
+    done: set[int] = set()
+    while new := set(_threads()) - done:
+        for thread in new:
+            with contextlib.suppress(ProcessLookupError):
+                apply(thread)
+        done |= new
+
+
+def _threads() -> Iterable[int]:
+    return map(int, os.listdir("/proc/self/task"))
