@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from longtail.checkpoint import load, save
     from longtail.graph import compile
     from longtail.nn.jagged import Jagged
+    from longtail.nn.tabulated import tabulate
     from longtail.optim.clip import clip_grad_norm_
     from longtail.serving.predictor import Predictor
     from longtail.table.discovery import tables
@@ -42,6 +43,7 @@ __all__ = [
     "save",
     "storage",
     "tables",
+    "tabulate",
     "train",
 ]
 
@@ -57,6 +59,7 @@ _HOMES = {
     "load": "checkpoint",
     "save": "checkpoint",
     "tables": "table.discovery",
+    "tabulate": "nn.tabulated",
     "train": "training.api",
 }
 

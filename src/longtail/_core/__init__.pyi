@@ -9,6 +9,7 @@ from longtail._core import device as device
 from longtail._core import features as features
 from longtail._core import lookup as lookup
 from longtail._core import serving as serving
+from longtail._core import tabulated as tabulated
 
 MAX_DIM: int
 MAX_TIERS: int
