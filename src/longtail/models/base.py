@@ -10,6 +10,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from longtail.data.features import FeatureSpec
 from longtail.data.settings import Settings
+from longtail.models.numeric_options import NumericOptions
 from longtail.models.schema import Inputs, Schema, Task
 
 if TYPE_CHECKING:
@@ -104,6 +105,7 @@ class NetOptions(Settings):
     """A network's settings: the `[model]` section of a run config."""
 
     name: str
+    numbers: NumericOptions | None = None
 
     def resolved(self, spec: FeatureSpec, tasks: Sequence[Task]) -> Self:
         """With the roles that were left open filled in. Raises if the data does not suit it."""

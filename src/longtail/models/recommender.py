@@ -11,6 +11,7 @@ from longtail.data.batch import Batch
 from longtail.data.features import FeatureSpec, Number
 from longtail.models.base import NetOptions, Wants
 from longtail.models.lookups import Lookups, Read
+from longtail.models.numeric import build_network
 from longtail.models.schema import Inputs, Schema, Task
 from longtail.models.tables import TableOptions
 from longtail.table.table import Table
@@ -50,7 +51,7 @@ class Recommender(nn.Module):
         )
         weights = functools.partial(tables.wide, seed=seed, outputs=len(tasks))
         self.wide = Lookups(spec, weights, len(tasks), wants.wide) if wants.wide else None
-        self.net = net.build(self.schema)
+        self.net = build_network(net, self.schema)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def look_up(self, batch: Batch) -> Inputs:
