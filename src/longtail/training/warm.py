@@ -1,5 +1,6 @@
 """Warm start: begin a run from another run's best model."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from longtail.checkpoint import LoadReport
 from longtail.errors import InvalidValueError
 from longtail.files import PathLike
 from longtail.models.base import Network
+from longtail.models.numeric import build_network
 from longtail.models.recommender import Recommender
 from longtail.nn import EmbeddingBagCollection
 from longtail.table.table import Table
@@ -54,7 +56,8 @@ def take_over(source: RunConfig, config: RunConfig, learner: Learner) -> LoadRep
     report.new += _changed_rules(source, config, wide=bool(old.model.wide and learner.model.wide))
     if _shape(source) == _shape(config):
         options = config.model.resolved(config.spec, learner.model.schema.tasks)
-        wiring = Rewiring(old.model.net, learner.model.net, options.build)
+        build = functools.partial(build_network, options)
+        wiring = Rewiring(old.model.net, learner.model.net, build)
         carried = _take_network(old.model.net, learner.model.net, wiring, report)
         if type(old.optimizers[-1]) is type(learner.optimizers[-1]):
             _take_moments(old, learner, wiring, carried)
