@@ -46,7 +46,8 @@ format: install
 	$(BIN)/clang-format -i $(CXX_FILES)
 
 sanitize: install
-	tests/sanitize.sh address,undefined tests/table tests/nn tests/optim tests/checkpoint
+	tests/sanitize.sh address,undefined tests/table tests/nn tests/optim tests/checkpoint \
+		tests/storage tests/data tests/serving/test_rows.py
 	tests/sanitize.sh thread tests/table/test_concurrency.py -k 'not forked'  # TSan cannot follow a fork.
 
 .venv/peers.stamp: .venv/dependencies.stamp
@@ -57,7 +58,7 @@ bench: install .venv/peers.stamp
 	$(BIN)/python -m benchmarks $(ONLY)
 
 gpu-check: install
-	$(BIN)/python -m pytest -m cuda --require-cuda tests/device
+	$(BIN)/python -m pytest -m cuda --require-cuda tests/device tests/models
 	$(BIN)/python -m benchmarks.gpu
 
 clean:
