@@ -19,9 +19,12 @@ def export(
             "--data", metavar="DATA", help="Compare run and bundle on labelled rows. Repeatable."
         ),
     ] = None,
+    tabulate: Annotated[
+        bool, Option("--tabulate", help="Replace the numbers' nets with tables of polynomials.")
+    ] = False,
 ) -> None:
     """Write a run's best model as a bundle, which is served without torch."""
     from longtail.training.export.command import export_run
 
-    for line in export_run(run, out, quantize, data or ()):
+    for line in export_run(run, out, quantize, data or (), tabulate=tabulate):
         print(line, flush=True)

@@ -10,6 +10,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from longtail.cli.cores import CacheWays, Cpus
+from longtail.cpus import confine
+
 _TOKEN = "LONGTAIL_TOKEN"
 
 
@@ -51,8 +54,12 @@ def serve(
     ] = None,
     tls_cert: Annotated[Path | None, Option(metavar="FILE", help="A PEM certificate.")] = None,
     tls_key: Annotated[Path | None, Option(metavar="FILE", help="Its private key.")] = None,
+    cpus: Cpus = None,
+    cache_ways: CacheWays = None,
 ) -> None:
     """Serve bundles over REST and gRPC, and keep up with their new versions."""
+    confine(cpus, cache_ways)
+
     from longtail.serving.options import Served, ServerOptions, default_workers
     from longtail.serving.server import Server
     from longtail.serving.storage import storage_from_flags

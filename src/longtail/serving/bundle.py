@@ -61,7 +61,7 @@ class BundleManifest(Stamp):
 
 class Bundle(Versions[BundleManifest]):
     kind, marker, noun = BundleManifest, "bundle.json", "bundle"
-    file_names = r"layout\.json|network\d+\.onnx|(rows|changes)\d+\.arrow"
+    file_names = r"layout\.json|network\d+\.onnx|(network|rows|changes)\d+\.arrow"
 
     def layout(self, full: BundleManifest) -> Layout:
         assert full.layout

@@ -89,8 +89,9 @@ Tensor = Annotated[Vectors | Lengths | Keys | Numbers, Field(discriminator="kind
 
 
 class Network(Settings):
-    """An ONNX model. It is fed `tensors`, and the outputs of earlier networks named in `takes`."""
+    """A file that is fed `tensors`, and the outputs of earlier networks named in `takes`."""
 
+    kind: Literal["onnx", "polynomials"] = "onnx"
     tensors: dict[str, Tensor] = Field(default_factory=dict)
     takes: tuple[str, ...] = ()
     gives: tuple[str, ...] = Field(min_length=1)

@@ -8,7 +8,7 @@ from longtail.checkpoint.manifest import BadVersionError, File, Parent
 from longtail.errors import LongtailError
 from longtail.serving.bundle import Bundle, BundleManifest
 from longtail.serving.routes import Routes
-from longtail.serving.sessions import Session
+from longtail.serving.sessions import AnySession, open_session
 from longtail.serving.store import Store, View
 from longtail.serving.version import Version
 
@@ -94,10 +94,10 @@ class Loader:
             raise BadVersionError(f"{where} will not run: {problem}") from error
         return version
 
-    def _sessions(self, manifest: BundleManifest, routes: Routes) -> list[Session]:
+    def _sessions(self, manifest: BundleManifest, routes: Routes) -> list[AnySession]:
         models = [self._bundle.read(manifest.version, file) for file in manifest.networks]
         return [
-            Session(model.tobytes(), network.gives, self._threads)
+            open_session(model.tobytes(), network, self._threads)
             for model, network in zip(models, routes.layout.networks, strict=True)
         ]
 

@@ -6,6 +6,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from longtail.serving.layout import Network
+from longtail.serving.polynomials import Polynomials
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is on by default, and this is read at import.
 
 import onnxruntime
@@ -27,3 +30,12 @@ class Session:
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
         outputs: list[NDArray[Any]] = self._session.run(self._gives, inputs)
         return outputs
+
+
+AnySession = Session | Polynomials
+
+
+def open_session(file: bytes, network: Network, threads: int = 1) -> AnySession:
+    if network.kind == "polynomials":
+        return Polynomials(file, threads)
+    return Session(file, network.gives, threads)

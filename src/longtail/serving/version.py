@@ -14,7 +14,7 @@ from longtail.serving.bundle import BundleManifest
 from longtail.serving.feeding import Columns, Tensors
 from longtail.serving.layout import Network
 from longtail.serving.routes import Route, Routes
-from longtail.serving.sessions import Session
+from longtail.serving.sessions import AnySession
 from longtail.serving.store import View
 
 _ROWS_AT_ONCE = 1024
@@ -31,7 +31,7 @@ class Job(NamedTuple):
 class Scorer:
     """Rows and dense sessions. Any number of threads may score with them at once."""
 
-    def __init__(self, routes: Routes, view: View, sessions: Sequence[Session]) -> None:
+    def __init__(self, routes: Routes, view: View, sessions: Sequence[AnySession]) -> None:
         self.routes, self.layout, self.view, self._sessions = routes, routes.layout, view, sessions
 
     def score(self, columns: Columns, outputs: Sequence[str] = ()) -> Tensors:
@@ -100,7 +100,7 @@ class Scorer:
 
 class Version(Scorer):
     def __init__(
-        self, manifest: BundleManifest, routes: Routes, view: View, sessions: Sequence[Session]
+        self, manifest: BundleManifest, routes: Routes, view: View, sessions: Sequence[AnySession]
     ) -> None:
         super().__init__(routes, view, sessions)
         self.manifest, self.number = manifest, manifest.version
@@ -115,7 +115,7 @@ def _inputs(network: Network, tensors: Tensors) -> Tensors:
     return inputs
 
 
-def _run_together(session: Session, network: Network, jobs: Sequence[Tensors]) -> None:
+def _run_together(session: AnySession, network: Network, jobs: Sequence[Tensors]) -> None:
     inputs = [_inputs(network, tensors) for tensors in jobs]
     outputs = session.run({name: _joined([one[name] for one in inputs]) for name in inputs[0]})
     end = 0

@@ -77,13 +77,14 @@ class Writer:
         changes: Callable[[], Iterable[Rows]] | None,
     ) -> BundleManifest:
         write = partial(self.bundle.write, version)
+        suffixes = ["onnx" if one.kind == "onnx" else "arrow" for one in layout.networks]
         stamp = partial(
             BundleManifest,
             run=run,
             version=version,
             id=uuid.uuid4().hex,
             created=datetime.now(UTC).isoformat(timespec="milliseconds"),
-            networks=[write(f"network{i}.onnx", network) for i, network in enumerate(networks)],
+            networks=[write(f"network{i}.{suffixes[i]}", one) for i, one in enumerate(networks)],
         )
         shortcut = None
         if changes and self._chain:

@@ -8,6 +8,7 @@ from rich.filesize import decimal
 from longtail.files import PathLike
 from longtail.serving.bundle import BundleManifest
 from longtail.serving.layout import Layout
+from longtail.training.export.tabulated import NumberTables
 from longtail.training.export.zoo import exporter_for
 from longtail.training.export_quality import evaluate_bundle
 from longtail.training.metrics import Evaluation
@@ -16,15 +17,23 @@ from longtail.training.scoring import TrainedRun
 
 
 def export_run(
-    path: PathLike, out: PathLike, quantize: str | None = None, data: Sequence[Any] = ()
+    path: PathLike,
+    out: PathLike,
+    quantize: str | None = None,
+    data: Sequence[Any] = (),
+    *,
+    tabulate: bool = False,
 ) -> Iterator[str]:
     """Does it, and gives lines for people. Data that cannot be read stops it before it writes."""
     run = TrainedRun(path)
+    numbers = NumberTables(run.model.net) if tabulate else None
     before = run.evaluate(data) if data else None
-    exporter = exporter_for(run.config, run.model, out, quantize)
+    exporter = exporter_for(run.config, run.model, out, quantize, numbers)
     manifest = exporter.write()
     yield f"Wrote version {manifest.version} of {printable(str(out))}: {decimal(manifest.size)}"
     yield from _sizes(manifest, exporter.layout, sum(map(len, exporter.tables.sources)))
+    if numbers:
+        yield f"  numbers  {numbers.describe()}"
     if before:
         yield from _changes(before, evaluate_bundle(out, data, version=manifest.version))
 

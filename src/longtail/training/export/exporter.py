@@ -16,7 +16,7 @@ from longtail.serving.bundle import BundleManifest
 from longtail.serving.feeding import Columns, Tensors
 from longtail.serving.layout import Layout, Network, Vectors
 from longtail.serving.routes import Routes
-from longtail.serving.sessions import Session
+from longtail.serving.sessions import open_session
 from longtail.serving.version import Scorer
 from longtail.serving.writer import Writer
 from longtail.table.locks import holding
@@ -53,6 +53,17 @@ class Cut(ABC):
         """Every output, from the model as it is."""
 
 
+class Finished(nn.Module):
+    """A network that is not traced, since it has its file already."""
+
+    def __init__(self, inputs: Sequence[str], file: bytes) -> None:
+        super().__init__()
+        self.inputs, self.file = inputs, file
+
+    def bind(self, _: nn.Module) -> bytes:
+        return self.file
+
+
 class Exporter:
     """Traces the dense modules now. The model's mode and torch's generator stay as they were."""
 
@@ -70,7 +81,7 @@ class Exporter:
         """Adds a version, of one step boundary. With `follow`, the next one may be a delta."""
         tables, shapes = self.tables, self.layout.tables
         with holding(table._write_lock for table in tables.sources), evaluating(self._cut.model):
-            networks = list(map(Graph.bind, self._graphs, self._cut.modules()))
+            networks = [g.bind(m) for g, m in zip(self._graphs, self._cut.modules(), strict=True)]
             self._check(networks)
             rows, changes = partial(tables.rows, shapes), tables.changes(shapes)
             manifest = self._writer.write(self.layout, networks, rows, changes)
@@ -79,7 +90,7 @@ class Exporter:
                 tables.follow()
         return manifest
 
-    def _trace(self) -> Iterator[Graph]:
+    def _trace(self) -> Iterator[Graph | Finished]:
         cut = self._cut
         scorer = Scorer(Routes(cut.layout), cut.tables.view(), [])
         fed = scorer.prepare(cut.probe(*_TRACED), tuple(cut.layout.outputs)).tensors
@@ -87,6 +98,9 @@ class Exporter:
         for network, module in zip(cut.layout.networks, cut.modules(), strict=True):
             example = {name: tensors[name] for name in (*network.tensors, *network.takes)}
             tensors.update(zip(network.gives, module(tuple(example.values())), strict=True))
+            if isinstance(module, Finished):
+                yield module
+                continue
             stretching = [
                 name
                 for name, tensor in network.tensors.items()
@@ -99,9 +113,7 @@ class Exporter:
     def _check(self, networks: Sequence[bytes]) -> None:
         layout = self._routes.layout
         with _running():
-            sessions = [
-                Session(n, one.gives) for n, one in zip(networks, layout.networks, strict=True)
-            ]
+            sessions = list(map(open_session, networks, layout.networks))
         scorer = Scorer(self._routes, self._cut.tables.view(), sessions)
         for shape in _CHECKED[-1:] if self._written else _CHECKED:
             columns = self._cut.probe(*shape)
@@ -119,12 +131,12 @@ class Exporter:
                 )
 
 
-def _pruned(network: Network, graph: Graph) -> Network:
+def _pruned(network: Network, graph: Graph | Finished) -> Network:
     tensors = {name: tensor for name, tensor in network.tensors.items() if name in graph.inputs}
     takes = tuple(name for name in network.takes if name in graph.inputs)
     if not tensors and not takes:
         raise InvalidValueError("the model's outputs depend on none of its features")
-    return Network(tensors=tensors, takes=takes, gives=network.gives)
+    return network.model_copy(update={"tensors": tensors, "takes": takes})
 
 
 def _compare(name: str, found: Any, expected: Any, tolerance: float) -> None:

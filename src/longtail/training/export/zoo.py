@@ -22,16 +22,26 @@ from longtail.training.export.exporter import Cut, Exporter
 from longtail.training.export.graph import UntraceableError
 from longtail.training.export.probes import probe
 from longtail.training.export.tables import Tables
+from longtail.training.export.tabulated import NumberTables, TabulatedCut
 
 _SCORES = "scores"
 
 
 def exporter_for(
-    config: RunConfig, model: Recommender, path: PathLike, quantize: str | None
+    config: RunConfig,
+    model: Recommender,
+    path: PathLike,
+    quantize: str | None,
+    numbers: NumberTables | None = None,
 ) -> Exporter:
     """A user's network that loops over a sequence is traced at the sequences' greatest length."""
+
+    def at(length: int | Literal["longest"]) -> Exporter:
+        cut = _RunCut(config, model, length)
+        return Exporter(TabulatedCut(cut, numbers) if numbers else cut, path, quantize)
+
     try:
-        return Exporter(_RunCut(config, model, "longest"), path, quantize)
+        return at("longest")
     except UntraceableError:
         if not model.schema.sequences:
             raise
@@ -42,7 +52,7 @@ def exporter_for(
         raise InvalidValueError(
             "this network is exported at one length; give each list a max_length"
         )
-    return Exporter(_RunCut(config, model, max(filter(None, lengths))), path, quantize)
+    return at(max(filter(None, lengths)))
 
 
 class _RunCut(Cut):
