@@ -31,7 +31,7 @@ NUMBERS, IDS = [f"I{i}" for i in range(1, 14)], [f"C{i}" for i in range(1, 27)]
 USER = [*NUMBERS, *IDS[:13]]
 TRAINED, FRESH = 200 * BATCH, 25 * BATCH
 CANDIDATES, ROUNDS = 100, 4
-LIVE_RATE, LIVE_SECONDS, LIVE_ROUNDS = 300, 5, 4
+LIVE_RATE, LIVE_SECONDS, LIVE_ROUNDS = 300, 5, 3
 
 
 def prepare(folder: Path) -> None:

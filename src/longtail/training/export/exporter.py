@@ -3,7 +3,7 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -75,7 +75,7 @@ class Exporter:
         networks = tuple(map(_pruned, cut.layout.networks, self._graphs))
         self._routes = Routes(cut.layout.model_copy(update={"networks": networks}))
         self.layout = self._routes.layout.model_copy(update={"tables": shapes})
-        self._written = False
+        self._probe, self._written = cache(cut.probe), False
 
     def write(self, *, follow: bool = False) -> BundleManifest:
         """Adds a version, of one step boundary. With `follow`, the next one may be a delta."""
@@ -116,7 +116,7 @@ class Exporter:
             sessions = list(map(open_session, networks, layout.networks))
         scorer = Scorer(self._routes, self._cut.tables.view(), sessions)
         for shape in _CHECKED[-1:] if self._written else _CHECKED:
-            columns = self._cut.probe(*shape)
+            columns = self._probe(*shape)
             expected = self._cut.eager(columns)
             if not all(np.isfinite(values).all() for values in expected.values()):
                 raise InvalidValueError("the model's outputs are not finite, so it is not exported")
