@@ -222,10 +222,22 @@ void bind_device_step(nb::module_& module) {
   module.def("step", new_step);
 }
 
+// The most tiles that any job takes to cover `field` rows of its dim. 0 columns cover any dim.
+int64_t most_tiles(Array<const int64_t, 2> jobs, size_t field, int64_t rows, int64_t columns) {
+  require(jobs.shape(1) * 8 == sizeof(Job) && field < jobs.shape(1) && rows > 0, "no such tiles");
+  int64_t most = 0;
+  for (size_t j = 0; j < jobs.shape(0); ++j) {
+    const int64_t dim = jobs(j, offsetof(Job, dim) / 8);
+    const int64_t across = columns > 0 ? (dim + columns - 1) / columns : 1;
+    most = std::max(most, (jobs(j, field) + rows - 1) / rows * across);
+  }
+  return most;
+}
+
 nb::dict job_fields() {
   nb::dict fields;
 #define FIELD(name) fields[#name] = offsetof(Job, name) / sizeof(int64_t)
-  FIELD(dim), FIELD(places), FIELD(tier), FIELD(stride), FIELD(width), FIELD(staged), FIELD(values);
+  FIELD(dim), FIELD(places), FIELD(tier), FIELD(stride), FIELD(width), FIELD(swept), FIELD(values);
   FIELD(states), FIELD(tags), FIELD(moves), FIELD(slots), FIELD(leaving), FIELD(groups);
   FIELD(starts), FIELD(sources), FIELD(scales), FIELD(mode), FIELD(column), FIELD(first_term);
   FIELD(first), FIELD(sums), FIELD(scale), FIELD(carried), FIELD(total), FIELD(target);
@@ -244,6 +256,7 @@ void bind_device(nb::module_ module) {
   for (const Rule& rule : std::span(kernels().rules, kernels().rule_count))
     rules.push_back(rule.name);
   module.attr("RULES") = rules;
+  module.def("most_tiles", most_tiles);
   bind_mirror(module);
   bind_batch(module);
   bind_device_step(module);

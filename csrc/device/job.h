@@ -22,8 +22,7 @@ struct Job {
   int64_t tier;    // The address of its slots. Each holds a vector, its state, and any tag.
   int64_t stride;  // Words in a slot.
   int64_t width;   // Words of state.
-  int64_t staged;  // Rows in the arena, as the next three arrays.
-  int64_t values;
+  int64_t values;  // The arena's rows are this array and the next two.
   int64_t states;
   int64_t tags;     // Their keys, which the rounding of 16-bit rows needs.
   int64_t moves;    // This many of them, from the first, change places with...
@@ -55,10 +54,11 @@ struct Job {
   int64_t dtype;
   double decay;
   uint64_t noise;  // Mixed with a key, this rounds its updated row.
-  double shrink;   // 0 in a step that does not.
+  double shrink;
   int64_t shrink_every;
   uint64_t shrink_noise;
-  int64_t used;  // Slots that may hold a row.
+  int64_t used;   // Slots that may hold a row.
+  int64_t swept;  // Those and the arena's rows, in a step that shrinks.
   double coefficients[kMaxCoefficients];
 };
 

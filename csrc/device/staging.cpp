@@ -51,7 +51,7 @@ void Staging::lay_out_rows(Layout& layout, Job& job) const {
 void Staging::fill(std::span<const int64_t> keys, std::span<const uint32_t> rows, Arena arena,
                    Job& job) {
   if (use_ == kUpdate) note_created(rows);
-  const size_t n = job.staged = missed_.size();
+  const size_t n = missed_.size();
   const Buffer<uint32_t> fetched(n);
   for (size_t i = 0; i < n; ++i) {
     fetched[i] = rows[missed_[i]];

@@ -18,7 +18,8 @@ class Staging {
   // Finds which keys the tier has. This changes nothing that can be seen.
   void survey(std::span<const uint32_t> rows);
   bool is_stale() const { return mirror_->tier.generation() != generation_; }
-  size_t wanted() const;  // As Tier::wanted.
+  size_t staged() const { return missed_.size(); }  // Rows of the table that go in the arena.
+  size_t wanted() const;                            // As Tier::wanted.
 
   void lay_out_places(Layout& layout, Job& job) const;
   void lay_out_rows(Layout& layout, Job& job) const;

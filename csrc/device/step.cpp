@@ -86,7 +86,6 @@ void Step::hand_over(Arena arena) {
       const std::shared_ptr<Step> step = owner.lock();
       return !step || step->fill(i, settings, shrinks);
     };
-    mirrors_[i]->pending = {};
   }
 }
 
@@ -104,6 +103,7 @@ bool Step::fill(size_t number, const StepSettings& settings, bool shrinks) {
     part.job.shrink = settings.shrink;
     part.job.shrink_every = settings.shrink_every;
     part.job.used = tier.used();
+    part.job.swept = tier.used() + part.staging.staged();
     for (size_t slot = 0; slot < tier.used(); ++slot) {
       if (tier.slot(slot).row != kNoRow) tier.mark_dirty(slot);
     }
@@ -119,6 +119,7 @@ std::vector<size_t> Step::finish() {
     Table& table = *mirrors_[i]->table;
     const std::lock_guard lock(table.mutex);
     if (table.gradient.elsewhere) table.gradient = Gradient();
+    mirrors_[i]->pending = {};
     if (parts_[i].evicts_later) later.push_back(i);
   }
   return later;

@@ -1,5 +1,6 @@
 """With a GPU these tests run on it, and without one in Triton's interpreter."""
 
+import dataclasses
 from importlib.util import find_spec
 
 import numpy as np
@@ -55,8 +56,12 @@ def device(request, monkeypatch, _has_what_it_needs):
 
 
 def _spare_the_interpreter(monkeypatch):
-    """It patches Triton's language at each launch, and then again in every helper, at length."""
-    from triton.runtime.interpreter import InterpretedFunction
+    """Drops work that has no effect: overflow tests that only a debugging build acts on, and
+    patching Triton's language again in every helper, after the launch has."""
+    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+
+    options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
+    monkeypatch.setattr(interpreter_builder, "options", options)
 
     def call(self, *arguments, full=InterpretedFunction.__call__, **options):
         if self.fn.__module__.startswith("longtail"):

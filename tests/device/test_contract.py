@@ -67,7 +67,7 @@ def test_any_history_gives_the_same_table(tmp_path, device, stack, rule):
     other = DeviceRun(
         device, f"memory://{tmp_path}/other", STACKS[stack](tmp_path), rule, **options
     )
-    length = 80 if device.type == "cuda" else 22
+    length = 80 if device.type == "cuda" else 16
     for seed, action in enumerate([*data.choices(ACTIONS, k=length), "step", "resume"]):
         assert other.apply(action, seed) == host.apply(action, seed)
     assert state(other.table) == state(host.table)

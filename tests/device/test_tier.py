@@ -42,9 +42,9 @@ def launches(monkeypatch, device):
 
     names, run = [], launch._run
 
-    def noting(kernel, rows, *arguments, **constants):
-        names.extend([kernel.fn.__name__] * bool(rows.any()))
-        run(kernel, rows, *arguments, **constants)
+    def noting(kernel, jobs, field, *arguments, **constants):
+        names.extend([kernel.fn.__name__] * launch.any_has(jobs, field))
+        run(kernel, jobs, field, *arguments, **constants)
 
     monkeypatch.setattr(launch, "_run", noting)
     return names

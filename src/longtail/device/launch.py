@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from longtail._core.device import FIELDS, JOB_SIZE, RULES
+from longtail._core.device import FIELDS, JOB_SIZE, RULES, most_tiles
 from longtail.device.kernels import backward, forward, job, step
 
 Jobs: TypeAlias = NDArray[np.int64]
@@ -24,6 +24,7 @@ TILES: dict[str, dict[str, int]] = {
     "update": {"ROWS": 16},
     "shrink": {"ROWS": 16},
 }
+_WHOLE_ROWS = {"exchange", "dots", "update"}  # These loop over the columns.
 OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 
 
@@ -31,24 +32,24 @@ def column(jobs: Jobs, field: str) -> NDArray[np.int64]:
     return jobs[:, FIELDS[field]]
 
 
-def _run(kernel: Any, rows: Jobs, dims: Jobs | None, *arguments: Any, **constants: Any) -> None:
-    """A job's tiles cover its `rows`, and its `dims` too unless the kernel loops over those."""
-    tile, width = TILES[kernel.fn.__name__], job.COLUMNS.value
-    tiles = (rows + (tile["ROWS"] - 1)) // tile["ROWS"]
-    if most := int((tiles if dims is None else tiles * ((dims + (width - 1)) // width)).max()):
-        kernel[most, len(rows)](*arguments, **constants, **tile, **OPTIONS)
+def any_has(jobs: Jobs, field: str) -> bool:
+    return most_tiles(jobs, FIELDS[field], 1, 0) > 0
 
 
-def _over(kernel: Any, jobs: Jobs, field: str, *arguments: Any, **constants: Any) -> None:
-    _run(kernel, column(jobs, field), column(jobs, "dim"), *arguments, **constants)
+def _run(kernel: Any, jobs: Jobs, field: str, *arguments: Any, **constants: Any) -> None:
+    """A job's tiles cover as many rows as its `field` says."""
+    name = kernel.fn.__name__
+    tile, columns = TILES[name], 0 if name in _WHOLE_ROWS else job.COLUMNS.value
+    if most := most_tiles(jobs, FIELDS[field], tile["ROWS"], columns):
+        kernel.run(*arguments, grid=(most, len(jobs)), warmup=False, **constants, **tile, **OPTIONS)
 
 
 def exchange(jobs: Jobs, arena: Tensor) -> None:
-    _run(forward.exchange, column(jobs, "moves"), None, arena)
+    _run(forward.exchange, jobs, "moves", arena)
 
 
 def gather(jobs: Jobs, arena: Tensor, copies: Tensor) -> None:
-    _over(forward.gather, jobs, "groups", arena, copies)
+    _run(forward.gather, jobs, "groups", arena, copies)
 
 
 def pool(
@@ -57,9 +58,9 @@ def pool(
     """The features' jobs follow those of `skip` tables. They read `copies` if that is given."""
     source, sizes = out if copies is None else copies, (2 * skip * JOB_SIZE, out.shape[1])
     copied, features = copies is not None, jobs[skip:]
-    _over(forward.pool, features, "groups", arena, source, out, *sizes, COPIED=copied)
+    _run(forward.pool, features, "groups", arena, source, out, *sizes, COPIED=copied)
     if winners is not None:
-        _over(
+        _run(
             forward.pool_max, features, "groups", arena, source, out, winners, *sizes, COPIED=copied
         )
 
@@ -75,23 +76,22 @@ def reduce(
 ) -> None:
     """`own` has the jobs of a pass that merges; those of any other are in the forward's arena."""
     if own is not None:
-        _over(backward.carry, jobs, "total", own, sums)
+        _run(backward.carry, jobs, "total", own, sums)
     arrays = (arena if own is None else own, arena, grads, arena if winners is None else winners)
     flags = {"MERGES": own is not None, "SUMMED": summed, "MAX": winners is not None}
-    _over(backward.reduce, jobs, "groups", *arrays, sums, **flags)
+    _run(backward.reduce, jobs, "groups", *arrays, sums, **flags)
 
 
 def dots(jobs: Jobs, skip: int, arena: Tensor, copies: Tensor, grads: Tensor, out: Tensor) -> None:
     sizes = 2 * skip * JOB_SIZE, grads.shape[1]
-    _run(backward.dots, column(jobs[skip:], "groups"), None, arena, copies, grads, out, *sizes)
+    _run(backward.dots, jobs[skip:], "groups", arena, copies, grads, out, *sizes)
 
 
 def update(jobs: Jobs, arena: Tensor) -> None:
     """One launch for each rule, and another where it shrinks."""
-    numbers, shrinks = column(jobs, "rule"), column(jobs, "shrink_every") > 0
+    numbers = column(jobs, "rule")
     for number in set(numbers.tolist()):
-        rule, own = {"NUMBER": number, "RULE": RULES[number]}, numbers == number
-        _run(step.update, column(jobs, "groups") * own, None, arena, **rule)
-        if (swept := own & shrinks).any():
-            rows = (column(jobs, "used") + column(jobs, "staged")) * swept
-            _run(step.shrink, rows, column(jobs, "dim"), arena, **rule)
+        _run(step.update, jobs, "groups", arena, NUMBER=number, RULE=RULES[number])
+    if any_has(jobs, "swept"):
+        for number in set(numbers[column(jobs, "swept") > 0].tolist()):
+            _run(step.shrink, jobs, "swept", arena, NUMBER=number, RULE=RULES[number])

@@ -1,11 +1,13 @@
 """What a device holds of one table: the memory of its tier, and its pending gradient."""
 
+import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +23,6 @@ from longtail.table.table import Table
 
 _LEAST = 1 << 14  # Words: a tier starts at about this size, and doubles.
 _PIECE = 1 << 23  # Words written back at a time.
-_Key = TypeVar("_Key", bound=Hashable)
 
 
 class _Lock:
@@ -208,7 +209,7 @@ def make_ready(mirrors: Iterable[Mirror], link: Link) -> None:
 
 def hand_down(mirrors: Iterable[Mirror]) -> None:
     """Moves their pending gradients to the host's tables."""
-    for sums, members in grouped(mirrors, lambda mirror: mirror.sums).items():
+    for sums, members in grouped(mirrors, "sums").items():
         if sums is None:
             continue
         cores = [mirror.core for mirror in members]
@@ -219,10 +220,10 @@ def hand_down(mirrors: Iterable[Mirror]) -> None:
             mirror.sums = None
 
 
-def grouped(mirrors: Iterable[Mirror], by: Callable[[Mirror], _Key]) -> dict[_Key, list[Mirror]]:
-    groups: dict[_Key, list[Mirror]] = {}
-    for mirror in mirrors:
-        groups.setdefault(by(mirror), []).append(mirror)
+def grouped(mirrors: Iterable[Mirror], attribute: str) -> dict[Any, list[Mirror]]:
+    groups: dict[Any, list[Mirror]] = {}
+    for key, run in itertools.groupby(mirrors, attrgetter(attribute)):
+        groups.setdefault(key, []).extend(run)
     return groups
 
 

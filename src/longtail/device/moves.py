@@ -47,7 +47,7 @@ def carry_out(
         launch.exchange(jobs, arena.device)
         if then:
             then(jobs, arena.device)
-        if launch.column(jobs, "leaving").any():
+        if launch.any_has(jobs, "leaving"):
             transit = Transit(arena, first_row_word, list(dict.fromkeys(tiered)))
             for mirror in tiered:
                 mirror.transit = transit

@@ -33,7 +33,7 @@ def updating(groups: Sequence[Group]) -> Iterator[None]:
             if mirror.limit:
                 mirror.drain()
         hand_down(on_host)
-        updates = [_Update(*one) for one in grouped(on_device, lambda m: m.link).items()]
+        updates = [_Update(*one) for one in grouped(on_device, "link").items()]
         with ExitStack() as stack:
             if updates:
                 stack.enter_context(uninterrupted())
@@ -59,7 +59,7 @@ def _divide(groups: Sequence[Group]) -> tuple[list[Mirror], list[Mirror]]:
         if len(mirrors) < len(tables):
             _warn_of_unused_tiers(tables)
     on_device: list[Mirror] = []
-    for sums, members in grouped(able, lambda mirror: mirror.sums).items():
+    for sums, members in grouped(able, "sums").items():
         (on_device if sums and sums.is_safe() else on_host).extend(members)
     return on_device, on_host
 
@@ -105,7 +105,7 @@ class _Update:
         with self._link.using():
             carry_out(arena, arena.jobs, self._plan.first_row_word, mirrors, launch.update)
         for mirror in mirrors:
-            mirror.discard()
+            mirror.sums = None
         for mirror in (mirrors[position] for position in evicting):
             mirror.write_back()
             with explaining([mirror]):
@@ -118,7 +118,7 @@ def pending_sums(tables: Sequence[Table]) -> list[tuple[Tensor, float]]:
         mirrors: list[Mirror] = [t._device for t in tables if t._device and t._device.sums]
         with explaining(mirrors):  # A key with a gradient on both sides must count once.
             hand_down([mirror for mirror in mirrors if mirror.core.has_host_gradient()])
-        for link, members in grouped(mirrors, lambda mirror: mirror.link).items():
+        for link, members in grouped(mirrors, "link").items():
             with link.using():
                 make_ready(members, link)
         spans = [(one.sums.tensor, *one.core.pending()) for one in mirrors if one.sums]

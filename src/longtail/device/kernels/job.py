@@ -13,14 +13,14 @@ def _fields(names: str) -> list[tl.constexpr]:
     return [tl.constexpr(FIELDS[name]) for name in names.split()]
 
 
-DIM, PLACES, TIER, STRIDE, WIDTH, STAGED = _fields("dim places tier stride width staged")
+DIM, PLACES, TIER, STRIDE, WIDTH = _fields("dim places tier stride width")
 VALUES, STATES, TAGS, MOVES, SLOTS = _fields("values states tags moves slots")
 GROUPS, STARTS, SOURCES, SCALES, MODE = _fields("groups starts sources scales mode")
 COLUMN, FIRST_TERM, FIRST, SUMS, SCALE = _fields("column first_term first sums scale")
 CARRIED, TOTAL, TARGET, POSITIONS = _fields("carried total target positions")
 RULE, VECTORS, DTYPE, DECAY, NOISE, USED = _fields("rule vectors dtype decay noise used")
 SHRINK, SHRINK_EVERY, SHRINK_NOISE = _fields("shrink shrink_every shrink_noise")
-(COEFFICIENTS,) = _fields("coefficients")
+SWEPT, COEFFICIENTS = _fields("swept coefficients")
 
 COLUMNS = tl.constexpr(16)
 """A tile's width: as many as the partial sums of the host's dot product."""

@@ -99,8 +99,8 @@ def shrink(arena, NUMBER: tl.constexpr, RULE: tl.constexpr, ROWS: tl.constexpr):
     job, reals = J.own(arena)
     dim, first, i, c = J.tile(job, ROWS)
     used, steps = tl.load(job + J.USED), tl.load(job + J.SHRINK_EVERY)
-    count = used + tl.load(job + J.STAGED)
-    if (first < count) & (steps > 0) & (tl.load(job + J.RULE) == NUMBER):
+    count = tl.load(job + J.SWEPT)
+    if (first < count) & (tl.load(job + J.RULE) == NUMBER):
         place, live = tl.where(i < used, i, used - 1 - i), i < count
         seed, dtype = tl.load(job + J.SHRINK_NOISE), tl.load(job + J.DTYPE)
         row, state, last, has_last, noise = _open(arena, job, place, live, seed)
