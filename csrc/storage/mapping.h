@@ -23,6 +23,9 @@ class Mapping {
   void read(size_t offset, void* out, size_t bytes) const { copy(out, data_ + offset, bytes); }
   void write(size_t offset, const void* data, size_t bytes) { copy(data_ + offset, data, bytes); }
   void prefetch(size_t offset) const { __builtin_prefetch(data_ + offset); }
+  void check_writes() const {
+    if (file_) file_->check_writes();
+  }
   [[noreturn]] void fail() const;  // For contents that are not what was written.
 
  private:

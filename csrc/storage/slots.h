@@ -32,6 +32,7 @@ class Slots {
   Tag tag(size_t position) const;
   void set_tag(size_t position, Tag tag) { mapping_.write(position * record_bytes_, &tag, 8); }
   void prefetch(size_t position) const;
+  void check_writes() const { mapping_.check_writes(); }
   [[noreturn]] void fail() const { mapping_.fail(); }
 
   // The next position in a circle, where a search for a victim goes on.

@@ -93,6 +93,15 @@ void SpillFile::start_reading([[maybe_unused]] size_t offset, [[maybe_unused]] s
 #endif
 }
 
+void SpillFile::check_writes() const {
+#ifdef __linux__
+  // Reports what fsync would, but starts no writing.
+  if (descriptor_ < 0 || sync_file_range(descriptor_, 0, 0, SYNC_FILE_RANGE_WAIT_BEFORE) == 0)
+    return;
+  if (errno == EIO || errno == ENOSPC || errno == EDQUOT) fail("io_failed", errno);
+#endif
+}
+
 void SpillFile::write(size_t offset, const void* data, size_t bytes) const {
   const int error = transfer_all(bytes, [&](size_t done) {
     return pwrite(descriptor_, static_cast<const char*>(data) + done, bytes - done, offset + done);

@@ -24,6 +24,7 @@ class SpillFile {
   bool read_if_cached(size_t offset, void* out, size_t bytes) const;  // Never waits for the disk.
   void start_reading(size_t offset, size_t bytes) const;              // Into the page cache.
   void write(size_t offset, const void* data, size_t bytes) const;
+  void check_writes() const;  // Throws if the system has failed to write its cache back.
 
   [[noreturn]] void fail(const char* kind, int error) const;
 

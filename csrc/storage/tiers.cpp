@@ -232,8 +232,10 @@ size_t Tiers::list(size_t& cursor, std::span<uint32_t> rows) {
 }
 
 void Tiers::pin(bool pinned) {
-  const std::lock_guard lock(mutex_);
-  pins_ = pinned ? pins_ + 1 : pins_ - (pins_ > 0);
+  exclusively([&] {
+    pins_ = pinned ? pins_ + 1 : pins_ - (pins_ > 0);
+    for (const Slots& slots : slots_) slots.check_writes();
+  });
 }
 
 }  // namespace longtail

@@ -54,7 +54,9 @@ class Tiers {
   // Fills `rows` from `cursor` on, and returns how many it found. A cursor starts at 0, and holds
   // for as long as nothing is written and the records are pinned.
   size_t list(size_t& cursor, std::span<uint32_t> rows);
-  void pin(bool pinned);  // Keeps lookups from moving records. Calls nest.
+  // Keeps lookups from moving records; calls nest. A mapped page that could not be written back
+  // comes back as it was, with no error, so this also asks the system about that.
+  void pin(bool pinned);
 
  private:
   // A place takes four bytes: codes below kUpper are the last tier's, and each other has a kSpan.

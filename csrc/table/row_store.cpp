@@ -23,14 +23,15 @@ RowStore::RowStore(size_t dim, Dtype dtype, std::vector<TierSpec> specs, StateLa
       value_bytes_(dim * (dtype == Dtype::kFloat32 ? 4 : 2)),
       layout_(std::move(layout)),
       specs_(std::move(specs)),
-      tiers_(new_tiers(layout_)) {}
+      tiers_(new_tiers(layout_, specs_)) {}
 
 size_t RowStore::state_offset() const { return round_up(kValueOffset + value_bytes_, 4); }
 
-std::unique_ptr<Tiers> RowStore::new_tiers(const StateLayout& layout) const {
-  if (specs_.empty()) return nullptr;
+std::unique_ptr<Tiers> RowStore::new_tiers(const StateLayout& layout,
+                                           std::vector<TierSpec> specs) const {
+  if (specs.empty()) return nullptr;
   const size_t bytes = state_offset() + layout.width(dim_) * sizeof(float);
-  return std::make_unique<Tiers>(specs_, round_up(bytes, 8));
+  return std::make_unique<Tiers>(std::move(specs), round_up(bytes, 8));
 }
 
 Block RowStore::block_of(char* records, size_t stride) const {
@@ -168,8 +169,11 @@ bool RowStore::has_layout(const StateLayout& layout) const {
 RowStore::Room RowStore::room_for(const StateLayout& layout) const {
   if (has_layout(layout)) return {};
   if (!tiers_) return {Region(reserved_ * layout.width(dim_) * sizeof(float)), nullptr};
-  // Records change size, so all are copied to new tiers.
-  std::unique_ptr<Tiers> tiers = new_tiers(layout);
+  // Records change size, so all are copied to new tiers. Until the old cache is gone, the new one
+  // gets only what that leaves of the limit.
+  std::vector<TierSpec> specs = specs_;
+  if (has_cache()) specs[0].limit -= std::min(specs[0].limit, tiers_->stats()[0].bytes);
+  std::unique_ptr<Tiers> tiers = new_tiers(layout, std::move(specs));
   tiers->reserve(reserved_);
   const size_t from = tiers_->record_bytes(), to = tiers->record_bytes();
   std::exception_ptr error;  // Thrown inside the sweep, it would count against the old tiers.
@@ -196,6 +200,7 @@ void RowStore::set_layout(StateLayout layout, Room room) {
   if (keep) return;
   states_ = std::move(room.states);
   tiers_ = std::move(room.tiers);
+  if (has_cache()) tiers_->set_top_limit(specs_[0].limit);
   if (tiers_) return;
   parallel_for(end_, state_width(), [&, states = resident().states](size_t begin, size_t end) {
     for (size_t row = begin; row < end; ++row) reset_state(states.at(row));

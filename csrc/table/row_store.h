@@ -113,7 +113,11 @@ class RowStore {
   Head stored_head(uint32_t row) const;
   void reset_state(const StateLayout& layout, float* state) const;
   size_t state_offset() const;
-  std::unique_ptr<Tiers> new_tiers(const StateLayout& layout) const;
+  std::unique_ptr<Tiers> new_tiers(const StateLayout& layout, std::vector<TierSpec> specs) const;
+  bool has_cache() const {
+    return specs_.size() > 1 && specs_[0].kind == TierSpec::kMemory &&
+           specs_.back().limit == SIZE_MAX;
+  }
   Block block_of(char* records, size_t record_bytes) const;
 
   size_t dim_;

@@ -81,3 +81,13 @@ def test_a_run_that_outgrew_its_budget_resumes_with_other_storage(
 def test_mistakes_are_named(configure, tmp_path, settings, words):
     with pytest.raises(lt.LongtailError, match=words):
         train(configure(*settings), tmp_path / "run")
+
+
+def test_a_run_opens_on_a_machine_that_lacks_its_folders_nodes_and_gpu(configure, tmp_path):
+    upper = '{kind="device", limit=9}, {kind="memory", limit=9, numa_node=999}'
+    tiers = f'[{upper}, {{kind="disk", path="{tmp_path}"}}]'
+    config = configure(f"storage.spill={tmp_path}/gone", f"storage.features.user={tiers}")
+    usable = config.storage.usable_here()
+    assert usable.spill is None
+    built = [tier.build("unused") for tier in usable.features["user"]]
+    assert built == [lt.storage.Memory(9), lt.storage.Disk(tmp_path)]

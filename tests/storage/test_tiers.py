@@ -32,6 +32,14 @@ def test_the_limit_is_hard_and_counts_optimizer_state(tmp_path):
     assert (disk.kind, disk.rows) == ("disk", 5000 - memory.rows)
 
 
+def test_a_new_optimizer_builds_no_second_cache_beside_the_first(tmp_path):
+    table, keys = filled(5000, [Memory(1000 * ROW_BYTES), Disk(tmp_path)])
+    see(table, lt.optim.Adagrad([table]), keys[:0])
+    assert [tier.rows for tier in table.stats().tiers] == [0, 5000]
+    table.lookup(keys)
+    assert table.stats().tiers[0].rows == 1000 * ROW_BYTES // (ROW_BYTES + 64)
+
+
 @pytest.mark.parametrize("policy", ["lfu", "lru"])
 def test_a_hot_id_on_disk_stops_causing_reads(tmp_path, policy):
     table, keys = filled(10_000, [Memory(500 * ROW_BYTES, policy), Disk(tmp_path)])

@@ -21,6 +21,8 @@ def store_for(storage: Storage) -> Store:
         case [] | [Memory(limit=None, numa_node=None)] if not cache:
             return MemoryStore()
         case [Redis() as where]:
+            if cache and cache.numa_node is not None:
+                raise InvalidValueError("the cache over Redis cannot be bound to a NUMA node")
             return RedisStore(cache, where)
         case [Memory(limit=None) | Mapped(limit=None) | Disk() as tier]:
             return TieredStore(cache, tier)

@@ -128,6 +128,16 @@ class _Stack(View):
         self._base.note_read()
         return [layer_of(self._base.shapes, found)]
 
+    @property
+    def failed(self) -> bool:
+        try:
+            for level in (*self._overlays, self._base):
+                for table in level.tables.values():
+                    table.contains([])
+        except StorageError:
+            return True
+        return False
+
     def apply(self, version: Stamp, changes: Iterable[Rows]) -> View:
         self._base.share_memory()
         overlay = _Level(self._base.store, self._base.shapes)

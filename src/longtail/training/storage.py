@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 import longtail as lt
+from longtail import _core
 from longtail.data.batch import Batch
 from longtail.data.settings import Settings, suggest
 from longtail.errors import InvalidValueError
@@ -33,7 +34,7 @@ class TierOptions(Settings):
     kind: Literal["device", "memory", "mapped", "disk"]
     limit: Size | None = None
     policy: Literal["lfu", "lru"] | None = None
-    numa_node: int | None = None
+    numa_node: int | None = Field(default=None, ge=0, lt=2**31)
     path: Place | None = None
 
     @model_validator(mode="after")
@@ -48,6 +49,11 @@ class TierOptions(Settings):
         path = {"path": spill} if self.kind in ("mapped", "disk") else {}
         tier: Tier = _KINDS[self.kind](**path | self._given())
         return tier
+
+    def usable_here(self) -> Self:
+        lacking = self.numa_node is None or _core.try_numa_node(self.numa_node)
+        node = None if lacking else self.numa_node
+        return self.model_copy(update={"path": _if_writable(self.path), "numa_node": node})
 
     def _given(self) -> dict[str, Any]:
         return self.model_dump(exclude_none=True, exclude={"kind"})
@@ -73,6 +79,16 @@ class StorageOptions(Settings):
         if self.memory and any(tier.kind != "device" for tier in self.tiers):
             raise ValueError("storage.memory chooses the host's tiers itself; remove storage.tiers")
         return self
+
+    def usable_here(self) -> Self:
+        """For reading a run on any machine: without the GPU, and the folders and nodes it lacks."""
+
+        def host(tiers: Iterable[TierOptions]) -> tuple[TierOptions, ...]:
+            return tuple(tier.usable_here() for tier in tiers if tier.kind != "device")
+
+        features = {name: host(tiers) for name, tiers in self.features.items()}
+        changes = {"spill": _if_writable(self.spill), "tiers": host(self.tiers)}
+        return self.model_copy(update=changes | {"features": features})
 
 
 class Storage:
@@ -125,6 +141,10 @@ class Storage:
 
 def _tables_of(lookup: object) -> Iterable[lt.Table]:
     return [lookup] if isinstance(lookup, lt.Table) else lt.tables(lookup).values()
+
+
+def _if_writable(folder: str | None) -> str | None:
+    return folder if folder and os.access(folder, os.W_OK) else None
 
 
 def _scratch_folder(run: PathLike) -> str:
