@@ -5,6 +5,7 @@ from longtail.nn.collection import EmbeddingBagCollection
 from longtail.nn.dynamic_dim import DynamicDimEmbedding
 from longtail.nn.embedding import Embedding, EmbeddingBag
 from longtail.nn.multi_hash import MultiHashEmbedding
+from longtail.nn.numeric import NumericEmbedding
 from longtail.nn.raw import BucketizedEmbedding, DelimitedEmbeddingBag
 
 __all__ = [
@@ -16,4 +17,5 @@ __all__ = [
     "EmbeddingBag",
     "EmbeddingBagCollection",
     "MultiHashEmbedding",
+    "NumericEmbedding",
 ]
