@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 import longtail as lt
-from longtail.errors import InvalidTypeError, InvalidValueError
+from longtail.errors import InvalidTypeError, InvalidValueError, LongtailWarning
 from longtail.training.folder import RunFolder
 
 QUICK = {"label": "click", "epochs": 1, "settings": {"model.hidden": [16], "tables": {"dim": 4}}}
@@ -38,6 +38,11 @@ def test_a_run_evaluates_and_predicts(frame, from_a_path, logs):
     assert (result["rows"], result["metrics"]["click"]["groups"]) == (3000, 4)
     config = RunFolder(from_a_path).read_config()
     assert (config.model.hidden, config.tables.dim) == ((16,), 4)
+
+
+def test_ids_that_differ_only_in_case_are_warned_of(frame, from_a_path):
+    with pytest.warns(LongtailWarning, match="PHONE"):
+        from_a_path.predict(frame.assign(device="PHONE"))
 
 
 def test_a_run_on_frames_is_kept_for_them_and_refused_for_others(frame, tmp_path):

@@ -9,6 +9,7 @@ from torch import nn
 import longtail as lt
 from longtail.errors import InvalidValueError
 from longtail.models import ZOO
+from longtail.training import micro_layers
 from longtail.training.dataset import Dataset
 from longtail.training.learner import Learner
 from longtail.training.micro import backward_in_parts
@@ -52,7 +53,8 @@ def after_two_steps(config, batches, parts):
 
 
 @pytest.mark.parametrize("model", [*ZOO, "dssm model.negatives=in_batch"])
-def test_every_model_takes_the_same_steps(configure, history_log, model):
+def test_every_model_takes_the_same_steps(configure, history_log, model, monkeypatch):
+    monkeypatch.setattr(micro_layers, "PIECE", 1000)
     labels = ["data.ignore=buy"] if "in_batch" in model else ["data.labels=['click', 'buy']"]
     data = [f"data.train={history_log}", "data.valid=[]", "data.weight=importance", *labels]
     small = ["tables.dim=4", "tables.init_std=0.5", "train.batch_size=50"]

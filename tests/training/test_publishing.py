@@ -13,7 +13,7 @@ from serving.handmade import COMMAND, Client, serving, until
 from training import forking
 
 import longtail as lt
-from longtail.errors import LongtailWarning, StorageError
+from longtail.errors import LongtailWarning, StateError, StorageError
 from longtail.training import publish
 from longtail.training.learner import Learner
 from longtail.training.scoring import TrainedRun
@@ -60,7 +60,7 @@ def test_one_new_row_reaches_a_running_server(logs, tmp_path):
 
 @pytest.fixture
 def published(monkeypatch):
-    """The steps taken before each attempt, of which those in `failing` meet a full disk."""
+    """The steps taken before each attempt, of which those in `failing` fail."""
 
     class Publisher:
         steps, attempts, failing = 0, [], ()
@@ -77,7 +77,7 @@ def published(monkeypatch):
         def publish(self):
             self.attempts.append(self.steps)
             if self.steps in self.failing:
-                raise StorageError("No space left on device")
+                raise (StateError if self.steps == 2 else StorageError)("no room, or locked")
 
     def count_and_step(learner, batch, step=Learner.step, counter=itertools.count(1)):  # noqa: B008
         Publisher.steps = next(counter)
@@ -88,7 +88,7 @@ def published(monkeypatch):
     return Publisher
 
 
-def test_a_full_disk_warns_once_but_fails_the_last_version(configure, published, tmp_path):
+def test_a_failure_is_a_warning_until_the_last_version(configure, published, tmp_path):
     published.failing = (*range(1, 20), 32)
     config = configure("publish={bundle='b',every=0}", "model.hidden=[4]")
     with pytest.warns(LongtailWarning, match="goes on") as caught, pytest.raises(StorageError):

@@ -6,6 +6,9 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from longtail.cli.cores import CacheWays, Cpus
+from longtail.cpus import confine
+
 Texts = list[str] | None
 
 
@@ -87,9 +90,12 @@ def train(
     quantize: Annotated[
         str | None, Option(metavar="int8|float16", help="Publish smaller tables.")
     ] = None,
+    cpus: Cpus = None,
+    cache_ways: CacheWays = None,
 ) -> None:
     """Train a model on a click log, and keep the best one in RUN. Run it again to resume."""
     flags = {name: value for name, value in locals().items() if _is_set_flag(name, value)}
+    confine(cpus, cache_ways)
 
     from longtail.training import trainer, warm
     from longtail.training.folder import RunFolder
@@ -119,4 +125,5 @@ def train(
 
 
 def _is_set_flag(name: str, value: object) -> bool:
-    return name not in ("out", "config", "assignments") and value is not False and value != []
+    others = ("out", "config", "assignments", "cpus", "cache_ways")
+    return name not in others and value is not False and value != []

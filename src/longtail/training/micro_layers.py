@@ -6,6 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from longtail.models.layers import Dropout
+
+PIECE = 1 << 18  # Of a mask. A multiple of the four elements that one random word decides.
+
 
 class Norm:
     """Batch norm by the statistics of all parts."""
@@ -13,13 +17,14 @@ class Norm:
     def __init__(self, module: Any, anchor: Tensor) -> None:
         self.settled = False
         self._module, self._anchor = module, anchor
-        self._moments: list[tuple[int, Tensor, Tensor]] = []
+        self._moments: list[tuple[int, Tensor, Tensor]] = []  # Rows, variance, mean.
 
     def __call__(self, x: Tensor, part: int) -> Tensor:
         rows = x.movedim(1, -1).float()
         if not self.settled:
-            if count := rows.numel() // rows.shape[-1]:
-                self._moments.append((count, *torch.var_mean(rows.flatten(0, -2), 0, correction=0)))
+            if len(rows := rows.flatten(0, -2)):
+                mean = rows.mean(0)
+                self._moments.append((len(rows), (rows - mean).square_().mean(0), mean))
             return torch.full_like(x, torch.nan)
         y: Tensor = _Standardise.apply(rows, self._anchor, self)  # type: ignore[no-untyped-call]
         if self._module.affine:
@@ -89,8 +94,14 @@ class Mask:
     def settle(self) -> bool:
         """After the first pass, which told the sizes."""
         ends = list(itertools.accumulate(self._lengths.values()))
-        drawn = type(self._module).forward(self._module, self._like.new_ones(ends[-1]))
-        self._scale = drawn.max() if ends[-1] else 0
-        self._kept = dict(zip(self._lengths, (drawn > 0).tensor_split(ends[:-1]), strict=True))
+        kept = torch.empty(ends[-1], dtype=torch.bool, device=self._like.device)
+        # Only there are the numbers the same when they are drawn a piece at a time.
+        in_pieces = isinstance(self._module, Dropout) and kept.is_cpu
+        self._scale = 0.0
+        for piece in kept.split(PIECE) if in_pieces else [kept]:
+            drawn = type(self._module).forward(self._module, self._like.new_ones(len(piece)))
+            torch.gt(drawn, 0, out=piece)
+            self._scale = max(self._scale, float(drawn.max()) if len(piece) else 0)
+        self._kept = dict(zip(self._lengths, kept.tensor_split(ends[:-1]), strict=True))
         self.settled = True
         return True

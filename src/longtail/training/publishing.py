@@ -5,7 +5,7 @@ import time
 import warnings
 from typing import TYPE_CHECKING, Self
 
-from longtail.errors import LongtailWarning, StorageError
+from longtail.errors import LongtailError, LongtailWarning
 from longtail.training.config import RunConfig
 from longtail.training.learner import Learner
 
@@ -59,10 +59,10 @@ class Publishing:
         return self._stale and time.monotonic() >= self._time + self._every
 
     def attempt(self) -> None:
-        """Publish any news. If the bundle cannot be written, training goes on, and tries again."""
+        """Publish any news. If that fails, training goes on, and tries again."""
         try:
             self.publish()
-        except StorageError as error:
+        except LongtailError as error:
             if not self._failing:
                 message = f"{error}; training goes on, and publishing is tried again"
                 warnings.warn(message, LongtailWarning, stacklevel=2)

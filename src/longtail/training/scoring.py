@@ -17,6 +17,7 @@ from longtail.errors import InvalidValueError
 from longtail.files import PathLike
 from longtail.models.recommender import Recommender
 from longtail.serving.offline import tabulate
+from longtail.table.table import Table
 from longtail.training.folder import RunFolder
 from longtail.training.metrics import Evaluation, Evaluator, probabilities, row_hashes
 from longtail.training.metrics.recall import KS, MOST_QUERIES
@@ -116,7 +117,7 @@ class TrainedRun:
                 raise InvalidValueError(f"the run has no output {name!r}; {suggest(name, labels)}")
         scored = (
             (kept, dict(zip(labels, self.scores(batch).T, strict=True)))
-            for kept, batch in with_columns(source, spec, keep)
+            for kept, batch in with_columns(source, spec, keep, known=self._known)
         )
         return tabulate(scored, keep, outputs or labels)
 
@@ -126,6 +127,11 @@ class TrainedRun:
         self._storage.keep()
         regression = [task.regression for task in self.model.schema.tasks]
         return np.where(regression, logits, probabilities(logits))
+
+    def _known(self, feature: str, keys: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Which of a feature's keys have a row. In a compact table, all may."""
+        lookup = next((read.lookup for read in self.model.reads() if read.feature == feature), None)
+        return lookup.contains(keys) if isinstance(lookup, Table) else np.ones(len(keys), np.bool_)
 
     def _batches(self, source: Source, targets: Targets) -> Iterator[Batch]:
         for batch in self._storage.ahead(encoded(source, self.config.spec, targets)):
