@@ -107,7 +107,10 @@ class Progress:
     def scored(self, step: int, evaluation: Evaluation, skipped: int) -> None:
         """Log the metrics of the latest rows of an online run."""
         rows = "row" if evaluation.rows == 1 else "rows"
-        parts = [f"step {step:,}, {evaluation.rows:,} new {rows}", *describe(evaluation, brief=True)]
+        parts = [
+            f"step {step:,}, {evaluation.rows:,} new {rows}",
+            *describe(evaluation, brief=True),
+        ]
         self.say("  ".join(parts) + (f"  ({skipped:,} rows skipped so far)" if skipped else ""))
 
     def validated(self, epoch: int, step: int, evaluation: Evaluation, verdict: Verdict) -> None:

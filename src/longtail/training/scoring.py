@@ -75,7 +75,7 @@ class TrainedRun:
         folder = RunFolder(path)
         self.config = folder.read_config()
         self.model = self.config.build_model()
-        self._storage = Storage(self.config.storage, self.model, folder.path)
+        self._storage = Storage(self.config.storage.usable_here(), self.model, folder.path)
         folder.load_best(self.config, self.model)
         self._storage.keep()
 
