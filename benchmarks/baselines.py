@@ -19,7 +19,7 @@ from longtail.training.dataset import Dataset
 from longtail.training.overrides import build_config
 
 _PARTS = ("train", "valid", "test")
-_INVERSE_PENALTIES = (0.1, 0.3, 1, 3)
+_INVERSE_PENALTIES = (0.03, 0.1, 0.3, 1, 3)
 _LEAVES = (31, 255)
 _FEW_IDS = 300  # A list of no more ids than this gets a column for each in the trees.
 

@@ -56,14 +56,15 @@ PUBLISHED = {
 }
 OTHERS = [
     *(Case("criteo", model) for model in ("lr", "wdl", "dlrm", "dcn", "dcnv2", "masknet")),
-    *(Case("amazon_beauty", model) for model in ("dien", "bst", "dssm")),
-    *(Case("census", model) for model in ("simple_multitask", "dbmtl")),
-    Case(FUNNEL, "esmm"),
+    Case("amazon_beauty", "dssm"),
+    *(Case("amazon_beauty", model, "train.epochs=2") for model in ("dien", "bst")),
+    *(Case("census", model, "train.epochs=3") for model in ("simple_multitask", "dbmtl")),
+    Case(FUNNEL, "esmm", "train.epochs=3"),
 ]
 # By set, the record for each label, and the candidates.
 RECORDS: dict[str, tuple[dict[str, float], list[Case]]] = {
     "frappe": ({"label": 0.9861}, [Case("frappe", "deepfm")]),
-    "census": ({"income": 0.9533, "never_married": 0.9948}, [Case("census", "deepfm")]),
+    "census": ({"income": 0.9533, "never_married": 0.9948}, [Case("census", model) for model in ("deepfm", "mmoe", "ple")]),
 }
 
 
@@ -148,13 +149,13 @@ def defaults() -> None:
 
 def others() -> None:
     rows = [
-        [case.data, label, case.model, f"{auc:.4f}", *peers(case.data, label)]
+        [case.data, label, case.model, _code(case.settings), f"{auc:.4f}", *peers(case.data, label)]
         for case in OTHERS
         if _at_hand(case.data)
         for label, auc in aucs(case, SEEDS[0], "test").items()
     ]
-    header = ["set", "label", "model", "test AUC", "LR", "LightGBM"]
-    print_table("The other models, default settings, one seed", header, rows)
+    header = ["set", "label", "model", "settings", "test AUC", "LR", "LightGBM"]
+    print_table("The other models, one seed", header, rows)
 
 
 def records() -> None:
@@ -172,7 +173,11 @@ def _attempt(label: str, goal: float, candidates: list[Case]) -> Iterator[list[s
     best = max(valid, key=valid.__getitem__)
     for case, auc in valid.items():
         test = over_seeds(case, label, goal) if case == best else [""] * 3
-        yield [label, case.model, case.settings and f"`{case.settings}`", f"{auc:.5f}", *test]
+        yield [label, case.model, _code(case.settings), f"{auc:.5f}", *test]
+
+
+def _code(text: str) -> str:
+    return text and f"`{text}`"
 
 
 def _at_hand(name: str) -> bool:

@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import longtail as lt
 from longtail.data.batch import Batch
+from longtail.graph import Compiled
 from longtail.models import ZOO
 from longtail.training.learner import Learner
 from longtail.training.overrides import build_config, parse_assignment
@@ -67,7 +68,7 @@ def log(tmp_path_factory):
 @pytest.fixture(scope="module")
 def run_with(log, tmp_path_factory):
     @functools.cache
-    def run(model, *settings):
+    def run(model, *settings, watched=True):
         base = {
             "data": {"train": log.path, "valid": log.path, "labels": ["click", "buy"]},
             "features": {name: FEATURES[name] for name in log.frame.columns[:4]},
@@ -78,8 +79,9 @@ def run_with(log, tmp_path_factory):
         folder, seen = tmp_path_factory.mktemp("run"), Watch()
         with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "no bf16 instructions")
-            patch.setattr(Learner, "step", seen.around(Learner.step))
-            patch.setattr(Batch, "__init__", seen.making(Batch.__init__))
+            if watched:
+                patch.setattr(Learner, "step", seen.around(Learner.step))
+                patch.setattr(Batch, "__init__", seen.making(Batch.__init__))
             train(build_config(base, *map(parse_assignment, settings)), folder)
         trained = TrainedRun(folder)
         with torch.no_grad():
@@ -112,6 +114,8 @@ class Watch:
             self.threads.add(self.makers[id(batch)])
             with torch.nn.modules.module.register_module_forward_hook(self._note):
                 self.losses.append(step(learner, batch))
+            tiers = learner.model.tables_of("user_id")[0].stats().tiers
+            self.spilled = sum(tier.rows for tier in tiers[1:])
             return self.losses[-1]
 
         return watched
@@ -246,6 +250,18 @@ def delta_checkpoints(run):
     assert torch.equal(run.logits, run.without().logits)
 
 
+@feature("storage.tiers=[{kind='memory', limit='2KiB'}, {kind='disk'}]")
+def storage_tiers(run):
+    assert run.seen.spilled > 0
+    assert torch.equal(run.logits, run.without().logits)
+
+
+@feature("model.numbers.kind=periodic")
+def nets_for_numbers(run):
+    assert run.seen.learner.model.net.embedded == ["age"]
+    assert run.seen.losses[1:] != run.without().seen.losses[1:]
+
+
 @pytest.mark.parametrize("name", CHECKLIST)
 @pytest.mark.parametrize(
     "model", [m if m in QUICK else pytest.param(m, marks=pytest.mark.slow) for m in MODELS]
@@ -265,10 +281,24 @@ def test_a_model_learns_with_all_of_them_at_once(run_with, model):
         f"optimizer.tables={DECAY}",
         "optimizer.features.user_id.name=adam_async",
         "optimizer.dense.lr=0.02",
-        "train={epochs=3, micro_batches=2, precision='bf16', checkpoint_every=4}",
+        f"train.epochs={12 if model == 'dlrm' else 3}",  # It sees ids only in products.
+        "train={micro_batches=2, precision='bf16', checkpoint_every=4}",
     )
     clicked = torch.tensor(run.frame["click"].to_numpy())
     assert (run.logits[clicked, :1] > run.logits[~clicked, 0]).float().mean() > 0.7
+
+
+@pytest.mark.slow
+@pytest.mark.compiles
+@pytest.mark.parametrize("model", [*MULTI_TASK[:4], "deepfm", "bst"])
+def test_compiled_steps_train_as_eager_ones_do(run_with, model, monkeypatch):
+    """Compiling begins once batch norm has settled, after ten steps."""
+    calls, forward = [], Compiled.forward
+    monkeypatch.setattr(Compiled, "forward", lambda *given: calls.append(1) or forward(*given))
+    settings = "train.epochs=4", "model.dropout=0"
+    run = run_with(model, *settings, "train.compile=true", watched=False)
+    assert calls
+    torch.testing.assert_close(run.logits, run.without(*settings).logits, atol=0.01, rtol=0.01)
 
 
 @pytest.mark.parametrize(("model", "axes"), [("dlrm", {3}), ("bst", {3}), (PERMUTING, {3, 4})])
