@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import longtail as lt
 from longtail.data.features import FeatureSpec
+from longtail.graph.compiled import Compiled
 from longtail.models import ModelOptions
 from longtail.models.numeric import build_network
 from longtail.training.wiring import Rewiring
@@ -64,3 +65,13 @@ def test_a_warm_start_moves_each_net_with_its_number():
 def test_data_without_numbers_is_refused():
     with pytest.raises(lt.LongtailError, match="no feature is a normalised number"):
         recommender({"name": "wdl", "numbers": {}}, {n: SPEC[n] for n in ("time", "item_picture")})
+
+
+@pytest.mark.slow
+@pytest.mark.compiles
+@pytest.mark.parametrize(("name", "kind"), [("deepfm", "autodis"), ("dssm", "periodic")])
+def test_the_trainer_can_capture_it_as_one_graph(name, kind):
+    net = randomised(recommender({"name": name, "numbers": {"kind": kind}}, SPEC).net)
+    inputs, weights = random_inputs(net.schema), list(net.numeric.parameters())
+    sums = (net.logits(one(inputs)).sum() for one in (Compiled(net, True, _whole=True), net))
+    assert_close(*(torch.autograd.grad(one, weights) for one in sums), atol=1e-4, rtol=1e-4)

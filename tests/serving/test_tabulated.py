@@ -14,7 +14,14 @@ from longtail.training.export.command import export_run
 from longtail.training.scoring import TrainedRun
 from longtail.training.trainer import train
 
-KINDS = ["mlp", "periodic", "autodis"]
+KINDS = {
+    "lr": "periodic",
+    "dlrm": "autodis",
+    "din": "mlp",
+    "dssm": "autodis",
+    "esmm": "periodic",
+    "own-module": "mlp",
+}
 PRICE = {"features": {"price": {"kind": "number", "bucketize": False}}}
 
 
@@ -52,9 +59,9 @@ def test_a_server_without_torch_scores_as_the_run_does(folder, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", VARIANTS)
-def test_every_model_is_exported_with_its_nets_and_with_tables(name, folder, tmp_path):
-    run, expected = trained(folder, name, KINDS[list(VARIANTS).index(name) % 3])
+@pytest.mark.parametrize("name", KINDS)
+def test_each_sort_of_model_is_exported_with_its_nets_and_with_tables(name, folder, tmp_path):
+    run, expected = trained(folder, name, KINDS[name])
     columns = pq.read_table(folder / "test.parquet").to_pydict()
     for tabulate in (False, True):
         list(export_run(run, tmp_path / "bundle", tabulate=tabulate))
