@@ -90,14 +90,19 @@ def parse(path: Path) -> None:
             pyarrow.csv.ConvertOptions(column_types=TYPES, check_utf8=False),
         )
 
-    (cached := epochs_of(path, True)).prepare()
+    def first_epoch(_: int) -> None:
+        drain(cached := epochs_of(path, True))
+        last[:] = [cached]
+
+    last: list[Epochs] = []
     contenders = {
         "pyarrow.csv, parsing only": arrow,
         "Longtail, streaming": lambda _: drain(epochs_of(path, False)),
-        "Longtail, first epoch through the cache": lambda _: drain(epochs_of(path, True)),
-        "Longtail, a later epoch": lambda _: drain(cached),
+        "Longtail, first epoch through the cache": first_epoch,
+        "Longtail, a later epoch": lambda _: drain(last[0]),
     }
-    ms = interleave(contenders, 3, 1)
+    epochs_of(path, False)  # So that no contender pays for imports.
+    ms = interleave(contenders, 2, 1)
     base = next(iter(ms.values()))
     rows = [
         [n, f"{t / 1000:.2f}", f"{ROWS / t / 1000:.2f}", f"{t / base:.2f}x"] for n, t in ms.items()
@@ -106,7 +111,7 @@ def parse(path: Path) -> None:
 
 
 def train(path: Path) -> None:
-    """One model takes turns on half an epoch from the reader and the other half from memory."""
+    """One model takes turns on batches from the reader and on others from memory."""
     from longtail.training.dataset import Dataset
     from longtail.training.learner import Learner
     from longtail.training.overrides import build_config
@@ -115,14 +120,16 @@ def train(path: Path) -> None:
     start = time.perf_counter()
     (data := Dataset(build_config(layer, {"train": {"epochs": 1}}))).check_validation()
     preparing = time.perf_counter() - start
-    steps, turn = data.estimated_rows // data.config.train.batch_size, 100
-    rounds, learner = steps // 2 // turn, Learner(data.config)
+    steps, turn = data.estimated_rows // data.config.train.batch_size, 256  # A window each.
+    rounds, learner = 4, Learner(data.config)
     held = list(itertools.islice(data.epoch(1, skip=steps // 2), rounds * turn))
     with contextlib.closing(data.epoch(1)) as live:
         contenders = {
             "memory": lambda step: learner.step(held[step]),
             "file": lambda _: learner.step(next(live)),
         }
+        for _ in range(40):
+            learner.step(next(live))
         ms = interleave(contenders, rounds, turn, average=statistics.mean)
     seconds = {
         "batches held in memory": steps * ms["memory"] / 1000,

@@ -1,10 +1,9 @@
 """Each fused operator beside the separate steps in torch and Arrow, forward and as a whole step.
 
-torch gets what suits it best: a dense matrix with a row for every id, ids that are already row
-numbers, its own `embedding_bag` where that applies, and sparse gradients.
+The peers gather rows and then pool them, or pool with torch's own fused `embedding_bag`. Both get
+a dense matrix with a row for every id, ids that are already row numbers, and sparse gradients.
 """
 
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -31,7 +30,7 @@ class Bags:
         self.lengths = torch.from_numpy(lengths)
         self.offsets = torch.from_numpy(np.append(0, lengths.cumsum()))
         self.ids = torch.from_numpy((IDS ** rng.random(lengths.sum())).astype(np.int64) - 1)
-        self.weights = torch.rand(len(self.ids))
+        self.weights = torch.from_numpy(rng.random(len(self.ids), np.float32))
         self.rows = torch.repeat_interleave(self.lengths)
         indices = torch.stack([self.rows, torch.arange(len(self.ids)) - self.offsets[self.rows]])
         self.coo = torch.sparse_coo_tensor(
@@ -43,19 +42,27 @@ class Bags:
         self.strings = pc.if_else(lengths > 0, pc.binary_join(parts, "|"), None)
 
 
+def gather_then_pool(rows: Tensor, ids: Tensor, offsets: Tensor, mode: str, weights: Any) -> Tensor:
+    gathered, lengths = embedding(ids, rows, sparse=True), offsets.diff().long()
+    gathered = gathered if weights is None else gathered * weights[:, None]
+    sums = torch.zeros(len(lengths), DIM).index_add_(0, torch.repeat_interleave(lengths), gathered)
+    return sums / lengths.clamp(min=1)[:, None] if mode == "mean" else sums
+
+
+def torch_bag(rows: Tensor, ids: Tensor, offsets: Tensor, mode: str, weights: Any) -> Tensor:
+    options = {"sparse": True, "include_last_offset": True, "per_sample_weights": weights}
+    return embedding_bag(ids, rows, offsets, mode=mode, **options)
+
+
 def operators(
-    tables: list[lt.Table], matrices: list[Tensor]
+    tables: list[lt.Table], matrices: list[Tensor], pool: Callable[..., Tensor]
 ) -> Iterator[tuple[str, Forward, Forward]]:
     rng, table, matrix = np.random.default_rng(0), tables[0], matrices[0]
     data = [Bags(rng) for _ in range(BATCHES)]
     mean = lt.nn.EmbeddingBag(table, "mean", include_last_offset=True)
 
-    def plain(
-        ids: Tensor, offsets: Tensor, mode: str = "mean", rows: Tensor = matrix, **more: Any
-    ) -> Tensor:
-        return embedding_bag(
-            ids, rows, offsets, mode=mode, sparse=True, include_last_offset=True, **more
-        )
+    def plain(ids: Tensor, offsets: Tensor, mode: str = "mean", weights: Any = None) -> Tensor:
+        return pool(matrix, ids, offsets, mode, weights)
 
     def each(forward: Callable[[Bags], Tensor]) -> Forward:
         return lambda call: forward(data[call % BATCHES])
@@ -83,7 +90,10 @@ def operators(
     delimited = lt.nn.DelimitedEmbeddingBag(table)
     yield "delimited string", each(lambda b: delimited(b.strings)), each(split)
 
-    edges, numbers = torch.linspace(-3, 3, 255), torch.randn(BATCHES, BAGS, 13)
+    edges, numbers = (
+        torch.linspace(-3, 3, 255),
+        torch.tensor(rng.normal(size=(BATCHES, BAGS, 13))).float(),
+    )
     bucketized = lt.nn.BucketizedEmbedding(table, edges)
     yield (
         "bucketized float",
@@ -95,9 +105,7 @@ def operators(
 
     def weighted(bags: Bags) -> Tensor:
         totals = torch.zeros(BAGS).index_add_(0, bags.rows, bags.weights).clamp_(min=1e-30)
-        return (
-            plain(bags.ids, bags.offsets, "sum", per_sample_weights=bags.weights) / totals[:, None]
-        )
+        return plain(bags.ids, bags.offsets, "sum", bags.weights) / totals[:, None]
 
     yield "weighted mean", each(lambda b: mean(b.ids, b.offsets, b.weights)), each(weighted)
 
@@ -112,7 +120,7 @@ def operators(
         lambda call: collection(lt.Jagged(names, wide[call % 4].ids, wide[call % 4].offsets)),
         lambda call: torch.cat(
             [
-                plain(*bags, "sum", rows)
+                pool(rows, *bags, "sum", None)
                 for bags, rows in zip(apart[call % 4], matrices, strict=True)
             ],
             1,
@@ -131,36 +139,33 @@ def stepping(forward: Forward, optimizer: torch.optim.Optimizer) -> Callable[[in
     return step
 
 
-def measure(
-    name: str, fused: Forward, unfused: Forward, tables: list[lt.Table], matrices: list[Tensor]
-) -> list[str]:
+def measure(field: dict[str, Forward], tables: list[lt.Table], matrices: list[Tensor]) -> list[str]:
     with torch.no_grad():
         for table, matrix in zip(tables, matrices, strict=True):
             table.upsert(np.arange(IDS), matrix)
-        torch.testing.assert_close(fused(0), unfused(0), atol=1e-4, rtol=1e-4)
-        forward = interleave({"fused": fused, "unfused": unfused}, 10, BATCHES)
-    steps = {
-        "fused": stepping(fused, lt.optim.SGD(tables, lr=1e-3)),
-        "unfused": stepping(unfused, torch.optim.SGD(matrices, lr=1e-3)),
-    }
-    timings = forward, interleave(steps, 4, BATCHES)
-    cells = (
-        [f"{t['fused']:.2f}", f"{t['unfused']:.2f}", f"{t['unfused'] / t['fused']:.1f}x"]
-        for t in timings
-    )
-    return [name, *itertools.chain(*cells)]
+        for peer in field.values():
+            torch.testing.assert_close(peer(0), field["Longtail"](0), atol=1e-4, rtol=1e-4)
+        forward = interleave(field, 6, BATCHES)
+    optimizers = dict.fromkeys(field, torch.optim.SGD(matrices, lr=1e-3))
+    optimizers["Longtail"] = lt.optim.SGD(tables, lr=1e-3)
+    steps = {name: stepping(field[name], optimizers[name]) for name in field}
+    cells = []
+    for ours, *peers in (forward.values(), interleave(steps, 3, BATCHES).values()):
+        cells += [f"{ours:.2f}", *(f"{peer / ours:.1f}x" for peer in peers)]
+    return cells
 
 
 def main() -> None:
     torch.set_num_threads(THREADS)
     tables = [lt.Table(DIM) for _ in range(TABLES)]
     matrices = [torch.randn(IDS, DIM, requires_grad=True) for _ in range(TABLES)]
-    rows = []
-    for name, fused, unfused in operators(tables, matrices):
+    rows, both = [], (operators(tables, matrices, pool) for pool in (gather_then_pool, torch_bag))
+    for (name, fused, unfused), (*_, bag) in zip(*both, strict=True):
         used = slice(None if "tables" in name else 1)
-        rows.append(measure(name, fused, unfused, tables[used], matrices[used]))
-    header = ["", "forward ms", "unfused", "speed-up", "SGD step ms", "unfused", "speed-up"]
-    print_table("Fused operators", header, rows)
+        field = {"Longtail": fused, "unfused": unfused, "embedding_bag": bag}
+        rows.append([name, *measure(field, tables[used], matrices[used])])
+    peers = ["vs unfused", "vs embedding_bag"]
+    print_table("Fused operators", ["", "forward ms", *peers, "SGD step ms", *peers], rows)
 
 
 if __name__ == "__main__":

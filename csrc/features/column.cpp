@@ -128,8 +128,6 @@ Cell Column::rarer(size_t i) const {
       return Cell::of_bool(value<uint8_t>(i / 8) >> i % 8 & 1);
     case kBools:
       return Cell::of_bool(value<uint8_t>(i));
-    case kFloat:
-      return Cell::of_real(Cell::kFloat, value<float>(i));
     case kDouble:
       return Cell::of_real(Cell::kDouble, value<double>(i));
     case kDecimal:

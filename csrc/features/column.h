@@ -29,6 +29,7 @@ struct Column {
     if (validity && !(validity[i / 8] >> i % 8 & 1)) return {};
     if (layout == kText) return text<int32_t>(i);
     if (layout == kInt64) return Cell::of_integer(value<int64_t>(i));
+    if (layout == kFloat) return Cell::of_real(Cell::kFloat, value<float>(i));
     return rarer(i);
   }
   // The offsets of a column that is plain text, as the text readers make it; or else null.

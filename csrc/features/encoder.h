@@ -26,6 +26,11 @@ struct Input {
   std::span<const Column> columns;  // Each has `rows` cells, or one for all rows.
   size_t rows;
   Decimal decimal;
+
+  // Programs that write decimal commas still print lists with points.
+  Decimal decimal_in_lists() const {
+    return decimal == Decimal::kComma ? Decimal::kUnknown : decimal;
+  }
 };
 
 // The bags of the keyed features, feature after feature. A bad cell leaves its row unspecified.

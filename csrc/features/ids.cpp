@@ -7,12 +7,21 @@
 namespace longtail::features {
 namespace {
 
+// Where the decimal mark is a comma, pandas writes the id 260 as "260,0".
+Cell without_zero_fraction(const Cell& cell) {
+  if (cell.kind != Cell::kText || !cell.text().ends_with(",0")) return cell;
+  const std::string_view whole = cell.text().substr(0, cell.size - 2);
+  const std::string_view digits = whole.substr(whole.starts_with('-'));
+  return !digits.empty() && std::ranges::all_of(digits, is_digit) ? Cell::of_text(whole) : cell;
+}
+
 struct Id : Feature {
   void encode(const Input& input, Output& out) const override {
     const Column& column = input.columns[columns[0]];
-    const bool quick = column.text_offsets() && !out.keeps_text && !fallback;
+    const bool commas = input.decimal == Decimal::kComma;
+    const bool quick = column.text_offsets() && !out.keeps_text && !fallback && !commas;
     for (size_t row = quick ? hash_text(column, input.rows, out) : 0; row < input.rows; ++row) {
-      const Cell cell = column.at(row);
+      const Cell cell = commas ? without_zero_fraction(column.at(row)) : column.at(row);
       int64_t key;
       if (cell.kind != Cell::kMissing && out.check(to_key(cell, key), row, columns[0])) {
         out.add(key);
@@ -85,7 +94,7 @@ struct IdList : Feature {
       float weight = NAN;
       if (!out.check(to_key(ids[i], key), row, columns[0], i)) return;
       if (given.kind != Cell::kMissing &&
-          !out.check(to_number(given, input.decimal, weight), row, columns.back(), i)) {
+          !out.check(to_number(given, input.decimal_in_lists(), weight), row, columns.back(), i)) {
         return;
       }
       out.add(key);

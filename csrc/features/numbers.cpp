@@ -32,7 +32,8 @@ struct Number : Feature {
     const int32_t* offsets = column.text_offsets();
     const size_t first = out.all.keys.size(), rows = input.rows;
     int64_t* keys = keyed ? out.keys_with_room(rows) + first : nullptr;
-    for (size_t row = 0; row < rows; ++row) {
+    const bool only_buckets = keys && !width && !offsets && !boundaries.empty();
+    for (size_t row = only_buckets ? bucketize(input, keys, out) : 0; row < rows; ++row) {
       const int64_t count = offsets ? as_count(column, offsets[row], offsets[row + 1]) : kNoCount;
       const Result result = count < kCounts ? counts[count + 1]
                             : count < kNoCount
@@ -45,6 +46,29 @@ struct Number : Feature {
       }
     }
     if (keys) out.all.keys.resize(first + rows);
+  }
+
+  // Runs several searches side by side, since each step of one waits for the last. Returns how
+  // many rows it did.
+  size_t bucketize(const Input& input, int64_t* keys, Output& out) const {
+    constexpr size_t kLanes = 8;
+    const size_t first = out.all.keys.size(), rows = input.rows / kLanes * kLanes;
+    const float* edges = boundaries.data();
+    for (size_t row = 0; row < rows; row += kLanes) {
+      float values[kLanes];
+      uint32_t lows[kLanes] = {};
+      for (size_t i = 0; i < kLanes; ++i) values[i] = read_number(input, row + i, columns[0], out);
+      for (uint32_t size = boundaries.size(); size > 1; size -= size / 2) {
+        const uint32_t half = size / 2;
+        for (size_t i = 0; i < kLanes; ++i) lows[i] += half & -(edges[lows[i] + half] <= values[i]);
+      }
+      for (size_t i = 0; i < kLanes; ++i) {
+        const int64_t bucket = lows[i] + (edges[lows[i]] <= values[i]);
+        keys[row + i] = std::isnan(values[i]) ? kMissingBucket : bucket;
+        out.ends[row + i] = first + row + i + 1;
+      }
+    }
+    return rows;
   }
 
   // Up to 8 digits as their value, and no text as -1, without a branch on which it is.
@@ -108,6 +132,7 @@ struct Timestamp : Feature {
 struct Vector : Feature {
   void encode(const Input& input, Output& out) const override {
     Items items;
+    const Decimal decimal = width > 1 ? input.decimal_in_lists() : input.decimal;
     for (size_t row = 0; row < input.rows; ++row) {
       float* values = out.numbers_of(row);
       std::fill_n(values, width, 0.0f);
@@ -118,7 +143,7 @@ struct Vector : Feature {
       if (!out.check(problem, row, columns[0])) continue;
       for (size_t i = 0; i < items.size(); ++i) {
         if (items[i].kind == Cell::kMissing) continue;
-        if (!out.check(to_number(items[i], input.decimal, values[i]), row, columns[0], i)) break;
+        if (!out.check(to_number(items[i], decimal, values[i]), row, columns[0], i)) break;
         if (std::isnan(values[i])) values[i] = 0;
       }
     }

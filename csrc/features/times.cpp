@@ -87,8 +87,10 @@ Seconds formatted(const std::string& text, const char* format) {
   return moment(parts.tm_year + 1900, parts.tm_mon + 1, parts.tm_mday, time);
 }
 
-// A count of seconds, or of thousandths, millionths or billionths: its size tells which.
-Seconds counted(double count) {
+// A count of seconds, or of thousandths, millionths or billionths: its size tells which. A small
+// one is more likely a spreadsheet's day number or a date like 20240131, unless the format is "%s".
+Seconds counted(double count, const std::string& format) {
+  if (format.empty() ? count != 0 && std::abs(count) < 1e8 : format != "%s") return {};
   for (int unit = 0; unit < 4; ++unit, count /= 1000) {
     if (std::abs(count) < 1e11) return static_cast<int64_t>(std::floor(count));
   }
@@ -96,7 +98,7 @@ Seconds counted(double count) {
 }
 
 Seconds from_text(std::string_view text, const std::string& format) {
-  if (!format.empty()) {
+  if (!format.empty() && format != "%s") {
     if (text.ends_with(".0") && text.find('.') == text.size() - 2) text.remove_suffix(2);
     if (const Seconds found = formatted(std::string(text), format.c_str())) return found;
   }
@@ -104,7 +106,7 @@ Seconds from_text(std::string_view text, const std::string& format) {
   double count;
   const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), count);
   if (error == std::errc() && stop == text.data() + text.size()) {
-    return format.empty() ? counted(count) : std::nullopt;
+    return counted(count, format);
   }
   for (const char* each : kDateFormats) {
     if (const Seconds found = formatted(std::string(text), each)) return found;
@@ -122,8 +124,8 @@ Problem to_seconds(const Cell& cell, const std::string& format, int64_t& seconds
     found = from_text(trimmed(cell.text()), format);
   } else if (cell.kind > Cell::kDouble) {
     return Problem::kType;
-  } else if (format.empty()) {
-    found = counted(cell.real);
+  } else if (format.empty() || format == "%s") {
+    found = counted(cell.real, format);
   } else if (int64_t whole; to_key(cell, whole) == Problem::kNone) {
     found = from_text(std::to_string(whole), format);
   }

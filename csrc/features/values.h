@@ -40,6 +40,10 @@ inline Problem to_number(const Cell& cell, Decimal decimal, float& value) {
       return Problem::kNone;
     }
   }
+  if (cell.kind == Cell::kFloat && std::isfinite(cell.real)) {
+    value = static_cast<float>(cell.real);
+    return Problem::kNone;
+  }
   return rarer_number(cell, decimal, value);
 }
 

@@ -229,6 +229,7 @@ def test_a_moment_has_the_same_keys_however_it_is_written(moment, half_hours):
 
 def test_a_format_reads_text_and_integers():
     assert bags(encode(Timestamp(format="%y%m%d%H"), [14102123, "14102123.0"])) == [[23, 1001]] * 2
+    assert bags(encode(Timestamp(format="%s"), [7200, "7200"])) == [[2, 1003]] * 2
 
 
 def test_vectors_and_numbers_fill_their_columns_in_order():
@@ -257,7 +258,7 @@ def test_vectors_and_numbers_fill_their_columns_in_order():
         (Vector(size=1), "1e39", "too large"),
         *(
             (Timestamp(), text, "not a time")
-            for text in ["2023-02-29", "01/02/2024", "2024-01-01 24:00", 1e30]
+            for text in ["2023-02-29", "01/02/2024", "2024-01-01 24:00", 1e30, 45292.5, "20240131"]
         ),
     ],
     ids=lambda value: str(value)[:20],

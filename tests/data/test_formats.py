@@ -108,6 +108,7 @@ WRITERS = {
     "csv rewritten by pandas": as_rewritten_csv,
     "csv of pandas' arrays": lambda path: TABLE.to_pandas().to_csv(path, index=False),
     "csv of Python's lists": lambda path: pd.DataFrame(TABLE.to_pylist()).to_csv(path, sep=";"),
+    "csv with decimal commas": lambda path: TABLE.to_pandas().to_csv(path, sep=";", decimal=","),
     "parquet of other types": as_foreign_parquet,
     "parquet by polars": lambda path: pl.from_arrow(TABLE).write_parquet(path),
     "parquet by pandas": lambda path: TABLE.to_pandas().to_parquet(path),

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from longtail.data.source import Source
-from longtail.errors import InvalidTypeError, InvalidValueError
+from longtail.errors import InvalidTypeError, InvalidValueError, StorageError
 
 
 def test_files_may_differ_in_format_and_in_the_order_and_case_of_columns(write, read, tmp_path):
@@ -88,6 +88,14 @@ def test_a_file_is_read_over_http(write, read, tmp_path):
                 Source(f"{url}/absent.csv")
         finally:
             server.shutdown()
+
+
+def test_a_remote_failure_names_the_file(monkeypatch, tmp_path):
+    fsspec.filesystem("memory").pipe(url := f"memory://{tmp_path.name}/log.csv", b"a\n1\n")
+    source = Source(url)
+    monkeypatch.setattr(fsspec.filesystem("memory"), "open", lambda *_: {}["token"])
+    with pytest.raises(StorageError, match=r"cannot read memory://.*log\.csv: KeyError"):
+        list(source.chunks(["a"]))
 
 
 def test_what_holds_no_data_is_refused(write, tmp_path):

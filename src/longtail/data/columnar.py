@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 
 from longtail.data.cells import is_list, plain
 from longtail.data.chunk import Chunk
+from longtail.data.places import opened_data
 from longtail.data.reader import Job, Reader
 from longtail.errors import InvalidTypeError, InvalidValueError, LongtailError
-from longtail.files import opened, reporting
 
 _CHUNK_ROWS = 8192
 
@@ -65,7 +65,7 @@ class _Columnar(Reader):
 
     @contextlib.contextmanager
     def _file(self, format: str) -> Iterator[Any]:
-        with reporting("read", self.name), opened(self.name) as file:
+        with opened_data(self.name) as file:
             try:
                 yield file
             except (pa.ArrowException, OSError) as error:

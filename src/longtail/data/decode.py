@@ -10,8 +10,8 @@ from typing import IO, Any
 
 import pyarrow as pa
 
+from longtail.data.places import opened_data
 from longtail.errors import InvalidValueError, LongtailError
-from longtail.files import opened, reporting
 
 _COMPRESSIONS = {
     b"\x1f\x8b": "gzip",
@@ -55,7 +55,7 @@ class TextStream:
     @contextlib.contextmanager
     def open(self) -> Iterator[tuple[Any, IO[bytes]]]:
         """The text, and the raw file under it. Only the last read is short."""
-        with reporting("read", self.path), opened(self.path) as raw, self._naming_damage():
+        with opened_data(self.path) as raw, self._naming_damage():
             stream = self._decompressed(raw)
             if self.encoding != "utf-8":
                 stream = pa.transcoding_input_stream(_native(stream), self.encoding, "utf-8")

@@ -121,6 +121,8 @@ def _as_numeric_time(cells: Profile) -> Guess | None:
 
 
 def _as_delimited(name: str, cells: Profile) -> Guess | None:
+    if cells.decimal == "," and cells.numeric_share >= _NEARLY_ALL and not cells.has_fractions:
+        return None  # Integers written as 260,0.
     for separator, pattern in _LIST_PATTERNS.items():
         if cells.share(pattern) >= _LIST_SHARE:
             if separator == "," and _commas_are_in_numbers(name, cells):

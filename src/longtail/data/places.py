@@ -1,14 +1,16 @@
 """From what a user names (files, folders, globs, URLs) to a list of files."""
 
+import contextlib
 import glob
 import os
 import re
+from collections.abc import Iterator
 from pathlib import PurePosixPath
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 from urllib.parse import unquote
 
-from longtail.errors import InvalidValueError
-from longtail.files import PathLike, locate, reporting
+from longtail.errors import InvalidValueError, LongtailError
+from longtail.files import PathLike, locate, opened, reporting
 
 _NOT_DATA = re.compile(
     r"(readme|license|licence|manifest)(\..*)?|~\$.*|.*~"
@@ -29,6 +31,19 @@ class Place(NamedTuple):
     def partitions(self) -> dict[str, str]:
         """The columns that Hive keeps in folder names, as in `day=3/part-0.parquet`."""
         return partitions_of(self.path.rpartition("/")[0])
+
+
+@contextlib.contextmanager
+def opened_data(path: str) -> Iterator[IO[bytes]]:
+    """An open file. Whatever its file system raises, in any library's terms, names the file."""
+    with reporting("read", path):
+        try:
+            with opened(path) as file:
+                yield file
+        except Exception as error:
+            if "://" not in path or isinstance(error, LongtailError | OSError):
+                raise
+            raise OSError(f"{type(error).__name__}: {error}") from error
 
 
 def partitions_of(folder: str) -> dict[str, str]:

@@ -83,7 +83,7 @@ class Profile:
         """What some of the cells hold as lists, and how long each of those is."""
         encoder = Encoder(lambda at: [core.id_list(at("x"), separator, 0, None, "", None)], [True])
         _, offsets, _, _, texts, _ = encoder({"x": self.text[:_MOST_LISTS]})
-        return Profile([as_text(as_texts(*texts))], self.decimal), np.diff(offsets)
+        return Profile([as_text(as_texts(*texts))], None), np.diff(offsets)
 
     def _run(self, make: Callable[[int], core.Feature]) -> tuple[np.ndarray, NDArray[np.bool_]]:
         """The numbers that a feature gives, and which cells it refuses."""

@@ -12,12 +12,12 @@ from longtail.data.columnar import ArrowFile, Frame, ParquetFile
 from longtail.data.decode import TextStream
 from longtail.data.jsonl import JsonFile, is_json
 from longtail.data.lines import MAX_ROW_BYTES
-from longtail.data.places import Place, expand, partitions_of
+from longtail.data.places import Place, expand, opened_data, partitions_of
 from longtail.data.reader import Job, Reader, folded
 from longtail.data.reading import Format, Reading
 from longtail.data.text import TextFile
 from longtail.errors import InvalidValueError
-from longtail.files import PathLike, opened, reporting
+from longtail.files import PathLike
 
 __all__ = ["Data", "Format", "Reader", "Source", "open_file"]
 
@@ -34,7 +34,7 @@ _HEAD_BYTES = 128 << 10
 def open_file(path: PathLike, reading: Reading) -> Reader:
     """Choose the reader by the file's first bytes, not by its name."""
     name = os.fspath(path)
-    with reporting("read", name), opened(name) as file:
+    with opened_data(name) as file:
         magic = file.read(8)
     reader: Reader
     if magic.startswith(b"PAR1"):
@@ -94,7 +94,7 @@ class Source:
         others = len(self._inputs) - 1
         return self._opened[self._inputs[0]].name + (f" (and {others} more)" if others else "")
 
-    @property
+    @functools.cached_property
     def columns(self) -> list[str]:
         """Every column of any input, in the order and the spelling first met."""
         names: list[str] = []
@@ -105,14 +105,14 @@ class Source:
 
     def find(self, name: str) -> str | None:
         """How `columns` spells a name, or None if it has no such column."""
-        columns = self.columns
-        alike = (each for each in columns if folded(each) == folded(name))
-        return name if name in columns else next(alike, None)
+        return name if name in self.columns else self._spellings.get(folded(name))
 
     def require(self, columns: Sequence[str]) -> None:
         """Raise unless the inputs have each of the columns exactly once."""
         for reader in self._opened.values():
             reader.resolve(columns)
+        for name in ("columns", "_spellings"):  # The search may have found more.
+            vars(self).pop(name, None)
 
     def jobs(self, columns: Sequence[str]) -> Generator[Job]:
         """The chunks of the named columns, in order, each still to be made by a call."""
@@ -136,6 +136,10 @@ class Source:
     def estimate_rows(self) -> int:
         """Roughly how many rows there are. The same files always give the same number."""
         return self._estimate
+
+    @functools.cached_property
+    def _spellings(self) -> dict[str, str]:
+        return {folded(name): name for name in reversed(self.columns)}
 
     @functools.cached_property
     def _estimate(self) -> int:
