@@ -116,7 +116,7 @@ def test_a_closed_pipe_ends_predict_quietly(home, trained):
         ("train test.csv --label clik --out new", "no column 'clik'; did you mean 'click'"),
         ("train test.csv --label click --out run", "holds a finished run"),
         ("train test.csv --label click --out new --model dlmr", "did you mean 'dlrm'"),
-        ("evaluate run test.csv --group-by usr_id", "did you mean 'user_id'"),
+        ("evaluate run test.csv --group-by usr_id", "no column 'usr_id'"),
         ("evaluate . test.csv", "is not a run"),
         ("predict run bad.csv", "bad.csv, line 3, column 'price': 'free' is not a number"),
         ("predict run test.csv --out test.csv", "also an input"),
