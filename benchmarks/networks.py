@@ -1,11 +1,12 @@
 """The dense halves of the standard DLRM and DeepFM, in plain torch, over the one-hot workload."""
 
 import itertools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
-from benchmarks.workloads import ONE_HOT
+from benchmarks.workloads import BATCH, ONE_HOT
 
 NUMBERS = 13
 FEATURES, DIM = len(ONE_HOT.sizes), ONE_HOT.dim
@@ -41,3 +42,14 @@ class DeepFM(nn.Module):
         e = pooled.view(-1, FEATURES, DIM)
         fm = 0.5 * (e.sum(1).square() - e.square().sum(1)).sum(1, keepdim=True)
         return fm + self.deep(torch.cat([pooled, numbers], 1))
+
+
+def gemm_floor(net: nn.Module) -> Callable[[int], object]:
+    """The three torch.mm products of every linear layer, and nothing else."""
+    products = []
+    for layer in net.modules():
+        if isinstance(layer, nn.Linear):
+            w = layer.weight.detach().clone()
+            x, grad = torch.randn(BATCH, w.shape[1]), torch.randn(BATCH, w.shape[0])
+            products += [(a, b, a @ b) for a, b in [(x, w.T), (grad, w), (grad.T, x)]]
+    return lambda _: [torch.mm(a, b, out=out) for a, b, out in products]
