@@ -1,11 +1,13 @@
 """Whole training steps under lt.compile, beside eager PyTorch, their GEMM floor and the peers.
 
-`python -m benchmarks.dense [PART...]` runs some of the parts: standard, zoo, mlp, fusions.
+`python -m benchmarks.dense [PART...]` runs some of the parts: standard, memory, zoo, mlp, fusions.
 """
 
 import copy
 import importlib.util
+import os
 import resource
+import subprocess
 import sys
 from collections.abc import Callable
 
@@ -117,7 +119,7 @@ def standard() -> None:
         for tables in filter(None, (ours, peer)):
             tables.lookup(batch).backward(ours.grad)
             tables.update()
-    times, costs = [], []
+    times = []
     for kind in (networks.DLRM, networks.DeepFM):
         net = kind()
         compiled = lt.compile(copy.deepcopy(net))
@@ -131,12 +133,21 @@ def standard() -> None:
             + [f"{ms['compiled'] / ms['floor']:.2f}"]
             + [f"{ms[n] / ms['compiled']:.2f}" if n in ms else "" for n in ("eager", "TorchRec")]
         )
-        inputs = ours.grad.clone().requires_grad_(), torch.randn(BATCH, networks.NUMBERS)
-        faults = (f"{page_faults(steps[name]):.0f}" for name in ("compiled", "eager"))
-        costs.append([kind.__name__, *faults, *memory(compiled, *inputs)])
     ratios = ["÷ floor", "× eager", "× TorchRec"]
     print_table("A whole step, ms", ["", *_STANDARD, *ratios], times)
-    print_table("Memory", ["", "page faults a step", "eager", *MEMORY], costs)
+
+
+def standard_memory() -> None:
+    tables = contenders.longtail(ONE_HOT, ONE_HOT.indices(ROUNDS * TURN), filled=False)
+    for batch in range(ROUNDS * TURN):
+        tables.step(batch)
+    rows = []
+    for kind in (networks.DLRM, networks.DeepFM):
+        compiled = lt.compile(kind())
+        faults = [f"{page_faults(training(net, tables)):.0f}" for net in (compiled, kind())]
+        inputs = tables.grad.clone().requires_grad_(), torch.randn(BATCH, networks.NUMBERS)
+        rows.append([kind.__name__, *faults, *memory(compiled, *inputs)])
+    print_table("Memory", ["", "page faults a step", "eager", *MEMORY], rows)
 
 
 _STANDARD = ["compiled", "eager", "TorchRec", "floor"]
@@ -175,12 +186,28 @@ def zoo() -> None:
     print_table("A whole step of the zoo's models, ms", header, rows)
 
 
-def main() -> None:
-    parts = {"standard": standard, "zoo": zoo, "mlp": dense_mlp.main, "fusions": dense_fusions.main}
+PARTS = {
+    "standard": standard,
+    "memory": standard_memory,
+    "zoo": zoo,
+    "mlp": dense_mlp.main,
+    "fusions": dense_fusions.main,
+}
+
+
+def run(name: str) -> None:
     torch.set_num_threads(THREADS)
     torch.manual_seed(0)
-    for name in sys.argv[1:] or parts:
-        parts[name]()
+    PARTS[name]()
+
+
+def main() -> None:
+    """Each part in a process of its own, since page faults depend on what malloc has seen."""
+    for name in sys.argv[1:] or PARTS:
+        # Huge pages for torch's own memory, which is TorchRec's fastest setting.
+        extra = {"THP_MEM_ALLOC_ENABLE": "1"} if name == "standard" else {}
+        command = [sys.executable, "-c", f"from benchmarks.dense import run; run({name!r})"]
+        subprocess.run(command, env=os.environ | extra, check=True)
 
 
 if __name__ == "__main__":

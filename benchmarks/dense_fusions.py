@@ -32,6 +32,10 @@ def _siblings(a: nn.Module, b: nn.Module, g: nn.Module, h: nn.Module, x: Tensor)
     return torch.cat([a(x).relu(), b(x).relu(), g(x).softmax(1), h(x).softmax(1)], 1)
 
 
+def _unit(linear: nn.Module, e: Tensor, q: Tensor) -> Tensor:
+    return linear(torch.cat([e, q, e - q, e * q], 1))
+
+
 def _mixture(weights: Tensor, *outputs: Tensor) -> Tensor:
     return (weights.unsqueeze(2) * torch.stack(outputs, 1)).sum(1)
 
@@ -51,6 +55,7 @@ CASES = [
         [(BATCH, 26, 16)],
     ),
     ("siblings", "416 to 64, 64, 4 and 4", Function(_siblings, *_LINEARS), [(BATCH, FLAT)]),
+    ("difference", "DIN's unit on 32", Function(_unit, nn.Linear(128, 36)), [(25 * BATCH, 32)] * 2),
     ("mixture", "4 experts of 64", Function(_mixture), [(BATCH, 4), *[(BATCH, 64)] * 4]),
     (
         "select_constant",

@@ -13,19 +13,20 @@ namespace {
 // Calls body(pairs, samples, scratch) on ranges of samples.
 template <class Body>
 void for_pairs(Vectors v, size_t samples, std::span<const int64_t> places, const Body& body) {
-  Buffer<uint32_t> first(places.size()), second(places.size());
+  Buffer<uint32_t> lower(places.size()), upper(places.size());
   for (size_t i = 0; i < places.size(); ++i) {
     const size_t place = static_cast<size_t>(places[i]);
     if (place >= v.count * v.count) {
       throw std::out_of_range("index " + std::to_string(places[i]) + " is out of range for " +
                               std::to_string(v.count * v.count) + " dot products");
     }
-    first[i] = static_cast<uint32_t>(std::max(place / v.count, place % v.count));
-    second[i] = static_cast<uint32_t>(std::min(place / v.count, place % v.count));
+    const size_t a = place / v.count, b = place % v.count;
+    lower[i] = static_cast<uint32_t>(std::max(a, b) * padded(v.count) + std::min(a, b));
+    upper[i] = static_cast<uint32_t>(std::min(a, b) * padded(v.count) + std::max(a, b));
   }
   parallel_for(samples, v.count * (v.count + v.dim), [&](size_t begin, size_t end) {
     const Buffer<float> scratch((v.count + v.dim) * padded(v.count));
-    body(Pairs{first.data(), second.data(), places.size()}, Range{begin, end}, scratch.data());
+    body(Pairs{lower.data(), upper.data(), places.size()}, Range{begin, end}, scratch.data());
   });
 }
 
@@ -80,9 +81,8 @@ void fm_backward(Vectors v, size_t samples, View grad, float* out) {
   const Kernels& dense = *kernels().dense;
   const Buffer<float> rows(samples * v.dim);
   parallel_for(samples, v.count * v.dim, [&](size_t begin, size_t end) {
-    for (size_t i = begin; i < end; ++i) {
-      dense.load(Element::kFloat, grad.data + i * grad.row, grad.column, &rows[i * v.dim], v.dim);
-    }
+    dense.load(Element::kFloat, grad.data + begin * grad.row, grad.row, grad.column, end - begin,
+               v.dim, &rows[begin * v.dim]);
     dense.fm_backward(v, rows.data(), out, {begin, end});
   });
 }

@@ -140,11 +140,14 @@ class Chain::Pass {
       if (x.type == Element::kFloat && stride == 1) {
         return reinterpret_cast<const float*>(start(tile.row));
       }
-      kernels_.load(x.type, start(tile.row), stride, spare, tile.size());
+      kernels_.load(x.type, start(tile.row), 0, stride, 1, tile.size(), spare);
       return spare;
     }
-    for (size_t i = 0; i < tile.rows; ++i) {
-      kernels_.load(x.type, start(tile.row + i), inner, spare + i * tile.columns, tile.columns);
+    for (size_t done = 0, rows; done < tile.rows; done += rows) {
+      const size_t row = tile.row + done;
+      rows = even ? tile.rows : std::min(tile.rows - done, middle_ - row % middle_);
+      kernels_.load(x.type, start(row), middle, inner, rows, tile.columns,
+                    spare + done * tile.columns);
     }
     return spare;
   }
@@ -156,9 +159,7 @@ class Chain::Pass {
       kernels_.apply(first ? Op::kCopy : Op::kAdd, x, sums, sums, sums, tile.size());
     } else if (chain_.results_[i].keep == Keep::kRowSums) {
       float* sums = static_cast<float*>(targets_[i].data) + tile.row;
-      for (size_t row = 0; row < tile.rows; ++row, x += tile.columns) {
-        sums[row] = kernels_.sum(x, tile.columns) + (tile.column ? sums[row] : 0);
-      }
+      kernels_.row_sums(x, tile.rows, tile.columns, sums, tile.column > 0);
     }
   }
 
@@ -167,11 +168,8 @@ class Chain::Pass {
     const auto [data, type, stride] = targets_[i];
     const float* x = values[chain_.results_[i].value];
     char* out = static_cast<char*>(data) + (tile.row * stride + tile.column) * bytes_of(type);
-    if (stride == tile.columns) return kernels_.store(type, x, out, tile.size());
-    for (size_t row = 0; row < tile.rows; ++row) {
-      kernels_.store(type, x + row * tile.columns, out + row * stride * bytes_of(type),
-                     tile.columns);
-    }
+    if (stride == tile.columns) return kernels_.store(type, x, 1, tile.size(), out, 0);
+    kernels_.store(type, x, tile.rows, tile.columns, out, stride);
   }
 
   void add_blocks(size_t i) const {

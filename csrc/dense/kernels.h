@@ -62,10 +62,10 @@ struct Vectors {
   size_t count, dim;
 };
 
-// Chosen pairs of a sample's vectors.
+// Chosen pairs of a sample's vectors, as places in a square whose rows are padded.
 struct Pairs {
-  const uint32_t* first;
-  const uint32_t* second;
+  const uint32_t* lower;  // On or below the diagonal.
+  const uint32_t* upper;  // The mirror image.
   size_t size;
 };
 
@@ -85,10 +85,13 @@ struct Kernels {
                    float* scratch);
 
   void (*apply)(Op op, const float* a, const float* b, const float* c, float* out, size_t n);
-  // Converts n elements that lie `stride` elements apart.
-  void (*load)(Element type, const void* from, size_t stride, float* out, size_t n);
-  void (*store)(Element type, const float* from, void* out, size_t n);
-  float (*sum)(const float* values, size_t n);
+  // Converts a block of elements, whose strides count elements, to floats end to end.
+  void (*load)(Element type, const void* from, size_t row_stride, size_t column_stride, size_t rows,
+               size_t columns, float* out);
+  void (*store)(Element type, const float* from, size_t rows, size_t columns, void* out,
+                size_t row_stride);
+  // Sets out[i] to the sum of row i, or adds that to it.
+  void (*row_sums)(const float* from, size_t rows, size_t columns, float* out, bool add);
 
   // For each column, the sum of x - x's first row, and of its square.
   void (*moments)(Matrix<const float> x, size_t rows, size_t columns, float* sums, float* squares);

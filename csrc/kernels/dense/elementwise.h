@@ -60,41 +60,66 @@ void apply(Op op, const float* a, const float* b, const float* c, float* out, si
 #undef LONGTAIL_CASE
 }
 
+LONGTAIL_INLINE void copy_row(const float* from, float* out, size_t n) {
+  for_columns(n, [=](auto at) { at.store(out, at.load(from)); });
+}
+
 template <class T>
-LONGTAIL_INLINE void convert(const void* start, size_t stride, float* __restrict out, size_t n) {
+LONGTAIL_INLINE void convert(const void* start, size_t row_stride, size_t stride, size_t rows,
+                             size_t columns, float* __restrict out) {
   const T* from = static_cast<const T*>(start);
-  if (stride == 0) return fill(out, n, static_cast<float>(*from));
-  if (stride == 1) {
-    for (size_t i = 0; i < n; ++i) out[i] = static_cast<float>(from[i]);
-  } else {
-    for (size_t i = 0; i < n; ++i) out[i] = static_cast<float>(from[i * stride]);
+  for (size_t row = 0; row < rows; ++row, from += row_stride, out += columns) {
+    if (stride == 0) {
+      const float x = *from;
+      for_columns(columns, [=](auto at) { at.store(out, x - Floats<at.kCount>{}); });
+    } else if (stride != 1) {
+      for (size_t i = 0; i < columns; ++i) out[i] = from[i * stride];
+    } else if constexpr (sizeof(T) == sizeof(float)) {
+      prefetch(from + rows * row_stride, columns * sizeof(T));  // The next tile's.
+      copy_row(from, out, columns);
+    } else {
+      for (size_t i = 0; i < columns; ++i) out[i] = from[i];
+    }
   }
 }
 
-void load(Element type, const void* from, size_t stride, float* out, size_t n) {
-  if (type == Element::kBool) return convert<uint8_t>(from, stride, out, n);
-  if (type == Element::kInt16) return convert<int16_t>(from, stride, out, n);
-  if (stride != 1) return convert<float>(from, stride, out, n);
-  for_columns(n, [=](auto at) { at.store(out, at.load(static_cast<const float*>(from))); });
-}
-
-void store(Element type, const float* from, void* out, size_t n) {
-  if (type == Element::kFloat) return load(type, from, 1, static_cast<float*>(out), n);
-  uint8_t* __restrict truths = static_cast<uint8_t*>(out);
-  for (size_t i = 0; i < n; ++i) truths[i] = from[i] != 0;
-}
-
-float sum(const float* values, size_t n) {
-  Floats<4> a = {}, b = {};
-  size_t i = 0;
-  for (; i + 8 <= n; i += 8) {
-    a += Columns<4>{i}.load(values);
-    b += Columns<4>{i + 4}.load(values);
+void load(Element type, const void* from, size_t row_stride, size_t stride, size_t rows,
+          size_t columns, float* out) {
+  switch (type) {
+    case Element::kFloat:
+      return convert<float>(from, row_stride, stride, rows, columns, out);
+    case Element::kBool:
+      return convert<uint8_t>(from, row_stride, stride, rows, columns, out);
+    case Element::kInt16:
+      return convert<int16_t>(from, row_stride, stride, rows, columns, out);
   }
-  a += b;
-  float total = (a[0] + a[2]) + (a[1] + a[3]);
-  for (; i < n; ++i) total += values[i];
-  return total;
+}
+
+void store(Element type, const float* from, size_t rows, size_t columns, void* out,
+           size_t row_stride) {
+  for (size_t row = 0; row < rows; ++row, from += columns) {
+    if (type == Element::kFloat) {
+      copy_row(from, static_cast<float*>(out) + row * row_stride, columns);
+    } else {
+      uint8_t* __restrict truths = static_cast<uint8_t*>(out) + row * row_stride;
+      for (size_t i = 0; i < columns; ++i) truths[i] = from[i] != 0;
+    }
+  }
+}
+
+void row_sums(const float* from, size_t rows, size_t columns, float* out, bool add) {
+  for (size_t row = 0; row < rows; ++row, from += columns) {
+    Floats<4> a = {}, b = {};
+    size_t i = 0;
+    for (; i + 8 <= columns; i += 8) {
+      a += Columns<4>{i}.load(from);
+      b += Columns<4>{i + 4}.load(from);
+    }
+    a += b;
+    float total = (a[0] + a[2]) + (a[1] + a[3]);
+    for (; i < columns; ++i) total += from[i];
+    out[row] = add ? out[row] + total : total;
+  }
 }
 
 void moments(Matrix<const float> x, size_t rows, size_t columns, float* sums, float* squares) {

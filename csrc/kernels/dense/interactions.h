@@ -9,19 +9,23 @@ namespace {
 
 // out = a b for small matrices. With kLower, only the lower triangle of `out` is sure to be set.
 template <bool kLower>
-LONGTAIL_INLINE void small_product(Matrix<const float> a, Matrix<const float> b, Matrix<float> out,
+__attribute__((noinline)) void small_product(Matrix<const float> a, Matrix<const float> b, Matrix<float> out,
                                    size_t m, size_t n, size_t k) {
   constexpr size_t kRows = 8;
   for (size_t top = 0; top < m; top += kRows) {
     size_t rows[kRows];
-    for (size_t i = 0; i < kRows; ++i) rows[i] = top + i < m ? top + i : m - 1;
+    const float* left[kRows];
+    for (size_t i = 0; i < kRows; ++i) {
+      rows[i] = top + i < m ? top + i : m - 1;
+      left[i] = a.data + rows[i] * a.stride;
+    }
     const size_t width = kLower ? (rows[kRows - 1] / kLanes + 1) * kLanes : n;
     for_columns(width, [&](auto at) __attribute__((always_inline)) {
       Floats<at.kCount> sums[kRows] = {};
       for (size_t j = 0; j < k; ++j) {
         const auto x = at.load(b.data + j * b.stride);
 #pragma GCC unroll 8
-        for (size_t i = 0; i < kRows; ++i) sums[i] += a.data[rows[i] * a.stride + j] * x;
+        for (size_t i = 0; i < kRows; ++i) sums[i] += left[i][j] * x;
       }
 #pragma GCC unroll 8
       for (size_t i = 0; i < kRows; ++i) at.store(out.data + rows[i] * out.stride, sums[i]);
@@ -29,7 +33,6 @@ LONGTAIL_INLINE void small_product(Matrix<const float> a, Matrix<const float> b,
   }
 }
 
-// Needs first >= second in every pair.
 void pair_dots(Vectors v, Pairs pairs, Matrix<float> out, Range samples, float* scratch) {
   const size_t stride = padded(v.count);
   float *square = scratch, *transposed = scratch + v.count * stride;
@@ -42,9 +45,8 @@ void pair_dots(Vectors v, Pairs pairs, Matrix<float> out, Range samples, float* 
       }
       small_product<true>({x, dim}, {transposed, stride}, {square, stride}, v.count, stride, dim);
       float* dots = out.data + sample * out.stride;
-      for (size_t i = 0; i < pairs.size; ++i) {
-        dots[i] = square[pairs.first[i] * stride + pairs.second[i]];
-      }
+#pragma GCC unroll 4
+      for (size_t i = 0; i < pairs.size; ++i) dots[i] = square[pairs.lower[i]];
     }
   });
 }
@@ -56,8 +58,8 @@ void pair_dots_backward(Vectors v, Pairs pairs, View grad, float* out, Range sam
     fill(scratch, v.count * stride, 0);
     for (size_t i = 0; i < pairs.size; ++i) {
       const float g = grad.data[sample * grad.row + i * grad.column];
-      scratch[pairs.first[i] * stride + pairs.second[i]] += g;
-      scratch[pairs.second[i] * stride + pairs.first[i]] += g;
+      scratch[pairs.lower[i]] += g;
+      scratch[pairs.upper[i]] += g;
     }
     small_product<false>({scratch, stride}, {v.data + sample * size, v.dim},
                          {out + sample * size, v.dim}, v.count, v.dim, v.count);

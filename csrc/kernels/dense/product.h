@@ -19,6 +19,11 @@ LONGTAIL_INLINE void pack_groups(View from, size_t k, size_t n, float* out, size
   constexpr size_t kRows = 8;  // At a time, so that reads and writes both fill cache lines.
   for (size_t top = 0; top < k && whole; top += kRows) {
     for (size_t group = 0; group < whole; ++group) {
+      if (group * kWidth % 16 < kWidth) {  // Once for each cache line, the rows after next.
+        for (size_t row = top + 2 * kRows; row < top + 3 * kRows; ++row) {
+          __builtin_prefetch(from.data + row * from.row + group * kWidth);
+        }
+      }
       for (size_t row = top; row < least(k, top + kRows); ++row) {
         __builtin_memcpy(out + group * stride + row * kWidth,
                          from.data + row * from.row + group * kWidth, kWidth * sizeof(float));
@@ -159,6 +164,9 @@ void multiply(const Product& p, Panels panels, Range rows, Range columns, Range 
       const float* strip[kStrip];
       if (in_place) {
         for (size_t i = 0; i < kStrip; ++i) strip[i] = a + (row + least(i, height - 1)) * p.a.row;
+        for (size_t i = kStrip; i < 2 * kStrip; ++i) {
+          prefetch(a + (row + i) * p.a.row, k * sizeof(float));
+        }
         multiply_strip<1>(p, strip, panels, row, height, block, inner);
       } else {
         strip[0] = scratch + (row - rows.begin) * k;

@@ -10,6 +10,7 @@ from torch.fx import Graph
 from longtail.graph.fusions import (
     batch_norm,
     concat_cast,
+    difference,
     elementwise,
     fm,
     linear,
@@ -22,7 +23,7 @@ from longtail.graph.fusions import (
 )
 
 # These see the calls that the user wrote, and autograd then derives their backward.
-BEFORE_AUTOGRAD = (siblings, fm, pair_dots, mixture)
+BEFORE_AUTOGRAD = (difference, siblings, fm, pair_dots, mixture)
 # These see ATen operators, in the forward and in the backward.
 AFTER_AUTOGRAD = (batch_norm, split_concat, concat_cast, linear, select_constant, elementwise)
 FOR_INFERENCE = (packed_weights,)
