@@ -133,7 +133,7 @@ def standard() -> None:
             + [f"{ms['compiled'] / ms['floor']:.2f}"]
             + [f"{ms[n] / ms['compiled']:.2f}" if n in ms else "" for n in ("eager", "TorchRec")]
         )
-    ratios = ["÷ floor", "× eager", "× TorchRec"]
+    ratios = ["÷ floor", "eager ÷ compiled", "TorchRec ÷ compiled"]
     print_table("A whole step, ms", ["", *_STANDARD, *ratios], times)
 
 
@@ -182,7 +182,7 @@ def zoo() -> None:
         gain = f"{ms['eager'] / ms['compiled']:.2f}"
         costs = memory(compiled, model.look_up(batches[0]))
         rows.append([name, *(f"{t:.1f}" for t in ms.values()), gain, *faults, *costs])
-    header = ["", "compiled", "eager", "× eager", "page faults a step", "eager", *MEMORY]
+    header = ["", "compiled", "eager", "eager ÷ compiled", "page faults a step", "eager", *MEMORY]
     print_table("A whole step of the zoo's models, ms", header, rows)
 
 

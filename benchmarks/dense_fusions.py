@@ -1,4 +1,4 @@
-"""What each fusion gains: the smallest module that has its pattern, compiled with it and without."""
+"""What each fusion gains: a small module that has its pattern, compiled with it and without."""
 
 from collections.abc import Callable
 

@@ -37,8 +37,10 @@ def model_and_batches(name: str, count: int) -> tuple[Recommender, list[Batch]]:
 
 def _one_hot(count: int, rng: np.random.Generator) -> tuple[dict, list[dict]]:
     numbers = [f"n{i}" for i in range(NUMBERS)]
-    features = dict.fromkeys(ONE_HOT.features, {"kind": "id"})
-    features |= dict.fromkeys(numbers, {"kind": "number", "mean": 0, "std": 1, "boundaries": []})
+    features = {name: {"kind": "id"} for name in ONE_HOT.features}
+    features |= {
+        name: {"kind": "number", "mean": 0, "std": 1, "boundaries": []} for name in numbers
+    }
     return features, [
         dict(zip(features, [*as_keys(ids), *rng.normal(size=(NUMBERS, BATCH))], strict=True))
         for ids in ONE_HOT.indices(count)
@@ -46,7 +48,7 @@ def _one_hot(count: int, rng: np.random.Generator) -> tuple[dict, list[dict]]:
 
 
 def _with_histories(count: int, rng: np.random.Generator) -> tuple[dict, list[dict]]:
-    features = dict.fromkeys(["user", "item", "category"], {"kind": "id"})
+    features = {name: {"kind": "id"} for name in ("user", "item", "category")}
     history = {"kind": "id_list", "pooling": "sequence", "max_length": LONGEST}
     features |= {f"{name}_history": history | {"table": name} for name in ("item", "category")}
     tables = []

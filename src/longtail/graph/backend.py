@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Collection, Sequence
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -64,10 +63,8 @@ class Backend:
 
     def _off(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         self.others += 1
-        if not self._static_alloc or not any(getattr(x, "is_cuda", False) for x in inputs):
-            return module.forward
-        replay: Callable[..., Any] = import_module("longtail.device.replay").backend(module, inputs)
-        return replay
+        self.note("only graphs on the CPU are fused and planned")
+        return module.forward
 
     def _note_break(self, cause: Any) -> None:
         """A call that is marked as eager, as every lookup is, needs no warning."""

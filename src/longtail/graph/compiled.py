@@ -25,8 +25,7 @@ def compile(module: nn.Module, static_alloc: bool = True) -> "Compiled":
     The first call in each mode captures the forward and the backward, which takes seconds.
 
     Args:
-        static_alloc: whether intermediates share a planned arena, or on a CUDA device, whether
-            calls replay a CUDA graph.
+        static_alloc: whether intermediates share a planned arena.
     """
     if not isinstance(module, nn.Module):
         raise InvalidTypeError(

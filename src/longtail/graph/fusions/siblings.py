@@ -32,11 +32,8 @@ def rewrite(graph: Graph) -> int:
     families = [family for family in by_input.values() if len(family) > 1]
     for family in families:
         first = family[0]
-        weights: list[Any] = [node.args[1] for node in family]
+        weights = [node.args[1] for node in family]
         biases = [argument(node, 2, "bias") for node in family]
-        for parameter in filter(None, weights + biases):
-            if parameter > first:
-                first.prepend(parameter)
         joined = call_before(first, _joined, first.args[0], weights, biases)
         for number, node in enumerate(family):
             substitute(node, call_before(node, operator.getitem, joined, number))
