@@ -9,7 +9,7 @@ import os
 import resource
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -167,10 +167,9 @@ def zoo_training(model: nn.Module, net: nn.Module, batches: list) -> Step:
     return step
 
 
-def zoo() -> None:
-    rows = []
+def zoo_rows() -> Iterator[list[str]]:
     for name in ("din", "mmoe", "ple"):
-        model, batches = model_and_batches(name, ROUNDS * TURN)
+        model, batches = model_and_batches(name, 4 * TURN)
         twin = copy.deepcopy(model)
         compiled = lt.compile(model.net)
         steps = {
@@ -181,9 +180,12 @@ def zoo() -> None:
         faults = (f"{page_faults(step):.0f}" for step in steps.values())
         gain = f"{ms['eager'] / ms['compiled']:.2f}"
         costs = memory(compiled, model.look_up(batches[0]))
-        rows.append([name, *(f"{t:.1f}" for t in ms.values()), gain, *faults, *costs])
+        yield [name, *(f"{t:.1f}" for t in ms.values()), gain, *faults, *costs]
+
+
+def zoo() -> None:
     header = ["", "compiled", "eager", "eager ÷ compiled", "page faults a step", "eager", *MEMORY]
-    print_table("A whole step of the zoo's models, ms", header, rows)
+    print_table("A whole step of the zoo's models, ms", header, zoo_rows())
 
 
 PARTS = {

@@ -1,6 +1,6 @@
 """What each fusion gains: a small module that has its pattern, compiled with it and without."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -89,8 +89,7 @@ def _step(net: nn.Module, inputs: list[Tensor], training: bool) -> Callable[[int
     return lambda _: torch.autograd.grad(net(*inputs), leaves, grad)
 
 
-def main() -> None:
-    rows = []
+def _rows() -> Iterator[list[str]]:
     for fusion, subject, module, shapes in CASES:
         training = fusion != "packed_weights"
         inputs = [torch.randn(shape, requires_grad=training) for shape in shapes]
@@ -98,8 +97,11 @@ def main() -> None:
         nets["with"] = Compiled(module, True)
         steps = {name: _step(net, inputs, training) for name, net in nets.items()}
         interleave(steps, 1, 3)
-        ms = interleave(steps, 6, 8)
+        ms = interleave(steps, 6, 4)
         gain = f"{ms['without'] / ms['with']:.2f}"
-        rows.append([f"`{fusion}`", subject, *(f"{time:.2f}" for time in ms.values()), gain])
+        yield [f"`{fusion}`", subject, *(f"{time:.2f}" for time in ms.values()), gain]
+
+
+def main() -> None:
     header = ["fusion", "on", "eager", "compiled without it", "with it", "gain"]
-    print_table("Each fusion, forward and backward, ms", header, rows)
+    print_table("Each fusion, forward and backward, ms", header, _rows())

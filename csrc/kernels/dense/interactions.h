@@ -9,8 +9,8 @@ namespace {
 
 // out = a b for small matrices. With kLower, only the lower triangle of `out` is sure to be set.
 template <bool kLower>
-__attribute__((noinline)) void small_product(Matrix<const float> a, Matrix<const float> b, Matrix<float> out,
-                                   size_t m, size_t n, size_t k) {
+__attribute__((noinline)) void small_product(Matrix<const float> a, Matrix<const float> b,
+                                             Matrix<float> out, size_t m, size_t n, size_t k) {
   constexpr size_t kRows = 8;
   for (size_t top = 0; top < m; top += kRows) {
     size_t rows[kRows];
