@@ -160,17 +160,23 @@ class Raw(nn.Module):
         self.words = lt.nn.DelimitedEmbeddingBag(filled(8), " ", weight_separator=":")
         self.price = lt.nn.BucketizedEmbedding(filled(8), [1, 10])
         self.items = lt.nn.EmbeddingBag(filled(8), default_key=3)
+        self.day = nn.Embedding(7, 8)
 
-    def forward(self, words, price, items, offsets):
-        return self.words(words) + self.price(price) * price[:, None] + self.items(items, offsets)
+    def forward(self, words, price, items, offsets, new, day):
+        dense = self.day(day) * new[:, None] + self.price(price) * price[:, None]
+        return self.words(words) + dense + self.items(items, offsets)
 
 
 def test_modules_that_take_raw_values_are_served_too(tmp_path):
     words, price = ["ann:2 5", None, "7"], [0.5, 3.0, 20.0]
     example = words, torch.tensor(price), torch.tensor([1, 2, 4]), torch.tensor([0, 2, 2])
-    model, features = Raw().eval(), ["words", "price", "items"]
+    flags = {"new": [True, False, True], "day": [6, 0, 3]}
+    example += tuple(map(torch.tensor, flags.values()))
+    model, features = Raw().eval(), ["words", "price", "items", *flags]
     lt.export(model, tmp_path, features=features, example=example, outputs="sum")
-    rows = {"words": words, "price": price, "items": [[1, 2], [], [4]]}
+    rows = {"words": words, "price": price, "items": [[1, 2], [], [4]]} | flags
+    with pytest.raises(ValueError, match="cannot take these values.*7"):
+        lt.Predictor(tmp_path).predict(rows | {"day": 7})
     with torch.no_grad():
         np.testing.assert_allclose(
             lt.Predictor(tmp_path).predict(rows)["sum"], model(*example), atol=1e-5
@@ -219,6 +225,8 @@ EXAMPLE = torch.tensor([5, 6, 7]), torch.tensor([1, 2, 3]), torch.tensor([0, 2, 
         (lambda m, u, _, o: m.ids(u) * torch.diff(o).sum(), {}, "forward computes with 'offsets'"),
         (lambda m, u, *_: m.ids(u) if u.sum() > 0 else 0, {}, "must not branch on values"),
         (lambda m, u, *_: m.ids(u).view(len(u), 2), {}, r"Write x.shape\[0\] for len\(x\)"),
+        (lambda m, u, *_: m.ids(u).softmax(0), {}, "must not depend on other rows"),
+        (lambda m, u, *_: m.ids(u).sum(1), {"example": (torch.ones(3, 2).long(), *EXAMPLE[1:])}, "has a row for 0"),
         (_with_a_count, {}, "'a' is off by .* so nothing was written"),
         (lambda m, u, *_: m.ids(u) / 0, {}, "not finite"),
         (_plain, {"features": ["items"]}, "looks up 'user'; add that name to features"),

@@ -9,6 +9,8 @@ import pytest
 from serving.handmade import ROW
 
 import longtail as lt
+from longtail.data.features import FeatureSpec
+from longtail.serving import bounds
 from longtail.serving.predictor import Predictor
 
 COLUMNS = {
@@ -77,6 +79,16 @@ def test_no_rows_give_no_scores(bundle):
 def test_a_mistake_is_named(rows, outputs, message, bundle):
     with pytest.raises(lt.LongtailError, match=message):
         Predictor(bundle.path).predict(rows, outputs)
+
+
+def test_a_cross_of_a_long_shared_list_is_refused_before_it_is_made():
+    cross = {"kind": "cross", "columns": ["seen", "item"]}
+    spec = FeatureSpec(features={"seen": {"kind": "id_list"}, "both": cross})
+    lists = bounds.multiplying(spec, ("seen", "both"))
+    for seen in ([1] * 100, "|".join("a" * 100), b"|".join([b"a"] * 100), np.arange(100)):
+        bounds.check_keys(lists, {"seen": [seen]}, 10, 1000)
+        with pytest.raises(ValueError, match="'both' would have 1,100 ids"):
+            bounds.check_keys(lists, {"seen": [seen]}, 11, 1000)
 
 
 def test_a_closed_predictor_says_so(bundle):

@@ -170,6 +170,35 @@ def test_a_number_that_is_used_again_is_not_mistaken_for_the_old_version(bundle)
     assert state(live) == (1, 4.5)
 
 
+def test_numbers_may_start_again_in_an_emptied_folder(bundle):
+    for row in (2, 3, 4):
+        bundle.publish({"ann": row}, full=True)
+    live = Predictor(bundle.path)
+    for folder in list(bundle.path.glob("v*")):
+        shutil.rmtree(folder)
+    for version in (1, 2, 3):
+        assert bundle.publish({"ann": 10 * version}, full=True) == version
+        assert live.refresh()
+        assert state(live) == (version, 110.5 + 10 * version)
+    shutil.rmtree(bundle.folder(3))
+    assert not live.refresh()
+    Handmade(bundle.path).publish()
+    with pytest.raises(SupersededError):
+        bundle.publish()
+
+
+@pytest.mark.parametrize("pinned", [None, 1])
+def test_rows_that_are_lost_are_loaded_again_in_full(bundle, pinned, monkeypatch):
+    following = Follower(bundle.path, version=pinned)
+    lost = following.current.view
+    monkeypatch.setattr(type(lost), "failed", property(lambda view: view is lost))
+    (base,) = lost.layers(None)
+    bundle.publish({"ann": 2})
+    assert following.refresh()
+    assert following.current.number == (pinned or 2)
+    assert base not in following.current.view.layers(None)
+
+
 def test_long_chains_are_cut_short_without_a_reload_and_only_own_versions_go(tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "MAX_DELTAS", 2)
     Handmade(tmp_path).publish()

@@ -53,6 +53,11 @@ class BundleManifest(Stamp):
         return [*self.rows, *([self.layout] if self.layout else [])]
 
     @property
+    def time(self) -> float:
+        """`created`, in seconds since 1970."""
+        return datetime.fromisoformat(self.created).timestamp()
+
+    @property
     def size(self) -> int:
         """The bytes of its files."""
         again = self.shortcut.rows if self.shortcut else []

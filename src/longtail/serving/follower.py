@@ -77,7 +77,10 @@ class Follower:
         """Moves to the newest whole version, and tells whether that is another one."""
         with self._refreshing:
             old = self.current
-            new = self._newest(old) if self.pinned is None else None
+            if self.pinned is None:
+                new = self._newest(old)
+            else:
+                new = self._loader.load(old.number, None) if old.view.failed else None
             if changed := new is not None and new is not old:
                 with self._pinning:
                     self._current = new
@@ -126,19 +129,17 @@ class Follower:
 
     def _newest(self, current: Version | None) -> Version | None:
         """None if no version from `current` on is whole."""
-        started, run = time.monotonic(), self.bundle.run()
+        started = time.monotonic()
         if retrying := started >= self._retry_at:
             self._loader.broken.clear()
-        # A folder that has been made anew numbers its versions from 1 again.
-        oldest = current.number if current and run in (None, current.manifest.run) else 0
-        numbers = [n for n in self.bundle.folders() if n >= oldest and self.bundle.is_finished(n)]
-        self._newest_seen = max(numbers, default=oldest)
+        numbers = self._candidates(current)
+        base = None if current is None or current.view.failed else current
         found, failed = None, False
         for number in reversed(numbers):
             if not retrying and number in self._reasons:
                 continue
             try:
-                found = self._loader.load(number, current)
+                found = self._loader.load(number, base)
                 break
             except LongtailError as error:
                 failed = True
@@ -151,6 +152,24 @@ class Follower:
             now = time.monotonic()
             self._retry_at = now + max(_RETRY_SECONDS, (now - started) / _RETRY_SHARE)
         return found
+
+    def _candidates(self, current: Version | None) -> list[int]:
+        """The versions from `current` on, ascending. In an emptied folder, numbers start again."""
+        folders, oldest = self.bundle.folders(), 0
+        if current and self.bundle.run() in (None, current.manifest.run):
+            oldest = current.number
+            if not self.bundle.is_finished(oldest):
+                lower = (number for number in folders if number < oldest)
+                oldest = min((n for n in lower if self._is_later(n, current)), default=oldest)
+        numbers = [n for n in folders if n >= oldest and self.bundle.is_finished(n)]
+        self._newest_seen = max(numbers, default=oldest)
+        return numbers
+
+    def _is_later(self, number: int, current: Version) -> bool:
+        try:
+            return self.bundle.manifest(number).time > current.manifest.time
+        except LongtailError:
+            return False
 
     def _refuse(self, number: int, reason: str) -> None:
         known = number in self._reasons

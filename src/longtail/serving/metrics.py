@@ -81,7 +81,7 @@ class _Models(Collector):
             version = follower.current
             counts = version.routes.counters.copy()
             number.add_metric([name], version.number)
-            age.add_metric([name], time.time() - version.created)
+            age.add_metric([name], time.time() - version.manifest.time)
             share.add_metric([name], counts[:, 1].sum() / max(counts[:, 0].sum(), 1))
             for feature, (seen, rowless) in zip(
                 version.routes.counted, counts.tolist(), strict=True

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from longtail.data.batch import Batch
 from longtail.data.settings import suggest
 from longtail.errors import InvalidValueError
+from longtail.serving.bounds import multiplying
 from longtail.serving.feeding import Allocator, Columns, Feeder, Tensors, allocator, id_features
 from longtail.serving.layout import Layout
 from longtail.serving.store import View
@@ -47,6 +48,7 @@ class Route:
         self._reads = {name: layout.spec.columns_of(name) for name in self.features}
         read = {column for columns in self._reads.values() for column in columns}
         self.columns = [column for column in layout.spec.columns if column in read]
+        self.multiplying = multiplying(layout.spec, self.features)
         self._needed = frozenset(read)
         self._split = lru_cache(_CACHED)(self._make_split)
 

@@ -55,7 +55,7 @@ class Server:
 
     def __exit__(self, *_: object) -> None:
         """Stops listening, and answers the requests that it has."""
-        self._service.ready = False
+        self._service.started = False
         self._stack.close()
 
     async def _main(self, listening: "Future[None]") -> None:

@@ -42,7 +42,7 @@ class Service:
             raise InvalidValueError(
                 f"{count} bundles are named {name!r}; name each one, as in a=BUNDLE b=OTHER"
             )
-        self.options, self.default_model, self.ready = options, bundles[0].name, False
+        self.options, self.default_model, self.started = options, bundles[0].name, False
         self._bundles = {served.name: served for served in bundles}
         self._followers: dict[str, Follower] = {}
         self.metrics = Metrics(self._followers, lambda: self._workers.waiting())
@@ -52,8 +52,12 @@ class Service:
         self._closing = threading.Event()
         self._watchers: list[threading.Thread] = []
 
+    @property
+    def ready(self) -> bool:
+        return self.started and not any(f.current.view.failed for f in self._followers.values())
+
     def load(self) -> None:
-        """Loads and warms up every bundle, and starts to follow those that are not pinned."""
+        """Loads and warms up every bundle and starts to watch it."""
         for name, served in self._bundles.items():
             self.metrics.start(name)
             refused = partial(self._refused, name)
@@ -64,11 +68,10 @@ class Service:
             self._followers[name] = follower
             pinned = ", pinned" if served.version else ""
             log.info("%s: version %d of %r%s", name, follower.current.number, served.path, pinned)
-            if served.version is None:
-                arguments = (name, follower, self._closing)
-                self._watchers.append(threading.Thread(target=watch, args=arguments, daemon=True))
-                self._watchers[-1].start()
-        self.ready = True
+            arguments = (name, follower, self._closing)
+            self._watchers.append(threading.Thread(target=watch, args=arguments, daemon=True))
+            self._watchers[-1].start()
+        self.started = True
 
     def close(self) -> None:
         self._closing.set()

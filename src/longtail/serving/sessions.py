@@ -6,12 +6,14 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from longtail.errors import InvalidValueError
 from longtail.serving.layout import Network
 from longtail.serving.polynomials import Polynomials
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is on by default, and this is read at import.
 
 import onnxruntime
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 onnxruntime.disable_telemetry_events()
 
@@ -28,7 +30,11 @@ class Session:
         self._gives = list(gives)
 
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
-        outputs: list[NDArray[Any]] = self._session.run(self._gives, inputs)
+        try:
+            outputs: list[NDArray[Any]] = self._session.run(self._gives, inputs)
+        except InvalidArgument as error:  # Such as an index past the end of a dense embedding.
+            reason = str(error).rpartition("Status Message: ")[2]
+            raise InvalidValueError(f"the network cannot take these values: {reason}") from None
         return outputs
 
 

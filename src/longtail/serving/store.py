@@ -19,6 +19,11 @@ Wanted: TypeAlias = Callable[[], Mapping[int, KeyArray]]
 class View(ABC):
     """The rows of one version. They never change."""
 
+    @property
+    def failed(self) -> bool:
+        """Whether its rows are lost, so that nothing but a full load will bring them back."""
+        return False
+
     @abstractmethod
     def layers(self, wanted: Wanted) -> Sequence[Layer]:
         """Layers, newest first, that hold at least the wanted keys' rows.

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from longtail import _core
 from longtail.data.batch import Batch
 from longtail.errors import InvalidValueError
+from longtail.serving.bounds import check_keys
 from longtail.serving.bundle import BundleManifest
 from longtail.serving.feeding import Columns, Tensors
 from longtail.serving.layout import Network
@@ -63,6 +64,8 @@ class Scorer:
         rows, shared = route.sizes(columns)
         if not rows:
             return Job(route, 0, {})
+        if max_positions and route.multiplying:
+            check_keys(route.multiplying, columns, rows, max_positions)
         batches, counters = route.encode(columns, shared), self.routes.counters if count else None
         return Job(route, rows, route.feed(batches, shared, self.view, counters, max_positions))
 
@@ -104,7 +107,6 @@ class Version(Scorer):
     ) -> None:
         super().__init__(routes, view, sessions)
         self.manifest, self.number = manifest, manifest.version
-        self.created = datetime.fromisoformat(manifest.created).timestamp()
 
 
 def _inputs(network: Network, tensors: Tensors) -> Tensors:

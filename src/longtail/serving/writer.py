@@ -19,6 +19,7 @@ from longtail.serving.rows import Rows
 MAX_DELTAS = 512
 SMALL_BYTES = 256 << 20  # A chain this small is quick to load, whatever its base.
 _LOCK_SECONDS = 60.0
+_LIVE_LOCK_SECONDS = 2.0  # Training waits meanwhile, and whoever holds it longer is taking over.
 
 
 class SupersededError(StateError):
@@ -31,7 +32,7 @@ class Writer:
     def __init__(self, path: PathLike) -> None:
         self.bundle = Bundle(path)
         self._chain: list[BundleManifest] = []  # Oldest first.
-        self._earlier: list[list[int]] = []
+        self._earlier: list[list[BundleManifest]] = []
         try:
             others = [name for name in self.bundle.folder.names() if not name.startswith(".")]
         except NotADirectoryError:
@@ -108,10 +109,8 @@ class Writer:
         The last one is read back too, so that damage to it holds servers up for one version only.
         """
         base, *deltas = self._chain
-        long = len(deltas) >= MAX_DELTAS or sum(d.size for d in deltas) > max(
-            base.size, SMALL_BYTES
-        )
-        if long or base.run != run:
+        heavy = sum(delta.size for delta in deltas) > max(base.size, SMALL_BYTES)
+        if heavy or len(deltas) >= MAX_DELTAS or base.run != run:
             return False
         present = {one.version for one in self._chain} <= set(self.bundle.folders())
         try:
@@ -133,29 +132,30 @@ class Writer:
         return layout
 
     def _check_not_superseded(self, newest: int) -> None:
-        if not self._chain or newest <= self._chain[-1].version:
+        """Versions are known by their ids, since numbers start again in a folder that is emptied."""
+        if not self._chain or not newest:
             return
         with suppress(BadVersionError):  # A damaged or foreign version displaces nothing.
-            self.bundle.manifest(newest)
-            raise SupersededError(f"another run has published version {newest} of {self.bundle}")
+            theirs, mine = self.bundle.manifest(newest), self._chain[-1]
+            if theirs.id != mine.id and (newest > mine.version or theirs.time > mine.time):
+                raise SupersededError(f"another run has published version {newest} of {self.bundle}")
 
     def _note(self, manifest: BundleManifest) -> None:
         if manifest.parent is None and self._chain:
-            same = self._chain[0].run == manifest.run  # Or else the folder was made anew.
-            mine = [one.version for one in self._chain if one.version < manifest.version]
-            self._earlier, self._chain = [*self._earlier, mine] if same else [], []
+            self._earlier, self._chain = [*self._earlier, self._chain], []
         self._chain.append(manifest)
         with suppress(OSError):  # The version stands, and the next one tries again.
             while len(self._earlier) > 1:
-                for version in reversed(self._earlier[0]):  # Children first.
-                    with suppress(CheckpointError):  # Somebody has put a file of their own there.
-                        self.bundle.remove(version)
+                for old in reversed(self._earlier[0]):  # Children first.
+                    with suppress(CheckpointError):  # It is gone, or holds somebody's own file.
+                        if self.bundle.manifest(old.version).id == old.id:
+                            self.bundle.remove(old.version)
                 del self._earlier[0]
 
     @contextmanager
     def _only_writer(self) -> Iterator[None]:
         """Waits its turn, since a live trainer holds the lock for part of every second."""
-        deadline = time.monotonic() + _LOCK_SECONDS
+        deadline = time.monotonic() + (_LIVE_LOCK_SECONDS if self._chain else _LOCK_SECONDS)
         with ExitStack() as stack:
             while True:
                 try:

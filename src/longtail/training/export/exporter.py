@@ -25,6 +25,7 @@ from longtail.training.export.tables import Tables
 
 _TRACED = (5, 4)  # Rows, and the longest list.
 _CHECKED = ((1, 1), (9, 7))
+_ALONE = 3  # Of those rows. The second has empty lists.
 _TOLERANCE = 2e-4  # Of the largest output, or of 1.
 _LIVE_TOLERANCE = 1e-2  # Rounding must never stop a trainer that has been publishing for weeks.
 
@@ -34,11 +35,13 @@ class Cut(ABC):
 
     Attributes:
         layout: With float32 tables, and perhaps with tensors that a network will not read.
+        examples: A user's raw rows, with what the model gave for them.
     """
 
     model: nn.Module
     tables: Tables
     layout: Layout
+    examples: Sequence[tuple[Columns, Tensors]] = ()
 
     @abstractmethod
     def modules(self) -> Sequence[nn.Module]:
@@ -115,20 +118,25 @@ class Exporter:
         with _running():
             sessions = list(map(open_session, networks, layout.networks))
         scorer = Scorer(self._routes, self._cut.tables.view(), sessions)
-        for shape in _CHECKED[-1:] if self._written else _CHECKED:
-            columns = self._probe(*shape)
-            expected = self._cut.eager(columns)
+        tolerance = _LIVE_TOLERANCE if self._written else _TOLERANCE
+        for columns, expected in self._cases():
             if not all(np.isfinite(values).all() for values in expected.values()):
                 raise InvalidValueError("the model's outputs are not finite, so it is not exported")
             with _running():
                 found = scorer.score(columns, tuple(layout.outputs))
             for name in layout.outputs:
-                _compare(
-                    name,
-                    found[name],
-                    expected[name],
-                    _LIVE_TOLERANCE if self._written else _TOLERANCE,
-                )
+                _compare(name, found[name], expected[name], tolerance)
+
+    def _cases(self) -> Iterator[tuple[Columns, Tensors]]:
+        """Raw rows, and what they must give."""
+        columns = self._probe(*_CHECKED[-1])
+        yield columns, (together := self._cut.eager(columns))
+        if self._written:
+            return
+        yield (few := self._probe(*_CHECKED[0])), self._cut.eager(few)
+        for row in (slice(start, start + 1) for start in range(_ALONE)):  # Servers join requests.
+            yield {n: c[row] for n, c in columns.items()}, {n: t[row] for n, t in together.items()}
+        yield from self._cut.examples
 
 
 def _pruned(network: Network, graph: Graph | Finished) -> Network:
@@ -147,9 +155,9 @@ def _compare(name: str, found: Any, expected: Any, tolerance: float) -> None:
     else:
         return
     raise InvalidValueError(
-        f"the exported {name!r} {difference} on {len(expected)} made-up rows, so nothing was "
-        "written. The model must not depend on chance, on state outside its parameters and "
-        "buffers, or on what pads a sequence, unless that is its Embedding's padding_key"
+        f"the exported {name!r} {difference} on {len(expected)} rows, so nothing was written. A "
+        "row's outputs must not depend on other rows, on chance, on state outside the parameters "
+        "and buffers, or on what pads a sequence, unless that is its Embedding's padding_key"
     )
 
 

@@ -13,6 +13,7 @@ from longtail.serving.feeding import Columns, Tensors
 from longtail.serving.layout import Keys, Layout, Lengths, Network, Numbers, Output, Vectors
 from longtail.table.discovery import unwrapped
 from longtail.training.export.calls import Call, intercepting, watch
+from longtail.training.export.example import raw_columns
 from longtail.training.export.exporter import Cut, Exporter, evaluating
 from longtail.training.export.probes import probe
 from longtail.training.export.roles import assign
@@ -68,26 +69,42 @@ class _OwnCut(Cut):
         network = Network(tensors={**tensors, **inputs}, gives=gives)
         tables = self.tables.shapes(None)
         self.layout = Layout(spec=self._spec, tables=tables, networks=(network,), outputs=outputs)
+        self._check_padding()
+        if columns := raw_columns(self._spec, self.signature.arguments):
+            self.examples = [(columns, self._named(returned))]
 
     def modules(self) -> Sequence[nn.Module]:
         return [_Dense(self)]
 
     def probe(self, rows: int, longest: int) -> Columns:
+        return probe(self.layout, self.tables, rows, longest, missing=False, full=self._unpadded())
+
+    def _unpadded(self) -> set[str]:
+        """The features for which the model has no way to be told that a list is shorter."""
         arguments = self.signature.arguments
         measured = {one.feature for one in arguments if one.role == "lengths"}
         bagged = {call.keys.feature for call in self.calls if len(call.shape) == 2}
-        full = {  # The model has no way to be told that these are shorter.
-            one.feature
-            for one in arguments
-            if one.role == "keys" and one.padding is None and one.feature not in measured - bagged
-        }
-        return probe(self.layout, self.tables, rows, longest, missing=False, full=full)
+        bare = {one.feature for one in arguments if one.role == "keys" and one.padding is None}
+        return bare - (measured - bagged)
+
+    def _check_padding(self) -> None:
+        for call in self.calls:
+            table, keys = getattr(call.module, "table", None), call.keys
+            if keys.feature in self._unpadded() and keys.shape > (1,) and table and table.contains([0]):
+                raise InvalidValueError(
+                    f"{table} has a row for 0, which may pad {keys.name!r} in training, but a "
+                    "bundle pads with zeros; give its lookup padding_key=0, or if its lists are "
+                    "never padded, a padding_key that is no id"
+                )
 
     def eager(self, columns: Columns) -> Tensors:
         batch = self._spec.encode(columns)
         returned = self.signature.call(
             self.model, lambda one: one.made_from(self._spec, columns, batch)
         )
+        return self._named(returned)
+
+    def _named(self, returned: Any) -> Tensors:
         gives = self.layout.networks[0].gives
         arrays = {
             name: one.numpy() for name, one in zip(gives, self.matrices(returned), strict=True)

@@ -26,7 +26,8 @@ def assign(
         _note_call(call, given)
     for argument in arguments:
         if argument.name in given and not is_jagged(argument.example):
-            _note_feature(argument, given[argument.name])
+            looked_up = any(call.keys is argument for call in calls)
+            _note_feature(argument, given[argument.name], looked_up)
     for argument in arguments:
         if argument.role is None:
             _note_lengths(argument, arguments, given)
@@ -113,13 +114,16 @@ def _feature_of(call: Call, number: int, given: dict[str, dict[str, Any]]) -> st
     return f"{name}#{number}"
 
 
-def _note_feature(argument: Argument, settings: dict[str, Any]) -> None:
+def _note_feature(argument: Argument, settings: dict[str, Any], looked_up: bool) -> None:
     if argument.role in ("flat keys", "text"):
         settings.setdefault("kind", "id_list")
         return
     array, kind = argument.array, settings.get("kind")
     shape, floating = array.shape[1:], array.dtype.kind == "f"
-    if kind == "vector" or (floating and kind in (None, "number")):
+    if array.dtype.kind == "b" and kind in ("id", "id_list") and not looked_up:
+        raise InvalidValueError(f"{argument.name!r} is true or false; make it a number, not an id")
+    plain = kind is None and not looked_up and array.dtype.kind in "biu"
+    if kind == "vector" or plain or (floating and kind in (None, "number")):
         _set(argument, "numbers", argument.name, shape)
         if "mean" in settings:
             settings["bucketize"] = False
