@@ -207,7 +207,10 @@ def quantized(folder: Path) -> None:
 
     if not public.at_hand("frappe"):
         return
-    run, test = public.trained(public.data_section("frappe"), {"train": {"epochs": 3}})[0], [public.files("frappe")["test"]]
+    run, test = (
+        public.trained(public.data_section("frappe"))[0],
+        [public.files("frappe")["test"]],
+    )
     exact, table = run.evaluate(test).metrics["label"].auc, []
     for quantize in (None, "float16", "int8"):
         with tempfile.TemporaryDirectory() as bundle:
@@ -218,7 +221,7 @@ def quantized(folder: Path) -> None:
         figures = [f"{size:,}", f"{auc:.6f}", f"{auc - exact:+.6f}"]
         table.append([shape.encoding, shape.dim, shape.row_bytes, *figures])
     header = ["rows", "dim", "bytes a row", "bytes of all tables", "test AUC", "against the run"]
-    print_table("DeepFM on Frappe, three epochs", header, table)
+    print_table("DeepFM on Frappe", header, table)
 
 
 def percentiles(times: list[float]) -> list[str]:

@@ -175,7 +175,7 @@ def test_modules_that_take_raw_values_are_served_too(tmp_path):
     model, features = Raw().eval(), ["words", "price", "items", *flags]
     lt.export(model, tmp_path, features=features, example=example, outputs="sum")
     rows = {"words": words, "price": price, "items": [[1, 2], [], [4]]} | flags
-    with pytest.raises(ValueError, match="cannot take these values.*7"):
+    with pytest.raises(ValueError, match=r"cannot take these values.*7"):
         lt.Predictor(tmp_path).predict(rows | {"day": 7})
     with torch.no_grad():
         np.testing.assert_allclose(
@@ -226,7 +226,11 @@ EXAMPLE = torch.tensor([5, 6, 7]), torch.tensor([1, 2, 3]), torch.tensor([0, 2, 
         (lambda m, u, *_: m.ids(u) if u.sum() > 0 else 0, {}, "must not branch on values"),
         (lambda m, u, *_: m.ids(u).view(len(u), 2), {}, r"Write x.shape\[0\] for len\(x\)"),
         (lambda m, u, *_: m.ids(u).softmax(0), {}, "must not depend on other rows"),
-        (lambda m, u, *_: m.ids(u).sum(1), {"example": (torch.ones(3, 2).long(), *EXAMPLE[1:])}, "has a row for 0"),
+        (
+            lambda m, u, *_: m.ids(u).sum(1),
+            {"example": (torch.ones(3, 2).long(), *EXAMPLE[1:])},
+            "has a row for 0",
+        ),
         (_with_a_count, {}, "'a' is off by .* so nothing was written"),
         (lambda m, u, *_: m.ids(u) / 0, {}, "not finite"),
         (_plain, {"features": ["items"]}, "looks up 'user'; add that name to features"),

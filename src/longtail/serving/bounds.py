@@ -29,7 +29,7 @@ def check_keys(features: Multiplying, columns: Columns, rows: int, most: int) ->
         keys = np.ones(rows)
         for column, feature in lists:
             lengths = np.array([_length(cell, feature.separator) for cell in columns[column]])
-            keys *= lengths.clip(max=feature.max_length)
+            keys *= np.minimum(lengths, feature.max_length or np.inf)
         if keys.sum() > most:
             raise InvalidValueError(
                 f"the feature {name!r} would have {keys.sum():,.0f} ids, but a request may make "

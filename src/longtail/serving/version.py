@@ -1,7 +1,6 @@
 """One version of a bundle, loaded: rows and dense sessions that never change."""
 
 from collections.abc import Sequence
-from datetime import datetime
 from typing import Any, NamedTuple
 
 import numpy as np

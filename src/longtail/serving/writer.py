@@ -132,13 +132,15 @@ class Writer:
         return layout
 
     def _check_not_superseded(self, newest: int) -> None:
-        """Versions are known by their ids, since numbers start again in a folder that is emptied."""
+        """Versions are known by their ids, since numbers start again in an emptied folder."""
         if not self._chain or not newest:
             return
         with suppress(BadVersionError):  # A damaged or foreign version displaces nothing.
             theirs, mine = self.bundle.manifest(newest), self._chain[-1]
             if theirs.id != mine.id and (newest > mine.version or theirs.time > mine.time):
-                raise SupersededError(f"another run has published version {newest} of {self.bundle}")
+                raise SupersededError(
+                    f"another run has published version {newest} of {self.bundle}"
+                )
 
     def _note(self, manifest: BundleManifest) -> None:
         if manifest.parent is None and self._chain:

@@ -23,7 +23,9 @@ def raw_columns(spec: FeatureSpec, arguments: Sequence[Argument]) -> dict[str, A
             if cells[name] is None or not isinstance(feature, Id | IdList | Vector):
                 return None
             if isinstance(feature, IdList) and argument.role != "text":
-                longest = max((len(cell) for cell in cells[name] if isinstance(cell, list)), default=0)
+                longest = max(
+                    (len(cell) for cell in cells[name] if isinstance(cell, list)), default=0
+                )
                 if feature.weighted or longest > (feature.max_length or longest):
                     return None
             bagged = argument.role == "jagged" and isinstance(feature, Id)
@@ -51,7 +53,9 @@ def _cells(argument: Argument, by_role: dict[Any, Argument]) -> list[Any] | None
         return list(flat[:, 0].tolist() if flat.shape[1] == 1 else flat.tolist())
     if lengths := by_role.get((argument.name, "lengths")):
         counts = lengths.array.ravel().tolist()
-        padded = all(set(row[n:]) <= {argument.padding or 0} for row, n in zip(values, counts, strict=True))
+        padded = all(
+            set(row[n:]) <= {argument.padding or 0} for row, n in zip(values, counts, strict=True)
+        )
         return [row[:n] for row, n in zip(values, counts, strict=True)] if padded else None
     return values
 

@@ -90,7 +90,12 @@ class _OwnCut(Cut):
     def _check_padding(self) -> None:
         for call in self.calls:
             table, keys = getattr(call.module, "table", None), call.keys
-            if keys.feature in self._unpadded() and keys.shape > (1,) and table and table.contains([0]):
+            if (
+                keys.feature in self._unpadded()
+                and keys.shape > (1,)
+                and table
+                and table.contains([0])
+            ):
                 raise InvalidValueError(
                     f"{table} has a row for 0, which may pad {keys.name!r} in training, but a "
                     "bundle pads with zeros; give its lookup padding_key=0, or if its lists are "
