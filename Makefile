@@ -58,7 +58,7 @@ bench: install .venv/peers.stamp
 	$(BIN)/python -m benchmarks $(ONLY)
 
 gpu-check: install
-	$(BIN)/python -m pytest -m cuda --require-cuda tests/device tests/models
+	$(BIN)/python -m pytest -n auto --maxprocesses 10 -m cuda --require-cuda tests/device tests/models
 	$(BIN)/python -m benchmarks.gpu
 
 clean:

@@ -125,6 +125,8 @@ def main() -> None:
     torch.sparse.check_sparse_tensor_invariants.disable()
     print(f"{torch.cuda.get_device_name()}; {machine()}, {torch.get_num_threads()} threads")
     for workload in (ONE_HOT, MULTI_HOT):
+        if sys.argv[1:] and workload.name not in sys.argv:
+            continue
         rivals = field(workload)
         report(workload.name, rivals, {name: one.step for name, one in rivals.items()})
         if workload is ONE_HOT:

@@ -61,7 +61,7 @@ def test_a_model_moves_there_and_back_with_its_gradient(device, tier):
     assert lt.clip_grad_norm_(model.user, 99) > 0
 
 
-def test_a_module_made_on_the_gpu_stays_there_through_a_cast(device):
+def test_a_module_made_on_the_gpu_stays_there_through_a_cast():
     with torch.device("cuda"):
         module = lt.nn.Embedding(lt.Table(2))
     assert module.bfloat16()([1]).is_cuda

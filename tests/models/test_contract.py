@@ -40,7 +40,7 @@ def batch_for(model, features=FEATURES, rows=ROWS):
 
 
 def loss_of(model, batch):
-    return model.loss(model.net(model.look_up(batch)), batch)
+    return model.loss(model.net(model.look_up(batch).to(model.net.device)), batch)
 
 
 def test_the_zoo_has_the_sixteen():
