@@ -64,7 +64,10 @@ OTHERS = [
 # By set, the record for each label, and the candidates.
 RECORDS: dict[str, tuple[dict[str, float], list[Case]]] = {
     "frappe": ({"label": 0.9861}, [Case("frappe", "deepfm")]),
-    "census": ({"income": 0.9533, "never_married": 0.9948}, [Case("census", model) for model in ("deepfm", "mmoe", "ple")]),
+    "census": (
+        {"income": 0.9533, "never_married": 0.9948},
+        [Case("census", model) for model in ("deepfm", "mmoe", "ple")],
+    ),
 }
 
 
