@@ -118,7 +118,7 @@ def test_a_weight_of_zero_takes_a_row_out_of_the_loss_and_two_counts_it_twice(se
 
 @pytest.mark.parametrize("name", [name for name in VARIANTS if name.split("-")[0] in ON_HISTORIES])
 @pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize("lengths", [(3, 0, 1, 4, 2), (0, 0), (0, 1)])
+@pytest.mark.parametrize("lengths", [(3, 0, 1, 4, 2), (0, 0, 0, 0, 0), (0, 1, 1, 0, 1)])
 def test_padding_in_a_history_changes_nothing(name, training, lengths):
     net = randomised(recommender(VARIANTS[name] | {"dropout": 0}).net).train(training)
     tight = random_inputs(net.schema, lengths)

@@ -231,7 +231,7 @@ def test_given_vectors_train_on_and_a_warm_start_does_not_reset_them(configure, 
 def test_kept_strings_survive_the_shuffle_and_the_holdout(configure, logs, tmp_path):
     log = pd.read_csv(logs / "train.csv", dtype=str)
     log["item_id"] = ("é" + log["item_id"]).where(log.index % 7 > 0)
-    log["tags"] = [f"t{n % 50} | u{n % 900}|" for n in log.index]
+    log["tags"] = [f"t{n % 50} | u{n % 3000}|" for n in log.index]
     log.to_csv(path := tmp_path / "log.csv", index=False)
     data = [f"data.train={path}", "data.valid=[]", "data.shuffle_rows=1000"]
     kept = ["tables.keep_strings=true", f"{USER}.keep_strings=false", "tables.admit.min_count=3"]

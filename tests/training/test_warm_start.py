@@ -82,7 +82,7 @@ def test_rows_are_those_of_both_days(command, log, sources, tmp_path, capsys):
         rf"loaded +table user_id \({log[:4000]['user_id'].nunique():,} rows\)",
         "new +table shop",
         "new +optimizer adam for user_id, in place of adagrad",
-        r"new +network, 4 of the 34 inputs of deep\.0\.weight",
+        r"new +network, 4 of the 35 inputs of deep\.0\.weight",
         "skipped +table tags: its feature is gone",
         "price +number +inherited",
         "shop +id +text",
@@ -117,7 +117,8 @@ def test_each_weight_stays_with_its_feature(begin, log, sources, model, change):
 def test_a_new_feature_is_learned(command, log, sources, tmp_path, model):
     today = log[4000:].assign(hint=log["click"].map({0: "no", 1: "yes"}))
     config = command(today, tmp_path, f"warm_start={sources[model]}", "train.epochs=5")
-    assert train(config, tmp_path).valid.metrics["click"].auc > 0.99
+    with pytest.warns(lt.errors.LongtailWarning, match="'hint' alone predicts"):
+        assert train(config, tmp_path).valid.metrics["click"].auc > 0.99
 
 
 def test_the_optimizer_keeps_its_moments_but_takes_todays_rate(begin, log, sources):
@@ -137,7 +138,7 @@ def test_a_feature_whose_keys_mean_something_else_starts_afresh(begin, log, sour
 def test_another_compact_layout_starts_afresh_in_the_network_too(begin, log, sources):
     hashed = "tables.features.item_id.compact={kind='hashed', buckets=50}"
     _, _, report = begin(sources["deepfm"], log, hashed)
-    assert {"table item_id.hashed", "network, 4 of the 34 inputs of deep.0.weight"} < {*report.new}
+    assert {"table item_id.hashed", "network, 4 of the 35 inputs of deep.0.weight"} < {*report.new}
     assert "table item_id" in report.skipped
 
 
@@ -175,7 +176,7 @@ def test_another_network_keeps_the_tables(begin, log, sources, change):
 
 
 def test_dlrm_may_lose_all_its_numbers(command, log, sources, tmp_path, capsys):
-    today = log.drop(columns=["price", "weight"])
+    today = log.drop(columns=["price", "weight", "cheap"])
     train(command(today, tmp_path, f"warm_start={sources['dlrm']}"), tmp_path)
     assert "network, bottom: no longer needed" in capsys.readouterr().err
 
