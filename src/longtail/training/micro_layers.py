@@ -98,7 +98,7 @@ class Mask:
         # Only there are the numbers the same when they are drawn a piece at a time.
         in_pieces = isinstance(self._module, Dropout) and kept.is_cpu
         self._scale = 0.0
-        for piece in kept.split(PIECE) if in_pieces else [kept]:
+        for piece in torch.split(kept, PIECE) if in_pieces else [kept]:
             drawn = type(self._module).forward(self._module, self._like.new_ones(len(piece)))
             torch.gt(drawn, 0, out=piece)
             self._scale = max(self._scale, float(drawn.max()) if len(piece) else 0)
