@@ -99,7 +99,9 @@ void bind_step(nb::module_& module);
 // Each of these fills a submodule.
 void bind_pooling(nb::module_ module);
 void bind_features(nb::module_ module);
+void bind_dense(nb::module_ module);
 void bind_device(nb::module_ module);
 void bind_serving(nb::module_ module);
+void bind_tabulated(nb::module_ module);
 
 }  // namespace longtail::bindings

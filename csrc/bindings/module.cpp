@@ -4,9 +4,6 @@
 
 namespace longtail::bindings {
 
-void bind_dense(nb::module_ module);
-void bind_tabulated(nb::module_ module);
-
 namespace {
 
 void translate_fault(const std::exception_ptr& error, void* type) {
