@@ -10,8 +10,7 @@ import longtail as lt
 from longtail.data.settings import Settings
 from longtail.models.recommender import Recommender
 from longtail.models.sections import ONLY_WHAT_WAS_SET, overridden
-from longtail.training.dense import DenseAdam, DenseOptions
-from longtail.training.rules import AdagradOptions, Rule, RuleOptions
+from longtail.training.rules import AdagradOptions, DenseAdam, DenseOptions, Rule, RuleOptions
 from longtail.training.schedule import Schedule
 
 _VECTOR_SHRINK, _WEIGHT_SHRINK = 0.01, 1e-5

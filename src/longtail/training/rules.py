@@ -1,8 +1,12 @@
-"""The update rules for tables, as sections of a run config. Each mirrors a class of `lt.optim`."""
+"""The update rules, as sections of a run config.
 
-from collections.abc import Callable
+Those for tables mirror the classes of `lt.optim`, and those for the dense network `torch.optim`'s.
+"""
+
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, ClassVar, Literal, Self
 
+import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 import longtail as lt
@@ -17,14 +21,31 @@ _FIRST_SUM = 1e-10
 _Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
-class Rule(Settings):
-    """What every rule has."""
-
-    optimizer: ClassVar[Callable[..., TableOptimizer]]
+class _AnyRule(Settings):
+    """Its fields other than `name` are the keywords of an optimizer."""
 
     name: str
     lr: PositiveFloat = 0.02
     weight_decay: NonNegativeFloat = 0.0
+
+    def _keywords(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"name"}, exclude_none=True)
+
+
+class _Averaging(_AnyRule):
+    lr: PositiveFloat = 0.001
+    betas: tuple[_Fraction, _Fraction] = (0.9, 0.999)
+    eps: PositiveFloat = 1e-8
+
+
+class _Decoupled(_Averaging):
+    weight_decay: NonNegativeFloat = 0.01
+
+
+class Rule(_AnyRule):
+    """A rule for tables."""
+
+    optimizer: ClassVar[Callable[..., TableOptimizer]]
 
     @model_validator(mode="after")
     def _within_the_limits_of_the_library(self) -> Self:
@@ -37,7 +58,7 @@ class Rule(Settings):
 
     def group(self, tables: list[lt.Table]) -> dict[str, Any]:
         """A parameter group for `optimizer`."""
-        return self.model_dump(exclude={"name"}, exclude_none=True) | {"tables": tables}
+        return self._keywords() | {"tables": tables}
 
 
 class _Sweeping(Rule):
@@ -81,26 +102,19 @@ class AdagradDecayOptions(_Summing):
     accumulator_decay_rate: float = Field(default=0.9, gt=0, lt=1)
 
 
-class _Averaging(_Sweeping):
-    lr: PositiveFloat = 0.001
-    betas: tuple[_Fraction, _Fraction] = (0.9, 0.999)
-    eps: PositiveFloat = 1e-8
-
-
-class AdamOptions(_Averaging):
+class AdamOptions(_Averaging, _Sweeping):
     optimizer = lt.optim.Adam
 
     name: Literal["adam"] = "adam"
 
 
-class AdamWOptions(_Averaging):
+class AdamWOptions(_Decoupled, _Sweeping):
     optimizer = lt.optim.AdamW
 
     name: Literal["adamw"] = "adamw"
-    weight_decay: NonNegativeFloat = 0.01
 
 
-class AdamAsyncOptions(_Averaging):
+class AdamAsyncOptions(_Averaging, _Sweeping):
     optimizer = lt.optim.AdamAsync
 
     name: Literal["adam_async"] = "adam_async"
@@ -128,4 +142,48 @@ RuleOptions = Annotated[
     | FTRLOptions,
     Field(discriminator="name"),
     default_tag(name="adagrad"),
+]
+
+
+class _DenseRule(_AnyRule):
+    optimizer: ClassVar[Callable[..., torch.optim.Optimizer]]
+
+    def build(self, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
+        """The optimizer. As one group, the parameters may be none."""
+        fused = {"fused": True} if isinstance(self, _Averaging) else {}
+        return self.optimizer([{"params": list(parameters)}], **self._keywords(), **fused)
+
+
+class DenseAdam(_Averaging, _DenseRule):
+    optimizer = torch.optim.Adam
+
+    name: Literal["adam"] = "adam"
+
+
+class DenseAdamW(_Decoupled, _DenseRule):
+    optimizer = torch.optim.AdamW
+
+    name: Literal["adamw"] = "adamw"
+
+
+class DenseAdagrad(_DenseRule):
+    optimizer = torch.optim.Adagrad
+
+    name: Literal["adagrad"] = "adagrad"
+    lr: PositiveFloat = 0.01
+    initial_accumulator_value: NonNegativeFloat = 0.0
+
+
+class DenseSGD(_DenseRule):
+    optimizer = torch.optim.SGD
+
+    name: Literal["sgd"] = "sgd"
+    lr: PositiveFloat = 0.1
+    momentum: _Fraction = 0.0
+
+
+DenseOptions = Annotated[
+    DenseAdam | DenseAdamW | DenseAdagrad | DenseSGD,
+    Field(discriminator="name"),
+    default_tag(name="adam"),
 ]
