@@ -20,13 +20,21 @@ def locate(path: PathLike) -> tuple[Any, str]:
     if "://" not in text:
         return None, os.path.expanduser(text)
     from fsspec.core import url_to_fs
+    from fsspec.implementations.dirfs import DirFileSystem
     from fsspec.implementations.local import LocalFileSystem
 
     try:
         system, inner = url_to_fs(text)
     except (ImportError, ValueError) as error:
         raise InvalidValueError(f"cannot open {text}: {error}") from None
+    if isinstance(system, DirFileSystem):  # fsspec gives `dir::X` the root X, and the path X again.
+        return system.fs, system.path
     return None if isinstance(system, LocalFileSystem) else system, inner
+
+
+def absolute(place: str) -> str:
+    """A path that means the same from any working directory. A URL already does."""
+    return place if "://" in place else os.path.abspath(os.path.expanduser(place))
 
 
 @contextmanager

@@ -100,3 +100,8 @@ def test_a_writer_that_lost_its_lease_neither_writes_nor_cleans_up(tmp_path):
 def test_an_unknown_scheme_is_refused():
     with pytest.raises(lt.LongtailError, match="cannot open nowhere://x"):
         lt.save("nowhere://x", Net())
+
+
+def test_a_dir_url_names_the_folder_itself(tmp_path):
+    lt.save(f"dir::file://{tmp_path}", Net())
+    assert lt.load(tmp_path, Net()).version == 1

@@ -1,6 +1,5 @@
 """The `[data]` section of a run's config."""
 
-import os
 from typing import Annotated, ClassVar, Self
 
 from pydantic import (
@@ -15,10 +14,7 @@ from pydantic import (
 from longtail.data.reading import Reading
 from longtail.data.source import Data, Source
 from longtail.data.targets import Targets
-
-
-def _absolute(place: str) -> str:
-    return place if "://" in place else os.path.abspath(os.path.expanduser(place))
+from longtail.files import absolute
 
 
 def _as_text(value: object) -> object:
@@ -27,7 +23,7 @@ def _as_text(value: object) -> object:
 
 _ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 _Names = Annotated[tuple[str, ...], _ONE_OR_MANY]
-_Paths = Annotated[tuple[Annotated[str, AfterValidator(_absolute)], ...], _ONE_OR_MANY]
+_Paths = Annotated[tuple[Annotated[str, AfterValidator(absolute)], ...], _ONE_OR_MANY]
 _Value = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 
 

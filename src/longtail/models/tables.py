@@ -1,6 +1,5 @@
 """The `[tables]` section of a run config: how each feature's tables are made."""
 
-import os
 from collections.abc import Iterator
 from typing import Annotated, Literal, Self
 
@@ -10,14 +9,11 @@ import longtail as lt
 from longtail.data.features import FeatureSpec
 from longtail.data.settings import Settings
 from longtail.errors import InvalidValueError
+from longtail.files import absolute
 from longtail.models.blueprint import Blueprint, table_name
 from longtail.models.compact import CompactOptions, Lookup, PlainOptions
 from longtail.models.policies import AdmitOptions, CounterOptions, EvictOptions
 from longtail.models.sections import ONLY_WHAT_WAS_SET, overridden
-
-
-def _absolute(place: str) -> str:
-    return place if "://" in place else os.path.abspath(os.path.expanduser(place))
 
 
 class _Shared(Settings):
@@ -35,7 +31,7 @@ class _Shared(Settings):
 class FeatureTable(_Shared):
     """One feature's settings. `vectors` is a Parquet file of rows to start from."""
 
-    vectors: Annotated[str, Field(min_length=1), AfterValidator(_absolute)] | None = None
+    vectors: Annotated[str, Field(min_length=1), AfterValidator(absolute)] | None = None
 
     @model_validator(mode="before")
     @classmethod

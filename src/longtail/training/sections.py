@@ -1,19 +1,19 @@
 """The `[train]`, `[online]` and `[publish]` sections of a run config."""
 
-import os
 import re
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
 
+from longtail import files
 from longtail.data.settings import Settings
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
 
 
 def absolute(place: str) -> str:
-    """A path that means the same from any working directory. A URL already does."""
-    return place.rstrip("/") if "://" in place else os.path.abspath(os.path.expanduser(place))
+    """One spelling for a folder, from any working directory."""
+    return files.absolute(place).rstrip("/") or "/"
 
 
 def _interval(value: object) -> int | str:
