@@ -1,0 +1,37 @@
+"""The programs in examples/ run, and learn what they say."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def numbers(name, out, pattern, *launcher):
+    """Those of each line that it prints and `pattern` matches."""
+    command = [sys.executable, *launcher, EXAMPLES / name, out]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    return [tuple(map(float, match.groups())) for match in re.finditer(pattern, printed)]
+
+
+def test_own_model(tmp_path):
+    [(liked, disliked)] = numbers("own_model.py", tmp_path, r"(\S+) for item 2, (\S+) for item 3")
+    assert liked > 0.9 > 0.1 > disliked
+
+
+@pytest.mark.slow
+def test_online(tmp_path):
+    first, *_, (hit, flop) = numbers("online.py", tmp_path, r"hit (\S+), flop (\S+)")
+    assert first[0] == first[1]
+    assert hit > flop + 0.3
+
+
+@pytest.mark.slow
+def test_movielens(tmp_path):
+    pattern = r"(?s)On 10,000 rows:.*?AUC (\S+?),? .*score +title\n *(\S+)"
+    [(auc, best)] = numbers("movielens.py", tmp_path, pattern)
+    assert auc > 0.77
+    assert best > 0.6
