@@ -9,6 +9,7 @@ from benchmarks.harness import machine
 NAMES = (
     "lookups",
     "growth",
+    "scaling",
     "bounded",
     "checkpoints",
     "compact",
