@@ -6,7 +6,7 @@ CXX_FILES := $(filter %.h %.cpp,$(CORE))
 WERROR ?= OFF
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test test-slow lint format sanitize bench gpu-check clean
+.PHONY: install demo test test-slow lint format docs sanitize bench gpu-check clean
 
 install: .venv/core-$(WERROR).stamp
 
@@ -44,6 +44,9 @@ format: install
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format --quiet .
 	$(BIN)/clang-format -i $(CXX_FILES)
+
+docs: install
+	$(BIN)/python tests/reference.py
 
 sanitize: install
 	tests/sanitize.sh address,undefined tests/table tests/nn tests/optim tests/checkpoint \

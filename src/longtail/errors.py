@@ -1,5 +1,16 @@
 """Every error and warning that Longtail raises on purpose."""
 
+__all__ = [
+    "CheckpointError",
+    "InvalidTypeError",
+    "InvalidValueError",
+    "LongtailError",
+    "LongtailWarning",
+    "NonFiniteGradientError",
+    "StateError",
+    "StorageError",
+]
+
 
 class LongtailError(Exception):
     """The base of all of Longtail's errors. The message names the cause and the way out."""
