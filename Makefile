@@ -54,7 +54,9 @@ sanitize: install
 	tests/sanitize.sh thread tests/table/test_concurrency.py -k 'not forked'  # TSan cannot follow a fork.
 
 .venv/peers.stamp: .venv/dependencies.stamp
-	$(BIN)/python -m pip install --quiet --no-deps fbgemm-gpu-cpu==1.8.0
+	$(BIN)/python -m pip install --quiet --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0 torchmetrics==1.0.3
+	$(BIN)/python -m pip install --quiet -c constraints.txt --no-warn-conflicts \
+		iopath lightning-utilities pyre-extensions requests tensordict tqdm
 	touch $@
 
 bench: install .venv/peers.stamp

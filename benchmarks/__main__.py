@@ -8,6 +8,7 @@ from benchmarks.harness import machine
 
 NAMES = (
     "lookups",
+    "addons",
     "growth",
     "scaling",
     "bounded",

@@ -114,7 +114,7 @@ def standard() -> None:
     ours = contenders.longtail(ONE_HOT, indices)
     peer = torchrec(indices) if importlib.util.find_spec("torchrec") else None
     if peer is None:
-        print("TorchRec is not installed, so its column is empty; docs/compile.md says how.")
+        print("TorchRec is not installed, so its column is empty; docs/performance.md says how.")
     for batch in range(BATCHES):
         for tables in filter(None, (ours, peer)):
             tables.lookup(batch).backward(ours.grad)

@@ -80,7 +80,7 @@ def main() -> None:
             steps["MXNet, static_alloc and static_shape"] = _mxnet_step(process, True)
             steps["MXNet, hybridized"] = _mxnet_step(process, False)
         else:
-            print("MXNet is left out, since MXNET_PYTHON is not set; docs/compile.md says how.")
+            print("MXNet is left out, since MXNET_PYTHON is not set; docs/performance.md says how.")
         interleave(steps, 1, 3)
         ms = interleave(steps, 6, 5)
     rows = [[name, f"{time:.1f}", f"{time / ms['GEMM floor']:.2f}"] for name, time in ms.items()]
