@@ -23,7 +23,7 @@ def export(
         bool, Option("--tabulate", help="Replace the numbers' nets with tables of polynomials.")
     ] = False,
 ) -> None:
-    """Write a run's best model as a bundle, which is served without torch."""
+    """Write a run's best model as a bundle, to serve without torch."""
     from longtail.training.export.command import export_run
 
     for line in export_run(run, out, quantize, data or (), tabulate=tabulate):

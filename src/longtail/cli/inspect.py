@@ -17,7 +17,7 @@ def inspect(
         str | None, Option("--key", metavar="KEY", help="An id, as it is written in the data.")
     ] = None,
 ) -> None:
-    """List a trained model's tables, or tell why an id is or is not in one."""
+    """List a run's tables, or tell why an id is or is not in one."""
     if key is not None and table is None:
         raise InvalidValueError("--key needs --table; `longtail inspect RUN` lists the tables")
 

@@ -57,7 +57,7 @@ def serve(
     cpus: Cpus = None,
     cache_ways: CacheWays = None,
 ) -> None:
-    """Serve bundles over REST and gRPC, and keep up with their new versions."""
+    """Serve bundles over REST and gRPC, and follow their new versions."""
     confine(cpus, cache_ways)
 
     from longtail.serving.options import Served, ServerOptions, default_workers
