@@ -1,5 +1,7 @@
 """`lt.train`."""
 
+from fractions import Fraction
+
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -59,6 +61,8 @@ def test_a_run_on_frames_is_kept_for_them_and_refused_for_others(frame, tmp_path
     [
         ({"epoch": 1}, "no argument 'epoch'; did you mean 'epochs'"),
         ({"precision": "bf16"}, r"did you mean settings=\{'train.precision'"),
+        ({"lr": 0.1}, "in settings, each part has its own learning rate"),
+        ({"model": Fraction}, "fractions:Fraction must be a subclass of torch.nn.Module"),
         ({"model": "deepFN"}, "did you mean 'deepfm'"),
         ({"settings": {"tables.dimm": 4}}, "did you mean 'dim'"),
         ({"settings": ["tables.dim=4"]}, "must be a dict"),

@@ -55,7 +55,7 @@ def train(
     *,
     out: PathLike,
     label: Names | None = None,
-    model: str | None = None,
+    model: str | type | None = None,
     valid: Any = None,
     ignore: Names | None = None,
     config: PathLike | None = None,
@@ -67,6 +67,7 @@ def train(
     Args:
         data, valid: a path, folder, glob or URL; an Arrow table; a pandas or Polars frame; or a
             list of paths or of frames.
+        model: a name, or the class of a network of your own, defined at the top of its module.
         config: a TOML file of settings.
         settings: changes to it, as `--set` makes them: `{"tables.dim": 32}`, or nested.
         flags: any other flag of `longtail train`, such as `epochs=1` or `warm_start="yesterday"`.

@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from longtail.data.settings import Settings, suggest
+from longtail.data.settings import Settings, closest, suggest
 from longtail.errors import InvalidTypeError, InvalidValueError
 from longtail.files import PathLike, opened
 from longtail.training.config import RunConfig
@@ -21,6 +21,11 @@ Layer = Mapping[str, Any]
 
 _TAGS = ("name", "kind")  # Keys whose value decides which other keys their table may have.
 _DEFAULTS: Layer = {"data": {}, "model": {"name": "deepfm"}}
+_RATES = ("lr", "learning_rate")
+_SEVERAL_RATES = (
+    "each part has its own learning rate: 'optimizer.dense.lr' for the network, "
+    "'optimizer.tables.lr' for the vectors and 'optimizer.wide.lr' for first-order weights"
+)
 _FLAGS = {
     "data": "data.train",
     "label": "data.labels",
@@ -77,8 +82,11 @@ def flags_layer(flags: Mapping[str, Any]) -> Layer:
     """The settings that flags of `longtail train` stand for, given by their names in Python."""
     for name in flags.keys() - _FLAGS.keys():
         hint = f"did you mean settings={{{key!r}: ...}}?" if (key := _elsewhere(name)) else None
+        hint = f"in settings, {_SEVERAL_RATES}" if name in _RATES else hint
         raise InvalidTypeError(f"train has no argument {name!r}; {hint or suggest(name, _FLAGS)}")
     values = dict(flags)
+    if isinstance(model := values.get("model"), type):
+        values["model"] = f"{model.__module__}:{model.__qualname__}"
     if not isinstance(positive := values.get("positive"), Mapping | None):
         values["positive"] = _positive_values(positive, values.get("label"))
     return settings_layer({_FLAGS[name]: value for name, value in values.items()})
@@ -130,15 +138,17 @@ def _merge(base: Layer, over: Layer) -> dict[str, Any]:
 
 
 def _explain(error: ErrorDetails) -> str:
-    path, known = _follow(error["loc"])
-    key, context = ".".join(path), error.get("ctx", {})
+    path, known, node = _follow(error["loc"])
+    key, context, given = ".".join(path), error.get("ctx", {}), error["input"]
     match error["type"]:
         case "extra_forbidden":
-            moved = _elsewhere(
-                path[-1], near=not difflib.get_close_matches(path[-1], known, 1, 0.7)
-            )
-            hint = f"did you mean {moved!r}?" if moved else suggest(path[-1], known)
-            return f"there is no setting {key!r}; {hint}"
+            return f"there is no setting {key!r}; {_instead(path, known)}"
+        case "tuple_type" | "list_type":
+            return f"{key} cannot be {given!r}; give a list in brackets, as in {key}=[A, B]"
+        case "model_type" | "model_attributes_type" | "dict_type":
+            tags = [f"{tag}={given!r}" for tag in _TAGS if tag in _keys(node)]
+            example = tags[0] if tags and isinstance(given, str) else "KEY=VALUE"
+            return f"{key} cannot be {given!r}, since it is a section; set {key}.{example}"
         case "union_tag_invalid":
             choices = [tag.strip(" '") for tag in context["expected_tags"].split(",")]
             tag = context["discriminator"].strip("'")
@@ -150,11 +160,21 @@ def _explain(error: ErrorDetails) -> str:
         case "value_error":
             return f"{key}: {context['error']}" if len(path) > 1 else str(context["error"])
         case _ if key == "format_version":
-            return f"the config has format version {error['input']!r}, not 1; upgrade Longtail"
+            return f"the config has format version {given!r}, not 1; upgrade Longtail"
         case "literal_error":
             choices = re.findall(r"'([^']*)'", context["expected"])
-            return f"{key} cannot be {error['input']!r}; {suggest(str(error['input']), choices)}"
-    return f"{key} cannot be {error['input']!r}: {error['msg'][0].lower()}{error['msg'][1:]}"
+            return f"{key} cannot be {given!r}; {suggest(str(given), choices)}"
+    return f"{key} cannot be {given!r}: {error['msg'][0].lower()}{error['msg'][1:]}"
+
+
+def _instead(path: list[str], known: list[str]) -> str:
+    """What was meant by a key that its section, which has the `known` ones, lacks."""
+    section, name = ".".join(path[:-1]), path[-1]
+    if name in _RATES:
+        return "did you mean 'lr'?" if "lr" in known else _SEVERAL_RATES
+    moved = _elsewhere(name, near=not closest(name, known))
+    elsewhere = moved and moved.partition(".")[0] != section
+    return f"did you mean {moved!r}?" if elsewhere else suggest(name, known)
 
 
 def _elsewhere(name: str, *, near: bool = False) -> str | None:
@@ -162,16 +182,17 @@ def _elsewhere(name: str, *, near: bool = False) -> str | None:
     keys = {
         key: f"{section}.{key}"
         for section, field in RunConfig.model_fields.items()
-        for kind in [field.annotation]
+        for kind in [type(field.default) if section == "model" else field.annotation]
         if isinstance(kind, type) and issubclass(kind, Settings)
         for key in kind.model_fields
+        if key not in _TAGS
     }
     found = difflib.get_close_matches(name, keys, 1, 0.8 if near else 1)
     return keys[found[0]] if found else None
 
 
-def _follow(location: tuple[int | str, ...]) -> tuple[list[str], list[str]]:
-    """The path as a user writes it (pydantic's has union tags), and the keys beside its end."""
+def _follow(location: tuple[int | str, ...]) -> tuple[list[str], list[str], Layer]:
+    """The path as a user writes it, without union tags; the keys beside its end; and its schema."""
     schema = RunConfig.model_json_schema()
     node, path, known = schema, [], []
     for step in map(str, location):
@@ -184,4 +205,10 @@ def _follow(location: tuple[int | str, ...]) -> tuple[list[str], list[str]]:
         node = node.get("anyOf", [node])[0]  # A section that may be left out.
         if "$ref" in node:
             node = schema["$defs"][node["$ref"].rpartition("/")[2]]
-    return path, known
+    return path, known, node
+
+
+def _keys(node: Layer) -> list[str]:
+    """Those that a section has whatever its kind."""
+    union = node.get("discriminator")
+    return [union["propertyName"]] if union else list(node.get("properties", ()))
