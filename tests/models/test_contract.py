@@ -96,6 +96,16 @@ def test_it_fits_a_few_rows(settings):
         assert errors.abs().mean() < 1.5
 
 
+@pytest.mark.parametrize("numbers", [{}, {"numbers": {"kind": "periodic"}}], ids=["", "nets"])
+@pytest.mark.parametrize("name", ZOO)
+def test_a_rare_label_starts_near_its_rate(name, numbers):
+    rates = {"click": 0.04, "buy": 0.002}
+    tasks = [Task(label, rate=rate) for label, rate in rates.items()]
+    model = recommender({"name": name} | numbers, tasks=tasks, init_std=0.01).eval()
+    errors = model(batch_for(model)).mean(0) - torch.tensor([*rates.values()]).logit()
+    assert errors.abs().max() < 1.2
+
+
 def test_a_score_does_not_depend_on_the_other_rows(settings):
     net = randomised(recommender(settings).net)
     inputs = random_inputs(net.schema)

@@ -11,6 +11,7 @@ from longtail.errors import LongtailWarning
 from longtail.training import precision
 from longtail.training.dataset import Dataset
 from longtail.training.learner import Learner
+from longtail.training.overrides import build_config
 
 SMALL = {"model.hidden": [32], "model.dropout": 0, "tables.dim": 8, "train.tensorboard": False}
 
@@ -63,6 +64,27 @@ def test_weights_undo_the_sampling_of_negatives(shop, tmp_path):
         assert weighted.evaluate(data)["metrics"]["click"]["calibration"] == pytest.approx(
             1, abs=0.25
         )
+
+
+@pytest.mark.parametrize(("model", "flipped"), [("lr", False), ("deepfm", True)])
+def test_a_short_run_on_a_rare_class_is_calibrated(shop, tmp_path, model, flipped):
+    rare = shop.click & (shop.index % 8 == 0)
+    log = shop[["user_id", "item_id"]].assign(click=rare ^ flipped)
+    run = lt.train(log, label="click", out=tmp_path, model=model, epochs=1)
+    scores = run.predict(log)["click"].to_numpy()
+    assert (1 - scores if flipped else scores).mean() == pytest.approx(rare.mean(), rel=0.5)
+
+
+def test_a_rate_is_weighted_and_only_for_a_rare_class_and_may_be_set(shop):
+    def rates(**data):
+        config = build_config({"data": {"labels": ["click", "amount"], **data}})
+        log = shop.assign(w=np.where(shop.click, 1, 9), amount=shop.amount / 1e6)
+        return Dataset(config, train=log).config.data.rates
+
+    clicks = shop.click.sum()
+    assert rates(ignore="w") == {}
+    assert rates(weight="w") == {"click": pytest.approx(clicks / (54_000 - 8 * clicks), abs=1e-6)}
+    assert rates(weight="w", rates={"click": 0.5}) == {"click": 0.5}
 
 
 def test_two_towers_learn_from_positives_alone_and_recall_chooses_the_model(tmp_path):

@@ -11,6 +11,8 @@ from longtail.data.sample import ROWS, Sample
 from longtail.data.settings import suggest
 from longtail.errors import InvalidValueError, LongtailWarning
 
+_RARE = 0.05
+
 
 def completed_labels(options: DataOptions, sample: Sample) -> DataOptions:
     """With the labels that are quantities marked for regression, each with its mean and spread."""
@@ -32,6 +34,19 @@ def _is_quantity(values: np.ndarray) -> bool:
     others = values[~np.isin(values, (-1, 0, 1))]
     distinct = len(np.unique(others))
     return distinct >= 10 or (distinct >= 3 and len(others) >= 0.2 * len(values))
+
+
+def with_rates(options: DataOptions, rows: Batch) -> DataOptions:
+    """With the weighted share of ones of each binary label that has a rare class."""
+    weights = np.ones(len(rows)) if rows.sample_weights is None else rows.sample_weights
+    means = weights.astype(np.float64) @ rows.labels / (weights.sum(dtype=np.float64) or 1)
+    rates = {
+        label: rate
+        for label, mean in zip(options.labels, means, strict=True)
+        for rate in [round(float(mean), 6)]
+        if label not in options.regression and 0 < min(rate, 1 - rate) < _RARE
+    }
+    return options.model_copy(update={"rates": rates | options.rates})
 
 
 def check_positives(options: DataOptions, sample: Sample, rows: Batch) -> None:

@@ -30,8 +30,9 @@ _Value = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 class DataOptions(Reading):
     """Where the rows come from, how to read them, and which columns are not features.
 
-    `scales` has the mean and standard deviation of each regression label. `cache` is
-    settled when the data is first seen, since the order of the rows depends on it.
+    `scales` has the mean and standard deviation of each regression label, and `rates` the
+    share of ones of each binary label that has a rare class. `cache` is settled when the data is
+    first seen, since the order of the rows depends on it.
     """
 
     needs_labels: ClassVar[bool] = True
@@ -41,6 +42,7 @@ class DataOptions(Reading):
     labels: _Names = ()
     regression: _Names = ()
     scales: dict[str, tuple[float, PositiveFloat]] = Field(default_factory=dict)
+    rates: dict[str, Annotated[float, Field(gt=0, lt=1)]] = Field(default_factory=dict)
     positive: dict[str, _Value] = Field(default_factory=dict)
     weight: str | None = None
     group: str | None = None

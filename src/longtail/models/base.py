@@ -1,5 +1,6 @@
 """What all dense networks share: their settings, their loss, and how outputs become scores."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Self
 
@@ -10,6 +11,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from longtail.data.features import FeatureSpec
 from longtail.data.settings import Settings
+from longtail.models.layers import named_axes
 from longtail.models.numeric_options import NumericOptions
 from longtail.models.schema import Inputs, Schema, Task
 
@@ -54,6 +56,24 @@ class Network(nn.Module):
     def device(self) -> torch.device:
         """Where its inputs must be."""
         return self._mean.device
+
+    def start_at(self, rates: Mapping[str, float]) -> None:
+        """Move a fresh network's biases, so that these labels' scores are about their rates.
+
+        From even odds it takes thousands of steps to reach a rate of 1%. A small run ends sooner,
+        and meanwhile its rows learn only how often they were seen. A label's bias is known by the
+        name along its axis; where there are several, they are taken to be added up.
+        """
+        biases = [
+            (bias, list(axis.names))
+            for name, bias in self.named_parameters()
+            if name.rpartition(".")[2] == "bias"
+            for axis in named_axes(self).get(name, ())
+        ]
+        for label, rate in rates.items():
+            own = [bias.data[names.index(label)] for bias, names in biases if label in names]
+            for bias in own:
+                bias.add_(math.log(rate / (1 - rate)) / len(own))
 
     def loss(self, outputs: Any, labels: Tensor, weights: Tensor | None = None) -> Tensor:
         """Cross-entropy, or squared error in standard deviations: the mean over rows and tasks.

@@ -1,7 +1,7 @@
 """Entire Space Multi-Task Model (Ma et al., 2018): a conversion is a click, then a purchase."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
 
 import torch
@@ -47,6 +47,12 @@ class ESMM(Network):
         super().__init__(schema)
         self.heads = TaskTowers(schema, schema.flat, options.tower, options.dropout)
         self._conversions = self._clicked = 0
+
+    def start_at(self, rates: Mapping[str, float]) -> None:
+        """The second tower's rate is among the clicks."""
+        click, both = (task.name for task in self.schema.tasks)
+        given = {both: min(rates[both] / rates.get(click, 0.5), 0.99)} if both in rates else {}
+        super().start_at({**rates, **given})
 
     def forward(self, inputs: Inputs) -> Tensor:
         """(B, 2) logits."""

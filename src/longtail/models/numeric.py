@@ -15,7 +15,9 @@ from longtail.models.schema import Inputs, Schema
 
 def build_network(options: NetOptions, schema: Schema) -> Network:
     """The network of resolved options, behind the numbers' nets if they ask for any."""
-    return Embedded(options, schema) if options.numbers else options.build(schema)
+    net = Embedded(options, schema) if options.numbers else options.build(schema)
+    net.start_at({task.name: task.rate for task in schema.tasks if task.rate})
+    return net
 
 
 class Embedded(Network):
@@ -47,6 +49,9 @@ class Embedded(Network):
     @property
     def towers(self) -> Mapping[str, Any]:
         return self._towers
+
+    def start_at(self, rates: Mapping[str, float]) -> None:
+        self.inner.start_at(rates)
 
     def forward(self, inputs: Inputs) -> Any:
         return self.inner(self.widened(inputs))

@@ -42,12 +42,16 @@ class Inputs(NamedTuple):
 
 @dataclass(frozen=True)
 class Task:
-    """A label. A network learns a regression label as `(label - mean) / std`."""
+    """A label. A network learns a regression label as `(label - mean) / std`.
+
+    A binary label with a rare class has a `rate`, its share of ones.
+    """
 
     name: str
     regression: bool = False
     mean: float = 0.0
     std: float = 1.0
+    rate: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -26,7 +26,9 @@ class TaskTowers(ByName):
     """An MLP for each label. Maps an input for each of them to (B, T) logits."""
 
     def __init__(self, schema: Schema, inputs: Size, hidden: Sequence[int], dropout: float) -> None:
-        super().__init__((name, mlp(inputs, hidden, 1, dropout=dropout)) for name in schema.labels)
+        super().__init__(
+            (name, mlp(inputs, hidden, [name], dropout=dropout)) for name in schema.labels
+        )
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
         return torch.cat([tower(x) for tower, x in zip(self, inputs, strict=True)], dim=1)

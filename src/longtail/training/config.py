@@ -75,7 +75,9 @@ class RunConfig(Settings):
         """The labels of a resolved config."""
         data = self.data
         return [
-            Task(name, True, *data.scales[name]) if name in data.regression else Task(name)
+            Task(name, True, *data.scales[name])
+            if name in data.regression
+            else Task(name, rate=data.rates.get(name))
             for name in data.labels
         ]
 

@@ -32,7 +32,10 @@ _FITTED_UNLESS_SET = (
     "data.cache",
     "features.",
 )
-_COMPLETED = ("data.regression", "data.scales", "model.histories", "model.user", "model.item")
+_COMPLETED = (
+    *(f"data.{key}" for key in ("regression", "scales", "rates")),
+    *(f"model.{key}" for key in ("histories", "user", "item")),
+)
 
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = 200
