@@ -82,7 +82,7 @@ class Encoded:
     def splits(self, matrices: list[Any], label: str) -> list[Split]:
         column = self.labels.index(label)
         pairs = zip(matrices, self.batches, strict=True)
-        return [Split(x, batch.labels[:, column]) for x, batch in pairs]
+        return [Split(x, batch.labels[:, column].copy()) for x, batch in pairs]
 
 
 def logistic_regression(data: Encoded) -> dict[str, float]:
