@@ -16,6 +16,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <span>
 
 #include "base/threads.h"
@@ -52,6 +53,12 @@ auto* data_of(const std::optional<AnyArray>& array, size_t size) {
 template <class Pointer>
 void require_tables(const std::vector<Pointer>& tables) {
   for (const auto& table : tables) require(table != nullptr, "a table is None");
+}
+
+inline void require_distinct(std::vector<Table*> tables) {
+  require_tables(tables);
+  std::sort(tables.begin(), tables.end());
+  require(std::adjacent_find(tables.begin(), tables.end()) == tables.end(), "a table repeats");
 }
 
 // At interpreter exit, Python ends a daemon thread that asks for the GIL by unwinding its stack,
@@ -102,6 +109,7 @@ void bind_features(nb::module_ module);
 void bind_dense(nb::module_ module);
 void bind_device(nb::module_ module);
 void bind_serving(nb::module_ module);
+void bind_exchange(nb::module_ module);
 void bind_tabulated(nb::module_ module);
 
 }  // namespace longtail::bindings

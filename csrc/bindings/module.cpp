@@ -39,6 +39,7 @@ NB_MODULE(_core, module) {
   bind_dense(module.def_submodule("dense"));
   bind_device(module.def_submodule("device"));
   bind_serving(module.def_submodule("serving"));
+  bind_exchange(module.def_submodule("exchange"));
   bind_tabulated(module.def_submodule("tabulated"));
 }
 

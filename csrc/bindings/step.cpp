@@ -1,7 +1,5 @@
 #include "table/step.h"
 
-#include <algorithm>
-
 #include "bindings/common.h"
 #include "kernels/dispatch.h"
 
@@ -11,12 +9,6 @@ namespace {
 // Tables, the rule's name and settings, then the rest of StepSettings.
 using Group =
     std::tuple<std::vector<Table*>, std::string, std::vector<double>, float, bool, float, int64_t>;
-
-void require_distinct(std::vector<Table*> tables) {
-  require_tables(tables);
-  std::sort(tables.begin(), tables.end());
-  require(std::adjacent_find(tables.begin(), tables.end()) == tables.end(), "a table repeats");
-}
 
 void step_groups(const std::vector<Group>& groups, int threads) {
   std::vector<StepSettings> settings;
@@ -69,14 +61,9 @@ void scale_gradients(const std::vector<Table*>& tables, float factor) {
 void propose(Table& table, Keys keys, Array<const float, 2> values, bool forced) {
   require(values.size() == keys.size() * table.dim, "values need one row for each key");
   const Writing writing(table);
-  Proposals& proposals = table.gradient.proposals;
-  const size_t total = proposals.keys.size() + keys.size();
-  proposals.keys.reserve(total);
-  proposals.forced.reserve(total);
-  proposals.values.reserve(total * table.dim);
-  for (int64_t key : span_of(keys)) proposals.keys.push_back(key);
-  for (size_t i = 0; i < keys.size(); ++i) proposals.forced.push_back(forced);
-  for (size_t i = 0; i < values.size(); ++i) proposals.values.push_back(values.data()[i]);
+  for (size_t i = 0; i < keys.size(); ++i) {
+    table.gradient.proposals.add(keys.data()[i], {values.data() + i * table.dim, table.dim}, forced);
+  }
 }
 
 }  // namespace

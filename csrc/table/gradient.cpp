@@ -26,6 +26,16 @@ float max_abs(const Buffer<float>& values) {
 
 }  // namespace
 
+void Proposals::add(int64_t key, std::span<const float> start, bool is_forced) {
+  const size_t room = std::bit_ceil(keys.size() + 1);
+  keys.reserve(room);
+  forced.reserve(room);
+  values.reserve(room * start.size());
+  keys.push_back(key);
+  forced.push_back(is_forced);
+  for (float value : start) values.push_back(value);
+}
+
 void Gradient::add(const Contribution& c, size_t dim) {
   reached = true;
   const size_t n = c.keys.size();

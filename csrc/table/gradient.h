@@ -30,6 +30,8 @@ struct Proposals {
   Buffer<int64_t> keys;  // They may repeat.
   Buffer<float> values;
   Buffer<bool> forced;  // Admit it whatever its count.
+
+  void add(int64_t key, std::span<const float> start, bool is_forced);  // Wholly or not at all.
 };
 
 // A key's terms are summed one by one in order of arrival, so a batch gives the same bits whole or
@@ -44,6 +46,12 @@ class Gradient {
 
   // The sum of all squares, the same for any order of the keys.
   double squared_norm(size_t dim);
+
+  // A row for each key, before `scale`. It holds until the next add().
+  const float* sums(size_t dim) {
+    sum_deferred(dim);
+    return values_.data();
+  }
 
   // Points the gradient fields of `update` at this.
   void describe(Update& update) const;

@@ -12,9 +12,6 @@
 namespace longtail {
 namespace {
 
-// Rules with state square their gradient, and an infinite square would turn a row into NaN.
-constexpr float kLargestToSquare = 1e18f;
-
 // One table's share of a step, in two halves: all that can fail, and then all that writes.
 class TableStep {
  public:

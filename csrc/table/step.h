@@ -8,6 +8,9 @@
 
 namespace longtail {
 
+// Rules with state square their gradient, and an infinite square would turn a row into NaN.
+constexpr float kLargestToSquare = 1e18f;
+
 struct StepSettings {
   const Rule* rule;
   std::vector<double> settings;

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from longtail.errors import LongtailError
 
 if TYPE_CHECKING:
-    from longtail import admit, evict, init, nn, optim, storage
+    from longtail import admit, distributed, evict, init, nn, optim, storage
     from longtail.checkpoint import load, save
     from longtail.graph import compile
     from longtail.nn.jagged import Jagged
@@ -33,6 +33,7 @@ __all__ = [
     "admit",
     "clip_grad_norm_",
     "compile",
+    "distributed",
     "evict",
     "export",
     "init",

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longtail._core import device as device
+from longtail._core import exchange as exchange
 from longtail._core import features as features
 from longtail._core import lookup as lookup
 from longtail._core import serving as serving

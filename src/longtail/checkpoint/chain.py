@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from longtail.checkpoint.directory import Directory
 from longtail.checkpoint.manifest import Manifest
+from longtail.table.ranks import ALONE, Ranks
 from longtail.table.table import Table
 
 MAX_DELTAS = 64
@@ -45,8 +46,19 @@ def follow(tables: Mapping[str, Table], chain: Chain) -> None:
         followers[run] = Follower(consumer, name, chain)
 
 
-def choose_base(directory: Directory, run: str, tables: Mapping[str, Table]) -> Base:
+def choose_base(
+    directory: Directory, run: str, tables: Mapping[str, Table], ranks: Ranks = ALONE
+) -> Base:
     """The version that the tables were last saved to or loaded from, if a delta is worth it."""
+    chain, consumers = ranks.together(lambda: _own_base(directory, run, tables))
+    proposals = ranks.gather((chain[0].id if chain else "", list(consumers)))
+    versions, names = zip(*proposals, strict=True)
+    if len(set(versions)) > 1:
+        return Base()
+    return Base(chain, {n: c for n, c in consumers.items() if all(n in some for some in names)})
+
+
+def _own_base(directory: Directory, run: str, tables: Mapping[str, Table]) -> Base:
     ready: dict[str, Follower] = {}
     for name, table in tables.items():
         follower = table._followers.get(run)

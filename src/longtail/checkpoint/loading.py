@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from longtail import _core
 from longtail.checkpoint import chain as chains
@@ -16,7 +16,11 @@ from longtail.files import PathLike
 from longtail.table import checks, snapshot
 from longtail.table.discovery import tables
 from longtail.table.locks import holding
+from longtail.table.remote import ranks_of
 from longtail.table.table import Table
+
+if TYPE_CHECKING:
+    from longtail.checkpoint.dense import Restoration
 
 SPARE_BYTES = 128 << 20  # The most that a load holds twice over.
 _RETRIES = 4  # How often a load starts again because a writer has overtaken it.
@@ -34,7 +38,8 @@ def load(
 
     A version that is refused changes nothing. Tables that already hold over 128 MiB are emptied
     once every file has passed its checksum, so that no second copy is needed; they then refuse
-    all use until a load or `clear()` succeeds.
+    all use until a load or `clear()` succeeds. With sharded tables, every rank calls it, and
+    all load the same version.
 
     Args:
         optimizers: May be left out, as for evaluation.
@@ -43,22 +48,26 @@ def load(
         strict: Whether the model must have just the saved tables and dense entries. Otherwise
             those that match are loaded. A table whose dim or buckets differ is always refused.
     """
-    directory = Directory(path)
-    latest = directory.latest()
+    directory, ranks = Directory(path), ranks_of(tables(model).values())
+
+    def listing() -> tuple[int, list[int]]:
+        return ranks.lead(lambda: (directory.latest(), directory.folders()))
+
+    latest, candidates = listing()
     if version is not None:
-        if checks.integer("version", version, 1) not in directory.folders():
+        if checks.integer("version", version, 1) not in candidates:
             raise CheckpointError(f"{directory} has no version {version}, {_holdings(directory)}")
         return _load(directory, int(version), latest, model, optimizers, strict, [])
     refusals: list[str] = []
-    candidates, retries = directory.folders(), _RETRIES
+    retries = _RETRIES
     while candidates:
         candidate = candidates.pop()
         try:
             return _load(directory, candidate, latest, model, optimizers, strict, refusals)
         except BadVersionError as error:
             refusals.append(f"version {candidate}: {error}")
-        if retries and (now := directory.latest()) > latest:  # Its writer may have pruned this one.
-            latest, candidates, refusals, retries = now, directory.folders(), [], retries - 1
+        if retries and (now := listing())[0] > latest:  # Its writer may have pruned this one.
+            (latest, candidates), refusals, retries = now, [], retries - 1
     if not refusals:
         raise CheckpointError(f"there is no checkpoint in {directory}; lt.save makes one")
     raise CheckpointError("\n  ".join([f"no version in {directory} is whole:", *refusals]))
@@ -78,6 +87,35 @@ def _load(
     strict: bool,
     refusals: list[str],
 ) -> LoadReport:
+    named = tables(model)
+    ranks = ranks_of(named.values())
+    with holding(table._write_lock for table in named.values()):
+        chain, report, restoration = ranks.together(
+            lambda: _matched(directory, version, model, optimizers, strict)
+        )
+        saved = {name: one.header for name, one in chain[0].tables.items() if name in named}
+        parts = {name: parts_of(chain, name, named[name]._shard) for name in saved}
+        staged = ranks.together(lambda: {n: snapshot.Staged(named[n], saved[n]) for n in saved})
+        if in_place := ranks.any(sum(_bytes(named[name]) for name in saved) > SPARE_BYTES):
+            ranks.together(lambda: [verify(directory, parts[n], staged[n]) for n in staged])
+        else:
+            _fill(directory, parts, staged)
+        if refusals:  # Before the change, since a warning may be set to raise.
+            message = "\n  ".join([f"loading version {version}, the newest whole one:", *refusals])
+            warnings.warn(message, LongtailWarning, stacklevel=3)
+        with restoration.applied():
+            if in_place:
+                _refill(directory, parts, staged)
+            snapshot.commit(list(staged.values()))
+        chains.follow({name: one.table for name, one in staged.items() if one.is_exact}, chain)
+        writers.note(model, chain[0].run, max(latest, version))
+    return report
+
+
+def _matched(
+    directory: Directory, version: int, model: Any, optimizers: Sequence[Any], strict: bool
+) -> tuple[chains.Chain, LoadReport, "Restoration"]:
+    """Reads all but the tables' rows, and raises unless the version fits."""
     from longtail.checkpoint import dense  # Loads torch.
 
     named, listed = tables(model), dense.as_list(optimizers)
@@ -97,25 +135,7 @@ def _load(
             "\n  ".join([f"{directory.where(version)} does not fit:", *report.differences()])
             + "\nPass strict=False to load the rest."
         )
-    parts = {name: parts_of(chain, name) for name in shared}
-    with holding(table._write_lock for table in named.values()):
-        staged = {n: snapshot.Staged(named[n], manifest.tables[n].header) for n in shared}
-        in_place = sum(_bytes(named[name]) for name in shared) > SPARE_BYTES
-        if in_place:
-            for name, one in staged.items():
-                verify(directory, parts[name], one)
-        else:
-            _fill(directory, parts, staged)
-        if refusals:  # Before the change, since a warning may be set to raise.
-            message = "\n  ".join([f"loading version {version}, the newest whole one:", *refusals])
-            warnings.warn(message, LongtailWarning, stacklevel=3)
-        with restoration.applied():
-            if in_place:
-                _refill(directory, parts, staged)
-            snapshot.commit(list(staged.values()))
-        chains.follow({name: one.table for name, one in staged.items() if one.is_exact}, chain)
-        writers.note(model, manifest.run, max(latest, version))
-    return report
+    return chain, report, restoration
 
 
 def _bytes(table: Table) -> int:
@@ -128,8 +148,15 @@ def _bytes(table: Table) -> int:
 def _fill(
     directory: Directory, parts: Mapping[str, list[Part]], staged: Mapping[str, snapshot.Staged]
 ) -> None:
+    def fill() -> dict[str, tuple[int, int]]:
+        for name, one in staged.items():
+            read_table(directory, parts[name], one)
+        return {name: one.sizes() for name, one in staged.items()}
+
+    ranks = ranks_of(one.table for one in staged.values())
+    found = ranks.each(fill)
     for name, one in staged.items():
-        read_table(directory, parts[name], one)
+        one.check_complete([sizes[name] for sizes in (found if one.table._exchange else found[:1])])
 
 
 def _refill(

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from longtail import _core
 from longtail.errors import CheckpointError
 from longtail.table.header import Header
+from longtail.table.shard import BUCKETS
 
 FORMAT = 1
 
@@ -34,13 +35,17 @@ class File(_Record):
     xxh64: str
 
 
+class TableFile(File):
+    buckets: tuple[int, int] = (0, BUCKETS)  # Its keys' hash buckets lie in this half-open range.
+
+
 class SavedTable(_Record):
     header: Header
     delta: bool
-    removed: list[File] = []
-    rows: list[File] = []
-    pending: list[File] = []
-    bloom: list[File] = []
+    removed: list[TableFile] = []
+    rows: list[TableFile] = []
+    pending: list[TableFile] = []
+    bloom: list[TableFile] = []
 
     @property
     def files(self) -> list[File]:

@@ -1,5 +1,6 @@
 """A table's sections as Arrow IPC files of bounded size, with the disk kept busy meanwhile."""
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,10 +11,11 @@ from typing import NamedTuple, TypeVar
 import pyarrow as pa
 
 from longtail.checkpoint.directory import Directory
-from longtail.checkpoint.manifest import BadVersionError, File, Manifest, SavedTable
+from longtail.checkpoint.manifest import BadVersionError, Manifest, SavedTable, TableFile
 from longtail.table import columns
 from longtail.table.columns import SECTIONS, Columns, Section
-from longtail.table.header import header_of
+from longtail.table.header import header_of, joined
+from longtail.table.shard import WHOLE, Shard
 from longtail.table.snapshot import Staged
 from longtail.table.table import Table
 
@@ -21,29 +23,35 @@ PART_BYTES = 16 << 20
 _IN_FLIGHT = 4
 
 _T = TypeVar("_T")
+_Written = tuple[str, Section, TableFile]
 
 
 class Part(NamedTuple):
     version: int
     section: Section
-    file: File
+    file: TableFile
     delta: bool
 
 
 def write_tables(
     directory: Directory, version: int, tables: Mapping[str, Table], consumers: Mapping[str, int]
 ) -> dict[str, SavedTable]:
-    """Writes a delta of each table that has a consumer, and the others whole."""
+    """Writes a delta of each table that has a consumer, and the others whole.
 
-    def write(name: str, section: Section, file: str, data: pa.Buffer) -> tuple[str, str, File]:
-        return name, section, directory.write(version, file, data)
+    Every shard of a table may do so at once, into one version: see `merged`.
+    """
 
-    def jobs() -> Iterator[Callable[[], tuple[str, str, File]]]:
+    def write(name: str, section: Section, file: str, data: pa.Buffer) -> _Written:
+        written, own = directory.write(version, file, data), tables[name]._shard.buckets
+        return name, section, TableFile(**dict(written), buckets=(own.start, own.stop))
+
+    def jobs() -> Iterator[Callable[[], _Written]]:
         # Files are named by number, since a table's name may be any text.
         for number, (name, table) in enumerate(tables.items()):
             for section in SECTIONS:
                 parts = columns.scan(table, section, PART_BYTES, consumers.get(name, 0))
-                for index, part in enumerate(parts):
+                indexes = itertools.count(table._shard.index, table._shard.count)
+                for index, part in zip(indexes, parts, strict=False):
                     file = f"table{number}-{section}{index}.arrow"
                     yield partial(write, name, section, file, _encode(part))
 
@@ -57,8 +65,20 @@ def write_tables(
     return saved
 
 
-def parts_of(chain: Sequence[Manifest], name: str) -> list[Part]:
-    """What rebuilds a table, in order. `chain` is a version and its ancestors, newest first."""
+def merged(shards: Sequence[Mapping[str, SavedTable]]) -> dict[str, SavedTable]:
+    """The first one's tables, each with what the others wrote of it."""
+    whole = {}
+    for name, first in shards[0].items():
+        pieces = [shard[name] for shard in shards if name in shard]
+        files = {s: [file for one in pieces for file in getattr(one, s)] for s in SECTIONS}
+        header = joined([one.header for one in pieces])
+        whole[name] = first.model_copy(update={"header": header, **files})
+    return whole
+
+
+def parts_of(chain: Sequence[Manifest], name: str, shard: Shard = WHOLE) -> list[Part]:
+    """What rebuilds a shard, in order. `chain` is a version and its ancestors, newest first."""
+    own = shard.buckets
     parts: list[Part] = []
     for manifest in chain:
         if (saved := manifest.tables.get(name)) is None:
@@ -67,6 +87,7 @@ def parts_of(chain: Sequence[Manifest], name: str) -> list[Part]:
             Part(manifest.version, s, file, saved.delta)
             for s in SECTIONS
             for file in getattr(saved, s)
+            if file.buckets[0] < own.stop and own.start < file.buckets[1]
         ]
         if not saved.delta:
             return parts
@@ -85,7 +106,6 @@ def read_table(directory: Directory, parts: Sequence[Part], staged: Staged) -> N
     with _decoded(directory, parts) as decoded:
         for part, arrays in zip(parts, decoded, strict=True):
             staged.add(part.section, arrays, delta=part.delta)
-    staged.check_complete()
 
 
 def overlapped(jobs: Iterable[Callable[[], _T]]) -> Generator[_T, None, None]:

@@ -3,21 +3,27 @@
 import json
 import uuid
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from longtail.checkpoint import chain, writers
 from longtail.checkpoint.directory import Directory
-from longtail.checkpoint.manifest import Manifest, Parent
-from longtail.checkpoint.parts import write_tables
-from longtail.errors import InvalidTypeError, LongtailError
-from longtail.files import PathLike
+from longtail.checkpoint.manifest import Manifest, Parent, SavedTable
+from longtail.checkpoint.parts import merged, write_tables
+from longtail.errors import CheckpointError, InvalidTypeError, InvalidValueError, LongtailError
+from longtail.files import PathLike, reporting
 from longtail.table import checks
 from longtail.table.discovery import tables
 from longtail.table.locks import holding
+from longtail.table.ranks import Ranks
+from longtail.table.remote import ranks_of
+from longtail.table.table import Table
 
 _DENSE = "dense.safetensors"
+_SAVED = TypeAdapter(dict[str, SavedTable])
 
 
 def save(
@@ -33,6 +39,7 @@ def save(
 
     All tables are saved at one step boundary: another thread's `step()` waits, and lookups go
     on. A pending gradient is not saved. If the save fails, the earlier versions are untouched.
+    With sharded tables, every rank calls it: each writes its own rows, and rank 0 the rest.
 
     Args:
         optimizers: Dense and sparse optimizers, and any schedulers.
@@ -49,15 +56,18 @@ def save(
     groups.check_held(model, listed)
     keep = None if keep is None else checks.integer("keep", keep, 1)
     extra = _as_json(extra)
-    directory = Directory(path)
-    with directory.writing():
-        run, version = directory.begin()
+    directory, ranks = Directory(path), ranks_of(named.values())
+    own = _own_tables(named, ranks)
+    with ExitStack() as stack:
+
+        def begin() -> tuple[str, int]:
+            stack.enter_context(directory.writing())
+            return directory.begin()
+
+        run, version = ranks.lead(begin)
         with holding(table._write_lock for table in named.values()):
-            try:
-                writers.check(model, directory, run, version - 1, prunes=bool(keep))
-                for table in named.values():
-                    table.contains([])  # Names a table that is closed, emptied or has failed.
-                base = chain.choose_base(directory, run, named) if delta else chain.Base()
+
+            def finish(written: list[dict[str, Any]]) -> dict[str, Any]:
                 manifest = Manifest(
                     run=run,
                     version=version,
@@ -65,20 +75,61 @@ def save(
                     parent=Parent.of(base.chain[0]) if base.chain else None,
                     created=datetime.now(UTC).isoformat(timespec="seconds"),
                     dense=directory.write(version, _DENSE, dense.capture(model, listed)),
-                    tables=write_tables(directory, version, named, base.consumers),
+                    tables=merged(list(map(_SAVED.validate_python, written))),
                     extra=extra,
                 )
-                writers.note(model, run, version)  # It may get there even if this seems to fail.
                 directory.finish(manifest)
+                return manifest.model_dump()
+
+            try:
+                ranks.each(lambda: _check(model, directory, run, version, bool(keep)))
+                base = chain.choose_base(directory, run, named, ranks) if delta else chain.Base()
+                written = ranks.each(lambda: _write(directory, version, own, base))
+                writers.note(model, run, version)  # It may get there even if this seems to fail.
+                manifest = Manifest.model_validate(ranks.lead(lambda: finish(written)))
             except BaseException:
-                with suppress(OSError, LongtailError):  # The next save clears away what is left.
-                    directory.remove(version)
+                if ranks.leads:
+                    with suppress(OSError, LongtailError):  # The next save clears what is left.
+                        directory.remove(version)
                 raise
             chain.follow(named, (manifest, *base.chain))
-        whole = not keep or directory.prune({*directory.versions()[-keep:], version}, version)
+        whole = not keep or ranks.lead(
+            lambda: directory.prune({*directory.versions()[-keep:], version}, version)
+        )
     if not whole and base.chain:  # A delta on damaged files would never load.
         return save(path, model, optimizers, keep=keep, extra=extra)
     return version
+
+
+def _own_tables(named: dict[str, Table], ranks: Ranks) -> dict[str, Table]:
+    """Those that this rank writes. Sharded ones come first, so all ranks number them alike."""
+    for table in named.values():
+        if ranks.size > 1 and table.trainable and not table._exchange:
+            raise InvalidValueError(
+                f"{table} has other rows on each rank, and a checkpoint holds one set; freeze or "
+                "shard it, or save it to a directory for each rank, apart from the rest"
+            )
+    sharded = {name: table for name, table in named.items() if table._exchange}
+    return sharded | named if ranks.leads else sharded
+
+
+def _check(model: Any, directory: Directory, run: str, version: int, prunes: bool) -> None:
+    if directory.run() != run:
+        raise CheckpointError(
+            f"{directory} is not the same directory for every rank; use a shared file system or a "
+            "URL"
+        )
+    writers.check(model, directory, run, version - 1, prunes=prunes)
+    for table in tables(model).values():
+        table.contains([])  # Names a table that is closed, emptied or has failed.
+
+
+def _write(
+    directory: Directory, version: int, own: dict[str, Table], base: chain.Base
+) -> dict[str, Any]:
+    with reporting("write to", f"the checkpoint directory {directory}"):
+        saved = write_tables(directory, version, own, base.consumers)
+    return {name: table.model_dump() for name, table in saved.items()}
 
 
 def _as_json(extra: Any) -> Any:

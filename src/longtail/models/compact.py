@@ -13,6 +13,7 @@ from longtail.models.blueprint import Blueprint
 from longtail.nn.adaptive import bucket_of
 from longtail.nn.compact import CompactEmbedding
 from longtail.table.keys import KeyArray
+from longtail.table.remote import Wanted
 
 Lookup = lt.Table | nn.Module
 """A plain table, or a module that is called as `EmbeddingBag` is."""
@@ -174,6 +175,16 @@ class Hashed(nn.Module):
     def forward(self, keys: KeyArray, offsets: KeyArray, weights: Any = None) -> Tensor:
         pooled: Tensor = self.bag(bucket_of(keys, self.buckets), offsets, weights)
         return pooled
+
+
+def wanted(lookup: Lookup, keys: KeyArray) -> Wanted:
+    """The rows that `lookup` reads for some flat keys."""
+    if isinstance(lookup, lt.Table):
+        return [(lookup, keys)]
+    if isinstance(lookup, Hashed):
+        return [(lookup.table, bucket_of(keys, lookup.buckets))]
+    assert isinstance(lookup, CompactEmbedding)
+    return lookup._wanted(keys)
 
 
 def bags(lookup: Lookup, mode: str) -> nn.Module:

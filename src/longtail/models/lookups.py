@@ -11,8 +11,9 @@ from torch import Tensor, nn
 import longtail as lt
 from longtail.data.batch import Batch
 from longtail.data.features import FeatureSpec
-from longtail.models.compact import Lookup, bags
+from longtail.models.compact import Lookup, bags, wanted
 from longtail.models.tables import TableOptions
+from longtail.table.remote import Wanted, readable
 
 Part = Literal["embeddings", "wide", "sequences"]
 
@@ -105,6 +106,13 @@ class Lookups(nn.Module):
             lengths.append(torch.from_numpy(counts))
         return tuple(sequences), tuple(lengths)
 
+    def wanted(self, batch: Batch) -> Wanted:
+        """The rows that it reads for a batch."""
+        for position, name in enumerate(self._keyed):
+            if name in self._lookups:
+                bounds = batch.bounds(position)
+                yield from wanted(self._lookups[name], batch.keys[bounds[0] : bounds[-1]])
+
     def reads(self, part: Part) -> list[Read]:
         """Its lookups. `part` is what its pooled features fill."""
         parts: dict[Part, list[str]] = {part: self._pooled, "sequences": self._sequences}
@@ -134,7 +142,7 @@ class Lookups(nn.Module):
         for position, table in self._keeping_text:
             start, end = batch.bounds(position)[[0, -1]]
             keys, first = np.unique(batch.keys[start:end], return_index=True)
-            table._remember(keys, batch.texts.take(start + first).to_pylist())
+            readable(table)._remember(keys, batch.texts.take(start + first).to_pylist())
 
 
 def _tables_behind(lookup: Lookup) -> list[lt.Table]:

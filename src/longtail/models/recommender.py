@@ -14,6 +14,7 @@ from longtail.models.lookups import Lookups, Read
 from longtail.models.numeric import build_network
 from longtail.models.schema import Inputs, Schema, Task
 from longtail.models.tables import TableOptions
+from longtail.table.remote import Wanted, fetched
 from longtail.table.table import Table
 
 
@@ -52,17 +53,23 @@ class Recommender(nn.Module):
         weights = functools.partial(tables.wide, seed=seed, outputs=len(tasks))
         self.wide = Lookups(spec, weights, len(tasks), wants.wide) if wants.wide else None
         self.net = build_network(net, self.schema)
+        self._tables = [table for name in self.features for table in self.tables_of(name)]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def look_up(self, batch: Batch) -> Inputs:
         """Everything that the dense network needs."""
         no_weights = torch.empty(len(batch), 0, len(self.schema.tasks))
-        return Inputs(
-            self.embeddings(batch),
-            no_weights if self.wide is None else self.wide(batch),
-            torch.from_numpy(batch.numbers),
-            *self.embeddings.in_order(batch),
-        )
+        with fetched(self._tables, lambda: self.wanted(batch)):
+            return Inputs(
+                self.embeddings(batch),
+                no_weights if self.wide is None else self.wide(batch),
+                torch.from_numpy(batch.numbers),
+                *self.embeddings.in_order(batch),
+            )
+
+    def wanted(self, batch: Batch) -> Wanted:
+        """The rows that `look_up` reads, so that sharded tables can travel together."""
+        return [*self.embeddings.wanted(batch), *(self.wide.wanted(batch) if self.wide else ())]
 
     def forward(self, batch: Batch) -> Tensor:
         """(B, T) float32."""

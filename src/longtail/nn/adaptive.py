@@ -13,6 +13,7 @@ from longtail.nn.pooling import strings_for
 from longtail.table import checks
 from longtail.table.keys import KeyArray, KeysLike
 from longtail.table.keys import keys as to_keys
+from longtail.table.remote import Wanted, readable
 from longtail.table.table import Table
 
 
@@ -40,6 +41,9 @@ class AdaptiveEmbedding(CompactEmbedding):
     def _held_tables(self) -> Mapping[str, Table]:
         return {"": self.table, "shared": self.shared}
 
+    def _wanted(self, keys: KeyArray) -> Wanted:
+        return [(self.table, keys), (self.shared, bucket_of(keys, self.buckets))]
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(
         self,
@@ -51,7 +55,7 @@ class AdaptiveEmbedding(CompactEmbedding):
     ) -> Tensor:
         """`own`, in the shape of `keys`, says which use their own row, in place of the filter."""
         values = to_keys(keys)
-        flat, held = values.ravel(), self.table.contains(values).ravel()
+        flat = values.ravel()
         if own is not None:
             asked = checks.flags("own", own, values.shape).ravel()
         elif self.table.admit is not None:
@@ -61,14 +65,16 @@ class AdaptiveEmbedding(CompactEmbedding):
                 f"{self.table} has no admission filter to tell frequent ids from rare ones; "
                 "give it one, such as admit=lt.admit.Counter(10), or pass own="
             )
-        sharing, new = ~(asked & held), asked & ~held
-        shared = self._read(self.shared, bucket_of(flat, self.buckets), sharing)
-        # An id with no row yet is looked up too, so that it is counted and has a gradient.
-        strings = strings_for([self.table], values, keys)
-        mine = self._read(self.table, flat, asked, strings, initial=False)
+        with self._fetched(flat):
+            held = readable(self.table).contains(flat)
+            sharing, new = ~(asked & held), asked & ~held
+            shared = self._read(self.shared, bucket_of(flat, self.buckets), sharing)
+            # An id with no row yet is looked up too, so that it is counted and has a gradient.
+            strings = strings_for([self.table], values, keys)
+            mine = self._read(self.table, flat, asked, strings, initial=False)
         if mine.requires_grad:
             start = shared.numpy(force=True)[new]
-            proposal = (self.table, flat[new], start, own is not None)
+            proposal = (readable(self.table), flat[new], start, own is not None)
             mine.register_hook(lambda _: _propose(*proposal))  # type: ignore[no-untyped-call]
         # Zeros, unless another thread's step has just made the row: never add it to the shared one.
         mine = mine - mine.detach() * torch.from_numpy(new).to(mine.device)[:, None]

@@ -1,5 +1,6 @@
 """What the compact embeddings share: how they are called, and how they pool."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from longtail.nn.inputs import as_offsets, as_weights
 from longtail.nn.module import TableModule
 from longtail.nn.pooling import Pooler, Strings
 from longtail.table.keys import KeyArray
+from longtail.table.remote import Wanted, fetched
 from longtail.table.table import Table
 
 _PLAIN = Pooler()
@@ -27,6 +29,13 @@ class CompactEmbedding(TableModule):
     def __init__(self, dim: int, mode: str) -> None:
         super().__init__()
         self.dim, self.mode = dim, Pooler.checked(mode, None, None).mode
+
+    def _wanted(self, keys: KeyArray) -> Wanted:
+        """The rows that it reads for some flat keys."""
+        return [(table, keys) for table in self._held_tables().values()]
+
+    def _fetched(self, keys: KeyArray) -> AbstractContextManager[None]:
+        return fetched(list(self._held_tables().values()), lambda: self._wanted(keys))
 
     def _read(
         self,

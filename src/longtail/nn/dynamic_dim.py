@@ -13,6 +13,7 @@ from longtail.nn.pooling import strings_for
 from longtail.table import checks
 from longtail.table.keys import KeyArray, KeysLike
 from longtail.table.keys import keys as to_keys
+from longtail.table.remote import readable
 from longtail.table.table import Table
 
 
@@ -60,15 +61,16 @@ class DynamicDimEmbedding(CompactEmbedding):
         """`blocks`, in the shape of `keys`, says how many each uses, in place of the threshold."""
         values = to_keys(keys)
         flat, strings = values.ravel(), strings_for(self.blocks, values, keys)
-        used = self._earned(flat) if blocks is None else self._chosen(blocks, values.shape)
-        parts = [self._read(table, flat, used > b, strings) for b, table in enumerate(self.blocks)]
+        with self._fetched(flat):
+            used = self._earned(flat) if blocks is None else self._chosen(blocks, values.shape)
+            parts = [self._read(one, flat, used > b, strings) for b, one in enumerate(self.blocks)]
         return self._pool(torch.cat(parts, 1), values.shape, offsets, per_sample_weights)
 
     def _earned(self, keys: KeyArray) -> NDArray[Any]:
         if self._thresholds is None:
             raise InvalidValueError("this DynamicDimEmbedding has no threshold; pass blocks=")
         counts = np.empty(len(keys), np.int64)
-        with self.blocks[0]._reading(vectors=False) as core:
+        with readable(self.blocks[0])._reading(vectors=False) as core:
             core.read(keys, counts=counts, threads=torch.get_num_threads())
         return 1 + np.searchsorted(self._thresholds, counts, side="right")
 

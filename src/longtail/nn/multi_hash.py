@@ -9,8 +9,9 @@ from longtail.errors import InvalidValueError
 from longtail.nn.compact import CompactEmbedding
 from longtail.nn.module import checked_table
 from longtail.table import checks
-from longtail.table.keys import KeysLike
+from longtail.table.keys import KeyArray, KeysLike
 from longtail.table.keys import keys as to_keys
+from longtail.table.remote import Wanted
 from longtail.table.table import Table
 
 
@@ -52,14 +53,18 @@ class MultiHashEmbedding(CompactEmbedding):
     def _held_tables(self) -> Mapping[str, Table]:
         return {"quotient": self.quotient, "remainder": self.remainder}
 
+    def _wanted(self, keys: KeyArray) -> Wanted:
+        high, low = np.divmod(keys.view(np.uint64), np.uint64(self.buckets[1]))
+        high %= np.uint64(self.buckets[0])
+        return [(self.quotient, high.view(np.int64)), (self.remainder, low.view(np.int64))]
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(
         self, keys: KeysLike, offsets: Any = None, per_sample_weights: Any = None
     ) -> Tensor:
         values = to_keys(keys)
-        high, low = np.divmod(values.ravel().view(np.uint64), np.uint64(self.buckets[1]))
-        q = self._read(self.quotient, (high % np.uint64(self.buckets[0])).view(np.int64))
-        r = self._read(self.remainder, low.view(np.int64))
+        with self._fetched(values.ravel()):
+            q, r = (self._read(*pair) for pair in self._wanted(values.ravel()))
         if self.combine == "concat":
             vectors = torch.cat([q, r], 1)
         else:

@@ -1,5 +1,6 @@
 """The bridge between autograd and the core's pooled lookup."""
 
+import math
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from longtail.errors import InvalidValueError, LongtailWarning, StateError
 from longtail.table import checks
 from longtail.table.faults import explain
 from longtail.table.keys import KeyArray, KeysLike, keys
+from longtail.table.remote import Wanted, exchange_of, fetched, readable
 from longtail.table.strings import texts_of
 from longtail.table.table import Table
 
@@ -74,13 +76,18 @@ class Pooler:
                 "torch.jit.trace cannot record a lookup in a table; trace only the dense part of "
                 "the model, or use torch.compile"
             )
+        read = tables
+        if exchange_of(tables):
+            bags = math.prod(shape[:-1])
+            with fetched(tables, lambda: _wanted(tables, features, values, offsets, bags)):
+                read = list(map(readable, tables))
         record = torch.is_grad_enabled()
         weight_grads = record and weights is not None and weights.requires_grad
         out = torch.empty(shape, dtype=torch.float32, device=device or "cpu")
         pool: Any = _core.lookup.pool if device is None else device_pool
         try:
             pooling = pool(
-                [table._core for table in tables] if device is None else tables,
+                [table._core for table in read] if device is None else read,
                 features,
                 values,
                 offsets,
@@ -128,10 +135,22 @@ def strings_for(tables: Iterable[Table], values: KeyArray, raw: KeysLike) -> Str
     return None if texts is None else (values.flatten(), texts)
 
 
+def _wanted(
+    tables: Sequence[Table],
+    features: Sequence[int],
+    values: KeyArray,
+    offsets: NDArray[np.int64] | None,
+    bags: int,
+) -> Wanted:
+    for table, feature in zip(tables, features, strict=True):
+        first, end = feature * bags, (feature + 1) * bags
+        yield table, values[first:end] if offsets is None else values[offsets[first] : offsets[end]]
+
+
 def _remember(tables: Sequence[Table], values: KeyArray, texts: list[Any]) -> None:
     for table in set(tables):
         if table.trainable:
-            table._remember(values, texts)
+            readable(table)._remember(values, texts)
 
 
 def _as_rows(grad: Tensor, pooling: object) -> NDArray[np.float32] | Tensor:

@@ -1,6 +1,7 @@
 """Gradient clipping over dense parameters and tables together."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 
@@ -8,6 +9,7 @@ from longtail import _core
 from longtail.table.checks import number
 from longtail.table.discovery import tables
 from longtail.table.faults import explain
+from longtail.table.remote import exchange_of
 from longtail.table.table import Table
 
 
@@ -24,22 +26,45 @@ def clip_grad_norm_(model: torch.nn.Module, max_norm: float) -> torch.Tensor:
     """
     limit = max_norm if max_norm == math.inf else number("max_norm", max_norm, at_least=0)
     held = [table for table in tables(model).values() if table.trainable]
-    cores = [table._host for table in held]
     grads = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
-    try:
-        others = _squared_norms([(grad, 1.0) for grad in grads] + _on_devices(held))
-        norm = math.sqrt(math.fsum(_core.squared_norms(cores, torch.get_num_threads()) + others))
-        factor = min(1.0, limit / (norm + 1e-6)) if math.isfinite(norm) else math.nan
-        if factor != 1:
-            _core.scale_gradients(cores, factor)
-            for table in held:
-                if table._device:
-                    table._device.scale(factor)
-    except _core.Fault as fault:
-        raise explain(fault, held) from None
-    if factor < 1 and grads:
+    dense = math.fsum(_squared_norms([(grad, 1.0) for grad in grads]))
+    if exchange := exchange_of(held):
+        norm = exchange.clip(held, dense, limit)
+    else:
+        norm = joint_norm([dense, squared_norm(held)])
+        scale(held, factor_for(norm, limit))
+    if (factor := factor_for(norm, limit)) < 1 and grads:
         torch._foreach_mul_(grads, factor)
     return torch.tensor(norm)
+
+
+def squared_norm(held: Sequence[Table]) -> float:
+    """Of the pending gradients in this process."""
+    try:
+        squares = _core.squared_norms([table._host for table in held], torch.get_num_threads())
+    except _core.Fault as fault:
+        raise explain(fault, held) from None
+    return math.fsum(squares + _squared_norms(_on_devices(list(held))))
+
+
+def joint_norm(squares: Sequence[float]) -> float:
+    return math.sqrt(math.fsum(squares))
+
+
+def factor_for(norm: float, limit: float) -> float:
+    return min(1.0, limit / (norm + 1e-6)) if math.isfinite(norm) else math.nan
+
+
+def scale(held: Sequence[Table], factor: float) -> None:
+    if factor == 1:
+        return
+    try:
+        _core.scale_gradients([table._host for table in held], factor)
+    except _core.Fault as fault:
+        raise explain(fault, held) from None
+    for table in held:
+        if table._device:
+            table._device.scale(factor)
 
 
 def _on_devices(held: list[Table]) -> list[tuple[torch.Tensor, float]]:

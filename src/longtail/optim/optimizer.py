@@ -10,7 +10,9 @@ import torch
 from longtail import _core
 from longtail.device import limit_of
 from longtail.errors import InvalidTypeError, InvalidValueError, StateError
+from longtail.optim import stepping
 from longtail.table import checks
+from longtail.table.remote import exchange_of
 from longtail.table.faults import explain
 from longtail.table.locks import holding
 from longtail.table.table import Table
@@ -167,31 +169,17 @@ class TableOptimizer(torch.optim.Optimizer):
             ([table for table in members if table.trainable], *self._arguments(group))
             for members, group in zip(self._tables, self.param_groups, strict=True)
         ]
-        with holding([table._write_lock for table in tables]):
-            if frozen := [table for table in tables if not table.trainable]:
-                _discard_gradients(frozen)
-            cores = [([table._host for table in group[0]], *group[1:]) for group in groups]
-            try:
-                with self._device_part(tables, groups):
-                    _core.step(cores, torch.get_num_threads())
-            except _core.Fault as fault:
-                raise explain(fault, [table for table in tables if table.trainable]) from None
-            for table in tables:
-                if table._strings:
-                    table._strings.sweep(table._host)
+        if frozen := [table for table in tables if not table.trainable]:
+            stepping.discard(frozen)
+        if exchange := exchange_of(tables):
+            exchange.before_step(groups)
+        stepping.apply(groups, self._has_device_tiers)
         return loss
-
-    def _device_part(self, tables: list[Table], groups: list[Any]) -> AbstractContextManager[None]:
-        if not (self._has_device_tiers or any(table._device for table in tables)):
-            return nullcontext()
-        from longtail.device.step import updating
-
-        return updating([group[:3] for group in groups])
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards the pending gradients. After `step()` there are none, so this is optional."""
-        _discard_gradients(self._own_tables())
+        stepping.discard(self._own_tables())
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_tables": self._tables, "_constructed": True}
@@ -201,23 +189,16 @@ class TableOptimizer(torch.optim.Optimizer):
         self._claim(table for group in state.get("_tables", ()) for table in group)
 
 
-def _discard_gradients(tables: list[Table]) -> None:
-    _core.discard_gradients([table._host for table in tables])
-    for table in tables:
-        if table._device and table._device.sums:
-            table._device.discard()
-
-
 def _check_ranks(tables: Iterable[Table]) -> None:
     ranks = torch.distributed
     if not (ranks.is_available() and ranks.is_initialized() and ranks.get_world_size() > 1):
         return
     for table in tables:
-        if table.trainable and not table.local:
+        if table.trainable and not (table._exchange or table.local):
             raise StateError(
                 f"{table} is not shared among the {ranks.get_world_size()} torch.distributed "
-                "ranks, so their copies would drift apart; train it in one process, or set "
-                "table.local = True if each rank is meant to have rows of its own"
+                "ranks, so their copies would drift apart; call lt.distributed.shard(model), or "
+                "set table.local = True if each rank is meant to have rows of its own"
             )
 
 

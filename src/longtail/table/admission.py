@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from longtail.errors import InvalidValueError
 from longtail.table import checks
+from longtail.table.shard import BUCKETS
 
-_BUCKETS = 1024
 _MAX_HASHES = 16
 _MAX_LINES = 2**20 - 1
 
@@ -71,7 +71,7 @@ class BloomShape(NamedTuple):
 def bloom_shape(bloom: Bloom) -> BloomShape:
     """The smallest filter whose two full generations together stay within the error rate."""
     bits = next(bits for bits in (1, 2, 4, 8, 16) if bloom.min_count <= 2**bits)
-    share = bloom.capacity / _BUCKETS
+    share = bloom.capacity / BUCKETS
     ids = math.ceil(share + 4 * math.sqrt(share) + 4)  # Buckets do not fill evenly.
     low, high = 1, _MAX_LINES + 1
     while low < high:

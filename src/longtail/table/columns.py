@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from longtail import _core
 from longtail.errors import StorageError
 from longtail.table.runtime import threads
+from longtail.table.shard import BUCKETS
 
 if TYPE_CHECKING:
     from longtail.table.table import Table
@@ -98,7 +99,7 @@ def _length(table: Table, section: Section, consumer: int) -> int:
     if counts := core.changed(consumer):
         return counts[("rows", "pending", "bloom", "removed").index(section)]
     if section == "bloom":
-        return 1024 * (1 + 2 * table._bloom_shape.lines) if table._bloom_shape else 0
+        return BUCKETS * (1 + 2 * table._bloom_shape.lines) if table._bloom_shape else 0
     return 0 if section == "removed" else core.size(section == "pending")
 
 

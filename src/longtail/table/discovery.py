@@ -19,6 +19,10 @@ class TableHolder:
         raise NotImplementedError
 
 
+class Wrapper:
+    """A module around the user's own, which is its `module`."""
+
+
 def tables(model: Any) -> dict[str, Table]:
     """Maps names to the tables in `model`. A shared table appears once.
 
@@ -44,7 +48,7 @@ def unwrapped(model: Any) -> Any:
     while True:
         if "_orig_mod" in getattr(model, "_modules", ()):
             model = model._orig_mod
-        elif type(model).__name__ == "DistributedDataParallel":
+        elif isinstance(model, Wrapper) or type(model).__name__ == "DistributedDataParallel":
             model = model.module
         else:
             return model

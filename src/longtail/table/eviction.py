@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 
 from longtail.errors import InvalidTypeError, InvalidValueError
 from longtail.table import checks
+from longtail.table.shard import Shard
 
 
 @dataclass(frozen=True)
@@ -64,10 +65,10 @@ def as_policies(evict: Policy | Iterable[Policy] | None) -> tuple[Policy, ...]:
     return tuple(sorted(listed, key=lambda policy: isinstance(policy, Capacity)))
 
 
-def core_policy(policy: Policy) -> tuple[int, int, float, int]:
+def core_policy(policy: Policy, shard: Shard) -> tuple[int, int, float, int]:
     """As `EvictionPolicy` in csrc/table/table.h."""
     if isinstance(policy, Idle):
         return 0, policy.steps, 0, policy.every
     if isinstance(policy, SmallNorm):
         return 1, 0, policy.threshold, policy.every
-    return 2 if policy.by == "recency" else 3, policy.rows, 0, policy.every
+    return 2 if policy.by == "recency" else 3, shard.share(policy.rows), 0, policy.every

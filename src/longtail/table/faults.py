@@ -74,6 +74,11 @@ _MESSAGES: dict[str, tuple[type[LongtailError], str]] = {
         "cannot use it; do the lookups in the parent",
     ),
     "numa_refused": (StorageError, "{item} cannot take memory from NUMA node {index}: {reason}"),
+    "bad_message": (
+        StateError,
+        "a message between shards does not fit the tables here; run the same model and the same "
+        "Longtail in every process",
+    ),
     "table_full": (
         StateError,
         "a table holds at most {bound:,} rows, and this call needs {value:,}; remove some rows",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -49,8 +50,8 @@ class Header(_Record):
     dim: int
     dtype: str
     keep_strings: bool
-    rows: int = Field(ge=0, lt=2**32)
-    pending: int = Field(ge=0, lt=2**32)
+    rows: _Count
+    pending: _Count
     seed: int = Field(ge=0, lt=2**64)
     clock: _Count
     updates: _Count
@@ -67,6 +68,13 @@ class Header(_Record):
 
 
 _COUNTERS = ("seed", "clock", "updates", "admitted", "evicted", "overflowed")  # The core's order.
+_TOTALS = ("rows", "pending", "admitted", "evicted", "overflowed")
+
+
+def joined(shards: Sequence[Header]) -> Header:
+    """The header of the whole table."""
+    totals = {name: sum(getattr(header, name) for header in shards) for name in _TOTALS}
+    return shards[0].model_copy(update=totals)
 
 
 def header_of(table: Table) -> Header:

@@ -8,6 +8,7 @@ from longtail.table import checks
 from longtail.table.admission import Bloom, BloomShape, Counter, bloom_shape
 from longtail.table.eviction import Capacity, Policy, core_policy
 from longtail.table.init import Init
+from longtail.table.shard import WHOLE, Shard
 from longtail.table.storage import Tier, core_tiers
 
 # The largest value of each, in the order of the core's `Dtype`.
@@ -53,11 +54,12 @@ class Options:
         capacities = [policy.rows for policy in self.evict if isinstance(policy, Capacity)]
         return _PENDING_PER_ROW * min(capacities) if capacities else None
 
-    def new_core(self, seed: int, bloom: BloomShape | None) -> _core.Table:
+    def new_core(self, seed: int, bloom: BloomShape | None, shard: Shard = WHOLE) -> _core.Table:
         core = _core.Table(self.dim, list(LARGEST).index(self.dtype), core_tiers(self.storage))
         min_count = self.admit.min_count if self.admit else 0
-        policies = [core_policy(policy) for policy in self.evict]
-        core.configure(self.init._terms(), min_count, self.max_pending, policies)
+        policies = [core_policy(policy, shard) for policy in self.evict]
+        max_pending = self.max_pending and shard.share(self.max_pending)
+        core.configure(self.init._terms(), min_count, max_pending, policies)
         core.set_counters(seed, 0, 0, 0, 0, 0)
         if bloom:
             core.set_bloom(*bloom)

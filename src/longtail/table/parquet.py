@@ -47,8 +47,10 @@ def read(path: files.PathLike, make: Callable[[int], Table]) -> Table:
             table = make(_dim(source))
             if "last_step" in names:
                 _start_clock(table, source)
+            first = 0
             for batch in source.iter_batches(_part_rows(table.dim), columns=names):
-                _add(table, batch)
+                _add(table, batch, first)
+                first += len(batch)
         except (pa.ArrowException, LongtailError) as error:
             raise InvalidValueError(f"cannot make a table from {path}: {error}") from None
     return table
@@ -86,20 +88,20 @@ def _counts(batch: pa.RecordBatch, name: str) -> NDArray[np.int64]:
     return values
 
 
-def _add(table: Table, batch: pa.RecordBatch) -> None:
-    first = len(table)
+def _add(table: Table, batch: pa.RecordBatch, first: int) -> None:
     try:
         keys = to_keys(batch["key"])
         vectors = table._checked_rows("vectors", _vectors(batch, table.dim), keys)
     except LongtailError as error:
         raise InvalidValueError(f"counting from row {first}, {error}") from None
-    _refuse_repeats(table, batch, keys)
+    _refuse_repeats(table, batch, keys, first)
+    own = table._own(keys)
     usage: dict[str, Any] = {
-        f"{name}s": _counts(batch, name)
+        f"{name}s": _counts(batch, name)[own]
         for name in ("count", "last_step")
         if name in batch.schema.names
     }
-    table._core.upsert(keys, vectors, **usage, threads=threads())
+    table._core.upsert(keys[own], vectors[own], **usage, threads=threads())
     table._remember_raw(keys, batch["text" if "text" in batch.schema.names else "key"])
 
 
@@ -113,11 +115,11 @@ def _vectors(batch: pa.RecordBatch, dim: int) -> NDArray[Any]:
     return np.asarray(batch["vector"].flatten().to_numpy(zero_copy_only=False)).reshape(-1, dim)
 
 
-def _refuse_repeats(table: Table, batch: pa.RecordBatch, keys: KeyArray) -> None:
+def _refuse_repeats(table: Table, batch: pa.RecordBatch, keys: KeyArray, first: int) -> None:
     order = keys.argsort(kind="stable")
     repeats = table.contains(keys)
     repeats[order[1:]] |= keys[order[1:]] == keys[order[:-1]]
     if repeats.any():
         row = int(repeats.argmax())
         key = batch["key"][row].as_py()
-        raise InvalidValueError(f"row {len(table) + row} repeats the key {key!r}; keep one of them")
+        raise InvalidValueError(f"row {first + row} repeats the key {key!r}; keep one of them")

@@ -12,19 +12,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longtail import _core
-from longtail.errors import CheckpointError, LongtailWarning
+from longtail.errors import CheckpointError, LongtailWarning, StateError
 from longtail.table import checks
-from longtail.table.columns import Columns, Section, allocate, core_arguments, read_all
+from longtail.table.columns import SECTIONS, Columns, Section, allocate, core_arguments, read_all, scan
 from longtail.table.faults import explain
 from longtail.table.header import Header, header_of
 from longtail.table.locks import holding
 from longtail.table.options import LARGEST
+from longtail.table.remote import exchange_of
+from longtail.table.shard import WHOLE, Shard
 from longtail.table.strings import Strings
 
 if TYPE_CHECKING:
     from longtail.table.table import Table
 
 _FORMAT = 1  # Of a dump.
+_PART_BYTES = 16 << 20
 # How each section's columns are prefixed in a flat dump.
 _PREFIXES: dict[Section, str] = {"pending": "pending_", "bloom": "bloom_", "rows": ""}
 
@@ -50,7 +53,7 @@ class Staged:
     """New contents for a table, built aside so that a failed load changes nothing.
 
     The table keeps its own settings: saved rows stay admitted, and saved counts are judged by
-    the present filter when their ids next come.
+    the present filter when their ids next come. A shard passes over what is not its own.
     """
 
     def __init__(self, table: Table, header: Header) -> None:
@@ -66,8 +69,10 @@ class Staged:
             )
         self.bloom_shape = self._saved_shape or table._options.bloom_shape
         self.strings = Strings() if table._options.keep_strings else None
-        self.core = table._options.new_core(header.seed, self.bloom_shape)
-        self.core.set_counters(*header.counters)
+        self.core = table._options.new_core(header.seed, self.bloom_shape, table._shard)
+        seed, clock, updates, *totals = header.counters
+        totals = [0] * len(totals) if table._shard.index else totals  # Shards' totals add up.
+        self.core.set_counters(seed, clock, updates, *totals)
         state = header.state
         self.core.set_state(state.name, state.vectors, state.scalars, state.initial)
 
@@ -82,6 +87,7 @@ class Staged:
     def add(self, section: Section, columns: Columns, *, delta: bool = False) -> None:
         """Only a delta may have keys that are here already."""
         self.check(section, columns)
+        columns = self._own_part(columns)
         with self._explained():
             if section == "removed":
                 self.core.remove(columns["key"])
@@ -92,6 +98,16 @@ class Staged:
             elif self._saved_shape:
                 self.core.write_bloom(columns["line"], columns["words"])
 
+    def _own_part(self, columns: Columns) -> Columns:
+        if (shard := self.table._shard) == WHOLE:
+            return columns
+        if "key" in columns:
+            own = shard.owns(columns["key"])
+        else:
+            buckets = columns["line"] // (1 + 2 * (self._saved_shape.lines if self._saved_shape else 0))
+            own = (buckets >= shard.buckets.start) & (buckets < shard.buckets.stop)
+        return columns if own.all() else {name: column[own] for name, column in columns.items()}
+
     def make_room(self) -> None:
         """Frees the table's present rows. It refuses use until a commit or a `clear()`."""
         with self._explained():
@@ -101,7 +117,8 @@ class Staged:
     def reserve(self) -> None:
         """Makes room for all that the header promises."""
         with self._explained():
-            self.core.reserve(self.header.rows, self.header.pending)
+            sizes = map(self.table._shard.share, (self.header.rows, self.header.pending))
+            self.core.reserve(*(min(size, 2**32 - 1) for size in sizes))
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -122,9 +139,15 @@ class Staged:
             vectors, largest = columns["vector"], LARGEST[self.table.dtype]
             checks.float_rows(f"the saved rows of {self.table}", vectors, vectors.shape, largest)
 
-    def check_complete(self) -> None:
-        found = self.core.size(), self.core.size(True)
-        if found != (self.header.rows, self.header.pending):
+    def sizes(self) -> tuple[int, int]:
+        """Its rows and counters so far."""
+        return self.core.size(), self.core.size(True)
+
+    def check_complete(self, shards: Sequence[Sequence[int]]) -> None:
+        """Given the `sizes` of all its shards. With only some, there is nothing to compare."""
+        found = tuple(map(sum, zip(*shards, strict=True)))
+        saved = self.header.rows, self.header.pending
+        if len(shards) == self.table._shard.count and found != saved:
             raise CheckpointError(
                 f"{self.table} was saved with {self.header.rows:,} rows and "
                 f"{self.header.pending:,} counters, but {found[0]:,} and {found[1]:,} were found"
@@ -144,10 +167,35 @@ def commit(staged: Sequence[Staged]) -> None:
             one.table._device = None
             one.table._followers.clear()
             one.core.close()
+            if copy := one.table._copy:
+                copy._host.set_counters(one.header.seed, 0, 0, 0, 0, 0)
+        if exchange := exchange_of(tables):
+            exchange.discarded(tables)
+
+
+def narrow(table: Table, shard: Shard, seed: int) -> None:
+    """Makes a whole table one shard, which takes `seed` and keeps its own rows and counts."""
+    with table._writing():
+        header = header_of(table).model_copy(update={"seed": seed})
+        table._shard = shard
+        try:
+            staged = Staged(table, header)
+            for section in SECTIONS:
+                for part in scan(table, section, _PART_BYTES):
+                    staged.add(section, part)
+            commit([staged])
+        except BaseException:
+            table._shard = WHOLE
+            raise
 
 
 def dump(table: Table) -> Columns:
     """The whole table as arrays of numbers. The header and any texts are the bytes of JSON."""
+    if table._shard != WHOLE:
+        raise StateError(
+            f"{table} is sharded, so a state dict or a copy made here would lack the other ranks' "
+            "rows; call lt.save on every rank, which any number of processes can load"
+        )
     with table._writing():
         header = header_of(table)
         arrays = {"header": _json_bytes({"format": _FORMAT} | header.model_dump())}
@@ -171,7 +219,7 @@ def restore(table: Table, arrays: Mapping[str, NDArray[Any]]) -> Staged:
             columns["words"] = columns["words"].view(np.uint64)
         if columns:
             staged.add(section, columns)
-    staged.check_complete()
+    staged.check_complete([staged.sizes()])
     return staged
 
 

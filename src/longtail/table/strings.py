@@ -43,6 +43,9 @@ class Strings:
             elif isinstance(text, bytes):
                 self._texts.setdefault(key, text.decode(errors="backslashreplace"))
 
+    def keys(self) -> KeyArray:
+        return np.fromiter(self._texts, np.int64, len(self._texts))
+
     def of(self, keys: KeyArray) -> NDArray[np.object_]:
         """None for a key that came as a number."""
         return np.array(list(map(self._texts.get, keys.tolist())), dtype=object)
@@ -51,7 +54,7 @@ class Strings:
         """Call it only when no gradient is pending: that may be about to bring a key in."""
         if len(self._texts) <= 2 * (core.size() + core.size(True)) + 1024:
             return
-        keys = np.fromiter(self._texts, np.int64, len(self._texts))
+        keys = self.keys()
         held, counted = np.empty(len(keys), np.bool_), np.empty(len(keys), np.bool_)
         core.read(keys, found=held)
         core.read(keys, found=counted, pending=True)

@@ -24,7 +24,9 @@ from longtail.table.keys import KeyArray, KeysLike
 from longtail.table.keys import keys as to_keys
 from longtail.table.locks import WriteLock
 from longtail.table.options import LARGEST, Options
+from longtail.table.remote import Exchange
 from longtail.table.runtime import threads
+from longtail.table.shard import WHOLE
 from longtail.table.storage import Disk, Tier, as_tiers
 from longtail.table.strings import Strings, texts_of
 
@@ -36,6 +38,7 @@ class Table:
 
     Lookups never change a table. An optimizer's `step()` does, and so do the explicit writers,
     which pass by the admission filter. Any number of threads may read while another writes.
+    After `lt.distributed.shard`, these methods see only this rank's shard.
 
     Args:
         dim: The width of a row.
@@ -84,6 +87,9 @@ class Table:
         self._bloom_shape = self._options.bloom_shape
         self._host = self._options.new_core(seed, self._bloom_shape)
         self._device: Any = None  # What a GPU holds of it: see device/mirror.py.
+        self._shard = WHOLE  # The keys that it holds. See table/remote.py for the next two.
+        self._exchange: Exchange | None = None
+        self._copy: Table | None = None
         self._strings = Strings() if self._options.keep_strings else None
         self._write_lock = WriteLock()
         self._followers: dict[str, Any] = {}  # See checkpoint/chain.py.
@@ -94,7 +100,7 @@ class Table:
         """Gives a table that has not been used yet other tiers."""
         assert len(self) == self.stats().clock == 0
         self._options = replace(self._options, storage=as_tiers(storage))
-        self._host = self._options.new_core(self.seed, self._bloom_shape)
+        self._host = self._options.new_core(self.seed, self._bloom_shape, self._shard)
 
     @property
     def dim(self) -> int:
@@ -165,7 +171,8 @@ class Table:
         values = self._checked_rows("rows", rows, written)
         with self._writing() as core:
             self._remember_raw(written, keys)
-            core.upsert(written.ravel(), values, threads=threads())
+            own = self._own(written.ravel())
+            core.upsert(written.ravel()[own], values[own], threads=threads())
 
     def accumulate(self, keys: KeysLike, deltas: Any, existed: Any) -> NDArray[np.bool_]:
         """Updates by adding, so that concurrent writers do not overwrite each other.
@@ -186,10 +193,12 @@ class Table:
         written = to_keys(keys)
         values = self._checked_rows("deltas", deltas, written)
         flags = checks.flags("existed", existed, written.shape)
-        applied = np.empty(written.size, np.bool_)
+        applied, own = np.zeros(written.size, np.bool_), self._own(written.ravel())
         with self._writing() as core:
             self._remember_raw(written, keys)
-            core.accumulate(written.ravel(), values, flags.ravel(), applied, threads())
+            done = applied[own]
+            core.accumulate(written.ravel()[own], values[own], flags.ravel()[own], done, threads())
+        applied[own] = done
         return applied.reshape(written.shape)
 
     def remove(self, keys: KeysLike) -> int:
@@ -253,8 +262,12 @@ class Table:
     def close(self) -> None:
         """Frees the memory now. Any later use raises; closing again does nothing."""
         with self._write_lock.mutex, suppress(_core.Fault):
-            self._strings = self._device = None
+            self._strings = self._device = self._exchange = self._copy = None
             self._host.close()
+
+    def _own(self, keys: KeyArray) -> slice | NDArray[np.bool_]:
+        """Selects those of some flat keys that belong here."""
+        return slice(None) if self._shard == WHOLE else self._shard.owns(keys)
 
     def _checked_rows(self, what: str, rows: Any, keys: KeyArray) -> NDArray[np.float32]:
         shape = (*keys.shape, self.dim)

@@ -1,0 +1,20 @@
+// Carrying pending gradients from working copies to the shards that own their keys.
+#pragma once
+
+#include "exchange/message.h"
+#include "table/table.h"
+
+namespace longtail::exchange {
+
+// Consumes the gradient of each copy, which is table numbers[i] to the shards. The copies are
+// distinct, and locked for writing.
+//
+// Every shard hears of a table that backward reached, even with none of its keys, so their clocks
+// agree. If a gradient is not finite, every shard gets a NaN, so all refuse the step.
+Parcel take(std::span<Table* const> copies, std::span<const uint32_t> numbers, size_t shards);
+
+// Adds the messages' sums, each times `scale` and in their order, to the tables' pending gradients.
+// The tables are distinct, and locked for writing.
+void give(std::span<Table* const> tables, std::span<const Message> messages, float scale);
+
+}  // namespace longtail::exchange

@@ -1,0 +1,26 @@
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longtail._core import Table
+
+_Bytes: TypeAlias = NDArray[np.uint8]
+_Parcel: TypeAlias = tuple[_Bytes, list[int]]
+
+def owners(keys: NDArray[np.int64], shards: int, /) -> NDArray[np.uint32]: ...
+def ask(
+    wanted: Sequence[tuple[int, int, Sequence[NDArray[np.int64]]]], shards: int, threads: int, /
+) -> _Parcel: ...
+def answer_bytes(asked: _Bytes, /) -> int: ...
+def answer(tables: Sequence[Table], asked: Sequence[_Bytes], threads: int, /) -> _Parcel: ...
+def fill(
+    copies: Sequence[Table], asked: Sequence[_Bytes], answers: Sequence[_Bytes], threads: int, /
+) -> None: ...
+def take(
+    copies: Sequence[Table], numbers: Sequence[int], shards: int, threads: int, /
+) -> _Parcel: ...
+def give(
+    tables: Sequence[Table], messages: Sequence[_Bytes], scale: float, threads: int, /
+) -> None: ...

@@ -1,0 +1,5 @@
+"""Training beyond one process. docs/distributed.md explains it."""
+
+from longtail.distributed.sharding import barrier, shard
+
+__all__ = ["barrier", "shard"]

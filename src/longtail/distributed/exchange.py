@@ -1,0 +1,205 @@
+"""The protocol between ranks that share tables.
+
+Every call begins with a round in which each rank names its call and the size of its message to
+each other. If any is a pull, all serve it, and those that wanted something else then say so again.
+So ranks may make different lookups, and as many as they like, between their common calls.
+"""
+
+import contextlib
+import enum
+import itertools
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import distributed
+
+from longtail.device import limit_of
+from longtail.distributed import wire
+from longtail.distributed.link import Link
+from longtail.distributed.wire import Parcel
+from longtail.errors import NonFiniteGradientError, StateError
+from longtail.optim import clip, stepping
+from longtail.table.remote import Exchange, Wanted, readable
+from longtail.table.table import Table
+
+
+class _Call(enum.IntEnum):
+    PULL = 0
+    STEP = 1
+    CLIP = 2
+    TRADE = 3
+    FLAGS = 4
+    FORWARD = 5
+    IDLE = 6
+
+
+_DOING = {
+    _Call.STEP: "in an optimizer's step()",
+    _Call.CLIP: "in clip_grad_norm_",
+    _Call.TRADE: "saving, loading or sharding",
+    _Call.FLAGS: "at a barrier",
+    _Call.FORWARD: "ending a forward pass",
+    _Call.IDLE: "out of data",
+}
+_WITHOUT_THE_IDLE = (_Call.STEP, _Call.CLIP, _Call.FORWARD)
+
+
+class _Round(NamedTuple):
+    """What each rank said."""
+
+    calls: list[int]
+    sizes: list[int]
+    flags: list[int]
+
+
+class TorchExchange(Exchange):
+    """One serves all the sharded tables of a process.
+
+    Attributes:
+        counts_the_idle: whether gradients are averaged over all ranks, or only those with data.
+    """
+
+    def __init__(self, timeout: float) -> None:
+        self.link, self.counts_the_idle = Link(timeout), True
+        self.rank, self.size = self.link.rank, self.link.size
+        self._nothing = Parcel(np.empty(0, np.uint8), [0] * self.size)
+        self._numbers: weakref.WeakKeyDictionary[Table, int] = weakref.WeakKeyDictionary()
+        self._stand_ins: list[Table] = []  # For tables that are closed or collected.
+        self._clipped: set[int] = set()  # Tables whose shards have a gradient, awaiting its step.
+
+    def add(self, table: Table) -> None:
+        """Takes on a table that holds this rank's shard. Ranks must add theirs in one order."""
+        self._numbers[table] = len(self._stand_ins)
+        self._stand_ins.append(Table(1, seed=0))
+        table._exchange, table._copy = self, wire.working_copy(table)
+
+    def pull(self, wanted: Wanted) -> frozenset[Table]:
+        sharded = [(table, keys) for table, keys in wanted if table._exchange]
+        asked = wire.ask(self._numbers, sharded, self.size)
+        answers = self._serve(self._begin(_Call.PULL, asked.sizes), asked)
+        wire.fill(list(map(readable, self._tables())), asked.messages(), answers.messages())
+        return frozenset(table for table, _ in sharded)
+
+    def before_step(self, groups: Sequence[tuple[Any, ...]]) -> None:
+        numbered = [(self._numbered(tables), *settings) for tables, *settings in groups]
+        numbers = [number for group in numbered for number in group[0]]
+        self._push(_Call.STEP, numbers, numbered)
+        self._clipped.difference_update(numbers)
+
+    def clip(self, tables: Sequence[Table], dense: float, limit: float) -> float:
+        numbers = self._numbered(tables)
+        self._push(_Call.CLIP, numbers, [dense, limit])
+        self._clipped.update(numbers)
+        return self._clip(tables, dense, limit)
+
+    def discarded(self, tables: Iterable[Table]) -> None:
+        sharded = [table for table in tables if table._exchange]
+        stepping.discard(list(map(readable, sharded)))
+        self._clipped.difference_update(self._numbered(sharded))
+
+    def trade(self, messages: Sequence[bytes]) -> list[bytes]:
+        data = np.frombuffer(bytearray().join(messages), np.uint8)
+        parcel = Parcel(data, list(map(len, messages)))
+        received = self.link.trade(parcel, self._begin(_Call.TRADE, parcel.sizes).sizes)
+        return [message.tobytes() for message in received.messages()]
+
+    def any(self, flags: int) -> int:
+        return int(np.bitwise_or.reduce(self._begin(_Call.FLAGS, flags=flags).flags))
+
+    def end_forward(self) -> None:
+        """Serves lookups until all have ended theirs, since none can be served during backward."""
+        self._begin(_Call.FORWARD)
+
+    def idle(self) -> None:
+        """Serves the other ranks and takes their steps, until all are idle."""
+        while (said := self._begin(_Call.IDLE)).calls != [_Call.IDLE] * self.size:
+            if (call := min(said.calls)) != _Call.FORWARD:
+                self._follow(call, said)
+        self._drop_all_but([])
+
+    def _tables(self) -> list[Table]:
+        tables = list(self._stand_ins)
+        for table, number in self._numbers.items():
+            if table._exchange:
+                tables[number] = table
+        return tables
+
+    def _numbered(self, tables: Iterable[Table]) -> list[int]:
+        return [self._numbers[table] for table in tables if table._exchange]
+
+    def _begin(self, call: _Call, sizes: Sequence[int] | int = 0, flags: int = 0) -> _Round:
+        rows = np.empty((self.size, 3), np.int64)
+        rows[:, 0], rows[:, 1], rows[:, 2] = call, sizes, flags
+        while _Call.PULL in (said := _Round(*self.link.swap(rows).T.tolist())).calls:
+            if call == _Call.PULL:
+                return said
+            self._serve(said, self._nothing)
+        active = set(said.calls) - {_Call.IDLE}
+        if len(active) > 1 or (_Call.IDLE in said.calls and active.difference(_WITHOUT_THE_IDLE)):
+            first = {each: said.calls.index(each) for each in said.calls}
+            doing = [f"rank {rank} is {_DOING[_Call(each)]}" for each, rank in first.items()]
+            raise StateError(
+                f"the ranks are out of step: {', but '.join(doing)}. Every rank must step, clip, "
+                "save and load together; if their data may end apart, train within model.join()"
+            )
+        return said
+
+    def _serve(self, said: _Round, asked: Parcel) -> Parcel:
+        sizes = [n * (call == _Call.PULL) for call, n in zip(said.calls, said.sizes, strict=True)]
+        answers = wire.answer(self._tables(), self.link.trade(asked, sizes).messages())
+        return self.link.trade(answers, list(map(wire.answer_bytes, asked.messages())))
+
+    def _push(self, call: _Call, numbers: list[int], settings: Any) -> None:
+        tables = self._tables()
+        taken = wire.take({number: readable(tables[number]) for number in numbers}, self.size)
+        said = self._begin(call, taken.sizes)
+        received = self.link.trade(taken, said.sizes)
+        if _Call.IDLE in said.calls:
+            self.gather([numbers, settings, sorted(self._clipped)])
+        self._receive(received, said, numbers)
+
+    def _receive(self, received: Parcel, said: _Round, numbers: list[int]) -> None:
+        tables = self._tables()
+        senders = self.size - (0 if self.counts_the_idle else said.calls.count(_Call.IDLE))
+        wire.give(tables, received.messages(), 1 / senders)
+        if texts := {n: readable(tables[n]) for n in numbers if tables[n]._strings}:
+            wire.give_texts(tables, self.trade(wire.take_texts(texts, self.size)))
+
+    def _clip(self, tables: Sequence[Table], dense: float, limit: float) -> float:
+        norm = clip.joint_norm([dense, *self.gather(clip.squared_norm(tables))])
+        clip.scale(tables, clip.factor_for(norm, limit))
+        return norm
+
+    def _follow(self, call: int, said: _Round) -> None:
+        """An idle rank's part in a step or a clipping, by the settings of the first active one."""
+        received = self.link.trade(self._nothing, said.sizes)
+        orders: Any = self.gather(None)[said.calls.index(call)]
+        numbers, settings, clipped = orders
+        self._drop_all_but(clipped)
+        self._receive(received, said, numbers)
+        tables = self._tables()
+        if call == _Call.CLIP:
+            self._clipped.update(numbers)
+            self._clip([tables[number] for number in numbers], *settings)
+            return
+        self._clipped.difference_update(numbers)
+        groups = [([tables[number] for number in own], *rest) for own, *rest in settings]
+        members = itertools.chain.from_iterable(group[0] for group in groups)
+        with contextlib.suppress(NonFiniteGradientError):  # The active ranks raise it.
+            stepping.apply(groups, any(map(limit_of, members)))
+
+    def _drop_all_but(self, numbers: Iterable[int]) -> None:
+        tables = self._tables()
+        stepping.discard([tables[number] for number in self._clipped.difference(numbers)])
+
+
+_exchanges: weakref.WeakKeyDictionary[Any, TorchExchange] = weakref.WeakKeyDictionary()
+
+
+def shared_exchange(timeout: float) -> TorchExchange:
+    """That of the default process group. The first call makes it, and sets its timeout."""
+    if (world := distributed.group.WORLD) not in _exchanges:
+        _exchanges[world] = TorchExchange(timeout)
+    return _exchanges[world]

@@ -1,0 +1,94 @@
+"""All-to-all messages over a torch.distributed group of their own."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import distributed
+
+from longtail.distributed.wire import Parcel
+from longtail.errors import InvalidValueError, StateError
+from longtail.table.shard import BUCKETS
+
+
+def launched_ranks() -> int:
+    """How many ranks there are, or will be once `start` is called."""
+    if distributed.is_available() and distributed.is_initialized():
+        return distributed.get_world_size()
+    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+
+
+def start(timeout: float, *, cuda: bool) -> None:
+    """Makes the default process group, unless there is one, as torchrun's variables describe it."""
+    if distributed.is_initialized():
+        return
+    wait = timedelta(seconds=timeout)
+    rank, size = 0, 1
+    with contact(timeout):
+        store: Any = distributed.HashStore()
+        if "RANK" in os.environ:
+            store, rank, size = next(distributed.rendezvous("env://", timeout=wait))  # type: ignore[attr-defined]
+            # torchrun keeps its store over a restart, with the dead ranks' addresses in it.
+            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+            store = distributed.PrefixStore(f"longtail/{attempt}", store)
+        backend = "cpu:gloo,cuda:nccl" if cuda and distributed.is_nccl_available() else "gloo"
+        distributed.init_process_group(
+            backend, store=store, rank=rank, world_size=size, timeout=wait
+        )
+
+
+@contextmanager
+def contact(timeout: float) -> Iterator[None]:
+    """Words a failure of the collectives in the block."""
+    try:
+        yield
+    except RuntimeError as error:
+        if re.search("timed? ?out", str(error), re.IGNORECASE):
+            cause = f"has not answered for {timeout:g} s: it is stuck or cut off, or it is slow"
+            way_out = "Raise the timeout if it is only slow; or else start"
+        else:
+            cause, way_out = "has gone, and its own log says why", "Start"
+        raise StateError(
+            f"another rank {cause}. {way_out} the job again from its last checkpoint, as "
+            "`torchrun --max-restarts` does by itself"
+        ) from error
+
+
+class Link:
+    """It is gloo whatever the default group is, since shards live on the host.
+
+    Attributes:
+        sent: the bytes that have left for other ranks.
+    """
+
+    def __init__(self, timeout: float) -> None:
+        self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
+        if self.size > BUCKETS:
+            raise InvalidValueError(
+                f"a table has {BUCKETS:,} hash buckets, too few for {self.size:,} ranks; start "
+                "fewer ranks, with more threads each"
+            )
+        self.sent, self.timeout = 0, timeout
+        with contact(timeout):
+            self._group = distributed.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+
+    def swap(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Sends row i to rank i, and returns the row from each."""
+        sizes = [rows[0].nbytes] * self.size
+        received = self.trade(Parcel(rows.view(np.uint8).ravel(), sizes), sizes)
+        return received.data.view(np.int64).reshape(rows.shape)
+
+    def trade(self, parcel: Parcel, sizes: list[int]) -> Parcel:
+        """`sizes` are those of the messages that will come."""
+        received = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu")
+        data = torch.from_numpy(parcel.data)
+        with contact(self.timeout):
+            distributed.all_to_all_single(received, data, sizes, parcel.sizes, group=self._group)
+        self.sent += sum(parcel.sizes) - parcel.sizes[self.rank]
+        return Parcel(received.numpy(), sizes)

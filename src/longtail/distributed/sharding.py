@@ -1,0 +1,82 @@
+"""Spreads a model's tables over the ranks."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from longtail.distributed import link
+from longtail.distributed.exchange import TorchExchange, shared_exchange
+from longtail.distributed.parallel import Sharded, TablesOnly
+from longtail.errors import InvalidValueError
+from longtail.table import checks, snapshot
+from longtail.table.discovery import Wrapper, tables
+from longtail.table.remote import ranks_of
+from longtail.table.shard import Shard
+from longtail.table.table import Table
+
+
+def shard(model: nn.Module, *, timeout: float = 600, **options: Any) -> Any:
+    """Spreads each table's keys over the ranks, and wraps the model in DistributedDataParallel.
+
+    Every rank calls it, with the same model. Tables take rank 0's seeds, and keep those of their
+    rows that are this rank's. A table marked `local` is left alone. Gradients are averaged over the
+    ranks, as dense ones are. If there is no process group, it starts one from torchrun's variables.
+
+    Args:
+        timeout: The most seconds that a rank waits for another, before it raises.
+        options: For DistributedDataParallel, such as `find_unused_parameters=True`.
+    """
+    named = tables(model)
+    if isinstance(model, Wrapper | nn.parallel.DistributedDataParallel):
+        raise InvalidValueError("this model is wrapped already; pass the plain one, once")
+    if "process_group" in options or "device_mesh" in options:
+        raise InvalidValueError("tables are sharded over all ranks; leave the process group out")
+    timeout = checks.number("timeout", timeout, above=0)
+    link.start(timeout, cuda=any(parameter.is_cuda for parameter in model.parameters()))
+    exchange = shared_exchange(timeout) if link.launched_ranks() > 1 else None
+    if exchange:
+        spread(named, exchange)
+    if any(parameter.requires_grad for parameter in model.parameters()):
+        return Sharded(model, exchange, **options)
+    return TablesOnly(model, exchange)
+
+
+def barrier(model: nn.Module) -> None:
+    """Waits for all ranks, and meanwhile serves their lookups in this rank's shards."""
+    ranks_of(tables(model).values()).any(0)
+
+
+def spread(named: Mapping[str, Table], exchange: TorchExchange) -> None:
+    """Shards the tables that are neither sharded already nor local."""
+    whole = {name: table for name, table in named.items() if not (table._exchange or table.local)}
+    described = exchange.each(lambda: {name: _facts(table) for name, table in whole.items()})
+    for rank, theirs in enumerate(described):
+        _check_alike(described[0], theirs, rank)
+    own = Shard(exchange.rank, exchange.size)
+    for name, facts in described[0].items():
+        snapshot.narrow(whole[name], own, facts["seed"])
+        exchange.add(whole[name])
+
+
+def _facts(table: Table) -> dict[str, Any]:
+    settings = {name: repr(value) for name, value in vars(table._options).items()}
+    del settings["storage"]
+    stats = table.stats()
+    contents = {"rows": stats.rows, "clock": stats.clock, "layout": repr(table._layout)}
+    return settings | contents | {"trainable": bool(table.trainable), "seed": table.seed}
+
+
+def _check_alike(first: dict[str, Any], other: dict[str, Any], rank: int) -> None:
+    way_out = "build, fill and load the model alike on every rank"
+    if first.keys() != other.keys():
+        raise InvalidValueError(
+            f"rank 0 has the tables {list(first)}, but rank {rank} has {list(other)}; {way_out}"
+        )
+    for name, facts in first.items():
+        for fact in facts.keys() - {"seed"}:
+            if facts[fact] != other[name][fact]:
+                raise InvalidValueError(
+                    f"table {name!r} has {fact}={facts[fact]} on rank 0, but "
+                    f"{fact}={other[name][fact]} on rank {rank}; {way_out}"
+                )
