@@ -46,7 +46,8 @@ nb::tuple ask(const std::vector<std::tuple<uint32_t, uint32_t, std::vector<Keys>
     wanted.push_back({table, dim, {}});
     for (const Keys& keys : arrays) wanted.back().keys.push_back(span_of(keys));
   }
-  return to_python(locked({}, TableLock::kRead, threads, [&] { return exchange::ask(wanted, shards); }));
+  return to_python(
+      locked({}, TableLock::kRead, threads, [&] { return exchange::ask(wanted, shards); }));
 }
 
 nb::tuple answer(const std::vector<Table*>& tables, const std::vector<Bytes>& asked, int threads) {

@@ -62,7 +62,8 @@ void propose(Table& table, Keys keys, Array<const float, 2> values, bool forced)
   require(values.size() == keys.size() * table.dim, "values need one row for each key");
   const Writing writing(table);
   for (size_t i = 0; i < keys.size(); ++i) {
-    table.gradient.proposals.add(keys.data()[i], {values.data() + i * table.dim, table.dim}, forced);
+    table.gradient.proposals.add(keys.data()[i], {values.data() + i * table.dim, table.dim},
+                                 forced);
   }
 }
 

@@ -10,7 +10,9 @@ namespace {
 
 constexpr size_t kWidest = size_t{1} << 24;
 
-size_t key_bytes(const Head& head) { return head.kind == Head::kAnswer ? 0 : 8 * size_t{head.size}; }
+size_t key_bytes(const Head& head) {
+  return head.kind == Head::kAnswer ? 0 : 8 * size_t{head.size};
+}
 size_t count_bytes(const Head& head) { return head.kind == Head::kAsk ? 0 : 8 * size_t{head.size}; }
 
 Section section_at(char* start, const Head& head) {

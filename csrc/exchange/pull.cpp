@@ -73,7 +73,8 @@ Parcel ask(std::span<const Wanted> wanted, size_t shards) {
   std::vector<std::vector<Head>> heads(shards);
   for (size_t shard = 0; shard < shards; ++shard) {
     for (size_t t = 0; t < wanted.size(); ++t) {
-      heads[shard].push_back({Head::kAsk, wanted[t].table, wanted[t].dim, routings[t].sizes[shard]});
+      heads[shard].push_back(
+          {Head::kAsk, wanted[t].table, wanted[t].dim, routings[t].sizes[shard]});
     }
   }
   Parcel parcel(heads);

@@ -71,8 +71,14 @@ void add_sums(Table& table, std::span<const Section> sections, float scale) {
   const Buffer<uint32_t> rows(n);
   table.rows.find(distinct.keys, rows.data());
   const Segments each = {nullptr, distinct.slots.data(), nullptr};
-  table.gradient.add({distinct.keys, rows.data(), table.rows.epoch(), totals.data(), each, total,
-                      total, {values.data(), dim}},
+  table.gradient.add({distinct.keys,
+                      rows.data(),
+                      table.rows.epoch(),
+                      totals.data(),
+                      each,
+                      total,
+                      total,
+                      {values.data(), dim}},
                      dim);
 }
 

@@ -57,7 +57,7 @@ def failures(rank, size, folder):
     model = lt.distributed.shard(Net())
     optimizers, path = optimizers_for(model), folder / "shared"
     train(model, optimizers, 0, slice(None))
-    first = contents(model)
+    first = _rows(model)
     lt.save(path, model, optimizers)
     train(model, optimizers, 1, slice(None))
 
@@ -73,7 +73,7 @@ def failures(rank, size, folder):
         next(path.glob("v00000002/table*-rows1.arrow")).write_bytes(b"torn")
     with pytest.warns(LongtailWarning, match="loading version 1"):
         lt.load(path, model, optimizers)
-    assert contents(model) == first
+    assert _rows(model) == first
 
     model.module.own = lt.nn.Embedding(table := lt.Table(1, seed=0))
     table.local = True
@@ -85,6 +85,10 @@ def failures(rank, size, folder):
     table.clear()
     lt.load(path, model)
     return len(table)
+
+
+def _rows(model):
+    return {name: table.to_arrow() for name, table in lt.tables(model).items()}
 
 
 def _full_disk(*_):

@@ -14,9 +14,9 @@ from longtail.checkpoint.report import LoadReport
 from longtail.errors import CheckpointError, LongtailWarning
 from longtail.files import PathLike
 from longtail.table import checks, snapshot
-from longtail.table.discovery import tables
+from longtail.table.discovery import ranks_for, tables
 from longtail.table.locks import holding
-from longtail.table.remote import ranks_of
+from longtail.table.ranks import Ranks
 from longtail.table.table import Table
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def load(
         strict: Whether the model must have just the saved tables and dense entries. Otherwise
             those that match are loaded. A table whose dim or buckets differ is always refused.
     """
-    directory, ranks = Directory(path), ranks_of(tables(model).values())
+    directory, ranks = Directory(path), ranks_for(model)
 
     def listing() -> tuple[int, list[int]]:
         return ranks.lead(lambda: (directory.latest(), directory.folders()))
@@ -87,8 +87,7 @@ def _load(
     strict: bool,
     refusals: list[str],
 ) -> LoadReport:
-    named = tables(model)
-    ranks = ranks_of(named.values())
+    named, ranks = tables(model), ranks_for(model)
     with holding(table._write_lock for table in named.values()):
         chain, report, restoration = ranks.together(
             lambda: _matched(directory, version, model, optimizers, strict)
@@ -99,13 +98,13 @@ def _load(
         if in_place := ranks.any(sum(_bytes(named[name]) for name in saved) > SPARE_BYTES):
             ranks.together(lambda: [verify(directory, parts[n], staged[n]) for n in staged])
         else:
-            _fill(directory, parts, staged)
+            _fill(directory, parts, staged, ranks)
         if refusals:  # Before the change, since a warning may be set to raise.
             message = "\n  ".join([f"loading version {version}, the newest whole one:", *refusals])
             warnings.warn(message, LongtailWarning, stacklevel=3)
         with restoration.applied():
             if in_place:
-                _refill(directory, parts, staged)
+                _refill(directory, parts, staged, ranks)
             snapshot.commit(list(staged.values()))
         chains.follow({name: one.table for name, one in staged.items() if one.is_exact}, chain)
         writers.note(model, chain[0].run, max(latest, version))
@@ -146,26 +145,31 @@ def _bytes(table: Table) -> int:
 
 
 def _fill(
-    directory: Directory, parts: Mapping[str, list[Part]], staged: Mapping[str, snapshot.Staged]
+    directory: Directory,
+    parts: Mapping[str, list[Part]],
+    staged: Mapping[str, snapshot.Staged],
+    ranks: Ranks,
 ) -> None:
     def fill() -> dict[str, tuple[int, int]]:
         for name, one in staged.items():
             read_table(directory, parts[name], one)
         return {name: one.sizes() for name, one in staged.items()}
 
-    ranks = ranks_of(one.table for one in staged.values())
     found = ranks.each(fill)
     for name, one in staged.items():
         one.check_complete([sizes[name] for sizes in (found if one.table._exchange else found[:1])])
 
 
 def _refill(
-    directory: Directory, parts: Mapping[str, list[Part]], staged: Mapping[str, snapshot.Staged]
+    directory: Directory,
+    parts: Mapping[str, list[Part]],
+    staged: Mapping[str, snapshot.Staged],
+    ranks: Ranks,
 ) -> None:
     for one in staged.values():
         one.make_room()
     try:
-        _fill(directory, parts, staged)
+        _fill(directory, parts, staged, ranks)
     except Exception as error:
         kind = BadVersionError if isinstance(error, BadVersionError) else CheckpointError
         raise kind(

@@ -16,10 +16,9 @@ from longtail.checkpoint.parts import merged, write_tables
 from longtail.errors import CheckpointError, InvalidTypeError, InvalidValueError, LongtailError
 from longtail.files import PathLike, reporting
 from longtail.table import checks
-from longtail.table.discovery import tables
+from longtail.table.discovery import ranks_for, tables
 from longtail.table.locks import holding
 from longtail.table.ranks import Ranks
-from longtail.table.remote import ranks_of
 from longtail.table.table import Table
 
 _DENSE = "dense.safetensors"
@@ -56,7 +55,7 @@ def save(
     groups.check_held(model, listed)
     keep = None if keep is None else checks.integer("keep", keep, 1)
     extra = _as_json(extra)
-    directory, ranks = Directory(path), ranks_of(named.values())
+    directory, ranks = Directory(path), ranks_for(model)
     own = _own_tables(named, ranks)
     with ExitStack() as stack:
 

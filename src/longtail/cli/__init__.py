@@ -11,6 +11,7 @@ from longtail.cli.evaluate import evaluate
 from longtail.cli.export import export
 from longtail.cli.inspect import inspect
 from longtail.cli.predict import predict
+from longtail.cli.ranks import let_the_leader_speak
 from longtail.cli.serve import serve
 from longtail.cli.train import train
 from longtail.errors import LongtailError
@@ -39,5 +40,6 @@ def main() -> None:
 
 
 def _fail(message: str) -> NoReturn:
+    let_the_leader_speak()
     print(f"error: {message}", file=sys.stderr)
     sys.exit(2)

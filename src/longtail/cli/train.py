@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from longtail.cli.cores import CacheWays, Cpus
+from longtail.cli.ranks import is_follower
 from longtail.cpus import confine
 
 Texts = list[str] | None
@@ -112,8 +113,11 @@ def train(
         result = trainer.train(settings, out)
     except Interrupted as stop:
         again = shlex.join(["longtail", "train", "--config", folder.config_file, "--out", out])
-        print(f"{stop}. To resume, run the same command, or:\n  {again}", file=sys.stderr)
+        if not is_follower():
+            print(f"{stop}. To resume, run the same command, or:\n  {again}", file=sys.stderr)
         raise Exit(stop.status) from None
+    if is_follower():
+        return
     if settings.is_online:
         print(f"The source is idle. The latest model (step {result.step:,}) is in {out}")
         measured = f"On the last {result.valid.rows:,} rows, before training on each:"

@@ -43,6 +43,10 @@ def start(timeout: float, *, cuda: bool) -> None:
         )
 
 
+def stop() -> None:
+    distributed.destroy_process_group()
+
+
 @contextmanager
 def contact(timeout: float) -> Iterator[None]:
     """Words a failure of the collectives in the block."""
@@ -83,6 +87,17 @@ class Link:
         sizes = [rows[0].nbytes] * self.size
         received = self.trade(Parcel(rows.view(np.uint8).ravel(), sizes), sizes)
         return received.data.view(np.int64).reshape(rows.shape)
+
+    def average(self, tensor: torch.Tensor) -> None:
+        """In place. All ranks get the same bits."""
+        with contact(self.timeout):
+            distributed.all_reduce(tensor, group=self._group if tensor.is_cpu else None)
+        tensor.div_(self.size)
+
+    def broadcast(self, tensor: torch.Tensor) -> None:
+        """Overwrites it with rank 0's."""
+        with contact(self.timeout):
+            distributed.broadcast(tensor, 0, group=self._group)
 
     def trade(self, parcel: Parcel, sizes: list[int]) -> Parcel:
         """`sizes` are those of the messages that will come."""

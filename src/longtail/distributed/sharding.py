@@ -1,6 +1,5 @@
 """Spreads a model's tables over the ranks."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -10,8 +9,7 @@ from longtail.distributed.exchange import TorchExchange, shared_exchange
 from longtail.distributed.parallel import Sharded, TablesOnly
 from longtail.errors import InvalidValueError
 from longtail.table import checks, snapshot
-from longtail.table.discovery import Wrapper, tables
-from longtail.table.remote import ranks_of
+from longtail.table.discovery import Wrapper, enlist, ranks_for, tables
 from longtail.table.shard import Shard
 from longtail.table.table import Table
 
@@ -27,7 +25,7 @@ def shard(model: nn.Module, *, timeout: float = 600, **options: Any) -> Any:
         timeout: The most seconds that a rank waits for another, before it raises.
         options: For DistributedDataParallel, such as `find_unused_parameters=True`.
     """
-    named = tables(model)
+    tables(model)  # Refuses what is no model.
     if isinstance(model, Wrapper | nn.parallel.DistributedDataParallel):
         raise InvalidValueError("this model is wrapped already; pass the plain one, once")
     if "process_group" in options or "device_mesh" in options:
@@ -36,7 +34,7 @@ def shard(model: nn.Module, *, timeout: float = 600, **options: Any) -> Any:
     link.start(timeout, cuda=any(parameter.is_cuda for parameter in model.parameters()))
     exchange = shared_exchange(timeout) if link.launched_ranks() > 1 else None
     if exchange:
-        spread(named, exchange)
+        spread(model, exchange)
     if any(parameter.requires_grad for parameter in model.parameters()):
         return Sharded(model, exchange, **options)
     return TablesOnly(model, exchange)
@@ -44,12 +42,12 @@ def shard(model: nn.Module, *, timeout: float = 600, **options: Any) -> Any:
 
 def barrier(model: nn.Module) -> None:
     """Waits for all ranks, and meanwhile serves their lookups in this rank's shards."""
-    ranks_of(tables(model).values()).any(0)
+    ranks_for(model).any(0)
 
 
-def spread(named: Mapping[str, Table], exchange: TorchExchange) -> None:
+def spread(model: nn.Module, exchange: TorchExchange) -> None:
     """Shards the tables that are neither sharded already nor local."""
-    whole = {name: table for name, table in named.items() if not (table._exchange or table.local)}
+    whole = {name: one for name, one in tables(model).items() if not (one._exchange or one.local)}
     described = exchange.each(lambda: {name: _facts(table) for name, table in whole.items()})
     for rank, theirs in enumerate(described):
         _check_alike(described[0], theirs, rank)
@@ -57,6 +55,7 @@ def spread(named: Mapping[str, Table], exchange: TorchExchange) -> None:
     for name, facts in described[0].items():
         snapshot.narrow(whole[name], own, facts["seed"])
         exchange.add(whole[name])
+    enlist(model, exchange)
 
 
 def _facts(table: Table) -> dict[str, Any]:

@@ -76,7 +76,7 @@ class Dropout(nn.Module):
 
     def __init__(self, p: float) -> None:
         super().__init__()
-        self._dropped = int(p * 2**16)
+        self.p, self._dropped = p, int(p * 2**16)
 
     def forward(self, x: Tensor) -> Tensor:
         """In training, zero each element with probability `p`, and keep the expected value."""

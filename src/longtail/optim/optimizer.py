@@ -2,19 +2,15 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, TypeAlias, TypedDict
 
 import torch
 
-from longtail import _core
 from longtail.device import limit_of
 from longtail.errors import InvalidTypeError, InvalidValueError, StateError
 from longtail.optim import stepping
 from longtail.table import checks
 from longtail.table.remote import exchange_of
-from longtail.table.faults import explain
-from longtail.table.locks import holding
 from longtail.table.table import Table
 
 Tables: TypeAlias = Mapping[str, Table] | Iterable[Table] | Iterable[dict[str, Any]]

@@ -3,12 +3,16 @@
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from longtail.errors import InvalidTypeError, InvalidValueError
+from longtail.table.ranks import ALONE, Ranks
+from longtail.table.remote import Exchange, exchange_of
 from longtail.table.table import Table
 
 dense_only: ContextVar[bool] = ContextVar("dense_only", default=False)
 """While set, `state_dict` and `load_state_dict` leave tables out: checkpoints stream them."""
+_enlisted: WeakKeyDictionary[Any, Ranks] = WeakKeyDictionary()
 
 
 class TableHolder:
@@ -41,6 +45,16 @@ def tables(model: Any) -> dict[str, Table]:
         if found.setdefault(name, table) is not table:
             raise InvalidValueError(f"two tables are named {name!r}; give one another name=")
     return found
+
+
+def enlist(model: Any, exchange: Exchange) -> None:
+    """Notes that the ranks train this model together, even if it has no table."""
+    _enlisted[unwrapped(model)] = exchange
+
+
+def ranks_for(model: Any) -> Ranks:
+    """Those that save, load and score the model together."""
+    return exchange_of(tables(model).values()) or _enlisted.get(unwrapped(model), ALONE)
 
 
 def unwrapped(model: Any) -> Any:

@@ -1,14 +1,17 @@
 """What a table can tell about itself, and about one key."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from longtail import _core
+from longtail.table.ranks import Ranks
 from longtail.table.storage import Device, Tier, host_tiers
+
+_SUMMED = ("rows", "pending", "bytes", "admitted", "evicted", "overflowed")
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,13 @@ class Stats(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(vars(self))
+
+
+def totals(own: Mapping[str, Stats], ranks: Ranks) -> dict[str, Stats]:
+    """The stats of whole tables, from those of this rank's shards. `tiers` stay this rank's."""
+    shards = ranks.gather({name: [stats[key] for key in _SUMMED] for name, stats in own.items()})
+    sums = {name: np.sum([shard[name] for shard in shards], 0).tolist() for name in own}
+    return {name: replace(own[name], **dict(zip(_SUMMED, sums[name], strict=True))) for name in own}
 
 
 @dataclass(frozen=True, eq=False)

@@ -54,13 +54,17 @@ class Options:
         capacities = [policy.rows for policy in self.evict if isinstance(policy, Capacity)]
         return _PENDING_PER_ROW * min(capacities) if capacities else None
 
-    def new_core(self, seed: int, bloom: BloomShape | None, shard: Shard = WHOLE) -> _core.Table:
+    def new_core(self, seed: int, bloom: BloomShape | None) -> _core.Table:
         core = _core.Table(self.dim, list(LARGEST).index(self.dtype), core_tiers(self.storage))
-        min_count = self.admit.min_count if self.admit else 0
-        policies = [core_policy(policy, shard) for policy in self.evict]
-        max_pending = self.max_pending and shard.share(self.max_pending)
-        core.configure(self.init._terms(), min_count, max_pending, policies)
+        self.configure(core, WHOLE)
         core.set_counters(seed, 0, 0, 0, 0, 0)
         if bloom:
             core.set_bloom(*bloom)
         return core
+
+    def configure(self, core: _core.Table, shard: Shard) -> None:
+        """A shard has its share of each limit on the number of ids."""
+        min_count = self.admit.min_count if self.admit else 0
+        policies = [core_policy(policy, shard) for policy in self.evict]
+        max_pending = self.max_pending and shard.share(self.max_pending)
+        core.configure(self.init._terms(), min_count, max_pending, policies)

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from longtail.table.keys import KeyArray
-from longtail.table.ranks import ALONE, Ranks
+from longtail.table.ranks import Ranks
 
 if TYPE_CHECKING:
     from longtail.table.table import Table
@@ -49,10 +49,6 @@ def exchange_of(tables: Iterable[Table]) -> Exchange | None:
         if table._exchange:
             return table._exchange
     return None
-
-
-def ranks_of(tables: Iterable[Table]) -> Ranks:
-    return exchange_of(tables) or ALONE
 
 
 def readable(table: Table) -> Table:

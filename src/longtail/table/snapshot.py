@@ -14,7 +14,15 @@ from numpy.typing import NDArray
 from longtail import _core
 from longtail.errors import CheckpointError, LongtailWarning, StateError
 from longtail.table import checks
-from longtail.table.columns import SECTIONS, Columns, Section, allocate, core_arguments, read_all, scan
+from longtail.table.columns import (
+    SECTIONS,
+    Columns,
+    Section,
+    allocate,
+    core_arguments,
+    read_all,
+    scan,
+)
 from longtail.table.faults import explain
 from longtail.table.header import Header, header_of
 from longtail.table.locks import holding
@@ -69,7 +77,7 @@ class Staged:
             )
         self.bloom_shape = self._saved_shape or table._options.bloom_shape
         self.strings = Strings() if table._options.keep_strings else None
-        self.core = table._options.new_core(header.seed, self.bloom_shape, table._shard)
+        self.core = table._options.new_core(header.seed, self.bloom_shape)
         seed, clock, updates, *totals = header.counters
         totals = [0] * len(totals) if table._shard.index else totals  # Shards' totals add up.
         self.core.set_counters(seed, clock, updates, *totals)
@@ -104,7 +112,9 @@ class Staged:
         if "key" in columns:
             own = shard.owns(columns["key"])
         else:
-            buckets = columns["line"] // (1 + 2 * (self._saved_shape.lines if self._saved_shape else 0))
+            buckets = columns["line"] // (
+                1 + 2 * (self._saved_shape.lines if self._saved_shape else 0)
+            )
             own = (buckets >= shard.buckets.start) & (buckets < shard.buckets.stop)
         return columns if own.all() else {name: column[own] for name, column in columns.items()}
 
@@ -187,6 +197,7 @@ def narrow(table: Table, shard: Shard, seed: int) -> None:
         except BaseException:
             table._shard = WHOLE
             raise
+        table._options.configure(table._host, shard)
 
 
 def dump(table: Table) -> Columns:

@@ -100,7 +100,8 @@ class Table:
         """Gives a table that has not been used yet other tiers."""
         assert len(self) == self.stats().clock == 0
         self._options = replace(self._options, storage=as_tiers(storage))
-        self._host = self._options.new_core(self.seed, self._bloom_shape, self._shard)
+        self._host = self._options.new_core(self.seed, self._bloom_shape)
+        self._options.configure(self._host, self._shard)
 
     @property
     def dim(self) -> int:

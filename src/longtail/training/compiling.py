@@ -16,6 +16,7 @@ from longtail.models import ZOO
 from longtail.models.base import Network
 from longtail.models.schema import Inputs
 from longtail.training.config import RunConfig
+from longtail.training.micro import meets_other_rows
 
 _STEPS_TO_REPAY = 3000  # A capture takes about as long as compiling saves in this many steps.
 
@@ -25,10 +26,15 @@ class Compiling:
 
     def __init__(self, net: Network, config: RunConfig) -> None:
         self._net, self._train, self.step = net, config.train, 1
+        self.rows = config.train.batch_size or 0  # Of a full batch, or of this rank's slice of one.
         self._norms = [m for m in net.modules() if isinstance(m, torch.nn.BatchNorm1d)]
         # A user's own network may keep state in Python, which would change what is captured.
         chosen = config.model.name in ZOO if self._train.compile is None else self._train.compile
-        wanted = chosen and self._train.micro_batches == 1
+        replayed = self._train.micro_batches > 1 and any(map(meets_other_rows, net.modules()))
+        if replayed and self._train.compile:
+            message = "micro-batches cannot be compiled around batch norm or dropout; not compiling"
+            warnings.warn(message, LongtailWarning, stacklevel=2)
+        wanted = chosen and not replayed
         self._compiled = Compiled(net, True, _whole=True) if wanted else None
         # No run stops before its patience is spent, so some are known to be long from the start.
         certain = (self._train.patience or 0) * (self._train.validate_every or 0)
@@ -56,7 +62,7 @@ class Compiling:
         return (
             self.step > self._first
             and inputs.embeddings.is_cpu
-            and len(inputs.embeddings) == self._train.batch_size
+            and len(inputs.embeddings) == self.rows // self._train.micro_batches
             and all(sequence.shape[1] > 1 for sequence in inputs.sequences)
             and all(norm.training and norm.momentum == 0.1 for norm in self._norms)
         )

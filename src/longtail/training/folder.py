@@ -227,3 +227,16 @@ class RunFolder:
     def _publish(self, name: str, data: bytes) -> None:
         with self.writing():
             self.files.publish(name, data)
+
+
+class FollowerFolder(RunFolder):
+    """The folder as ranks other than the leader have it: they write only their tables' rows."""
+
+    def claim(self) -> Any:
+        return contextlib.nullcontext()
+
+    def finish(self, result: RunResult) -> None:
+        pass
+
+    def _publish(self, name: str, data: bytes) -> None:
+        pass

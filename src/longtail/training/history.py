@@ -15,6 +15,18 @@ from longtail.training.state import TrainerState
 _FILE = "metrics.jsonl"
 
 
+class NoHistory:
+    """That of a rank other than the leader."""
+
+    curves = None
+
+    def add(self, kind: str, **facts: Any) -> None:
+        pass
+
+    def sync(self) -> None:
+        pass
+
+
 class History:
     """A checkpoint records the file's length, and resuming cuts it back to that.
 

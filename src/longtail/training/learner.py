@@ -10,7 +10,8 @@ from longtail.data.batch import Batch
 from longtail.errors import InvalidValueError
 from longtail.files import PathLike
 from longtail.models.schema import Inputs
-from longtail.table.info import Stats
+from longtail.table.info import Stats, totals
+from longtail.table.ranks import ALONE, Ranks
 from longtail.training.compiling import Compiling
 from longtail.training.config import RunConfig
 from longtail.training.micro import backward_in_parts
@@ -28,6 +29,8 @@ class Learner:
     if they are too few to tell their own statistics, batch norm uses the running ones.
     """
 
+    ranks: Ranks = ALONE
+
     def __init__(self, config: RunConfig, run: PathLike | None = None) -> None:
         """Only with the folder of a `run` are the tables put in the config's storage tiers."""
         self.model = config.build_model()
@@ -42,10 +45,7 @@ class Learner:
     def step(self, batch: Batch) -> float:
         """Take one step, and return the mean loss before it."""
         share = self._prepare(len(batch))
-        inputs = self.model.look_up(batch).to(self.model.net.device)
-        self.stopwatch.lap("lookups")
-        loss = self._backward(inputs, functools.partial(self._loss, batch, share))
-        self.stopwatch.lap("backward")
+        loss = self._gradients(batch, share)
         if not loss.isfinite():
             raise InvalidValueError(
                 f"training diverged (the loss is {loss.item()}); "
@@ -67,11 +67,21 @@ class Learner:
 
     def table_rows(self) -> dict[str, int]:
         """How many rows each table holds."""
-        return {name: len(table) for name, table in lt.tables(self.model).items()}
+        return {name: stats.rows for name, stats in self.table_stats().items()}
 
     def table_stats(self) -> dict[str, Stats]:
-        """Each table's counts."""
-        return {name: table.stats() for name, table in lt.tables(self.model).items()}
+        """Each table's counts, over all its shards."""
+        return totals(
+            {name: one.stats() for name, one in lt.tables(self.model).items()}, self.ranks
+        )
+
+    def _gradients(self, batch: Batch, share: float) -> torch.Tensor:
+        """Of the mean loss times `share`, which it returns."""
+        inputs = self.model.look_up(batch).to(self.model.net.device)
+        self.stopwatch.lap("lookups")
+        loss = self._backward(inputs, functools.partial(self._loss, batch, share))
+        self.stopwatch.lap("backward")
+        return loss
 
     def _backward(self, inputs: Inputs, loss_of: Any) -> torch.Tensor:
         if (parts := self._config.train.micro_batches) > 1:

@@ -81,7 +81,7 @@ class Loop:
         retrieval = getattr(self._config.model, "negatives", None) == "in_batch"
         if state.best is None:
             _warn_of_undefined_auc(valid, retrieval)
-        verdict = state.stopping.judge(valid.score(retrieval=retrieval))
+        verdict = state.stopping.judge(session.ranks.lead(lambda: valid.score(retrieval=retrieval)))
         state.validated_step = state.step
         session.history.add("valid", **valid.summary(), verdict=verdict.name.lower())
         if verdict is Verdict.KEEP:

@@ -77,7 +77,7 @@ class _Replay:
 
     @contextlib.contextmanager
     def intercepting(self) -> Iterator[None]:
-        modules = [m for m in self._net.modules() if _meets_other_rows(m)]
+        modules = [m for m in self._net.modules() if m.training and meets_other_rows(m)]
         for module in modules:
             vars(module)["forward"] = functools.partial(self._call, module)
         try:
@@ -156,8 +156,9 @@ class _Replay:
         return self._sites[key](x, self._part)
 
 
-def _meets_other_rows(module: nn.Module) -> bool:
-    return module.training and isinstance(module, (_NORMS, *_DROPOUTS))
+def meets_other_rows(module: nn.Module) -> bool:
+    """Whether a replay has to stand in for it in training."""
+    return isinstance(module, _NORMS) or (isinstance(module, _DROPOUTS) and module.p > 0)
 
 
 def _tensors(nest: Any) -> list[Tensor]:

@@ -3,9 +3,9 @@
 import time
 from dataclasses import dataclass
 
-from longtail.data.endless import Stream
 from longtail.training.folder import RunResult
 from longtail.training.recent import Recent
+from longtail.training.relay import Relay
 from longtail.training.session import Session
 from longtail.training.state import Best
 
@@ -16,10 +16,10 @@ _FEWEST_STEPS_PER_LINE, _MOST_SECONDS_PER_LINE = 16, 10
 class OnlineSession(Session):
     """Scores each batch, then trains on it. The latest model is the best, and the run never ends.
 
-    `stream` and `recent` must be among what `saves` saves.
+    The leader's stream and `recent` must be among what `saves` saves.
     """
 
-    stream: Stream
+    stream: Relay
     recent: Recent
 
     def run(self) -> RunResult:
@@ -33,7 +33,7 @@ class OnlineSession(Session):
                 trained = self._train_on_next()
                 if not trained and patience is not None and self.stream.idle_for(patience):
                     break
-                if self._line_is_due():
+                if self.ranks.any(self._line_is_due()):
                     self._log()
             self.stop()
         return RunResult.of(self.state)

@@ -36,8 +36,10 @@ def describe(evaluation: Evaluation, *, brief: bool = False) -> list[str]:
 class Progress:
     """A bar for the current epoch on a terminal, and a line for each validation anywhere."""
 
-    def __init__(self) -> None:
-        self._console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+    def __init__(self, *, quiet: bool = False) -> None:
+        self._console = Console(
+            stderr=True, markup=False, emoji=False, highlight=False, quiet=quiet
+        )
         self._bar = progress.Progress(
             progress.TextColumn("{task.description}"),
             progress.BarColumn(),
@@ -48,7 +50,7 @@ class Progress:
             transient=True,
             redirect_stdout=False,
             refresh_per_second=4,
-            disable=not self._console.is_terminal,
+            disable=quiet or not self._console.is_terminal,
         )
         self._task = self._bar.add_task("reading the data", total=None, status="")
 

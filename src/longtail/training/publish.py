@@ -7,8 +7,10 @@ from longtail.errors import LongtailWarning
 from longtail.files import PathLike
 from longtail.models.recommender import Recommender
 from longtail.serving.writer import SupersededError
+from longtail.table.discovery import ranks_for
 from longtail.training.config import RunConfig
-from longtail.training.export.zoo import exporter_for
+from longtail.training.export.shards import led
+from longtail.training.export.zoo import exporter_for, numbered_tables
 
 
 class Publisher:
@@ -17,8 +19,11 @@ class Publisher:
     def __init__(
         self, bundle: PathLike, config: RunConfig, model: Recommender, quantize: str | None = None
     ) -> None:
-        self._exporter = exporter_for(config, model, bundle, quantize)
-        self._stopped = False
+        self._ranks, self._stopped = ranks_for(model), False
+        self._exporter = self._ranks.together(
+            lambda: exporter_for(config, model, bundle, quantize) if self._ranks.leads else None
+        )
+        self._tables = self._exporter.tables if self._exporter else numbered_tables(config, model)
 
     def publish(self) -> int | None:
         """Adds a version, a delta where it can, and returns its number. Call it between steps.
@@ -29,7 +34,7 @@ class Publisher:
         if self._stopped:
             return None
         try:
-            return self._exporter.write(follow=True).version
+            return led(self._ranks, self._tables, self._write)
         except SupersededError as error:
             self.close()
             warnings.warn(f"{error}, so this one has stopped publishing", LongtailWarning, 2)
@@ -37,7 +42,11 @@ class Publisher:
 
     def close(self) -> None:
         self._stopped = True
-        self._exporter.tables.forget()
+        self._tables.forget()
+
+    def _write(self) -> int:
+        assert self._exporter
+        return self._exporter.write(follow=True).version
 
     def __enter__(self) -> Self:
         return self

@@ -40,7 +40,8 @@ class Saves:
                 path, self._learner.model, self._stateful, delta=True, extra=extra
             )
             state.saved_as(version)
-            prune(path, keep=before | _needs(state, version), written=version)
+            keep = before | _needs(state, version)
+            self._learner.ranks.lead(lambda: prune(path, keep=keep, written=version))
         self._note(state, version)
 
     def resume(self) -> TrainerState:

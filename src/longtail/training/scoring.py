@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import safetensors.numpy
 import torch
 from numpy.typing import NDArray
 
@@ -17,6 +18,7 @@ from longtail.errors import InvalidValueError
 from longtail.files import PathLike
 from longtail.models.recommender import Recommender
 from longtail.serving.offline import tabulate
+from longtail.table.discovery import ranks_for
 from longtail.table.table import Table
 from longtail.training.folder import RunFolder
 from longtail.training.metrics import Evaluation, Evaluator, probabilities, row_hashes
@@ -28,7 +30,7 @@ _BATCH_SIZE = 2048
 
 def logits_of(model: Recommender, rows: Batch) -> NDArray[np.float32]:
     """(B, T) logits, or values for regression labels. An id with no row reads as zeros."""
-    return np.concatenate([_run(model, batch)[0] for batch in rows.split(_BATCH_SIZE)])
+    return np.concatenate([_run(model, batch)["logits"] for batch in rows.split(_BATCH_SIZE)])
 
 
 def evaluate(
@@ -41,11 +43,11 @@ def evaluate(
     """The metrics of each label. `ks` and `queries` are for two towers' recall."""
     with evaluator_for(model, ks=ks, queries=queries) as evaluator:
         for batch in (batch for rows in batches for batch in rows.split(_BATCH_SIZE)):
-            logits, outputs = _run(model, batch)
-            evaluator.add(logits, batch)
+            outputs = _run(model, batch)
+            evaluator.add(outputs["logits"], batch)
             if tower := model.net.towers.get("item"):
                 keyed = [i for i, name in enumerate(model.features) if name in tower.features]
-                users, items = outputs.user.cpu().numpy(), outputs.item.cpu().numpy()
+                users, items = outputs["user"], outputs["item"]
                 evaluator.add_towers(users, items, row_hashes(batch, keyed, tower.numbers), batch)
         return evaluator.result()
 
@@ -57,15 +59,28 @@ def evaluator_for(model: Recommender, **options: Any) -> Evaluator:
     return Evaluator([task.name for task in tasks], regression, **options)
 
 
+def _run(model: Recommender, batch: Batch) -> dict[str, NDArray[np.float32]]:
+    """The logits, and any towers' vectors. Ranks each work out a slice, and all get the whole."""
+    if (ranks := ranks_for(model)).size == 1:
+        outputs = _outputs(model, batch)
+    else:
+        part = batch[slice(*(len(batch) * (ranks.rank + n) // ranks.size for n in (0, 1)))]
+        own = safetensors.numpy.save(_outputs(model, part) if len(part) else {})
+        parts = list(filter(None, map(safetensors.numpy.load, ranks.trade([own] * ranks.size))))
+        outputs = {name: np.concatenate([one[name] for one in parts]) for name in parts[0]}
+    if not np.isfinite(outputs["logits"]).all():
+        raise InvalidValueError("the model's scores are not finite; train with a lower lr")
+    return outputs
+
+
 @torch.no_grad()
-def _run(model: Recommender, batch: Batch) -> tuple[NDArray[np.float32], Any]:
+def _outputs(model: Recommender, batch: Batch) -> dict[str, NDArray[np.float32]]:
     if model.training:
         model.eval()
     outputs = model.net(model.look_up(batch).to(model.net.device))
-    logits = model.net.logits(outputs)
-    if not logits.isfinite().all():
-        raise InvalidValueError("the model's scores are not finite; train with a lower lr")
-    return logits.cpu().numpy(), outputs
+    tensors = {side: getattr(outputs, side) for side in model.net.towers}
+    tensors["logits"] = model.net.logits(outputs)
+    return {name: tensor.contiguous().cpu().numpy() for name, tensor in tensors.items()}
 
 
 class TrainedRun:

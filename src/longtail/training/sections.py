@@ -42,7 +42,8 @@ _Time = Annotated[float, BeforeValidator(_seconds)]
 class TrainOptions(Settings):
     """The steps of training, when to save, and when to give up. See `EarlyStopping`.
 
-    What is None is fitted when the config is resolved against the data, except `compile`.
+    What is None is fitted when the config is resolved against the data, except `compile`. Under
+    torchrun, `timeout` is the most seconds that a rank waits for another.
     """
 
     epochs: PositiveInt | None = None
@@ -57,6 +58,7 @@ class TrainOptions(Settings):
     lr_cut_factor: float = Field(default=0.2, gt=0, lt=1)
     checkpoint_every: Annotated[int | str, BeforeValidator(_interval)] = "60s"
     tensorboard: bool = True
+    timeout: float = Field(default=600, gt=0)
 
     def checkpoint_due(self, steps: int, seconds: float) -> bool:
         """Whether to save, this long after the last save."""

@@ -9,7 +9,7 @@ from longtail.data.batch import Batch
 from longtail.training import report
 from longtail.training.config import RunConfig
 from longtail.training.folder import RunFolder
-from longtail.training.history import History
+from longtail.training.history import History, NoHistory
 from longtail.training.learner import Learner
 from longtail.training.progress import Progress
 from longtail.training.publishing import Publishing
@@ -18,6 +18,7 @@ from longtail.training.signals import Interrupted, StopRequest
 from longtail.training.state import Stretch, TrainerState
 
 _SECONDS_PER_REPORT = 30
+_PUBLISH, _SAVE, _SIGNAL = 1, 2, 4
 
 
 @dataclass
@@ -36,7 +37,10 @@ class Session:
     state: TrainerState
 
     def __post_init__(self) -> None:
-        self.history = History(self.folder, self.state, tensorboard=self.config.train.tensorboard)
+        self.ranks, board = self.learner.ranks, self.config.train.tensorboard
+        self.history = (
+            History(self.folder, self.state, tensorboard=board) if self.ranks.leads else NoHistory()
+        )
         self.stopwatch = self.learner.stopwatch
         self.stopwatch.restart(self.state.phases)
         self._stop, self._reported = StopRequest(), time.monotonic()
@@ -62,15 +66,18 @@ class Session:
 
     def attend(self) -> None:
         """Call it wherever the state is whole, and often."""
-        if number := self._stop.number:
+        # Clocks and signals differ from rank to rank, so all do what any of them would.
+        wishes = _PUBLISH * self.publishing.due() | _SAVE * self.saves.due(self.state)
+        wishes = self.ranks.any(wishes | _SIGNAL * (self._stop.number or 0))
+        if number := wishes // _SIGNAL:
             self.progress.close()
             self.progress.say("Saving before stopping; a second signal stops at once")
             self.stop()
             raise Interrupted(number, self.state.step)
-        if self.publishing.due():
+        if wishes & _PUBLISH:
             self.publishing.attempt()
             self.stopwatch.lap("publishing")
-        if self.saves.due(self.state):
+        if wishes & _SAVE:
             self.save()
 
     def save(self) -> None:
@@ -78,7 +85,7 @@ class Session:
         self.history.sync()
         self.saves.save(self.state)
         self.stopwatch.lap("checkpoints")
-        if time.monotonic() - self._reported > _SECONDS_PER_REPORT:
+        if self.ranks.any(time.monotonic() - self._reported > _SECONDS_PER_REPORT):
             self.report("Training")
 
     def stop(self) -> None:
@@ -107,8 +114,8 @@ class Session:
     def report(self, status: str) -> None:
         """Write `report.html`."""
         stats = self.learner.table_stats()
-        page = report.render(self.config, self.state, self.history.curves, stats, status)
-        self.folder.write_report(page)
+        if (curves := self.history.curves) is not None:
+            self.folder.write_report(report.render(self.config, self.state, curves, stats, status))
         self.stopwatch.lap("logging")
         self._reported = time.monotonic()
 

@@ -10,6 +10,7 @@ import torch
 import longtail
 from longtail import _core
 from longtail.data.settings import Settings
+from longtail.distributed.link import launched_ranks
 from longtail.errors import LongtailWarning
 from longtail.training import device, fingerprints
 from longtail.training.config import RunConfig
@@ -19,7 +20,7 @@ from longtail.training.storage import StorageOptions
 # By section, the settings that do not decide what is learned, or only its last bits.
 _FREE = {
     "data": ("skip_bad_rows", "prefetch"),
-    "train": ("checkpoint_every", "compile", "device", "micro_batches", "tensorboard"),
+    "train": ("checkpoint_every", "compile", "device", "micro_batches", "tensorboard", "timeout"),
     "online": ("wait", "stop_when_idle", "kafka_config"),
     "publish": ("bundle", "every", "quantize"),
     "storage": tuple(StorageOptions.model_fields),
@@ -114,6 +115,7 @@ def _platform(config: RunConfig) -> dict[str, str]:
         "torch": str(torch.__version__),
         "device": device.name(config.train.device),
         "threads": str(torch.get_num_threads()),
+        "ranks": str(launched_ranks()),
         "instruction set": _core.current_isa(),
     }
 

@@ -10,7 +10,7 @@ from longtail.training.config import RunConfig
 from longtail.training.metrics import Evaluation
 from longtail.training.stopping import EarlyStopping
 
-_STEP_PHASES = ("reading", "lookups", "forward", "backward", "optimizers")
+_STEP_PHASES = ("reading", "lookups", "forward", "backward", "exchange", "optimizers")
 
 
 class Best(Settings):

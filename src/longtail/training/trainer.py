@@ -1,24 +1,30 @@
 """Start a run, or pick it up where it stopped."""
 
 import contextlib
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from longtail.data.endless import Feed
+from longtail.data.features import Feature
+from longtail.distributed.exchange import TorchExchange
 from longtail.errors import InvalidValueError
 from longtail.files import PathLike
-from longtail.training import device, live, precision, warm
+from longtail.table.ranks import Ranks
+from longtail.training import device, launcher, live, precision, warm
 from longtail.training.config import RunConfig, absolute
 from longtail.training.dataset import Dataset
 from longtail.training.fingerprints import Frames
-from longtail.training.folder import RunFolder, RunResult
+from longtail.training.folder import FollowerFolder, RunFolder, RunResult
 from longtail.training.learner import Learner
 from longtail.training.loop import Loop
 from longtail.training.online import OnlineSession
 from longtail.training.progress import Progress, printable
 from longtail.training.publishing import Publishing
 from longtail.training.recent import Recent
+from longtail.training.relay import Relay
 from longtail.training.saves import Saves
 from longtail.training.session import Session
+from longtail.training.sharded import ShardedLearner
 from longtail.training.start import RunStart, describe_start
 from longtail.training.state import TrainerState
 from longtail.training.stopping import EarlyStopping
@@ -39,33 +45,43 @@ def train(config: RunConfig, out: PathLike, frames: Frames = _NO_FRAMES) -> RunR
     Raises:
         Interrupted: Ctrl-C or SIGTERM came, and the run was saved.
     """
-    config, folder = frames.replacing_files_of(config), RunFolder(out)
+    config = frames.replacing_files_of(config)
+    with contextlib.ExitStack() as stack:
+        ranks = stack.enter_context(launcher.joined(config))
+        folder = RunFolder(out) if ranks.leads else FollowerFolder(out)
+        earlier = ranks.together(lambda: _earlier_start(config, folder))
+        launcher.check_same_folder(ranks, folder.path, earlier is not None)
+        progress = stack.enter_context(Progress(quiet=not ranks.leads))
+        stack.enter_context(device.seeded(config.train.device, config.seed))
+        reads_a_feed = config.is_online and ranks.leads
+        feed = stack.enter_context(live.open_feed(config)) if reads_a_feed else None
+        launch = _Launch(folder, progress, frames, feed, ranks)
+        return launch.resume(config, earlier) if earlier else launch.start(config)
+
+
+def _earlier_start(config: RunConfig, folder: RunFolder) -> RunStart | None:
     folder.check_usable()
     _check_apart(config, absolute(folder.path))
     if earlier := folder.read_start():
         _refuse(folder, "other settings", earlier.changed_settings(config, resolved=False))
-    with contextlib.ExitStack() as stack:
-        progress = stack.enter_context(Progress())
-        stack.enter_context(device.seeded(config.train.device, config.seed))
-        feed = stack.enter_context(live.open_feed(config)) if config.is_online else None
-        launch = _Launch(folder, progress, frames, feed)
-        return launch.resume(config, earlier) if earlier else launch.start(config)
+    return earlier
 
 
 class _Launch(NamedTuple):
-    """An online run has a `feed`, and any other a `Dataset`."""
+    """An online run's leader has a `feed`. Any other run has a `Dataset`."""
 
     folder: RunFolder
     progress: Progress
     frames: Frames
     feed: Feed | None
+    ranks: Ranks
 
     def start(self, config: RunConfig) -> RunResult:
         source = RunFolder(config.warm_start).read_config() if config.warm_start else None
         inherited, data = source.features if source else None, None
         config, numbers = _with_scales_of(source, config), config.data.regression
-        if self.feed:
-            config, reasons = live.resolve_against(self.feed, config, inherited, self.progress.say)
+        if config.is_online:
+            config, reasons = self._resolved_online(config, inherited)
         else:
             data = Dataset(config, inherited, None, *self.frames)
             data.check_validation()
@@ -74,7 +90,8 @@ class _Launch(NamedTuple):
         for label in (label for label in config.data.regression if label not in numbers):
             self.progress.say(f"The label {label!r} is a number, so it is learned by regression")
         start = describe_start(config, source, self.frames)
-        learner = Learner(config, self.folder.path)
+        launcher.check_same_run(self.ranks, start)
+        learner = self._learner(config)
         if config.warm_start and source:
             self.progress.warm_start(config.warm_start, warm.take_over(source, config, learner))
         fill_tables(learner.model, source)
@@ -82,7 +99,7 @@ class _Launch(NamedTuple):
 
     def resume(self, config: RunConfig, start: RunStart) -> RunResult:
         folder, data = self.folder, None
-        if self.feed:
+        if config.is_online:
             config = start.with_free_settings_of(config)
         else:
             _refuse(folder, "data that has since changed", start.changed_data(self.frames))
@@ -97,7 +114,7 @@ class _Launch(NamedTuple):
                 self.progress.say("Nothing is published again; `longtail export` does that")
             return folder.read_result()
         start.warn_of_another_platform(config)
-        return self._run(config, Learner(config, folder.path), data, start, resuming=True)
+        return self._run(config, self._learner(config), data, start, resuming=True)
 
     def _run(
         self,
@@ -109,8 +126,9 @@ class _Launch(NamedTuple):
         resuming: bool,
     ) -> RunResult:
         device.move(learner, config.train.device)
-        folder, online = self.folder, self._online_parts(config, learner)
-        saves = Saves(folder, config, learner, *online.values())
+        folder, stream = self.folder, live.stream_of(self.feed, config) if self.feed else None
+        recent = Recent(learner.model) if config.is_online else None
+        saves = Saves(folder, config, learner, *filter(None, [stream, recent]))
         if config.train.precision == "bf16" and learner.model.net.device.type == "cpu":
             precision.warn_if_slow()
         with Publishing(config, learner) as publishing, folder.claim():
@@ -118,24 +136,38 @@ class _Launch(NamedTuple):
             if resuming:
                 state = saves.resume()
                 folder.write_config(config)
-                epoch = "" if online else f"epoch {state.position.epoch}, "
+                epoch = "" if recent else f"epoch {state.position.epoch}, "
                 self.progress.say(f"Resuming {folder.path} at {epoch}step {state.step:,}")
             else:
                 state = _first_state(config)
                 folder.begin(start, data.held_out() if data else None)
             parts = (config, folder, learner, saves, publishing, self.progress, state)
-            session = OnlineSession(*parts, **online) if online else Session(*parts)
-            if not resuming and (online or config.warm_start):
+            relay = Relay(stream, self.ranks)
+            session = (
+                OnlineSession(*parts, stream=relay, recent=recent) if recent else Session(*parts)
+            )
+            if not resuming and (recent or config.warm_start):
                 session.save()  # From here on, the source may go, and the feed's start is fixed.
             if isinstance(session, OnlineSession):
                 return session.run()
             assert data
             return Loop(data, session).run()
 
-    def _online_parts(self, config: RunConfig, learner: Learner) -> dict[str, Any]:
-        if not self.feed:
-            return {}
-        return {"stream": live.stream_of(self.feed, config), "recent": Recent(learner.model)}
+    def _learner(self, config: RunConfig) -> Learner:
+        if isinstance(self.ranks, TorchExchange):
+            return ShardedLearner(config, self.folder.path, self.ranks)
+        return Learner(config, self.folder.path)
+
+    def _resolved_online(
+        self, config: RunConfig, inherited: Mapping[str, Feature] | None
+    ) -> tuple[RunConfig, dict[str, str]]:
+        feed, say = self.feed, self.progress.say
+        found = self.ranks.together(
+            lambda: live.resolve_against(feed, config, inherited, say) if feed else None
+        )
+        shared = self.ranks.gather(found and (found[0].model_dump_json(), found[1]))[0]
+        assert shared
+        return found or (RunConfig.model_validate_json(shared[0]), shared[1])
 
 
 def _with_scales_of(source: RunConfig | None, config: RunConfig) -> RunConfig:

@@ -5,6 +5,7 @@ import functools
 from longtail.errors import InvalidValueError, LongtailError
 from longtail.models.recommender import Recommender
 from longtail.table import parquet
+from longtail.table.discovery import ranks_for
 from longtail.table.table import Table
 from longtail.training.config import RunConfig
 
@@ -14,12 +15,13 @@ def fill_tables(model: Recommender, source: RunConfig | None) -> None:
 
     A file replaces the rows of a warm start, unless those began as that same file.
     """
+    ranks = ranks_for(model)
     for feature, tables in model.embeddings.tables.items():
         settings, section = model.table_options.of(feature), f"tables.features.{feature}"
         inherited = source and source.tables.of(feature).vectors == settings.vectors
-        if settings.vectors and not (inherited and len(tables[0])):
+        if settings.vectors and not (inherited and ranks.any(len(tables[0]) > 0)):
             _read(settings.vectors, tables[0], f"{section}.vectors")
-        if not settings.trainable and not any(map(len, tables)):
+        if not settings.trainable and not ranks.any(any(map(len, tables))):
             raise InvalidValueError(
                 f"the feature {feature!r} has trainable=false but no rows, so it would always read "
                 f"as zeros; set {section}.vectors, use --warm-start, or let it train"

@@ -14,6 +14,8 @@ from longtail.models.base import Network
 from longtail.models.numeric import build_network
 from longtail.models.recommender import Recommender
 from longtail.nn import EmbeddingBagCollection
+from longtail.table.discovery import ranks_for
+from longtail.table.info import totals
 from longtail.table.table import Table
 from longtail.training.config import RunConfig, absolute
 from longtail.training.folder import RunFolder
@@ -79,9 +81,11 @@ def _load(source: RunConfig, config: RunConfig, old: Learner, model: Recommender
     parts = torch.nn.ModuleDict({"net": old.model.net})
     if targets := _tables(old.model) | kept:
         parts["tables"] = EmbeddingBagCollection(targets)
+    version = RunFolder(config.warm_start).load_best(source, parts, old.optimizers[-1:]).version
+    stats = totals({name: table.stats() for name, table in kept.items()}, ranks_for(model))
     return LoadReport(
-        RunFolder(config.warm_start).load_best(source, parts, old.optimizers[-1:]).version,
-        loaded=[f"table {name} ({len(table):,} rows)" for name, table in kept.items()],
+        version,
+        loaded=[f"table {name} ({each.rows:,} rows)" for name, each in stats.items()],
         new=[f"table {name}" for name in new if name not in kept],
         skipped={f"table {name}": reason for name, reason in reasons.items()},
     )

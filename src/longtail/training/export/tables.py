@@ -13,7 +13,7 @@ import longtail as lt
 from longtail.checkpoint.chain import new_consumer
 from longtail.checkpoint.manifest import Stamp
 from longtail.checkpoint.parts import PART_BYTES
-from longtail.errors import InvalidValueError, LongtailError
+from longtail.errors import InvalidValueError, LongtailError, StateError
 from longtail.models.compact import Hashed
 from longtail.nn.embedding import OneTable
 from longtail.serving.layout import Lookup, Source
@@ -21,6 +21,7 @@ from longtail.serving.rows import Layer, Rows, TableShape, encode, layer_of, sha
 from longtail.serving.store import View, Wanted
 from longtail.table import columns
 from longtail.table.keys import KeyArray
+from longtail.table.remote import fetched, readable
 from longtail.table.table import Table
 
 
@@ -30,6 +31,14 @@ class _Feed(NamedTuple):
     table: Table
     gate: Table | None = None
     threshold: int = 0
+
+    @property
+    def tables(self) -> list[Table]:
+        return [self.table, *([self.gate] if self.gate else [])]
+
+    def copy(self) -> "_Feed":
+        """Over the working copies, where there are any."""
+        return _Feed(readable(self.table), self.gate and readable(self.gate), self.threshold)
 
     def passing(self, keys: KeyArray) -> NDArray[np.bool_]:
         if self.gate is None:
@@ -49,15 +58,22 @@ class _Feed(NamedTuple):
 class Tables:
     """Numbers the tables as lookups are described, and then reads them under their write locks."""
 
+    sharded = False
+
     def __init__(self, model: nn.Module) -> None:
-        lt.tables(model)  # Names them.
+        for table in lt.tables(model).values():  # That names them too.
+            if table._exchange and not self.sharded:
+                raise StateError(
+                    f"{table} is sharded, so this rank cannot export it; call lt.save on every "
+                    "rank, then load and export in one process"
+                )
         self._feeds: dict[_Feed, int] = {}
         self._consumer = new_consumer()
 
     @property
     def sources(self) -> list[Table]:
         """All that are read."""
-        every = (table for feed in self._feeds for table in (feed.table, feed.gate) if table)
+        every = (table for feed in self._feeds for table in feed.tables)
         return list(dict.fromkeys(every))
 
     def lookup(self, feature: str, module: Table | nn.Module, **settings: Any) -> Lookup:
@@ -149,8 +165,13 @@ class _LiveView(View):
         self._feeds, self._shapes = feeds, shapes
 
     def layers(self, wanted: Wanted) -> Sequence[Layer]:
-        reads = (self._feeds[n].read(n, self._shapes[n], keys) for n, keys in wanted().items())
-        return [layer_of(self._shapes, itertools.chain.from_iterable(reads))]
+        asked = {n: (self._feeds[n], keys) for n, keys in wanted().items()}
+        rows = [(table, keys) for feed, keys in asked.values() for table in feed.tables]
+        with fetched([table for table, _ in rows], lambda: rows):
+            reads = (
+                feed.copy().read(n, self._shapes[n], keys) for n, (feed, keys) in asked.items()
+            )
+            return [layer_of(self._shapes, itertools.chain.from_iterable(reads))]
 
     def apply(self, version: Stamp, changes: Iterable[Rows]) -> View:
         raise NotImplementedError("only training changes these rows")

@@ -21,6 +21,7 @@ from longtail.training.config import RunConfig
 from longtail.training.export.exporter import Cut, Exporter
 from longtail.training.export.graph import UntraceableError
 from longtail.training.export.probes import probe
+from longtail.training.export.shards import tables_for
 from longtail.training.export.tables import Tables
 from longtail.training.export.tabulated import NumberTables, TabulatedCut
 
@@ -55,6 +56,11 @@ def exporter_for(
     return at(max(filter(None, lengths)))
 
 
+def numbered_tables(config: RunConfig, model: Recommender) -> Tables:
+    """As an exporter's are, with nothing traced."""
+    return _RunCut(config, model, "longest").tables
+
+
 class _RunCut(Cut):
     """One network. Two towers are three, so that each runs alone, and on one row if it can."""
 
@@ -63,7 +69,7 @@ class _RunCut(Cut):
     def __init__(
         self, config: RunConfig, model: Recommender, length: int | Literal["longest"]
     ) -> None:
-        self.model, self.tables, self._spec = model, Tables(model), config.spec
+        self.model, self.tables, self._spec = model, tables_for(model), config.spec
         self._reads = model.reads()
         data, sides = config.data, list(model.net.towers)
         outputs = {name: Output(tensor=_SCORES, column=i) for i, name in enumerate(data.labels)}

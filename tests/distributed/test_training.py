@@ -1,0 +1,161 @@
+"""The trainer on several ranks."""
+
+import itertools
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+from plain.ranks import free_port, on_ranks
+from plain.sharded import assert_same, contents
+
+import longtail as lt
+from longtail.errors import InvalidValueError, LongtailError
+from longtail.training.learner import Learner
+from longtail.training.scoring import TrainedRun
+from longtail.training.signals import Interrupted
+
+QUICK = {"train.tensorboard": False, "model.hidden": [16], "tables.dim": 4}
+# Nothing in it joins rows or draws random numbers, and nothing magnifies rounding.
+PLAIN = {"name": "masknet", "structure": "serial", "dropout": 0, "blocks": 1, "width": 8}
+EXACT = {
+    "model": PLAIN,
+    "train.tensorboard": False,
+    "tables.dim": 4,
+    "optimizer.dense": {"name": "sgd", "lr": 0.05},
+    "optimizer.tables": {"name": "sgd", "lr": 1.0},
+    "optimizer.max_grad_norm": 0.1,
+    "tables.features.user_id": {"admit": {"kind": "counter", "min_count": 2}, "keep_strings": True},
+    "tables.features.item_id.compact": {"kind": "dynamic_dim", "threshold": 3},
+    "tables.features.tags.compact": {"kind": "hashed", "buckets": 50},
+}
+
+
+def train(rank, size, clicks, out, settings, stop=None, **flags):
+    """`stop` is a rank, the step before which it gets a signal, and the signal."""
+    step, steps = Learner.step, itertools.count(1)
+
+    def step_or_signal(learner, batch):
+        if stop and (rank, next(steps)) == stop[:2]:
+            signal.raise_signal(stop[2])
+        return step(learner, batch)
+
+    flags = {"valid": clicks / "valid.csv", "epochs": 1, "batch_size": 256} | flags
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Learner, "step", step_or_signal)
+        try:
+            run = lt.train(clicks / "train.csv", label="click", out=out, settings=settings, **flags)
+        except (Interrupted, LongtailError) as error:
+            return type(error), str(error)
+    return run.step, run.metrics
+
+
+def lines(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def scores(run, clicks):
+    return np.concatenate(
+        [part["click"] for part in TrainedRun(run).predict([clicks / "valid.csv"])]
+    )
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_any_number_of_ranks_trains_and_publishes_the_same_model(size, clicks, tmp_path):
+    one, many, bundle = tmp_path / "one", tmp_path / "many", tmp_path / "bundle"
+    settings = EXACT | {"optimizer.auto_shrink": False}
+    expected = train(0, 1, clicks, one, settings)
+    published = settings | {"publish": {"bundle": str(bundle), "every": 0.001}}
+    results = on_ranks(size, train, clicks, many, published)
+    assert results == [results[0]] * size
+    assert results[0][1]["click"] == pytest.approx(expected[1]["click"], abs=1e-3)
+    assert_same([contents(TrainedRun(many).model)], contents(TrainedRun(one).model))
+    for theirs, ours in zip(lines(many), lines(one), strict=True):
+        assert theirs.get("tables") == ours.get("tables")
+        assert theirs.get("loss") == pytest.approx(ours.get("loss"), abs=1e-5)
+    served = lt.Predictor(bundle).predict(pd.read_csv(clicks / "valid.csv"))["click"]
+    np.testing.assert_allclose(served, scores(many, clicks), atol=1e-5)
+    assert any(json.loads(file.read_text())["parent"] for file in bundle.glob("v*/manifest.json"))
+
+
+def test_a_signal_to_one_rank_stops_all_and_resuming_is_exact(clicks, tmp_path):
+    settings = QUICK | {"model.dropout": 0.3}
+    whole = on_ranks(2, train, clicks, tmp_path / "whole", settings)
+    stopped = on_ranks(2, train, clicks, tmp_path / "cut", settings, (1, 6, signal.SIGTERM))
+    assert stopped == [(Interrupted, "Stopped by SIGTERM, and saved at step 6")] * 2
+    assert on_ranks(2, train, clicks, tmp_path / "cut", settings) == whole
+    assert (
+        scores(tmp_path / "cut", clicks).tobytes() == scores(tmp_path / "whole", clicks).tobytes()
+    )
+
+
+def warm_with_few_rows(rank, size, clicks, out, source):
+    return train(
+        rank, size, clicks, out, {"train.tensorboard": False}, warm_start=source, batch_size=40
+    )
+
+
+def test_a_warm_start_on_more_ranks_than_a_batch_can_feed(clicks, tmp_path):
+    before = train(0, 1, clicks, tmp_path / "old", QUICK)
+    (few := tmp_path / "few").mkdir()
+    pd.read_csv(clicks / "train.csv", nrows=90).to_csv(few / "train.csv", index=False)
+    shutil.copy(clicks / "valid.csv", few)
+    results = on_ranks(3, warm_with_few_rows, few, tmp_path / "new", tmp_path / "old")
+    assert results == [results[0]] * 3
+    assert results[0][1]["click"]["auc"] == pytest.approx(before[1]["click"]["auc"], abs=0.03)
+    old, new = (lt.tables(TrainedRun(tmp_path / name).model) for name in ("old", "new"))
+    assert all(new[name].contains(old[name].to_arrow()["key"]).all() for name in old)
+
+
+def online(rank, size, folder, out):
+    settings = EXACT | {"online.stop_when_idle": 0.2}
+    return lt.train(
+        folder, label="click", out=out, follow=True, batch_size=256, settings=settings
+    ).step
+
+
+def test_online_training_on_two_ranks_is_that_of_one(clicks, tmp_path):
+    (folder := tmp_path / "log").mkdir()
+    shutil.copy(clicks / "train.csv", folder)
+    assert (
+        on_ranks(2, online, folder, tmp_path / "two")
+        == [online(0, 1, folder, tmp_path / "one")] * 2
+    )
+    assert_same(
+        *[
+            [contents(TrainedRun(tmp_path / "two").model)],
+            contents(TrainedRun(tmp_path / "one").model),
+        ]
+    )
+
+
+def disagree(rank, size, clicks, out):
+    return train(rank, size, clicks, out, QUICK, seed=rank)
+
+
+def test_ranks_that_mean_different_runs_are_told_so(clicks, tmp_path):
+    for kind, message in on_ranks(2, disagree, clicks, tmp_path / "run"):
+        assert kind is InvalidValueError
+        assert "rank 1 differs from rank 0 in seed: was 0, is now 1" in message
+    assert not (tmp_path / "run").exists()
+
+
+def test_torchrun_trains_with_one_voice(clicks, tmp_path):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    launcher += ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
+    command = ["-m", "longtail", "train", clicks / "train.csv", "--label", "click", "--epochs", "1"]
+    done = subprocess.run(
+        [*launcher, *command, "--out", tmp_path / "run", "--set", "train.tensorboard=false"],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("The best model") == done.stderr.count("because") == 1
+    assert TrainedRun(tmp_path / "run").evaluate([clicks / "valid.csv"]).metrics["click"].auc > 0.6
