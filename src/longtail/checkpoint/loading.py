@@ -96,7 +96,7 @@ def _load(
         parts = {name: parts_of(chain, name, named[name]._shard) for name in saved}
         staged = ranks.together(lambda: {n: snapshot.Staged(named[n], saved[n]) for n in saved})
         if in_place := ranks.any(sum(_bytes(named[name]) for name in saved) > SPARE_BYTES):
-            ranks.together(lambda: [verify(directory, parts[n], staged[n]) for n in staged])
+            ranks.each(lambda: _verify(directory, parts, staged))
         else:
             _fill(directory, parts, staged, ranks)
         if refusals:  # Before the change, since a warning may be set to raise.
@@ -142,6 +142,13 @@ def _bytes(table: Table) -> int:
         return table._host.nbytes()
     except _core.Fault:  # It is emptied, or else closed, which the swap will report.
         return 0
+
+
+def _verify(
+    directory: Directory, parts: Mapping[str, list[Part]], staged: Mapping[str, snapshot.Staged]
+) -> None:
+    for name, one in staged.items():
+        verify(directory, parts[name], one)
 
 
 def _fill(

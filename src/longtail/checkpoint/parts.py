@@ -70,7 +70,7 @@ def merged(shards: Sequence[Mapping[str, SavedTable]]) -> dict[str, SavedTable]:
     whole = {}
     for name, first in shards[0].items():
         pieces = [shard[name] for shard in shards if name in shard]
-        files = {s: [file for one in pieces for file in getattr(one, s)] for s in SECTIONS}
+        files = {str(s): [file for one in pieces for file in getattr(one, s)] for s in SECTIONS}
         header = joined([one.header for one in pieces])
         whole[name] = first.model_copy(update={"header": header, **files})
     return whole

@@ -31,12 +31,12 @@ def start(timeout: float, *, cuda: bool) -> None:
     wait = timedelta(seconds=timeout)
     rank, size = 0, 1
     with contact(timeout):
-        store: Any = distributed.HashStore()
+        store: Any = distributed.HashStore()  # type: ignore[attr-defined]
         if "RANK" in os.environ:
             store, rank, size = next(distributed.rendezvous("env://", timeout=wait))  # type: ignore[attr-defined]
             # torchrun keeps its store over a restart, with the dead ranks' addresses in it.
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-            store = distributed.PrefixStore(f"longtail/{attempt}", store)
+            store = distributed.PrefixStore(f"longtail/{attempt}", store)  # type: ignore[attr-defined]
         backend = "cpu:gloo,cuda:nccl" if cuda and distributed.is_nccl_available() else "gloo"
         distributed.init_process_group(
             backend, store=store, rank=rank, world_size=size, timeout=wait

@@ -56,16 +56,16 @@ class ShardedTables(Tables):
 
     def _do(self, what: str, shapes: Sequence[TableShape]) -> list[Any]:
         """Every rank does this at once."""
-        ranks, own = self._ranks, super()
+        ranks = self._ranks
         if what == "known":
-            return ranks.each(lambda: own.changes(shapes) is not None)
+            return ranks.each(lambda: Tables.changes(self, shapes) is not None)
         if what == "follow":
-            return ranks.each(own.follow)
+            return ranks.each(super().follow)
         if what == "more":
             file = ranks.together(lambda: bytes(next(self._files, b"")))
             return ranks.trade([file, *itertools.repeat(b"", ranks.size - 1)])
-        changes = own.changes(shapes) if what == "changes" else None
-        self._files = parts.encode(changes() if changes else own.rows(shapes))
+        changes = super().changes(shapes) if what == "changes" else None
+        self._files = parts.encode(changes() if changes else super().rows(shapes))
         return []
 
 
