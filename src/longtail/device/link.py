@@ -55,7 +55,8 @@ class Link:
                     "a CUDA graph cannot hold a table's lookup or step, since the host finds the "
                     "rows; capture only the dense network"
                 )
-            if (stream := torch.cuda.current_stream(self.device)) != self._stream:
+            if torch._C._cuda_getCurrentRawStream(self.device.index) != self._stream.cuda_stream:
+                stream = torch.cuda.current_stream(self.device)
                 stream.wait_stream(self._stream)
                 self._stream, self.has_many_streams = stream, True
             yield

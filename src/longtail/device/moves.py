@@ -4,7 +4,7 @@ Once the core has filled an arena, its record says that the rows have moved. Not
 between that and the kernels that move them.
 """
 
-import signal
+import _signal as signal  # type: ignore[import-not-found]  # `signal` adds slow enum conversions.
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

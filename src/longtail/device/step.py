@@ -28,12 +28,15 @@ def updating(groups: Sequence[Group]) -> Iterator[None]:
     does one whose state is about to change shape, or whose gradient the host may have to refuse.
     """
     with LOCK.mutex:
-        on_device, on_host = _divide(groups)
+        able, on_host = _divide(groups)
+        updates = _plan(able)  # While the GPU may still be busy with the backward pass.
+        if unsafe := _unsafe(able):
+            on_host += unsafe
+            updates = _plan([mirror for mirror in able if mirror not in unsafe])
         for mirror in on_host:
             if mirror.limit:
                 mirror.drain()
         hand_down(on_host)
-        updates = [_Update(*one) for one in grouped(on_device, "link").items()]
         with ExitStack() as stack:
             if updates:
                 stack.enter_context(uninterrupted())
@@ -44,7 +47,7 @@ def updating(groups: Sequence[Group]) -> Iterator[None]:
 
 
 def _divide(groups: Sequence[Group]) -> tuple[list[Mirror], list[Mirror]]:
-    """The mirrors of the tables that have a gradient, by where their rows will be updated."""
+    """The mirrors of the tables that have a gradient, by where their rows can be updated."""
     able: list[Mirror] = []
     on_host: list[Mirror] = []
     for tables, rule, settings in groups:
@@ -58,10 +61,17 @@ def _divide(groups: Sequence[Group]) -> tuple[list[Mirror], list[Mirror]]:
                 on_host.append(mirror)
         if len(mirrors) < len(tables):
             _warn_of_unused_tiers(tables)
-    on_device: list[Mirror] = []
-    for sums, members in grouped(able, "sums").items():
-        (on_device if sums and sums.is_safe() else on_host).extend(members)
-    return on_device, on_host
+    return able, on_host
+
+
+def _plan(mirrors: list[Mirror]) -> list["_Update"]:
+    return [_Update(*one) for one in grouped(mirrors, "link").items()]
+
+
+def _unsafe(mirrors: list[Mirror]) -> list[Mirror]:
+    """Those whose gradient the host must judge. It waits for the backward pass."""
+    by_sums = grouped(mirrors, "sums").items()
+    return [one for sums, members in by_sums if not (sums and sums.is_safe()) for one in members]
 
 
 def _warn_of_unused_tiers(tables: Sequence[Table]) -> None:
