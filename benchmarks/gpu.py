@@ -18,7 +18,7 @@ from benchmarks.harness import interleave, machine, print_table
 from benchmarks.networks import DLRM, NUMBERS
 from benchmarks.workloads import BATCH, LR, MULTI_HOT, ONE_HOT, Workload
 
-BATCHES, TURN = 300, 20
+BATCHES, ROUNDS, TURN = 300, 12, 10
 SMALL_TIER = 50_000  # Rows of each table.
 Step = Callable[[int], object]
 
@@ -59,19 +59,23 @@ def field(workload: Workload) -> dict[str, Contender]:
         "Longtail, small tier": lt.storage.Device(SMALL_TIER * workload.dim * 8),
         "Longtail, no tier": None,
     }
-    return {
+    ours = {
         name: contenders.longtail(workload, indices, device="cuda", storage=tier)
         for name, tier in tiers.items()
-    } | {
+    }
+    for contender in ours.values():  # Fills the tiers.
+        for batch in range(BATCHES):
+            contender.step(batch)
+    return ours | {
         "torch, sparse": torch_bags(workload, indices, joined=False, sparse=True),
         "torch, dense": torch_bags(workload, indices, joined=False, sparse=False),
         "torch, sparse, tables joined": torch_bags(workload, indices, joined=True, sparse=True),
     }
 
 
-def dlrm(contender: Contender) -> Step:
+def dlrm(contender: Contender, compiled: bool = False) -> Step:
     """A whole training step, with the dense network in bfloat16."""
-    net = DLRM().cuda()
+    net = lt.compile(DLRM().cuda()) if compiled else DLRM().cuda()
     dense = torch.optim.Adagrad(net.parameters(), lr=LR)
     numbers, labels = torch.randn(BATCH, NUMBERS).cuda(), torch.rand(BATCH, 1).round().cuda()
 
@@ -87,7 +91,7 @@ def dlrm(contender: Contender) -> Step:
 
 
 def measure(steps: dict[str, Step]) -> dict[str, float]:
-    """Milliseconds a step, after a pass to warm up. A turn ends once the GPU has finished it."""
+    """Milliseconds a step, after a turn to warm up. A turn ends once the GPU has finished it."""
 
     def turn(step: Step) -> Step:
         def run(number: int) -> None:
@@ -97,9 +101,9 @@ def measure(steps: dict[str, Step]) -> dict[str, float]:
 
         return run
 
-    turns, rounds = {name: turn(step) for name, step in steps.items()}, BATCHES // TURN
-    interleave(turns, rounds, 1)
-    return {name: ms / TURN for name, ms in interleave(turns, rounds, 1).items()}
+    turns = {name: turn(step) for name, step in steps.items()}
+    interleave(turns, 1, 1)
+    return {name: ms / TURN for name, ms in interleave(turns, ROUNDS, 1, first_round=1).items()}
 
 
 def hit_rate(contender: Contender) -> str:
@@ -131,6 +135,9 @@ def main() -> None:
         report(workload.name, rivals, {name: one.step for name, one in rivals.items()})
         if workload is ONE_HOT:
             report("DLRM", rivals, {name: dlrm(one) for name, one in rivals.items()})
+            steps = {name: dlrm(one, compiled=True) for name, one in rivals.items()}
+            report("DLRM under lt.compile", rivals, steps)
+            del steps
         del rivals
 
 

@@ -7,6 +7,9 @@ import os
 import subprocess
 import sys
 
+import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from models.test_contract import batch_for, loss_of
@@ -14,6 +17,7 @@ from plain.zoo import VARIANTS, randomised, recommender
 from training.conftest import configure, interrupt, logs, outcome  # noqa: F401
 
 import longtail as lt
+from longtail.graph.recording import Recording
 from longtail.training.folder import RunFolder
 from longtail.training.scoring import TrainedRun
 from longtail.training.trainer import train
@@ -68,6 +72,29 @@ def test_neither_a_tier_nor_resuming_changes_a_bit(tmp_path, configure, interrup
     interrupt(configure(*settings, TIER), tmp_path / "parts", 11)
     train(configure(*settings, TIER), tmp_path / "parts")
     assert outcome(tmp_path / "parts")[:2] == outcome(tmp_path / "whole")[:2]
+
+
+@pytest.mark.cuda
+def test_a_compiled_run_replays_and_resumes_to_the_same_bits(
+    tmp_path, configure, interrupt, outcome, monkeypatch
+):
+    replays, replay = [], Recording.__call__
+    monkeypatch.setattr(Recording, "__call__", lambda *given: replays.append(1) or replay(*given))
+    config = configure(GPU, TIER, "train.compile=true", "train.precision=bf16", "model.dropout=0.1")
+    assert _auc(train(config, tmp_path / "whole")) > 0.6
+    assert len(replays) > 20
+    interrupt(config, tmp_path / "parts", 20)
+    train(config, tmp_path / "parts")
+    assert outcome(tmp_path / "parts")[:2] == outcome(tmp_path / "whole")[:2]
+
+
+@pytest.mark.cuda
+def test_what_it_publishes_scores_as_the_run_does(tmp_path, configure, logs):
+    bundle, run = tmp_path / "bundle", tmp_path / "run"
+    train(configure(GPU, TIER, "model.hidden=[16]", f"publish={{bundle='{bundle}',every=0}}"), run)
+    expected = pa.Table.from_batches(TrainedRun(run).predict([logs / "valid.csv"]))["click"]
+    scores = lt.Predictor(bundle).predict(pd.read_csv(logs / "valid.csv"))["click"]
+    np.testing.assert_allclose(scores, expected, atol=1e-5)
 
 
 @pytest.mark.cuda

@@ -10,6 +10,8 @@ from torch.fx import GraphModule
 
 from longtail.errors import LongtailWarning
 from longtail.graph.capture import Capture
+from longtail.graph.cuda import Cuda
+from longtail.graph.replay import Replay
 
 
 class Backend:
@@ -17,7 +19,8 @@ class Backend:
 
     Attributes:
         captures: the graphs that run on the CPU.
-        others: how many run elsewhere.
+        replays: those that a GPU replays.
+        others: how many run anywhere but on the CPU.
         eager: why each part that runs eagerly does so.
         untold: those of the reasons that no warning has given yet.
     """
@@ -26,6 +29,7 @@ class Backend:
 
     def __init__(self, owner: str, static_alloc: bool, without: Collection[str]) -> None:
         self.captures: list[Capture] = []
+        self.replays: list[Replay] = []
         self.others = 0
         self.eager: list[str] = []
         self.untold: list[str] = []
@@ -33,9 +37,9 @@ class Backend:
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         self._note_break(getattr(module, "compile_subgraph_reason", None))
-        devices = {x.device.type for x in inputs if isinstance(x, torch.Tensor)}
         try:
-            return self._on_cpu(module, inputs) if devices <= {"cpu"} else self._off(module, inputs)
+            device = _device_of(module, inputs)
+            return self._off(module, inputs, device) if device else self._on_cpu(module, inputs)
         except RestartAnalysis:  # How torch asks for the capture to begin again.
             raise
         except Exception as error:
@@ -61,10 +65,19 @@ class Backend:
         self.captures.append(capture)
         return function
 
-    def _off(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    def _off(
+        self, module: GraphModule, inputs: Sequence[Any], device: torch.device
+    ) -> Callable[..., Any]:
         self.others += 1
-        self.note("only graphs on the CPU are fused and planned")
-        return module.forward
+        if not Cuda.serves(device):
+            self.note(f"graphs on {device.type} are neither fused nor replayed")
+            return module.forward
+        if not self._static_alloc:
+            return module.forward
+        replay = Replay(Cuda(device), self.note)
+        function = replay.compile(module, inputs)
+        self.replays.append(replay)
+        return function
 
     def _note_break(self, cause: Any) -> None:
         """A call that is marked as eager, as every lookup is, needs no warning."""
@@ -73,6 +86,12 @@ class Backend:
         frame = cause.user_stack[-1] if cause.user_stack else None
         place = f"{frame.filename}:{frame.lineno}" if frame else "its forward"
         self.note(f"the capture stops at {place} ({summary(cause.reason)})")
+
+
+def _device_of(module: GraphModule, inputs: Sequence[Any]) -> torch.device | None:
+    """The first that is not the CPU, of the inputs or of what the graph makes."""
+    values = [*inputs, *(node.meta.get("example_value") for node in module.graph.nodes)]
+    return next((x.device for x in values if isinstance(x, torch.Tensor) and not x.is_cpu), None)
 
 
 def summary(cause: object) -> str:

@@ -25,7 +25,7 @@ def compile(module: nn.Module, static_alloc: bool = True) -> "Compiled":
     The first call in each mode captures the forward and the backward, which takes seconds.
 
     Args:
-        static_alloc: whether intermediates share a planned arena.
+        static_alloc: whether intermediates share a planned arena or, on a GPU, a CUDA graph.
     """
     if not isinstance(module, nn.Module):
         raise InvalidTypeError(
@@ -70,13 +70,18 @@ class Compiled(nn.Module):
 
     def explain(self) -> str:
         """Print each captured graph with its fusions and its memory plan, and return that text."""
-        from longtail.graph.explain import describe
+        from longtail.graph.explain import describe, describe_replay
 
         backend, lines = self._backend, []
         for number, capture in enumerate(backend.captures, 1):
             lines += [f"Graph {number} of {len(backend.captures)}", *describe(capture), ""]
-        if backend.others:
-            lines.append(f"Graphs on another device, not fused or planned: {backend.others}")
+        for number, replay in enumerate(backend.replays, 1):
+            lines += [
+                f"Graph {number} of {len(backend.replays)} on a GPU",
+                *describe_replay(replay),
+            ]
+        if plain := backend.others - len(backend.replays):
+            lines.append(f"Graphs on another device, run as captured: {plain}")
         lines += [f"Runs eagerly: {reason}" for reason in backend.eager]
         text = "\n".join(lines).strip() or "Nothing is captured until the module is called."
         print(text)
@@ -97,10 +102,15 @@ class Compiled(nn.Module):
         code = _call.__code__.replace(co_name=f"call_{next(_numbers)}")
         entry = types.FunctionType(code, globals())
         captured = torch.compile(entry, backend=self._backend, **options)
-        patch: Any = torch._dynamo.config.patch(
-            capture_dynamic_output_shape_ops=True, specialize_float=True
-        )
-        return patch(captured)  # type: ignore[no-any-return]
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            # A patch for each call, since older torch lets only one thread at a time into one.
+            with torch._dynamo.config.patch(
+                capture_dynamic_output_shape_ops=True, specialize_float=True
+            ):
+                return captured(*args, **kwargs)
+
+        return call
 
     @property
     def training(self) -> bool:

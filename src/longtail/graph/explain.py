@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from longtail.graph.arena import Pool
 from longtail.graph.capture import Capture
+from longtail.graph.replay import Replay
 
 
 def describe(capture: Capture) -> Iterator[str]:
@@ -16,6 +17,14 @@ def describe(capture: Capture) -> Iterator[str]:
         yield "Plan: none, since static_alloc is off"
     else:
         yield from _plan(capture.pool)
+
+
+def describe_replay(replay: Replay) -> Iterator[str]:
+    for title, player in zip(["Forward", "Backward"], replay.players, strict=False):
+        yield (
+            f"{title}: {player.replays:,} of {player.calls:,} calls replayed; "
+            f"CUDA graphs held: {len(player.recordings)}"
+        )
 
 
 def intermediates(pool: Pool) -> int:

@@ -61,7 +61,7 @@ class Compiling:
         """A short batch is too rare to capture, and batch norm's momentum falls at first."""
         return (
             self.step > self._first
-            and inputs.embeddings.is_cpu
+            and (inputs.embeddings.is_cpu or bool(self._train.compile))
             and len(inputs.embeddings) == self.rows // self._train.micro_batches
             and all(sequence.shape[1] > 1 for sequence in inputs.sequences)
             and all(norm.training and norm.momentum == 0.1 for norm in self._norms)
