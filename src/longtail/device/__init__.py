@@ -4,6 +4,7 @@ The host does all the work on keys, and the device all the work on floats. docs/
 """
 
 import functools
+from collections.abc import Iterable
 from importlib.util import find_spec
 from typing import Any
 
@@ -32,6 +33,15 @@ def limit_of(table: Table) -> int:
     """The bytes of its device tier; 0 if it has none."""
     top = table.storage[0]
     return int(top.limit) if isinstance(top, Device) else 0
+
+
+def fetch_gradients(tables: Iterable[Table]) -> None:
+    """Brings to the host whatever part of their pending gradients is on a device."""
+    if mirrors := [table._device for table in tables if table._device]:
+        from longtail.device.mirror import LOCK, hand_down
+
+        with LOCK.mutex:
+            hand_down(mirrors)
 
 
 def pool(*arguments: Any) -> Any:

@@ -79,12 +79,13 @@ def _warn_of_unused_tiers(tables: Sequence[Table]) -> None:
         if table._device or not limit_of(table):
             continue
         if _core.device.Mirror(table._host, 0).has_host_gradient():
-            warnings.warn(
-                f"{table} has a Device tier, but is training on the host since its module is on "
-                'the CPU; call model.to("cuda")',
-                LongtailWarning,
-                stacklevel=2,
+            cause = (
+                "it is sharded, and the host answers the other ranks; remove the tier"
+                if table._exchange
+                else 'its module is on the CPU; call model.to("cuda")'
             )
+            message = f"{table} has a Device tier, but is training on the host since {cause}"
+            warnings.warn(message, LongtailWarning, stacklevel=2)
 
 
 class _Update:

@@ -53,6 +53,8 @@ def spread(model: nn.Module, exchange: TorchExchange) -> None:
         _check_alike(described[0], theirs, rank)
     own = Shard(exchange.rank, exchange.size)
     for name, facts in described[0].items():
+        if mirror := whole[name]._device:  # Only its working copy will be looked up.
+            mirror.release()
         snapshot.narrow(whole[name], own, facts["seed"])
         exchange.add(whole[name])
     enlist(model, exchange)

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longtail import _core
+from longtail.device import fetch_gradients
 from longtail.table.faults import explain
 from longtail.table.keys import KeyArray
 from longtail.table.runtime import threads
@@ -84,6 +85,7 @@ def fill(copies: Sequence[Table], asked: Sequence[Message], answers: Sequence[Me
 
 def take(copies: Mapping[int, Table], shards: int) -> Parcel:
     """Consumes the copies' pending gradients. Every shard hears of each that backward reached."""
+    fetch_gradients(copies.values())
     with _explained(list(copies.values())):
         cores = [copy._host for copy in copies.values()]
         return Parcel(*_core.exchange.take(cores, list(copies), shards, threads()))
