@@ -7,6 +7,7 @@ folder, which TMPDIR can move to the disk under test. Linux only.
 import ctypes
 import mmap
 import os
+import resource
 import tempfile
 from pathlib import Path
 
@@ -93,6 +94,11 @@ def cached_bytes(files: list[int]) -> int:
     return total
 
 
+def bytes_read() -> int:
+    """From disks, by this process so far."""
+    return 512 * resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+
+
 def drop_cache(files: list[int]) -> None:
     for file in files:
         os.fdatasync(file)
@@ -100,7 +106,7 @@ def drop_cache(files: list[int]) -> None:
 
 
 def compare(tiered: Trainer, plain: Trainer, files: list[int], first: int, cold: bool) -> list[str]:
-    before, times, cached = tiered.tiers()[:, 2], [], 0
+    before, times, read_before = tiered.tiers()[:, 2], [], bytes_read()
     for lap in range(first, first + ROUNDS):
         if cold:
             drop_cache(files)
@@ -114,6 +120,7 @@ def compare(tiered: Trainer, plain: Trainer, files: list[int], first: int, cold:
         f"{cached / 2**20:,.0f}",
         f"{hits / (hits + misses):.1%}",
         f"{misses / (ROUNDS * TURN):,.0f}",
+        f"{(bytes_read() - read_before) / misses:,.0f}",
         f"{ours:.1f}",
         f"{theirs:.1f}",
         f"{theirs / ours:.0%}",
@@ -153,8 +160,8 @@ def main() -> None:
         rows = [
             compare(tiered, plain, files, first + cold * ROUNDS, cold) for cold in (False, True)
         ]
-        header = ["page cache", "it held, MiB", "hit rate", "misses a step", "ms", "in memory, ms"]
-        print_table("DLRM with a tenth in memory", [*header, "rate"], rows)
+        header = ["page cache", "it held, MiB", "hit rate", "misses a step", "disk bytes a miss"]
+        print_table("DLRM with a tenth in memory", [*header, "ms", "in memory, ms", "rate"], rows)
 
 
 if __name__ == "__main__":

@@ -17,8 +17,8 @@ auto tier_stats(Table& table) {
 
 void prefetch(Table& table, Keys keys) {
   const Reading reading(table);
-  const Tiers* tiers = table.rows.store.tiers();
-  if (!tiers) return;
+  Tiers* tiers = table.rows.store.tiers();
+  if (!tiers || !tiers->has_rows_on_disk()) return;
   const Distinct distinct(span_of(keys));
   const Buffer<uint32_t> rows(distinct.keys.size());
   table.rows.find(distinct.keys, rows.data());

@@ -6,7 +6,6 @@
 
 #include "base/fault.h"
 #include "keys/xxh64.h"
-#include "storage/readahead.h"
 
 namespace longtail {
 namespace {
@@ -52,10 +51,14 @@ uint64_t Log::checksum(size_t position, const char* record) const {
          (generation << 32 | position);
 }
 
-void Log::unpack(size_t position, const char* entry, char* out) const {
+bool Log::is_intact(size_t position, const char* entry) const {
   uint64_t stored;
   std::memcpy(&stored, entry + record_bytes_, sizeof stored);
-  if (stored != checksum(position, entry)) file_.fail("io_failed", EBADMSG);
+  return stored == checksum(position, entry);
+}
+
+void Log::unpack(size_t position, const char* entry, char* out) const {
+  if (!is_intact(position, entry)) file_.fail("io_failed", EBADMSG);
   std::memcpy(out, entry, record_bytes_);
 }
 
@@ -90,34 +93,66 @@ uint32_t Log::add(const char* record) {
 
 void Log::drop(uint32_t position) {
   --size_;
+  coming_.forget(offset_of(position));
   const size_t segment = position / per_segment_;
   if (--segments_[segment].live == 0 && segment != open_segment_) free_.push_back(segment);
 }
 
-// Segments are three quarters full at most on average, so the search ends, and what it finds fits
-// in the segment that has just been opened.
-size_t Log::sparse_segment() {
-  size_t best = 0, fewest = per_segment_;
-  for (size_t seen = 0; seen < kSegmentsCompared || 5 * fewest > 4 * per_segment_; ++seen) {
+bool Log::is_sparse(size_t segment) const {
+  return segment != open_segment_ && 5 * segments_[segment].live <= 4 * per_segment_;
+}
+
+size_t Log::sparsest_of_next(size_t other_than) {
+  size_t best = open_segment_, fewest = SIZE_MAX;
+  for (size_t seen = 0; seen < kSegmentsCompared; ++seen) {
     hand_ = (hand_ + 1) % segments_.size();
-    if (hand_ == open_segment_ || segments_[hand_].live >= fewest) continue;
+    if (hand_ == open_segment_ || hand_ == other_than || segments_[hand_].live >= fewest) continue;
     fewest = segments_[best = hand_].live;
   }
   return best;
 }
 
-void Log::start_reading(std::span<const uint32_t> positions) const {
+// Segments are three quarters full at most on average, so the search ends, and what it finds fits
+// in the segment that has just been opened.
+size_t Log::sparse_segment() {
+  size_t chosen = next_to_clean_;
+  while (!is_sparse(chosen)) chosen = sparsest_of_next(open_segment_);
+  next_to_clean_ = sparsest_of_next(chosen);
+  file_.start_reading(next_to_clean_ * segment_bytes_, segment_bytes_);
+  return chosen;
+}
+
+void Log::start_reading(std::span<const uint32_t> positions, bool once) {
   std::vector<size_t> offsets;
   for (uint32_t position : positions) {
     if (!is_open(position)) offsets.push_back(offset_of(position));
   }
+  if (offsets.empty()) return;
   if (offsets.size() == 1) return file_.start_reading(offsets[0], entry_bytes());
-  read_ahead(file_.descriptor(), std::move(offsets), entry_bytes());
+  std::sort(offsets.begin(), offsets.end());
+  coming_.ask(file_.descriptor(), std::move(offsets), entry_bytes(), once);
+}
+
+// A copy from before its segment was last written fails the checksum, as a failed read does.
+bool Log::read_without_disk(Read read) const {
+  if (is_open(read.position)) {
+    read_run(read.position, 1, read.out);
+    return true;
+  }
+  const char* entry = coming_.find(offset_of(read.position));
+  if (!entry || !is_intact(read.position, entry)) return false;
+  std::memcpy(read.out, entry, record_bytes_);
+  return true;
 }
 
 // Neighbours are read together. What the page cache lacks is asked for all at once, and only then
 // awaited.
 void Log::read(std::span<Read> reads) const {
+  size_t left = 0;
+  for (const Read read : reads) {
+    if (!read_without_disk(read)) reads[left++] = read;
+  }
+  reads = reads.first(left);
   std::sort(reads.begin(), reads.end(), [](Read a, Read b) { return a.position < b.position; });
   Buffer<char> buffer;
   const auto read_group = [&](std::span<Read> group, bool wait) {
@@ -136,12 +171,8 @@ void Log::read(std::span<Read> reads) const {
   };
   std::vector<std::span<Read>> awaited;
   for (size_t first = 0, next = 1; first < reads.size(); first = next++) {
-    if (is_open(reads[first].position)) {
-      read_run(reads[first].position, 1, reads[first].out);
-      continue;
-    }
     const size_t start = offset_of(reads[first].position);
-    for (size_t last = start; next < reads.size() && !is_open(reads[next].position); ++next) {
+    for (size_t last = start; next < reads.size(); ++next) {
       const size_t offset = offset_of(reads[next].position);
       if (offset - last > entry_bytes() + kPage || offset - start > kLongestRead) break;
       last = offset;

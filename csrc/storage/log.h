@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/buffer.h"
+#include "storage/coming.h"
 #include "storage/record.h"
 #include "storage/spill_file.h"
 
@@ -39,8 +40,10 @@ class Log {
   bool needs_cleaning() const { return free_.empty() && touched_ == segments_.size(); }
   size_t sparse_segment();
 
-  void read(std::span<Read> reads) const;  // Sorts them, and keeps many in flight.
-  void start_reading(std::span<const uint32_t> positions) const;
+  void read(std::span<Read> reads) const;  // Keeps many in flight, and spoils `reads`.
+  // For a read() that is soon to come. Records that will be read from here again and again belong
+  // in the page cache. Those that are read `once` are cheaper to fetch around it.
+  void start_reading(std::span<const uint32_t> positions, bool once);
 
   // A run lies within one segment. Its holes hold stale records.
   bool holds_any(size_t segment) const { return segments_[segment].live > 0; }
@@ -57,11 +60,16 @@ class Log {
   size_t offset_of(size_t position) const;
   bool is_open(size_t position) const { return position / per_segment_ == open_segment_; }
   uint64_t checksum(size_t position, const char* record) const;
+  bool is_intact(size_t position, const char* entry) const;
+  bool read_without_disk(Read read) const;
   void unpack(size_t position, const char* entry, char* out) const;
   void flush(size_t segment, char* entries);
   void open_next();
+  bool is_sparse(size_t segment) const;
+  size_t sparsest_of_next(size_t other_than);
 
   SpillFile file_;
+  Coming coming_;
   size_t record_bytes_;
   size_t per_segment_;
   size_t segment_bytes_;
@@ -73,6 +81,7 @@ class Log {
   size_t filled_ = 0;
   size_t size_ = 0;
   size_t hand_ = 0;
+  size_t next_to_clean_ = 0;  // A guess, which is on its way into the page cache.
 };
 
 }  // namespace longtail

@@ -8,6 +8,7 @@
 #include <cstdlib>
 
 #include "base/fault.h"
+#include "storage/scattered.h"
 
 namespace longtail {
 namespace {
@@ -87,10 +88,8 @@ bool SpillFile::read_if_cached([[maybe_unused]] size_t offset, [[maybe_unused]] 
 #endif
 }
 
-void SpillFile::start_reading([[maybe_unused]] size_t offset, [[maybe_unused]] size_t bytes) const {
-#ifdef __linux__
-  posix_fadvise(descriptor_, offset, bytes, POSIX_FADV_WILLNEED);
-#endif
+void SpillFile::start_reading(size_t offset, size_t bytes) const {
+  start_caching(descriptor_, offset, bytes);
 }
 
 void SpillFile::check_writes() const {

@@ -166,7 +166,12 @@ bool Tiers::has(uint32_t row) const {
   return code_of(row) != kNoRow;
 }
 
-void Tiers::start_reading(std::span<const uint32_t> rows) const {
+bool Tiers::has_rows_on_disk() const {
+  const std::lock_guard lock(mutex_);
+  return log_ && log_->size() > 0;
+}
+
+void Tiers::start_reading(std::span<const uint32_t> rows) {
   const std::lock_guard lock(mutex_);
   check_unlocked();
   if (!log_) return;
@@ -175,7 +180,7 @@ void Tiers::start_reading(std::span<const uint32_t> rows) const {
     if (row == kNoRow || code_of(row) == kNoRow) continue;
     if (const auto [tier, position] = place_of(row); is_log(tier)) positions.push_back(position);
   }
-  log_->start_reading(positions);
+  log_->start_reading(positions, !slots_.empty());
 }
 
 // Reads at most `most` records that follow each other, and marks the holes. Returns how many

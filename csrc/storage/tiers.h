@@ -46,7 +46,8 @@ class Tiers {
   void write(char* records, size_t n, bool hot);
   void remove(uint32_t row);
   bool has(uint32_t row) const;
-  void start_reading(std::span<const uint32_t> rows) const;
+  bool has_rows_on_disk() const;
+  void start_reading(std::span<const uint32_t> rows);
 
   // Both go in the order of the files, since that of the row numbers would seek for each record.
   // Gives runs of records, in which a hole's tag has kNoRow. With `edit` they are written back.

@@ -1,6 +1,8 @@
 """The stacks of storage tiers that the contract suite covers, each a function of a folder."""
 
+import contextlib
 import os
+from pathlib import Path
 
 from longtail import _core
 from longtail.storage import Disk, Mapped, Memory
@@ -24,3 +26,12 @@ STACKS = {
 if os.path.exists("/sys/devices/system/node/node0") and not _core.try_numa_node(0):
     STACKS["a node"] = lambda path: [Memory(numa_node=0)]
     STACKS["a node between"] = lambda path: [Memory(5000), Memory(50_000, numa_node=0), Disk(path)]
+
+
+def spill_files(folder, process="self"):
+    """The open files in `folder`/spill, which have no other names. Linux only."""
+    found = []
+    for link in Path(f"/proc/{process}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            found += [link] * os.readlink(link).startswith(f"{folder}/spill/")
+    return found

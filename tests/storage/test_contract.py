@@ -40,6 +40,7 @@ class Run:
         rng = np.random.default_rng(seed)
         keys = KEYS[(len(KEYS) * rng.random(600) ** 3).astype(int)]
         rows = rng.standard_normal((600, 5), np.float32)
+        self.table.prefetch(KEYS[seed % 3 :: 3])  # Some now, and some after they have changed.
         if action == "step":
             out = self.model(keys, np.arange(0, 600, 3))
             out.backward(torch.from_numpy(rows[:200]))

@@ -8,10 +8,10 @@ import resource
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
+from plain.stacks import spill_files
 from plain.state import random_keys, see, state
 
 import longtail as lt
@@ -30,14 +30,6 @@ def trained(tier, folder):
     optimizer = lt.optim.Adagrad([table])
     see(table, optimizer, KEYS)
     return table, lt.nn.Embedding(table), optimizer
-
-
-def spill_files(folder, process="self"):
-    found = []
-    for link in Path(f"/proc/{process}/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            found += [link] * os.readlink(link).startswith(f"{folder}/spill/")
-    return found
 
 
 @contextlib.contextmanager
