@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <span>
 
 namespace longtail::features {
 namespace {
@@ -11,7 +12,54 @@ constexpr std::string_view kMissingWords[] = {
     "none", "nil", "missing", "?",    "-",    "--",  ".",    "\\n", "\u2013", "\u2014"};
 // Besides the comma and the point, these may set thousands apart.
 constexpr std::string_view kGroupMarks[] = {" ", "'", "\u00a0", "\u202f", "\u2019"};
-constexpr std::string_view kMinus = "\u2212";
+constexpr std::string_view kMinuses[] = {"-", "\u2212", "\u2013"};
+constexpr std::string_view kSpaces[] = {" ", "\t", "\u00a0", "\u202f"};
+// As `CURRENCY` in longtail/data/numerals.py.
+constexpr std::string_view kCurrencies[] = {"$", "€", "£", "¥", "￥", "₹", "₩",
+                                            "₽", "₺", "₪", "₫", "₱",  "฿", "₴"};
+
+// What stands around a number's digits.
+struct Dress {
+  int signs = 0, units = 0;
+  bool negative = false, percent = false;
+};
+
+bool cut_prefix(std::string_view& text, std::span<const std::string_view> marks) {
+  const auto mark = std::ranges::find_if(marks, [&](auto each) { return text.starts_with(each); });
+  if (mark != marks.end()) text.remove_prefix(mark->size());
+  return mark != marks.end();
+}
+
+bool cut_suffix(std::string_view& text, std::span<const std::string_view> marks) {
+  const auto mark = std::ranges::find_if(marks, [&](auto each) { return text.ends_with(each); });
+  if (mark != marks.end()) text.remove_suffix(mark->size());
+  return mark != marks.end();
+}
+
+// Takes off signs, as in -5, (5) and 5-, and units, as in $5, 5 € and 5%, in any order.
+Dress undress(std::string_view& text) {
+  Dress dress;
+  while (!text.empty()) {
+    if (cut_prefix(text, kSpaces) || cut_suffix(text, kSpaces)) continue;
+    if (text.starts_with('(') && text.ends_with(')')) {
+      text = text.substr(1, text.size() - 2);
+      ++dress.signs, dress.negative = true;
+    } else if (cut_prefix(text, kMinuses) || cut_suffix(text, kMinuses)) {
+      ++dress.signs, dress.negative = true;
+    } else if (text.starts_with('+')) {
+      text.remove_prefix(1);
+      ++dress.signs;
+    } else if (text.ends_with('%')) {
+      text.remove_suffix(1);
+      ++dress.units, dress.percent = true;
+    } else if (cut_prefix(text, kCurrencies) || cut_suffix(text, kCurrencies)) {
+      ++dress.units;
+    } else {
+      break;
+    }
+  }
+  return dress;
+}
 
 bool parse(std::string_view text, double& value) {
   const char* end = text.data() + text.size();
@@ -78,11 +126,12 @@ Problem parse_number(std::string_view text, Decimal decimal, double& value) {
     value = text.size() == 4;
     return Problem::kNone;
   }
-  std::string plain = text.starts_with('-') || text.starts_with(kMinus) ? "-" : "";
-  text.remove_prefix(text.starts_with(kMinus) ? kMinus.size() : text[0] == '-' || text[0] == '+');
-  if (text.empty() || text[0] == '-') return Problem::kNotNumber;
+  const Dress dress = undress(text);
+  if (text.empty() || dress.signs > 1 || dress.units > 1) return Problem::kNotNumber;
+  std::string plain = dress.negative ? "-" : "";
   const char mark = decimal_mark(text, decimal);
   if (!ungroup(text, mark ? mark : ',', plain) || !parse(plain, value)) return Problem::kNotNumber;
+  if (dress.percent) value /= 100;
   return mark ? Problem::kNone : Problem::kAmbiguousNumber;
 }
 

@@ -186,6 +186,11 @@ def test_what_is_next_to_the_digits_is_no_digit(text):
         ("1,5e3", ",", 1500),
         ("TRUE", None, 1),
         ("#N/A", None, 0),
+        *((text, None, -3383.7) for text in ["(3383.7)", "3383.7-", "-$3,383.70", "$-3383.7"]),
+        *((text, None, -5) for text in ["($5)", " $ (5.00) ", "5-€", "-5\u00a0€", "\u20135"]),
+        ("$370.86", None, 370.86),
+        ("1.234 €", ",", 1234),
+        ("12,5 %", None, 0.125),
     ],
 )
 def test_numbers_as_people_write_them(text, mark, value):
@@ -252,8 +257,9 @@ def test_vectors_and_numbers_fill_their_columns_in_order():
         (Vector(size=2), [1.0], "as many numbers"),
         *(
             (Vector(size=1), text, "not a number")
-            for text in ["1,23,4", "$5", "5 kg", "--5", "0x10", "1_0"]
+            for text in ["1,23,4", "5 kg", "--5", "0x10", "1_0", "(-5)", "-5-", "(5", "()", "5-1"]
         ),
+        *((Vector(size=1), text, "not a number") for text in ["$", "$5%", "$5€", "%5", "5+"]),
         (Vector(size=1), "1,234", "a decimal comma or a thousands separator"),
         (Vector(size=1), "1e39", "too large"),
         *(

@@ -1,4 +1,4 @@
-"""The same rows give the same keys, in the same order, whoever wrote them and however."""
+"""The same rows give the same keys and scores, in the same order, however they were written."""
 
 import datetime
 import json
@@ -137,6 +137,25 @@ def test_every_format_gives_the_same_features_and_batches(
     source = Source(tmp_path / "log" if frame is None else frame)
     assert resolve(OPTIONS, source).spec == spec
     assert_same(epoch(source, spec), epoch(Source(TABLE), spec))
+
+
+@pytest.fixture(scope="module")
+def scored(tmp_path_factory):
+    """A run, and its scores for the table."""
+    out, settings = tmp_path_factory.mktemp("formats") / "run", {"train.tensorboard": False}
+    run = lt.train(
+        TABLE, valid=TABLE, label="click", out=out, batch_size=16, epochs=1, settings=settings
+    )
+    scores = run.predict(TABLE)["click"]
+    assert len(scores.unique()) == len(TABLE)
+    return run, scores
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_every_format_gives_the_same_scores(tmp_path, scored, writer):
+    (run, scores), frame = scored, WRITERS[writer](tmp_path / "log")
+    found = run.predict(tmp_path / "log" if frame is None else frame)["click"]
+    np.testing.assert_allclose(found, scores, rtol=1e-6)  # Sums depend on how rows are batched.
 
 
 def test_the_keys_are_those_of_the_library():

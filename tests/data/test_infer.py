@@ -48,6 +48,13 @@ def kinds(data, **options):
         ("duration", RNG.integers(10**6, size=2000), Number()),
         ("x", ["1,234.5", "12"], Number()),
         ("price", ["1,5", "2"], Number()),
+        ("x", ["(3383.7)", "12"], Number()),
+        ("x", ["3383.7-", "12"], Number()),
+        ("x", ["$370.86", "($1,200.50)"], Number()),
+        ("x", ["12%", "7 %"], Number()),
+        ("x", ["1 234.5", "12"], Number()),
+        ("x", ["101 202", "303"], IdList(separator=" ")),
+        ("x", ["$", "$$"], Id()),
         ("x", ["a|b", "c"], IdList()),
         ("x", ["a;b", "c"], IdList(separator=";")),
         ("x", ["1,2,3", "4"], IdList(separator=",")),
@@ -80,6 +87,7 @@ def test_a_column_is_read_as_a_person_would(name, cells, expected):
     ("cells", "message"),
     [
         (["1,5", "2"], "a number or two ids"),
+        (["$1.5", "2", "3 €"], "several currencies, such as '.1.5' and '3 €'"),
         (["01/02/2024"], "the day or the month could come first"),
         ([[[1]]], "has the type large_list"),
     ],
@@ -94,6 +102,62 @@ def test_decimal_commas_give_the_numbers_that_points_do(write, assert_same):
     commas = infer(write("y;a;b\n1;1,5;1.234,5\n0;2,125;1.000\n"))
     assert commas.spec == points.spec
     assert_same(commas.sample, points.sample)
+
+
+AMOUNTS = RNG.normal(0, 3000, 150).round(1)
+
+
+def accounting(x):
+    return f"({-x:,.2f})" if x < 0 else f"{x:,.2f}"
+
+
+def german(x):
+    return f"{x:,.2f}".translate(str.maketrans(",.", ".,"))
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        accounting,
+        lambda x: f"${accounting(x)}",
+        lambda x: f"{abs(x)}{'-' * int(x < 0)}",
+        lambda x: f"{german(x)} €",
+        lambda x: f"{german(abs(x))}{'-' * int(x < 0)}",
+        lambda x: f"{x:,.1f}".replace(",", " "),
+        lambda x: f"{100 * x:.0f}%",
+    ],
+)
+def test_amounts_as_accountants_write_them_are_the_same_numbers(write, assert_same, spell):
+    plain, spelt = (
+        infer(write("y,x\n" + "".join(f'1,"{form(x)}"\n' for x in AMOUNTS)))
+        for form in (str, spell)
+    )
+    assert spelt.spec == plain.spec
+    assert_same(spelt.sample, plain.sample)
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        "{} kg".format,
+        "USD {}".format,
+        "R$ {}".format,
+        lambda x: f"{german(abs(x) % 1000)}km",
+        lambda x: "unknown" if x > 2000 else str(x),
+    ],
+)
+def test_a_quantity_that_cannot_be_read_gets_a_warning_until_its_kind_is_set(spell):
+    data = {"y": CLICKS[: len(AMOUNTS)], "x": list(map(spell, AMOUNTS))}
+    with pytest.warns(LongtailWarning, match="'x' looks like a quantity.*cells like '.*[a-zR-U]"):
+        assert kinds(data) == {"x": "id"}
+    infer(data, {"x": Id()})
+
+
+@pytest.mark.parametrize(
+    "form", ["v{0}.{0}", "10.0.{0}.1", "1.{0}.3", "{0}a", "iOS {0}.1", "{0:x}"]
+)
+def test_versions_addresses_and_codes_are_ids_without_a_warning(form):
+    assert kinds({"y": CLICKS[:99], "x": list(map(form.format, range(99)))}) == {"x": "id"}
 
 
 def test_labels_weights_ignored_columns_and_a_pandas_index_are_not_features(write):

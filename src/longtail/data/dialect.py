@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from longtail.data.chunk import DecimalMark
+from longtail.data.numerals import undressed
 
 _SEPARATORS = "\t,;|\x01"
 _RECORDS = 200
@@ -83,7 +84,7 @@ def find_decimal(rows: Sequence[Sequence[str]], separator: str) -> DecimalMark |
     commas: list[str] = []
     points = False
     for column in itertools.zip_longest(*rows, fillvalue=""):
-        cells = [cell for cell in column if cell[-1:].isdigit()]
+        cells = [cell for cell in map(undressed, column) if cell[-1:].isdigit()]
         telling = [c for c in cells if ("," in c or "." in c) and not _MAYBE_GROUPED.fullmatch(c)]
         points = points or any(map(_WITH_POINT.fullmatch, telling))
         if telling and all(map(_WITH_COMMA.fullmatch, cells)):

@@ -1,15 +1,16 @@
 """Guess what kind of feature a column is from its name and a sample of its cells."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from longtail.data.cells import is_list, is_scalar, is_time, plain
-from longtail.data.chunk import DecimalMark
+from longtail.data.chunk import DecimalMark, shown
 from longtail.data.kinds import Feature, Id, IdList, Number, Timestamp, Vector
+from longtail.data.numerals import CURRENCY, WITH_UNIT
 from longtail.data.profile import Profile, as_text, words_of
 from longtail.errors import InvalidValueError
 
@@ -29,6 +30,7 @@ _TIME_WORDS = re.compile(r"(unix|event|date)?time(stamp)?|ts|date|dt|ds|day|hour
 _NEARLY_ALL = 0.95  # Above this share, the other cells are mistakes to report.
 _LIST_SHARE = 0.01
 _FEW_VALUES = 256
+_FEW_CLASSES = 20  # No more than this, such as `8 GB` and `16 GB`, do well as ids.
 _LIST_PATTERNS = {
     "|": r"\|",
     "\x02": r"\x02",
@@ -73,7 +75,37 @@ def guess_feature(
         guess = Guess(Id(), "empty in the sample")
     else:
         guess = _as_time(name, cells) or _as_delimited(name, cells) or _as_scalar(name, cells)
+    if isinstance(guess.feature, Number):
+        _check_currency(name, cells)
     return guess._replace(profile=cells)
+
+
+def lost_quantity(name: str, guess: Guess) -> Iterator[str]:
+    """A warning if a column is taken for ids though a person would read most of it as numbers."""
+    cells, words = guess.profile, words_of(name)
+    if not cells or not isinstance(guess.feature, Id) or cells.numeric_share >= _NEARLY_ALL:
+        return
+    if _named(_ID_WORDS, words[-1:]) or len(cells) <= _FEW_CLASSES:
+        return
+    numeric = cells.matches(WITH_UNIT) & ~cells.matches(r"[.,].*[.,]\d\d?(\D|$)|\..*\..*\.")
+    telling = cells.matches(r"\d[.,]\d|\d[ \x{a0}]\pL") | _named(_QUANTITY_WORDS, words)
+    if cells.share(numeric) > 0.5 and cells.share(numeric & telling) > 0.25:
+        yield (
+            f"column {name!r} looks like a quantity, but is read as ids because of cells like "
+            f"{cells.example(np.isnan(cells.numbers))}; write them as plain numbers or leave them "
+            "empty, or set its kind to 'id' to keep it so"
+        )
+
+
+def _check_currency(name: str, cells: Profile) -> None:
+    amounts = cells.text.filter(cells.matches(CURRENCY)).to_pylist()
+    by_sign = {sign: cell for cell in amounts for sign in re.findall(CURRENCY, cell)}
+    if len(by_sign) > 1:
+        first, second, *_ = map(shown, by_sign.values())
+        raise InvalidValueError(
+            f"column {name!r} has amounts in several currencies, such as {first} and {second}; "
+            "convert them to one, or set its kind to 'number' to disregard the signs"
+        )
 
 
 def _as_list(cells: Profile, separator: str, reason: str) -> Guess:
@@ -127,26 +159,55 @@ def _as_delimited(name: str, cells: Profile) -> Guess | None:
         if cells.share(pattern) >= _LIST_SHARE:
             if separator == "," and _commas_are_in_numbers(name, cells):
                 return Guess(Number(), "numbers with commas")
+            if separator == " " and _spaces_are_in_numbers(name, cells):
+                return Guess(Number(), "numbers with spaces")
+            if separator == "," and _commas_are_before_units(name, cells):
+                return Guess(Id(), "text")
             return _as_list(cells, separator, f"text separated by {separator!r}")
     return None
 
 
-def _commas_are_in_numbers(name: str, cells: Profile) -> bool:
+def _is_named_like_ids(name: str) -> bool:
     words = words_of(name)
-    if _named(_LIST_WORDS, words) or _named(_ID_WORDS, words[-1:]):
+    return _named(_LIST_WORDS, words) or _named(_ID_WORDS, words[-1:])
+
+
+def _says_quantity(name: str, cells: Profile) -> bool:
+    return _named(_QUANTITY_WORDS, words_of(name)) or cells.share(f"{CURRENCY}|%") > 0.5
+
+
+def _are_thousands(name: str, cells: Profile, mark: str) -> bool:
+    if cells.share(cells.digits_match(rf"^\d{{1,3}}({mark}\d{{3}})*(\.\d+)?$")) < _NEARLY_ALL:
         return False
-    grouped = cells.share(r"^[-+]?\d{1,3}(,\d{3})*(\.\d+)?$") >= _NEARLY_ALL
-    if grouped and (cells.share(r"^[-+]?\d\d?,|\.") or _named(_QUANTITY_WORDS, words)):
-        return True  # Otherwise they could be ids of three digits.
-    if cells.share(r"^[-+]?[\d. \x{a0}\x{202f}]+(,\d+([eE][-+]?\d+)?)?$") < _NEARLY_ALL:
+    # Otherwise they could be ids of three digits.
+    return bool(cells.digits_match(rf"^\d\d?{mark}|\.").any()) or _says_quantity(name, cells)
+
+
+def _spaces_are_in_numbers(name: str, cells: Profile) -> bool:
+    return not _is_named_like_ids(name) and _are_thousands(name, cells, " ")
+
+
+def _commas_are_in_numbers(name: str, cells: Profile) -> bool:
+    if _is_named_like_ids(name):
         return False
-    if cells.decimal == "," or _named(_QUANTITY_WORDS, words):
+    if _are_thousands(name, cells, ","):
         return True
-    example = cells.text.filter(cells.matches(","))[0].as_py()
+    decimals = cells.digits_match(r"^[\d. \x{a0}\x{202f}]+(,\d+([eE][-+]?\d+)?)?$")
+    if cells.share(decimals) < _NEARLY_ALL:
+        return False
+    if cells.decimal == "," or _says_quantity(name, cells):
+        return True
     raise InvalidValueError(
-        f"column {name!r} has cells like {example!r}, which could be a number or two ids; set "
-        "data.decimal to ',', or set the feature's kind to 'id_list' and its separator to ','"
+        f"column {name!r} has cells like {cells.example(cells.matches(','))}, which could be a "
+        "number or two ids; set data.decimal to ',', or set the feature's kind to 'id_list' and "
+        "its separator to ','"
     )
+
+
+def _commas_are_before_units(name: str, cells: Profile) -> bool:
+    """As in `1,5kg`, which is no list."""
+    units = cells.matches(WITH_UNIT) & cells.matches(r"\pL")
+    return not _is_named_like_ids(name) and cells.share(units) >= _NEARLY_ALL
 
 
 def _as_scalar(name: str, cells: Profile) -> Guess:

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from longtail._core import features as core
 from longtail.data.cells import is_list, is_text, plain
-from longtail.data.chunk import Chunk, DecimalMark
+from longtail.data.chunk import Chunk, DecimalMark, shown
 from longtail.data.encoder import Encoder, as_texts
+from longtail.data.numerals import DRESS
 
 _MOST_DISTINCT = 20_000
 _MOST_LISTS = 2_000
@@ -33,6 +34,11 @@ def as_text(cells: pa.Array) -> pa.Array:
     if is_text(cells.type):
         cells = cells.cast(pa.large_binary())
     return cells.cast(pa.large_string())
+
+
+def _matches(text: pa.Array, pattern: str) -> NDArray[np.bool_]:
+    found: NDArray[np.bool_] = pc.match_substring_regex(text, pattern).to_numpy(False)
+    return found
 
 
 class Profile:
@@ -59,13 +65,24 @@ class Profile:
         return len(self.text)
 
     def matches(self, pattern: str) -> NDArray[np.bool_]:
-        found: NDArray[np.bool_] = pc.match_substring_regex(self.text, pattern).to_numpy(False)
-        return found
+        return _matches(self.text, pattern)
+
+    def digits_match(self, pattern: str) -> NDArray[np.bool_]:
+        """As `matches`, without the signs and units that a number may have around it."""
+        return _matches(self._undressed, pattern)
+
+    def example(self, chosen: NDArray[np.bool_]) -> str:
+        """The first of the chosen cells, for a message."""
+        return shown(self.text[int(chosen.argmax())].as_py())
 
     def share(self, chosen: str | NDArray[np.bool_]) -> float:
         """Of all cells, those that match a pattern or a mask."""
         mask = self.matches(chosen) if isinstance(chosen, str) else chosen
         return float(self.counts[mask].sum() / max(self.counts.sum(), 1))
+
+    @functools.cached_property
+    def _undressed(self) -> pa.Array:
+        return pc.replace_substring_regex(self.text, DRESS, "")
 
     @functools.cached_property
     def numeric_share(self) -> float:
