@@ -34,9 +34,14 @@ def scores(run):
 
 
 @pytest.fixture(scope="module")
-def plain_scores(configure, tmp_path_factory):
+def plain_run(configure, tmp_path_factory):
     train(configure(), run := tmp_path_factory.mktemp("plain") / "run")
-    return scores(run)
+    return run
+
+
+@pytest.fixture(scope="module")
+def plain_scores(plain_run):
+    return scores(plain_run)
 
 
 def test_a_budget_holds_at_every_step_and_changes_no_score(
@@ -91,3 +96,14 @@ def test_a_run_opens_on_a_machine_that_lacks_its_folders_nodes_and_gpu(configure
     assert usable.spill is None
     built = [tier.build("unused") for tier in usable.features["user"]]
     assert built == [lt.storage.Memory(9), lt.storage.Disk(tmp_path)]
+
+
+@pytest.mark.parametrize("memory", ["2MiB", None])
+def test_a_run_trained_in_memory_predicts_from_disk(plain_run, plain_scores, tmp_path, memory):
+    trained = TrainedRun(plain_run, memory, str(tmp_path))
+    found = pa.Table.from_batches(trained.predict(trained.config.data.train))["click"]
+    assert found == plain_scores
+    assert max(table.stats().tiers[-1].rows for table in lt.tables(trained.model).values()) > 1000
+    assert all(
+        table.storage[-1].path == str(tmp_path) for table in lt.tables(trained.model).values()
+    )

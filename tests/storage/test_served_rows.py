@@ -23,6 +23,8 @@ STORES = {
     "disk": lambda path, url: Disk(path),
     "cache over disk": lambda path, url: [Memory("2MiB"), Disk(path)],
     "cache over a mapped file": lambda path, url: [Memory(40_000, "lru"), Mapped(path)],
+    "four tiers": lambda path, url: [Memory("1MiB"), Memory(2000), Mapped(path, 6000), Disk(path)],
+    "a mapped file over disk": lambda path, url: [Mapped(path, 6000), Disk(path)],
     "redis": lambda path, url: Redis(url()),
     "lfu over redis": lambda path, url: [Memory(5000), Redis(url())],
     "lru over redis": lambda path, url: [Memory("1MiB", "lru"), Redis(url())],
@@ -135,6 +137,26 @@ def test_a_bundle_larger_than_its_memory_stays_within_it(tmp_path):
     assert 1 << 20 < newer._base.tables[0].stats().bytes <= 2 << 20
 
 
+@pytest.mark.parametrize("middle", [lambda path: Mapped(path, "6MiB"), lambda _: Memory("6MiB")])
+def test_a_middle_tier_is_divided_among_the_tables_and_is_no_part_of_the_cache(tmp_path, middle):
+    shapes, sizes = [shape_for(name, 64, None) for name in "abc"], [60_000, 20_000, 3]
+    parts = [
+        Rows(table, keys, np.full((len(keys), 256), table + 1, np.uint8))
+        for table, size in enumerate(sizes)
+        for keys in np.array_split(np.arange(size), size // 2000 + 1)
+    ]
+    view = store_for([Memory("4MiB"), middle(tmp_path), Disk(tmp_path)]).load(
+        stamp(), shapes, parts
+    )
+    large, small, _ = (table.stats().tiers for table in view._base.tables.values())
+    assert 5 << 20 < large[1].bytes + small[1].bytes <= 6 << 20
+    assert large[1].rows > 2 * small[1].rows
+    assert min(large[0].rows, large[2].rows) > 0
+    assert read(view, np.arange(2)) == {
+        (t, k): bytes([t + 1] * 256) for t in range(3) for k in (0, 1)
+    }
+
+
 def test_a_fleet_shares_one_copy_and_each_server_keeps_its_own_version():
     with redis_server() as (url, client, _):
         (full, first), versions = change({}, 0), [stamp(), stamp()]
@@ -208,9 +230,10 @@ def test_a_full_or_locked_redis_is_named_without_its_password():
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (lambda path: store_for(Memory(5)), "one tier with no limit"),
-        (lambda path: store_for([Device(5), Memory()]), "one tier with no limit"),
-        (lambda path: store_for([Memory(5), Mapped(path, 5), Disk(path)]), "one tier with no"),
+        (lambda path: store_for(Memory(5)), "remove the limit, or add a Disk"),
+        (lambda path: store_for([Device(5), Memory()]), "leave out the Device"),
+        (lambda path: store_for([Memory(5), Mapped(path), Disk(path)]), "has no limit"),
+        (lambda path: store_for([Disk(path), Redis("redis://127.0.0.1:1")]), "under one Memory"),
         (lambda path: Redis("127.0.0.1:1"), "must start with redis://"),
         (lambda path: lt.Table(1, storage=Redis("redis://127.0.0.1:1")), "for serving only"),
         (lambda path: storage_from_flags("1GiB", None, None), "needs --spill"),

@@ -1,10 +1,11 @@
 """Real servers whose rows are on disk or in Redis follow a bundle."""
 
+import subprocess
 from contextlib import ExitStack
 
 import pytest
 from plain.redis_server import redis_server
-from serving.handmade import ROW, Client, Handmade, command, until
+from serving.handmade import COMMAND, ROW, Client, Handmade, command, until
 
 import longtail as lt
 
@@ -51,8 +52,24 @@ def test_a_request_that_redis_cannot_serve_gets_503(tmp_path):
 def test_a_predictor_takes_tiers(tmp_path):
     bundle = Handmade(tmp_path / "bundle")
     bundle.publish()
-    storage = [lt.storage.Memory("1MiB"), lt.storage.Mapped(tmp_path / "spill")]
+    spill = tmp_path / "spill"
+    storage = [lt.storage.Memory("1MiB"), lt.storage.Mapped(spill, 200), lt.storage.Disk(spill)]
     with lt.Predictor(bundle.path, storage=storage) as predictor:
         bundle.publish({"ann": 5})
         assert predictor.refresh()
         assert predictor.predict([ROW])["score"].tolist() == [115.5]
+
+
+def test_predict_holds_a_bundle_within_memory_and_warns_of_a_respelt_id(tmp_path):
+    bundle = Handmade(tmp_path / "bundle", dim=64)
+    bundle.publish({"Annie": 1, 7: 10} | MANY)
+    (tmp_path / "log.csv").write_text("user,item,tags,price\nAnnie,39999,,0\nANNIE,7,,0\n")
+
+    def predict(memory):
+        line = [*COMMAND, "predict", bundle.path, tmp_path / "log.csv", "--memory", memory]
+        return subprocess.run(line, capture_output=True, text=True, check=False)
+
+    done = predict("2MiB")
+    assert list(map(float, done.stdout.split()[1:])) == [40_000, 10]
+    assert "has 'ANNIE', which the model does not know, though it knows 'Annie'" in done.stderr
+    assert "the memory budget is 0.1 MiB" in predict("100KiB").stderr

@@ -4,6 +4,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from longtail.cli.tiers import MemorySize, SpillFolder, bundle_storage
+
 
 def evaluate(
     run: Annotated[str, Argument(metavar="RUN|BUNDLE", help="What `train` or `export` made.")],
@@ -19,6 +21,8 @@ def evaluate(
         bool, Option("--skip-bad-rows", help="Count and leave out rows that cannot be read.")
     ] = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    memory: MemorySize = None,
+    spill: SpillFolder = None,
 ) -> None:
     """Measure a trained model: AUC, log loss and calibration, or RMSE."""
     import json
@@ -31,11 +35,14 @@ def evaluate(
     if is_bundle(run):
         from longtail.training.export_quality import evaluate_bundle
 
-        result = evaluate_bundle(run, data, group_by=group_by, ks=ks, skip_bad_rows=skip_bad_rows)
+        storage = bundle_storage(memory, spill)
+        result = evaluate_bundle(
+            run, data, group_by=group_by, ks=ks, skip_bad_rows=skip_bad_rows, storage=storage
+        )
     else:
         from longtail.training.scoring import TrainedRun
 
-        result = TrainedRun(run).evaluate(
+        result = TrainedRun(run, memory, spill).evaluate(
             data, group_by=group_by, ks=ks, skip_bad_rows=skip_bad_rows
         )
     if as_json:

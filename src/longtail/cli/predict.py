@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from longtail.cli.tiers import MemorySize, SpillFolder, bundle_storage
 from longtail.errors import InvalidValueError
 
 
@@ -28,6 +29,8 @@ def predict(
     skip_bad_rows: Annotated[
         bool, Option("--skip-bad-rows", help="Count and leave out rows that cannot be read.")
     ] = False,
+    memory: MemorySize = None,
+    spill: SpillFolder = None,
 ) -> None:
     """Write each row's scores as CSV, in input order."""
     if out and out.is_file() and any(os.path.exists(path) and out.samefile(path) for path in data):
@@ -40,13 +43,14 @@ def predict(
     if is_bundle(model):
         from longtail.serving.offline import predict_files
 
+        storage = bundle_storage(memory, spill)
         batches = predict_files(
-            model, data, keep=kept, outputs=outputs, skip_bad_rows=skip_bad_rows
+            model, data, keep=kept, outputs=outputs, skip_bad_rows=skip_bad_rows, storage=storage
         )
     else:
         from longtail.training.scoring import TrainedRun
 
-        run = TrainedRun(model)
+        run = TrainedRun(model, memory, spill)
         batches = run.predict(data, keep=kept, outputs=outputs, skip_bad_rows=skip_bad_rows)
     if out:
         write_file(batches, out)

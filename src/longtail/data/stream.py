@@ -11,7 +11,7 @@ import pyarrow as pa
 from longtail.data.ahead import in_parallel
 from longtail.data.batch import Batch
 from longtail.data.chunk import BadRowError, BadRows, Chunk
-from longtail.data.features import Checked, FeatureSpec, Labels, as_targets
+from longtail.data.features import Checked, FeatureSpec, Labels, Targets, as_targets
 from longtail.data.lookalikes import Known, near_misses
 from longtail.data.reader import Job
 from longtail.data.source import Source
@@ -36,6 +36,12 @@ class Tally:
             total = self.good + count
             message = f"skipped {count:,} of the {total:,} rows of {source}{first}:{lines}"
             warnings.warn(message, LongtailWarning, stacklevel=2)
+
+
+def targets_in(source: Source, targets: Targets, group_by: str | None = None) -> Targets:
+    """For measuring a model: without the weight and the group, if the source lacks them."""
+    weight, group = (n if n and source.find(n) else None for n in (targets.weight, targets.group))
+    return targets.model_copy(update={"weight": weight, "group": group_by or group})
 
 
 def encoded(

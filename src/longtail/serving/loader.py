@@ -1,13 +1,16 @@
 """Gets from the version that is loaded, if any, to another: wholly, or not at all."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from longtail.checkpoint.manifest import BadVersionError, File, Parent
 from longtail.errors import LongtailError
 from longtail.serving.bundle import Bundle, BundleManifest
 from longtail.serving.routes import Routes
+from longtail.serving.rows import Rows
 from longtail.serving.sessions import AnySession, open_session
 from longtail.serving.store import Store, View
 from longtail.serving.version import Version
@@ -19,6 +22,14 @@ class _Step(NamedTuple):
     manifest: BundleManifest
     files: Sequence[File]
     shortcut: bool = False
+
+
+@dataclass(frozen=True)
+class _Reread:
+    read: Callable[[], Iterator[Rows]]
+
+    def __iter__(self) -> Iterator[Rows]:
+        return self.read()
 
 
 class Loader:
@@ -104,7 +115,10 @@ class Loader:
     def _rows(self, steps: Sequence[_Step], routes: Routes, start: View | None) -> View:
         view, shapes = start, routes.layout.tables
         for manifest, files, shortcut in steps:
-            rows, before = self._bundle.rows(manifest.version, files, shapes), view
+            rows, before = (
+                _Reread(partial(self._bundle.rows, manifest.version, files, shapes)),
+                view,
+            )
             try:
                 if before is None:
                     view = self._store.load(manifest, shapes, rows)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,13 @@ from longtail.data.source import Source
 from longtail.data.stream import with_columns
 from longtail.errors import InvalidValueError
 from longtail.files import PathLike
-from longtail.serving.feeding import Tensors
+from longtail.serving.feeding import Feeder, Tensors
 from longtail.serving.follower import Follower
+from longtail.serving.layout import Vectors
 from longtail.serving.options import cores
+from longtail.serving.storage import Storage
+from longtail.serving.version import Version
+from longtail.table.keys import KeyArray
 
 
 def predict_files(
@@ -24,16 +29,32 @@ def predict_files(
     keep: Sequence[str] = (),
     outputs: Sequence[str] = (),
     skip_bad_rows: bool = False,
+    storage: Storage = None,
 ) -> Iterator[pa.RecordBatch]:
     """A bundle's outputs, as `tabulate` gives them. The data needs only their columns."""
-    with closing(Follower(path, threads=cores())) as follower:
+    with closing(Follower(path, storage=storage, threads=cores())) as follower:
         version = follower.current
         layout, outputs = version.layout, tuple(outputs) or version.routes.defaults
         route = version.routes.to(outputs)
         source = Source(data, layout.reading, skip_bad_rows=skip_bad_rows)
-        pairs = with_columns(source, layout.spec, keep, route.features)
+        pairs = with_columns(source, layout.spec, keep, route.features, partial(_known, version))
         scored = ((kept, version.score_encoded(batch, route)) for kept, batch in pairs)
         yield from tabulate(scored, keep, outputs)
+
+
+def _known(version: Version, feature: str, keys: KeyArray) -> NDArray[np.bool_]:
+    """Which of an id feature's keys read as anything but zeros. In a compact table, all may."""
+    layout = version.layout
+    tensors = (tensor for network in layout.networks for tensor in network.tensors.values())
+    every = (each for tensor in tensors if isinstance(tensor, Vectors) for each in tensor.lookups)
+    lookups = tuple(lookup for lookup in every if lookup.feature == feature)
+    if not lookups or not len(keys):
+        return np.ones(len(keys), np.bool_)
+    rows = np.empty((len(keys), sum(map(layout.dim_of, lookups))), np.float32)
+    feeder = Feeder(layout, {"rows": Vectors(lookups=lookups, shape=rows.shape[1:])}, (feature,))
+    batch = feeder.encode(dict.fromkeys(layout.spec.columns_of(feature), keys))
+    feeder.fill(batch, version.view, {"rows": rows}, None)
+    return np.asarray(rows.any(axis=1))
 
 
 def tabulate(

@@ -7,33 +7,37 @@ from longtail.serving.memory import MemoryStore
 from longtail.serving.redis_store import RedisStore
 from longtail.serving.store import Store
 from longtail.serving.tiered import TieredStore
-from longtail.table.storage import Disk, Mapped, Memory, Redis, Tier, listed
+from longtail.table.storage import Device, Disk, Memory, Redis, Tier, as_tiers, host_tiers, listed
 
 Storage = Tier | Redis | Iterable[Tier | Redis] | None
 
 
 def store_for(storage: Storage) -> Store:
-    """At most a cache, whose limit is for all the tables together, over one tier with no limit."""
-    tiers = listed(storage)
-    cached = len(tiers) > 1 and isinstance(tiers[0], Memory) and tiers[0].limit
-    cache, below = (tiers[0], tiers[1:]) if cached else (None, tiers)
-    match below:
-        case [] | [Memory(limit=None, numa_node=None)] if not cache:
+    """Tiers as a table takes them, but each limit is for all the bundle's tables together."""
+    match tiers := listed(storage):
+        case [] | [Memory(limit=None, numa_node=None)]:
             return MemoryStore()
         case [Redis() as where]:
-            if cache and cache.numa_node is not None:
-                raise InvalidValueError("the cache over Redis cannot be bound to a NUMA node")
+            return RedisStore(None, where)
+        case [Memory(limit=int(), numa_node=None) as cache, Redis() as where]:
             return RedisStore(cache, where)
-        case [Memory(limit=None) | Mapped(limit=None) | Disk() as tier]:
-            return TieredStore(cache, tier)
-    raise InvalidValueError(
-        "a bundle's storage is one tier with no limit (Memory, Mapped, Disk or Redis), perhaps "
-        f"under a Memory(limit) as its cache, not {tiers}"
-    )
+    if any(isinstance(tier, Redis) for tier in tiers):
+        raise InvalidValueError(
+            f"Redis comes last, alone or under one Memory(limit) with no numa_node, not {tiers}"
+        )
+    if any(isinstance(tier, Device) for tier in tiers):
+        raise InvalidValueError("a bundle is served from the host; leave out the Device tier")
+    *upper, last = host_tiers(as_tiers(tiers))
+    if not isinstance(last, Disk) and last.limit is not None:
+        raise InvalidValueError(
+            f"a bundle's last tier takes all that is left, but {last} has a limit; remove the "
+            "limit, or add a Disk below"
+        )
+    return TieredStore([tier for tier in upper if not isinstance(tier, Disk)], last)
 
 
-def storage_from_flags(memory: str | None, spill: str | None, redis: str | None) -> Storage:
-    """What `longtail serve` means by --memory, --spill and --redis."""
+def storage_from_flags(memory: str | None, spill: str | None, redis: str | None = None) -> Storage:
+    """What the commands mean by --memory, --spill and --redis."""
     if spill and redis:
         raise InvalidValueError("rows go either to --spill or to --redis; choose one")
     if memory and not (spill or redis):

@@ -52,4 +52,7 @@ class Store(ABC):
 
     @abstractmethod
     def load(self, version: Stamp, shapes: Sequence[TableShape], rows: Iterable[Rows]) -> View:
-        """A view of a full version, whose keys are all distinct. If it raises, nothing is left."""
+        """A view of a full version, whose keys are all distinct. If it raises, nothing is left.
+
+        Each pass over `rows` reads them anew.
+        """

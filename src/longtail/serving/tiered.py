@@ -4,6 +4,7 @@ import itertools
 import threading
 import warnings
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,27 +16,48 @@ from longtail.serving.store import Store, View, Wanted
 from longtail.table import columns
 from longtail.table.budget import Budget
 from longtail.table.keys import KeyArray
-from longtail.table.storage import Disk, Mapped, Memory
+from longtail.table.storage import Disk, Mapped, Memory, Tier
 from longtail.table.table import Table
 
 _OVERLAY_BYTES = 1 << 20  # Of memory, for each table of a delta. A larger one spills too.
 _MERGED_BYTES = 1 << 20  # At a time, so that requests hardly wait.
 _READS_PER_SHARING = 64
+_SPARE_ROWS = 4096  # What deltas may add to a table, when tiers are shared out.
+_RECORD_BYTES = 32  # Beside the row.
 _REMOVED = 1
 
 
 class TieredStore(Store):
-    """`cache` covers all the tables of a version and their indexes. `below` has no limit."""
+    """Each of the `upper` tiers has a limit for all the tables of a version, and `last` has none.
 
-    def __init__(self, cache: Memory | None, below: Memory | Mapped | Disk) -> None:
-        self.cache, self.below = cache, below
+    Memory at the top is the cache: it covers the indexes too, and is shared out by use. The other
+    limits are divided by the tables' sizes, once for each full version.
+    """
+
+    def __init__(self, upper: Sequence[Memory | Mapped], last: Memory | Mapped | Disk) -> None:
+        self.cache = upper[0] if upper and isinstance(upper[0], Memory) else None
+        self._between, self.last = upper[bool(self.cache) :], last
 
     def load(self, version: Stamp, shapes: Sequence[TableShape], rows: Iterable[Rows]) -> View:
-        base = _Base(self, shapes)
+        base = _Base(self, shapes, self._shares(shapes, rows))
         for part in rows:
             base.put(part)
             base.share_memory()
         return _Stack(base, [], family=[])
+
+    def _shares(self, shapes: Sequence[TableShape], rows: Iterable[Rows]) -> list[list[Tier]]:
+        """For each table, its part of the tiers between the cache and the last."""
+        counts = [_SPARE_ROWS] * len(shapes)
+        for part in rows if self._between and len(shapes) > 1 else ():
+            counts[part.table] += len(part.keys)
+        sizes = [n * (one.row_bytes + _RECORD_BYTES) for n, one in zip(counts, shapes, strict=True)]
+        return [
+            [
+                replace(tier, limit=max(1, int(tier.limit or 0) * size // sum(sizes)))
+                for tier in self._between
+            ]
+            for size in sizes
+        ]
 
 
 class _Level:
@@ -47,7 +69,7 @@ class _Level:
 
     def table(self, number: int) -> Table:
         if number not in self.tables:
-            shape, storage = self.shapes[number], [Memory(_OVERLAY_BYTES), self.store.below]
+            shape, storage = self.shapes[number], [Memory(_OVERLAY_BYTES), self.store.last]
             words = -(-shape.row_bytes // 4)
             self.tables[number] = Table(words, name=shape.name or None, seed=0, storage=storage)
         return self.tables[number]
@@ -79,12 +101,14 @@ class _Level:
 
 
 class _Base(_Level):
-    def __init__(self, store: TieredStore, shapes: Sequence[TableShape]) -> None:
+    def __init__(
+        self, store: TieredStore, shapes: Sequence[TableShape], between: Sequence[Sequence[Tier]]
+    ) -> None:
         super().__init__(store, shapes)
         tables = [self.table(number) for number in range(len(shapes))]
-        self._budget = store.cache and Budget(tables, store.cache, store.below)
-        for table in () if store.cache else tables:
-            table._store_in([store.below])
+        self._budget = store.cache and Budget(tables, store.cache, store.last, between)
+        for table, tiers in () if store.cache else zip(tables, between, strict=True):
+            table._store_in([*tiers, store.last])
         self._sharing, self._reads = threading.Lock(), itertools.count(1)
 
     def put(self, part: Rows) -> None:

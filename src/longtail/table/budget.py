@@ -1,5 +1,6 @@
 """One memory budget for many tables, shared out by their use."""
 
+import itertools
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -16,18 +17,27 @@ _SPARE_ROWS = 4096  # What a table may keep in memory beyond its present rows, w
 class Budget:
     """Keeps the tables' indexes, counters and cached rows within one limit together.
 
-    It gives each of the tables, which must be unused, a share of `cache` over `below`. Indexes and
-    counters cannot spill, so they are paid for first.
+    It gives each of the tables, which must be unused, a share of `cache` over `below`, and over its
+    own tiers in `between`, if any. Indexes and counters cannot spill, so they are paid for first.
     """
 
-    def __init__(self, tables: Iterable[Table], cache: Memory, below: Tier) -> None:
+    def __init__(
+        self,
+        tables: Iterable[Table],
+        cache: Memory,
+        below: Tier,
+        between: Sequence[Sequence[Tier]] = (),
+    ) -> None:
         assert cache.limit
         self._tables, self._limit = list(tables), int(cache.limit)
         # Until their use is known, which includes loading, leave most of it to the indexes.
         first_share = replace(cache, limit=max(1, self._limit // (4 * len(self._tables) or 1)))
-        for table in self._tables:
+        self._in_memory: list[list[bool]] = []  # By table and host tier.
+        for table, middle in itertools.zip_longest(self._tables, between):
             above = [tier for tier in table.storage if isinstance(tier, Device)]
-            table._store_in([*above, first_share, below])
+            host = [first_share, *(middle or ()), below]
+            table._store_in([*above, *host])
+            self._in_memory.append([isinstance(tier, Memory) for tier in host])
         self._uses, self._lookups = [0.0] * len(self._tables), [0] * len(self._tables)
         self._admitted = [0] * len(self._tables)
         self._calls = self._due = self._fixed = 0
@@ -41,7 +51,9 @@ class Budget:
         self._calls += 1
         states = [table._host.tier_stats() for table in self._tables]
         caches = [tiers[0][1] for _, tiers in states]
-        fixed = sum(table._host.nbytes() for table in self._tables) - sum(caches)
+        fixed = sum(table._host.nbytes() for table in self._tables)
+        for (_, tiers), in_memory in zip(states, self._in_memory, strict=True):
+            fixed -= sum(size for _, size, _ in itertools.compress(tiers, in_memory))
         if strict and fixed > self._limit:
             raise StorageError(
                 f"the tables' indexes and counters take {fixed / 2**20:,.1f} MiB, and cannot spill "

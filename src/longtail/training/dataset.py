@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping, Sequence
 
 from longtail.data.batch import Batch
 from longtail.data.epochs import Epochs, with_cache
@@ -10,7 +10,7 @@ from longtail.data.features import Feature
 from longtail.data.infer import resolve
 from longtail.data.options import DataOptions
 from longtail.data.source import Data, Source
-from longtail.data.stream import encoded
+from longtail.data.stream import encoded, targets_in
 from longtail.errors import InvalidValueError
 from longtail.training.config import RunConfig
 from longtail.training.resolve import resolved
@@ -47,6 +47,8 @@ class Dataset:
         spec, self.reasons, data, sample = resolve(
             config.data, self._source, config.features, inherited
         )
+        if self._valid:
+            _check_columns(self._valid, spec.columns)
         rows = max(self._source.estimate_rows(), 1)
         self._valid_rows = self._valid.estimate_rows() if self._valid else 0
         held_share = 0 if self._valid else min(data.holdout, _RESIDENT_ROWS / rows)
@@ -88,13 +90,14 @@ class Dataset:
     @functools.cached_property
     def _large_validation(self) -> Epochs:
         assert self._valid
-        train = self._train
-        return Epochs(self._valid, train.spec, train.targets, (), 0, train.cache, train.prefetch)
+        train, targets = self._train, targets_in(self._valid, self._train.targets)
+        return Epochs(self._valid, train.spec, targets, (), 0, train.cache, train.prefetch)
 
     @functools.cached_property
     def _validation_in_memory(self) -> list[Batch]:
         if self._valid:
-            parts = list(encoded(self._valid, self._train.spec, self._train.targets))
+            targets = targets_in(self._valid, self._train.targets)
+            parts = list(encoded(self._valid, self._train.spec, targets))
             return [Batch.concatenate(parts)] if parts else []
         held = self._held_out or self._train.held_out()
         return [held] if held else []
@@ -107,6 +110,17 @@ class Dataset:
         if self._valid:
             raise InvalidValueError(f"{self._valid} has no rows; there is nothing to validate on")
         raise InvalidValueError(f"{self._source} has too few rows to hold some out; pass --valid")
+
+
+def _check_columns(valid: Source, columns: Sequence[str]) -> None:
+    for column in columns:
+        try:
+            valid.require([column])
+        except InvalidValueError as error:
+            raise InvalidValueError(
+                f"{error}\nThe training data has it, and it is read as a feature; to train "
+                f"without it, pass --ignore {column!r}"
+            ) from None
 
 
 def _opened(options: DataOptions, given: Data, paths: tuple[str, ...]) -> Source | None:

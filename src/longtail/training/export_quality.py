@@ -9,13 +9,14 @@ from numpy.typing import NDArray
 
 from longtail.data.batch import Batch
 from longtail.data.source import Source
-from longtail.data.stream import encoded
+from longtail.data.stream import encoded, targets_in
 from longtail.errors import InvalidValueError
 from longtail.files import PathLike
 from longtail.serving.follower import Follower
 from longtail.serving.layout import Layout
 from longtail.serving.options import cores
 from longtail.serving.routes import Route
+from longtail.serving.storage import Storage
 from longtail.training.metrics import Evaluation, Evaluator, row_hashes
 from longtail.training.metrics.recall import KS
 
@@ -28,9 +29,10 @@ def evaluate_bundle(
     ks: Sequence[int] = KS,
     skip_bad_rows: bool = False,
     version: int | None = None,
+    storage: Storage = None,
 ) -> Evaluation:
     """As a run's, by its weights and groups if the data has them."""
-    with closing(Follower(path, version=version, threads=cores())) as follower:
+    with closing(Follower(path, version=version, storage=storage, threads=cores())) as follower:
         model, layout = follower.current, follower.current.layout
         targets = layout.targets
         if not targets.labels:
@@ -38,10 +40,7 @@ def evaluate_bundle(
                 f"{path} came from lt.export and has no labels; measure what `predict` gives"
             )
         source = Source(data, layout.reading, skip_bad_rows=skip_bad_rows)
-        weight, group = (
-            n if n in source.columns else None for n in (targets.weight, targets.group)
-        )
-        targets = targets.model_copy(update={"weight": weight, "group": group_by or group})
+        targets = targets_in(source, targets, group_by)
         route = Route(layout, list(layout.outputs), whole=True)
         with Evaluator(targets.labels, targets.regression, ks=ks) as evaluator:
             for batch in encoded(source, layout.spec, targets):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from longtail.data.batch import Batch
 from longtail.data.settings import suggest
 from longtail.data.source import Source
-from longtail.data.stream import encoded, with_columns
+from longtail.data.stream import encoded, targets_in, with_columns
 from longtail.data.targets import Targets
 from longtail.errors import InvalidValueError
 from longtail.files import PathLike
@@ -84,13 +84,17 @@ def _outputs(model: Recommender, batch: Batch) -> dict[str, NDArray[np.float32]]
 
 
 class TrainedRun:
-    """The best model of a run folder, ready for new data."""
+    """The best model of a run folder, ready for new data.
 
-    def __init__(self, path: PathLike) -> None:
+    Its tables are stored as they were in training, unless `memory` or `spill` say otherwise.
+    """
+
+    def __init__(self, path: PathLike, memory: str | None = None, spill: str | None = None) -> None:
         folder = RunFolder(path)
         self.config = folder.read_config()
         self.model = self.config.build_model()
-        self._storage = Storage(self.config.storage.usable_here(), self.model, folder.path)
+        options = self.config.storage.usable_here().with_flags(memory, spill)
+        self._storage = Storage(options, self.model, folder.path)
         folder.load_best(self.config, self.model)
         self._storage.keep()
 
@@ -103,11 +107,8 @@ class TrainedRun:
         skip_bad_rows: bool = False,
     ) -> Evaluation:
         """The metrics on labelled data, by the run's weights and groups if the data has them."""
-        options, source = self.config.data, self._open(data, skip_bad_rows)
-        weight, group = (
-            n if n and source.find(n) else None for n in (options.weight, options.group)
-        )
-        targets = options.targets.model_copy(update={"weight": weight, "group": group_by or group})
+        source = self._open(data, skip_bad_rows)
+        targets = targets_in(source, self.config.data.targets, group_by)
         result = evaluate(self.model, self._batches(source, targets), ks=ks)
         if not result.rows:
             raise InvalidValueError(f"{source} has no rows; there is nothing to evaluate")

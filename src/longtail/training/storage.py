@@ -90,6 +90,12 @@ class StorageOptions(Settings):
         changes = {"spill": _if_writable(self.spill), "tiers": host(self.tiers)}
         return self.model_copy(update=changes | {"features": features})
 
+    def with_flags(self, memory: str | None, spill: str | None) -> "StorageOptions":
+        """--memory takes the place of all tiers. With --spill alone, every row is on disk."""
+        if memory:
+            return StorageOptions(memory=size("--memory", memory), spill=spill or self.spill)
+        return StorageOptions(spill=spill, tiers=(TierOptions(kind="disk"),)) if spill else self
+
 
 class Storage:
     """Puts the tables of a model that has not been used yet into their tiers."""
