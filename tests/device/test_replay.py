@@ -1,6 +1,7 @@
 """`lt.compile` on a GPU. Without one, a stand-in on the CPU plays the CUDA graphs."""
 
 import copy
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -249,7 +250,7 @@ def test_an_operators_warning_is_overheard(capfd):
     ("function", "reason"),
     [
         (lambda layer, x: layer(x).cpu() + 1, "tensors on both"),
-        (lambda layer, x: torch.linalg.inv(layer(x)), "waits for the GPU"),
+        (lambda layer, x: layer(x).index_put((x > 0,), x.sum(), True), "waits for the GPU"),
     ],
     ids=["host", "wait"],
 )
@@ -259,6 +260,25 @@ def test_a_graph_that_needs_the_host_runs_plainly_with_a_warning(function, reaso
         with pytest.warns(LongtailWarning, match=reason):
             [nets[0](x) for _ in range(3)]
         assert_close(*(net(x) for net in nets), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_attention_is_replayed_unless_its_seed_is_on_the_host(dropout):
+    def attend(layer, x):
+        y = layer(x).view(1, 2, 8, 16)
+        return nn.functional.scaled_dot_product_attention(y, y, y, dropout_p=dropout)
+
+    nets = _twins(Of(attend), "cuda")
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for step, x in enumerate(torch.randn(6, 64, 4, device="cuda")):
+            results = []
+            for net in nets:
+                torch.manual_seed(step)
+                results.append(_gradients(net, net(x).square().sum()))
+            assert_close(*results, rtol=1e-3, atol=1e-3)
+    assert any("dropout's seed" in str(one.message) for one in caught) == bool(dropout)
+    assert _replays(nets[0]) == ([0, 0] if dropout else [4, 2])
 
 
 @pytest.mark.cuda

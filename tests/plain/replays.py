@@ -6,6 +6,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from longtail.graph.cuda import overheard
+
 
 class Pretence:
     """Stands in for `longtail.graph.cuda.Cuda`.
@@ -25,7 +27,7 @@ class Pretence:
         return 0
 
     def rehearse(self, run):
-        return run(), False
+        return overheard(run)[0], False
 
     def record(self, run):
         with torch.random.fork_rng([]), _Tape() as tape:

@@ -76,8 +76,8 @@ def _apart() -> Iterator[None]:
     """
     collects = gc.isenabled()
     torch.cuda.synchronize()
-    torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()  # While it records, it cannot free memory to make room.
+    torch._C._cuda_clearCublasWorkspaces()
     gc.disable()  # To destroy another graph meanwhile would spoil this one.
     try:
         yield

@@ -13,11 +13,12 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from longtail.graph.cuda import Cuda
-from longtail.graph.nodes import aten, calls, outputs_of, value
+from longtail.graph.nodes import argument, aten, calls, outputs_of, value
 from longtail.graph.recording import Recording
 
 _MOST = 8  # Recordings of one graph. Each has memory for all of its intermediates.
 _WINDOW = 256  # One that this many calls have not used may make way for another.
+_ATTENTION = aten._scaled_dot_product_efficient_attention.default
 _LOCK = threading.RLock()  # Recordings share the state of torch's generator.
 
 
@@ -202,6 +203,9 @@ def _flaw(node: Node, device: torch.device) -> str | None:
         return f"{target} may do more than launch kernels"
     if node.meta.get("unbacked_bindings"):
         return f"{target} reads values on the host"
+    if calls(node, _ATTENTION) and argument(node, 5, "dropout_p"):
+        # Its seed would be on the GPU, and a backward that ran plainly would read it as the host's.
+        return "this attention kernel keeps its dropout's seed on the host"
     if node.op == "output":
         return None
     constant = node.op == "get_attr" or calls(
