@@ -8,7 +8,7 @@ PUBLIC = {
     "lt": """Batches Jagged LongtailError Predictor Table clip_grad_norm_ compile export keys load
         save tables tabulate train""",
     "lt.admit": "Bloom Counter",
-    "lt.distributed": "barrier shard",
+    "lt.distributed": "WorkQueue barrier shard",
     "lt.evict": "Capacity Idle SmallNorm",
     "lt.init": "Constant Normal Uniform",
     "lt.nn": """AdaptiveEmbedding BucketizedEmbedding DelimitedEmbeddingBag DynamicDimEmbedding

@@ -37,6 +37,8 @@ def flattened(name: str, cells: pa.Array) -> Iterator[tuple[str, pa.Array]]:
 
 
 class _Columnar(Reader):
+    _first_row = 0
+
     def _describe(self, schema: pa.Schema) -> None:
         leaves = [
             (leaf, field.name)
@@ -49,7 +51,7 @@ class _Columnar(Reader):
     def _batches(self, roots: list[str]) -> Iterator[pa.RecordBatch]: ...
 
     def _jobs(self, own: list[str]) -> Generator[Job]:
-        start = 0
+        start = self._first_row
         for batch in self._batches(list(dict.fromkeys(self._roots[name] for name in own))):
             for first in range(0, batch.num_rows, _CHUNK_ROWS):
                 part = batch.slice(first, _CHUNK_ROWS)
@@ -77,20 +79,27 @@ class _Columnar(Reader):
 
 
 class ParquetFile(_Columnar):
-    """Read a few pages at a time, whatever the size of its row groups."""
+    """Read a few pages at a time, whatever the size of its row groups: all, or only `groups`.
 
-    def __init__(self, path: str) -> None:
+    Attributes:
+        group_rows: how many rows each of the file's row groups has.
+    """
+
+    def __init__(self, path: str, groups: range | None = None) -> None:
         self.name = path
         with self._open() as file:
             self._describe(file.schema_arrow)
-            self._rows: int = file.metadata.num_rows
+            every = range(file.num_row_groups)
+            self.group_rows: list[int] = [file.metadata.row_group(n).num_rows for n in every]
+        self._groups = every if groups is None else groups
+        self._first_row = sum(self.group_rows[: self._groups.start])
 
     def estimate_rows(self) -> int:
-        return self._rows
+        return sum(self.group_rows[self._groups.start : self._groups.stop])
 
     def _batches(self, roots: list[str]) -> Iterator[pa.RecordBatch]:
         with self._open() as file:
-            groups = list(range(file.num_row_groups))
+            groups = list(self._groups)
             # Arrow cannot join nested dictionaries across row groups.
             apart = any(t.num_fields and "dictionary<" in str(t) for t in file.schema_arrow.types)
             for run in [[group] for group in groups] if apart else [groups]:
