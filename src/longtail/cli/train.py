@@ -91,6 +91,16 @@ def train(
     quantize: Annotated[
         str | None, Option(metavar="int8|float16", help="Publish smaller tables.")
     ] = None,
+    ray: Annotated[
+        str | None,
+        Option(metavar="ADDRESS|local", help="Train asynchronously on this Ray cluster."),
+    ] = None,
+    workers: Annotated[
+        int | None, Option(metavar="N", help="With --ray, the processes that train (2).")
+    ] = None,
+    servers: Annotated[
+        int | None, Option(metavar="M", help="With --ray, the processes that hold the model (1).")
+    ] = None,
     cpus: Cpus = None,
     cache_ways: CacheWays = None,
 ) -> None:

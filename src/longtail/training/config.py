@@ -13,6 +13,7 @@ from longtail.models.deepfm import DeepFMOptions
 from longtail.models.recommender import Recommender
 from longtail.models.schema import Task
 from longtail.models.tables import TableOptions
+from longtail.training.asynchronous.options import RayOptions, conflicts
 from longtail.training.optimizers import OptimizerOptions
 from longtail.training.sections import OnlineOptions, Place, PublishOptions, TrainOptions
 from longtail.training.sections import absolute as absolute
@@ -33,6 +34,7 @@ class RunConfig(Settings):
     online: OnlineOptions = OnlineOptions()
     publish: PublishOptions = PublishOptions()
     storage: StorageOptions = StorageOptions()
+    ray: RayOptions = RayOptions()
     features: dict[str, Feature] = Field(default_factory=dict)
 
     @model_validator(mode="after")
@@ -58,6 +60,12 @@ class RunConfig(Settings):
             )
         elif self.train.epochs not in (None, 1):
             raise ValueError("online training sees each row once; remove --epochs")
+        return self
+
+    @model_validator(mode="after")
+    def _workable_on_ray(self) -> Self:
+        if reason := next(conflicts(self), None):
+            raise ValueError(reason)
         return self
 
     @property
@@ -89,6 +97,7 @@ class RunConfig(Settings):
         """The whole config as plain data, defaults included, less the sections that are idle."""
         used = {
             "online": self.is_online,
+            "ray": self.ray.address,
             "publish": self.publish.bundle,
             "storage": self.storage != StorageOptions(),
         }

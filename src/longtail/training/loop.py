@@ -45,7 +45,7 @@ class Loop:
         """Train for what is left of a validation interval. False if there is nothing to judge."""
         state, every = self._state, self._config.train.validate_every
         assert every
-        steps_per_line = min(math.ceil(every / _LINES_PER_CHECK), _MOST_STEPS_PER_LINE)
+        steps_per_line = self._steps_per_line(every)
         while state.step < state.validated_step + every:
             self._session.attend()
             if (drawn := next(batches, None)) is None:
@@ -54,6 +54,10 @@ class Loop:
             if state.step % steps_per_line == 0:
                 self._session.log_training()
         return state.step > state.validated_step
+
+    @staticmethod
+    def _steps_per_line(every: int) -> int:
+        return min(math.ceil(every / _LINES_PER_CHECK), _MOST_STEPS_PER_LINE)
 
     def _remaining_batches(self) -> Generator[tuple[int, Batch], None, None]:
         """Each with its epoch. Only a step moves the position, so it is safe to read ahead."""

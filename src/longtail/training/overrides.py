@@ -37,6 +37,8 @@ _FLAGS = {
     "publish": "publish.bundle",
     "publish_every": "publish.every",
     "quantize": "publish.quantize",
+    "ray": "ray.address",
+    **{name: f"ray.{name}" for name in ("workers", "servers")},
     **{name: f"data.{name}" for name in ("valid", "ignore", "format", "skip_bad_rows")},
     **{name: f"data.{name}" for name in ("regression", "positive", "weight")},
     **{name: f"train.{name}" for name in ("epochs", "batch_size", "checkpoint_every", "device")},

@@ -1,6 +1,7 @@
 """A run's checkpoints: when to save, what to keep, and how to come back."""
 
 import time
+from typing import Any
 
 from longtail import checkpoint
 from longtail.checkpoint.directory import prune
@@ -35,10 +36,7 @@ class Saves:
         """Add a checkpoint, and drop those that it makes needless."""
         path, before = self._folder.checkpoints, self._needed
         with self._folder.writing():
-            extra = state.to_extra(self._config)
-            version = checkpoint.save(
-                path, self._learner.model, self._stateful, delta=True, extra=extra
-            )
+            version = self._write(state.to_extra(self._config))
             state.saved_as(version)
             keep = before | _needs(state, version)
             self._learner.ranks.lead(lambda: prune(path, keep=keep, written=version))
@@ -47,7 +45,7 @@ class Saves:
     def resume(self) -> TrainerState:
         """Load the newest whole checkpoint."""
         try:
-            report = checkpoint.load(self._folder.checkpoints, self._learner.model, self._stateful)
+            report = self._read(None)
         except CheckpointError as error:
             way_out = f"Restore its checkpoints, or delete {self._folder.path} to start again."
             raise CheckpointError(f"the run cannot resume: {error}\n{way_out}") from None
@@ -58,11 +56,18 @@ class Saves:
 
     def go_back(self, version: int) -> None:
         """Load the model and its optimizers. The data and the random numbers move on."""
+        self._read(version)
+        self._learner.storage.keep()
+
+    def _write(self, extra: Any) -> int:
+        path, model = self._folder.checkpoints, self._learner.model
+        return checkpoint.save(path, model, self._stateful, delta=True, extra=extra)
+
+    def _read(self, version: int | None) -> checkpoint.LoadReport:
+        """All of the newest version, or of a given one the model and its optimizers."""
         learner = self._learner
-        checkpoint.load(
-            self._folder.checkpoints, learner.model, learner.optimizers, version=version
-        )
-        learner.storage.keep()
+        stateful = learner.optimizers if version else self._stateful
+        return checkpoint.load(self._folder.checkpoints, learner.model, stateful, version=version)
 
     def _note(self, state: TrainerState, version: int) -> None:
         self._needed = _needs(state, version)

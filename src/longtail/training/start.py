@@ -13,6 +13,7 @@ from longtail.data.settings import Settings
 from longtail.distributed.link import launched_ranks
 from longtail.errors import LongtailWarning
 from longtail.training import device, fingerprints
+from longtail.training.asynchronous.options import RayOptions
 from longtail.training.config import RunConfig
 from longtail.training.fingerprints import Fingerprint, Frames
 from longtail.training.storage import StorageOptions
@@ -24,6 +25,7 @@ _FREE = {
     "online": ("wait", "stop_when_idle", "kafka_config"),
     "publish": ("bundle", "every", "quantize"),
     "storage": tuple(StorageOptions.model_fields),
+    "ray": tuple(RayOptions.model_fields),
 }
 _FREE_KEYS = tuple(f"{section}.{key}" for section, keys in _FREE.items() for key in keys)
 _FITTED_UNLESS_SET = (
@@ -62,6 +64,8 @@ class RunStart(Settings):
         """A line for each difference. Until it is resolved, a config lacks the fitted settings."""
         was, now = (dict(_flat(each.model_dump(mode="json"))) for each in (self.config, config))
         keys = [key for key in was | now if not key.startswith(_FREE_KEYS)]
+        if bool(self.config.ray.address) != bool(config.ray.address):
+            keys.append("ray.address")  # A work queue's place in the data is not one process's.
         if not resolved:
             given = dict(_flat(config.model_dump(exclude_unset=True, exclude_none=True)))
             keys = [k for k in keys if k in given or not k.startswith(_FITTED_UNLESS_SET)]

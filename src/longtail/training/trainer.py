@@ -7,10 +7,14 @@ from typing import NamedTuple
 from longtail.data.endless import Feed
 from longtail.data.features import Feature
 from longtail.distributed.exchange import TorchExchange
+from longtail.distributed.servers import cluster
 from longtail.errors import InvalidValueError
 from longtail.files import PathLike
 from longtail.table.ranks import Ranks
 from longtail.training import device, launcher, live, precision, warm
+from longtail.training.asynchronous.driver import Driver
+from longtail.training.asynchronous.parts import Republishing
+from longtail.training.asynchronous.work import QueuedDataset
 from longtail.training.config import RunConfig, absolute
 from longtail.training.dataset import Dataset
 from longtail.training.fingerprints import Frames
@@ -83,7 +87,7 @@ class _Launch(NamedTuple):
         if config.is_online:
             config, reasons = self._resolved_online(config, inherited)
         else:
-            data = Dataset(config, inherited, None, *self.frames)
+            data = _kind_of_data(config)(config, inherited, None, *self.frames)
             data.check_validation()
             config, reasons = data.config, data.reasons
         self.progress.features(config.spec, reasons, config.model.roles())
@@ -105,7 +109,7 @@ class _Launch(NamedTuple):
             _refuse(folder, "data that has since changed", start.changed_data(self.frames))
             inherited = start.source.features if start.source else None
             config = _with_scales_of(start.source, start.with_its_choices(config))
-            data = Dataset(config, inherited, folder.read_held_out(), *self.frames)
+            data = _kind_of_data(config)(config, inherited, folder.read_held_out(), *self.frames)
             config = data.config
             _refuse(folder, "other settings", start.changed_settings(config, resolved=True))
         if folder.finished:
@@ -125,6 +129,8 @@ class _Launch(NamedTuple):
         *,
         resuming: bool,
     ) -> RunResult:
+        if isinstance(data, QueuedDataset):
+            return self._run_on_ray(learner, data, start, resuming=resuming)
         device.move(learner, config.train.device)
         folder, stream = self.folder, live.stream_of(self.feed, config) if self.feed else None
         recent = Recent(learner.model) if config.is_online else None
@@ -153,6 +159,26 @@ class _Launch(NamedTuple):
             assert data
             return Loop(data, session).run()
 
+    def _run_on_ray(
+        self, learner: Learner, data: QueuedDataset, start: RunStart, *, resuming: bool
+    ) -> RunResult:
+        """The servers always start from a checkpoint. The first is of the `learner` here."""
+        config, folder = data.config, self.folder
+        assert config.ray.address
+        with (
+            Republishing(config, learner, folder) as publishing,
+            cluster.connected(config.ray.address, config.ray.threads) as actors,
+            folder.claim(),
+        ):
+            _check_undisturbed(folder, start if resuming else None)
+            if resuming:
+                folder.write_config(config)
+            else:
+                folder.begin(start, data.held_out())
+                Saves(folder, config, learner, data.queue).save(_first_state(config))
+            publishing.empty_tables()
+            return Driver(actors, folder, data, publishing, self.progress).run()
+
     def _learner(self, config: RunConfig) -> Learner:
         if isinstance(self.ranks, TorchExchange):
             return ShardedLearner(config, self.folder.path, self.ranks)
@@ -168,6 +194,10 @@ class _Launch(NamedTuple):
         shared = self.ranks.gather(found and (found[0].model_dump_json(), found[1]))[0]
         assert shared
         return found or (RunConfig.model_validate_json(shared[0]), shared[1])
+
+
+def _kind_of_data(config: RunConfig) -> type[Dataset]:
+    return QueuedDataset if config.ray.address else Dataset
 
 
 def _with_scales_of(source: RunConfig | None, config: RunConfig) -> RunConfig:
