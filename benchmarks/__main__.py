@@ -22,6 +22,7 @@ NAMES = (
     "steps",
     "dense",
     "tabulate",
+    "ranks",
 )
 
 

@@ -2,6 +2,8 @@
 
 import os
 import re
+import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -34,13 +36,35 @@ def start(timeout: float, *, cuda: bool) -> None:
         store: Any = distributed.HashStore()  # type: ignore[attr-defined]
         if "RANK" in os.environ:
             store, rank, size = next(distributed.rendezvous("env://", timeout=wait))  # type: ignore[attr-defined]
-            # torchrun keeps its store over a restart, with the dead ranks' addresses in it.
-            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-            store = distributed.PrefixStore(f"longtail/{attempt}", store)  # type: ignore[attr-defined]
+            prefix = _fresh_prefix(store, rank, size, timeout)
+            store = distributed.PrefixStore(prefix, store)  # type: ignore[attr-defined]
         backend = "cpu:gloo,cuda:nccl" if cuda and distributed.is_nccl_available() else "gloo"
         distributed.init_process_group(
             backend, store=store, rank=rank, world_size=size, timeout=wait
         )
+
+
+def _fresh_prefix(store: Any, rank: int, size: int, timeout: float) -> str:
+    """A name for this start of the job, which rank 0 makes up and tells to each that greets it.
+
+    torchrun keeps its store over a restart, with the dead ranks' addresses and greetings in it, and
+    its count of restarts differs from machine to machine.
+    """
+    token = f"longtail/{uuid.uuid4().hex}"
+    if rank:
+        store.set(f"longtail/greeting/{rank}", token)
+        prefix: str = store.get(token).decode()
+        store.set(f"{prefix}/heard/{rank}", "")
+        return prefix
+    waiting, deadline = set(range(1, size)), time.monotonic() + timeout
+    while waiting := {other for other in waiting if not store.check([f"{token}/heard/{other}"])}:
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"timed out waiting for the ranks {sorted(waiting)}")
+        for greeting in (f"longtail/greeting/{other}" for other in waiting):
+            if store.check([greeting]):
+                store.set(store.get(greeting).decode(), token)
+        time.sleep(0.01)
+    return token
 
 
 def stop() -> None:
