@@ -1,5 +1,6 @@
-"""Validation data need not have every column of the training data."""
+"""A run's validation rows: those of other files, or those held out."""
 
+import numpy as np
 import pytest
 
 from longtail.errors import InvalidValueError
@@ -19,12 +20,19 @@ def dataset(**options):
 @pytest.mark.parametrize(
     "options", [{"ignore": ["extra"]}, {"weight": "extra"}, {"group": "extra", "ignore": ["extra"]}]
 )
-def test_it_may_lack_a_column_that_is_no_feature(monkeypatch, options, resident_rows):
+def test_validation_data_may_lack_a_column_that_is_no_feature(monkeypatch, options, resident_rows):
     monkeypatch.setattr("longtail.training.dataset._RESIDENT_ROWS", resident_rows)
     (rows,) = dataset(**options).validation()
     assert rows.labels.ravel().tolist() == [0, 1]
 
 
-def test_a_feature_that_it_lacks_is_refused_with_the_way_out():
+def test_a_feature_that_validation_data_lacks_is_refused_with_the_way_out():
     with pytest.raises(InvalidValueError, match=r"(?s)no column 'extra'.*--ignore 'extra'"):
         dataset()
+
+
+def test_the_rows_held_out_do_not_follow_a_column_that_was_drawn_with_the_same_seed():
+    drawn = np.random.default_rng(0).random(2000)
+    config = build_config({"seed": 0, "data": {"labels": "click"}})
+    held = Dataset(config, train={"click": drawn > 0.5, "item": ["a", "b"] * 1000}).held_out()
+    assert 0.3 < held.labels.mean() < 0.7

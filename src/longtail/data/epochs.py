@@ -94,7 +94,8 @@ class Epochs:
 
     def _pieces(self) -> Generator[Packed]:
         tally, held = Tally(), []
-        rng = np.random.default_rng(self.held_seed)  # A row's side depends on its position alone.
+        # A row's side depends on its position alone. The bare seed may be what made the data.
+        rng = np.random.default_rng([self.held_seed, int.from_bytes(b"hold")])
 
         def packed(chunk: Chunk) -> tuple[Checked, Packed | None]:
             checked = self.spec.encode_good(chunk, self.targets, self.texts)
