@@ -143,6 +143,11 @@ def test_what_cannot_be_worked_out_can_be_said(write, read, content):
     assert read(write(content.encode("cp1252")), reading=reading) == [{"a": "1", "b": "café"}]
 
 
+def test_json_lines_under_other_text_are_told_so(write, read):
+    with pytest.raises(InvalidValueError, match="look like JSON, so remove the text"):
+        read(write("```json\n" + '{"click": 1, "x": 2}\n' * 3), columns=["click"])
+
+
 def test_a_file_without_a_header_is_told_so(write, read):
     with pytest.raises(InvalidValueError, match=r"is not a header, set data\.header"):
         read(write("1,5,7\n0,3,2\n"), columns=["click"])

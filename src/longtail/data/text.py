@@ -100,6 +100,8 @@ class TextFile(LineReader):
         return names
 
     def _hint(self) -> str | None:
+        if self.columns[0].startswith(('{"', '[{"')):
+            return "its rows look like JSON, so remove the text that stands above the first"
         if not any(name.lstrip("-").replace(".", "").isdigit() for name in self.columns[:3]):
             return None
         way = "pass --format criteo" if len(self.columns) in (39, 40) else "set data.header"
