@@ -238,6 +238,11 @@ def test_a_full_or_locked_redis_is_named_without_its_password():
         (lambda path: lt.Table(1, storage=Redis("redis://127.0.0.1:1")), "for serving only"),
         (lambda path: storage_from_flags("1GiB", None, None), "needs --spill"),
         (lambda path: storage_from_flags(None, path, "redis://127.0.0.1:1"), "choose one"),
+        (lambda path: storage_from_flags("1GiB", None, None, ["memory"]), "the whole stack"),
+        (lambda path: storage_from_flags(None, None, None, ["ssd"]), "memory, mapped or disk"),
+        (lambda path: storage_from_flags(None, None, None, ["disk"]), "needs a folder"),
+        (lambda path: storage_from_flags(None, None, None, ["memory,1GiB"]), "takes limit="),
+        (lambda path: storage_from_flags(None, None, None, ["memory,numa_node=999"]), "node 999"),
     ],
 )
 def test_storage_that_cannot_serve_is_refused(tmp_path, make, words):

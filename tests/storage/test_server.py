@@ -12,13 +12,16 @@ import longtail as lt
 MANY = {key: float(key) for key in range(100, 40_000)}
 
 
-@pytest.mark.parametrize("where", ["--spill", "--redis"])
+@pytest.mark.parametrize("where", ["--spill", "--redis", "--tier"])
 def test_a_fleet_follows_deltas_and_full_versions_while_one_stays_pinned(tmp_path, where):
     bundle = Handmade(tmp_path / "bundle", dim=64)
     bundle.publish({"ann": 1, 7: 10, "red": 100} | MANY)  # 10 MB.
     with ExitStack() as stack:
         place = stack.enter_context(redis_server())[0] if where == "--redis" else tmp_path / "spill"
         flags = ["--memory", "2MiB", where, place]
+        if where == "--tier":
+            tiers = "memory,limit=2MiB", f"mapped,path={place},limit=4MiB", f"disk,path={place}"
+            flags = [f"--tier={tier}" for tier in tiers]
         first = stack.enter_context(command(bundle.path, f"old={bundle.path}@1", *flags))
         second = stack.enter_context(command(bundle.path, *flags))
         clients = Client(first.url), Client(second.url)

@@ -49,6 +49,13 @@ def serve(
         str | None,
         Option(metavar="URL", help="Keep rows in Redis or Valkey, shared with other servers."),
     ] = None,
+    tier: Annotated[
+        list[str] | None,
+        Option(
+            metavar="KIND,KEY=VALUE...",
+            help="Any other stack, from the top: mapped,path=/pmem,limit=64GiB. Repeatable.",
+        ),
+    ] = None,
     token_file: Annotated[
         Path | None, Option(metavar="FILE", help=f"Require this bearer token. Or set {_TOKEN}.")
     ] = None,
@@ -75,7 +82,7 @@ def serve(
         max_rows=max_rows,
         max_queue=max_queue,
         ignore=frozenset(ignore or ()),
-        storage=storage_from_flags(memory, spill, redis),
+        storage=storage_from_flags(memory, spill, redis, tier or ()),
         token=token and token.strip(),
         tls_cert=tls_cert,
         tls_key=tls_key,
