@@ -15,6 +15,8 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 def integer(name: str, value: object, low: int, high: int = 2**62) -> int:
     """`value` as an int in [low, high]."""
+    if type(value) is int and low <= value <= high:  # Optimizers ask at every step.
+        return value
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise InvalidTypeError(f"{name} must be an integer, not {value!r}")
     if int(value) < low:
