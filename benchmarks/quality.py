@@ -56,10 +56,9 @@ PUBLISHED = {
 }
 OTHERS = [
     *(Case("criteo", model) for model in ("lr", "wdl", "dlrm", "dcn", "dcnv2", "masknet")),
-    Case("amazon_beauty", "dssm"),
-    *(Case("amazon_beauty", model, "train.epochs=2") for model in ("dien", "bst")),
-    *(Case("census", model, "train.epochs=3") for model in ("simple_multitask", "dbmtl")),
-    Case(FUNNEL, "esmm", "train.epochs=3"),
+    *(Case("amazon_beauty", model, "train.epochs=2") for model in ("dssm", "dien", "bst")),
+    *(Case("census", model, "train.epochs=2") for model in ("simple_multitask", "dbmtl")),
+    Case(FUNNEL, "esmm", "train.epochs=2"),
 ]
 # By set, the record for each label, and the candidates.
 RECORDS: dict[str, tuple[dict[str, float], list[Case]]] = {
