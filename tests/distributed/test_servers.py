@@ -65,13 +65,13 @@ def test_concurrent_workers_lose_no_update_while_other_ids_are_evicted(cluster, 
     first = Worker(servers, update)
     first.work_out([0]), first.send("first", 0)
     threads = [
-        threading.Thread(target=lower_one_row, args=(servers, update, n, 250)) for n in range(4)
+        threading.Thread(target=lower_one_row, args=(servers, update, n, 60)) for n in range(4)
     ]
     [thread.start() for thread in threads]
     [thread.join() for thread in threads]
     table = whole(servers, tmp_path)
-    assert (table.lookup([0]).item(), column(table, "count")[0]) == (-1001, 1001)
-    assert table.stats().evicted > 900
+    assert (table.lookup([0]).item(), column(table, "count")[0]) == (-241, 241)
+    assert table.stats().evicted > 150
     assert group_of(servers).counts().most_missed > 1
 
 

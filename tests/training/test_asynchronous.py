@@ -42,6 +42,10 @@ def threads(monkeypatch):
         yield actors
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def lines(run, kind):
     every = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     return [line for line in every if line["kind"] == kind]
@@ -196,6 +200,7 @@ def test_a_checkpoint_waits_for_a_dead_workers_batches(configure, threads, logs,
     assert (train(config, tmp_path).samples, counts(tmp_path)) == (8000, occurrences(logs))
 
 
+@pytest.mark.slow
 def test_a_stuck_worker_is_replaced_after_the_timeout(configure, threads, logs, tmp_path, capsys):
     def hang(actor, *_):
         while not actor.dead:
@@ -219,7 +224,7 @@ def test_a_slow_worker_is_left_less_to_do(configure, threads, tmp_path):
     assert (taken[0], taken.total()) == (1, 12)
 
 
-@pytest.mark.parametrize(("method", "number"), [("push", 20), ("write", 2), ("load", 1)])
+@pytest.mark.parametrize(("method", "number"), [("push", 20), slow("write", 2), slow("load", 1)])
 def test_a_dead_server_restarts_the_job_from_its_last_checkpoint(
     configure, threads, logs, tmp_path, capsys, method, number
 ):
@@ -257,6 +262,17 @@ def test_a_stopped_run_resumes_with_other_numbers_but_not_without_ray(
     assert (result.samples, counts(tmp_path)) == (8000, occurrences(logs))
 
 
+def test_a_signal_that_ends_the_servers_too_does_not_restart_them(configure, threads, tmp_path):
+    def signal_and_die(actor, *_):
+        signal.raise_signal(signal.SIGTERM)
+        actor.die()
+
+    threads.meddle = on_call("server 0", "push", 6, signal_and_die)
+    with pytest.raises(Interrupted, match="saved at step 4"):
+        train(configure(*SMALL, *IN_TURN, "train.checkpoint_every=4"), tmp_path)
+    assert threads.calls.count(("server 0", "load")) == 1
+
+
 def test_a_warm_start_reaches_servers_and_workers(configure, threads, tmp_path):
     common = (*SMALL, "optimizer.dense.eps=1e-3", "train.batch_size=2000")
     train(configure(*common, "tables.admit.min_count=2"), tmp_path / "source")
@@ -267,6 +283,7 @@ def test_a_warm_start_reaches_servers_and_workers(configure, threads, tmp_path):
     assert spread.valid.score() == pytest.approx(alone.valid.score(), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_it_publishes_as_it_trains_and_ends_on_the_best_model(configure, threads, logs, tmp_path):
     bundle = tmp_path / "bundle"
     settings = (FEW, "model.name=lr", f"publish.bundle={bundle}", "publish.every=0")

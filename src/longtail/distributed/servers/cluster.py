@@ -28,7 +28,7 @@ _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 _PRIVATE = {
     "include_dashboard": False,
     "_node_ip_address": "127.0.0.1",
-    "num_cpus": 0,
+    "num_cpus": min(os.cpu_count() or 1, 8),  # Only how many processes start at a time.
     "num_gpus": 0,
     "resources": {"TPU": 0},  # Or on a machine with one, Ray asks a metadata server about it.
 }
@@ -185,6 +185,7 @@ def private_settings(home: str) -> dict[str, str]:
         "RAY_AUTH_TOKEN": _TOKEN,
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Or it swaps 127.0.0.1 for a public address.
+        "RAY_worker_niceness": "0",  # Or any other process on the machine would starve them.
     }
 
 

@@ -118,6 +118,11 @@ class Group:
     def _load(self, directory: Directory, version: int, others: Sequence[Any]) -> LoadReport:
         manifest = directory.manifest(version)
         self.each("load", str(directory), directory.run(), version)
+        for name, stats in self.stats().items():
+            if stats.rows != (saved := manifest.tables[name].header.rows):
+                raise CheckpointError(
+                    f"table {name!r} was saved with {saved:,} rows, but {stats.rows:,} were found"
+                )
         self._restore(directory.read(version, manifest.dense).tobytes(), others)
         return LoadReport(version, manifest.extra)
 

@@ -9,7 +9,7 @@ from typing import Any
 from longtail import checkpoint
 from longtail.data.batch import Batch
 from longtail.distributed.queue import WorkItem, WorkQueue
-from longtail.distributed.servers.actors import Actor
+from longtail.distributed.servers.actors import Actor, ServerLostError
 from longtail.distributed.servers.client import Client
 from longtail.distributed.servers.group import Group
 from longtail.errors import LongtailWarning
@@ -25,6 +25,7 @@ from longtail.training.loop import Loop
 from longtail.training.publishing import Publishing
 from longtail.training.saves import Saves
 from longtail.training.session import Session
+from longtail.training.signals import Interrupted
 from longtail.training.stopping import Verdict
 
 
@@ -143,6 +144,11 @@ class CrewSession(Session):
         self.crew.settle()
         super().save()
 
+    def stop_if_asked(self) -> None:
+        """Without a save. A signal to a whole job ends its servers too, and they stay ended."""
+        if number := self._stop.number:
+            raise Interrupted(number, self.saves._step)
+
     def checkpoint(self) -> int | None:
         """The version of the model as it is now, which is saved if need be."""
         self.crew.settle()
@@ -169,9 +175,13 @@ class CrewLoop(Loop):
         self._queue = data.queue
 
     def run(self) -> RunResult:
-        with self._session.stoppable():
-            while self._train_a_stretch() and self._check() is not Verdict.STOP:
-                pass
+        try:
+            with self._session.stoppable():
+                while self._train_a_stretch() and self._check() is not Verdict.STOP:
+                    pass
+        except ServerLostError:
+            self._session.stop_if_asked()
+            raise
         self._log_counts()
         return self._finish()
 
