@@ -1,5 +1,6 @@
 """`lt.distributed.shard` on real ranks, against one process."""
 
+import contextlib
 import copy
 import os
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 from plain.ranks import on_ranks
 from plain.sharded import Net, assert_same, batch, contents, optimizers_for, train
+from torch.utils.checkpoint import checkpoint
 
 import longtail as lt
 from longtail.errors import InvalidValueError, NonFiniteGradientError, StateError
@@ -40,6 +42,38 @@ def test_the_same_global_batches_give_the_same_tables(size, tmp_path):
     for found in (one for own in scores for one in own):
         np.testing.assert_allclose(found, model.eval()(batch(99)[0]).detach(), atol=1e-4)
     assert all(tables["names"]["rows"][0]["text"] for tables, _ in held)
+
+
+class Small(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.ids, self.head = lt.nn.Embedding(lt.Table(4)), torch.nn.Linear(4, 1)
+
+    def forward(self, ids):
+        return self.head(self.ids(ids).tanh())
+
+
+def compiled_steps(rank, size):
+    """Three backward passes a step, one of which makes its lookups again."""
+    torch.manual_seed(0)
+    net = Small()
+    model = lt.distributed.shard(lt.compile(net)) if size > 1 else net
+    optimizers = optimizers_for(model)
+    for step in range(3):
+        first, second = torch.from_numpy(batch(step)[0][rank::size, :2].T.copy())
+        with model.no_sync() if size > 1 else contextlib.nullcontext():
+            (model(first) - 1).square().mean().backward()
+            checkpoint(net, second, use_reentrant=False).square().mean().backward()
+        model(second).mean().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    return contents(model)
+
+
+@pytest.mark.compiles
+def test_compiling_accumulating_and_recomputing_work_on_shards():
+    assert_same(on_ranks(2, compiled_steps), compiled_steps(0, 1))
 
 
 def rows_of(rank, step):

@@ -7,7 +7,7 @@ _SECONDS = 3.0
 
 
 def is_follower() -> bool:
-    return "WORLD_SIZE" in os.environ and os.environ.get("RANK", "0") != "0"
+    return "MASTER_ADDR" in os.environ and os.environ.get("RANK", "0") != "0"
 
 
 def let_the_leader_speak() -> None:

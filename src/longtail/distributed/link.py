@@ -1,5 +1,6 @@
 """All-to-all messages over a torch.distributed group of their own."""
 
+import atexit
 import os
 import re
 import time
@@ -23,7 +24,11 @@ def launched_ranks() -> int:
     """How many ranks there are, or will be once `start` is called."""
     if distributed.is_available() and distributed.is_initialized():
         return distributed.get_world_size()
-    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+    return int(os.environ["WORLD_SIZE"]) if _is_launched() else 1
+
+
+def _is_launched() -> bool:
+    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
 
 
 def start(timeout: float, *, cuda: bool) -> None:
@@ -34,7 +39,7 @@ def start(timeout: float, *, cuda: bool) -> None:
     rank, size = 0, 1
     with contact(timeout):
         store: Any = distributed.HashStore()  # type: ignore[attr-defined]
-        if "RANK" in os.environ:
+        if _is_launched():
             store, rank, size = next(distributed.rendezvous("env://", timeout=wait))  # type: ignore[attr-defined]
             prefix = _fresh_prefix(store, rank, size, timeout)
             store = distributed.PrefixStore(prefix, store)  # type: ignore[attr-defined]
@@ -42,6 +47,7 @@ def start(timeout: float, *, cuda: bool) -> None:
         distributed.init_process_group(
             backend, store=store, rank=rank, world_size=size, timeout=wait
         )
+    atexit.register(_stop)
 
 
 def _fresh_prefix(store: Any, rank: int, size: int, timeout: float) -> str:
@@ -67,8 +73,10 @@ def _fresh_prefix(store: Any, rank: int, size: int, timeout: float) -> str:
     return token
 
 
-def stop() -> None:
-    distributed.destroy_process_group()
+def _stop() -> None:
+    """A group that is left to the interpreter's end may abort the process."""
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
 
 
 @contextmanager

@@ -24,7 +24,8 @@ class Sharded(DistributedDataParallel, Wrapper):
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         outputs = super().forward(*inputs, **options)  # type: ignore[no-untyped-call]
-        _end_forward(self._exchange)
+        if self._exchange and self.training and torch.is_grad_enabled():
+            _end_forward(self._exchange)
         return outputs
 
     def join_hook(self, **options: Any) -> JoinHook:
@@ -58,9 +59,8 @@ class TablesOnly(nn.Module, Wrapper):
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _end_forward(exchange: TorchExchange | None) -> None:
-    if exchange and torch.is_grad_enabled():
-        exchange.end_forward()
+def _end_forward(exchange: TorchExchange) -> None:
+    exchange.end_forward()
 
 
 class _Idling(JoinHook):

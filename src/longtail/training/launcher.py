@@ -22,7 +22,7 @@ def joined(config: RunConfig) -> Iterator[Ranks]:
     if link.launched_ranks() == 1:
         yield ALONE
         return
-    options, borrowed = config.train, torch.distributed.is_initialized()
+    options = config.train
     if options.device.startswith("cuda:"):
         raise InvalidValueError("each rank takes a GPU of its own; say --device cuda, unnumbered")
     if options.device == "cuda":
@@ -35,8 +35,6 @@ def joined(config: RunConfig) -> Iterator[Ranks]:
             warnings.simplefilter("ignore", LongtailWarning)
         yield ranks
     ranks.any(0)  # The run's files are whole before any rank returns.
-    if not borrowed:
-        link.stop()
 
 
 def check_same_folder(ranks: Ranks, folder: str, has_run: bool) -> None:
