@@ -62,6 +62,7 @@ def test_threads_get_what_they_would_get_in_turn(both):
     inputs = [batch() for _ in range(60)]
     with ThreadPoolExecutor(4) as pool:
         assert_close(list(pool.map(work, inputs)), list(map(work, inputs)))
+    assert not torch._dynamo.config.capture_dynamic_output_shape_ops
 
 
 def test_a_steady_step_reuses_its_memory(both):

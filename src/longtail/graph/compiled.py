@@ -101,16 +101,9 @@ class Compiled(nn.Module):
         # torch keeps its captures and its guesses at shapes by code object, so each has its own.
         code = _call.__code__.replace(co_name=f"call_{next(_numbers)}")
         entry = types.FunctionType(code, globals())
-        captured = torch.compile(entry, backend=self._backend, **options)
+        from longtail.graph.dynamo import configured
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            # A patch for each call, since older torch lets only one thread at a time into one.
-            with torch._dynamo.config.patch(
-                capture_dynamic_output_shape_ops=True, specialize_float=True
-            ):
-                return captured(*args, **kwargs)
-
-        return call
+        return configured(torch.compile(entry, backend=self._backend, **options))
 
     @property
     def training(self) -> bool:
