@@ -8,13 +8,14 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
+ON_LOOPBACK = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
 
 
 def numbers(name, out, pattern, *launcher):
     """Those of each line that it prints and `pattern` matches."""
     command = [sys.executable, *launcher, EXAMPLES / name, out]
     printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-    return [tuple(map(float, match.groups())) for match in re.finditer(pattern, printed)]
+    return [tuple(map(float, match.groups("0"))) for match in re.finditer(pattern, printed)]
 
 
 def test_own_model(tmp_path):
@@ -35,3 +36,14 @@ def test_movielens(tmp_path):
     [(auc, best)] = numbers("movielens.py", tmp_path, pattern)
     assert auc > 0.77
     assert best > 0.6
+
+
+@pytest.mark.slow
+def test_two_ranks(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torchrun = "-m", "torch.distributed.run", "--nproc-per-node", "2", *ON_LOOPBACK
+    pattern = r"holds (\d+) users(?:, and gets (\d+)%)?"
+    *shards, (users, right) = numbers("two_ranks.py", tmp_path, pattern, *torchrun)
+    assert len(shards) == 2
+    assert sum(held for held, _ in shards) == users == 200
+    assert right > 95

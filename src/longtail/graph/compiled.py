@@ -95,14 +95,14 @@ class Compiled(nn.Module):
 
     @functools.cached_property
     def _captured(self) -> Callable[..., Any]:
+        from longtail.graph.dynamo import configured
+
         options: dict[str, Any] = {"fullgraph": True, "dynamic": False} if self._settings[2] else {}
         if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
             options["isolate_recompiles"] = True
         # torch keeps its captures and its guesses at shapes by code object, so each has its own.
         code = _call.__code__.replace(co_name=f"call_{next(_numbers)}")
         entry = types.FunctionType(code, globals())
-        from longtail.graph.dynamo import configured
-
         return configured(torch.compile(entry, backend=self._backend, **options))
 
     @property
