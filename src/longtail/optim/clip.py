@@ -40,11 +40,12 @@ def clip_grad_norm_(model: torch.nn.Module, max_norm: float) -> torch.Tensor:
 
 def squared_norm(held: Sequence[Table]) -> float:
     """Of the pending gradients in this process."""
+    on_devices = _squared_norms(_on_devices(list(held)))  # First: it may move some to the host.
     try:
         squares = _core.squared_norms([table._host for table in held], torch.get_num_threads())
     except _core.Fault as fault:
         raise explain(fault, held) from None
-    return math.fsum(squares + _squared_norms(_on_devices(list(held))))
+    return math.fsum(squares + on_devices)
 
 
 def joint_norm(squares: Sequence[float]) -> float:
