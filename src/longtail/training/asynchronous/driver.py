@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import sys
 from dataclasses import dataclass
 
 from longtail.checkpoint.directory import Directory
@@ -47,6 +48,7 @@ class Driver:
             return self.cluster.spawn(f"worker {number}", Worker, self.data.recipe, servers)
 
         with contextlib.ExitStack() as stack:
+            stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # Ray prints its news.
             stack.callback(_stop, workers, servers)
             for n in range(options.servers):
                 servers.append(self.cluster.spawn(f"server {n}", RunServer, config, folder.path, n))
