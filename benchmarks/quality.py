@@ -60,12 +60,19 @@ OTHERS = [
     *(Case("census", model, "train.epochs=2") for model in ("simple_multitask", "dbmtl")),
     Case(FUNNEL, "esmm", "train.epochs=2"),
 ]
+_COSINE = "optimizer.schedule.kind=cosine"
 # By set, the record for each label, and the candidates.
 RECORDS: dict[str, tuple[dict[str, float], list[Case]]] = {
-    "frappe": ({"label": 0.9861}, [Case("frappe", "deepfm")]),
+    "frappe": (
+        {"label": 0.9861},
+        [Case("frappe", "deepfm", s) for s in ("", f"tables.dim=32 train.epochs=12 {_COSINE}")],
+    ),
     "census": (
         {"income": 0.9533, "never_married": 0.9948},
-        [Case("census", model) for model in ("deepfm", "mmoe", "ple")],
+        [
+            *(Case("census", model) for model in ("deepfm", "mmoe", "ple")),
+            Case("census", "deepfm", f"train.epochs=4 {_COSINE}"),
+        ],
     ),
 }
 
