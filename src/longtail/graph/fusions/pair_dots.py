@@ -23,7 +23,7 @@ from longtail.graph.fusions._calls import (
     undisturbed,
 )
 from longtail.graph.kernels import capsule, core_operator
-from longtail.graph.nodes import is_plain, only_user
+from longtail.graph.nodes import aten, calls, is_plain, only_user
 
 
 def _forward(v: Tensor, places: Tensor, *, out: Tensor) -> Tensor:
@@ -78,6 +78,8 @@ def rewrite(graph: Graph) -> int:
 
 
 def _transposes(node: Any, v: Any) -> bool:
+    if calls(node, aten.mT):  # How torch 2.14 spells `v.mT`.
+        return node.args[0] is v
     if not name_of(node) or not node.args or node.args[0] is not v:
         return False
     rest = node.args[1:]
