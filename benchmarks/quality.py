@@ -65,7 +65,10 @@ _COSINE = "optimizer.schedule.kind=cosine"
 RECORDS: dict[str, tuple[dict[str, float], list[Case]]] = {
     "frappe": (
         {"label": 0.9861},
-        [Case("frappe", "deepfm", s) for s in ("", f"tables.dim=32 train.epochs=12 {_COSINE}")],
+        [
+            Case("frappe", "deepfm", settings)
+            for settings in ("", "tables.dim=32", f"tables.dim=32 train.epochs=12 {_COSINE}")
+        ],
     ),
     "census": (
         {"income": 0.9533, "never_married": 0.9948},
