@@ -11,6 +11,7 @@ NAMES = (
     "addons",
     "growth",
     "scaling",
+    "asynchronous",
     "bounded",
     "checkpoints",
     "compact",
