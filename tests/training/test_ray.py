@@ -151,17 +151,10 @@ def test_a_killed_server_restarts_the_job(local, configure, logs, tmp_path, kill
     assert trained_once(tmp_path, logs)
 
 
-@pytest.mark.parametrize(
-    ("update", "steps"),
-    [
-        ("gradient", 50),
-        pytest.param("gradient", 1000, marks=pytest.mark.slow),
-        pytest.param("delta", 1000, marks=pytest.mark.slow),
-    ],
-)
-def test_concurrent_workers_lose_no_update_while_other_ids_are_evicted(
-    local, tmp_path, update, steps
-):
+@pytest.mark.slow
+@pytest.mark.parametrize("update", ["gradient", "delta"])
+def test_concurrent_workers_lose_no_update_while_other_ids_are_evicted(local, tmp_path, update):
+    steps = 1000
     server = local.spawn("server 0", counting.CountingServer, 0, 1, update, {"idle": 20})
     counting.lower_one_row([server], update, -2, 1)  # The row exists from here on.
     threads = [
