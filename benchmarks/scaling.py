@@ -40,6 +40,7 @@ def table(rows: int, folder: Path) -> dict[str, float]:
             model(keys).backward(grad[: len(keys)])
             optimizer.step()
 
+    lt.save(folder / "empty", model)  # So that no import is timed.
     reset_peak()
     before = memory()
     costs = {"steps that insert every row, s": seconds(train)}
