@@ -37,7 +37,10 @@ def measure(python: str, workload: Workload, batches: int) -> list[str]:
 
             def ask(request: object) -> str:
                 print(request, file=peer.stdin, flush=True)
-                return peer.stdout.readline() or sys.exit("Recommenders Addons has stopped")
+                for line in peer.stdout:  # The library prints lines of its own.
+                    if line.startswith("answer:"):
+                        return line.removeprefix("answer:")
+                sys.exit("Recommenders Addons has stopped")
 
             steps = {"ours": ours.step, "theirs": ask}
             interleave(steps, 1, batches)

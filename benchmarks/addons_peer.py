@@ -32,10 +32,10 @@ def main(keys: str, dim: str, bag: str, lr: str, threads: str) -> None:
 
     for line in sys.stdin:
         if line.strip() == "rows":
-            print(sum(int(layer.params.size()) for layer in layers), flush=True)
+            print("answer:", sum(int(layer.params.size()) for layer in layers), flush=True)
         else:
             step(batches[int(line)])
-            print(flush=True)
+            print("answer:", flush=True)
 
 
 if __name__ == "__main__":
