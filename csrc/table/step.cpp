@@ -1,6 +1,5 @@
 #include "table/step.h"
 
-#include <cfloat>
 #include <cmath>
 #include <optional>
 
@@ -29,7 +28,7 @@ class TableStep {
 
   void prepare() {
     if (!gradient_.reached) return;
-    finite_ = gradient_.is_within(layout_.name.empty() ? FLT_MAX : kLargestToSquare, table_.dim);
+    finite_ = gradient_.is_within(kLargestToSquare, table_.dim);
     if (!finite_) return;
     admission_.emplace(table_);
     room_ = table_.rows.store.room_for(layout_);

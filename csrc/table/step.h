@@ -8,7 +8,8 @@
 
 namespace longtail {
 
-// Rules with state square their gradient, and an infinite square would turn a row into NaN.
+// Rules with state square their gradient, and an infinite square would turn a row into NaN. SGD has
+// the same limit, since larger ones times its rate could add up to infinity.
 constexpr float kLargestToSquare = 1e18f;
 
 struct StepSettings {

@@ -43,10 +43,11 @@ def test_a_gradient_that_is_not_finite_changes_no_table(rule, length, bad):
     assert (state(good), state(poisoned)) == before
 
 
-def test_a_gradient_whose_square_would_overflow_is_refused():
+@pytest.mark.parametrize(("rule", "gradient"), [(lt.optim.Adam, 1e20), (lt.optim.SGD, 1e38)])
+def test_a_gradient_that_would_overflow_a_row_or_its_state_is_refused(rule, gradient):
     table = lt.Table(1)
-    optimizer = lt.optim.Adam([table])
-    lt.nn.Embedding(table)([1]).backward(torch.tensor([[1e20]]))
+    optimizer = rule([table], lr=10)
+    lt.nn.Embedding(table)([1]).backward(torch.tensor([[gradient]]))
     with pytest.raises(lt.LongtailError, match="too large to square"):
         optimizer.step()
 
