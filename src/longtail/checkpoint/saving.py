@@ -2,7 +2,7 @@
 
 import json
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -67,18 +67,10 @@ def save(
         with holding(table._write_lock for table in named.values()):
 
             def finish(written: list[dict[str, Any]]) -> dict[str, Any]:
-                manifest = Manifest(
-                    run=run,
-                    version=version,
-                    id=uuid.uuid4().hex,
-                    parent=Parent.of(base.chain[0]) if base.chain else None,
-                    created=datetime.now(UTC).isoformat(timespec="seconds"),
-                    dense=directory.write(version, _DENSE, dense.capture(model, listed)),
-                    tables=merged(list(map(_SAVED.validate_python, written))),
-                    extra=extra,
-                )
-                directory.finish(manifest)
-                return manifest.model_dump()
+                shards, state = map(_SAVED.validate_python, written), dense.capture(model, listed)
+                return finish_version(
+                    directory, run, version, base, state, shards, extra
+                ).model_dump()
 
             try:
                 ranks.each(lambda: _check(model, directory, run, version, bool(keep)))
@@ -98,6 +90,30 @@ def save(
     if not whole and base.chain:  # A delta on damaged files would never load.
         return save(path, model, optimizers, keep=keep, extra=extra)
     return version
+
+
+def finish_version(
+    directory: Directory,
+    run: str,
+    version: int,
+    base: chain.Base,
+    dense: bytes,
+    shards: Iterable[Mapping[str, SavedTable]],
+    extra: Any,
+) -> Manifest:
+    """Once every shard has written its tables: adds the dense state, and then the manifest."""
+    manifest = Manifest(
+        run=run,
+        version=version,
+        id=uuid.uuid4().hex,
+        parent=Parent.of(base.chain[0]) if base.chain else None,
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        dense=directory.write(version, _DENSE, dense),
+        tables=merged(list(shards)),
+        extra=extra,
+    )
+    directory.finish(manifest)
+    return manifest
 
 
 def _own_tables(named: dict[str, Table], ranks: Ranks) -> dict[str, Table]:

@@ -1,11 +1,9 @@
 """All the servers together, for the process that leads them: totals and checkpoints."""
 
-import uuid
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from datetime import UTC, datetime
 from typing import Any
 
 import torch
@@ -14,9 +12,9 @@ from longtail.checkpoint import dense as saved_dense
 from longtail.checkpoint import tree
 from longtail.checkpoint.chain import Base
 from longtail.checkpoint.directory import Directory
-from longtail.checkpoint.manifest import BadVersionError, Manifest, Parent
-from longtail.checkpoint.parts import merged
+from longtail.checkpoint.manifest import BadVersionError
 from longtail.checkpoint.report import LoadReport
+from longtail.checkpoint.saving import finish_version
 from longtail.distributed.servers import dense
 from longtail.distributed.servers.actors import Actor, answers
 from longtail.distributed.servers.server import Counts
@@ -80,24 +78,16 @@ class Group:
                     server.call("write", path, version, base.consumers)
                     for server, base in zip(self.servers, bases, strict=True)
                 ]
-                tables, chain = merged(answers(self.servers, calls, self._timeout)), bases[0].chain
+                shards = answers(self.servers, calls, self._timeout)
                 captured = saved_dense.capture(self._model, state)
-                manifest = Manifest(
-                    run=run,
-                    version=version,
-                    id=uuid.uuid4().hex,
-                    parent=Parent.of(chain[0]) if chain else None,
-                    created=datetime.now(UTC).isoformat(timespec="seconds"),
-                    dense=directory.write(version, "dense.safetensors", captured),
-                    tables=tables,
-                    extra=extra,
+                manifest = finish_version(
+                    directory, run, version, bases[0], captured, shards, extra
                 )
-                directory.finish(manifest)
             except BaseException:
                 with suppress(OSError, LongtailError):  # The next save clears what is left.
                     directory.remove(version)
                 raise
-        self.each("saved", (manifest, *chain))
+        self.each("saved", (manifest, *bases[0].chain))
         return version
 
     def load(self, path: str, others: Sequence[Any], version: int | None = None) -> LoadReport:
