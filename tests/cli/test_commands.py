@@ -10,15 +10,20 @@ import tomllib
 import pandas as pd
 import pytest
 from sklearn.metrics import log_loss, roc_auc_score
+from training import forking
 
 from longtail.data.simulate import ClickSimulator
 
 ODD_NAME = "[/bold] a.b\x1b[2J"
 
 
-def longtail(command, cwd, status=0, python=()):
-    arguments = [sys.executable, *python, "-m", "longtail", *command.split()]
-    done = subprocess.run(arguments, cwd=cwd, capture_output=True, text=True, check=False)
+def longtail(command, cwd, status=0, python=None):
+    """With options for `python`, even none, it is a new interpreter and not a fork."""
+    if python is None:
+        done = forking.run(command.split(), cwd)
+    else:
+        arguments = [sys.executable, *python, "-m", "longtail", *command.split()]
+        done = subprocess.run(arguments, cwd=cwd, capture_output=True, text=True, check=False)
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr
     return done
@@ -134,7 +139,7 @@ def test_a_mistake_exits_with_2_and_one_message(home, trained, command, message)
 
 
 def test_the_demo_comes_close_to_the_best_possible_auc(tmp_path):
-    text = longtail("demo", tmp_path).stdout
+    text = longtail("demo", tmp_path, python=[]).stdout
     auc, best = (float(re.search(rf"{key} +(0\.\d+)", text)[1]) for key in ("AUC", "possible"))
     assert best - 0.06 < auc < best
     assert all(word in text for word in ("simulated", "samples/s", "user_id"))

@@ -8,8 +8,7 @@ import traceback
 import warnings
 from multiprocessing.connection import wait
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch._dynamo", "longtail.training.api", "longtail.distributed"])
+from plain.forks import FORKS
 
 
 def free_port():
@@ -25,9 +24,9 @@ def on_ranks(size, function, *arguments):
     """
     port, pipes, processes = free_port(), [], []
     for rank in range(size):
-        ours, theirs = _CONTEXT.Pipe(duplex=False)
+        ours, theirs = FORKS.Pipe(duplex=False)
         place = function.__code__.co_filename, function.__name__
-        process = _CONTEXT.Process(target=_run, args=(theirs, place, rank, size, port, arguments))
+        process = FORKS.Process(target=_run, args=(theirs, place, rank, size, port, arguments))
         process.start()
         theirs.close()
         pipes.append(ours)

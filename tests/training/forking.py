@@ -1,27 +1,43 @@
 """Real `longtail` processes that start at once, forked from one that has only imported."""
 
-import multiprocessing
+import functools
 import os
 import resource
 import signal
+import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
+
+from plain.forks import FORKS
 
 from longtail import cli
 from longtail.training.saves import Saves
-
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
-    ["pytest", "pandas", "torch._dynamo", "longtail.cli", "longtail.training.trainer"]
-)
 
 
 def start(arguments, log, prepare=None):
     """Runs the command line, with its stdout and stderr in the file `log`."""
     log.write_text("")
-    process = _FORKS.Process(target=_main, args=([*map(str, arguments)], log, prepare), daemon=True)
+    process = FORKS.Process(target=_main, args=([*map(str, arguments)], log, prepare), daemon=True)
     process.start()
     return process
+
+
+def run(arguments, cwd):
+    """As `subprocess.run` of the command line, with its output captured as text."""
+    with tempfile.TemporaryDirectory() as folder:
+        out, errors = Path(folder, "out"), Path(folder, "errors")
+        process = start(arguments, errors, functools.partial(_enter, cwd, out))
+        process.join()
+        texts = out.read_text(), errors.read_text()
+    return subprocess.CompletedProcess(arguments, process.exitcode, *texts)
+
+
+def _enter(cwd, out):
+    os.chdir(cwd)
+    with open(out, "w") as file:
+        os.dup2(file.fileno(), 1)
 
 
 def stall_saves():
