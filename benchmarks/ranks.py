@@ -49,18 +49,19 @@ def stepper(model: nn.Module, batches: np.ndarray) -> Callable[[int], None]:
 
 def speeds(rank: int, keys: np.ndarray) -> tuple[dict[str, float], float]:
     """Milliseconds a step; rank 1 sleeps while rank 0 works alone. Then the dense bytes."""
-    alone, half = Model(), BATCH // 2
-    for table in lt.tables(alone).values():
+    halves = np.ascontiguousarray(np.split(keys[0::2], 2, axis=2)[rank])
+    alone, apart = Model(), Model()
+    for table in (*lt.tables(alone).values(), *lt.tables(apart).values()):
         table.local = True
-    one = stepper(alone, keys[0::2])
+    one, unshared = stepper(alone, keys[0::2]), stepper(apart, halves)
 
     def shared(batches: np.ndarray) -> Callable[[int], None]:
-        options = {"gradient_as_bucket_view": True, "broadcast_buffers": False}
-        return stepper(lt.distributed.shard(Model(), **options), np.ascontiguousarray(batches))
+        return stepper(lt.distributed.shard(Model()), np.ascontiguousarray(batches))
 
     contenders = {
         "one": lambda number: (rank or one(number), distributed.barrier()),
-        "split": shared(keys[0::2, :, rank * half : (rank + 1) * half]),
+        "split": shared(halves),
+        "apart": lambda number: (unshared(number), distributed.barrier()),
         "each": shared(keys[rank::2]),
     }
     interleave(contenders, 1, TURN)
@@ -111,6 +112,7 @@ def on_a_rank() -> None:
             for name, key, rate in [
                 ("one rank, batch 2,048", "one", BATCH / ms["one"]),
                 ("two ranks, 1,024 each", "split", BATCH / ms["split"]),
+                ("the same, exchanging nothing", "apart", BATCH / ms["apart"]),
                 ("two ranks, 2,048 each", "each", 2 * BATCH / ms["each"]),
             ]
         ]
