@@ -50,7 +50,7 @@ docs: install
 
 sanitize: install
 	tests/sanitize.sh address,undefined tests/table tests/nn tests/optim tests/checkpoint \
-		tests/storage tests/data tests/serving/test_rows.py
+		tests/storage tests/data tests/serving/test_rows.py tests/distributed/test_wire.py
 	tests/sanitize.sh thread tests/table/test_concurrency.py -k 'not forked'  # TSan cannot follow a fork.
 
 .venv/peers.stamp: .venv/dependencies.stamp
