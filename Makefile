@@ -52,6 +52,7 @@ sanitize: install
 	tests/sanitize.sh address,undefined tests/table tests/nn tests/optim tests/checkpoint \
 		tests/storage tests/data tests/serving/test_rows.py tests/distributed/test_wire.py
 	tests/sanitize.sh thread tests/table/test_concurrency.py -k 'not forked'  # TSan cannot follow a fork.
+	tests/sanitize.sh thread tests/storage/test_prefetch.py -k 'not fork'
 
 .venv/peers.stamp: .venv/dependencies.stamp
 	$(BIN)/python -m pip install --quiet --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0 torchmetrics==1.0.3
