@@ -1,3 +1,5 @@
+#include <nanobind/stl/tuple.h>
+
 #include <algorithm>
 
 #include "base/fault.h"
@@ -71,12 +73,22 @@ class Encoder {
   bool weighted_ = false;
 };
 
-FeaturePtr checked_id_list(size_t column, std::string separator, size_t max_length,
-                           std::optional<size_t> weights, std::string weight_separator,
-                           std::optional<int64_t> fallback) {
-  require(!separator.empty(), "the separator is empty");
-  return id_list(column, std::move(separator), max_length, weights, std::move(weight_separator),
-                 fallback);
+FeaturePtr checked_id_list(size_t column, std::string separator, std::vector<std::string> others,
+                           size_t max_length, std::optional<size_t> weights,
+                           std::string weight_separator, std::optional<int64_t> fallback,
+                           std::optional<int64_t> padding, std::optional<int64_t> gap,
+                           bool fold_booleans) {
+  require(!separator.empty() && !std::ranges::count(others, ""), "a separator is empty");
+  return id_list(column, {std::move(separator), std::move(others), max_length, weights,
+                          std::move(weight_separator), fallback, padding, gap, fold_booleans});
+}
+
+FeaturePtr any_number(size_t column, std::optional<std::vector<double>> boundaries,
+                      std::optional<std::tuple<double, double, double>> scale,
+                      std::pair<double, double> limits, bool float64, bool codes,
+                      std::string separator) {
+  return number(column,
+                {std::move(boundaries), scale, limits, float64, codes, std::move(separator)});
 }
 
 FeaturePtr checked_cross(std::vector<FeaturePtr> parts) {
@@ -90,9 +102,11 @@ FeaturePtr checked_timestamp(size_t column, std::vector<int> parts, std::string 
   return timestamp(column, std::move(parts), std::move(format));
 }
 
-FeaturePtr checked_vector(size_t column, size_t size, std::string separator) {
+FeaturePtr checked_vector(size_t column, size_t size, std::string separator,
+                          std::vector<std::pair<double, double>> scales) {
   require(!separator.empty() && size <= kMaxList, "the separator is empty or the size too large");
-  return vector(column, size, std::move(separator));
+  require(scales.empty() || scales.size() == size, "the scales do not fit");
+  return vector(column, size, std::move(separator), std::move(scales));
 }
 
 }  // namespace
@@ -103,15 +117,18 @@ void bind_features(nb::module_ module) {
   bind_regroup(module);
   module.attr("MAX_LIST") = kMaxList;
   nb::class_<Feature>(module, "Feature");
-  module.def("id", id, nb::arg(), nb::arg().none());
-  module.def("id_list", checked_id_list, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-             nb::arg(), nb::arg().none());
+  const auto any = nb::arg();
+  const auto or_none = nb::arg().none();
+  module.def("id", id, any, or_none, any);
+  module.def("id_list", checked_id_list, any, any, any, any, or_none, any, or_none, or_none,
+             or_none, any);
   module.def("cross", checked_cross);
-  module.def("number", number, nb::arg(), nb::arg().none(), nb::arg().none());
+  module.def("number", any_number, any, or_none, or_none, any, any, any, any);
   module.def("timestamp", checked_timestamp);
   module.def("vector", checked_vector);
   module.def("value", value);
-  module.def("label", label, nb::arg(), nb::arg().none());
+  module.def("exact", exact, any, or_none, any);
+  module.def("label", label, any, or_none);
   nb::class_<Encoder>(module, "Encoder")
       .def(nb::init<std::vector<FeaturePtr>, nb::tuple, std::vector<bool>>())
       .def("__call__", &Encoder::operator());

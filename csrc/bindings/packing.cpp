@@ -1,5 +1,6 @@
 #include "features/packing.h"
 
+#include "base/hash.h"
 #include "bindings/cells.h"
 
 namespace longtail::bindings {
@@ -63,6 +64,43 @@ nb::tuple unpack_rows(Bytes bytes, Keys starts, size_t features, bool weighted, 
                         weighted ? to_numpy(std::move(all.weights)) : nb::none(), texts);
 }
 
+// Folds each row's bags of the chosen features, and its `words`, into a hash. Runs store these, so
+// it can never change.
+nb::object hash_rows(Keys keys, Keys offsets, std::vector<size_t> features,
+                     Array<const uint32_t, 2> words) {
+  const size_t rows = words.shape(0), width = words.shape(1);
+  for (const size_t feature : features) {
+    require(feature < offsets.size() && (feature + 1) * rows < offsets.size(), "no such feature");
+  }
+  return to_numpy(outside([&] {
+    if (!rise_within(span_of(offsets), keys.size()))
+      throw std::invalid_argument("offsets do not fit");
+    Buffer<int64_t> hashes;
+    hashes.resize(rows);
+    const auto fold = [](uint64_t hash, uint64_t word) {
+      hash = (hash ^ word) * 0x9e3779b97f4a7c15;
+      return hash ^ hash >> 29;
+    };
+    const uint32_t* word = words.data();
+    for (size_t row = 0; row < rows; ++row) hashes[row] = 1;
+    for (size_t i = 0; i < width; ++i) {
+      for (size_t row = 0; row < rows; ++row)
+        hashes[row] = fold(hashes[row], word[row * width + i]);
+    }
+    const int64_t* key = keys.data();
+    for (const size_t feature : features) {
+      const int64_t* bounds = offsets.data() + feature * rows;
+      for (size_t row = 0; row < rows; ++row) {
+        uint64_t hash = hashes[row] + 0x632be59bd9b4e019;
+        for (int64_t i = bounds[row]; i < bounds[row + 1]; ++i) hash = fold(hash, key[i]);
+        hashes[row] = hash;
+      }
+    }
+    for (size_t row = 0; row < rows; ++row) hashes[row] = mix64(hashes[row]);
+    return hashes;
+  }));
+}
+
 }  // namespace
 
 void bind_packing(nb::module_& module) {
@@ -71,6 +109,7 @@ void bind_packing(nb::module_& module) {
              nb::arg());
   module.def("unpack", unpack_rows, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
              out_arg("matrices"));
+  module.def("hash_rows", hash_rows);
   module.def("find_rows", [](Bytes bytes, size_t rows) {
     return to_numpy(outside([&] { return find_rows(view_of(bytes), rows); }));
   });

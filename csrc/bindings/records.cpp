@@ -75,10 +75,10 @@ void bind_json(nb::module_& module) {
              return cut(bytes, self.one_a_line ? end_of_last_line : whole_json);
            })
       .def("split",
-           [](const Json& self, Bytes bytes, std::vector<std::string> keys) {
+           [](const Json& self, Bytes bytes, std::vector<std::string> keys, bool commas) {
              const std::string_view block = block_of(bytes);
              return to_python(
-                 outside([&] { return split_json(block, self.one_a_line, keys, false); }));
+                 outside([&] { return split_json(block, self.one_a_line, keys, false, commas); }));
            })
       .def("keys", [](const Json& self, Bytes bytes) {
         const std::string_view block = block_of(bytes);

@@ -28,6 +28,7 @@ enum class Problem : uint8_t {
   kCutList,
   kWeightCount,
   kVectorSize,
+  kOutlier,
 };
 
 struct Cell {

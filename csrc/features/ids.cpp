@@ -15,13 +15,24 @@ Cell without_zero_fraction(const Cell& cell) {
   return !digits.empty() && std::ranges::all_of(digits, is_digit) ? Cell::of_text(whole) : cell;
 }
 
+// `True` and `TRUE` as the text that a boolean has.
+Cell folded_boolean(const Cell& cell) {
+  if (cell.kind != Cell::kText) return cell;
+  for (const std::string_view word : {"true", "false"}) {
+    if (same_word(cell.text(), word)) return Cell::of_text(word);
+  }
+  return cell;
+}
+
 struct Id : Feature {
   void encode(const Input& input, Output& out) const override {
     const Column& column = input.columns[columns[0]];
     const bool commas = input.decimal == Decimal::kComma;
-    const bool quick = column.text_offsets() && !out.keeps_text && !fallback && !commas;
+    const bool quick =
+        column.text_offsets() && !out.keeps_text && !fallback && !commas && !fold_booleans;
     for (size_t row = quick ? hash_text(column, input.rows, out) : 0; row < input.rows; ++row) {
-      const Cell cell = commas ? without_zero_fraction(column.at(row)) : column.at(row);
+      Cell cell = commas ? without_zero_fraction(column.at(row)) : column.at(row);
+      if (fold_booleans) cell = folded_boolean(cell);
       int64_t key;
       if (cell.kind != Cell::kMissing && out.check(to_key(cell, key), row, columns[0])) {
         out.add(key);
@@ -51,14 +62,15 @@ struct Id : Feature {
   }
 
   std::optional<int64_t> fallback;
+  bool fold_booleans = false;
 };
 
-struct IdList : Feature {
+struct IdList : Feature, ListRules {
   void encode(const Input& input, Output& out) const override {
-    Items ids, weights;
+    Items ids, given;
     for (size_t row = 0; row < input.rows; ++row) {
       const size_t before = out.all.keys.size();
-      if (split(input, row, ids, weights, out)) add_bag(input, row, ids, weights, out);
+      if (split(input, row, ids, given, out)) add_bag(input, row, ids, given, out);
       if (fallback && out.all.keys.size() == before) {
         out.add(*fallback);
         if (weighted) out.all.weights.push_back(1);
@@ -67,34 +79,60 @@ struct IdList : Feature {
     }
   }
 
-  bool split(const Input& input, size_t row, Items& ids, Items& weights, Output& out) const {
+  bool split(const Input& input, size_t row, Items& ids, Items& given, Output& out) const {
     const auto split_column = [&](size_t column, Items& items) {
-      return out.check(items.split(input.columns[column].at(row), separator), row, column);
+      const Cell cell = input.columns[column].at(row);
+      return out.check(items.split(cell, separator_of(cell)), row, column);
     };
     if (!split_column(columns[0], ids)) return false;
     if (columns.size() == 1) return true;
-    if (!split_column(columns[1], weights)) return false;
-    const bool fit = weights.size() == 0 || weights.size() == ids.size();
+    if (!split_column(columns[1], given)) return false;
+    const bool fit = given.size() == 0 || given.size() == ids.size();
     return out.check(fit ? Problem::kNone : Problem::kWeightCount, row, columns[1]);
   }
 
-  void add_bag(const Input& input, size_t row, Items& ids, Items& weights, Output& out) const {
-    size_t first = 0;
-    if (ids.size() > (max_length ? max_length : kMaxList)) {
+  std::string_view separator_of(const Cell& cell) const {
+    if (cell.kind != Cell::kText || other_separators.empty()) return separator;
+    const auto has = [&](std::string_view mark) { return cell.text().find(mark) != mark.npos; };
+    if (has(separator)) return separator;
+    const auto found = std::ranges::find_if(other_separators, has);
+    return found == other_separators.end() ? separator : *found;
+  }
+
+  bool is_padding(Cell item) const {
+    if (!padding) return false;
+    detach_weight(item);
+    int64_t key;
+    return item.kind != Cell::kMissing && to_key(item, key) == Problem::kNone && key == *padding;
+  }
+  bool is_absent(const Cell& item) const { return item.kind == Cell::kMissing || is_padding(item); }
+
+  void add_bag(const Input& input, size_t row, Items& ids, Items& given, Output& out) const {
+    size_t first = 0, end = ids.size();
+    while (end > 0 && is_padding(ids[end - 1])) --end;
+    while (first < end && is_padding(ids[first])) ++first;
+    if (end - first > (max_length ? max_length : kMaxList)) {
       if (!out.check(max_length ? Problem::kNone : Problem::kLongList, row, columns[0])) return;
-      first = ids.size();
-      for (size_t kept = 0; first > 0 && kept < max_length;) {
-        kept += ids[--first].kind != Cell::kMissing;
+      size_t start = end;
+      for (size_t kept = 0; start > first && kept < max_length;) {
+        kept += !is_absent(ids[--start]) || gap;
       }
+      first = start;
     }
-    for (size_t i = first; i < ids.size(); ++i) {
-      const Cell given = weights.size() ? weights[i] : detach_weight(ids[i]);
-      if (ids[i].kind == Cell::kMissing) continue;
+    for (size_t i = first; i < end; ++i) {
+      const bool filler = is_padding(ids[i]);
+      const Cell text = given.size() ? given[i] : detach_weight(ids[i]);
+      if (filler || ids[i].kind == Cell::kMissing) {
+        if (gap) out.add(*gap);
+        if (gap && weighted) out.all.weights.push_back(1);
+        continue;
+      }
+      if (fold_booleans) ids[i] = folded_boolean(ids[i]);
       int64_t key;
       float weight = NAN;
       if (!out.check(to_key(ids[i], key), row, columns[0], i)) return;
-      if (given.kind != Cell::kMissing &&
-          !out.check(to_number(given, input.decimal_in_lists(), weight), row, columns.back(), i)) {
+      if (text.kind != Cell::kMissing &&
+          !out.check(to_number(text, input.decimal_in_lists(), weight), row, columns.back(), i)) {
         return;
       }
       out.add(key);
@@ -112,10 +150,6 @@ struct IdList : Feature {
     item = Cell::of_text(trimmed(text.substr(0, at)));
     return Cell::of_text(text.substr(at + weight_separator.size()));
   }
-
-  std::string separator, weight_separator;
-  size_t max_length = 0;
-  std::optional<int64_t> fallback;
 };
 
 struct Cross : Feature {
@@ -149,24 +183,20 @@ struct Cross : Feature {
 
 }  // namespace
 
-FeaturePtr id(size_t column, std::optional<int64_t> fallback) {
+FeaturePtr id(size_t column, std::optional<int64_t> fallback, bool fold_booleans) {
   auto feature = std::make_shared<Id>();
+  feature->fold_booleans = fold_booleans;
   feature->columns = {column};
   feature->fallback = fallback;
   return feature;
 }
 
-FeaturePtr id_list(size_t column, std::string separator, size_t max_length,
-                   std::optional<size_t> weights, std::string weight_separator,
-                   std::optional<int64_t> fallback) {
+FeaturePtr id_list(size_t column, ListRules rules) {
   auto feature = std::make_shared<IdList>();
   feature->columns = {column};
-  if (weights) feature->columns.push_back(*weights);
-  feature->weighted = weights || !weight_separator.empty();
-  feature->separator = std::move(separator);
-  feature->weight_separator = std::move(weight_separator);
-  feature->max_length = max_length;
-  feature->fallback = fallback;
+  if (rules.weights) feature->columns.push_back(*rules.weights);
+  feature->weighted = rules.weights || !rules.weight_separator.empty();
+  static_cast<ListRules&>(*feature) = std::move(rules);
   return feature;
 }
 

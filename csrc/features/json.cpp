@@ -6,6 +6,7 @@
 #include "features/cell.h"
 #include "features/escapes.h"
 #include "features/records.h"
+#include "features/values.h"
 
 namespace longtail::features {
 namespace {
@@ -19,8 +20,8 @@ bool is_space(char c) { return c == ' ' || c == '\n' || c == '\t' || c == '\r'; 
 // Checks an object, and notes where the wanted values are. On failure, `at` is at the fault.
 class Parser {
  public:
-  Parser(RecordBuilder& builder, std::vector<std::string>& keys, bool discover)
-      : builder_(builder), keys_(keys), discover_(discover) {
+  Parser(RecordBuilder& builder, std::vector<std::string>& keys, bool discover, bool commas)
+      : builder_(builder), keys_(keys), discover_(discover), commas_(commas) {
     for (size_t i = 0; i < keys.size(); ++i) columns_.emplace(keys[i], i);
   }
 
@@ -112,6 +113,10 @@ class Parser {
       return false;
     }
     at = stop;
+    // Among decimal commas 1.234 would be over a thousand, and 1.2340 cannot.
+    if (commas_ && could_group(text.substr(text.starts_with('-')), '.')) {
+      text = unquoted_.assign(text) += '0';
+    }
     return true;
   }
 
@@ -134,7 +139,7 @@ class Parser {
 
   RecordBuilder& builder_;
   std::vector<std::string>& keys_;
-  bool discover_;
+  bool discover_, commas_;
   std::unordered_map<std::string, size_t> columns_;
   std::vector<std::pair<std::string, size_t>> recent_;
   size_t position_ = 0;
@@ -182,10 +187,10 @@ size_t whole_json(std::string_view text) {
 }
 
 Records split_json(std::string_view block, bool one_a_line, std::vector<std::string>& keys,
-                   bool discover) {
+                   bool discover, bool commas) {
   const size_t columns = discover ? 0 : keys.size();
   RecordBuilder builder(block, columns);
-  Parser parser(builder, keys, discover);
+  Parser parser(builder, keys, discover, commas);
   std::vector<uint8_t> nested(columns);
   const char *counted = block.data(), *end = counted + block.size(), *line_end = counted;
   size_t line = 0;

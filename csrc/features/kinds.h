@@ -2,34 +2,55 @@
 #pragma once
 
 #include <optional>
+#include <tuple>
 
 #include "features/encoder.h"
 
 namespace longtail::features {
 
 // `fallback` is the key of a row that would have none.
-FeaturePtr id(size_t column, std::optional<int64_t> fallback);
+FeaturePtr id(size_t column, std::optional<int64_t> fallback, bool fold_booleans);
 
-// `max_length` 0 keeps all. Weights come from their own column, or follow `weight_separator`.
-FeaturePtr id_list(size_t column, std::string separator, size_t max_length,
-                   std::optional<size_t> weights, std::string weight_separator,
-                   std::optional<int64_t> fallback);
+struct ListRules {
+  std::string separator;
+  std::vector<std::string> other_separators;  // For a cell that lacks `separator`.
+  size_t max_length;                          // 0 keeps all.
+  std::optional<size_t> weights;              // Their column, unless they follow the next.
+  std::string weight_separator;
+  std::optional<int64_t> fallback, padding;
+  std::optional<int64_t> gap;  // The key of a missing item, which otherwise drops out.
+  bool fold_booleans;
+};
+FeaturePtr id_list(size_t column, ListRules rules);
 
 // A key for each combination of the parts' keys: XXH64 of those, as little-endian words. This
 // reaches users' disks and can never change.
 FeaturePtr cross(std::vector<FeaturePtr> parts);
 
-// Keyed if there are boundaries, which must rise. Gives a number if there is a mean and deviation.
-FeaturePtr number(size_t column, std::optional<std::vector<float>> boundaries,
-                  std::optional<std::pair<double, double>> scale);
+struct NumberRules {
+  std::optional<std::vector<double>> boundaries;  // Keyed if there are any. They must rise.
+  std::optional<std::tuple<double, double, double>>
+      scale;                         // Unit, mean and deviation, to give a number.
+  std::pair<double, double> limits;  // Of what is scaled.
+  bool float64, codes;
+  std::string separator;  // If not empty, the number is the mean of a list.
+};
+FeaturePtr number(size_t column, NumberRules rules);
 
 // Parts index hour, weekday, day, month and hour of the week. Part p's value v has key 1000p + v.
 FeaturePtr timestamp(size_t column, std::vector<int> parts, std::string format);
 
-FeaturePtr vector(size_t column, size_t size, std::string separator);
+// `scales` is empty, or has a mean and a deviation for each position.
+FeaturePtr vector(size_t column, size_t size, std::string separator,
+                  std::vector<std::pair<double, double>> scales);
 
-// The number as it is. Unless it is required, a missing one is NaN.
-FeaturePtr value(size_t column, bool required, bool may_be_negative);
+// The number as it is. Unless it is required, a missing one is NaN. One beyond `limits` is bad.
+FeaturePtr value(size_t column, bool required, bool may_be_negative,
+                 std::pair<double, double> limits);
+
+// One key a row, which is the bits of a double: a time's seconds if there is a `format`, or else a
+// number as `number` reads it. No cell is bad, and one that cannot be read is NaN.
+FeaturePtr exact(size_t column, std::optional<std::string> format, std::string separator);
 
 // 1 or 0. Without a named positive value, the cell must be one of the usual spellings.
 FeaturePtr label(size_t column, std::optional<std::string> positive);

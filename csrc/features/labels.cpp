@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "features/kinds.h"
 
 namespace longtail::features {
@@ -37,6 +39,14 @@ struct UsualLabel : Feature {
   }
 };
 
+// How databases and data frames print a null. Words such as "none" and "-" may well be a class.
+bool is_null(std::string_view text) {
+  constexpr std::string_view kNulls[] = {"null", "(null)", "\\n",  "na",
+                                         "n/a",  "#n/a",   "<na>", "nan"};
+  return text == "None" ||
+         std::ranges::any_of(kNulls, [&](auto word) { return same_word(text, word); });
+}
+
 struct NamedLabel : Feature {
   void encode(const Input& input, Output& out) const override {
     const std::string_view name = positive;
@@ -49,6 +59,9 @@ struct NamedLabel : Feature {
           cell.kind ? to_number(cell, input.decimal, number) : Problem::kMissing;
       if (cell.kind != Cell::kText) out.check(problem, row, columns[0]);
       const bool by_name = cell.kind == Cell::kText && same_word(cell.text(), name);
+      if (cell.kind == Cell::kText && !by_name && is_null(cell.text())) {
+        out.check(Problem::kMissing, row, columns[0]);
+      }
       *out.numbers_of(row) = by_name || number == named_number;
     }
   }

@@ -88,8 +88,9 @@ Records split_csv(std::string_view block, const CsvDialect& dialect,
                   const std::vector<size_t>& wanted);
 
 // A row for each object. The key b within a is named "a.b", and an array stays as it is written.
-// With `discover`, no rows are kept and the keys that are met are added to `keys`.
+// With `discover`, no rows are kept and the keys that are met are added to `keys`. `commas` says
+// that the cells will be read with decimal commas.
 Records split_json(std::string_view block, bool one_a_line, std::vector<std::string>& keys,
-                   bool discover);
+                   bool discover, bool commas = false);
 
 }  // namespace longtail::features

@@ -72,13 +72,6 @@ bool parse(std::string_view text, double& value) {
   return true;
 }
 
-// Whether the digits before `mark` could be thousands: 1.234 but not 0.234, 1234.567 or 1.23.
-bool could_group(std::string_view text, char mark) {
-  const size_t at = text.find(mark);
-  return at >= 1 && at <= 3 && text[0] != '0' && text.size() == at + 4 &&
-         std::all_of(text.begin() + at + 1, text.end(), is_digit);
-}
-
 // The decimal mark of an unsigned number, or 0 if that depends on what is not known.
 char decimal_mark(std::string_view text, Decimal decimal) {
   const size_t comma = text.rfind(','), point = text.rfind('.');
@@ -137,6 +130,12 @@ Problem parse_number(std::string_view text, Decimal decimal, double& value) {
 
 }  // namespace
 
+bool could_group(std::string_view text, char mark) {
+  const size_t at = text.find(mark);
+  return at >= 1 && at <= 3 && text[0] != '0' && text.size() == at + 4 &&
+         std::all_of(text.begin() + at + 1, text.end(), is_digit);
+}
+
 bool is_missing_word(std::string_view text) {
   return std::ranges::any_of(kMissingWords, [&](auto word) { return same_word(text, word); });
 }
@@ -155,7 +154,7 @@ Problem rarer_key(const Cell& cell, int64_t& key) {
   return static_cast<double>(key) == cell.real ? Problem::kNone : Problem::kFraction;
 }
 
-Problem rarer_number(const Cell& cell, Decimal decimal, float& value) {
+Problem rarer_number(const Cell& cell, Decimal decimal, double& value) {
   double wide = cell.real;
   if (cell.kind == Cell::kText) {
     const Problem problem = parse_number(cell.text(), decimal, wide);
@@ -164,7 +163,7 @@ Problem rarer_number(const Cell& cell, Decimal decimal, float& value) {
     return Problem::kType;
   }
   if (std::abs(wide) > FLT_MAX) return Problem::kTooLarge;
-  value = static_cast<float>(wide);
+  value = wide;
   return Problem::kNone;
 }
 

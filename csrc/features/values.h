@@ -13,7 +13,7 @@ namespace longtail::features {
 enum class Decimal { kUnknown, kPoint, kComma };
 
 Problem rarer_key(const Cell& cell, int64_t& key);
-Problem rarer_number(const Cell& cell, Decimal decimal, float& value);
+Problem rarer_number(const Cell& cell, Decimal decimal, double& value);
 
 inline Problem to_key(const Cell& cell, int64_t& key) {
   if (cell.kind == Cell::kText) {
@@ -26,8 +26,8 @@ inline Problem to_key(const Cell& cell, int64_t& key) {
   return Problem::kNone;
 }
 
-// Gives NaN for a word such as "NA". Rounding to float32 makes text and binary files agree.
-inline Problem to_number(const Cell& cell, Decimal decimal, float& value) {
+// Gives NaN for a word such as "NA". Whatever it gives fits float32.
+inline Problem to_number(const Cell& cell, Decimal decimal, double& value) {
   if (cell.kind == Cell::kText && cell.size <= 9) {
     uint32_t whole = 0;
     bool digits = true;
@@ -36,16 +36,27 @@ inline Problem to_number(const Cell& cell, Decimal decimal, float& value) {
       whole = whole * 10 + (c - '0');
     }
     if (digits) {
-      value = static_cast<float>(whole);
+      value = whole;
       return Problem::kNone;
     }
   }
   if (cell.kind == Cell::kFloat && std::isfinite(cell.real)) {
-    value = static_cast<float>(cell.real);
+    value = cell.real;
     return Problem::kNone;
   }
   return rarer_number(cell, decimal, value);
 }
+
+// Rounding to float32 makes text and binary files agree.
+inline Problem to_number(const Cell& cell, Decimal decimal, float& value) {
+  double wide = value;
+  const Problem problem = to_number(cell, decimal, wide);
+  value = static_cast<float>(wide);
+  return problem;
+}
+
+// Whether the digits before `mark` could be thousands: 1.234 but not 0.234, 1234.567 or 1.23.
+bool could_group(std::string_view text, char mark);
 
 // Whether text is one of the usual spellings of a missing number or time.
 bool is_missing_word(std::string_view text);

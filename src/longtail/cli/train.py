@@ -36,6 +36,13 @@ def train(
     ignore: Annotated[
         Texts, Option(metavar="COL", help="A column to leave out. Repeatable.")
     ] = None,
+    only: Annotated[
+        Texts, Option(metavar="COL", help="Use only these columns as features. Repeatable.")
+    ] = None,
+    time: Annotated[
+        str | None,
+        Option(metavar="COL", help="Orders the rows, so the latest are held out (inferred)."),
+    ] = None,
     regression: Annotated[
         Texts, Option(metavar="COL", help="A label that is a number to estimate. Repeatable.")
     ] = None,
@@ -111,7 +118,7 @@ def train(
     from longtail.training import trainer, warm
     from longtail.training.folder import RunFolder
     from longtail.training.overrides import flags_layer, parse_assignment, read_layer
-    from longtail.training.progress import describe
+    from longtail.training.progress import describe, describe_leaks, printable
     from longtail.training.signals import Interrupted
 
     file = read_layer(config) if config else {}
@@ -133,8 +140,12 @@ def train(
         measured = f"On the last {result.valid.rows:,} rows, before training on each:"
     else:
         print(f"The best model (step {result.step:,}) is in {out}")
-        measured = f"On {result.valid.rows:,} validation rows:"
+        measured = f"On {result.valid.rows:,} {printable(result.validated_on)}:"
     print(measured, *describe(result.valid), sep="\n  ")
+    if result.held_out_learned:
+        print(f"After that, it learned from the {result.held_out_learned:,} held-out rows too.")
+    for line in describe_leaks(result.suspects):
+        print(line)
     print(f"Report: {folder.report_file}")
 
 

@@ -1,15 +1,18 @@
 """Rows after encoding: what a model is fed."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from longtail._core import features as core
+
 Ints: TypeAlias = NDArray[np.int64]
 Floats: TypeAlias = NDArray[np.float32]
+Doubles: TypeAlias = NDArray[np.float64]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Batch:
         weights: (K,), 1 in an unweighted feature; None if no feature is weighted.
         sample_weights: (B,), or None.
         groups: (B,), the key of each row's group, or None.
+        times: (B,) float64, what orders the rows, and NaN where a row lacks it; or None.
         distinct: each feature's keys without their duplicates, if that was worked out ahead.
     """
 
@@ -36,6 +40,7 @@ class Batch:
     weights: Floats | None = None
     sample_weights: Floats | None = None
     groups: Ints | None = None
+    times: Doubles | None = None
     distinct: Any = dataclasses.field(default=None, repr=False)
 
     def __len__(self) -> int:
@@ -100,6 +105,12 @@ class Batch:
         starts = np.minimum(offsets[:-1, None] + np.arange(length), offsets[1:, None])
         return keys, np.append(starts, len(keys)), weights, lengths
 
+    def hashes(self, features: Iterable[int], *columns: np.ndarray) -> NDArray[np.uint64]:
+        """(B,) hashes of the rows' bags of some features, and of their part of some arrays."""
+        words = [np.ascontiguousarray(np.c_[each]).view(np.uint32) for each in columns]
+        found = core.hash_rows(self.keys, self.offsets, list(features), np.hstack(words))
+        return found.view(np.uint64)
+
     def split(self, size: int) -> Iterator["Batch"]:
         """Consecutive batches of at most `size` rows."""
         return (self[start : start + size] for start in range(0, len(self), size))
@@ -128,7 +139,7 @@ class Batch:
 
 
 _BY_KEY = ("keys", "texts", "weights")
-BY_ROW = ("numbers", "labels", "sample_weights", "groups")
+BY_ROW = ("numbers", "labels", "sample_weights", "groups", "times")
 
 
 def _join(parts: list[Any]) -> Any:

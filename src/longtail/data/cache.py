@@ -1,14 +1,17 @@
 """Encoded rows in a temporary file: text is parsed once, and any part of it can come first."""
 
+import functools
+import itertools
 import os
 import shutil
 import tempfile
 import weakref
 from collections.abc import Generator, Iterable, Sequence
+from typing import IO
 
 import numpy as np
 
-from longtail.data.batch import Ints
+from longtail.data.batch import Batch, Ints
 from longtail.data.packing import Bytes, Packed, Rooms, Shape
 from longtail.data.shuffle import WINDOW_KEYS, Window
 from longtail.errors import StorageError
@@ -35,35 +38,44 @@ class RowCache:
         window_rows: the most rows that are in memory together.
     """
 
-    def __init__(self, pieces: Iterable[Packed], window_rows: int) -> None:
-        self.rows = 0
+    def __init__(self, window_rows: int) -> None:
+        self.rows, self._window_rows = 0, window_rows
         self._block_rows = min(max(window_rows // _BLOCK_ROWS, 1), _BLOCK_ROWS)
         self._shape: Shape | None = None
+        self._file: IO[bytes] | None = None
+        self._starts: list[Ints] = []
+        self._size = self._keys = 0
+
+    def add(self, piece: Packed) -> None:
+        """Append rows, before any are read."""
         try:
-            keys = self._write(pieces)
+            if self._file is None:
+                self._file = tempfile.TemporaryFile(prefix="longtail-", dir=cache_folder())  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
+            firsts = piece.starts[-self.rows % self._block_rows : -1 : self._block_rows]
+            self._starts.append(self._size + firsts)
+            self._size += self._file.write(piece.slice(0, piece.rows).data)
+            self._file.flush()
         except OSError as error:
-            if isinstance(error, StorageError):
-                raise
             raise StorageError(
                 f"cannot keep the parsed rows in {cache_folder()}: {error}; point TMPDIR at a "
                 "larger disk, or set data.cache to false"
             ) from error
-        window_rows = min(window_rows, WINDOW_KEYS * self.rows // max(keys, 1))
-        self._window_blocks = max(window_rows // self._block_rows, 1)
+        self.rows, self._shape = self.rows + piece.rows, piece.shape
+        self._keys += piece.keys
 
-    def _write(self, pieces: Iterable[Packed]) -> int:
-        self._file = tempfile.TemporaryFile(prefix="longtail-", dir=cache_folder())  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        bounds, size, keys = [], 0, 0
-        for piece in pieces:
-            bounds.append(
-                size + piece.starts[-self.rows % self._block_rows : -1 : self._block_rows]
-            )
-            size += self._file.write(piece.slice(0, piece.rows).data)
-            self.rows, keys, self._shape = self.rows + piece.rows, keys + piece.keys, piece.shape
-        self._file.flush()
-        self._bounds = np.concatenate([*bounds, [size]])
-        return keys
+    def sample(self, seed: int) -> list[Batch]:
+        """One window: all the rows, or if they are more, an even sample of them."""
+        return [window.batch() for window in itertools.islice(self.windows([seed]), 1)]
+
+    @functools.cached_property
+    def _bounds(self) -> Ints:
+        return np.concatenate([*self._starts, [self._size]])
+
+    @property
+    def _window_blocks(self) -> int:
+        rows = min(self._window_rows, WINDOW_KEYS * self.rows // max(self._keys, 1))
+        return max(rows // self._block_rows, 1)
 
     def windows(self, seed: Sequence[int] | None, start: int = 0) -> Generator[Window]:
         """Every row once, but for the windows that end before row `start`.
@@ -91,6 +103,7 @@ class RowCache:
     def _read(self, blocks: Ints, rooms: Rooms) -> Bytes:
         starts, sizes = self._bounds[blocks], self._bounds[blocks + 1] - self._bounds[blocks]
         data, at = rooms.room_for(int(sizes.sum())), 0
+        assert self._file
         with reporting("read the parsed rows in", cache_folder()):
             for start, size in zip(starts.tolist(), sizes.tolist(), strict=True):
                 if os.preadv(self._file.fileno(), [data.data[at : at + size]], start) != size:

@@ -67,6 +67,7 @@ class Chunk:
         malformed: the lines among these that could not be split into cells.
         malformed_at: for each of its examples, how many rows come before that line.
         lists: by column, the rows whose text is a JSON array or object and not a string.
+        origin: which of a source's inputs it is from.
     """
 
     cells: pa.RecordBatch
@@ -75,6 +76,7 @@ class Chunk:
     malformed: BadRows = BadRows()
     malformed_at: tuple[int, ...] = ()
     lists: Mapping[str, NDArray[np.intp]] = field(default_factory=dict)
+    origin: int = 0
 
     def __len__(self) -> int:
         return int(self.cells.num_rows)

@@ -5,7 +5,7 @@ import contextlib
 import csv
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from longtail.data.chunk import DecimalMark
@@ -81,11 +81,11 @@ def find_header(layout: Layout) -> int:
     return next(index for index, score in enumerate(scores) if score >= 0.75 * max(scores))
 
 
-def find_decimal(rows: Sequence[Sequence[str]], separator: str) -> DecimalMark | None:
+def find_decimal(columns: Iterable[Sequence[str]], separator: str | None) -> DecimalMark | None:
     """The mark that the columns of numbers agree on. "1,234" and "1.234" prove nothing."""
     commas: list[str] = []
     points = False
-    for column in itertools.zip_longest(*rows, fillvalue=""):
+    for column in columns:
         cells = [cell for cell in map(undressed, column) if cell[-1:].isdigit()]
         telling = [c for c in cells if ("," in c or "." in c) and not _MAYBE_GROUPED.fullmatch(c)]
         points = points or any(map(_WITH_POINT.fullmatch, telling))

@@ -44,6 +44,8 @@ _PROBLEMS = (  # In the order of the core's `Problem`.
     "is a list that was cut short with '...' when it was written; write the file as Parquet",
     "does not have one weight for each id of its list; fix or empty it",
     "does not have as many numbers as the feature's size; fix or empty it",
+    "is so far beyond all the others that it alone would decide the model; fix it, or widen the "
+    "column's data.limits",
 )
 
 
@@ -74,9 +76,9 @@ class Encoder:
         self.columns = tuple(positions)
         self._core = _core.features.Encoder(features, self.columns, keeps_text)
 
-    def __call__(self, rows: Rows) -> tuple[Any, ...]:
+    def __call__(self, rows: Rows, decimal: DecimalMark | None = None) -> tuple[Any, ...]:
         """Keys, offsets, numbers, weights, texts, and the bad cells as plain tuples."""
-        cells, decimal = (rows.cells, rows.decimal) if type(rows) is Chunk else (rows, None)
+        cells, decimal = (rows.cells, rows.decimal) if type(rows) is Chunk else (rows, decimal)
         if type(cells) is dict or type(cells) is pa.RecordBatch:
             try:
                 return self._core(cells, _DECIMALS[decimal])

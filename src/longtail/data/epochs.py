@@ -11,13 +11,16 @@ from longtail import _core
 from longtail.data.ahead import ahead
 from longtail.data.batch import Batch
 from longtail.data.cache import RowCache, has_room_for
+from longtail.data.census import row_hashes
 from longtail.data.chunk import Chunk
 from longtail.data.features import Checked, FeatureSpec, Targets
+from longtail.data.holdout import Sieve
 from longtail.data.options import DataOptions
-from longtail.data.packing import Packed, pack, unpack, without_rows
+from longtail.data.packing import Packed, pack, without_rows
 from longtail.data.shuffle import Window, consecutive_windows, drawn, first_row_needed
 from longtail.data.source import Source
 from longtail.data.stream import Tally, processed
+from longtail.data.survey import Piece, Survey
 from longtail.errors import LongtailWarning
 
 Pick = Callable[[Iterator[Batch]], Iterator[Batch]]
@@ -35,7 +38,7 @@ class Epochs:
         cache: whether to parse the source once, into a temporary file. Only then can rows from
             all over it be shuffled together.
         prefetch: how many batches are made ahead; 0 does all the work on the caller's thread.
-        held_share: the share of the rows that no pass yields. `held_seed` picks them.
+        sieve: picks the rows that no pass yields.
     """
 
     source: Source
@@ -45,10 +48,9 @@ class Epochs:
     shuffle_rows: int = 0
     cache: bool = False
     prefetch: int = 8
-    held_share: float = 0
-    held_seed: int = 0
+    sieve: Sieve = dataclasses.field(default_factory=Sieve)
     _cached: RowCache | None = None
-    _held: list[Batch] | None = None
+    _survey: Survey | None = None
     _unreported: Tally | None = None
     _reported: bool = False
 
@@ -69,19 +71,22 @@ class Epochs:
     def prepare(self) -> None:
         """Fill the cache, if there is to be one."""
         if self.cache and self._cached is None:
+            cached = RowCache(self._window_rows)
             with contextlib.closing(self._pieces()) as pieces:
-                self._cached = RowCache(pieces, self._window_rows)
+                for piece in pieces:
+                    cached.add(piece)
+            self._cached = cached
             self._report()
 
-    def held_out(self) -> Batch | None:
-        """The rows that are held out, if any. The first call may take a pass."""
+    def survey(self) -> Survey:
+        """The first call may take a pass."""
         self.prepare()
-        if self._held is None:
+        if self._survey is None:
             for _ in self._pieces():
                 pass
             self._report()
-        self._held = [Batch.concatenate(self._held)] if self._held else []
-        return self._held[0] if self._held else None
+        assert self._survey
+        return self._survey
 
     @property
     def rows(self) -> int | None:
@@ -93,26 +98,33 @@ class Epochs:
         return self.shuffle_rows or _UNSHUFFLED_WINDOW
 
     def _pieces(self) -> Generator[Packed]:
-        tally, held = Tally(), []
-        # A row's side depends on its position alone. The bare seed may be what made the data.
-        rng = np.random.default_rng([self.held_seed, int.from_bytes(b"hold")])
+        tally, sieve = Tally(), self.sieve
+        survey = Survey() if self._survey is None else None
+        # A row's lot depends on its position alone. The bare seed may be what made the data.
+        rng = np.random.default_rng([sieve.seed, int.from_bytes(b"hold")])
 
-        def packed(chunk: Chunk) -> tuple[Checked, Packed | None]:
-            checked = self.spec.encode_good(chunk, self.targets, self.texts)
-            return checked, pack(checked.batch) if len(checked.batch) else None
+        def packed(chunk: Chunk) -> tuple[Checked, Piece | None]:
+            batch = (checked := self.spec.encode_good(chunk, self.targets, self.texts)).batch
+            if not len(batch):
+                return checked, None
+            eligible = sieve.eligible(chunk, checked)
+            return checked, Piece(pack(batch), batch, chunk.origin, row_hashes(batch), eligible)
 
         columns = [*self.spec.columns, *self.targets.columns]
+        columns += sieve.learned.columns if sieve.learned else []
         pieces = processed(self.source, columns, packed, tally, threaded=self.prefetch > 0)
         with contextlib.closing(pieces):
             for piece in pieces:
-                if len(rows := np.flatnonzero(rng.random(piece.rows) < self.held_share)):
-                    if self._held is None:
-                        batch = unpack(piece.data, piece.starts[rows], piece.shape)
-                        held.append(dataclasses.replace(batch, texts=None))
-                    piece = without_rows(piece, rows)
-                if piece.rows:
-                    yield piece
-        self._held, self._unreported = held if self._held is None else self._held, tally
+                kept = ~sieve.dropped(self.source.names[piece.origin], piece.hashes)
+                held = (rng.random(len(kept)) < sieve.share) & piece.eligible & kept
+                trained = kept & ~held
+                if survey:
+                    survey.add(piece, trained, held)
+                if trained.all():
+                    yield piece.packed
+                elif trained.any():
+                    yield without_rows(piece.packed, np.flatnonzero(~trained))
+        self._survey, self._unreported = self._survey or survey, tally
 
     def _report(self) -> None:
         """On the caller's thread, and once, since every pass skips the same rows."""

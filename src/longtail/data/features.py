@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 
 from longtail._core import features as core
 from longtail.data.batch import Batch
-from longtail.data.chunk import BadRows, Chunk
+from longtail.data.chunk import BadRows, Chunk, DecimalMark
 from longtail.data.encoder import (
     WRONG_TYPE,
     BadCell,
@@ -162,6 +162,7 @@ class FeatureSpec(Settings):
         labels: Labels = (),
         texts: Collection[str] = (),
         only: Collection[str] | None = None,
+        decimal: DecimalMark | None = None,
     ) -> Batch:
         """Turn raw rows into a batch, or raise with the place and value of the first bad cell.
 
@@ -169,8 +170,9 @@ class FeatureSpec(Settings):
             rows: a column of length 1 is shared by all rows.
             texts: the features whose ids' text the batch should carry.
             only: the features to encode, if not all. They keep the spec's order.
+            decimal: the mark of numbers written as text, in rows that are not a chunk.
         """
-        batch, _, bad = self.encode_good(rows, labels, texts, only)
+        batch, _, bad = self.encode_good(rows, labels, texts, only, decimal)
         bad.refuse()
         return batch
 
@@ -180,15 +182,16 @@ class FeatureSpec(Settings):
         labels: Labels = (),
         texts: Collection[str] = (),
         only: Collection[str] | None = None,
+        decimal: DecimalMark | None = None,
     ) -> Checked:
         """As `encode`, but leave out the rows that have a bad cell, and tell of them."""
         plan = self._plan(labels, texts, only)
-        keys, offsets, numbers, weights, text, faults = plan.encoder(rows)
+        keys, offsets, numbers, weights, text, faults = plan.encoder(rows, decimal)
         if type(rows) is Chunk and rows.lists:
             faults += _lists_as_ids(rows, plan)
         found = [(plan.encoder, faults)]
         if plan.target_encoder:
-            encoded = plan.target_encoder(rows)
+            encoded = plan.target_encoder(rows, decimal)
             fields = plan.targets.fields(encoded, len(numbers))
             found.insert(0, (plan.target_encoder, encoded[-1]))
         else:

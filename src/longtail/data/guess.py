@@ -26,10 +26,13 @@ _QUANTITY_WORDS = re.compile(
     r"|duration|length|size|score|rate|year|time|distance|weight|height|width|per|quantity|qty"
     r"|income|salary|wage|revenue|balance|gains|losses|views|clicks|likes|followers"
 )
+_VECTOR_WORDS = re.compile(r"emb(ed(ding)?)?s?|vec(tor)?s?")
+_RANGE = r"^(\([^,]*,[^,]*\]|\[[^,]*,[^,]*\))$"  # As `(10,50]` and `[50, 1k)`.
 _TIME_WORDS = re.compile(r"(unix|event|date)?time(stamp)?|ts|date|dt|ds|day|hour|at|epoch|created")
 _DATE_WORDS = re.compile(r"date(time)?|timestamp|dt|at|created")
 _NEARLY_ALL = 0.95  # Above this share, the other cells are mistakes to report.
 _LIST_SHARE = 0.01
+_ONE_SIZE = 0.99  # Above this share, a vector of another size is a mistake to report.
 _FEW_VALUES = 256
 _FEW_CLASSES = 20  # No more than this, such as `8 GB` and `16 GB`, do well as ids.
 _LIST_PATTERNS = {
@@ -51,6 +54,7 @@ class Guess(NamedTuple):
     feature: Feature
     reason: str
     profile: Profile | None = None
+    by_spread: bool = False  # Whether only the spread of its integers made it an id.
 
 
 def guess_feature(
@@ -72,16 +76,22 @@ def guess_feature(
     except pa.ArrowInvalid:
         return Guess(IdList() if listed else Id(), "bytes")
     if listed or cells.share(r"(?s)^\[.*\]$") >= _NEARLY_ALL:
-        guess = _as_list(cells, "|", "lists")
+        guess = _as_list(name, cells, "|", "lists")
     elif not len(cells):
         guess = Guess(Id(), "empty in the sample")
+    elif cells.share(_RANGE) >= _LIST_SHARE:
+        guess = Guess(Id(), "ranges")
     elif _are_wrapped_lists(cells):
-        guess = _as_list(cells, ",", "lists")
+        guess = _as_list(name, cells, ",", "lists")
     else:
         guess = _as_time(name, cells) or _as_delimited(name, cells) or _as_scalar(name, cells)
-    if isinstance(guess.feature, Number):
+    if isinstance(guess.feature, Number) and not guess.feature.separator:
         _check_currency(name, cells)
     return guess._replace(profile=cells)
+
+
+def is_named_like_a_quantity(name: str) -> bool:
+    return _named(_QUANTITY_WORDS, words_of(name))
 
 
 def lost_quantity(name: str, guess: Guess) -> Iterator[str]:
@@ -130,10 +140,20 @@ def _are_wrapped_lists(cells: Profile) -> bool:
     return cells.share(r"^\((.*, .*|.*,|)\)$") >= _NEARLY_ALL
 
 
-def _as_list(cells: Profile, separator: str, reason: str) -> Guess:
+def _as_list(name: str, cells: Profile, separator: str, reason: str) -> Guess:
     items, lengths = cells.items(separator)
-    if items.numeric_share >= _NEARLY_ALL and items.has_fractions:
-        return Guess(Vector(size=int(lengths.max()), separator=separator), f"{reason} of fractions")
+    sizes = np.bincount(lengths[lengths > 0], minlength=1)
+    size, even = int(sizes.argmax()), sizes.max() >= _ONE_SIZE * sizes.sum()
+    if items.numeric_share >= _NEARLY_ALL:
+        # An id may be negative too, but then it is -1 or a hash.
+        signed = (
+            np.count_nonzero((items.numbers < 0) & (items.numbers > -1e9)) > len(items) / 10 + 2
+        )
+        named = _named(_VECTOR_WORDS, words_of(name))
+        if even and (items.has_fractions or named or (signed and size > 1)):
+            return Guess(Vector(size=size, separator=separator), f"{reason}, of {size} numbers")
+        if items.has_fractions:
+            return Guess(Number(separator=separator), f"{reason}, of any length; the mean counts")
     if items.share(r".:-?[\d.]+([eE][-+]?\d+)?$") >= _NEARLY_ALL and items.share(r":-?\d*\.\d+$"):
         return Guess(IdList(separator=separator, weight_separator=":"), f"{reason}, as id:weight")
     return Guess(IdList(separator=separator), reason)
@@ -189,7 +209,7 @@ def _as_delimited(name: str, cells: Profile) -> Guess | None:
                 return Guess(Number(), "numbers with spaces")
             if separator == "," and _commas_are_before_units(name, cells):
                 return Guess(Id(), "text")
-            return _as_list(cells, separator, f"text separated by {separator!r}")
+            return _as_list(name, cells, separator, f"text separated by {separator!r}")
     return None
 
 
@@ -253,11 +273,11 @@ def _as_scalar(name: str, cells: Profile) -> Guess:
     finite = np.isfinite(cells.numbers)
     values, which = np.unique(cells.numbers[finite], return_inverse=True)
     if np.abs(values).max(initial=0) > 2**53:
-        return Guess(Id(), "integers too large for a quantity")
+        return Guess(Id(), "integers too large for a quantity", by_spread=True)
     if len(values) > _FEW_VALUES and _evenly_spread(values):
-        return Guess(Id(), "many integers, spread evenly")
+        return Guess(Id(), "many integers, spread evenly", by_spread=True)
     if len(values) > _FEW_VALUES and _erratic(values, np.bincount(which, cells.counts[finite])):
-        return Guess(Id(), "many integers, some far commoner than their neighbours")
+        return Guess(Id(), "many integers, some far commoner than their neighbours", by_spread=True)
     return Guess(Number(), "integers")
 
 

@@ -1,47 +1,54 @@
-"""Complete the features and the labels from a bounded sample of the data."""
+"""Complete the features, the labels and the rules of reading from an even sample of the data."""
 
-import re
+import contextlib
+import dataclasses
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from longtail.data import relations
-from longtail.data.batch import Batch
-from longtail.data.doubts import doubts
-from longtail.data.features import (
-    Cross,
-    Feature,
-    FeatureSpec,
-    Id,
-    IdList,
-    Number,
-    Vector,
-    column_of,
-)
+from longtail.data import columns, relations
+from longtail.data.batch import Batch, Doubles
+from longtail.data.cells import is_text
+from longtail.data.dialect import JUDGED_RECORDS, find_decimal
+from longtail.data.doubts import Suspect, doubts, suspects
+from longtail.data.event_time import could_be_a_time, with_time
+from longtail.data.features import Feature, FeatureSpec, Id, IdList, Number, Timestamp
+from longtail.data.fitting import fitted
 from longtail.data.guess import Guess, guess_feature, lost_quantity, rounded_ids
 from longtail.data.labels import check_positives, completed_labels
-from longtail.data.lookalikes import twins
+from longtail.data.lookalikes import common_shares, twins
 from longtail.data.options import DataOptions
-from longtail.data.profile import Profile, as_text
 from longtail.data.reading import CRITEO_IDS, CRITEO_NUMBERS
-from longtail.data.sample import Sample
-from longtail.data.settings import checked, suggest
+from longtail.data.sample import Sample, part_to_parse
+from longtail.data.settings import checked
 from longtail.data.source import Source
 from longtail.errors import InvalidValueError, LongtailWarning
 
-_ROW_INDEX = re.compile(r"|Unnamed: \d+|__index_level_\d+__")  # As pandas writes its index.
-_USUAL_LENGTH = 50
+_FEWEST_TO_BE_CONSTANT = 100
 
 
-class Inference(NamedTuple):
-    """The spec, by feature the reason for its kind, the completed options, and the sample."""
+@dataclasses.dataclass(frozen=True)
+class Inference:
+    """What was made of the data.
+
+    Attributes:
+        reasons: by feature, why it has its kind.
+        uses: by column that is no feature, its use, a colon and the reason.
+        options: the given ones, completed.
+        source: the given one, read by the completed options.
+        sample: encoded rows from all over it.
+    """
 
     spec: FeatureSpec
     reasons: dict[str, str]
+    uses: dict[str, str]
     options: DataOptions
+    source: Source
     sample: Batch
+    suspects: list[Suspect]
 
 
 def resolve(
@@ -51,112 +58,110 @@ def resolve(
     inherited: Mapping[str, Feature] | None = None,
     *,
     complete: bool = False,
+    ends: bool = True,
+    optional: Collection[str] = (),
+    needed: Collection[str] | None = None,
 ) -> Inference:
-    """Make a feature of each column that is not a label, the weight, ignored or spoken for.
+    """Make a feature of each column that is not a label, the weight, left out or spoken for.
 
-    What `given` says of a feature is kept, then what `inherited` says, and the rest is inferred,
-    unless those are `complete`. Only the given columns must exist.
-    A bad cell in the sample is reported now, before training.
+    What `given` says of a feature is kept, then what `inherited` says, and the rest is inferred.
+    Only the given columns must exist. A bad cell in the sample is reported now, before training.
+
+    Args:
+        complete: the given features are all that there are, and are fitted.
+        ends: False if the source is only the first rows of a stream.
+        optional: columns that the options inherited, and that the source may lack.
+        needed: if not None, the only features that are kept even if they are constant.
     """
+    part = part_to_parse(source)
+    source.find_all_columns(part)
+    options = _without_absent(options, source, optional)
     source.require(options.targets.columns)
-    taken = _left_out(source, options)
-    given = {n: f for n, f in (given or {}).items() if source.find(n) not in taken or _is_view(f)}
-    known = _known(source, taken, given, inherited or {})
-    free = [] if complete else _free_columns(source, taken, known)
-    read = [column for name in known for column in _columns(name, known)]
-    sample = Sample(source, [*options.targets.columns, *read, *free])
-    guesses = _guesses(sample, free)
-    order = _order(source, [*known, *guesses], list(inherited or ()), inferring=bool(free))
-    chosen = {name: _fitted(name, (known | guesses)[name], sample) for name in order}
-    options = completed_labels(options, sample)
-    spec = _spec(chosen)
-    rows = sample.encode(spec, options.targets)
+    uses = columns.left_out(source, options, optional)
+    known = columns.spoken_for(source, uses, given or {}, inherited or {})
+    free = [] if complete else columns.free_columns(source, uses, known)
+    read = [column for name in known for column in columns.columns_of(name, known)]
+    aside = [n for n in uses if could_be_a_time(n)] if options.time is None else []
+    sample = Sample(source, [*options.targets.columns, *read, *free, *aside], part)
+    options = completed_labels(_with_decimal(options, sample), sample)
+    labels = sample.labels(options.targets)
+    guesses = _guesses(sample, free, labels)
+    every = {**dict(_readable(sample, aside)), **known, **guesses}
+    options = with_time(options, sample, {name: each.feature for name, each in every.items()})
+    if time := options.time and source.find(options.time):
+        uses[time] = "time: orders the rows"
+        if time in guesses and not isinstance(guesses[time].feature, Timestamp) and len(every) > 1:
+            del guesses[time]
+
+    def fit(name: str, guess: Guess) -> Guess:
+        if complete or (guess.reason.startswith(columns.INHERITED) and guess.feature.fitted):
+            return guess
+        return guess._replace(feature=fitted(name, guess.feature, sample, labels, ends=ends))
+
+    every = known | guesses
+    order = columns.in_order(source, list(every), list(inherited or ()), inferring=bool(free))
+    chosen = {name: fit(name, every[name]) for name in order}
+    rows = sample.encode(spec := _spec(chosen), options.targets)
     check_positives(options, sample, rows)
-    lists = [name for name in guesses if isinstance(chosen[name].feature, IdList)]
-    ids = {n: g.profile.text for n, g in guesses.items() if isinstance(g.feature, Id) and g.profile}
-    alike = (message for name, values in ids.items() for message in twins(name, values))
-    lost = (m for pair in guesses.items() for m in (*lost_quantity(*pair), *rounded_ids(*pair)))
-    for message in (*lost, *doubts(spec, options.targets, rows, guesses), *alike):
+    idle = [] if needed is None else _constant(spec, rows, guesses.keys() - {*needed})
+    if len(idle) < len(chosen):
+        uses = dict.fromkeys(idle, f"left out: the same in {len(rows):,} rows") | uses
+        chosen = {name: guess for name, guess in chosen.items() if name not in idle}
+    lists = [
+        name for name in chosen if name in guesses and isinstance(chosen[name].feature, IdList)
+    ]
+    chosen |= relations.find_histories(spec, lists, rows, chosen)
+    if not complete:
+        chosen |= relations.find_aligned(chosen)
+    if _spec(chosen) != spec:
+        rows = sample.encode(spec := _spec(chosen), options.targets)
+    options, uses = _with_uses(options, uses, spec, source, rows)
+    guesses = {name: guess for name, guess in guesses.items() if name in chosen}
+    unsure = [name for name in chosen if columns.GIVEN not in chosen[name].reason]
+    leaks = suspects(spec, options.targets, rows, unsure)
+    for message in (*_misreadings(guesses), *doubts(spec, rows, guesses, leaks)):
         warnings.warn(message, LongtailWarning, stacklevel=2)
-    chosen |= relations.find_histories(spec, lists, rows)
-    reasons = {name: guess.reason for name, guess in chosen.items()}
-    return Inference(_spec(chosen), reasons, options, rows)
+    reasons = {name: _reason(name, guess, time) for name, guess in chosen.items()}
+    if options.reading != source.reading and options.default_decimal:
+        source = source.without((), options.reading)
+    return Inference(spec, reasons, uses, options, source, rows, leaks)
 
 
 def _spec(chosen: Mapping[str, Guess]) -> FeatureSpec:
     return checked(FeatureSpec, features={name: guess.feature for name, guess in chosen.items()})
 
 
-def _left_out(source: Source, options: DataOptions) -> set[str | None]:
-    """The columns that are no features, as the source spells them."""
-    ignored: set[str | None] = set()
-    for name in options.ignore:
-        found = source.find(name)
-        within = [found] if found else [c for c in source.columns if c.startswith(f"{name}.")]
-        if not within and name not in source.columns:
-            hint = suggest(name, source.columns)
-            raise InvalidValueError(f"{source} has no column {name!r} to ignore; {hint}")
-        ignored.update(within)
-    named = [*options.labels, *([] if options.weight is None else [options.weight])]
-    return (ignored | set(map(source.find, named))) - {None}
+def _without_absent(options: DataOptions, source: Source, optional: Collection[str]) -> DataOptions:
+    named = {key: getattr(options, key) for key in ("weight", "group", "time")}
+    absent = [key for key, name in named.items() if name in optional and not source.find(name)]
+    if "weight" in absent:
+        message = f"{source} has no column {options.weight!r}, so its rows are not weighted"
+        warnings.warn(message, LongtailWarning, stacklevel=2)
+    return options.model_copy(update=dict.fromkeys(absent))
 
 
-def _is_view(feature: Feature) -> bool:
-    """Whether it names its columns itself, so that its own name is not a column's."""
-    return isinstance(feature, Cross) or feature.column is not None
+def _with_decimal(options: DataOptions, sample: Sample) -> DataOptions:
+    """With the mark that the data shows anywhere, which then holds for the rest of the sample."""
+    if options.decimal:
+        return options
+    mark = sample.decimal or find_decimal(_marked_cells(sample), None)
+    sample.assume(mark := mark or options.default_decimal)
+    return options.model_copy(update={"default_decimal": mark})
 
 
-def _columns(name: str, known: Mapping[str, Guess]) -> list[str]:
-    feature = known[name].feature if name in known else Id()
-    if isinstance(feature, Cross):
-        return [part for part in feature.columns if part not in known]
-    weights = getattr(feature, "weights", None)
-    return [column_of(name, feature), *([] if weights is None else [weights])]
+def _marked_cells(sample: Sample) -> Iterator[list[str]]:
+    """From each column of text, some of the cells that have a comma or a point."""
+    for name in sample.chunks[0].cells.schema.names:
+        cells: list[str] = []
+        for part in (part for part in sample.cells(name) if is_text(part.type)):
+            with contextlib.suppress(pa.ArrowInvalid):
+                marked = part.filter(pc.match_substring_regex(part, "[.,]"))
+                cells += marked[:: len(marked) // JUDGED_RECORDS + 1].cast(pa.string()).to_pylist()
+        yield cells
 
 
-def _known(
-    source: Source,
-    taken: set[str | None],
-    given: Mapping[str, Feature],
-    inherited: Mapping[str, Feature],
-) -> dict[str, Guess]:
-    old = {name: Guess(feature, "inherited") for name, feature in inherited.items()}
-    gone = {None, *taken}
-    known = {n: old[n] for n in old if not gone & set(map(source.find, _columns(n, old)))}
-    for name, (feature, *_) in list(known.items()):
-        parts = feature.columns if isinstance(feature, Cross) else ()
-        if any(part in old and part not in known for part in parts):
-            del known[name]
-    for name, feature in given.items():
-        if name not in known or known[name].feature.kind != feature.kind:
-            known[name] = Guess(feature, "set in the config")
-            continue
-        changes = {key: getattr(feature, key) for key in feature.model_fields_set}
-        if (changed := inherited[name].model_copy(update=changes)) != inherited[name]:
-            known[name] = Guess(changed, "inherited, and set in the config")
-    source.require([column for name in known for column in _columns(name, known)])
-    return known
-
-
-def _free_columns(source: Source, taken: set[str | None], known: Mapping[str, Guess]) -> list[str]:
-    own = (name for name, guess in known.items() if not isinstance(guess.feature, Cross))
-    used = {*taken, *known, *(source.find(c) for name in own for c in _columns(name, known))}
-    free = [name for name in source.columns if name not in used and not _ROW_INDEX.fullmatch(name)]
-    if free or known:
-        return free
-    raise InvalidValueError(f"{source} has only labels and ignored columns; a model needs features")
-
-
-def _order(source: Source, names: list[str], first: list[str], *, inferring: bool) -> list[str]:
-    """Inherited features keep their order, and so do those of a complete config."""
-    if inferring:
-        places = {name: place for place, name in enumerate(source.columns)}
-        names = sorted(names, key=lambda name: places.get(name, len(places)))
-    return sorted(names, key=lambda name: first.index(name) if name in first else len(first))
-
-
-def _guesses(sample: Sample, columns: Sequence[str]) -> dict[str, Guess]:
-    guesses = {name: _guess(name, sample) for name in columns}
+def _guesses(sample: Sample, names: Sequence[str], labels: Doubles) -> dict[str, Guess]:
+    guesses = {n: relations.reconsidered(n, _guess(n, sample), sample, labels) for n in names}
     guesses |= relations.find_codes(guesses)
     pairs = list(relations.find_weights(guesses, sample))
     for name, weights in pairs:
@@ -174,26 +179,55 @@ def _guess(column: str, sample: Sample) -> Guess:
         raise InvalidValueError(f"{sample.source}: {error}") from None
 
 
-def _fitted(name: str, guess: Guess, sample: Sample) -> Guess:
-    """With whatever was left unsaid."""
-    feature = guess.feature
-    if isinstance(feature, Number) and not feature.fitted:
-        feature = feature.fit(sample.numbers(column_of(name, feature)))
-    if isinstance(feature, IdList) and not feature.fitted:
-        feature = feature.model_copy(update={"max_length": _USUAL_LENGTH})
-    if isinstance(feature, IdList | Vector) and guess.reason == "set in the config":
-        feature = _with_layout(name, feature, sample)
-    return guess._replace(feature=feature)
+def _readable(sample: Sample, names: Sequence[str]) -> Iterator[tuple[str, Guess]]:
+    """A column may have been left out because it cannot be read."""
+    for name in names:
+        with contextlib.suppress(InvalidValueError):
+            yield name, _guess(name, sample)
 
 
-def _with_layout(name: str, feature: IdList | Vector, sample: Sample) -> Feature:
-    column = column_of(name, feature)
-    if "separator" not in feature.model_fields_set:
-        # Under a list's name, a comma is never taken for part of a number.
-        found = guess_feature("list", sample.cells(column)).feature
-        feature = feature.model_copy(update={"separator": getattr(found, "separator", "|")})
-    if isinstance(feature, Vector) and feature.size is None:
-        cells = Profile([*map(as_text, sample.cells(column))], sample.decimal)
-        sizes = cells.items(feature.separator)[1]
-        feature = feature.model_copy(update={"size": int(np.max(sizes, initial=1))})
-    return feature
+def _constant(spec: FeatureSpec, rows: Batch, names: Collection[str]) -> list[str]:
+    """Training would teach nothing about any other value of these, and yet that would count."""
+    positions, slices = {name: i for i, name in enumerate(spec.keyed)}, spec.number_slices
+
+    def is_constant(name: str) -> bool:
+        bags = [positions[name]] if name in positions else []
+        hashes = rows.hashes(bags, rows.numbers[:, slices.get(name, slice(0))])
+        return not np.ptp(hashes) and not getattr(spec.features[name], "weighted", False)
+
+    enough = len(rows) >= _FEWEST_TO_BE_CONSTANT
+    return [name for name in spec.features if enough and name in names and is_constant(name)]
+
+
+def _with_uses(
+    options: DataOptions, uses: dict[str, str], spec: FeatureSpec, source: Source, rows: Batch
+) -> tuple[DataOptions, dict[str, str]]:
+    """The options with what the features leave unread, and the use of every other column."""
+    readers = {source.find(c): name for name in spec.features for c in spec.columns_of(name)}
+    read = {*readers, *map(source.find, options.targets.columns)}
+    unused = tuple(name for name in source.columns if name not in read)
+    named = set(map(source.find, spec.features))
+    uses = {
+        name: f"read: by {readers[name]}" if name in readers else uses.get(name, "left out: unused")
+        for name in source.columns
+        if name not in named
+    }
+    changes = {"unused": unused, "repeats": common_shares(spec, rows)}
+    return options.model_copy(update=changes), uses
+
+
+def _misreadings(guesses: Mapping[str, Guess]) -> Iterator[str]:
+    for name, guess in guesses.items():
+        yield from (*lost_quantity(name, guess), *rounded_ids(name, guess))
+        if isinstance(guess.feature, Id) and guess.profile:
+            yield from twins(name, guess.profile.text)
+
+
+def _reason(name: str, guess: Guess, time: object) -> str:
+    feature, padding = guess.feature, getattr(guess.feature, "padding", False)
+    notes = {
+        "each value has a vector too": getattr(feature, "codes", False),
+        f"{padding!r} is filler": padding is not False,
+        "orders the rows": name == time,
+    }
+    return "; ".join([guess.reason, *(note for note in notes if notes[note])])

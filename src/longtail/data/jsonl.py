@@ -11,7 +11,7 @@ from longtail._core import features as core
 from longtail.data.chunk import Chunk
 from longtail.data.decode import TextStream
 from longtail.data.lines import Block, LineReader, as_chunk
-from longtail.data.reader import folded
+from longtail.data.reader import Part, folded
 from longtail.data.reading import Reading
 from longtail.errors import InvalidValueError
 
@@ -42,7 +42,7 @@ def parse_messages(
     names = list(dict.fromkeys(keys if columns is None else columns)) or [""]
     others = {folded(key): key for key in reversed(keys) if key not in names}
     own = [name if name in keys else others.pop(folded(name), name) for name in names]
-    return as_chunk(splitter.split(block, own), names, locate, len(names), ".")
+    return as_chunk(splitter.split(block, own, False), names, locate, len(names), ".")
 
 
 class JsonFile(LineReader):
@@ -52,8 +52,7 @@ class JsonFile(LineReader):
 
     def __init__(self, stream: TextStream, head: bytes, start: int, reading: Reading) -> None:
         super().__init__(stream)
-        # JSON's own numbers have points, whatever mark its strings have.
-        self._start, self.decimal = start, None if reading.decimal == "," else "."
+        self._start, self.decimal = start, reading.mark or "."
         lines = [line.rstrip(b" \t,") for line in head.splitlines()[:100] if line.strip()]
         whole = sum(line.startswith(b"{") and line.endswith(b"}") for line in lines)
         found = _START.match(head)
@@ -64,20 +63,26 @@ class JsonFile(LineReader):
             raise InvalidValueError(f"{self.name} is empty; it needs a JSON object for each row")
 
     def _split(self, block: Block, own: list[str]) -> tuple[Any, ...]:
-        return self._splitter.split(block, own)
+        return self._splitter.split(block, own, self.decimal == ",")
+
+    def find_all_columns(self, part: Part | None = None) -> None:
+        """Look for keys beyond the first blocks: in all the others, or in a part of each."""
+        if not self._saw_all:
+            self._find_columns(None, part)
 
     def _find_more_columns(self) -> None:
-        if not self._saw_all:
-            self._find_columns(None)
+        self.find_all_columns()
 
-    def _find_columns(self, most_blocks: int | None) -> None:
+    def _find_columns(self, most_blocks: int | None, part: Part | None = None) -> None:
         keys: dict[bytes, None] = {}
-        self._saw_all = True
+        self._saw_all = part is None
         with self._stream.open() as (stream, _):
             for count, (block, _line) in enumerate(self._blocks_of(stream)):
                 if count == most_blocks:
                     self._saw_all = False
                     break
+                if part and count >= _FIRST_BLOCKS:
+                    block = self._within(block, part(len(block)))[0]
                 keys |= dict.fromkeys(self._splitter.keys(block))
         self.columns = names = []
         for key in keys:

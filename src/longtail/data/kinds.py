@@ -1,12 +1,18 @@
 """The kinds of feature: what each reads, and what it gives the model."""
 
 import itertools
+import math
 from collections.abc import Hashable
 from typing import Annotated, Literal, Self, get_args
 
-import numpy as np
-from numpy.typing import NDArray
-from pydantic import Field, PositiveFloat, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    StrictInt,
+    field_validator,
+    model_validator,
+)
 
 from longtail._core import features as core
 from longtail.data.encoder import MAX_LIST, Position
@@ -19,6 +25,8 @@ _Text = Annotated[str, Field(min_length=1)]
 _Length = Annotated[int, Field(ge=1, le=MAX_LIST)]
 
 MISSING_BUCKET = -1
+NO_LIMITS = (-math.inf, math.inf)
+_GAP = "<gap>"
 
 
 class _Kind(Settings):
@@ -51,16 +59,18 @@ class _Kind(Settings):
 class Id(_Kind):
     """One id a row. A missing id reads as zeros, or else as the id `default`.
 
-    In every kind, `column` defaults to the feature's name, and so does `table`.
+    In every kind, `column` defaults to the feature's name, and so does `table`. With
+    `fold_booleans`, `True` and `TRUE` are the id `true`, and likewise `false`.
     """
 
     kind: Literal["id"] = "id"
     column: str | None = None
     table: _Text | None = None
     default: int | _Text | None = None
+    fold_booleans: bool = False
 
     def compile(self, column: int, position: Position) -> core.Feature:
-        return core.id(column, _key(self.default))
+        return core.id(column, _key(self.default), self.fold_booleans)
 
 
 class IdList(_Kind):
@@ -69,6 +79,11 @@ class IdList(_Kind):
     `max_length` keeps the last ids. Weights are a parallel list in the column `weights`, or follow
     each id after `weight_separator`; a missing weight is 1. An empty list reads as zeros, or else
     as the id `default`.
+
+    Attributes:
+        other_separators: for a cell that lacks `separator`.
+        padding: the filler that is no id.
+        keep_gaps: a missing item keeps its place, as the id `<gap>`, so that lists stay aligned.
     """
 
     kind: Literal["id_list"] = "id_list"
@@ -80,6 +95,10 @@ class IdList(_Kind):
     weights: str | None = None
     weight_separator: _Text | None = None
     default: int | _Text | None = None
+    other_separators: tuple[_Text, ...] = ()
+    padding: StrictInt | _Text | Literal[False] = False
+    keep_gaps: bool = False
+    fold_booleans: bool = False
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -104,16 +123,31 @@ class IdList(_Kind):
         return self.pooling != "sequence" or self.max_length is not None
 
     def compile(self, column: int, position: Position) -> core.Feature:
-        weights = None if self.weights is None else position(self.weights)
-        inline, longest = self.weight_separator or "", self.max_length or 0
-        return core.id_list(column, self.separator, longest, weights, inline, _key(self.default))
+        return core.id_list(
+            column,
+            self.separator,
+            self.other_separators,
+            self.max_length or 0,
+            None if self.weights is None else position(self.weights),
+            self.weight_separator or "",
+            _key(self.default),
+            None if self.padding is False else _key(self.padding),
+            _key(_GAP) if self.keep_gaps else None,
+            self.fold_booleans,
+        )
 
 
 class Number(_Kind):
     """A quantity x, which by default goes in twice.
 
-    Normalised, it is `(sign(x) * log1p(|x|) - mean) / std`, or 0 when missing. Bucketized, its key
-    is the count of boundaries at or below x, or -1 when missing. `fit` learns what is left as None.
+    Normalised, it is `(sign(u) * log1p(|u|) - mean) / std`, where u is x, held within `limits`,
+    over `unit`; or 0 when missing. Bucketized, its key is the count of boundaries at or below x,
+    or -1 when missing.
+
+    Attributes:
+        float64: x is not rounded to float32.
+        codes: each value has a key of its own too, as a category's code needs.
+        separator: the cell is a list, and x is its mean.
     """
 
     kind: Literal["number"] = "number"
@@ -122,8 +156,13 @@ class Number(_Kind):
     normalize: bool = True
     bucketize: bool = True
     buckets: int = Field(default=256, ge=2, le=65_536)
+    unit: PositiveFloat = 1.0
     mean: float | None = None
     std: PositiveFloat | None = None
+    limits: tuple[float, float] | None = None
+    float64: bool = False
+    codes: bool = False
+    separator: _Text | None = None
     boundaries: tuple[float, ...] | None = None
 
     @field_validator("boundaries")
@@ -137,6 +176,8 @@ class Number(_Kind):
     def _goes_in(self) -> Self:
         if not self.normalize and not self.bucketize:
             raise ValueError("normalize and bucketize are both off; ignore the column instead")
+        if self.limits and self.limits[0] > self.limits[1]:
+            raise ValueError("limits must be the lowest value and then the highest")
         return self
 
     @property
@@ -156,23 +197,16 @@ class Number(_Kind):
     def key_meaning(self) -> Hashable:
         return self.boundaries
 
-    def fit(self, sample: NDArray[np.float32]) -> Self:
-        """Fill in the settings that were not given, from a sample that has NaN for missing."""
-        present = sample[~np.isnan(sample)]
-        wide = present.astype(np.float64) if len(present) else np.zeros(1)
-        logs = np.copysign(np.log1p(np.abs(wide)), wide)
-        learned: dict[str, object] = {}
-        if self.normalize:
-            learned |= {"mean": float(logs.mean()), "std": float(logs.std())}
-            learned |= {"std": 1.0} if logs.std() <= 1e-6 else {}
-        if self.bucketize:
-            edges = _quantile_edges(present, self.buckets)
-            learned["boundaries"] = tuple(float(str(edge)) for edge in edges)
-        return self.model_copy(update=learned | self.model_dump(exclude_none=True))
-
     def compile(self, column: int, position: Position) -> core.Feature:
-        scale = (self.mean or 0.0, self.std or 1.0) if self.normalize else None
-        return core.number(column, self.boundaries if self.bucketize else None, scale)
+        return core.number(
+            column,
+            self.boundaries if self.bucketize else None,
+            (self.unit, self.mean or 0.0, self.std or 1.0) if self.normalize else None,
+            self.limits or NO_LIMITS,
+            self.float64,
+            self.codes,
+            self.separator or "",
+        )
 
 
 class Timestamp(_Kind):
@@ -213,12 +247,23 @@ class Cross(_Kind):
 
 
 class Vector(_Kind):
-    """`size` numbers a row, which go in as they are. Missing ones are 0."""
+    """`size` numbers a row, each standardised by its mean and deviation in `scales`.
+
+    Missing ones are 0, and so is one whose deviation is 0. None goes beyond six deviations. With
+    no `scales`, they go in as they are.
+    """
 
     kind: Literal["vector"] = "vector"
     column: str | None = None
     size: _Length | None = None
     separator: _Text = "|"
+    scales: tuple[tuple[float, NonNegativeFloat], ...] = ()
+
+    @model_validator(mode="after")
+    def _a_scale_each(self) -> Self:
+        if self.scales and len(self.scales) != self.size:
+            raise ValueError("scales needs a [mean, deviation] for each of the `size` numbers")
+        return self
 
     @property
     def keyed(self) -> bool:
@@ -233,7 +278,7 @@ class Vector(_Kind):
         return self.size is not None
 
     def compile(self, column: int, position: Position) -> core.Feature:
-        return core.vector(column, self.width, self.separator)
+        return core.vector(column, self.width, self.separator, self.scales)
 
 
 Feature = Annotated[Id | IdList | Number | Timestamp | Cross | Vector, Field(discriminator="kind")]
@@ -241,16 +286,3 @@ Feature = Annotated[Id | IdList | Number | Timestamp | Cross | Vector, Field(dis
 
 def _key(value: int | str | None) -> int | None:
     return None if value is None else int(keys([value])[0])
-
-
-def _quantile_edges(values: NDArray[np.float32], buckets: int) -> NDArray[np.float32]:
-    """A majority value gets its own bucket, so that it does not use up the others."""
-    distinct, counts = np.unique(values, return_counts=True)
-    if len(distinct) < 2:
-        return distinct[:0]
-    edges = distinct[:0]
-    if counts[top := int(counts.argmax())] * 2 > len(values):
-        values, edges = values[values != distinct[top]], distinct[top : top + 2]
-    levels = np.linspace(0, 1, max(buckets - len(edges), 1) + 1)[1:-1]
-    edges = np.union1d(edges, np.quantile(values, levels, method="lower"))
-    return np.asarray(edges[edges > distinct[0]])

@@ -1,35 +1,55 @@
-"""What a sample says about the labels."""
+"""What a sample says about the labels and the weights."""
 
-import math
 import warnings
 
 import numpy as np
 
 from longtail.data.batch import Batch
+from longtail.data.fitting import trimmed_range
 from longtail.data.options import DataOptions
 from longtail.data.profile import as_text
-from longtail.data.sample import ROWS, Sample
+from longtail.data.sample import Sample
 from longtail.data.settings import suggest
 from longtail.errors import InvalidValueError, LongtailWarning
 
-_RARE = 0.05
-# With few rows the best model comes within dozens of steps, too soon to leave even odds far behind.
-_FEW_ROWS, _RARE_IN_FEW = 20_000, 0.25
+_FEWEST_TO_LIMIT = 20
+_FAR_BEYOND = (
+    100  # Times the largest of the usual values; more in large data, whose tail is longer.
+)
 
 
 def completed_labels(options: DataOptions, sample: Sample) -> DataOptions:
-    """With the labels that are quantities marked for regression, each with its mean and spread."""
-    regression, scales = list(options.regression), dict(options.scales)
+    """With the labels that are quantities marked for regression, and the units and limits."""
+    regression, scales, limits = list(options.regression), dict(options.scales), {}
+    reach = max(_FAR_BEYOND, sample.source.estimate_rows() / _FAR_BEYOND)
+
+    def usual(column: str, values: np.ndarray, centre: float) -> np.ndarray:
+        """Gives the column limits, and returns the values within them."""
+        distances = np.abs(values - centre)[values != centre]
+        if len(distances) >= _FEWEST_TO_LIMIT and "limits" not in options.model_fields_set:
+            far = reach * float(trimmed_range(distances)[1])
+            limits[column] = centre - far, centre + far
+        low, high = (limits | options.limits).get(column, (-np.inf, np.inf))
+        return np.asarray(values[(values >= low) & (values <= high)])
+
     for label in options.labels:
         if label in options.positive:
             continue
         values = sample.numbers(label)
-        values = values[~np.isnan(values)].astype(np.float64)
+        values = values[~np.isnan(values)].astype(np.float32).astype(np.float64)
         if label not in regression and _is_quantity(values):
             regression.append(label)
+        if label in regression and len(values):
+            values = usual(label, values, float(np.median(values)))
         if label in regression and label not in scales and len(values):
             scales[label] = float(values.mean()), float(values.std()) or 1.0
-    return options.model_copy(update={"regression": tuple(regression), "scales": scales})
+    changes: dict[str, object] = {"regression": tuple(regression), "scales": scales}
+    if options.weight is not None:
+        weights = sample.numbers(options.weight)
+        weights = usual(options.weight, weights[weights >= 0], 0.0)
+        mean = float(np.float32(weights.mean())) if weights.any() else 1.0
+        changes["weight_unit"] = options.weight_unit or mean
+    return options.model_copy(update=changes | {"limits": limits | options.limits})
 
 
 def _is_quantity(values: np.ndarray) -> bool:
@@ -39,20 +59,15 @@ def _is_quantity(values: np.ndarray) -> bool:
     return distinct >= 10 or (distinct >= 3 and len(others) >= 0.2 * len(values))
 
 
-def with_rates(options: DataOptions, rows: Batch, total: float = math.inf) -> DataOptions:
-    """With the weighted share of ones of each binary label that has a rare class.
-
-    Args:
-        rows: a sample of the `total` rows that there are.
-    """
-    rare = _RARE_IN_FEW if total < _FEW_ROWS else _RARE
+def with_rates(options: DataOptions, rows: Batch) -> DataOptions:
+    """With the weighted share of ones of each binary label, in a sample of rows."""
     weights = np.ones(len(rows)) if rows.sample_weights is None else rows.sample_weights
     means = weights.astype(np.float64) @ rows.labels / (weights.sum(dtype=np.float64) or 1)
     rates = {
         label: rate
         for label, mean in zip(options.labels, means, strict=True)
         for rate in [round(float(mean), 6)]
-        if label not in options.regression and 0 < min(rate, 1 - rate) < rare
+        if label not in options.regression and 0 < rate < 1
     }
     return options.model_copy(update={"rates": rates | options.rates})
 
@@ -65,6 +80,6 @@ def check_positives(options: DataOptions, sample: Sample, rows: Batch) -> None:
         seen = {cell for part in sample.cells(label) for cell in as_text(part).unique().to_pylist()}
         hint = suggest(value, sorted(filter(None, seen)))
         message = f"the label {label!r} is not {value!r} in any of {sample.rows:,} rows; {hint}"
-        if sample.rows < ROWS and sample.rows >= sample.source.estimate_rows():
+        if sample.is_whole:
             raise InvalidValueError(message)
         warnings.warn(message, LongtailWarning, stacklevel=2)

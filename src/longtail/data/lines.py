@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from longtail._core import features as core
 from longtail.data.chunk import BadRows, Chunk, DecimalMark, shown
 from longtail.data.decode import TextStream
-from longtail.data.reader import Job, Reader
+from longtail.data.reader import Job, Part, Reader
 from longtail.errors import InvalidValueError
 
 Block = NDArray[np.uint8]
@@ -79,6 +79,20 @@ class LineReader(Reader):
         with self._stream.open() as (stream, _):
             for block, line in self._blocks_of(stream):
                 yield functools.partial(self._chunk, block, own, line)
+
+    def _partial_jobs(self, own: list[str], part: Part) -> Generator[Job]:
+        def job(block: Block, line: int, span: slice) -> Chunk:
+            records, lines = self._within(block, span)
+            return self._chunk(records, own, line + lines)
+
+        with self._stream.open() as (stream, _):
+            for block, line in self._blocks_of(stream):
+                yield functools.partial(job, block, line, part(len(block)))
+
+    def _within(self, block: Block, span: slice) -> tuple[Block, int]:
+        """The records that end within some bytes of a block, and how many lines come before."""
+        start, lines = self._splitter.cut(block[: span.start])
+        return block[start : start + self._splitter.cut(block[start : span.stop])[0]], lines
 
     def _blocks_of(self, stream: Any) -> Iterator[tuple[Block, int]]:
         """Each with the number of its first line."""

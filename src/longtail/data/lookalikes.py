@@ -1,15 +1,16 @@
-"""Ids that differ only in how they were typed. They are different keys, which is easily missed."""
+"""Ids that are written otherwise than a model learned them, which is easily missed."""
 
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from longtail.data.batch import Batch
 from longtail.data.cells import plain
 from longtail.data.chunk import Chunk, shown
-from longtail.data.features import FeatureSpec, Id, column_of
+from longtail.data.features import FeatureSpec, Id, IdList, column_of
 from longtail.table.keys import keys
 
 Known = Callable[[str, NDArray[np.int64]], NDArray[np.bool_]]
@@ -18,7 +19,61 @@ Known = Callable[[str, NDArray[np.int64]], NDArray[np.bool_]]
 _MOST_VALUES = 1000  # Among more, or among shorter ones, such as base-62 codes, it may be chance.
 _SHORTEST = 4
 _PUNCTUATION = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")
+_COMMON, _FEWEST_IDS, _MOST_IDS = 5, 50, 4096
+_STOPPED = 0.6  # Of the expected share. Ordinary turnover leaves more.
 _ADVICE = "ids are compared exactly, so spell them one way if they are the same"
+
+
+def common_shares(spec: FeatureSpec, sample: Batch) -> dict[str, float]:
+    """By feature with ids, the share of them that are common, and so should be known later too."""
+    shares = {}
+    for position, name in enumerate(spec.keyed):
+        if isinstance(spec.features[name], Id | IdList):
+            counts = pa.array(sample.bag(position)[0]).value_counts().field("counts").to_numpy()
+            shares[name] = round(float(counts[counts >= _COMMON].sum() / max(counts.sum(), 1)), 2)
+    return {name: share for name, share in shares.items() if share}
+
+
+class Matching:
+    """Watches batches for features whose ids a model has stopped knowing.
+
+    Args:
+        expected: what `common_shares` gave in training.
+        only: the features that the batches have, if not all.
+    """
+
+    def __init__(
+        self,
+        spec: FeatureSpec,
+        known: Known,
+        expected: Mapping[str, float],
+        only: Collection[str] | None = None,
+    ) -> None:
+        self.spec, self.known, self._expected = spec, known, expected
+        keyed = enumerate(name for name in spec.keyed if only is None or name in only)
+        self._positions = {name: position for position, name in keyed if name in expected}
+        self._seen = {name: np.empty(0, np.int64) for name in self._positions}
+        self._steps = dict.fromkeys(self._positions, 1)
+
+    def add(self, batch: Batch) -> None:
+        """Keep an even sample of its ids."""
+        for name, position in self._positions.items():
+            seen = np.append(self._seen[name], batch.bag(position)[0][:: self._steps[name]])
+            while len(seen) > _MOST_IDS:
+                seen, self._steps[name] = seen[::2], 2 * self._steps[name]
+            self._seen[name] = seen
+
+    def lost(self) -> Iterator[str]:
+        """A warning for each feature that matches far less than it did."""
+        for name, seen in self._seen.items():
+            expected = self._expected[name]
+            if len(seen) * expected >= _FEWEST_IDS:
+                share = self.known(name, seen).mean()
+                if share < _STOPPED * expected:
+                    yield (
+                        f"the model knows {share:.0%} of the ids of {name!r}, where {expected:.0%} "
+                        "were common in training; check that they are written as they were then"
+                    )
 
 
 def twins(name: str, distinct: pa.Array) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """The `[data]` section of a run's config."""
 
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -30,9 +30,15 @@ _Value = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 class DataOptions(Reading):
     """Where the rows come from, how to read them, and which columns are not features.
 
-    `scales` has the mean and standard deviation of each regression label, and `rates` the
-    share of ones of each binary label that has a rare class. `cache` is settled when the data is
-    first seen, since the order of the rows depends on it.
+    `Targets` explains its own keys.
+
+    Attributes:
+        scales: the mean and standard deviation of each regression label.
+        rates: the share of ones of each binary label.
+        time: False for data that has no order, and None to infer it.
+        unused: the data's columns that nothing reads.
+        repeats: by feature, the share of its ids that are common in the data.
+        cache: settled when the data is first seen, since the order of the rows depends on it.
     """
 
     needs_labels: ClassVar[bool] = True
@@ -45,8 +51,15 @@ class DataOptions(Reading):
     rates: dict[str, Annotated[float, Field(gt=0, lt=1)]] = Field(default_factory=dict)
     positive: dict[str, _Value] = Field(default_factory=dict)
     weight: str | None = None
+    weight_unit: PositiveFloat | None = None
+    limits: dict[str, tuple[float, float]] = Field(default_factory=dict)
     group: str | None = None
+    time: str | Literal[False] | None = None
+    time_format: str | None = None
     ignore: _Names = ()
+    only: _Names = ()
+    unused: _Names = ()
+    repeats: dict[str, float] = Field(default_factory=dict)
     skip_bad_rows: bool = False
     holdout: float = Field(default=0.1, gt=0, lt=1)
     shuffle_rows: NonNegativeInt = 262_144
@@ -70,7 +83,14 @@ class DataOptions(Reading):
     @property
     def targets(self) -> Targets:
         """The columns that go into a batch besides the features."""
-        return Targets(**{name: getattr(self, name) for name in Targets.model_fields})
+        values = {name: getattr(self, name) for name in Targets.model_fields}
+        values["time"] = self.time or None
+        return Targets(**values)
+
+    @property
+    def columns(self) -> set[str]:
+        """Those that it names, other than the labels."""
+        return {*self.ignore, *self.only, *self.targets.columns} - {*self.labels}
 
     @property
     def reading(self) -> Reading:

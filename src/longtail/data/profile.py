@@ -13,6 +13,7 @@ from longtail._core import features as core
 from longtail.data.cells import is_list, is_text, plain
 from longtail.data.chunk import Chunk, DecimalMark, shown
 from longtail.data.encoder import Encoder, as_texts
+from longtail.data.kinds import NO_LIMITS, IdList
 from longtail.data.numerals import DRESS
 
 _MOST_DISTINCT = 20_000
@@ -45,7 +46,7 @@ class Profile:
     """Cells of text, without those that say "missing".
 
     Attributes:
-        text: the distinct ones, in the order first met.
+        text: the distinct ones, or a fair choice of them, in the order first met.
         counts: how often each occurs.
         numbers: what each is as a number, or NaN.
     """
@@ -53,11 +54,14 @@ class Profile:
     def __init__(self, parts: Sequence[pa.Array], decimal: DecimalMark | None) -> None:
         self.decimal = decimal
         found = pa.chunked_array(parts, pa.large_string()).drop_null().value_counts()
-        self.text = found.field("values")[:_MOST_DISTINCT]
-        numbers, bad = self._run(lambda column: core.value(column, False, True))
+        if len(found) > _MOST_DISTINCT:  # As the first would be, had the rows been shuffled.
+            waits = np.random.default_rng(0).exponential(1 / found.field("counts").to_numpy())
+            found = found.take(np.sort(waits.argpartition(_MOST_DISTINCT)[:_MOST_DISTINCT]))
+        self.text = found.field("values")
+        numbers, bad = self._run(lambda column: core.value(column, False, True, NO_LIMITS))
         present = bad | ~np.isnan(numbers[:, 0])
         self.text, self.numbers = self.text.filter(present), numbers[present, 0].astype(np.float64)
-        self.counts = found.field("counts").to_numpy()[:_MOST_DISTINCT][present]
+        self.counts = found.field("counts").to_numpy()[present]
         exact = self.matches(_PLAIN_NUMBER)
         self.numbers[exact] = self.text.filter(exact).cast(pa.float64()).to_numpy()
 
@@ -98,8 +102,8 @@ class Profile:
 
     def items(self, separator: str) -> "tuple[Profile, NDArray[np.int64]]":
         """What some of the cells hold as lists, and how long each of those is."""
-        encoder = Encoder(lambda at: [core.id_list(at("x"), separator, 0, None, "", None)], [True])
-        _, offsets, _, _, texts, _ = encoder({"x": self.text[:_MOST_LISTS]})
+        encoder = Encoder(lambda at: [IdList(separator=separator).compile(at("x"), at)], [True])
+        _, offsets, _, _, texts, _ = encoder({"x": self.text[:: len(self) // _MOST_LISTS + 1]})
         return Profile([as_text(as_texts(*texts))], None), np.diff(offsets)
 
     def _run(self, make: Callable[[int], core.Feature]) -> tuple[np.ndarray, NDArray[np.bool_]]:

@@ -16,6 +16,8 @@ from longtail.errors import InvalidValueError
 
 Job: TypeAlias = Callable[[], Chunk]
 """The part of making a chunk that any thread may do, in any order."""
+Part: TypeAlias = Callable[[int], slice]
+"""Chooses a part of so many rows or bytes, a new one at each call."""
 
 
 @functools.lru_cache(4096)
@@ -47,6 +49,12 @@ class Reader(abc.ABC):
     @abc.abstractmethod
     def _jobs(self, own: list[str]) -> Generator[Job]:
         """For distinct columns, spelt as in `columns`."""
+
+    def _partial_jobs(self, own: list[str], part: Part) -> Generator[Job]:
+        """As `_jobs`, for a part of each chunk. The rows need not know their places."""
+        for job in self._jobs(own):
+            chunk = job()
+            yield functools.partial(Chunk, chunk.cells[part(len(chunk))], decimal=chunk.decimal)
 
     def _find_more_columns(self) -> None:  # noqa: B027
         """Look harder, where `columns` comes from the first rows alone."""
@@ -80,10 +88,11 @@ class Reader(abc.ABC):
                 raise InvalidValueError(f"{self.name} has no column {name!r}; {hint}")
         return {name: found[0] for name, found in own.items()}
 
-    def jobs(self, columns: Sequence[str]) -> Generator[Job]:
+    def jobs(self, columns: Sequence[str], part: Part | None = None) -> Generator[Job]:
         """Does the reading that must be done in order, and leaves the rest to the jobs."""
         own = self.resolve(columns)
-        for job in self._jobs(self._stored(own)):
+        stored = self._stored(own)
+        for job in self._partial_jobs(stored, part) if part else self._jobs(stored):
             yield functools.partial(self._finish, job, own)
 
     def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:

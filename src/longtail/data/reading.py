@@ -18,6 +18,7 @@ class Reading(Settings):
     """How to read text files. Whatever is None is worked out for each file.
 
     Attributes:
+        default_decimal: the mark that training found, for text that does not show its own.
         header: the names of the columns, for files that have no header line.
     """
 
@@ -25,7 +26,13 @@ class Reading(Settings):
     separator: str | None = None
     encoding: str | None = None
     decimal: DecimalMark | None = None
+    default_decimal: DecimalMark | None = None
     header: tuple[str, ...] | None = None
+
+    @property
+    def mark(self) -> DecimalMark | None:
+        """The decimal mark of text that is not in a delimited file."""
+        return self.decimal or self.default_decimal
 
     @field_validator("separator")
     @classmethod

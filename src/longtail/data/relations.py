@@ -1,30 +1,53 @@
-"""What the columns of a sample say about each other: codes, weights and histories."""
+"""What the columns of a sample say about each other: codes, spellings, weights and histories."""
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
+import pyarrow as pa
 
-from longtail.data.batch import Batch, Ints
-from longtail.data.features import FeatureSpec, Id, IdList, Number, Vector
+from longtail.data.batch import Batch, Doubles, Ints
+from longtail.data.cells import is_text, plain
+from longtail.data.evidence import has_trend, values_differ
+from longtail.data.features import FeatureSpec, Id, IdList, Number
 from longtail.data.guess import Guess
-from longtail.data.profile import words_of
+from longtail.data.profile import as_text, words_of
 from longtail.data.sample import Sample
 
 _HISTORY = re.compile(r"hist(ory)?|seq(uence)?|recent|last|past|prev(ious)?|clicked|viewed|bought")
 _WEIGHT = re.compile(r"(weight|wt|value|val|score|rating|count|freq)s?")
+_VERSION = re.compile(r"(app|os)?versions?|ver|build|firmware|sdk")
 _GENERIC = {"id", "ids", "list", "history", "hist", "seq", "sequence"}
 _FEWEST_CODE_COLUMNS = 4
 _SERIAL_IDS = 100_000  # Below this, two columns can have the same values by chance.
 _LENGTHS = (50, 200)
 
 
+def reconsidered(name: str, guess: Guess, sample: Sample, labels: Doubles) -> Guess:
+    """A guess from a column's own cells, unless the labels refute it."""
+    if guess.by_spread and has_trend(sample.numbers(name), labels):
+        return Guess(Number(), "integers whose size tells the label", guess.profile)
+    cells = guess.profile
+    if not isinstance(guess.feature, Number) or not cells or not cells.has_fractions:
+        return guess
+    if guess.feature.separator or not all(is_text(plain(p).type) for p in sample.cells(name)):
+        return guess
+    numbers = cells.numbers[cells.matches(r"\d\.\d*[1-9]0*$")]
+    if len(np.unique(numbers)) == len(numbers):
+        return guess
+    spellings = pa.concat_arrays([*map(as_text, sample.cells(name))]).fill_null("")
+    codes, named = spellings.dictionary_encode().indices.to_numpy(), words_of(name)[-1:]
+    if any(map(_VERSION.fullmatch, named)) or values_differ(codes, sample.numbers(name), labels):
+        return Guess(Id(), "spellings such as 1.1 and 1.10 differ", cells)
+    return guess
+
+
 def find_codes(guesses: Mapping[str, Guess]) -> dict[str, Guess]:
     """Columns whose integers take up where another's leave off were numbered by one vocabulary."""
     ranges = sorted(
         (cells.numbers.min(), cells.numbers.max(), name)
-        for name, (feature, _, cells) in guesses.items()
+        for name, (feature, _, cells, _) in guesses.items()
         if isinstance(feature, Id | Number) and cells and cells.numeric_share == 1
         if not cells.has_fractions
     )
@@ -38,14 +61,14 @@ def find_codes(guesses: Mapping[str, Guess]) -> dict[str, Guess]:
 def find_weights(guesses: Mapping[str, Guess], sample: Sample) -> Iterator[tuple[str, str]]:
     """Each list of ids with the list of numbers, if any, that runs beside it in every row."""
     readable = {name: guess.feature for name, guess in guesses.items() if guess.profile}
-    lists = {name: each for name, each in readable.items() if isinstance(each, IdList | Vector)}
-    if len(lists) < 2:
+    lists = {name: mark for name in readable if (mark := getattr(readable[name], "separator", ""))}
+    weights = [name for name in lists if _are_weights(name, guesses[name], lists[name])]
+    if not weights:
         return
-    lengths = {name: sample.lengths(name, each.separator) for name, each in lists.items()}
-    weights = [name for name in lists if _may_be_weights(name, guesses[name], lengths[name])]
-    for name, feature in lists.items():
-        if isinstance(feature, IdList) and not feature.weighted and name not in weights:
-            same = (each for each in weights if lists[each].separator == feature.separator)
+    lengths = {name: sample.lengths(name, mark) for name, mark in lists.items()}
+    for name, mark in lists.items():
+        if isinstance(ids := readable[name], IdList) and not ids.weighted and name not in weights:
+            same = (each for each in weights if lists[each] == mark)
             beside = [each for each in same if _mostly_equal(lengths[each], lengths[name])]
             if beside:
                 yield name, max(beside, key=lambda each: _named_alike(name, each))
@@ -56,19 +79,20 @@ def _mostly_equal(one: Ints, other: Ints) -> bool:
     return len(one) == len(other) and bool((one == other).mean() >= 0.9)
 
 
-def _may_be_weights(name: str, guess: Guess, lengths: Ints) -> bool:
-    named = any(map(_WEIGHT.fullmatch, words_of(name)[-1:]))
-    if isinstance(guess.feature, Vector):
-        return named or len(np.unique(lengths[lengths > 0])) > 1
-    assert isinstance(guess.feature, IdList)
-    items = guess.profile and guess.profile.items(guess.feature.separator)[0]
-    return bool(named and items and items.numeric_share == 1)
+def _are_weights(name: str, guess: Guess, separator: str) -> bool:
+    """Only if they are named so, and none is negative."""
+    if not any(map(_WEIGHT.fullmatch, words_of(name)[-1:])) or not guess.profile:
+        return False
+    items = guess.profile.items(separator)[0]
+    return items.numeric_share == 1 and not (items.numbers < 0).any()
 
 
-def find_histories(spec: FeatureSpec, lists: list[str], sample: Batch) -> dict[str, Guess]:
-    """A list that holds the ids of another feature shares its table and keeps its order."""
+def find_histories(
+    spec: FeatureSpec, lists: list[str], sample: Batch, kept: Collection[str]
+) -> dict[str, Guess]:
+    """A list that holds the ids of another, `kept` feature shares its table and keeps its order."""
     found: dict[str, Guess] = {}
-    ids = [name for name, feature in spec.features.items() if isinstance(feature, Id)]
+    ids = [name for name in kept if isinstance(spec.features[name], Id)]
     names, tables = spec.keyed, spec.tables
     wanted = [*ids, *lists] if lists else []
     shares = {name: _shares(sample.bag(names.index(name))[0]) for name in wanted}
@@ -82,6 +106,17 @@ def find_histories(spec: FeatureSpec, lists: list[str], sample: Batch) -> dict[s
             reason = f"lists of the ids of {target}; the last {length} count"
             found[name] = Guess(spec.features[name].model_copy(update=changes), reason)
     return found
+
+
+def find_aligned(chosen: Mapping[str, Guess]) -> dict[str, Guess]:
+    """Where there are several sequences, a model may pair them up, so each keeps its gaps."""
+    lists = {n: g.feature for n, g in chosen.items() if isinstance(g.feature, IdList)}
+    sequences = [name for name, feature in lists.items() if feature.pooling == "sequence"]
+    return {
+        name: chosen[name]._replace(feature=lists[name].model_copy(update={"keep_gaps": True}))
+        for name in sequences
+        if len(sequences) > 1 and "keep_gaps" not in lists[name].model_fields_set
+    }
 
 
 def _shares(keys: Ints) -> tuple[Ints, np.ndarray]:

@@ -28,6 +28,10 @@ class Window(NamedTuple):
     data: Bytes
     shape: Shape
 
+    def batch(self) -> Batch:
+        """All its rows, in order."""
+        return unpack(self.data, core.find_rows(self.data, self.rows), self.shape)
+
 
 def consecutive_windows(pieces: Iterable[Packed], size: int) -> Generator[Window]:
     """Windows of `size` rows, in the order in which the rows come."""

@@ -1,10 +1,10 @@
 """Files, folders, URLs and frames, read as one stream of rows."""
 
 import codecs
-import contextlib
+import dataclasses
 import functools
 import os
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from longtail.data.chunk import Chunk
@@ -13,7 +13,7 @@ from longtail.data.decode import TextStream
 from longtail.data.jsonl import JsonFile, is_json
 from longtail.data.lines import MAX_ROW_BYTES
 from longtail.data.places import Place, expand, opened_data, partitions_of
-from longtail.data.reader import Job, Reader, folded
+from longtail.data.reader import Job, Part, Reader, folded
 from longtail.data.reading import Format, Reading
 from longtail.data.text import TextFile
 from longtail.errors import InvalidValueError
@@ -26,8 +26,6 @@ Data: TypeAlias = Any
 """A path, folder, glob or URL; an Arrow table or a data frame; or a list of these."""
 
 _CHECKED_FILES = 64  # Of more files than this, the rest are first opened when their turn comes.
-_SAMPLED_FILES = 16
-_SAMPLE_BYTES = 64 << 20
 _HEAD_BYTES = 128 << 10
 
 
@@ -50,7 +48,7 @@ def open_file(path: PathLike, reading: Reading) -> Reader:
 def _with_decimal(reader: Reader, reading: Reading) -> Reader:
     """Inputs with types have numbers as text too, but no head to tell their mark from."""
     if isinstance(reader, Columnar):
-        reader.decimal = reading.decimal
+        reader.decimal = reading.mark
     return reader
 
 
@@ -78,6 +76,7 @@ class Source:
 
     Attributes:
         files: the paths and URLs, with folders and patterns expanded.
+        names: of all the inputs, frames included.
     """
 
     def __init__(
@@ -89,10 +88,14 @@ class Source:
         for each in data if isinstance(data, list | tuple) else [data]:
             if isinstance(each, str | os.PathLike):
                 self._inputs += expand(each)
+            elif isinstance(each, Place | Reader):
+                self._inputs.append(each)
             else:
-                self._inputs.append(each if isinstance(each, Reader) else Frame(each))
+                self._inputs.append(frame := Frame(each))
+                frame.name += f" at position {len(self._inputs)}" * (len(self._inputs) > 1)
         if not self._inputs:
             raise InvalidValueError("no data was given; name at least one file")
+        self.names = [one.path if isinstance(one, Place) else one.name for one in self._inputs]
         self._places = [each for each in self._inputs if isinstance(each, Place)]
         self.files = [place.path for place in self._places]
         self._opened = {each: self._open(each) for each in _spread(self._inputs, _CHECKED_FILES)}
@@ -114,31 +117,53 @@ class Source:
         """How `columns` spells a name, or None if it has no such column."""
         return name if name in self.columns else self._spellings.get(folded(name))
 
-    def require(self, columns: Sequence[str]) -> None:
-        """Raise unless the inputs have each of the columns exactly once."""
+    def without(self, numbers: Collection[int], reading: Reading | None = None) -> "Source":
+        """A source of its other inputs, perhaps read another way."""
+        kept = [each for number, each in enumerate(self._inputs) if number not in numbers]
+        other = Source(kept, reading or self.reading, skip_bad_rows=self.skip_bad_rows)
+        other._partitions = self._partitions
+        return other
+
+    def find_all_columns(self, part: Part | None = None) -> None:
+        """Open every input, and look for keys all through JSON, or through a part of each block."""
+        self._opened = {each: self._opened.get(each) or self._open(each) for each in self._inputs}
         for reader in self._opened.values():
-            reader.resolve(columns)
-        for name in ("columns", "_spellings"):  # The search may have found more.
+            if isinstance(reader, JsonFile):
+                reader.find_all_columns(part)
+        for name in ("columns", "_spellings"):
             vars(self).pop(name, None)
 
-    def jobs(self, columns: Sequence[str]) -> Generator[Job]:
-        """The chunks of the named columns, in order, each still to be made by a call."""
+    def require(self, columns: Sequence[str]) -> None:
+        """Raise unless the inputs have each of the columns exactly once."""
+        has_json = any(isinstance(reader, JsonFile) for reader in self._opened.values())
+        if has_json and not all(map(self.find, columns)):
+            self.find_all_columns()
+        for each in self._opened:
+            self._reader(each, columns).resolve(columns)
+
+    def jobs(self, columns: Sequence[str], part: Part | None = None) -> Generator[Job]:
+        """The chunks of the named columns, or a part of each, still to be made by a call."""
+
+        def numbered(job: Job, origin: int) -> Chunk:
+            return dataclasses.replace(job(), origin=origin)
+
         self.require(columns)
-        for each in self._inputs:
-            yield from (self._opened.get(each) or self._open(each)).jobs(columns)
+        for number, each in enumerate(self._inputs):
+            for job in self._reader(each, columns).jobs(columns, part):
+                yield functools.partial(numbered, job, number)
 
     def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
         """Stream the named columns. A malformed line is an error, unless bad rows are skipped."""
         self.require(columns)
         return (self._checked(job()) for job in self.jobs(columns))
 
-    def sample(self, columns: Sequence[str], rows: int = 100_000) -> list[Chunk]:
-        """Up to `rows` rows, from the start of inputs spread over the whole list."""
-        self.require(columns)
-        readers = _spread(list(self._opened.values()), _SAMPLED_FILES)
-        share = max(rows // len(readers), 1), _SAMPLE_BYTES // len(readers)
-        heads = (_head(reader.jobs(columns), *share) for reader in readers)
-        return [self._checked(chunk) for head in heads for chunk in head]
+    def estimate_bytes(self) -> float:
+        """Roughly how large the files are, as they are stored."""
+        sizes = []
+        for place in _spread(self._places, _CHECKED_FILES) if self._places else ():
+            with opened_data(place.path) as file:
+                sizes.append(file.seek(0, 2))
+        return sum(sizes) * len(self._places) / max(len(sizes), 1)
 
     def estimate_rows(self) -> int:
         """Roughly how many rows there are. The same files always give the same number."""
@@ -163,6 +188,13 @@ class Source:
                 values.setdefault(key, set()).update([value] if key in outer else [value, None])
         return [key for key, found in values.items() if len(found) > 1]
 
+    def _reader(self, each: Place | Reader, columns: Sequence[str]) -> Reader:
+        """In JSON, a key that only other inputs have is a missing value."""
+        reader = self._opened.get(each) or self._open(each)
+        if isinstance(reader, JsonFile):
+            reader.columns += [n for n in columns if self.find(n) and not reader.spellings(n)]
+        return reader
+
     def _open(self, each: Place | Reader) -> Reader:
         if isinstance(each, Place):
             return open_file(each.path, self.reading)
@@ -176,13 +208,3 @@ class Source:
 
 def _spread(items: list[T], most: int) -> list[T]:
     return items[:: -(-len(items) // most)]
-
-
-def _head(jobs: Generator[Job], rows: int, size: int) -> Iterator[Chunk]:
-    with contextlib.closing(jobs):
-        for job in jobs:
-            chunk = job()
-            yield chunk.head(rows)
-            rows, size = rows - len(chunk), size - chunk.cells.nbytes
-            if rows <= 0 or size <= 0:
-                return

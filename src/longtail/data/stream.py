@@ -12,7 +12,7 @@ from longtail.data.ahead import in_parallel
 from longtail.data.batch import Batch
 from longtail.data.chunk import BadRowError, BadRows, Chunk
 from longtail.data.features import Checked, FeatureSpec, Labels, Targets, as_targets
-from longtail.data.lookalikes import Known, near_misses
+from longtail.data.lookalikes import Matching, near_misses
 from longtail.data.reader import Job
 from longtail.data.source import Source
 from longtail.errors import LongtailWarning
@@ -39,23 +39,22 @@ class Tally:
 
 
 def targets_in(source: Source, targets: Targets, group_by: str | None = None) -> Targets:
-    """For measuring a model: without the weight and the group, if the source lacks them."""
-    weight, group = (n if n and source.find(n) else None for n in (targets.weight, targets.group))
-    return targets.model_copy(update={"weight": weight, "group": group_by or group})
+    """For measuring a model: without a weight, group or time that the source lacks."""
+    named = {key: getattr(targets, key) for key in ("weight", "group", "time")}
+    found = {key: name if name and source.find(name) else None for key, name in named.items()}
+    return targets.model_copy(update=found | {"group": group_by or found["group"]})
 
 
 def encoded(
-    source: Source, spec: FeatureSpec, labels: Labels = (), texts: Collection[str] = ()
+    source: Source,
+    spec: FeatureSpec,
+    labels: Labels = (),
+    texts: Collection[str] = (),
+    matching: Matching | None = None,
 ) -> Generator[Batch]:
     """Every row in order, in batches of whatever size the readers deliver."""
-    targets, tally = as_targets(labels), Tally()
-
-    def encode(chunk: Chunk) -> tuple[Checked, Batch]:
-        checked = spec.encode_good(chunk, targets, texts)
-        return checked, checked.batch
-
-    yield from processed(source, [*spec.columns, *targets.columns], encode, tally)
-    tally.report(source)
+    with contextlib.closing(_watched(source, spec, labels, texts, (), None, matching)) as pairs:
+        yield from (checked.batch for _, checked in pairs)
 
 
 def with_columns(
@@ -63,25 +62,42 @@ def with_columns(
     spec: FeatureSpec,
     keep: Sequence[str],
     only: Collection[str] | None = None,
-    known: Known | None = None,
+    matching: Matching | None = None,
 ) -> Generator[tuple[pa.RecordBatch, Batch]]:
-    """The raw `keep` columns beside each batch of the same rows, of all or `only` some features.
-
-    With `known`, the first chunk is searched for ids that a model knows in another spelling.
-    """
-    read = spec.columns if only is None else [c for name in only for c in spec.columns_of(name)]
-    tally = Tally()
-
-    def pair(chunk: Chunk) -> tuple[Checked, tuple[Chunk, Checked]]:
-        checked = spec.encode_good(chunk, only=only)
-        return checked, (chunk, checked)
-
-    with contextlib.closing(processed(source, [*read, *keep], pair, tally)) as pairs:
-        for number, (chunk, (batch, kept, _)) in enumerate(pairs):
-            for message in near_misses(chunk, spec, known) if known and not number else ():
-                warnings.warn(message, LongtailWarning, stacklevel=2)
+    """The raw `keep` columns beside each batch of the same rows, of all or `only` some features."""
+    with contextlib.closing(_watched(source, spec, (), (), keep, only, matching)) as pairs:
+        for chunk, (batch, kept, _) in pairs:
             cells = chunk.cells.select(list(keep))
             yield cells if kept is None else cells.take(kept), batch
+
+
+def _watched(
+    source: Source,
+    spec: FeatureSpec,
+    labels: Labels,
+    texts: Collection[str],
+    keep: Sequence[str],
+    only: Collection[str] | None,
+    matching: Matching | None,
+) -> Generator[tuple[Chunk, Checked]]:
+    """Each chunk with its encoding, and then warnings of skipped rows and of unknown ids."""
+    read = spec.columns if only is None else [c for name in only for c in spec.columns_of(name)]
+    targets, tally = as_targets(labels), Tally()
+
+    def pair(chunk: Chunk) -> tuple[Checked, tuple[Chunk, Checked]]:
+        checked = spec.encode_good(chunk, targets, texts, only)
+        return checked, (chunk, checked)
+
+    columns = [*read, *targets.columns, *keep]
+    with contextlib.closing(processed(source, columns, pair, tally)) as pairs:
+        for number, (chunk, checked) in enumerate(pairs):
+            if matching:
+                for message in () if number else near_misses(chunk, spec, matching.known):
+                    warnings.warn(message, LongtailWarning, stacklevel=2)
+                matching.add(checked.batch)
+            yield chunk, checked
+    for message in matching.lost() if matching else ():
+        warnings.warn(message, LongtailWarning, stacklevel=2)
     tally.report(source)
 
 

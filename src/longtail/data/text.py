@@ -1,6 +1,7 @@
 """CSV, TSV and the like. Cells stay strings, so "007" and huge ids survive."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -44,7 +45,9 @@ class TextFile(LineReader):
             start += len(_as_bytes(layout.lines[: header.lines.stop]))
             own_line = _as_bytes(layout.lines[header.lines]).rstrip(b"\r\n")
         self._start, self._separator = start, layout.separator.encode()
-        self.decimal = reading.decimal or find_decimal([r.fields for r in rows], layout.separator)
+        columns = itertools.zip_longest(*(row.fields for row in rows), fillvalue="")
+        own = reading.decimal or find_decimal(columns, layout.separator)
+        self.decimal = own or reading.default_decimal
         self._splitter = core.Csv(ord(layout.separator), len(self.columns), own_line)
         self._fields = {name: field for field, name in enumerate(self.columns)}
 

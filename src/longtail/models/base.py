@@ -1,7 +1,7 @@
 """What all dense networks share: their settings, their loss, and how outputs become scores."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Self
 
 import torch
@@ -64,19 +64,35 @@ class Network(nn.Module):
         """Move a fresh network's biases, so that these labels' scores are about their rates.
 
         From even odds it takes thousands of steps to reach a rate of 1%. A small run ends sooner,
-        and meanwhile its rows learn only how often they were seen. A label's bias is known by the
-        name along its axis; where there are several, they are taken to be added up.
+        and meanwhile its rows learn only how often they were seen.
         """
-        biases = [
-            (bias, list(axis.names))
-            for name, bias in self.named_parameters()
-            if name.rpartition(".")[2] == "bias"
-            for axis in named_axes(self).get(name, ())
-        ]
         for label, rate in rates.items():
-            own = [bias.data[names.index(label)] for bias, names in biases if label in names]
+            own = self._biases(label)
             for bias in own:
                 bias.add_(math.log(rate / (1 - rate)) / len(own))
+
+    def _shift(self, shifts: Iterable[float]) -> None:
+        """Add to each label's logit. Without a bias that is named for it, the last one will do."""
+        tasks = self.schema.tasks
+        fitting = (
+            p for n, p in self.named_parameters() if n.endswith("bias") and p.shape == (len(tasks),)
+        )
+        last = list(fitting)[-1:]
+        for position, (task, shift) in enumerate(zip(tasks, shifts, strict=True)):
+            own = self._biases(task.name) or [bias.data[position] for bias in last]
+            for bias in own:
+                bias.add_(float(shift) / len(own))
+
+    def _biases(self, label: str) -> list[Tensor]:
+        """Known by the name along their axis. Where there are several, they are added up."""
+        axes = named_axes(self)
+        return [
+            bias.data[list(axis.names).index(label)]
+            for name, bias in self.named_parameters()
+            if name.rpartition(".")[2] == "bias"
+            for axis in axes.get(name, ())
+            if label in axis.names
+        ]
 
     def loss(self, outputs: Any, labels: Tensor, weights: Tensor | None = None) -> Tensor:
         """Cross-entropy, or squared error in standard deviations: the mean over rows and tasks.

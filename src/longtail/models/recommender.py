@@ -114,7 +114,9 @@ def _schema(spec: FeatureSpec, wants: Wants, tables: TableOptions, tasks: Sequen
             for name in spec.keyed
         },
         _number_meanings={
-            name: (one.normalize, one.mean, one.std) if isinstance(one, Number) else one.width
+            name: (one.normalize, one.unit, one.mean, one.std)
+            if isinstance(one, Number)
+            else one.width
             for name, one in features.items()
         },
     )

@@ -44,7 +44,7 @@ class Inputs(NamedTuple):
 class Task:
     """A label. A network learns a regression label as `(label - mean) / std`.
 
-    A binary label with a rare class has a `rate`, its share of ones.
+    A binary label may have a `rate`, its share of ones, at which its scores start.
     """
 
     name: str

@@ -65,7 +65,7 @@ class Feeder:
     def __init__(
         self, layout: Layout, tensors: Mapping[str, Tensor], features: tuple[str, ...]
     ) -> None:
-        self._layout, self._features = layout, features
+        self._layout, self._features, self._decimal = layout, features, layout.reading.mark
         keyed = [name for name in layout.spec.keyed if name in features]
         self._positions = positions = {name: position for position, name in enumerate(keyed)}
         mine = [(name, one) for name, one in tensors.items() if set(one.features) & set(features)]
@@ -82,7 +82,7 @@ class Feeder:
         self._copies = [self._copy(name, one) for name, one in mine if isinstance(one, Numbers)]
 
     def encode(self, columns: Columns) -> Batch:
-        return self._layout.spec.encode(columns, only=self._features)
+        return self._layout.spec.encode(columns, only=self._features, decimal=self._decimal)
 
     def longest(self, batch: Batch) -> int:
         """Of the sequences that are padded to the longest."""

@@ -113,6 +113,7 @@ class Layout(Settings):
         ignored: Columns that a request may carry although nothing reads them.
         reading: How the run read its files.
         targets: How it read its labels.
+        repeats: By feature, the share of its ids that were common in training.
     """
 
     spec: FeatureSpec
@@ -122,6 +123,7 @@ class Layout(Settings):
     ignored: tuple[str, ...] = ()
     reading: Reading = Reading()
     targets: Targets = Targets()
+    repeats: dict[str, float] = Field(default_factory=dict)
 
     def dim_of(self, lookup: Lookup) -> int:
         dims = [self.tables[source.table].dim for source in lookup.sources]

@@ -13,10 +13,11 @@ def describe(name: str, version: Version) -> dict[str, Any]:
     texts: set[str] = set()
     for feature_name, feature in spec.features.items():
         columns = spec.columns_of(feature_name)
-        if isinstance(feature, Number | Vector):
+        if isinstance(feature, Vector) or (isinstance(feature, Number) and not feature.separator):
             size = feature.size if isinstance(feature, Vector) else None
+            wide = isinstance(feature, Number) and (feature.float64 or feature.codes)
             if columns[0] not in texts:
-                inputs[columns[0]] = _tensor(columns[0], "FP32", size)
+                inputs[columns[0]] = _tensor(columns[0], "FP64" if wide else "FP32", size)
         else:
             texts.update(columns)
             inputs |= {column: _tensor(column, "BYTES") for column in columns}

@@ -1,6 +1,6 @@
 """Scores for whole files, as batches of a table."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -10,6 +10,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from longtail.cpus import cores
+from longtail.data.batch import Batch
+from longtail.data.lookalikes import Matching
 from longtail.data.source import Source
 from longtail.data.stream import with_columns
 from longtail.errors import InvalidValueError
@@ -37,9 +39,15 @@ def predict_files(
         layout, outputs = version.layout, tuple(outputs) or version.routes.defaults
         route = version.routes.to(outputs)
         source = Source(data, layout.reading, skip_bad_rows=skip_bad_rows)
-        pairs = with_columns(source, layout.spec, keep, route.features, partial(_known, version))
+        matching = matching_of(version, route.features)
+        pairs = with_columns(source, layout.spec, keep, route.features, matching)
         scored = ((kept, version.score_encoded(batch, route)) for kept, batch in pairs)
         yield from with_scores(scored, keep, outputs)
+
+
+def matching_of(version: Version, only: Collection[str] | None = None) -> Matching:
+    """Watches for ids that a version has stopped knowing."""
+    return Matching(version.layout.spec, partial(_known, version), version.layout.repeats, only)
 
 
 def _known(version: Version, feature: str, keys: KeyArray) -> NDArray[np.bool_]:
@@ -52,7 +60,8 @@ def _known(version: Version, feature: str, keys: KeyArray) -> NDArray[np.bool_]:
         return np.ones(len(keys), np.bool_)
     rows = np.empty((len(keys), sum(map(layout.dim_of, lookups))), np.float32)
     feeder = Feeder(layout, {"rows": Vectors(lookups=lookups, shape=rows.shape[1:])}, (feature,))
-    batch = feeder.encode(dict.fromkeys(layout.spec.columns_of(feature), keys))
+    nothing = np.empty((len(keys), 0), np.float32)
+    batch = Batch(keys, np.arange(len(keys) + 1), nothing, nothing)
     feeder.fill(batch, version.view, {"rows": rows}, None)
     return np.asarray(rows.any(axis=1))
 

@@ -20,7 +20,7 @@ from longtail.errors import InvalidValueError
 from longtail.nn.jagged import Jagged
 from longtail.table import checks
 
-_FOR_THE_TRAINER = ("train", "valid", "holdout", "labels")
+_FOR_THE_TRAINER = ("train", "valid", "holdout", "labels", "time")
 
 
 class Example(NamedTuple):
@@ -82,16 +82,17 @@ class Batches(IterableDataset[Example]):
             raise InvalidValueError(f"lt.Batches takes no {refused[0]!r}; pass data and label")
         self._batch_size = checks.integer("batch_size", batch_size, 1)
         self._seed, self._shard = checks.integer("seed", seed, 0), _checked_shard(shard)
-        settings = checked(_Options, labels=label, **options)
+        as_given = {"time": False, "weight_unit": 1.0, "limits": {}}
+        settings = checked(_Options, labels=label, **as_given | options)
         source, complete = settings.open(data), isinstance(features, FeatureSpec)
         given = (
             features
             if isinstance(features, FeatureSpec)
             else checked(_Given, features=features or {})
         )
-        self.spec, self.reasons, found, sample = resolve(
-            settings, source, given.features, complete=complete
-        )
+        inference = resolve(settings, source, given.features, complete=complete)
+        self.spec, self.reasons = inference.spec, inference.reasons
+        found, source, sample = inference.options, inference.source, inference.sample
         if not shuffle:
             found = found.model_copy(update={"shuffle_rows": 0})
         found = with_cache(found, sample, source.estimate_rows())
@@ -131,7 +132,7 @@ class Batches(IterableDataset[Example]):
 
     def __getstate__(self) -> dict[str, Any]:
         """The cache cannot go to a spawned process, which makes its own."""
-        epochs = dataclasses.replace(self._epochs, _cached=None)
+        epochs = dataclasses.replace(self._epochs, _cached=None, _survey=None)
         return vars(self) | {"_epochs": epochs, "_shard": self._shard or _own_shard()}
 
     def _example(self, batch: Batch) -> Example:

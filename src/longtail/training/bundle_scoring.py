@@ -15,9 +15,10 @@ from longtail.errors import InvalidValueError
 from longtail.files import PathLike
 from longtail.serving.follower import Follower
 from longtail.serving.layout import Layout
+from longtail.serving.offline import matching_of
 from longtail.serving.routes import Route
 from longtail.serving.storage import Storage
-from longtail.training.metrics import Evaluation, Evaluator, row_hashes
+from longtail.training.metrics import Evaluation, Evaluator
 from longtail.training.metrics.recall import KS
 
 
@@ -40,10 +41,10 @@ def evaluate_bundle(
                 f"{path} came from lt.export and has no labels; measure what `predict` gives"
             )
         source = Source(data, layout.reading, skip_bad_rows=skip_bad_rows)
-        targets = targets_in(source, targets, group_by)
+        targets = targets_in(source, targets, group_by).as_they_come()
         route = Route(layout, list(layout.outputs), whole=True)
         with Evaluator(targets.labels, targets.regression, ks=ks) as evaluator:
-            for batch in encoded(source, layout.spec, targets):
+            for batch in encoded(source, layout.spec, targets, matching=matching_of(model)):
                 outputs = model.score_encoded(batch, route)
                 scores = np.stack([outputs.pop(label) for label in targets.labels], axis=1)
                 evaluator.add(scores, batch, logits=False)
@@ -64,4 +65,4 @@ def evaluate_bundle(
 def _items(tower: Route, layout: Layout, batch: Batch) -> NDArray[np.uint64]:
     keyed = [i for i, name in enumerate(layout.spec.keyed) if name in tower.features]
     spans = [span for name, span in layout.spec.number_slices.items() if name in tower.features]
-    return row_hashes(batch, keyed, [i for span in spans for i in range(span.start, span.stop)])
+    return batch.hashes(keyed, batch.numbers[:, :0], *(batch.numbers[:, span] for span in spans))

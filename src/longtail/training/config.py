@@ -1,5 +1,6 @@
 """The run config: everything that decides what a run trains."""
 
+from collections.abc import Iterator
 from typing import Literal, Self
 
 import tomli_w
@@ -17,12 +18,13 @@ from longtail.training.asynchronous.options import RayOptions, conflicts
 from longtail.training.optimizers import OptimizerOptions
 from longtail.training.sections import OnlineOptions, Place, PublishOptions, TrainOptions
 from longtail.training.storage import StorageOptions
+from longtail.training.upgrade import upgraded
 
 
 class RunConfig(Settings):
     """A run's settings. Once resolved against the data, they repeat the run."""
 
-    format_version: Literal[1] = 1
+    format_version: Literal[2] = 2
     seed: int = Field(default=0, ge=0, lt=2**63)
     warm_start: Place | None = None
     data: DataOptions
@@ -35,6 +37,11 @@ class RunConfig(Settings):
     storage: StorageOptions = StorageOptions()
     ray: RayOptions = RayOptions()
     features: dict[str, Feature] = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgraded(cls, stored: object) -> object:
+        return upgraded(stored)
 
     @model_validator(mode="after")
     def _labels_are_not_features(self) -> Self:
@@ -78,6 +85,15 @@ class RunConfig(Settings):
         return FeatureSpec(features=self.features)
 
     @property
+    def names(self) -> set[str]:
+        """The keys and texts of the sections that may name a feature."""
+        return set(
+            _texts(
+                self.model_dump(mode="json", include={"model", "tables", "optimizer", "storage"})
+            )
+        )
+
+    @property
     def texts(self) -> list[str]:
         """Those of them whose tables keep the text of their ids."""
         spec = self.spec
@@ -113,3 +129,11 @@ class RunConfig(Settings):
     def to_toml(self) -> str:
         """As `config.toml` holds it."""
         return tomli_w.dumps(self.written())
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for each in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _texts(each)

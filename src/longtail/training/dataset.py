@@ -1,39 +1,48 @@
 """A run's data: its features, its training batches epoch by epoch, and its validation rows."""
 
+import dataclasses
 import functools
-import math
 import os
 import re
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import Any
 
+from longtail.data import holdout
 from longtail.data.batch import Batch
+from longtail.data.cache import RowCache
+from longtail.data.census import Sketch
 from longtail.data.epochs import Epochs, with_cache
-from longtail.data.features import Feature
-from longtail.data.infer import resolve
+from longtail.data.holdout import Learned, Sieve
+from longtail.data.infer import Inference, resolve
 from longtail.data.labels import with_rates
 from longtail.data.options import DataOptions
+from longtail.data.shuffle import drawn
 from longtail.data.source import Data, Source
-from longtail.data.stream import encoded, targets_in
+from longtail.data.stream import targets_in
+from longtail.data.survey import Survey
 from longtail.errors import InvalidValueError
+from longtail.training import split as splits
 from longtail.training.config import RunConfig
 from longtail.training.resolve import resolved
+from longtail.training.split import Say, Split
 
-_RESIDENT_ROWS = 100_000  # The most validation rows that stay in memory between checks.
+_RESIDENT_ROWS = holdout.MOST_ROWS  # The most validation rows that stay in memory between checks.
 _VALIDATION_BATCH = 8192
 
 
 class Dataset:
-    """Opens a config's files and resolves the config against them.
+    """Opens a config's files and resolves the config against them, which takes a pass.
 
     Args:
-        inherited: fitted features, for those of the columns that have one.
-        held_out: what `held_out()` gave before on the same files, to save a pass over them.
+        earlier: the config of the run that a warm start begins from.
+        learned: the rows that this run has learned from.
+        split: of the same run before it stopped. `config` then has its features and data.
         train, valid: frames or sources to read in place of the config's files.
+        say: is told of data that is left out.
 
     Attributes:
         config: the given config, with everything that depends on the data filled in.
-        reasons: why each feature has its kind.
-        estimated_rows: roughly how many rows an epoch has.
+        found: what was inferred, unless there was a `split`.
     """
 
     _caches = True  # Whether this process keeps the encoded rows, where the config asks for that.
@@ -41,37 +50,102 @@ class Dataset:
     def __init__(
         self,
         config: RunConfig,
-        inherited: Mapping[str, Feature] | None = None,
-        held_out: Batch | None = None,
+        earlier: RunConfig | None = None,
+        learned: Learned | None = None,
+        split: Split | None = None,
+        *,
         train: Data = None,
         valid: Data = None,
+        say: Say = lambda _: None,
     ) -> None:
-        self._held_out = held_out
         _check_not_a_share(config.data.valid)
-        self._source = _opened(config.data, train, config.data.train) or config.data.open(())
-        self._valid = _opened(config.data, valid, config.data.valid)
-        spec, self.reasons, data, sample = resolve(
-            config.data, self._source, config.features, inherited
-        )
+        self.config, self._frames, self.learned = config, (train, valid), learned
+        self._open()
+        self.found: Inference | None = None
+        if split is None:
+            split = self._decide(earlier, say)
+        else:
+            self._arrange(split := split if split.rows else self._at_random())
+        self.split, self.config = split, resolved(self.config, split.rows)
+
+    def _open(self) -> None:
+        data, (train, valid) = self.config.data, self._frames
+        self._all = _opened(data, train, data.train) or data.open(())
+        self._valid = _opened(data, valid, data.valid)
+
+    def _at_random(self) -> Split:
+        return splits.at_random(self._all, 0 if self._valid else self.config.data.holdout)
+
+    def _decide(self, earlier: RunConfig | None, say: Say) -> Split:
+        copies = splits.named_twice(self._all, self._valid, say)
+        found = self._infer(self._all.without(copies) if copies else self._all, earlier)
+        if self.learned and not all(map(found.source.find, self.learned.columns)):
+            self.learned = None
         if self._valid:
-            _check_columns(self._valid, spec.columns)
-        rows = max(self._source.estimate_rows(), 1)
-        self._valid_rows = self._valid.estimate_rows() if self._valid else 0
-        held_share = 0 if self._valid else min(data.holdout, _RESIDENT_ROWS / rows)
-        self.estimated_rows = math.ceil(rows * (1 - held_share))
-        data = with_cache(with_rates(data, sample, rows), sample, rows + self._valid_rows)
-        config = config.model_copy(update={"features": spec.features, "data": data})
-        self.config = resolved(config, self.estimated_rows)
+            _check_columns(self._valid, found.spec.columns)
+            learned = self.learned
+            can_tell = learned and all(map(self._valid.find, learned.columns))
+            split = Split(
+                all_old=bool(learned and can_tell and splits.has_learned(learned, self._valid))
+            )
+        else:
+            split = splits.held_out(found, self.learned)
+        changes: dict[str, Any] = {"copies": tuple(copies)}
+        while changes:
+            self._arrange(split := split.model_copy(update=changes))
+            if split.has_valid or split.overlapping:
+                break
+            names, overlapping, has_valid = splits.repeats(self._train, self._validation, say)
+            more = tuple(map(self._all.names.index, names))
+            changes = {"copies": split.copies + more} if more else {}
+            if not more and (overlapping or has_valid):
+                changes = {"overlapping": tuple(overlapping), "has_valid": has_valid}
+        if split.has_valid:
+            splits.check_some_are_left(self.survey().rows)
+        return split.model_copy(update={"rows": max(self.survey().rows, 1)})
+
+    def _infer(self, source: Source, earlier: RunConfig | None) -> Inference:
+        config = self.config
+        found = self.found = resolve(
+            config.data,
+            source,
+            config.features,
+            earlier.features if earlier else None,
+            optional=earlier.data.columns if earlier else (),
+            needed=config.names,
+        )
+        data = with_rates(found.options, found.sample) if config.train.calibrate else found.options
+        if self._valid and data.time and not self._valid.find(data.time):
+            data = data.model_copy(update={"time": False})
+        rows = source.estimate_rows() + (self._valid.estimate_rows() if self._valid else 0)
+        data = with_cache(data, found.sample, rows)
+        self.config = config.model_copy(update={"features": found.spec.features, "data": data})
+        resolved(self.config, max(source.estimate_rows(), 1))  # Its mistakes come before the pass.
+        if data.reading != config.data.reading and data.default_decimal == ",":
+            self._open()
+        return found
+
+    def _arrange(self, split: Split) -> None:
+        config, data, spec = self.config, self.config.data, self.config.spec
+        self._source = self._all.without(split.copies) if split.copies else self._all
+        compared = data.targets.model_copy(update={"weight": None, "group": None})
+        sieve = Sieve(
+            split.share,
+            config.seed,
+            split.since,
+            self.learned if split.only_new else None,
+            splits.rows_to_drop(split, self._source, self._valid, spec, compared),
+        )
+        cache = self._caches and bool(data.cache)
         self._train = Epochs(
             self._source,
             spec,
             data.targets,
-            texts=config.texts,
-            shuffle_rows=data.shuffle_rows,
-            cache=self._caches and bool(data.cache),
-            prefetch=data.prefetch,
-            held_share=held_share,
-            held_seed=config.seed,
+            config.texts,
+            data.shuffle_rows,
+            cache,
+            data.prefetch,
+            sieve,
         )
 
     def epoch(self, number: int, skip: int = 0) -> Generator[Batch]:
@@ -82,39 +156,80 @@ class Dataset:
         assert self.config.train.batch_size
         return self._train.batches(self.config.train.batch_size, (self.config.seed, number), skip)
 
+    def survey(self) -> Survey:
+        """What a pass over the training data tells."""
+        return self._train.survey()
+
+    def sketches(self) -> dict[str, Sketch]:
+        """Of the rows that the run learns, and if it is needed to resume, of its warm start's."""
+        own, learned = self.survey().census.sketch, self.learned
+        if not learned:
+            return {"own": own}
+        read_alike = learned.spec == self.config.spec and learned.targets.columns == [
+            *self.config.data.labels,
+            *filter(None, [self.config.data.time]),
+        ]
+        found = {"own": own.joined(learned.sketch) if read_alike else own}
+        return found | ({"source": learned.sketch} if self.split.only_new else {})
+
     def validation(self) -> Iterable[Batch]:
         """The rows of the validation files, or else those held out of training."""
-        if self._valid_rows > _RESIDENT_ROWS:
-            return self._large_validation.batches(_VALIDATION_BATCH, ())
-        return self._validation_in_memory
+        if self._validation and self._is_large:
+            return self._validation.batches(_VALIDATION_BATCH, ())
+        return self._in_memory
 
-    def held_out(self) -> Batch | None:
-        """The rows that are kept from training, unless there are validation files."""
-        return None if self._valid else self._validation_in_memory[0]
+    def held_out(self) -> Iterator[Batch]:
+        """All the rows that were held out, shuffled, as training batches."""
+        assert self.config.train.batch_size
+        seed = (self.config.seed, 0)
+        return drawn(self._held.windows(seed), self.config.train.batch_size, seed)
 
-    @functools.cached_property
-    def _large_validation(self) -> Epochs:
-        assert self._valid
-        train, targets = self._train, targets_in(self._valid, self._train.targets)
-        return Epochs(self._valid, train.spec, targets, (), 0, train.cache, train.prefetch)
-
-    @functools.cached_property
-    def _validation_in_memory(self) -> list[Batch]:
+    def describe_validation(self) -> str:
+        """Which rows the figures are from, as it follows their number."""
+        data, split = self.config.data, self.split
         if self._valid:
-            targets = targets_in(self._valid, self._train.targets)
-            parts = list(encoded(self._valid, self._train.spec, targets))
-            return [Batch.concatenate(parts)] if parts else []
-        held = self._held_out or self._train.held_out()
-        return [held] if held else []
+            rows = f"rows of {self._valid}"
+        elif split.since is None:
+            rows = "rows held out at random"
+        else:
+            span = holdout.times_of(self._in_memory[0], data.time_format)
+            rows = f"rows held out as the latest by {data.time} ({span})"
+        if split.all_old:
+            return f"{rows}, which the warm start has learned already, so the figures are too good"
+        return rows + ", and new to the warm start" * split.only_new
 
     def check_validation(self) -> None:
-        """Fail now, not a quarter of an epoch into the run. This fills the cache too."""
-        self._train.prepare()
+        """Fail now, not a quarter of an epoch into the run."""
         if next(iter(self.validation()), None) is not None:
             return
         if self._valid:
             raise InvalidValueError(f"{self._valid} has no rows; there is nothing to validate on")
         raise InvalidValueError(f"{self._source} has too few rows to hold some out; pass --valid")
+
+    @functools.cached_property
+    def _is_large(self) -> bool:
+        return bool(self._valid and self._valid.estimate_rows() > _RESIDENT_ROWS)
+
+    @functools.cached_property
+    def _validation(self) -> Epochs | None:
+        if not self._valid:
+            return None
+        data, targets = self.config.data, targets_in(self._valid, self.config.data.targets)
+        cache = not self._is_large or (self._caches and bool(data.cache))
+        return Epochs(self._valid, self.config.spec, targets, (), 0, cache, data.prefetch)
+
+    @functools.cached_property
+    def _held(self) -> RowCache:
+        return self.survey().held
+
+    @functools.cached_property
+    def _in_memory(self) -> list[Batch]:
+        """Of more held-out rows than fit, an even sample."""
+        if self._validation:
+            parts = list(self._validation.batches(_VALIDATION_BATCH, ()))
+        else:
+            parts = self._held.sample(self.config.seed)
+        return [dataclasses.replace(Batch.concatenate(parts), texts=None)] if parts else []
 
 
 def _check_not_a_share(valid: Sequence[str]) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -12,8 +12,9 @@ from pydantic import ValidationError
 from longtail import checkpoint
 from longtail.checkpoint.directory import Directory, prune
 from longtail.checkpoint.files import open_folder
-from longtail.checkpoint.manifest import BadVersionError, checksum
-from longtail.data.batch import Batch
+from longtail.checkpoint.manifest import BadVersionError
+from longtail.data.census import Sketch
+from longtail.data.doubts import Suspect
 from longtail.data.settings import Settings
 from longtail.errors import (
     CheckpointError,
@@ -28,12 +29,12 @@ from longtail.training.config import RunConfig
 from longtail.training.metrics import Evaluation
 from longtail.training.overrides import build_config, read_layer
 from longtail.training.start import RunStart
-from longtail.training.state import TrainerState, checkpoint_note
+from longtail.training.state import TrainerState, is_of
 
 _CONFIG, _START, _RESULT = "config.toml", "start.json", "result.json"
 _REPORT = "report.html"
-_HELD_OUT = ".held-out"  # A cache: a checksum, then safetensors. It goes when the run finishes.
-_UNPUBLISHED = tuple(f".{name}." for name in (_CONFIG, _START, _RESULT, _REPORT, _HELD_OUT))
+_ROWS = "rows.safetensors"
+_SCRATCH = (".held-out", *(f".{name}." for name in (_CONFIG, _START, _RESULT, _REPORT, _ROWS)))
 
 _Record = TypeVar("_Record", bound=Settings)
 
@@ -45,6 +46,9 @@ class RunResult(Settings):
         version: the checkpoint version that holds the best model.
         step: the step at which that model was saved.
         valid: its metrics on the validation rows.
+        validated_on: which rows those are.
+        held_out_learned: how many held-out rows it has learned since.
+        suspects: the columns that may leak a label.
         table_rows: its rows, by table.
         samples: rows trained on in the whole run, counted once for each epoch.
         seconds: the time spent reading those rows and training on them.
@@ -57,12 +61,16 @@ class RunResult(Settings):
     table_rows: dict[str, int]
     samples: int
     seconds: float
+    validated_on: str = "validation rows"
+    held_out_learned: int = 0
+    suspects: tuple[Suspect, ...] = ()
 
     @staticmethod
     def of(state: TrainerState) -> "RunResult":
         """Of a saved state that has a best model."""
         assert state.best
-        return RunResult(**dict(state.best), samples=state.samples, seconds=state.seconds)
+        names = ("samples", "seconds", "validated_on", "held_out_learned", "suspects")
+        return RunResult(**dict(state.best), **{name: getattr(state, name) for name in names})
 
 
 class RunFolder:
@@ -110,13 +118,15 @@ class RunFolder:
         """What a finished run achieved."""
         return self._read(_RESULT, RunResult)
 
-    def read_held_out(self) -> Batch | None:
-        """The held-out rows, if a whole copy is here. They can always be drawn again."""
-        if not self.files.exists(_HELD_OUT):
+    def read_sketch(self, name: Literal["own", "source"]) -> Sketch | None:
+        """Of the rows that the run learns, or of those that its warm start had, if it is here."""
+        if not self.files.exists(_ROWS):
             return None
-        data = self.files.read(_HELD_OUT).tobytes()
-        whole = data[:16] == checksum(data[16:]).encode()
-        return Batch(**safetensors.numpy.load(data[16:])) if whole else None
+        try:
+            arrays = safetensors.numpy.load(self.files.read(_ROWS).tobytes())
+        except safetensors.SafetensorError:
+            raise CheckpointError(f"{self.files.where(_ROWS)} is damaged; restore it") from None
+        return Sketch(arrays[name][:-1], arrays[name][-1]) if name in arrays else None
 
     def load_best(
         self, config: RunConfig, model: Any, optimizers: Sequence[Any] = ()
@@ -124,7 +134,7 @@ class RunFolder:
         """Load the run's best model, having made sure that it was trained on `config`'s keys."""
         version = self.read_result().version if self.finished else self._best_so_far(config)
         report = checkpoint.load(self.checkpoints, model, optimizers, version=version, strict=False)
-        if any(report.extra[key] != value for key, value in checkpoint_note(config).items()):
+        if not is_of(report.extra, config):
             raise CheckpointError(
                 f"the features or labels in {self.config_file} are not those that the model "
                 "was trained with; undo the edit, or train a new run from that file"
@@ -182,14 +192,12 @@ class RunFolder:
         """Replace `report.html`."""
         self._publish(_REPORT, page.encode())
 
-    def begin(self, start: RunStart, held_out: Batch | None) -> None:
-        """Write what resuming needs besides a checkpoint."""
+    def begin(self, start: RunStart, sketches: Mapping[str, Sketch]) -> None:
+        """Write what resuming and a later warm start need besides a checkpoint."""
         self.write_config(start.config)
         self._publish(_START, start.model_dump_json(indent=2).encode() + b"\n")
-        if held_out:
-            arrays = {name: a for name, a in vars(held_out).items() if isinstance(a, np.ndarray)}
-            data = safetensors.numpy.save(arrays)
-            self._publish(_HELD_OUT, checksum(data).encode() + data)
+        if arrays := {name: np.append(one.hashes, one.bound) for name, one in sketches.items()}:
+            self._publish(_ROWS, safetensors.numpy.save(arrays))
 
     def finish(self, result: RunResult) -> None:
         """Mark the run as finished, and only then drop what resuming would have needed."""
@@ -197,7 +205,7 @@ class RunFolder:
         with self.writing():
             prune(self.checkpoints, keep={result.version})
             for name in self.files.names():
-                if name == _HELD_OUT or name.startswith(_UNPUBLISHED):
+                if name.startswith(_SCRATCH):
                     self.files.remove(name)
 
     def _best_so_far(self, config: RunConfig) -> int:

@@ -3,13 +3,12 @@
 import contextlib
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 from longtail.data.chunk import Chunk
 from longtail.data.endless import Feed, Sampled, Stream
-from longtail.data.features import Feature
 from longtail.data.follow import FolderFeed
-from longtail.data.infer import resolve
+from longtail.data.infer import Inference, resolve
 from longtail.data.kafka import KafkaFeed
 from longtail.data.labels import with_rates
 from longtail.errors import InvalidValueError, LongtailWarning
@@ -49,10 +48,10 @@ def stream_of(feed: Feed, config: RunConfig) -> Stream:
 def resolve_against(
     feed: Feed,
     config: RunConfig,
-    inherited: Mapping[str, Feature] | None,
+    earlier: RunConfig | None,
     say: Callable[[str], None],
-) -> tuple[RunConfig, dict[str, str]]:
-    """The resolved config, and each feature's reason. Leaves the feed where the run starts."""
+) -> tuple[RunConfig, Inference]:
+    """The resolved config, and what was inferred. Leaves the feed where the run starts."""
     oldest = feed.position()
     if config.online.start == "latest":
         feed.skip_to_the_end()
@@ -61,7 +60,12 @@ def resolve_against(
     sample = _sample(feed, config, say)
     feed.seek(start)
     found = resolve(
-        config.data, config.data.open([Sampled(str(feed), sample)]), config.features, inherited
+        config.data.model_copy(update={"time": False}),
+        config.data.open([Sampled(str(feed), sample)]),
+        config.features,
+        inherited := earlier.features if earlier else None,
+        ends=False,
+        optional=earlier.data.columns if earlier else (),
     )
     settled = {*(inherited or ()), *(n for n, each in config.features.items() if each.fitted)}
     if found.spec.features.keys() - settled and (rows := len(found.sample)) < _ENOUGH_ROWS:
@@ -73,7 +77,7 @@ def resolve_against(
         )
     data = with_rates(found.options, found.sample)
     config = config.model_copy(update={"data": data, "features": found.spec.features})
-    return resolved(config, None), found.reasons
+    return resolved(config, None), found
 
 
 def _sample(feed: Feed, config: RunConfig, say: Callable[[str], None]) -> list[Chunk]:

@@ -8,9 +8,12 @@ from collections.abc import Generator, Iterator
 
 from longtail.data.batch import Batch
 from longtail.errors import InvalidValueError, LongtailWarning
+from longtail.training.calibration import calibrate
 from longtail.training.dataset import Dataset
 from longtail.training.folder import RunResult
+from longtail.training.learner import Learner
 from longtail.training.metrics import Evaluation
+from longtail.training.saves import Saves
 from longtail.training.scoring import evaluate
 from longtail.training.session import Session
 from longtail.training.state import Best, Position
@@ -18,6 +21,9 @@ from longtail.training.stopping import Verdict
 
 _LINES_PER_CHECK, _MOST_STEPS_PER_LINE = 4, 500
 _HOPELESS_LOG_LOSS = 10
+import os
+
+_HELD_OUT_RATE = float(os.environ.get("HR", 0.5))
 _RECALL_QUERIES = 5000  # Each is scored against every item, so more would rival the training.
 
 
@@ -35,6 +41,8 @@ class Loop:
 
     def run(self) -> RunResult:
         """Finish the run. Raises `Interrupted` after a signal."""
+        if self._state.final:
+            return self._finish()
         with contextlib.closing(self._remaining_batches()) as remaining:
             # Reading up to the position may take long, and a signal meanwhile has nothing to save.
             batches = itertools.chain(list(itertools.islice(remaining, 1)), remaining)
@@ -63,7 +71,7 @@ class Loop:
 
     def _remaining_batches(self) -> Generator[tuple[int, Batch], None, None]:
         """Each with its epoch. Only a step moves the position, so it is safe to read ahead."""
-        start, rows = self._state.position.model_copy(), self._data.estimated_rows
+        start, rows = self._state.position.model_copy(), self._data.split.rows
         assert self._config.train.epochs
         for epoch in range(start.epoch, self._config.train.epochs + 1):
             done = start if epoch == start.epoch else Position(epoch=epoch)
@@ -87,6 +95,10 @@ class Loop:
         retrieval = self._retrieval
         if state.best is None:
             _warn_of_undefined_auc(valid, retrieval)
+        assert self._config.train.batch_size
+        epoch = math.ceil(self._data.split.rows / self._config.train.batch_size)
+        if state.best and state.best.step < epoch <= state.step:
+            state.stopping.best = None  # A model that has seen every row replaces one that has not.
         verdict = state.stopping.judge(session.ranks.lead(lambda: valid.score(retrieval=retrieval)))
         state.validated_step = state.step
         session.history.add("valid", **valid.summary(), verdict=verdict.name.lower())
@@ -113,14 +125,55 @@ class Loop:
             raise InvalidValueError("no rows are left to train on; lower data.holdout")
         if not self._retrieval:  # Whose scores only rank.
             _warn_of_divergence(state.best.valid)
+        if not state.final:
+            self._complete(*self._with_the_best())
+            session.publishing.note_change()
         session.history.sync()
         session.report("Finished")
-        if session.publishing.active:
-            if state.best.step != state.step:
-                self._go_back()
-            session.publishing.publish()
+        session.publishing.publish()
         session.folder.finish(result := RunResult.of(state))
         return result
+
+    def _with_the_best(self) -> tuple[Learner, Saves]:
+        """A learner that holds the best model, and what saves it."""
+        assert self._state.best
+        if self._state.best.step != self._state.step:
+            self._go_back()
+        return self._session.learner, self._session.saves
+
+    def _complete(self, learner: Learner, saves: Saves) -> None:
+        """Calibrate and measure the best model, and only then teach it the held-out rows."""
+        session, state, data, options = self._session, self._state, self._data, self._config.train
+        assert state.best
+        valid, calibrates = state.best.valid, options.calibrate and not self._retrieval
+        if calibrates:
+            calibrate(learner.model, data.survey())
+            valid = evaluate(
+                learner.model, learner.storage.ahead(data.validation()), queries=_RECALL_QUERIES
+            )
+            session.stopwatch.lap("validation")
+        learner.stopwatch = session.stopwatch
+        learner.rates.scale(
+            _HELD_OUT_RATE * self._config.optimizer.schedule.factor(state.best.step)
+        )
+        for step, batch in enumerate(
+            data.held_out() if options.learn_held_out else (), state.step + 1
+        ):
+            if len(batch) > 1:
+                learner.network.step = step
+                learner.step(batch)
+                state.held_out_learned += len(batch)
+        if calibrates and state.held_out_learned:
+            latest = list(data.validation()) if data.split.since is not None else []
+            calibrate(learner.model, data.survey(), latest)
+        state.samples += state.held_out_learned
+        state.best = Best(
+            version=None, step=state.best.step, valid=valid, table_rows=learner.table_rows()
+        )
+        state.final = True
+        session.history.sync()
+        saves.save(state)
+        session.stopwatch.lap("checkpoints")
 
 
 def _warn_of_divergence(valid: Evaluation) -> None:

@@ -39,19 +39,24 @@ _FLAGS = {
     "ray": "ray.address",
     **{name: f"ray.{name}" for name in ("workers", "servers")},
     **{name: f"data.{name}" for name in ("valid", "ignore", "format", "skip_bad_rows")},
-    **{name: f"data.{name}" for name in ("regression", "positive", "weight")},
+    **{name: f"data.{name}" for name in ("regression", "positive", "weight", "time", "only")},
     **{name: f"train.{name}" for name in ("epochs", "batch_size", "checkpoint_every", "device")},
 }
 
 
+def merged(*layers: Layer) -> dict[str, Any]:
+    """Later over earlier. None sets nothing."""
+    return functools.reduce(_merge, layers, {"data": {}})
+
+
 def build_config(*layers: Layer) -> RunConfig:
-    """Merge the layers, later over earlier, and check the result. None sets nothing."""
-    merged: dict[str, Any] = functools.reduce(_merge, layers, {"data": {}})
-    if isinstance(model := merged.get("model"), dict):
+    """Merge the layers, and check the result."""
+    settings = merged(*layers)
+    if isinstance(model := settings.get("model"), dict):
         # Only now, or a later name would drop the keys of a section that had named no model.
         model.setdefault("name", RunConfig.model_fields["model"].default.name)
     try:
-        return RunConfig.model_validate(merged)
+        return RunConfig.model_validate(settings)
     except ValidationError as error:
         # A mistyped key comes first, since it may be why another is missing.
         first = min(error.errors(), key=lambda one: one["type"] != "extra_forbidden")
@@ -133,14 +138,14 @@ def _merge(base: Layer, over: Layer) -> dict[str, Any]:
     retagged = any(
         isinstance(over.get(tag), str) and base.get(tag, over[tag]) != over[tag] for tag in _TAGS
     )
-    merged = {} if retagged else dict(base)
+    result = {} if retagged else dict(base)
     for key, value in over.items():
         if isinstance(value, Mapping):
-            below = merged.get(key)
-            merged[key] = _merge(below if isinstance(below, Mapping) else {}, value)
+            below = result.get(key)
+            result[key] = _merge(below if isinstance(below, Mapping) else {}, value)
         elif value is not None:
-            merged[key] = value
-    return merged
+            result[key] = value
+    return result
 
 
 def _explain(error: ErrorDetails) -> str:
@@ -166,7 +171,7 @@ def _explain(error: ErrorDetails) -> str:
         case "value_error":
             return f"{key}: {context['error']}" if len(path) > 1 else str(context["error"])
         case _ if key == "format_version":
-            return f"the config has format version {given!r}, not 1; upgrade Longtail"
+            return f"the config has format version {given!r}, not 1 or 2; upgrade Longtail"
         case "literal_error":
             choices = re.findall(r"'([^']*)'", context["expected"])
             return f"{key} cannot be {given!r}; {suggest(str(given), choices)}"

@@ -1,6 +1,6 @@
 """What a person sees of a run while it trains. All of it goes to stderr."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 from rich import progress
@@ -8,7 +8,8 @@ from rich.console import Console
 from rich.table import Table
 
 from longtail.checkpoint import LoadReport
-from longtail.data.features import FeatureSpec
+from longtail.data.doubts import Suspect
+from longtail.data.infer import Inference
 from longtail.training.metrics.results import Evaluation, shown, title
 from longtail.training.stopping import Verdict
 
@@ -31,6 +32,12 @@ def describe(evaluation: Evaluation, *, brief: bool = False) -> list[str]:
         )
         for label, metrics in evaluation.metrics.items()
     ]
+
+
+def describe_leaks(suspects: Sequence[Suspect]) -> list[str]:
+    """A heading and a line for each, or nothing."""
+    heading = "Possible leaks; --ignore any that is not known before the event:"
+    return [heading, *(f"  {printable(str(each))}" for each in suspects)] if suspects else []
 
 
 class Progress:
@@ -70,16 +77,18 @@ class Progress:
         """Log a line."""
         self._console.print(printable(line), soft_wrap=True)
 
-    def features(self, spec: FeatureSpec, reasons: Mapping[str, str], roles: Iterable[str]) -> None:
-        """Show each feature's kind and why it was chosen, and the model's roles for them."""
+    def columns(self, found: Inference, roles: Iterable[str]) -> None:
+        """Show the use of each column and why, the model's roles for them, and likely leaks."""
         table = Table(box=None, pad_edge=False)
-        for heading in ("feature", "kind", "because"):
+        for heading in ("column", "use", "because"):
             table.add_column(heading, overflow="fold")
-        for name, feature in spec.features.items():
-            table.add_row(printable(name), feature.kind, printable(reasons[name]))
+        for name, feature in found.spec.features.items():
+            table.add_row(printable(name), feature.kind, printable(found.reasons[name]))
+        for name, use in found.uses.items():
+            table.add_row(printable(name), *printable(use).split(": ", 1))
         self._console.print(table)
-        for role in roles:
-            self.say(role)
+        for line in (*roles, *describe_leaks(found.suspects)):
+            self.say(line)
 
     def warm_start(self, source: str, report: LoadReport) -> None:
         """Show what a warm start took over, and what it did not."""

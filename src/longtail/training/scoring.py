@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from longtail.data.batch import Batch
+from longtail.data.lookalikes import Matching
 from longtail.data.settings import suggest
 from longtail.data.source import Source
 from longtail.data.stream import encoded, targets_in, with_columns
@@ -21,7 +22,7 @@ from longtail.serving.offline import with_scores
 from longtail.table.discovery import ranks_for
 from longtail.table.table import Table
 from longtail.training.folder import RunFolder
-from longtail.training.metrics import Evaluation, Evaluator, probabilities, row_hashes
+from longtail.training.metrics import Evaluation, Evaluator, probabilities
 from longtail.training.metrics.recall import KS, MOST_QUERIES
 from longtail.training.storage import Storage
 
@@ -48,7 +49,8 @@ def evaluate(
             if tower := model.net._towers.get("item"):
                 keyed = [i for i, name in enumerate(model.features) if name in tower.features]
                 users, items = outputs["user"], outputs["item"]
-                evaluator.add_towers(users, items, row_hashes(batch, keyed, tower.numbers), batch)
+                ids = batch.hashes(keyed, batch.numbers[:, list(tower.numbers)])
+                evaluator.add_towers(users, items, ids, batch)
         return evaluator.result()
 
 
@@ -108,7 +110,7 @@ class TrainedRun:
     ) -> Evaluation:
         """The metrics on labelled data, by the run's weights and groups if the data has them."""
         source = self._open(data, skip_bad_rows)
-        targets = targets_in(source, self.config.data.targets, group_by)
+        targets = targets_in(source, self.config.data.targets, group_by).as_they_come()
         result = evaluate(self.model, self._batches(source, targets), ks=ks)
         if not result.rows:
             raise InvalidValueError(f"{source} has no rows; there is nothing to evaluate")
@@ -135,7 +137,7 @@ class TrainedRun:
                 raise InvalidValueError(f"the run has no output {name!r}; {suggest(name, labels)}")
         scored = (
             (kept, dict(zip(labels, self.scores(batch).T, strict=True)))
-            for kept, batch in with_columns(source, spec, keep, known=self._known)
+            for kept, batch in with_columns(source, spec, keep, matching=self._matching())
         )
         return with_scores(scored, keep, outputs or labels)
 
@@ -146,13 +148,17 @@ class TrainedRun:
         regression = [task.regression for task in self.model.schema.tasks]
         return np.where(regression, logits, probabilities(logits))
 
+    def _matching(self) -> Matching:
+        return Matching(self.config.spec, self._known, self.config.data.repeats)
+
     def _known(self, feature: str, keys: NDArray[np.int64]) -> NDArray[np.bool_]:
         """Which of a feature's keys have a row. In a compact table, all may."""
         lookup = next((read.lookup for read in self.model.reads() if read.feature == feature), None)
         return lookup.contains(keys) if isinstance(lookup, Table) else np.ones(len(keys), np.bool_)
 
     def _batches(self, source: Source, targets: Targets) -> Iterator[Batch]:
-        for batch in self._storage.ahead(encoded(source, self.config.spec, targets)):
+        batches = encoded(source, self.config.spec, targets, matching=self._matching())
+        for batch in self._storage.ahead(batches):
             yield batch
             self._storage.keep()
 

@@ -60,6 +60,8 @@ class TrainOptions(Settings):
     patience: PositiveInt | None = None
     lr_cuts: int = Field(default=1, ge=0)
     lr_cut_factor: float = Field(default=0.2, gt=0, lt=1)
+    calibrate: bool = True
+    learn_held_out: bool = True
     checkpoint_every: Annotated[int | str, BeforeValidator(_interval)] = "60s"
     tensorboard: bool = True
     timeout: float = Field(default=600, gt=0)

@@ -9,6 +9,7 @@ import torch
 
 import longtail
 from longtail import _core
+from longtail.data.columns import by_pattern
 from longtail.data.settings import Settings
 from longtail.distributed.link import launched_ranks
 from longtail.errors import LongtailWarning
@@ -16,6 +17,7 @@ from longtail.training import device, fingerprints
 from longtail.training.asynchronous.options import RayOptions
 from longtail.training.config import RunConfig
 from longtail.training.fingerprints import Fingerprint, Frames
+from longtail.training.split import Split
 from longtail.training.storage import StorageOptions
 
 # By section, the settings that do not decide what is learned, or only its last bits.
@@ -28,15 +30,18 @@ _FREE = {
     "ray": tuple(RayOptions.model_fields),
 }
 _FREE_KEYS = tuple(f"{section}.{key}" for section, keys in _FREE.items() for key in keys)
+_KEPT_UNLESS_SET = ("calibrate", "learn_held_out")
 _FITTED_UNLESS_SET = (
     *(f"train.{key}" for key in ("epochs", "batch_size", "validate_every", "patience")),
     "optimizer.auto_shrink",
     "optimizer.schedule.steps",
-    "data.cache",
+    *(f"train.{key}" for key in _KEPT_UNLESS_SET),
+    *(f"data.{key}" for key in ("cache", "time", "weight_unit", "limits")),
     "features.",
 )
 _COMPLETED = (
-    *(f"data.{key}" for key in ("regression", "scales", "rates")),
+    *(f"data.{key}" for key in ("regression", "scales", "rates", "unused", "repeats")),
+    "data.default_decimal",
     *(f"model.{key}" for key in ("histories", "user", "item")),
 )
 
@@ -51,6 +56,7 @@ class RunStart(Settings):
         config: the resolved config, out of reach of edits to `config.toml`.
         source: the config of the run that this one was warm-started from.
         files: the data, by path.
+        split: which of its rows are trained on.
         platform: whatever else decides the last bits of the result.
     """
 
@@ -59,9 +65,17 @@ class RunStart(Settings):
     source: RunConfig | None
     files: dict[str, Fingerprint]
     platform: dict[str, str]
+    split: Split = Split()
 
     def changed_settings(self, config: RunConfig, *, resolved: bool) -> list[str]:
         """A line for each difference. Until it is resolved, a config lacks the fitted settings."""
+        features = by_pattern(config.features, self.config.features)
+        features = {
+            n: f
+            for n, f in features.items()
+            if n in self.config.features or n not in self.config.data.unused
+        }
+        config = config.model_copy(update={"features": features})
         was, now = (dict(_flat(each.model_dump(mode="json"))) for each in (self.config, config))
         keys = [key for key in was | now if not key.startswith(_FREE_KEYS)]
         if bool(self.config.ray.address) != bool(config.ray.address):
@@ -78,7 +92,7 @@ class RunStart(Settings):
         return list(fingerprints.changes(self.config, frames, self.files))
 
     def continued_by(self, config: RunConfig) -> RunConfig:
-        """An online run's `config`, resolved as at the start, since its first rows may be gone."""
+        """The config as it was resolved at the start, with the changes that are free to make."""
         sections = {
             name: getattr(self.config, name).model_copy(
                 update={key: getattr(getattr(config, name), key) for key in keys}
@@ -96,12 +110,12 @@ class RunStart(Settings):
         return self.config.model_copy(update=sections)
 
     def with_its_choices(self, config: RunConfig) -> RunConfig:
-        """With this run's sweep and cache, which publishing or a full disk would alter."""
-        optimizer = config.optimizer.model_copy(
-            update={"auto_shrink": self.config.optimizer.auto_shrink}
-        )
-        data = config.data.model_copy(update={"cache": self.config.data.cache})
-        return config.model_copy(update={"optimizer": optimizer, "data": data})
+        """With what was fitted to this run's data, and its sweep, which publishing would alter."""
+        was = self.continued_by(config)
+        optimizer = config.optimizer.model_copy(update={"auto_shrink": was.optimizer.auto_shrink})
+        train = config.train.model_copy(update=was.train.model_dump(include={*_KEPT_UNLESS_SET}))
+        changes = {"data": was.data, "features": was.features, "optimizer": optimizer}
+        return config.model_copy(update=changes | {"train": train})
 
     def warn_of_another_platform(self, config: RunConfig) -> None:
         """Resuming is right anywhere, but exact only where the run started."""
@@ -115,10 +129,14 @@ class RunStart(Settings):
             warnings.warn(message, LongtailWarning, stacklevel=2)
 
 
-def describe_start(config: RunConfig, source: RunConfig | None, frames: Frames) -> RunStart:
+def describe_start(
+    config: RunConfig, source: RunConfig | None, frames: Frames, split: Split
+) -> RunStart:
     """The start of a run with this resolved config. Reads its data, if that has an end."""
     files = {} if config.is_online else fingerprints.fingerprints(config, frames)
-    return RunStart(config=config, source=source, files=files, platform=_platform(config))
+    return RunStart(
+        config=config, source=source, files=files, platform=_platform(config), split=split
+    )
 
 
 def _platform(config: RunConfig) -> dict[str, str]:

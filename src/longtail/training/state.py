@@ -3,8 +3,10 @@
 from typing import Any
 
 import torch
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 
+from longtail.data.doubts import Suspect
+from longtail.data.features import FeatureSpec
 from longtail.data.settings import Settings
 from longtail.training.config import RunConfig
 from longtail.training.metrics import Evaluation
@@ -44,6 +46,9 @@ class TrainerState(BaseModel):
     Attributes:
         phases: seconds by what they were spent on.
         history_bytes: how much of `metrics.jsonl` tells of the run up to here.
+        validated_on: which rows the best model's figures are from.
+        held_out_learned: how many held-out rows it has learned since.
+        final: whether it has had its last touches, so that only the result is left to write.
     """
 
     stopping: EarlyStopping
@@ -55,6 +60,10 @@ class TrainerState(BaseModel):
     logged: Stretch = Stretch()
     phases: dict[str, float] = Field(default_factory=dict)
     history_bytes: int = 0
+    validated_on: str = "validation rows"
+    suspects: tuple[Suspect, ...] = ()
+    held_out_learned: int = 0
+    final: bool = False
 
     @property
     def seconds(self) -> float:
@@ -102,3 +111,13 @@ def checkpoint_note(config: RunConfig) -> dict[str, Any]:
     """Stored in each checkpoint, so that a model is never fed other keys than it learned."""
     features = [[name, each.model_dump(mode="json")] for name, each in config.features.items()]
     return {"format_version": 1, "labels": list(config.data.labels), "features": features}
+
+
+def is_of(extra: Any, config: RunConfig) -> bool:
+    """Whether a checkpoint's note is of this config's features and labels."""
+    try:
+        stored = FeatureSpec(features=dict(extra["features"])).features
+    except ValidationError:
+        return False
+    same = list(stored.items()) == list(config.features.items())
+    return same and extra["format_version"] == 1 and extra["labels"] == list(config.data.labels)

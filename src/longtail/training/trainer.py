@@ -1,14 +1,13 @@
 """Start a run, or pick it up where it stopped."""
 
 import contextlib
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 
-from longtail.data.batch import Batch
 from longtail.data.endless import Feed
-from longtail.data.features import Feature
+from longtail.data.holdout import Learned
+from longtail.data.infer import Inference
 from longtail.distributed.exchange import TorchExchange
 from longtail.distributed.servers import cluster
 from longtail.errors import InvalidValueError
@@ -33,6 +32,7 @@ from longtail.training.saves import Saves
 from longtail.training.sections import absolute
 from longtail.training.session import Session
 from longtail.training.sharded import ShardedLearner
+from longtail.training.split import Split
 from longtail.training.start import RunStart, describe_start
 from longtail.training.state import TrainerState
 from longtail.training.stopping import EarlyStopping
@@ -87,24 +87,35 @@ class _Launch(NamedTuple):
 
     def start(self, config: RunConfig) -> RunResult:
         source = RunFolder(config.warm_start).read_config() if config.warm_start else None
-        inherited, data = source.features if source else None, None
-        config, numbers = _with_scales_of(source, config), config.data.regression
+        config, data = _with_scales_of(source, config), None
+        numbers, state = config.data.regression, {}
         if config.is_online:
-            config, reasons = self._resolved_online(config, inherited)
+            config, found = self._resolved_online(config, source)
         else:
-            data = self._dataset(config, inherited)
+            learned = None
+            if config.warm_start and source:
+                earlier = RunFolder(config.warm_start)
+                learned = warm.learned_by(earlier, source, earlier.read_sketch("own"))
+            data = self._dataset(config, source, learned)
             data.check_validation()
-            config, reasons = data.config, data.reasons
-        self.progress.features(config.spec, reasons, config.model.roles())
+            config, found = data.config, data.found
+            state["validated_on"] = data.describe_validation()
+        if found:
+            self.progress.columns(found, config.model.roles())
+        first = _first_state(config).model_copy(
+            update=state | {"suspects": tuple(found.suspects if found else ())}
+        )
+        if data:
+            self.progress.say(f"Validating on {first.validated_on}")
         for label in (label for label in config.data.regression if label not in numbers):
             self.progress.say(f"The label {label!r} is a number, so it is learned by regression")
-        start = describe_start(config, source, self.frames)
+        start = describe_start(config, source, self.frames, data.split if data else Split())
         launcher.check_same_run(self.ranks, start)
         learner = self._learner(config)
         if config.warm_start and source:
             self.progress.warm_start(config.warm_start, warm.take_over(source, config, learner))
         fill_tables(learner.model, source)
-        return self._run(config, learner, data, start, resuming=False)
+        return self._run(config, learner, data, start, first)
 
     def resume(self, config: RunConfig, start: RunStart) -> RunResult:
         folder, data = self.folder, None
@@ -112,9 +123,11 @@ class _Launch(NamedTuple):
             config = start.continued_by(config)
         else:
             _refuse(folder, "data that has since changed", start.changed_data(self.frames))
-            inherited = start.source.features if start.source else None
-            config = _with_scales_of(start.source, start.with_its_choices(config))
-            data = self._dataset(config, inherited, folder.read_held_out())
+            sketch = folder.read_sketch("source") if start.split.only_new else None
+            learned = (
+                warm.learned_by(folder, start.source, sketch) if start.source and sketch else None
+            )
+            data = self._dataset(start.with_its_choices(config), None, learned, start.split)
             config = data.config
         _refuse(folder, "other settings", start.changed_settings(config, resolved=True))
         if folder.finished:
@@ -123,7 +136,7 @@ class _Launch(NamedTuple):
                 self.progress.say("Nothing is published again; `longtail export` does that")
             return folder.read_result()
         start.warn_of_another_platform(config)
-        return self._run(config, self._learner(config), data, start, resuming=True)
+        return self._run(config, self._learner(config), data, start, None)
 
     def _run(
         self,
@@ -131,27 +144,28 @@ class _Launch(NamedTuple):
         learner: Learner,
         data: Dataset | None,
         start: RunStart,
-        *,
-        resuming: bool,
+        first: TrainerState | None,
     ) -> RunResult:
+        """Without a `first` state, the run is resumed."""
+        resuming = first is None
         if config.train.precision == "bfloat16" and config.train.device == "cpu":
             precision.warn_if_slow()
         if isinstance(data, QueuedDataset):
-            return self._run_on_ray(learner, data, start, resuming=resuming)
+            return self._run_on_ray(learner, data, start, first)
         device.move(learner, config.train.device)
         folder, stream = self.folder, live.stream_of(self.feed, config) if self.feed else None
         recent = Recent(learner.model) if config.is_online else None
         saves = Saves(folder, config, learner, *filter(None, [stream, recent]))
         with Publishing(config, learner) as publishing, folder.claim():
             _check_undisturbed(folder, start if resuming else None)
-            if resuming:
+            if first is None:
                 state = saves.resume()
                 folder.write_config(config)
                 epoch = "" if recent else f"epoch {state.position.epoch}, "
                 self.progress.say(f"Resuming {folder.path} at {epoch}step {state.step:,}")
             else:
-                state = _first_state(config)
-                folder.begin(start, data.held_out() if data else None)
+                state = first
+                folder.begin(start, data.sketches() if data else {})
             parts = (config, folder, learner, saves, publishing, self.progress, state)
             relay = Relay(stream, self.ranks)
             session = (
@@ -165,7 +179,7 @@ class _Launch(NamedTuple):
             return Loop(data, session).run()
 
     def _run_on_ray(
-        self, learner: Learner, data: QueuedDataset, start: RunStart, *, resuming: bool
+        self, learner: Learner, data: QueuedDataset, start: RunStart, first: TrainerState | None
     ) -> RunResult:
         """The servers always start from a checkpoint. The first is of the `learner` here."""
         config, folder = data.config, self.folder
@@ -175,25 +189,26 @@ class _Launch(NamedTuple):
             cluster.connected(config.ray.address, config.ray.threads) as actors,
             folder.claim(),
         ):
-            _check_undisturbed(folder, start if resuming else None)
-            if resuming:
+            _check_undisturbed(folder, None if first else start)
+            if first is None:
                 folder.write_config(config)
             else:
-                folder.begin(start, data.held_out())
-                Saves(folder, config, learner, data.queue).save(_first_state(config))
+                folder.begin(start, data.sketches())
+                Saves(folder, config, learner, data.queue).save(first)
             publishing.empty_tables()
             return Driver(actors, folder, data, publishing, self.progress).run()
 
     def _dataset(
         self,
         config: RunConfig,
-        inherited: Mapping[str, Feature] | None,
-        held_out: Batch | None = None,
+        earlier: RunConfig | None,
+        learned: Learned | None,
+        split: Split | None = None,
     ) -> Dataset:
-        if not config.ray.address:
-            return Dataset(config, inherited, held_out, *self.frames)
-        check_can_start(self.frames)
-        return QueuedDataset(config, inherited, held_out, *self.frames)
+        if config.ray.address:
+            check_can_start(self.frames)
+        kind, frames = QueuedDataset if config.ray.address else Dataset, self.frames._asdict()
+        return kind(config, earlier, learned, split, **frames, say=self.progress.say)
 
     def _learner(self, config: RunConfig) -> Learner:
         if isinstance(self.ranks, TorchExchange):
@@ -201,15 +216,16 @@ class _Launch(NamedTuple):
         return Learner(config, self.folder.path)
 
     def _resolved_online(
-        self, config: RunConfig, inherited: Mapping[str, Feature] | None
-    ) -> tuple[RunConfig, dict[str, str]]:
+        self, config: RunConfig, earlier: RunConfig | None
+    ) -> tuple[RunConfig, Inference | None]:
+        """Only the leader has the inference."""
         feed, say = self.feed, self.progress.say
         found = self.ranks.together(
-            lambda: live.resolve_against(feed, config, inherited, say) if feed else None
+            lambda: live.resolve_against(feed, config, earlier, say) if feed else None
         )
-        shared = self.ranks.gather(found and (found[0].model_dump_json(), found[1]))[0]
+        shared = self.ranks.gather(found and found[0].model_dump_json())[0]
         assert shared
-        return found or (RunConfig.model_validate_json(shared[0]), shared[1])
+        return found or (RunConfig.model_validate_json(shared), None)
 
 
 def _with_scales_of(source: RunConfig | None, config: RunConfig) -> RunConfig:

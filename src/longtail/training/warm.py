@@ -1,5 +1,6 @@
 """Warm start: begin a run from another run's best model."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Iterator, Mapping
@@ -8,7 +9,12 @@ from typing import Any
 import torch
 
 from longtail.checkpoint import LoadReport
-from longtail.errors import InvalidValueError
+from longtail.data.census import Sketch
+from longtail.data.epochs import Epochs
+from longtail.data.holdout import Learned
+from longtail.data.options import DataOptions
+from longtail.data.reading import Reading
+from longtail.errors import InvalidValueError, LongtailError
 from longtail.files import PathLike
 from longtail.models.base import Network
 from longtail.models.numeric import build_network
@@ -20,11 +26,21 @@ from longtail.table.table import Table
 from longtail.training.config import RunConfig
 from longtail.training.folder import RunFolder
 from longtail.training.learner import Learner
-from longtail.training.overrides import Layer, build_config
+from longtail.training.overrides import Layer, build_config, merged
 from longtail.training.sections import absolute
 from longtail.training.wiring import Rewiring
 
 _INHERITED = {"seed", "model", "tables", "optimizer"}
+_DATA_KEYS = {
+    *Reading.model_fields,
+    "labels",
+    "weight",
+    "group",
+    "time",
+    "time_format",
+    "only",
+    "skip_bad_rows",
+}
 _NOT_SHAPE = {"dropout", "histories", "user", "item", "parents", "auxiliary_weight", "gamma"}
 
 
@@ -35,8 +51,46 @@ def configure(out: PathLike, file: Layer, *flags: Layer) -> RunConfig:
         return build_config(file, *flags)
     start = RunFolder(out).read_start()  # A run that has saved no longer needs its source.
     source = start.source if start else RunFolder(absolute(named[-1])).read_config()
-    sections = _INHERITED - file.keys()
-    return build_config(_inheritance(source, sections) if source else {}, file, *flags)
+    if source is None:
+        return build_config(file, *flags)
+    own = merged(file, *flags)
+    data = _with_data_of((start.config if start else source).data, own)
+    return build_config(
+        _inheritance(source, _INHERITED - file.keys()), file, *flags, {"data": data}
+    )
+
+
+def _with_data_of(earlier: DataOptions, own: Layer) -> Layer:
+    """How the source read its files and labels and what it left out, where `own` is silent."""
+    said, features = own["data"], own.get("features", {})
+    if not isinstance(said, Mapping) or not isinstance(features, Mapping) or "rates" in said:
+        return {}  # It is a mistake that is reported later, or the whole config of a run.
+
+    def names(key: str) -> list[Any]:
+        return list(value) if isinstance(value := said.get(key, ()), list | tuple) else [value]
+
+    layer = earlier.model_dump(mode="json", include=_DATA_KEYS - said.keys())
+    if "time" in said or not earlier.time:
+        layer |= dict.fromkeys({"time", "time_format"} - said.keys())
+    labels = names("labels") or earlier.labels
+    binary = [n for n in labels if n not in (*names("regression"), *said.get("positive", ()))]
+    layer["positive"] = {name: value for name, value in earlier.positive.items() if name in binary}
+    if said.get("ignore") != []:
+        wanted = [*labels, *features, *names("only")]
+        kept = [name for name in earlier.ignore if name not in wanted]
+        layer["ignore"] = [*kept, *(name for name in names("ignore") if name not in kept)]
+    return layer
+
+
+def learned_by(folder: RunFolder, source: RunConfig, sketch: Sketch | None) -> Learned | None:
+    """The rows that the source has learned: by its sketch, or else by its files that remain."""
+    targets = source.data.targets.model_copy(update={"weight": None, "group": None, "limits": {}})
+    if sketch is None and (start := folder.read_start()) and start.files:
+        with contextlib.suppress(LongtailError, OSError):
+            data = source.data.open(source.data.train)
+            data = data.without([n for n, name in enumerate(data.names) if name not in start.files])
+            sketch = Epochs(data, source.spec, targets).survey().census.sketch
+    return Learned(sketch, source.spec, targets) if sketch else None
 
 
 def _inheritance(source: RunConfig, sections: set[str]) -> Layer:

@@ -65,7 +65,7 @@ class Driver:
                 where = f"epoch {state.position.epoch}, step {state.step:,}"
                 self.progress.say(f"Resuming {folder.path} at {where}")
             given = (config, folder, learner, saves, self.publishing, self.progress, state)
-            session = parts.CrewSession(*given, epoch_rows=self.data.estimated_rows)
+            session = parts.CrewSession(*given, epoch_rows=self.data.split.rows)
             session.crew = Crew(options, self.data.queue, workers, spawn, session)
             self.publishing.checkpoint = session.checkpoint
             session.crew.start()

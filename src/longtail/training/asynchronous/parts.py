@@ -172,6 +172,8 @@ class CrewLoop(Loop):
         self._queue = data.queue
 
     def run(self) -> RunResult:
+        if self._state.final:
+            return self._finish()
         try:
             with self._session.stoppable():
                 while self._train_a_stretch() and self._check() is not Verdict.STOP:
@@ -201,6 +203,21 @@ class CrewLoop(Loop):
         for batch in super()._validation():
             self._session.learner.fetch(batch)
             yield batch
+
+    def _with_the_best(self) -> tuple[Learner, Saves]:
+        """A whole copy in this process, in the config's storage tiers."""
+        session, best = self._session, self._state.best
+        assert best
+        assert best.version
+        learner = Learner(session.config, session.folder.path)
+        saves = Saves(session.folder, session.config, learner, self._queue)
+        saves.go_back(best.version)
+        return learner, saves
+
+    def _complete(self, learner: Learner, saves: Saves) -> None:
+        super()._complete(learner, saves)
+        assert self._state.best
+        self._session.saves.current = self._state.best.version
 
     def _log_counts(self) -> None:
         counts = self._session.learner.group.counts()

@@ -8,7 +8,10 @@ import math
 from collections.abc import Generator
 
 from longtail.data.batch import Batch
+from longtail.data.cache import RowCache
 from longtail.data.epochs import Epochs
+from longtail.data.holdout import MOST_ROWS, Sieve
+from longtail.data.packing import pack
 from longtail.distributed.pieces import Lot
 from longtail.distributed.queue import WorkItem, WorkQueue
 from longtail.training.config import RunConfig
@@ -24,7 +27,7 @@ class Recipe:
     """All that a worker needs to make batches. Each lot holds out rows of its own."""
 
     config: RunConfig
-    held_share: float
+    sieve: Sieve
 
     def epochs(self, number: int, lot: Lot, *, cache: bool) -> Epochs:
         data = self.config.data
@@ -36,8 +39,7 @@ class Recipe:
             shuffle_rows=data.shuffle_rows,
             cache=cache,
             prefetch=data.prefetch,
-            held_share=self.held_share,
-            held_seed=self.config.seed + number,
+            sieve=dataclasses.replace(self.sieve, seed=self.config.seed + number),
         )
 
 
@@ -65,13 +67,13 @@ class ItemReader:
 
 
 class QueuedDataset(Dataset):
-    """The workers read the training rows. This process reads them only to hold some out."""
+    """The workers read the training rows. This process reads them only to survey them."""
 
     _caches = False
 
     @functools.cached_property
     def recipe(self) -> Recipe:
-        return Recipe(self.config, self._train.held_share)
+        return Recipe(self.config, self._train.sieve)
 
     @functools.cached_property
     def queue(self) -> WorkQueue:
@@ -88,14 +90,16 @@ class QueuedDataset(Dataset):
         )
         if config.data.cache and config.ray.workers > 1:
             wanted = math.ceil(_ITEMS_PER_WORKER * config.ray.workers / len(queue.lots))
-            most = self.estimated_rows // (len(queue.lots) * _FEWEST_BATCHES_PER_SLICE * size)
+            most = self.split.rows // (len(queue.lots) * _FEWEST_BATCHES_PER_SLICE * size)
             queue.slices = max(min(wanted, most), 1)
         return queue
 
     @functools.cached_property
-    def _validation_in_memory(self) -> list[Batch]:
-        if self._valid or self._held_out:
-            return super()._validation_in_memory
-        lots = enumerate(self.queue.lots)
-        parts = (self.recipe.epochs(*lot, cache=False).held_out() for lot in lots)
-        return [Batch.concatenate(held)] if (held := list(filter(None, parts))) else []
+    def _held(self) -> RowCache:
+        if self.split.share in (0, 1):  # Then lots hold out what one pass over them all does.
+            return super()._held
+        held = RowCache(MOST_ROWS * 3 // 2)
+        for lot in enumerate(self.queue.lots):
+            for window in self.recipe.epochs(*lot, cache=False).survey().held.windows(None):
+                held.add(pack(window.batch()))
+        return held

@@ -79,4 +79,4 @@ def _values(feature: Number | Timestamp, random: np.random.Generator, rows: int)
     if isinstance(feature, Timestamp):
         return [None] * rows if feature.format else random.integers(10**9, 2 * 10**9, rows).tolist()
     logs = random.normal(feature.mean or 0, feature.std or 1, rows).clip(-30, 30)
-    return [int(value) for value in np.copysign(np.expm1(np.abs(logs)), logs).round()]
+    return [int(x) for x in np.copysign(np.expm1(np.abs(logs)) * feature.unit, logs).round()]

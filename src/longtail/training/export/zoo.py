@@ -81,7 +81,7 @@ class _RunCut(Cut):
             outputs[name] = Output(tensor=name, size=size, default=False)
         towers = [self._tower(*pair) for pair in zip(sides, vectors, strict=True)]
         whole = {} if towers else self._pooled("", self._spec.features) | self._sequences(length)
-        others = {*data.ignore, *data.targets.columns} - set(self._spec.columns)
+        others = {*data.ignore, *data.unused, *data.targets.columns} - set(self._spec.columns)
         self.layout = Layout(
             spec=self._spec,
             networks=(*towers, Network(tensors=whole, takes=vectors, gives=(_SCORES,))),
@@ -90,6 +90,7 @@ class _RunCut(Cut):
             ignored=tuple(sorted(others)),
             reading=data.reading,
             targets=data.targets,
+            repeats=data.repeats,
         )
 
     def modules(self) -> Sequence[nn.Module]:
@@ -102,7 +103,12 @@ class _RunCut(Cut):
         return probe(self.layout, self.tables, rows, longest)
 
     def eager(self, columns: Columns) -> Tensors:
-        net, inputs = self._net(), self.model.look_up(self._spec.encode(columns)).to("cpu")
+        net, inputs = (
+            self._net(),
+            self.model.look_up(self._spec.encode(columns, decimal=self.layout.reading.mark)).to(
+                "cpu"
+            ),
+        )
         results = [*net._scores(inputs).T, *(tower.read(inputs) for tower in net._towers.values())]
         return {name: one.numpy() for name, one in zip(self.layout.outputs, results, strict=True)}
 

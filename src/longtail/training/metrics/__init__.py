@@ -2,7 +2,6 @@
 
 from longtail.training.metrics.evaluator import Evaluator
 from longtail.training.metrics.labels import BinaryMetrics, probabilities
-from longtail.training.metrics.recall import row_hashes
 from longtail.training.metrics.results import Evaluation, LabelMetrics
 
 __all__ = [
@@ -11,5 +10,4 @@ __all__ = [
     "Evaluator",
     "LabelMetrics",
     "probabilities",
-    "row_hashes",
 ]

@@ -81,7 +81,7 @@ class Evaluator:
     def add_towers(
         self, users: Floats, items: Floats, ids: NDArray[np.uint64], batch: Batch
     ) -> None:
-        """Count two towers' (B, K) vectors for recall@k. `ids` are the items' `row_hashes`."""
+        """Count two towers' (B, K) vectors for recall@k. `ids` are the items' `Batch.hashes`."""
         weights = 1 if batch.sample_weights is None else batch.sample_weights
         for (name, metrics), label in zip(self._labels.items(), batch.labels.T, strict=True):
             if isinstance(metrics, BinaryMetrics):

@@ -1,12 +1,11 @@
 """Recall@k: how high two towers rank the item that a user chose, among all the items seen."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from longtail.data.batch import Batch
 from longtail.training.metrics.auc import Floats
 
 KS = (1, 10, 100)
@@ -54,27 +53,6 @@ class Recall:
         )
         shares = {k: float(np.average(ahead < k, weights=weights.astype(np.float64))) for k in ks}
         return shares, len(candidates)
-
-
-def row_hashes(batch: Batch, features: Iterable[int], numbers: Iterable[int]) -> NDArray[np.uint64]:
-    """(B,) hashes of the rows' bags of some features and of some columns of their numbers."""
-    hashes = np.zeros(len(batch), np.uint64)
-    for feature in features:
-        bounds = batch.bounds(feature)
-        keys = _mixed(batch.keys[bounds[0] : bounds[-1]].view(np.uint64))
-        sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(keys)])[bounds - bounds[0]]
-        hashes = _mixed(hashes + np.diff(sums))
-    for column in numbers:
-        hashes = _mixed(hashes + batch.numbers[:, column].view(np.uint32))
-    return hashes
-
-
-def _mixed(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64."""
-    x = x + _SPREAD
-    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return x ^ x >> np.uint64(31)
 
 
 def _ahead(

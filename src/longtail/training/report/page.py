@@ -9,7 +9,7 @@ from rich import filesize
 from longtail.table.info import Stats
 from longtail.training.config import RunConfig
 from longtail.training.metrics.results import Evaluation, shown, title
-from longtail.training.progress import printable
+from longtail.training.progress import describe_leaks, printable
 from longtail.training.report.charts import Series, line_chart, sparkline
 from longtail.training.report.curves import Curves
 from longtail.training.report.markup import Content, Markup, table, tag
@@ -35,6 +35,7 @@ def render(
     body = [
         tag("h1", name),
         tag("p", _standing(config, state, status)),
+        [tag("p", line) for line in describe_leaks(state.suspects)],
         _cards(config, state, measured, tables),
         _learning(config, state, curves),
         _calibration(measured) if measured else None,
@@ -55,7 +56,9 @@ def _standing(config: RunConfig, state: TrainerState, status: str) -> str:
     if state.best is None:
         return f"{where} There has been no validation yet."
     best = f"the best model, from step {state.best.step:,}"
-    return f"{where} The figures are of {best}, on {state.best.valid.rows:,} validation rows."
+    which = f"{state.best.valid.rows:,} {printable(state.validated_on)}"
+    since = " After that, it learned from the held-out rows too." * bool(state.held_out_learned)
+    return f"{where} The figures are of {best}, on {which}.{since}"
 
 
 def _cards(

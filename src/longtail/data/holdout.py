@@ -1,0 +1,102 @@
+"""Which rows are held out for validation, and which are not read at all."""
+
+import dataclasses
+import datetime
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longtail.data.batch import Batch, Doubles
+from longtail.data.census import Hashes, Sketch, among, row_hashes
+from longtail.data.chunk import Chunk
+from longtail.data.features import Checked, FeatureSpec, Targets
+
+Mask = NDArray[np.bool_]
+
+MOST_ROWS = 100_000
+
+_MOST_SHARE = 0.5
+
+
+class Learned(NamedTuple):
+    """The rows that an earlier model has learned from, as its features and targets read them."""
+
+    sketch: Sketch
+    spec: FeatureSpec
+    targets: Targets
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.spec.columns, *self.targets.columns]
+
+    def hashes(self, chunk: Chunk) -> Hashes:
+        """One for each row. A row that the earlier model could not have read gets 0."""
+        batch, kept, _ = self.spec.encode_good(chunk, self.targets)
+        hashes = np.zeros(len(chunk), np.uint64)
+        hashes[slice(None) if kept is None else kept] = row_hashes(batch)
+        return hashes
+
+
+@dataclasses.dataclass(frozen=True)
+class Sieve:
+    """Holds out a random `share` of the rows that are eligible.
+
+    Attributes:
+        since: only rows of this time or later are eligible.
+        learned: only rows that it lacks are.
+        repeats: by input's name, the sorted hashes of the rows that are dropped from it.
+    """
+
+    share: float = 0
+    seed: int = 0
+    since: float | None = None
+    learned: Learned | None = None
+    repeats: Mapping[str, Hashes] = dataclasses.field(default_factory=dict)
+
+    def eligible(self, chunk: Chunk, checked: Checked) -> Mask:
+        """Of a chunk's good rows."""
+        batch, kept, _ = checked
+        found = np.ones(len(batch), np.bool_)
+        if self.since is not None:
+            assert batch.times is not None
+            found &= batch.times >= self.since
+        if self.learned:
+            found &= self.learned.sketch.lacks(self.learned.hashes(chunk))[
+                slice(None) if kept is None else kept
+            ]
+        return found
+
+    def dropped(self, name: str, hashes: Hashes) -> Mask:
+        return among(hashes, self.repeats.get(name, hashes[:0]))
+
+
+def choose(times: Doubles | None, eligible: Mask, wanted: float) -> tuple[float, float | None]:
+    """The `share` and `since` that hold out about the `wanted` share of rows like a sample's.
+
+    Rows of one time stay together, unless the latest time has most of them.
+    """
+    count = wanted * len(eligible)
+    most = max(_MOST_SHARE, wanted) * eligible.sum()
+    known = np.empty(0) if times is None else times[eligible & np.isfinite(times)]
+    moments, counts = np.unique(known, return_counts=True)
+    if len(moments) < 2:
+        return (wanted if eligible.all() else min(count, most) / eligible.sum()), None
+    later = counts[::-1].cumsum()[::-1]
+    if later[-1] > most:
+        return min(count, most) / later[-1], float(moments[-1])
+    misses = np.where(later <= most, np.abs(np.log(later / count)), np.inf)
+    return 1.0, float(moments[misses.argmin()])
+
+
+def times_of(rows: Batch, format: str | None) -> str:
+    """The first and last time of some rows, for people."""
+    assert rows.times is not None
+    ends = [float(np.nanmin(rows.times)), float(np.nanmax(rows.times))]
+    start = datetime.datetime(1970, 1, 1)
+    texts = [
+        f"{end:.15g}" if format == "number" else str(start + datetime.timedelta(seconds=end))
+        for end in ends
+    ]
+    return " to ".join(dict.fromkeys(texts))

@@ -1,0 +1,38 @@
+"""Read a config of format version 1 as one of version 2 that means the same."""
+
+from collections.abc import Mapping
+from typing import Any
+
+# What version 2 would otherwise infer or turn on.
+_BY_KIND: dict[str, dict[str, Any]] = {
+    "id": {"fold_booleans": False},
+    "id_list": {
+        "other_separators": (),
+        "padding": False,
+        "keep_gaps": False,
+        "fold_booleans": False,
+    },
+    "vector": {"scales": ()},
+}
+_DATA = {"time": False, "weight_unit": 1.0, "limits": {}}
+_TRAIN = {"calibrate": False, "learn_held_out": False}
+
+
+def upgraded(config: Any) -> Any:
+    """A run's config still repeats that run. One that a person wrote gets today's defaults."""
+    if not isinstance(config, Mapping) or config.get("format_version") != 1:
+        return config
+    data, train, features = (config.get(key, {}) for key in ("data", "train", "features"))
+    found = {**config, "format_version": 2}
+    if (
+        not all(isinstance(each, Mapping) for each in (data, train, features))
+        or "rates" not in data
+    ):
+        return found
+    features = {
+        name: {**_BY_KIND.get(str(each.get("kind")), {}), **each}
+        if isinstance(each, Mapping)
+        else each
+        for name, each in features.items()
+    }
+    return found | {"data": {**_DATA, **data}, "train": {**_TRAIN, **train}, "features": features}
