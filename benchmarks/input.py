@@ -120,7 +120,7 @@ def train(path: Path) -> None:
     start = time.perf_counter()
     (data := Dataset(build_config(layer, {"train": {"epochs": 1}}))).check_validation()
     preparing = time.perf_counter() - start
-    steps, turn = data.estimated_rows // data.config.train.batch_size, 256  # A window each.
+    steps, turn = data.split.rows // data.config.train.batch_size, 256  # A window each.
     rounds, learner = 4, Learner(data.config)
     held = list(itertools.islice(data.epoch(1, skip=steps // 2), rounds * turn))
     with contextlib.closing(data.epoch(1)) as live:
@@ -136,7 +136,7 @@ def train(path: Path) -> None:
         "the file, steps alone": steps * ms["file"] / 1000,
         "the file, with inference and parsing": steps * ms["file"] / 1000 + preparing,
     }
-    best, count = next(iter(seconds.values())), data.estimated_rows
+    best, count = next(iter(seconds.values())), data.split.rows
     rows = [
         [name, f"{s:.1f}", f"{count / s:,.0f}", f"{best / s:.0%}"] for name, s in seconds.items()
     ]

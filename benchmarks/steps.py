@@ -25,11 +25,14 @@ _M_MMAP_THRESHOLD = -3
 def main() -> None:
     torch.set_num_threads(1)  # CPU time is then the step's own, whatever else the machine runs.
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 16)  # So freed tensors leave the process.
-    log = ClickSimulator().draw(ROWS)[0]
+    simulator = ClickSimulator()
+    log, other = simulator.draw(ROWS)[0], simulator.draw(100)[0]
     steps = {}
     for name, train in VARIANTS.items():
         settings = {"model": {"hidden": HIDDEN}, "train": {"batch_size": ROWS, **train}}
-        data = Dataset(build_config({"data": {"labels": "click"}}, settings), train=log, valid=log)
+        data = Dataset(
+            build_config({"data": {"labels": "click"}}, settings), train=log, valid=other
+        )
         [batch], learner = data.epoch(1), Learner(data.config)
         learner.step(batch[:64])
         steps[name] = learner, batch

@@ -6,6 +6,7 @@ import pytest
 import longtail as lt
 from longtail.data.chunk import Chunk
 from longtail.data.features import FeatureSpec, Id, IdList, Number
+from longtail.data.fitting import fit_number
 from longtail.data.source import Source
 from longtail.data.stream import encoded
 from longtail.errors import InvalidValueError
@@ -71,25 +72,25 @@ def test_a_number_is_a_bucket_and_a_standardised_log(cells):
 
 def test_a_majority_value_does_not_use_up_the_buckets():
     values = np.concatenate([np.zeros(99_000), np.arange(1, 1001)]).astype(np.float32)
-    buckets = encode(Number().fit(values), values).keys
+    buckets = encode(fit_number(Number(), values), values).keys
     assert 250 <= len(set(buckets)) <= 256
     assert set(buckets[values == 0]).isdisjoint(buckets[values > 0])
 
 
 @pytest.mark.parametrize("sample", [[], [np.nan], [4, 4]])
 def test_a_constant_or_empty_sample_still_fits(sample):
-    feature = Number().fit(np.array(sample, np.float32))
+    feature = fit_number(Number(), np.array(sample, np.float32))
     assert np.isfinite(encode(feature, [4.0, 5.0]).numbers).all()
 
 
 def test_fitting_keeps_what_was_given():
-    fitted = Number(boundaries=(5.0,)).fit(np.arange(100, dtype=np.float32))
+    fitted = fit_number(Number(boundaries=(5.0,)), np.arange(100, dtype=np.float32))
     assert fitted.boundaries == (5.0,)
     assert fitted.fitted
 
 
 def test_the_spec_survives_json():
-    price = Number().fit(np.random.default_rng(0).normal(size=999).astype(np.float32))
+    price = fit_number(Number(), np.random.default_rng(0).normal(size=999).astype(np.float32))
     spec = FeatureSpec(features={"猫": Id(), "tags": IdList(separator=";"), "price": price})
     assert FeatureSpec.model_validate_json(spec.model_dump_json()) == spec
 

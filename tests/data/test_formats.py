@@ -14,6 +14,7 @@ import pytest
 import longtail as lt
 from longtail.data.batch import Batch
 from longtail.data.epochs import Epochs
+from longtail.data.holdout import Sieve
 from longtail.data.infer import resolve
 from longtail.data.options import DataOptions
 from longtail.data.source import Source
@@ -124,7 +125,7 @@ WRITERS = {
 
 
 def epoch(source, spec):
-    epochs = Epochs(source, spec, OPTIONS.targets, shuffle_rows=64, cache=True, held_share=0.1)
+    epochs = Epochs(source, spec, OPTIONS.targets, shuffle_rows=64, cache=True, sieve=Sieve(0.1))
     return Batch.concatenate(list(epochs.batches(16, [1])))
 
 
@@ -144,7 +145,7 @@ def scored(tmp_path_factory):
     """A run, and its scores for the table."""
     out, settings = tmp_path_factory.mktemp("formats") / "run", {"train.tensorboard": False}
     run = lt.train(
-        TABLE, valid=TABLE, label="click", out=out, batch_size=16, epochs=1, settings=settings
+        TABLE, valid=TABLE[:8], label="click", out=out, batch_size=16, epochs=1, settings=settings
     )
     scores = run.predict(TABLE)["click"]
     assert len(scores.unique()) == len(TABLE)
@@ -171,7 +172,7 @@ def test_a_column_that_stops_being_numeric_after_a_million_rows(write):
     source = Source(
         write("click,user,price\n" + "1,7,2\n0,7,2\n" * 500_000 + "1,guest,2\n0,7,free\n")
     )
-    spec = resolve(OPTIONS, source).spec
+    spec = resolve(OPTIONS, Source({"click": [0, 1], "user": [7, 8], "price": [2, 3]})).spec
     with pytest.raises(InvalidValueError, match="line 1000003, column 'price': 'free' is not a"):
         list(encoded(source, spec))
     users = spec.model_copy(update={"features": {"user": spec.features["user"]}})

@@ -9,6 +9,7 @@ import longtail as lt
 from longtail.data.features import Cross, Id, IdList, Number, Timestamp, Vector
 from longtail.data.guess import guess_feature
 from longtail.data.infer import resolve
+from longtail.data.lookalikes import Matching
 from longtail.data.options import DataOptions
 from longtail.data.source import Source
 from longtail.data.stream import with_columns
@@ -181,8 +182,8 @@ def test_a_decimal_mark_that_is_set_holds_for_text_in_every_format(write, tmp_pa
     expected = infer({"y": [0, 1], "price": [1.234, 2000]})
     for each in (data, tmp_path / "log.parquet"):
         assert infer(each, decimal=",").spec == expected.spec
-    with pytest.raises(InvalidValueError, match="could have a decimal comma"):
-        infer(write('{"y": 0, "price": "1,234"}\n', "log.jsonl"), decimal=",")
+    rows = write('{"y": 0, "price": 1.234}\n{"y": 1, "price": "2.000"}\n', "log.jsonl")
+    assert infer(rows, decimal=",").spec == expected.spec
 
 
 def test_labels_weights_ignored_columns_and_a_pandas_index_are_not_features(write):
@@ -207,19 +208,25 @@ def test_a_history_shares_the_table_of_its_target():
 
     columns = {"user_id": ids(300, ROWS), "item_id": ids(300, ROWS), "category": ids(20, ROWS)}
     columns |= {"item_history": lists(300), "hist_cates": lists(20), "tags": lists(20)}
-    spec, reasons, *_ = infer({"y": CLICKS, **columns})
-    assert spec.features["item_history"] == IdList(
-        table="item_id", pooling="sequence", max_length=59
-    )
+    found = infer({"y": CLICKS, **columns})
+    spec, reasons, history = found.spec, found.reasons, found.spec.features["item_history"]
+    assert (history.table, history.pooling, history.max_length) == ("item_id", "sequence", 59)
     assert [spec.target_of(name) for name in ("hist_cates", "tags")] == ["category", None]
     assert "ids of item_id" in reasons["item_history"]
 
 
-def test_numbers_that_run_beside_a_list_are_its_weights():
-    data = {"y": [0, 1], "a": [[7], [8, 9]], "b": [[0.5], [1.0, 2.0]], "c": [[0.5, 1], [2, 3]]}
-    spec, _, _, sample = infer(data)
-    assert spec.features == {"a": IdList(weights="b"), "c": Vector(size=2)}
-    assert sample.weights.tolist() == [0.5, 1, 2]
+@pytest.mark.parametrize(
+    ("name", "second", "weights"),
+    [("a_weights", 1.0, True), ("a_weights", -1.0, False), ("a_prices", 1.0, False)],
+)
+def test_numbers_beside_a_list_are_its_weights_only_if_they_plainly_are(name, second, weights):
+    found = infer({"y": [0, 1], "a": [[7], [8, 9]], name: [[0.5], [second, 2.0]]})
+    assert (found.spec.features["a"].weights == name) == weights
+    if weights:
+        assert found.sample.weights.tolist() == [0.5, 1, 2]
+        assert found.uses[name] == "read: by a"
+    else:
+        assert found.spec.features[name].kind == "number"
 
 
 def test_what_is_given_is_kept_and_the_rest_is_learned(write):
@@ -234,7 +241,7 @@ def test_what_is_given_is_kept_and_the_rest_is_learned(write):
     spec = infer(path, given, ignore=["w"]).spec
     assert list(spec.features) == list(given)
     assert (spec.features["recent"].separator, spec.sequences) == (";", {"recent": 50})
-    assert (spec.features["user"].boundaries, spec.number_slices) == ((), {"v": slice(0, 2)})
+    assert (spec.features["user"].boundaries, spec.number_slices) == ((4,), {"v": slice(0, 2)})
     assert infer(path, spec.features, ignore=["w"]).spec.model_dump_json() == spec.model_dump_json()
 
 
@@ -300,9 +307,7 @@ def test_ids_that_differ_only_in_typing_get_a_warning(other):
     with pytest.warns(LongtailWarning, match="column 'city' has both 'New York' and"):
         spec = infer({"y": [0, 1], "city": ["New York", other]}).spec
 
-    def known(_, keys):
-        return keys == lt.keys(["New York"])
-
+    matching = Matching(spec, lambda _, keys: keys == lt.keys(["New York"]), {})
     with pytest.warns(LongtailWarning, match="does not know, though it knows 'New York'"):
-        list(with_columns(Source({"city": ["Paris", other, None]}), spec, [], known=known))
-    list(with_columns(Source({"city": ["Paris", "New York"]}), spec, [], known=known))
+        list(with_columns(Source({"city": ["Paris", other, None]}), spec, [], None, matching))
+    list(with_columns(Source({"city": ["Paris", "New York"]}), spec, [], None, matching))

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from longtail.data import sample
 from longtail.data.source import Source
 from longtail.errors import InvalidTypeError, InvalidValueError, StorageError
 
@@ -168,7 +169,22 @@ def test_a_lone_text_is_not_read_as_its_letters(data):
         Source(data)
 
 
-def test_the_sample_is_bounded_and_draws_on_several_files(write):
-    paths = [write("a\n" + f"{n}\n" * 500, f"{n}.csv") for n in range(4)]
-    sample = Source(paths).sample(["a"], rows=8)
-    assert [cell for chunk in sample for cell in chunk.cells["a"].to_pylist()] == [*"00112233"]
+@pytest.mark.parametrize("name", ["log.csv", "log.jsonl", "log.parquet"])
+@pytest.mark.parametrize("files", [1, 40])
+def test_the_sample_is_bounded_and_even_also_where_only_parts_are_parsed(
+    tmp_path, monkeypatch, name, files
+):
+    monkeypatch.setattr(sample, "ROWS", 2000)
+    monkeypatch.setattr(sample, "_PARSED_BYTES", 50_000)
+    monkeypatch.setattr("longtail.data.lines.BLOCK_BYTES", 2048)
+    monkeypatch.setattr("longtail.data.columnar._CHUNK_ROWS", 200)
+    rows = pl.DataFrame({"a": range(60_000), "note": 'a "long"\nnote'})
+    write = {"csv": "write_csv", "jsonl": "write_ndjson", "parquet": "write_parquet"}
+    for number, part in enumerate(rows.iter_slices(len(rows) // files)):
+        getattr(part, write[name.partition(".")[2]])(tmp_path / f"{number}{name}")
+    source = Source(tmp_path)
+    part = sample.part_to_parse(source)
+    drawn = sample.Sample(source, ["a"], part).numbers("a")
+    assert part or name == "log.parquet"
+    assert len(set(drawn)) == len(drawn) == 2000
+    assert np.abs(np.sort(drawn) / len(rows) - np.linspace(0, 1, 2000)).max() < 0.04

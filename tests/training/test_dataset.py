@@ -34,5 +34,5 @@ def test_a_feature_that_validation_data_lacks_is_refused_with_the_way_out():
 def test_the_rows_held_out_do_not_follow_a_column_that_was_drawn_with_the_same_seed():
     drawn = np.random.default_rng(0).random(2000)
     config = build_config({"seed": 0, "data": {"labels": "click"}})
-    held = Dataset(config, train={"click": drawn > 0.5, "item": ["a", "b"] * 1000}).held_out()
+    [held] = Dataset(config, train={"click": drawn > 0.5, "item": ["a", "b"] * 1000}).validation()
     assert 0.3 < held.labels.mean() < 0.7

@@ -8,7 +8,7 @@ from sklearn import metrics as sk
 from longtail.data.batch import Batch
 from longtail.data.targets import NO_GROUP
 from longtail.errors import InvalidValueError
-from longtail.training.metrics import BinaryMetrics, Evaluator, probabilities, row_hashes
+from longtail.training.metrics import BinaryMetrics, Evaluator, probabilities
 from longtail.training.metrics.recall import Recall
 
 
@@ -141,7 +141,7 @@ def test_an_item_is_known_by_its_own_features_alone():
     keys = np.array([key for bag in users + items for key in bag])
     offsets = np.cumsum([0, *map(len, users + items)])
     numbers = np.float32([[0, 1], [9, 1], [0, 1], [0, 1], [0, 2]])
-    hashes = row_hashes(Batch(keys, offsets, numbers, np.zeros((5, 1), np.float32)), [1], [1])
+    hashes = Batch(keys, offsets, numbers, np.zeros((5, 1), np.float32)).hashes([1], numbers[:, 1])
     assert hashes[0] == hashes[1]
     assert len(set(hashes.tolist())) == 4
 

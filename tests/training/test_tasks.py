@@ -76,15 +76,14 @@ def test_a_short_run_on_a_rare_class_is_calibrated(shop, tmp_path, model, flippe
     assert (1 - scores if flipped else scores).mean() == pytest.approx(rare.mean(), rel=0.5)
 
 
-def test_a_rate_is_weighted_and_only_for_a_rare_class_and_may_be_set(shop):
-    def rates(copies=4, **data):
+def test_a_rate_is_weighted_and_may_be_set(shop):
+    def rates(**data):
         config = build_config({"data": {"labels": ["click", "amount"], **data}})
         log = shop.assign(w=np.where(shop.click, 1, 9), amount=shop.amount / 1e6)
-        return Dataset(config, train=[log] * copies).config.data.rates
+        return Dataset(config, train=log).config.data.rates
 
     clicks = shop.click.sum()
-    assert rates(ignore="w") == {}
-    assert rates(1, ignore="w") == {"click": pytest.approx(clicks / 6000, abs=1e-6)}
+    assert rates(ignore="w") == {"click": pytest.approx(clicks / 6000, abs=1e-6)}
     assert rates(weight="w") == {"click": pytest.approx(clicks / (54_000 - 8 * clicks), abs=1e-6)}
     assert rates(weight="w", rates={"click": 0.5}) == {"click": 0.5}
 

@@ -46,10 +46,13 @@ def test_the_written_config_repeats_the_run_and_another_seed_does_not(configure,
     assert not first.equals(other)
 
 
-def test_held_out_rows_are_not_trained_on(configure, tmp_path):
-    result = train(configure("data.valid=[]", "data.holdout=0.25"), tmp_path)
-    assert result.valid.rows == pytest.approx(2000, abs=150)
-    assert result.samples + result.valid.rows == 8000
+def test_held_out_rows_are_learned_only_after_they_have_been_scored(configure, tmp_path):
+    held = ("data.valid=[]", "data.holdout=0.25")
+    without = train(configure(*held, "train.learn_held_out=false"), tmp_path / "without")
+    assert without.valid.rows == pytest.approx(2000, abs=150)
+    assert without.samples + without.valid.rows == 8000
+    result = train(configure(*held), tmp_path / "with")
+    assert (result.valid, result.samples) == (without.valid, 8000)
 
 
 @pytest.mark.filterwarnings("ignore:column .price. alone predicts")

@@ -55,7 +55,7 @@ def begin(command, tmp_path):
     def take_over(source, rows, *assignments):
         config = command(rows, tmp_path / "run", f"warm_start={source}", *assignments)
         earlier = RunFolder(source).read_config()
-        config = Dataset(config, earlier.features).config
+        config = Dataset(config, earlier).config
         learner = Learner(config)
         return learner, config, warm.take_over(earlier, config, learner)
 

@@ -21,9 +21,8 @@ from longtail.training.stopping import Verdict
 
 _LINES_PER_CHECK, _MOST_STEPS_PER_LINE = 4, 500
 _HOPELESS_LOG_LOSS = 10
-import os
 
-_HELD_OUT_RATE = float(os.environ.get("HR", 0.5))
+_HELD_OUT_RATE = 0.5  # Nothing validates these last steps. At the full rate, they gained less.
 _RECALL_QUERIES = 5000  # Each is scored against every item, so more would rival the training.
 
 
