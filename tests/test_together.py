@@ -40,12 +40,12 @@ def train(rank, size, folder, killed_after=None):
     seen, steps = {"compiled": set()}, itertools.count(1)
     step, forward = Learner.step, Compiled.forward
 
-    def watched_step(learner, batch):
+    def watched_step(learner, batch, **options):
         if rank == 1 and next(steps) > killed_after:
             os.kill(os.getpid(), signal.SIGKILL)
         seen.setdefault("first step", learner.network.step)
         seen["stats"] = learner.model.tables_of("user_id")[0].stats()
-        return step(learner, batch)
+        return step(learner, batch, **options)
 
     def watched_forward(compiled, inputs):
         outputs = forward(compiled, inputs)

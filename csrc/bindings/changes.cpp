@@ -80,7 +80,7 @@ void write_bloom(Table& table, Keys numbers, Array<const uint64_t, 2> words) {
 void estimate(Table& table, Keys keys, Array<int64_t> counts) {
   const Reading reading(table);
   require(table.bloom.line_count() > 0 && counts.size() == keys.size(), "nothing to estimate");
-  table.bloom.estimate(span_of(keys), counts.data());
+  table.bloom.estimate(span_of(keys), 0, counts.data());
 }
 
 }  // namespace

@@ -7,19 +7,21 @@ namespace longtail::bindings {
 namespace {
 
 // Tables, the rule's name and settings, then the rest of StepSettings.
-using Group =
-    std::tuple<std::vector<Table*>, std::string, std::vector<double>, float, bool, float, int64_t>;
+using Group = std::tuple<std::vector<Table*>, std::string, std::vector<double>, float, bool, float,
+                         int64_t, int64_t>;
 
 void step_groups(const std::vector<Group>& groups, int threads) {
   std::vector<StepSettings> settings;
   std::vector<Table*> tables;
   std::vector<const StepSettings*> table_settings;
   settings.reserve(groups.size());
-  for (const auto& [members, name, numbers, weight_decay, maximize, shrink, every] : groups) {
+  for (const auto& [members, name, numbers, weight_decay, maximize, shrink, every, repeats] :
+       groups) {
     const Rule* rule = find_rule(name);
     require(rule && rule->settings == numbers.size(), "no rule takes these settings");
     require(every >= 1 && (shrink == 0 || rule->rates), "this shrink cannot be applied");
-    settings.push_back({rule, numbers, weight_decay, maximize, shrink, every});
+    require(repeats >= 0, "repeats is negative");
+    settings.push_back({rule, numbers, weight_decay, maximize, shrink, every, repeats});
     tables.insert(tables.end(), members.begin(), members.end());
     table_settings.resize(tables.size(), &settings.back());
   }

@@ -31,6 +31,13 @@ void construct(Table* table, size_t dim, int dtype, const std::vector<TierValues
   new (table) Table(dim, static_cast<Dtype>(dtype), checked_tiers(tiers));
 }
 
+void move_to(Table& table, const std::vector<TierValues>& tiers) {
+  std::vector<TierSpec> specs = checked_tiers(tiers);
+  const Writing writing(table);
+  require(!table.rows.store.tiers(), "the table has tiers already");
+  table.rows.store.move_to(std::move(specs));
+}
+
 void configure(Table& table, std::tuple<bool, float, float> init, int64_t min_count,
                std::optional<size_t> max_pending, const std::vector<Policy>& policies) {
   const auto [normal, offset, scale] = init;
@@ -111,6 +118,7 @@ nb::class_<Table> bind_table(nb::module_& module) {
       .def("__init__", construct, nb::arg("dim"), nb::arg("dtype"), nb::arg("tiers"))
       .def("configure", configure, nb::arg("init"), nb::arg("min_count"),
            nb::arg("max_pending").none(), nb::arg("policies"))
+      .def("move_to", move_to)
       .def("set_bloom", set_bloom)
       .def("state", get_state)
       .def("set_state", set_state)

@@ -7,20 +7,23 @@
 
 namespace longtail {
 
-Admission::Admission(Table& table) : table_(table) {
+Admission::Admission(Table& table, int64_t repeats)
+    : table_(table),
+      pass_(Waiting::pass_of(repeats)),
+      counts_(repeats == 0 || !table.settings.policies.empty()) {
   Gradient& gradient = table.gradient;
   const size_t n = gradient.epoch == table.rows.epoch()
                        ? std::count(gradient.rows.begin(), gradient.rows.end(), kNoRow)
                        : table.rows.find(gradient.keys, gradient.rows.data());
   absent_ = Absent(gradient.keys, gradient.rows.data(), n);
   read_counts();
+  if (counts_) add_counts();
   match_proposals();
   admitted_.resize(n);
   waiting_.resize(n);
   size_t admitted = 0, waiting = 0, uncounted = 0;
   for (size_t j = 0; j < n; ++j) {
-    totals_[j] += gradient.counts[absent_.positions[j]];
-    bool admit = totals_[j] >= table.settings.min_count;
+    bool admit = totals_[j].best() >= table.settings.min_count;
     if (!proposals_.empty() && proposals_[j] != kNoRow) {
       admit |= gradient.proposals.forced[proposals_[j]];
     }
@@ -32,7 +35,7 @@ Admission::Admission(Table& table) : table_(table) {
   admitted_.resize(admitted);
   waiting_.resize(waiting);
   table.rows.reserve(admitted);
-  if (table.bloom.line_count() == 0) table.pending.reserve(uncounted);
+  if (counts_ && table.bloom.line_count() == 0) table.pending.reserve(uncounted);
 }
 
 // Exact counters count under any filter or none: a checkpoint may have brought them.
@@ -41,15 +44,25 @@ void Admission::read_counts() {
   totals_.resize(n);
   counters_.resize(n);
   table_.pending.find(absent_.keys, counters_.data());
-  table_.pending.read(counters_, {nullptr, nullptr, totals_.data(), nullptr});
-  if (table_.bloom.line_count() == 0) return;
-  const Buffer<int64_t> estimates(n);
+  const Buffer<int64_t> found(n);
+  table_.pending.read(counters_, {nullptr, nullptr, found.data(), nullptr});
+  for (size_t j = 0; j < n; ++j) {
+    const Waiting was = Waiting::unpack(found[j]);
+    totals_[j] = {was.count, was.pass == pass_ ? was.recount : 0, pass_};
+  }
+  if (!counts_ || table_.bloom.line_count() == 0) return;
   parallel_for(n, 64, [&](size_t begin, size_t end) {
-    table_.bloom.estimate({&absent_.keys[begin], end - begin}, &estimates[begin]);
+    table_.bloom.estimate({&absent_.keys[begin], end - begin}, pass_, &found[begin]);
   });
   for (size_t j = 0; j < n; ++j) {
-    totals_[j] = std::max(totals_[j], std::min(estimates[j], table_.settings.min_count - 1));
+    int64_t& total = totals_[j].in_pass();
+    total = std::max(total, std::min(found[j], table_.settings.min_count - 1));
   }
+}
+
+void Admission::add_counts() {
+  const Buffer<int64_t>& counts = table_.gradient.counts;
+  for (size_t j = 0; j < totals_.size(); ++j) totals_[j].in_pass() += counts[absent_.positions[j]];
 }
 
 void Admission::match_proposals() {
@@ -70,9 +83,9 @@ void Admission::match_proposals() {
 void Admission::commit() {
   if (absent_.keys.empty()) return;
   create_rows();
-  if (table_.bloom.line_count() > 0) {
-    table_.bloom.raise(absent_.keys, totals_.data(), table_.clock);
-  } else if (!waiting_.empty()) {
+  if (counts_ && table_.bloom.line_count() > 0) {
+    raise_bloom();
+  } else if (counts_ && !waiting_.empty()) {
     count_exactly();
   }
   if (table_.pending.size() == 0) return;
@@ -91,7 +104,8 @@ void Admission::create_rows() const {
   for (size_t i = 0; i < n; ++i) {
     const uint32_t j = admitted_[i];
     keys[i] = absent_.keys[j];
-    counts[i] = totals_[j] - gradient.counts[absent_.positions[j]];  // The update adds the rest.
+    // The update adds the rest.
+    counts[i] = totals_[j].best() - gradient.counts[absent_.positions[j]];
   }
   const auto fill = [&](const Block& block, const uint32_t* at, size_t begin, size_t end) {
     Initialiser initialiser(table_, Initialiser::kStored);
@@ -111,6 +125,12 @@ void Admission::create_rows() const {
   table_.admitted += n;
 }
 
+void Admission::raise_bloom() const {
+  const Buffer<int64_t> totals(totals_.size());
+  for (size_t j = 0; j < totals.size(); ++j) totals[j] = totals_[j].in_pass();
+  table_.bloom.raise(absent_.keys, pass_, totals.data(), table_.clock);
+}
+
 void Admission::count_exactly() const {
   Rows& pending = table_.pending;
   Buffer<int64_t> keys(waiting_.size()), counts(waiting_.size());
@@ -120,9 +140,9 @@ void Admission::count_exactly() const {
   for (uint32_t j : waiting_) {
     if (counters_[j] == kNoRow) {
       keys[fresh] = absent_.keys[j];
-      counts[fresh++] = totals_[j];
+      counts[fresh++] = totals_[j].pack();
     } else {
-      *usages.at(counters_[j]) = {totals_[j], table_.clock};
+      *usages.at(counters_[j]) = {totals_[j].pack(), table_.clock};
       raised[known++] = counters_[j];
     }
   }

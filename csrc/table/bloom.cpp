@@ -19,8 +19,8 @@ constexpr size_t kLoad = 1;        // How many ids the current generation has ta
 
 Bloom::Bloom(BloomShape shape) : shape_(shape), memory_(bytes()) { changes.reserve(line_count()); }
 
-Bloom::Place Bloom::place_of(int64_t key) const {
-  const uint64_t hash = key_noise(0, key);
+Bloom::Place Bloom::place_of(int64_t key, int64_t pass) const {
+  const uint64_t hash = key_noise(pass, key);
   return {bucket_of(key), static_cast<uint32_t>(scale_hash(hash, shape_.lines)), mix64(hash)};
 }
 
@@ -46,7 +46,7 @@ uint64_t Bloom::least(size_t line_number, uint64_t hash) const {
   return count;
 }
 
-void Bloom::estimate(std::span<const int64_t> keys, int64_t* counts) const {
+void Bloom::estimate(std::span<const int64_t> keys, int64_t pass, int64_t* counts) const {
   Place places[kAhead];
   for (size_t i = 0; i < keys.size() + kAhead; ++i) {
     Place& place = places[i % kAhead];
@@ -55,7 +55,7 @@ void Bloom::estimate(std::span<const int64_t> keys, int64_t* counts) const {
           std::max(least(line_of(place, 0), place.hash), least(line_of(place, 1), place.hash));
     }
     if (i >= keys.size()) continue;
-    place = place_of(keys[i]);
+    place = place_of(keys[i], pass);
     for (int generation : {0, 1}) __builtin_prefetch(line(line_of(place, generation)));
   }
 }
@@ -70,7 +70,8 @@ void Bloom::rotate(size_t bucket) {
   changes.wrote(wiped);
 }
 
-void Bloom::raise(std::span<const int64_t> keys, const int64_t* totals, int64_t clock) {
+void Bloom::raise(std::span<const int64_t> keys, int64_t pass, const int64_t* totals,
+                  int64_t clock) {
   struct Tally {
     uint32_t all, unseen;  // This step's keys, and those new to the current generation.
     uint8_t generation;
@@ -78,7 +79,7 @@ void Bloom::raise(std::span<const int64_t> keys, const int64_t* totals, int64_t 
   const Buffer<Tally> tallies(kBuckets, {});
   const Buffer<Place> places(keys.size());
   for (size_t i = 0; i < keys.size(); ++i) {
-    places[i] = place_of(keys[i]);
+    places[i] = place_of(keys[i], pass);
     __builtin_prefetch(line(header_of(places[i].bucket)), 1);
   }
   Buffer<uint32_t> written(keys.size() + kBuckets + 1);

@@ -33,10 +33,11 @@ class Bloom {
   uint64_t* line(size_t number) const { return memory_.as<uint64_t>() + number * kWords; }
   const BloomShape& shape() const { return shape_; }
 
-  // Never below the true count of a remembered id, up to the most that a counter holds.
-  void estimate(std::span<const int64_t> keys, int64_t* counts) const;
+  // Never below the true count of a remembered id, up to the most that a counter holds. A key has
+  // other counters in each `pass`.
+  void estimate(std::span<const int64_t> keys, int64_t pass, int64_t* counts) const;
   // Raises these distinct keys' estimates to `totals`. The result does not depend on their order.
-  void raise(std::span<const int64_t> keys, const int64_t* totals, int64_t clock);
+  void raise(std::span<const int64_t> keys, int64_t pass, const int64_t* totals, int64_t clock);
 
   ChangeLog changes;  // Of line numbers.
 
@@ -49,7 +50,7 @@ class Bloom {
     uint64_t hash;
   };
 
-  Place place_of(int64_t key) const;
+  Place place_of(int64_t key, int64_t pass) const;
   size_t header_of(size_t bucket) const { return bucket * (1 + 2 * shape_.lines); }
   size_t line_of(const Place& place, uint64_t generation) const {
     return header_of(place.bucket) + 1 + (generation & 1) * shape_.lines + place.offset;

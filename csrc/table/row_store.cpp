@@ -56,6 +56,35 @@ void RowStore::set_top_limit(size_t bytes) {
   specs_[0].limit = bytes;
 }
 
+void RowStore::move_to(std::vector<TierSpec> specs) {
+  std::unique_ptr<Tiers> tiers = new_tiers(layout_, specs);
+  if (!tiers) return;
+  tiers->reserve(reserved_);
+  const size_t stride = tiers->record_bytes(), most = kPieceBytes / stride + 1;
+  const size_t state_bytes = state_width() * sizeof(float);
+  const Buffer<char> records(std::min(end_, most) * stride, 0);
+  const Block from = resident(), to = block_of(records.data(), stride);
+  Region keys = std::move(keys_), usages = std::move(usages_);
+  Region values = std::move(values_), states = std::move(states_);
+  specs_ = std::move(specs);
+  tiers_ = std::move(tiers);  // From here on a failure is theirs, and they refuse all use.
+  for (size_t row = 0; row < end_;) {
+    const size_t n = std::min(most, end_ - row);
+    for (size_t i = 0; i < n; ++i, ++row) {
+      tag_of(&records[i * stride]).row = from.usages.at(row)->count < 0 ? kNoRow : row;
+      *to.keys.at(i) = *from.keys.at(row);
+      *to.usages.at(i) = *from.usages.at(row);
+      std::memcpy(to.values.at(i), from.values.at(row), value_bytes_);
+      if (state_bytes) std::memcpy(to.states.at(i), from.states.at(row), state_bytes);
+    }
+    tiers_->write(records.data(), n, false);
+    keys.release_before(row * sizeof(int64_t));
+    usages.release_before(row * sizeof(Usage));
+    values.release_before(row * value_bytes_);
+    states.release_before(row * state_bytes);
+  }
+}
+
 void RowStore::check() const {
   if (tiers_) tiers_->check();
 }

@@ -72,6 +72,9 @@ class RowStore {
   size_t bytes() const;  // Of memory.
   Tiers* tiers() const { return tiers_.get(); }
   void set_top_limit(size_t bytes);
+  // Moves the rows from plain memory into tiers, and frees that memory as it goes. They keep their
+  // numbers. Running out of room changes nothing.
+  void move_to(std::vector<TierSpec> specs);
   void check() const;  // Throws if the tiers have failed.
 
   void reserve(size_t extra);  // Does all the allocation that the next `extra` rows need.

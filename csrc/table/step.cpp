@@ -1,5 +1,6 @@
 #include "table/step.h"
 
+#include <algorithm>
 #include <cmath>
 #include <optional>
 
@@ -30,7 +31,7 @@ class TableStep {
     if (!gradient_.reached) return;
     finite_ = gradient_.is_within(kLargestToSquare, table_.dim);
     if (!finite_) return;
-    admission_.emplace(table_);
+    admission_.emplace(table_, settings_.repeats);
     room_ = table_.rows.store.room_for(layout_);
   }
 
@@ -44,6 +45,7 @@ class TableStep {
       rows.store.set_layout(std::move(layout_), std::move(room_));
       ++table_.clock;
       ++table_.updates;
+      if (settings_.repeats) std::ranges::fill(gradient_.counts, 0);
       admission_->commit();
       if (gradient_.elsewhere) hand_on();
       update_rows();

@@ -19,6 +19,7 @@ struct StepSettings {
   bool maximize;
   float shrink;  // 0, or else the rule must have `rates`.
   int64_t shrink_every;
+  int64_t repeats;  // How often this step's data has come before. If it has, no row's count rises.
 };
 
 // Applies and consumes the gradient of each table, which must be distinct and locked for writing.

@@ -5,6 +5,7 @@
 #include "base/fault.h"
 #include "kernels/dispatch.h"
 #include "keys/distinct.h"
+#include "table/waiting.h"
 
 namespace longtail {
 
@@ -22,6 +23,7 @@ void Table::upsert(Rows& target, std::span<const int64_t> keys, RowArrays<In> in
     counts.resize(counters.size());
     pending.find(absent.keys, counters.data());
     pending.read(counters, {nullptr, nullptr, counts.data(), nullptr});
+    for (int64_t& count : counts) count = Waiting::unpack(count).best();
   }
   const Buffer<uint32_t> sources(absent.keys.size());
   for (size_t j = 0; j < sources.size(); ++j) sources[j] = last[absent.positions[j]];

@@ -12,7 +12,8 @@ from plain.state import state
 
 import longtail as lt
 from longtail.errors import LongtailWarning, NonFiniteGradientError, StateError
-from longtail.storage import Device
+from longtail.optim.optimizer import step_all
+from longtail.storage import Device, Disk, Memory
 
 
 class Counting:
@@ -24,9 +25,9 @@ class Counting:
         self.module = put(lt.nn.Embedding(self.table), device)
         self.optimizer = lt.optim.SGD([self.table], lr=1)
 
-    def see(self, keys):
+    def see(self, keys, repeated=0):
         self.module(keys).sum().backward()
-        self.optimizer.step()
+        step_all([self.optimizer], repeated)
 
     def counts(self, keys):
         return (-self.table.lookup(keys)[:, 0]).tolist()
@@ -278,3 +279,21 @@ def test_a_forked_child_is_told_that_it_cannot_reach_the_device(device):
     child.start()
     child.join()
     assert child.exitcode == 0
+
+
+def test_repeated_data_trains_rows_and_counts_nothing(device):
+    counting = Counting(device, 4096, admit=lt.admit.Counter(2))
+    for repeated in range(3):
+        counting.see([1, 2, 2], repeated)
+    assert counting.counts([1, 2]) == [0, 6]
+    assert [counting.table.describe(key).count for key in (1, 2)] == [1, 2]
+
+
+def test_the_host_may_spill_under_rows_that_the_device_has_changed(device, tmp_path):
+    counting, keys = Counting(device, 4096), np.arange(50)
+    for step in range(6):
+        if step == 3:
+            counting.table._store_in([Device(4096), Memory(400), Disk(tmp_path)])
+        counting.see(keys)
+    assert counting.counts(keys) == [6] * 50
+    assert [tier.rows > 0 for tier in counting.table.stats().tiers] == [True] * 3

@@ -109,11 +109,11 @@ class Watch:
         self.makers = {}
 
     def around(self, step):
-        def watched(learner, batch):
+        def watched(learner, batch, **options):
             self.learner = learner
             self.threads.add(self.makers[id(batch)])
             with torch.nn.modules.module.register_module_forward_hook(self._note):
-                self.losses.append(step(learner, batch))
+                self.losses.append(step(learner, batch, **options))
             tiers = learner.model.tables_of("user_id")[0].stats().tiers
             self.spilled = sum(tier.rows for tier in tiers[1:])
             return self.losses[-1]

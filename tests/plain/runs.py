@@ -24,10 +24,10 @@ def signal_in_step(nth, number=signal.SIGTERM):
     """The process signals itself as the block's `nth` step begins, or with None never."""
     step, counter = Learner.step, itertools.count(1)
 
-    def signal_and_step(learner, batch):
+    def signal_and_step(learner, batch, **options):
         if next(counter) == nth:
             signal.raise_signal(number)
-        return step(learner, batch)
+        return step(learner, batch, **options)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Learner, "step", signal_and_step)

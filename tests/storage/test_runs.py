@@ -49,9 +49,9 @@ def test_a_budget_holds_at_every_step_and_changes_no_score(
 ):
     step, seen = Learner.step, []
 
-    def watched(learner, batch):
+    def watched(learner, batch, **options):
         seen.append(list(learner.table_stats().values()))
-        return step(learner, batch)
+        return step(learner, batch, **options)
 
     monkeypatch.setattr(Learner, "step", watched)
     train(configure("storage.memory=2MiB"), tmp_path / "run")

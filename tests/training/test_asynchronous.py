@@ -56,9 +56,9 @@ def counts(run, feature="device"):
     return sorted(TrainedRun(run).model.tables_of(feature)[0].to_arrow()["count"].to_pylist())
 
 
-def occurrences(logs, epochs=1):
+def occurrences(logs):
     found = collections.Counter(pyarrow.csv.read_csv(logs / "train.csv")["device"].to_pylist())
-    return sorted(epochs * count for count in found.values())
+    return sorted(found.values())
 
 
 def on_call(name, method, number, action):
@@ -136,7 +136,7 @@ def test_each_row_is_trained_on_once_an_epoch_within_the_bound(
     configure, threads, logs, tmp_path, bound
 ):
     result = train(configure(*SMALL, *CREW, "train.epochs=2", f"ray.staleness={bound}"), tmp_path)
-    assert (result.samples, counts(tmp_path)) == (16_000, occurrences(logs, 2))
+    assert (result.samples, counts(tmp_path)) == (16_000, occurrences(logs))
     items = lines(tmp_path, "item")
     assert sorted(line["item"] for line in items) == [[e, n] for e in (1, 2) for n in range(12)]
     assert {line["worker"] for line in items} == {0, 1, 2}

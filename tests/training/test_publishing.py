@@ -79,9 +79,9 @@ def published(monkeypatch):
             if self.steps in self.failing:
                 raise (StateError if self.steps == 2 else StorageError)("no room, or locked")
 
-    def count_and_step(learner, batch, step=Learner.step, counter=itertools.count(1)):  # noqa: B008
+    def count_and_step(learner, batch, step=Learner.step, counter=itertools.count(1), **options):  # noqa: B008
         Publisher.steps = next(counter)
-        return step(learner, batch)
+        return step(learner, batch, **options)
 
     monkeypatch.setattr(publisher, "Publisher", Publisher)
     monkeypatch.setattr(Learner, "step", count_and_step)

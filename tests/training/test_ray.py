@@ -37,12 +37,12 @@ def pid_in(line):
 
 
 def trained_on_each_row(run, logs, times=1):
-    """Whether each row's ids were counted so often, and all the work items were finished."""
+    """Whether each row's ids were counted once, and all the work items were finished so often."""
     devices = pyarrow.csv.read_csv(logs / "train.csv")["device"].value_counts().field("counts")
     counts = TrainedRun(run).model.tables_of("device")[0].to_arrow()["count"]
     lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     batches = sum(line["batches"] for line in lines if line["kind"] == "item")
-    expected = sorted(times * count for count in devices.to_pylist())
+    expected = sorted(devices.to_pylist())
     return (sorted(counts.to_pylist()), batches) == (expected, 32 * times)
 
 

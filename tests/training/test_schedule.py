@@ -35,9 +35,9 @@ def test_inverse_sqrt_falls_to_its_floor():
 def test_the_schedule_spans_the_run_and_scales_every_optimizer(configure, tmp_path, monkeypatch):
     rates, step = [], Learner.step
 
-    def note_and_step(learner, batch):
+    def note_and_step(learner, batch, **options):
         rates.append([group["lr"] for each in learner.optimizers for group in each.param_groups])
-        return step(learner, batch)
+        return step(learner, batch, **options)
 
     monkeypatch.setattr(Learner, "step", note_and_step)
     parts = ["optimizer.wide={name='ftrl',lr=0.5}", "optimizer.dense={name='adagrad',lr=0.04}"]

@@ -15,6 +15,7 @@ from longtail.errors import CheckpointError, LongtailWarning
 from longtail.files import PathLike
 from longtail.table import checks, snapshot
 from longtail.table.discovery import ranks_for, tables
+from longtail.table.header import Header
 from longtail.table.locks import holding
 from longtail.table.ranks import Ranks
 from longtail.table.table import Table
@@ -99,7 +100,7 @@ def _load(
         )
         saved = {name: one.header for name, one in chain[0].tables.items() if name in named}
         parts = {name: parts_of(chain, name, named[name]._shard) for name in saved}
-        staged = ranks.together(lambda: {n: snapshot.Staged(named[n], saved[n]) for n in saved})
+        staged = ranks.together(lambda: _staged(named, saved))
         if in_place := ranks.any(sum(_bytes(named[name]) for name in saved) > SPARE_BYTES):
             ranks.each(lambda: _verify(directory, parts, staged))
         else:
@@ -140,6 +141,16 @@ def _matched(
             + "\nPass strict=False to load the rest."
         )
     return chain, report, restoration
+
+
+def _staged(named: Mapping[str, Table], saved: Mapping[str, Header]) -> dict[str, snapshot.Staged]:
+    """Empty contents to load into. A run's tables spill first, if the saved ones would not fit."""
+    spillers = {name: named[name]._spiller() for name in saved}
+    for spiller in filter(None, set(spillers.values())):
+        names = [name for name in saved if spillers[name] is spiller]
+        size = sum(named[name]._shard.share(saved[name].nbytes) for name in names)
+        spiller.expect(size, held=sum(_bytes(named[name]) for name in names))
+    return {name: snapshot.Staged(named[name], header) for name, header in saved.items()}
 
 
 def _bytes(table: Table) -> int:

@@ -58,6 +58,7 @@ class TableOptimizer(torch.optim.Optimizer):
     # Makes GradScaler hand its scale to step(), which refuses it, instead of skipping the tables.
     _step_supports_amp_scaling = True
     _has_device_tiers = False
+    _repeats = 0  # See `step_all`.
 
     def __init__(self, tables: Tables, own: dict[str, Any], common: Common) -> None:
         self._tables: list[list[Table]] = []  # For each group.
@@ -80,13 +81,14 @@ class TableOptimizer(torch.optim.Optimizer):
         """How much of the row to add to its gradient."""
         return checks.number("weight_decay", group["weight_decay"], at_least=0)
 
-    def _arguments(self, group: Group) -> tuple[str, list[float], float, bool, float, int]:
+    def _arguments(self, group: Group) -> tuple[str, list[float], float, bool, float, int, int]:
         return (
             *self._rule(group),
             self._weight_decay(group),
             bool(group["maximize"]),
             checks.number("shrink", group["shrink"], at_least=0),
             checks.integer("shrink_every", group["shrink_every"], 1),
+            self._repeats,
         )
 
     def _check_settings(self, given: dict[str, Any]) -> None:
@@ -183,6 +185,19 @@ class TableOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._claim(table for group in state.get("_tables", ()) for table in group)
+
+
+def step_all(optimizers: Iterable[torch.optim.Optimizer], repeated: int = 0) -> None:
+    """Steps each, and drops its gradients.
+
+    Args:
+        repeated: How often this data has been trained on before. If it has, no id's count rises.
+    """
+    for optimizer in optimizers:
+        if isinstance(optimizer, TableOptimizer):
+            optimizer._repeats = int(repeated)
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 def _check_ranks(tables: Iterable[Table]) -> None:

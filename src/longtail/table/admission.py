@@ -58,6 +58,12 @@ class Bloom:
         bloom_shape(self)
 
 
+def waiting_counts(stored: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The higher of the two counts that each exact counter holds. See csrc/table/waiting.h."""
+    counts: NDArray[np.int64] = np.maximum(stored & (2**32 - 1), stored >> 32 & (2**20 - 1))
+    return counts
+
+
 class BloomShape(NamedTuple):
     """As `BloomShape` in csrc/table/bloom.h."""
 

@@ -17,8 +17,11 @@ _SPARE_ROWS = 4096  # What a table may keep in memory beyond its present rows, w
 class Budget:
     """Keeps the tables' indexes, counters and cached rows within one limit together.
 
-    It gives each of the tables, which must be unused, a share of `cache` over `below`, and over its
-    own tiers in `between`, if any. Indexes and counters cannot spill, so they are paid for first.
+    It moves each table from plain memory to a share of `cache` over `below`, and over its own
+    tiers in `between`, if any. Indexes and counters cannot spill, so they are paid for first.
+
+    Attributes:
+        fixed: the bytes of those, at the last `keep`.
     """
 
     def __init__(
@@ -40,7 +43,12 @@ class Budget:
             self._in_memory.append([isinstance(tier, Memory) for tier in host])
         self._uses, self._lookups = [0.0] * len(self._tables), [0] * len(self._tables)
         self._admitted = [0] * len(self._tables)
-        self._calls = self._due = self._fixed = 0
+        self._calls = self._due = self.fixed = 0
+        self._shared_out = 0  # What the limit left for rows, at the last sharing.
+
+    def set_limit(self, limit: int) -> None:
+        """Changes the limit, from the next `keep` on."""
+        self._limit = limit
 
     def keep(self, strict: bool = True) -> None:
         """Call it after each step or load. It is cheap unless the shares have to change.
@@ -54,19 +62,21 @@ class Budget:
         fixed = sum(table._host.nbytes() for table in self._tables)
         for (_, tiers), in_memory in zip(states, self._in_memory, strict=True):
             fixed -= sum(size for _, size, _ in itertools.compress(tiers, in_memory))
+        self.fixed = fixed
         if strict and fixed > self._limit:
             raise StorageError(
-                f"the tables' indexes and counters take {_shown(fixed)}, and cannot spill "
-                f"to disk, but the memory budget is {_shown(self._limit)}; raise it, or "
+                f"the tables' indexes and counters take {shown(fixed)}, and cannot spill "
+                f"to disk, but the memory budget is {shown(self._limit)}; raise it, or "
                 "bound the tables with a filter or eviction"
             )
         lookups = [sum(hits for *_, hits in tiers) for _, tiers in states]
         if any(map(operator.lt, lookups, self._lookups)):  # A load has set the shares back.
             self._calls = self._due = 1
-        if self._calls < self._due and fixed - self._fixed < self._limit * _HEADROOM / 2:
+        left = self._limit - fixed
+        if self._calls < self._due and self._shared_out - left < self._limit * _HEADROOM / 2:
             return
         self._due = self._calls + min(self._calls, _LONGEST_WAIT)
-        self._fixed = fixed
+        self._shared_out = left
         weights, needs = [], []
         for i, (row_bytes, tiers) in enumerate(states):
             rows = sum(held for held, *_ in tiers)
@@ -92,5 +102,5 @@ def _divide(total: float, weights: Sequence[float], needs: Sequence[float]) -> l
     return shares
 
 
-def _shown(size: int) -> str:
+def shown(size: int) -> str:
     return f"{size:,} bytes" if size < 2**20 else f"{size / 2**20:,.1f} MiB"

@@ -13,6 +13,7 @@ from longtail.table.admission import Bloom, BloomShape
 if TYPE_CHECKING:
     from longtail.table.table import Table
 
+_BYTES_PER_KEY = 48  # With its count, its last step and its place in the index.
 _Count = Annotated[int, Field(ge=0, lt=2**62)]
 
 
@@ -65,6 +66,13 @@ class Header(_Record):
     @property
     def counters(self) -> list[int]:
         return [getattr(self, name) for name in _COUNTERS]
+
+    @property
+    def nbytes(self) -> int:
+        """About how much plain memory the rows and counters take."""
+        vector = self.dim * (4 if self.dtype == "float32" else 2)
+        state = 4 * (self.state.vectors * self.dim + self.state.scalars)
+        return self.rows * (vector + state) + (self.rows + self.pending) * _BYTES_PER_KEY
 
 
 _COUNTERS = ("seed", "clock", "updates", "admitted", "evicted", "overflowed")  # The core's order.

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longtail import _core
+from longtail.table.admission import waiting_counts
 from longtail.table.ranks import Ranks
 from longtail.table.storage import Device, Tier, host_tiers
 
@@ -124,7 +125,7 @@ def describe(core: _core.Table, dim: int, key: int, text: str | None, bloom_cap:
         return KeyInfo(key, True, count.item(), False, step.item(), vector[0], text)
     core.read(keys, found, counts=count, last_steps=step, pending=True)
     if found[0]:
-        return KeyInfo(key, False, count.item(), False, step.item(), None, text)
+        return KeyInfo(key, False, waiting_counts(count).item(), False, step.item(), None, text)
     if bloom_cap:
         core.estimate(keys, count)
     return KeyInfo(key, False, min(count.item(), bloom_cap), estimated=bloom_cap > 0)

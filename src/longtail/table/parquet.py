@@ -51,6 +51,8 @@ def read(path: files.PathLike, make: Callable[[int], Table]) -> Table:
             for batch in source.iter_batches(_part_rows(table.dim), columns=names):
                 _add(table, batch, first)
                 first += len(batch)
+                if spiller := table._spiller():
+                    spiller.keep()
         except (pa.ArrowException, LongtailError) as error:
             raise InvalidValueError(f"cannot make a table from {path}: {error}") from None
     return table

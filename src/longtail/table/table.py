@@ -3,7 +3,7 @@
 import secrets
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -16,7 +16,7 @@ from longtail import _core
 from longtail.errors import InvalidTypeError, InvalidValueError, StateError
 from longtail.files import PathLike
 from longtail.table import checks, columns, info, parquet, pickling
-from longtail.table.admission import Bloom, Counter
+from longtail.table.admission import Bloom, Counter, waiting_counts
 from longtail.table.eviction import Policy, as_policies
 from longtail.table.faults import explain
 from longtail.table.init import Init, Normal
@@ -27,7 +27,7 @@ from longtail.table.options import LARGEST, Options
 from longtail.table.remote import Exchange
 from longtail.table.runtime import threads
 from longtail.table.shard import WHOLE
-from longtail.table.storage import Disk, Tier, as_tiers
+from longtail.table.storage import Disk, Tier, as_tiers, core_tiers
 from longtail.table.strings import Strings, texts_of
 
 _DEFAULT_INIT = Normal(std=0.01)
@@ -95,13 +95,14 @@ class Table:
         self._followers: dict[str, Any] = {}  # See checkpoint/chain.py.
         self._optimizer: weakref.ref[Any] | None = None
         self._warned_of_no_optimizer = False
+        self._spiller: Callable[[], Any] = lambda: None  # Any that watches it: see spiller.py.
 
     def _store_in(self, storage: Iterable[Tier]) -> None:
-        """Gives a table that has not been used yet other tiers."""
-        assert len(self) == self.stats().clock == 0
-        self._options = replace(self._options, storage=as_tiers(storage))
-        self._host = self._options.new_core(self.seed, self._bloom_shape)
-        self._options.configure(self._host, self._shard)
+        """Moves a table from plain memory into tiers. Any `Device` tier must stay as it is."""
+        options = replace(self._options, storage=as_tiers(storage))
+        with self._write_lock.mutex, self._reading(vectors=False) as core:
+            core.move_to(core_tiers(options.storage))
+            self._options = options
 
     @property
     def dim(self) -> int:
@@ -241,7 +242,8 @@ class Table:
                 "describe(key), or use lt.admit.Counter"
             )
         with self._writing():
-            return columns.to_arrow(columns.read_all(self, "pending"))
+            waiting = columns.read_all(self, "pending")
+        return columns.to_arrow(waiting | {"count": waiting_counts(waiting["count"])})
 
     def to_parquet(self, path: PathLike) -> None:
         """Streams the columns of `to_arrow()` to a file, which appears whole or not at all."""

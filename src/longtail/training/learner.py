@@ -10,6 +10,7 @@ from longtail.data.batch import Batch
 from longtail.errors import InvalidValueError
 from longtail.files import PathLike
 from longtail.models.schema import Inputs
+from longtail.optim.optimizer import step_all
 from longtail.optim.rates import Rates
 from longtail.table.info import Stats, totals
 from longtail.table.ranks import ALONE, Ranks
@@ -18,7 +19,7 @@ from longtail.training.config import RunConfig
 from longtail.training.micro import backward_in_parts
 from longtail.training.state import RandomState
 from longtail.training.stopwatch import Stopwatch
-from longtail.training.storage import Storage, StorageOptions
+from longtail.training.storage import Storage
 
 _FEWEST_ROWS_TO_NORMALISE = 64
 
@@ -35,7 +36,7 @@ class Learner:
     def __init__(self, config: RunConfig, run: PathLike | None = None) -> None:
         """Only with the folder of a `run` are the tables put in the config's storage tiers."""
         self.model = config.build_model()
-        self.storage = Storage(config.storage if run else StorageOptions(), self.model, run or ".")
+        self.storage = Storage(config.storage if run else None, self.model, run or ".")
         self.network = Compiling(self.model.net, config)
         self.optimizers = config.optimizer.build(self.model)
         self.random, self.stopwatch = RandomState(), Stopwatch()
@@ -43,8 +44,12 @@ class Learner:
         self._norms = [m for m in self.model.modules() if isinstance(m, torch.nn.BatchNorm1d)]
         self.rates = Rates(self.optimizers)
 
-    def step(self, batch: Batch) -> float:
-        """Take one step, and return the mean loss before it."""
+    def step(self, batch: Batch, *, repeated: int = 0) -> float:
+        """Take one step, and return the mean loss before it.
+
+        Args:
+            repeated: how many epochs have had these rows before. Only the first counts their ids.
+        """
         share = self._prepare(len(batch))
         loss = self._gradients(batch, share)
         if not loss.isfinite():
@@ -53,9 +58,7 @@ class Learner:
                 "lower optimizer.dense.lr or optimizer.tables.lr"
             )
         self._config.optimizer.clip(self.model)
-        for optimizer in self.optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
+        step_all(self.optimizers, repeated)
         self.storage.keep()
         self.stopwatch.lap("optimizers")
         return loss.item() / share
@@ -69,6 +72,14 @@ class Learner:
         return totals(
             {name: one.stats() for name, one in lt.tables(self.model).items()}, self.ranks
         )
+
+    def announce_spilling(self) -> None:
+        """Warn once if the tables of another rank, or of a server, have run out of memory."""
+        for notice in filter(None, self._spill_notices()):
+            self.storage.spiller.announce(notice)
+
+    def _spill_notices(self) -> list[str | None]:
+        return self.ranks.gather(self.storage.spiller.notice)
 
     def _gradients(self, batch: Batch, share: float) -> torch.Tensor:
         """Of the mean loss times `share`, which it returns."""

@@ -59,7 +59,7 @@ class Session:
         self.stopwatch.lap("reading")
         self.learner.rates.scale(self.rate_factor(state.step + 1))
         self.learner.network.step = state.step + 1
-        loss = self.learner.step(batch)
+        loss = self.learner.step(batch, repeated=epoch - 1)
         state.advance(epoch, len(batch), loss)
         self.publishing.note_change()
         self.progress.step(len(batch), loss, state.samples / state.seconds)
@@ -99,6 +99,7 @@ class Session:
         state = self.state
         if not (rows := state.samples - state.logged.samples):
             return
+        self.learner.announce_spilling()
         counts = ("rows", "pending", "admitted", "evicted")
         stats = self.learner.table_stats()
         self.history.add(

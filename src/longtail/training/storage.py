@@ -15,6 +15,7 @@ from longtail.errors import InvalidValueError
 from longtail.files import PathLike, locate
 from longtail.models.recommender import Recommender
 from longtail.table.budget import Budget
+from longtail.table.spiller import Spiller
 from longtail.table.storage import Device, Disk, Mapped, Memory, Tier, size
 from longtail.training.sections import Place
 
@@ -98,9 +99,14 @@ class StorageOptions(Settings):
 
 
 class Storage:
-    """Puts the tables of a model that has not been used yet into their tiers."""
+    """Puts a model's tables into their tiers. Those with none spill when memory runs short.
 
-    def __init__(self, options: StorageOptions, model: Recommender, run: PathLike) -> None:
+    With no `options`, all stay in memory, as a worker's copies of rows must.
+    """
+
+    def __init__(self, options: StorageOptions | None, model: Recommender, run: PathLike) -> None:
+        watched = options and not options.memory
+        options = options or StorageOptions()
         spill = options.spill or _scratch_folder(run)
         behind = [(name, table) for name in model.features for table in model.tables_of(name)]
         owners = list(dict(behind))
@@ -119,29 +125,27 @@ class Storage:
         self._budget = (
             Budget(shared, Memory(options.memory), Disk(spill)) if options.memory else None
         )
-        self._on_disk = [
+        self.spiller = Spiller(shared if watched else [], Disk(spill))
+        self._reads = [
             (model.features.index(read.feature), table)
             for read in model.reads()
             for table in _tables_of(read.lookup)
-            if isinstance(table.storage[-1], Disk)
         ]
 
     def keep(self) -> None:
-        """Call it after each load, step or scored batch."""
-        if self._budget:
-            self._budget.keep()
+        """Spills rows until the tables fit. Call it after each load, step or scored batch."""
+        (self._budget or self.spiller).keep()
 
     def ahead(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """The same batches, while the disk is reading the rows of the next."""
-        if not self._on_disk:
-            yield from batches
-            return
         held: list[Batch] = []
         for coming in batches:
-            for feature, table in self._on_disk:
+            on_disk = [read for read in self._reads if isinstance(read[1].storage[-1], Disk)]
+            for feature, table in on_disk:
                 table.prefetch(coming.bag(feature)[0])
-            yield from held
-            held = [coming]
+            held.append(coming)
+            if len(held) > bool(on_disk):
+                yield held.pop(0)
         yield from held
 
 

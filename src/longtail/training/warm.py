@@ -22,6 +22,7 @@ from longtail.training.folder import RunFolder
 from longtail.training.learner import Learner
 from longtail.training.overrides import Layer, build_config
 from longtail.training.sections import absolute
+from longtail.training.storage import StorageOptions
 from longtail.training.wiring import Rewiring
 
 _INHERITED = {"seed", "model", "tables", "optimizer"}
@@ -54,7 +55,7 @@ def _inheritance(source: RunConfig, sections: set[str]) -> Layer:
 def take_over(source: RunConfig, config: RunConfig, learner: Learner) -> LoadReport:
     """Load into a new learner all that still means the same, and report what that was."""
     _check_label_order(source, config)
-    old = Learner(source)
+    old = Learner(source.model_copy(update={"storage": StorageOptions()}), config.warm_start)
     report = _load(source, config, old, learner.model)
     report.new += _changed_rules(source, config, wide=bool(old.model.wide and learner.model.wide))
     if _shape(source) == _shape(config):

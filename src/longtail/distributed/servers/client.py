@@ -76,7 +76,7 @@ class Client:
                 dense.assign(parameters, one.parameters)
                 self._norms.clear()
 
-    def push(self, stream: Hashable, number: int, rate: float = 1.0) -> None:
+    def push(self, stream: Hashable, number: int, rate: float = 1.0, repeated: int = 0) -> None:
         """Sends the step's news. It waits only for the push before, so that none overtakes."""
         noted = {n: table for n, table in enumerate(self._tables) if table._strings}
         texts = wire.take_texts(noted, len(self._servers)) if noted else None
@@ -90,6 +90,7 @@ class Client:
                 texts[shard] if texts else None,
                 dense.take_gradients(self._parameters[shard]),
                 None if shard else self._norms.take(),
+                repeated,
             )
             for shard, rows in enumerate(self._protocol.take())
         ]

@@ -79,9 +79,9 @@ class Deltas(Gradients):
             for read in self._read
         ]
 
-    def give(self, taken: dict[int, Rows]) -> None:
+    def give(self, taken: dict[int, Rows], repeated: int) -> None:
         for number, change in taken.items():
-            self._add(self._tables[number], change)
+            self._add(self._tables[number], change._replace(counts=change.counts * (not repeated)))
         wire.give(self._tables, [_no_gradient(n, self._tables[n].dim) for n in taken])
 
     def _add(self, table: Table, change: Rows) -> None:

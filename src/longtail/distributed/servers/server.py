@@ -19,6 +19,7 @@ from longtail.distributed.servers.deltas import Deltas
 from longtail.distributed.servers.updates import Gradients
 from longtail.errors import CheckpointError
 from longtail.files import reporting
+from longtail.optim.optimizer import step_all
 from longtail.optim.rates import Rates
 from longtail.table import snapshot
 from longtail.table.discovery import tables
@@ -44,6 +45,7 @@ class Push(NamedTuple):
         stream, number: what identifies it. A stream's pushes come in rising order, from any worker.
         seen: the `updates` of the pull that it was worked out from.
         rate: a factor on the learning rates.
+        repeated: how often its rows have been trained on before. If they have, no count rises.
     """
 
     stream: Hashable
@@ -54,6 +56,7 @@ class Push(NamedTuple):
     texts: bytes | None
     gradients: dense.Gradients
     statistics: dense.Statistics | None
+    repeated: int = 0
 
 
 class Counts(NamedTuple):
@@ -110,14 +113,12 @@ class Server:
         self._updates += 1
         if push.texts:
             wire.give_texts(self._tables, [push.texts])
-        self._protocol.give(push.rows)
+        self._protocol.give(push.rows, push.repeated)
         dense.give_gradients(self._parameters, push.gradients)
         if push.statistics:
             self._norms.give(push.statistics)
         self._rates.scale(push.rate)
-        for optimizer in self._optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
+        step_all(self._optimizers, push.repeated)
 
     def process(self) -> str:
         return this_process()

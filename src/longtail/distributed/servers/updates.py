@@ -36,5 +36,5 @@ class Gradients:
     def take(self) -> list[Any]:
         return wire.take(dict(enumerate(self._tables)), self._shards).messages()
 
-    def give(self, taken: Any) -> None:
+    def give(self, taken: Any, repeated: int) -> None:
         wire.give(self._tables, [taken])

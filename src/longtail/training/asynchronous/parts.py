@@ -43,6 +43,9 @@ class Overseer(Learner):
     def table_stats(self) -> dict[str, Stats]:
         return self.group.stats()
 
+    def _spill_notices(self) -> list[str | None]:
+        return self.group.each("spill_notice")
+
 
 class GroupSaves(Saves):
     """The queue is saved too.

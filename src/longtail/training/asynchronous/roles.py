@@ -40,6 +40,9 @@ class RunServer(Server):
         super().load(path, run, version)
         self._storage.keep()
 
+    def spill_notice(self) -> str | None:
+        return self._storage.spiller.notice
+
 
 class Report(NamedTuple):
     """Of a shift, all of whose pushes have been applied.
@@ -116,7 +119,9 @@ class Worker:
             learner.rates.scale(rates[done])
             learner.network.step = step + done
             steps.append((len(batch), learner.step(batch)))
-            client.push((item.epoch, item.number), item.progress + done, rates[done])
+            client.push(
+                (item.epoch, item.number), item.progress + done, rates[done], item.epoch - 1
+            )
             lap("optimizers")
         client.flush()
         lap("optimizers")

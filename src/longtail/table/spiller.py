@@ -1,0 +1,93 @@
+"""Moves tables out of plain memory when the process nears a limit on it."""
+
+import time
+import warnings
+import weakref
+from collections.abc import Iterable
+
+from longtail.errors import LongtailWarning, StorageError
+from longtail.table.budget import Budget, shown
+from longtail.table.limits import Limit, limits
+from longtail.table.storage import Disk, Memory
+from longtail.table.table import Table
+
+_SECONDS_PER_LOOK = 0.1
+# What stays free, for a step's, a save's or a load's buffers: so many bytes, and of the limit.
+_HEADROOM_BYTES, _HEADROOM_SHARE = 256 << 20, 0.05
+_LEAST_BYTES = 32 << 20  # Smaller tables have too little to give back. No budget is below this.
+
+
+class Spiller:
+    """Leaves tables in plain memory while there is room, and then gives them a `Budget`.
+
+    The budget follows what is free, so processes that share a limit make room for each other.
+
+    Attributes:
+        notice: what to tell the user, once the tables have spilled.
+    """
+
+    def __init__(self, tables: Iterable[Table], below: Disk) -> None:
+        self._tables, self._below = list(tables), below
+        self._budget: Budget | None = None
+        self._next_look = 0.0
+        self.notice: str | None = None
+        for table in self._tables:
+            table._spiller = weakref.ref(self)
+
+    def keep(self) -> None:
+        """Spills rows until the tables fit. It is cheap enough to call after every step.
+
+        Raises:
+            StorageError: If memory is all but used up by what cannot spill.
+        """
+        if time.monotonic() >= self._next_look:
+            self._look(sum(table._host.nbytes() for table in self._tables))
+            self._next_look = time.monotonic() + _SECONDS_PER_LOOK
+        if self._budget:
+            self._budget.keep(strict=False)
+
+    def expect(self, size: int, held: int) -> None:
+        """Spills now if the tables, which hold `held` bytes, could not grow to `size`."""
+        if not self._budget:
+            self._look(held, size - held)
+
+    def announce(self, notice: str) -> None:
+        """Warns, unless it has already."""
+        if not self.notice:
+            self.notice = notice
+            warnings.warn(notice, LongtailWarning, stacklevel=2)
+
+    def _look(self, held: int, coming: int = 0) -> None:
+        size = held + coming
+        if size < _LEAST_BYTES and not self._budget:
+            return
+        growing = self._budget.fixed if self._budget else size
+        if not (spares := [(_spare(limit, growing), limit) for limit in limits()]):
+            return
+        spare, limit = min(spares)
+        allowed = max(held + spare, _LEAST_BYTES)
+        if self._budget:
+            _check_room(limit, self._budget.fixed, held)
+            self._budget.set_limit(allowed)
+        elif spare < coming:
+            self._budget = Budget(self._tables, Memory(allowed), self._below)
+            self.announce(
+                f"the tables ({shown(size)}) are near the limit of {limit.name} "
+                f"({shown(limit.total)}), so their rows spill to {self._below.path}; that changes "
+                "no result, but may be slower"
+            )
+
+
+def _spare(limit: Limit, growing: int) -> int:
+    """An array that grows maps twice its size anew, before it lets go of its old place."""
+    headroom = _HEADROOM_BYTES + int(limit.total * _HEADROOM_SHARE)
+    return limit.free - headroom - 2 * growing * limit.virtual
+
+
+def _check_room(limit: Limit, fixed: int, held: int) -> None:
+    if limit.free + held - fixed < _HEADROOM_BYTES // 2 < fixed:
+        raise StorageError(
+            f"the tables' indexes and counters take {shown(fixed)}, and cannot spill to disk, but "
+            f"little is left of {limit.name} ({shown(limit.total)}); resume the run with more, or "
+            "bound the tables with a filter or eviction"
+        )
