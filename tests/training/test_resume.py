@@ -104,7 +104,7 @@ def test_any_state_that_a_kill_can_leave_resumes(
 
 @pytest.mark.parametrize("holdout", [False, True])
 @pytest.mark.filterwarnings("ignore:column .sample_id. differs")
-def test_each_sample_counts_once_an_epoch(configure, interrupt, tmp_path, holdout):
+def test_each_sample_counts_once(configure, interrupt, tmp_path, holdout):
     paths = [str(tmp_path / f"{n}.csv") for n in range(5)]
     for n, path in enumerate(paths):
         rows = pd.DataFrame({"sample_id": range(n * 200, n * 200 + 200)})
@@ -116,7 +116,8 @@ def test_each_sample_counts_once_an_epoch(configure, interrupt, tmp_path, holdou
         interrupt(config, tmp_path / "run", steps)
     result = train(config, tmp_path / "run")
     counts = lt.tables(TrainedRun(tmp_path / "run").model)["sample_id"].to_arrow()["count"]
-    assert counts.to_pylist() == [2] * (1000 - holdout * result.valid.rows)
+    assert counts.to_pylist() == [1] * (1000 - holdout * result.valid.rows)
+    assert result.samples == 2 * len(counts)
 
 
 def test_resuming_reads_neither_earlier_epochs_nor_the_held_out_rows(small, stopped, monkeypatch):

@@ -69,9 +69,12 @@ class _Level:
 
     def table(self, number: int) -> Table:
         if number not in self.tables:
-            shape, storage = self.shapes[number], [Memory(_OVERLAY_BYTES), self.store.last]
-            words = -(-shape.row_bytes // 4)
-            self.tables[number] = Table(words, name=shape.name or None, seed=0, storage=storage)
+            self._add(number)._store_in([Memory(_OVERLAY_BYTES), self.store.last])
+        return self.tables[number]
+
+    def _add(self, number: int) -> Table:
+        shape = self.shapes[number]
+        self.tables[number] = Table(-(-shape.row_bytes // 4), name=shape.name or None, seed=0)
         return self.tables[number]
 
     def put(self, part: Rows) -> None:
@@ -105,7 +108,7 @@ class _Base(_Level):
         self, store: TieredStore, shapes: Sequence[TableShape], between: Sequence[Sequence[Tier]]
     ) -> None:
         super().__init__(store, shapes)
-        tables = [self.table(number) for number in range(len(shapes))]
+        tables = [self._add(number) for number in range(len(shapes))]
         self._budget = store.cache and Budget(tables, store.cache, store.last, between)
         for table, tiers in () if store.cache else zip(tables, between, strict=True):
             table._store_in([*tiers, store.last])

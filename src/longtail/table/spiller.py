@@ -11,7 +11,7 @@ from longtail.table.limits import Limit, limits
 from longtail.table.storage import Disk, Memory
 from longtail.table.table import Table
 
-_SECONDS_PER_LOOK = 0.1
+_SECONDS_PER_LOOK = 0.1  # And as long again for each GiB to spare, up to 10.
 # What stays free, for a step's, a save's or a load's buffers: so many bytes, and of the limit.
 _HEADROOM_BYTES, _HEADROOM_SHARE = 256 << 20, 0.05
 _LEAST_BYTES = 32 << 20  # Smaller tables have too little to give back. No budget is below this.
@@ -41,8 +41,8 @@ class Spiller:
             StorageError: If memory is all but used up by what cannot spill.
         """
         if time.monotonic() >= self._next_look:
-            self._look(sum(table._host.nbytes() for table in self._tables))
             self._next_look = time.monotonic() + _SECONDS_PER_LOOK
+            self._look(sum(table._host.nbytes() for table in self._tables))
         if self._budget:
             self._budget.keep(strict=False)
 
@@ -65,6 +65,7 @@ class Spiller:
         if not (spares := [(_spare(limit, growing), limit) for limit in limits()]):
             return
         spare, limit = min(spares)
+        self._next_look += _SECONDS_PER_LOOK * min(max((spare - coming) >> 30, 0), 10)
         allowed = max(held + spare, _LEAST_BYTES)
         if self._budget:
             _check_room(limit, self._budget.fixed, held)
