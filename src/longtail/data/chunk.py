@@ -1,7 +1,7 @@
 """Raw rows that remember where they came from, so that an error can point at its cell."""
 
 import reprlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Literal
@@ -67,6 +67,7 @@ class Chunk:
         malformed: the lines among these that could not be split into cells.
         malformed_at: for each of its examples, how many rows come before that line.
         lists: by column, the rows whose text is a JSON array or object and not a string.
+        offered: in a stream, every column that these rows came with, read or not.
     """
 
     cells: pa.RecordBatch
@@ -75,6 +76,7 @@ class Chunk:
     malformed: BadRows = BadRows()
     malformed_at: tuple[int, ...] = ()
     lists: Mapping[str, NDArray[np.intp]] = field(default_factory=dict)
+    offered: Sequence[str] = ()
 
     def __len__(self) -> int:
         return int(self.cells.num_rows)

@@ -3,6 +3,8 @@
 import abc
 import contextlib
 import functools
+import itertools
+import re
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
@@ -14,9 +16,10 @@ from longtail.data.cells import is_list, plain
 from longtail.data.chunk import Chunk
 from longtail.data.places import opened_data
 from longtail.data.reader import Job, Reader
+from longtail.data.sizes import CHUNK_ROWS, joined, rows_of_batch, rows_of_group
 from longtail.errors import InvalidTypeError, InvalidValueError, LongtailError
 
-_CHUNK_ROWS = 8192
+_PROBED_ROWS = 1024
 
 
 def flattened(name: str, cells: pa.Array) -> Iterator[tuple[str, pa.Array]]:
@@ -56,16 +59,19 @@ class Columnar(Reader):
     def _jobs(self, own: list[str]) -> Generator[Job]:
         start = self._first_row
         for batch in self._batches(list(dict.fromkeys(self._roots[name] for name in own))):
-            for first in range(0, batch.num_rows, _CHUNK_ROWS):
-                part = batch.slice(first, _CHUNK_ROWS)
-                yield functools.partial(self._chunk, part, own, start + first)
+            rows = rows_of_batch(batch)
+            for first in range(0, batch.num_rows, rows):
+                part = batch.slice(first, rows)
+                yield functools.partial(self._chunk, part, own, start + first, rows < CHUNK_ROWS)
             start += batch.num_rows
 
-    def _chunk(self, batch: pa.RecordBatch, own: list[str], start: int) -> Chunk:
+    def _chunk(self, batch: pa.RecordBatch, own: list[str], start: int, long: bool) -> Chunk:
         if batch.schema.names != own or any(pa.types.is_map(kind) for kind in batch.schema.types):
             pairs = zip(batch.schema.names, batch.columns, strict=True)
             leaves = dict(leaf for pair in pairs for leaf in flattened(*pair))
             batch = pa.record_batch([leaves[name] for name in own], own)
+        if long:  # So that the chunk's size is that of its cells.
+            batch = pa.record_batch([*map(plain, batch.columns)], own)
         return Chunk(batch, lambda row: f"{self.name}, row {start + row + 1}", self.decimal)
 
     @contextlib.contextmanager
@@ -76,9 +82,21 @@ class Columnar(Reader):
             except (pa.ArrowException, OSError) as error:
                 if getattr(error, "errno", None) or isinstance(error, LongtailError):
                     raise
-                raise InvalidValueError(
-                    f"{self.name} is a damaged {format} file ({error}); copy or write it again"
-                ) from None
+                raise InvalidValueError(f"{self.name} {_fault(error, format)}") from None
+
+
+def _fault(error: Exception, format: str) -> str:
+    if isinstance(error, MemoryError | pa.ArrowCapacityError):
+        return (
+            f"has cells too large to hold in memory ({error}); shorten them, or --ignore their "
+            "column"
+        )
+    if isinstance(error, NotImplementedError) or re.search("(?i)crypt|not (yet )?impl", str(error)):
+        return (
+            f"uses a part of {format} that cannot be read here ({error}); write it without that, "
+            "or upgrade pyarrow"
+        )
+    return f"is a damaged {format} file ({error}); copy or write it again"
 
 
 class ParquetFile(Columnar):
@@ -102,17 +120,31 @@ class ParquetFile(Columnar):
 
     def _batches(self, roots: list[str]) -> Iterator[pa.RecordBatch]:
         with self._open() as file:
-            groups = list(self._groups)
             # Arrow cannot join nested dictionaries across row groups.
             apart = any(t.num_fields and "dictionary<" in str(t) for t in file.schema_arrow.types)
-            for run in [[group] for group in groups] if apart else [groups]:
-                yield from file.iter_batches(_CHUNK_ROWS, run, roots, use_threads=False)
+            for (rows, _), run in itertools.groupby(
+                self._groups, lambda n: (self._chunk_rows(file.metadata, n, roots), apart and n)
+            ):
+                batches = file.iter_batches(rows, list(run), roots, use_threads=False)
+                yield from batches if rows == CHUNK_ROWS else joined(batches)
+
+    def _chunk_rows(self, metadata: pq.FileMetaData, group: int, roots: list[str]) -> int:
+        def read_start(paths: list[str]) -> list[pa.Array]:
+            with self._open(metadata=metadata, read_dictionary=paths) as file:
+                batches = file.iter_batches(_PROBED_ROWS, [group], paths, use_threads=False)
+                return next((batch.columns for batch in batches), [])
+
+        return rows_of_group(metadata.row_group(group), roots, read_start)
 
     @contextlib.contextmanager
-    def _open(self) -> Iterator[pq.ParquetFile]:
+    def _open(self, **options: Any) -> Iterator[pq.ParquetFile]:
         with self._file("Parquet") as file:
             yield pq.ParquetFile(
-                file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+                file,
+                buffer_size=1 << 20,
+                pre_buffer=False,
+                page_checksum_verification=True,
+                **options,
             )
 
 

@@ -1,20 +1,19 @@
 """Batches from a source that has no end."""
 
 import dataclasses
-import functools
 import json
 import math
 import time
 import warnings
-from collections.abc import Collection, Generator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Protocol
-
-import pyarrow as pa
 
 from longtail.data.batch import Batch
 from longtail.data.chunk import BadRowError, BadRows, Chunk
-from longtail.data.features import FeatureSpec, Targets
-from longtail.data.reader import Job, Reader, folded
+from longtail.data.features import Checked, FeatureSpec, Targets
+from longtail.data.reader import Columns
+from longtail.data.trails import Trail, Trails
+from longtail.data.watch import Watch
 from longtail.errors import CheckpointError, LongtailWarning
 
 POLL_SECONDS = 0.05
@@ -25,8 +24,17 @@ _MOST_WARNINGS = 5
 class Feed(Protocol):
     """Rows as they arrive. It never reads past what `take` returned, as far as `position` shows."""
 
-    def take(self, rows: int, columns: Sequence[str] | None) -> Chunk | None:
-        """At most `rows` more rows, with these columns or all. None each time it has caught up.
+    def backlog(self, columns: Columns) -> Iterator[tuple[Chunk, float]]:
+        """Rows from all over those that there are, each time with the share that it gives.
+
+        It leaves the position anywhere.
+        """
+
+    def prepare(self, columns: Sequence[str], optional: Collection[str], trails: Trails) -> None:
+        """Hear which columns training takes, which of them a file may lack, and what it has had."""
+
+    def take(self, rows: int, columns: Columns) -> Chunk | None:
+        """At most `rows` more rows. None each time it has caught up.
 
         It waits for no longer than about `POLL_SECONDS`.
         """
@@ -69,6 +77,7 @@ class Stream:
         batch_size: int,
         wait: float,
         skip_bad_rows: bool,
+        watch: Watch | None = None,
     ) -> None:
         self.skipped = 0
         self._feed, self._spec, self._targets, self._texts = feed, spec, targets, texts
@@ -76,6 +85,9 @@ class Stream:
         self._size, self._wait, self._skips = batch_size, wait, skip_bad_rows
         self._warnings = 0
         self._last_row: float | None = None
+        self._watch, self._trails = watch, Trails(self._encode)
+        self._latest: tuple[Chunk, Checked] | None = None
+        self._prepare()
 
     def next_batch(self) -> Batch | None:
         """A full batch; or once the first row has waited `wait` seconds, a short one; or None.
@@ -93,6 +105,8 @@ class Stream:
                     rows += len(batch)
             if not parts or (chunk is None and time.monotonic() >= deadline):
                 break
+        if self._watch and not parts and self._feed.drained():
+            self._watch.catch_up()
         return Batch.concatenate(parts) if len(parts) > 1 else next(iter(parts), None)
 
     def idle_for(self, seconds: float) -> bool:
@@ -105,20 +119,42 @@ class Stream:
         self._feed.saved()
 
     def state_dict(self) -> dict[str, Any]:
-        position = json.dumps(self._feed.position())
-        return {"format_version": 1, "position": position, "skipped": self.skipped}
+        return {
+            "format_version": 2,
+            "position": json.dumps(self._feed.position()),
+            "gone": json.dumps([*map(dataclasses.astuple, self._trails.gone)]),
+            "watch": json.dumps(self._watch and self._watch.state_dict()),
+            "skipped": self.skipped,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["format_version"] != 1:
+        if state["format_version"] > 2:
             raise CheckpointError("the saved position is from a newer Longtail; upgrade it")
+        if self._watch and (watch := json.loads(state.get("watch", "null"))):
+            self._watch.load_state_dict(watch)
+        self._prepare()
+        self._trails.reset(Trail(*fields) for fields in json.loads(state.get("gone", "[]")))
         self._feed.seek(json.loads(state["position"]))
         self.skipped = state["skipped"]
+
+    def _prepare(self) -> None:
+        baseline = self._watch and self._watch.baseline
+        optional = {*(baseline.optional if baseline else ())} - {*self._targets.columns}
+        self._feed.prepare(self._columns, optional, self._trails)
+
+    def _encode(self, chunk: Chunk) -> Checked:
+        """Only once for a chunk whose hashes the feed has just asked for."""
+        if not self._latest or self._latest[0] is not chunk:
+            self._latest = chunk, self._spec.encode_good(chunk, self._targets, self._texts)
+        return self._latest[1]
 
     def _encoded(self, chunk: Chunk) -> Batch | None:
         if not len(chunk):
             self._pass_over(chunk.malformed)
             return None
-        batch, _, bad = self._spec.encode_good(chunk, self._targets, self._texts)
+        if self._watch:
+            self._watch.see(chunk)
+        batch, _, bad = self._encode(chunk)
         self._pass_over(bad)
         return batch
 
@@ -132,27 +168,3 @@ class Stream:
             self._warnings += 1
             more = "; further ones are only counted" * (self._warnings == _MOST_WARNINGS)
             warnings.warn(f"skipping {example}{more}", LongtailWarning, stacklevel=2)
-
-
-class Sampled(Reader):
-    """Chunks of a feed as one input, to infer from. A column that a chunk lacks is null."""
-
-    def __init__(self, name: str, chunks: Sequence[Chunk]) -> None:
-        self.name, self._chunks = name, chunks
-        spellings = {folded(n): n for chunk in reversed(chunks) for n in chunk.cells.schema.names}
-        names = dict.fromkeys(name for chunk in chunks for name in chunk.cells.schema.names)
-        self.columns = [name for name in names if spellings[folded(name)] == name]
-
-    def estimate_rows(self) -> int:
-        return sum(map(len, self._chunks))
-
-    def _jobs(self, own: list[str]) -> Generator[Job]:
-        return (functools.partial(self._select, chunk, own) for chunk in self._chunks)
-
-    def _select(self, chunk: Chunk, own: list[str]) -> Chunk:
-        spelt = {folded(name): name for name in chunk.cells.schema.names}
-        found = {name: spelt[folded(name)] for name in own if folded(name) in spelt}
-        nulls = pa.nulls(len(chunk), pa.string())
-        cells = pa.record_batch([chunk.cells[found[n]] if n in found else nulls for n in own], own)
-        lists = {name: chunk.lists[each] for name, each in found.items() if each in chunk.lists}
-        return dataclasses.replace(chunk, cells=cells, lists=lists)

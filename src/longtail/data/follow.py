@@ -4,34 +4,50 @@ import contextlib
 import dataclasses
 import math
 import os
+import sys
 import time
 import warnings
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
+
+import pyarrow as pa
 
 from longtail import files
 from longtail.data.chunk import Chunk
+from longtail.data.copies import Copies, Work
 from longtail.data.endless import POLL_SECONDS
-from longtail.data.growing import GrowingFile, Mark, Status, UnfinishedError
+from longtail.data.growing import GrowingFile, Mark, Status, UnfinishedError, status_of
 from longtail.data.places import data_files
+from longtail.data.reader import Columns
 from longtail.data.reading import Reading
+from longtail.data.trails import Trail, Trails
 from longtail.errors import InvalidValueError, LongtailWarning
 
 STALL_SECONDS = 10.0  # After which a file that stays unfinished is worth a warning.
 
 _SCANNING_SHARE = 0.2  # Of an idle trainer's time, however many files there are.
 _MOST_OPEN = 64
+_BACKLOG_BYTES = 1 << 30  # About the most that is read for a sample, or to trace old files.
+_FEWEST_SAMPLED_FILES = 16
+_BUSY = Chunk(pa.record_batch({}))
 
 
 class FolderFeed:
     """Looks for changes whenever it has read all that it knew of, and takes them in name order."""
 
-    def __init__(self, folder: str, reading: Reading) -> None:
+    def __init__(
+        self, folder: str, reading: Reading, say: Callable[[str], None] = lambda line: None
+    ) -> None:
         system, inner = files.locate(folder)
         if not system and not os.path.isdir(inner):
             raise InvalidValueError(f"{folder} is not a folder; --follow takes the one that grows")
-        self._folder, self._reading = folder, reading
+        self._folder, self._reading, self._say = folder, reading, say
+        self._copies: Copies | None = None
+        self._optional: Collection[str] = ()
+        self._work: Work | None = None  # To be done before the next row of the file in hand.
+        self._tracing: Work = iter(())
+        self._cut_short: dict[str, Trail | None] = {}  # Files that went while half read.
         self._marks: dict[str, Mark] = {}
         self._open: dict[str, GrowingFile] = {}  # The most recently read last.
         self._queue: deque[tuple[str, Status]] = deque()
@@ -41,7 +57,23 @@ class FolderFeed:
     def __str__(self) -> str:
         return self._folder
 
-    def take(self, rows: int, columns: Sequence[str] | None) -> Chunk | None:
+    def backlog(self, columns: Columns) -> Iterator[tuple[Chunk, float]]:
+        """Of a large folder, only some files, evenly spaced."""
+        statuses = list(self._statuses().items())
+        parts = math.ceil(sum(status.size for _, status in statuses) / _BACKLOG_BYTES)
+        step = max(min(parts, len(statuses) // _FEWEST_SAMPLED_FILES), 1)
+        for path, status in statuses[::-step][::-1]:
+            with contextlib.closing(self._file(path, Mark())) as file, self._heeding(path):
+                while (chunk := file.take(status, sys.maxsize, columns)) is not None:
+                    yield chunk, 1 / step
+
+    def prepare(self, columns: Sequence[str], optional: Collection[str], trails: Trails) -> None:
+        self._copies, self._optional = Copies(trails, self._file, columns, self._say), optional
+        self.seek(self.position())
+
+    def take(self, rows: int, columns: Columns) -> Chunk | None:
+        if _is_busy(self._tracing):
+            return _BUSY
         if self._dry:
             time.sleep(min(max(self._next_scan - time.monotonic(), 0), POLL_SECONDS))
             if time.monotonic() >= self._next_scan:
@@ -51,7 +83,9 @@ class FolderFeed:
                 self._dry = self._drained = False
                 return chunk
             self._queue.popleft()
+            self._work = None
         self._dry = True
+        self._forget()
         return None
 
     def drained(self) -> bool:
@@ -62,11 +96,13 @@ class FolderFeed:
 
     def seek(self, position: Any) -> None:
         self._close(*self._open)
-        self._marks = {path: Mark(*fields) for path, fields in position.items()}
+        self._marks = {path: Mark.of(fields) for path, fields in position.items()}
         for mark in self._marks.values():
-            mark.seen = mark.seen and Status(*mark.seen)
             mark.settled &= not mark.held_back  # So that it is warned of again.
+            if self._copies and mark.trail:
+                self._copies.trails.keep(mark.trail)
         self._queue.clear()
+        self._work, self._tracing = None, self._trace_the_latest()
         self._next_scan, self._dry, self._drained = 0.0, True, False
 
     def skip_to_the_end(self) -> None:
@@ -84,27 +120,62 @@ class FolderFeed:
         for path in self._open.keys() & paths:
             self._open.pop(path).close()
 
-    def _read(
-        self, path: str, status: Status, rows: int, columns: Sequence[str] | None
-    ) -> Chunk | None:
-        if status.inode and (_status(path) or status._replace(inode=0)).inode != status.inode:
+    def _file(self, path: str, mark: Mark) -> GrowingFile:
+        return GrowingFile(path, self._folder, mark, self._reading, self._optional)
+
+    def _read(self, path: str, status: Status, rows: int, columns: Columns) -> Chunk | None:
+        if status.inode and (status_of(path) or status._replace(inode=0)).inode != status.inode:
             self._close(path)  # It has been moved. The next scan finds out where to.
             return None
         mark = self._marks.setdefault(path, Mark())
-        file = self._open.pop(path, None) or GrowingFile(path, self._folder, mark, self._reading)
+        file = self._open.pop(path, None) or self._file(path, mark)
         self._open[path] = file
         if len(self._open) > _MOST_OPEN:
             self._close(next(iter(self._open)))
-        try:
-            chunk = file.take(status, rows, columns)
-            self._stalled.pop(path, None)
+        with self._heeding(path):
+            if self._copies:
+                chunk = self._read_once(file, status, rows, self._copies)
+            else:
+                chunk = file.take(status, rows, columns)
+            if chunk is not _BUSY:
+                self._stalled.pop(path, None)
             return chunk
+        return None
+
+    def _read_once(
+        self, file: GrowingFile, status: Status, rows: int, copies: Copies
+    ) -> Chunk | None:
+        """The next rows that no other file has given, or none while it is still finding out."""
+        self._work = self._work or copies.pass_over(file, status)
+        try:
+            if _is_busy(self._work):
+                return _BUSY
+        finally:
+            self._marks[file.path] = file.mark
+        if not file.begun or (chunk := file.take(status, rows, copies.columns)) is None:
+            return None
+        copies.note(file, chunk)
+        return chunk
+
+    def _trace_the_latest(self) -> Work:
+        """Hash the files that were passed over, since rotation may yet bring them back."""
+        seen = [(mark.seen, path, mark) for path, mark in self._marks.items() if mark.seen]
+        room = _BACKLOG_BYTES
+        for status, path, mark in sorted(seen, key=lambda each: each[0].stamp, reverse=True):
+            if self._copies and room > 0:
+                yield from self._copies.trace(self._file(path, mark))
+            room -= status.size
+
+    @contextlib.contextmanager
+    def _heeding(self, path: str) -> Iterator[None]:
+        """Stop at a file's unfinished end, or when it has gone."""
+        try:
+            yield
         except UnfinishedError as error:
             self._stalled[path] = self._stalled.get(path, (time.monotonic(),))[0], str(error)
         except OSError:
-            if _status(path):  # Otherwise it has just been moved or deleted.
+            if status_of(path):  # Otherwise it has just been moved or deleted.
                 raise
-        return None
 
     def _scan(self) -> None:
         start = time.monotonic()
@@ -131,7 +202,7 @@ class FolderFeed:
     def _statuses(self) -> dict[str, Status]:
         with files.reporting("list", self._folder):
             try:
-                found = {path: _status(path) for path in data_files(self._folder)}
+                found = {path: status_of(path) for path in data_files(self._folder)}
             except FileNotFoundError as error:
                 if error.filename == self._folder:
                     raise
@@ -142,6 +213,7 @@ class FolderFeed:
         """Moves the marks of renamed files, as in log rotation, and drops those of deleted ones."""
         homes = {status.inode: path for path, status in statuses.items() if status.inode}
         moved: dict[str, Mark] = {}
+        before = list(self._marks.values())
         for path, mark in list(self._marks.items()):
             home = homes.get(mark.seen.inode, path) if mark.seen else path
             renamed = home != path and mark.seen and statuses[home].may_continue(mark.seen)
@@ -149,19 +221,29 @@ class FolderFeed:
                 del self._marks[path]
                 moved |= {home: mark} if renamed else {}
                 self._close(path, home)
+                if renamed and mark.trail:
+                    mark.trail.path = home
                 if not renamed and mark.seen and not mark.settled:
-                    message = f"{path} was removed before it had been read to its end"
-                    warnings.warn(message, LongtailWarning, stacklevel=2)
+                    self._cut_short[path] = mark.trail
         self._marks |= moved
+        staying = set(map(id, self._marks.values()))
+        for mark in before:
+            if self._copies and id(mark) not in staying and mark.trail and mark.seen:
+                mark.trail.just_left = not mark.seen.inode
+                self._copies.trails.retire(mark.trail)
+
+    def _forget(self) -> None:
+        """Give up on the files that have gone, now that any copies of them have been found."""
+        while self._cut_short:
+            path, trail = self._cut_short.popitem()
+            if not (self._copies and trail) or trail in self._copies.trails.gone:
+                message = f"{path} was removed before it had been read to its end"
+                warnings.warn(message, LongtailWarning, stacklevel=2)
+        if self._copies:
+            self._copies.trails.prune()
 
 
-def _status(path: str) -> Status | None:
-    system, inner = files.locate(path)
-    with contextlib.suppress(FileNotFoundError):
-        if system:
-            info = system.info(inner)
-            stamps = ("ETag", "etag", "generation", "mtime", "LastModified", "created")
-            return Status(info["size"], str(next((info[k] for k in stamps if k in info), "")), 0)
-        status = os.stat(inner)
-        return Status(status.st_size, str(status.st_mtime_ns), status.st_ino)
-    return None
+def _is_busy(work: Work) -> bool:
+    """Do a little more of it, and tell whether any may be left."""
+    deadline = time.monotonic() + POLL_SECONDS
+    return any(time.monotonic() > deadline for _ in work)

@@ -29,6 +29,7 @@ from longtail.data.reading import CRITEO_IDS, CRITEO_NUMBERS
 from longtail.data.sample import Sample
 from longtail.data.settings import checked, suggest
 from longtail.data.source import Source
+from longtail.data.width import check_width
 from longtail.errors import InvalidValueError, LongtailWarning
 
 _ROW_INDEX = re.compile(r"|Unnamed: \d+|__index_level_\d+__")  # As pandas writes its index.
@@ -63,6 +64,7 @@ def resolve(
     given = {n: f for n, f in (given or {}).items() if source.find(n) not in taken or _is_view(f)}
     known = _known(source, taken, given, inherited or {})
     free = [] if complete else _free_columns(source, taken, known)
+    check_width(source, free)
     read = [column for name in known for column in _columns(name, known)]
     sample = Sample(source, [*options.targets.columns, *read, *free])
     guesses = _guesses(sample, free)

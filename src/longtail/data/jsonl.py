@@ -1,6 +1,7 @@
 """JSON Lines, or one JSON array of objects. Numbers stay as written, so huge ids survive."""
 
 import contextlib
+import dataclasses
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,12 +12,13 @@ from longtail._core import features as core
 from longtail.data.chunk import Chunk
 from longtail.data.decode import TextStream
 from longtail.data.lines import Block, LineReader, as_chunk
-from longtail.data.reader import folded
+from longtail.data.reader import Columns, folded, picked
 from longtail.data.reading import Reading
 from longtail.errors import InvalidValueError
 
 _START = re.compile(rb'(?:\s|//[^\n]*\n)*(?P<array>\[\s*)?(?:\{\s*["}]|(?(array)\]|(?!)))')
 _FIRST_BLOCKS = 8
+_MOST_PARENTS = 100  # Each takes a pass over a block, and a map may have thousands.
 _ONE_LINE = bytes.maketrans(b"\r\n", b"  ")
 
 
@@ -25,9 +27,9 @@ def is_json(head: bytes) -> bool:
 
 
 def parse_messages(
-    messages: Sequence[bytes], columns: Sequence[str] | None, locate: Callable[[int], str]
+    messages: Sequence[bytes], columns: Columns, locate: Callable[[int], str]
 ) -> Chunk:
-    """A row for each JSON object, with the named keys or else all. `locate` words a message.
+    """A row for each JSON object. `locate` words a message.
 
     As in a file, a key may differ from its column's name in case and spacing.
     """
@@ -35,20 +37,23 @@ def parse_messages(
     # JSON allows a line break only where it allows a space.
     lines = b"\n".join(message.translate(_ONE_LINE) for message in messages)
     block = np.frombuffer(lines, np.uint8)
-    if columns and all(f'"{name}"'.encode() in lines for name in columns):
-        keys = list(columns)  # Listing the keys would take a second pass.
-    else:
-        keys = [key.decode(errors="replace") for key in splitter.keys(block)]
-    names = list(dict.fromkeys(keys if columns is None else columns)) or [""]
+    keys = _keys(splitter, block)
+    names = dict.fromkeys(picked(columns, list(keys)) or [""])
     others = {folded(key): key for key in reversed(keys) if key not in names}
     own = [name if name in keys else others.pop(folded(name), name) for name in names]
-    return as_chunk(splitter.split(block, own), names, locate, len(names), ".")
+    chunk = as_chunk(splitter.split(block, own), list(names), locate, len(names), ".")
+    return dataclasses.replace(chunk, offered=list(keys))
+
+
+def _keys(splitter: core.Json, block: Block) -> dict[str, None]:
+    return dict.fromkeys(key.decode(errors="replace") for key in splitter.keys(block))
 
 
 class JsonFile(LineReader):
     """Each object is a row, in which a key that is left out is a missing value."""
 
     _splitter: core.Json
+    lists_keys = False  # Whether each chunk tells which keys its rows have.
 
     def __init__(self, stream: TextStream, head: bytes, start: int, reading: Reading) -> None:
         super().__init__(stream)
@@ -66,7 +71,11 @@ class JsonFile(LineReader):
     def _split(self, block: Block, own: list[str]) -> tuple[Any, ...]:
         return self._splitter.split(block, own)
 
-    def _find_more_columns(self) -> None:
+    def _chunk(self, block: Block, own: list[str], first_line: int) -> Chunk:
+        offered = list(_keys(self._splitter, block)) if self.lists_keys else ()
+        return dataclasses.replace(super()._chunk(block, own, first_line), offered=offered)
+
+    def find_more_columns(self) -> None:
         if not self._saw_all:
             self._find_columns(None)
 
@@ -85,7 +94,9 @@ class JsonFile(LineReader):
                 names.append(key.decode())
         # A null in place of an object is no column of its own.
         parents = {name[: dot.start()] for name in names for dot in re.finditer(r"\.", name)}
-        self.columns = [name for name in names if name not in parents or self._has_values(name)]
+        doubtful = [name for name in names if name in parents][:_MOST_PARENTS]
+        empty = {name for name in doubtful if not self._has_values(name)}
+        self.columns = [name for name in names if name not in empty]
 
     def _has_values(self, name: str) -> bool:
         with contextlib.closing(self._jobs([name])) as jobs:

@@ -6,9 +6,10 @@ drop it or move its partitions, however long a checkpoint keeps it from polling.
 
 import contextlib
 import logging
+import math
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,11 +17,16 @@ from longtail.data.chunk import BadRows, Chunk
 from longtail.data.endless import POLL_SECONDS
 from longtail.data.jsonl import parse_messages
 from longtail.data.kafka_settings import client, read_settings
+from longtail.data.reader import Columns
 from longtail.data.settings import suggest
+from longtail.data.trails import Trails
 from longtail.errors import InvalidValueError, LongtailWarning, StorageError
 
 CONNECT_SECONDS = 15.0
 REFRESH_SECONDS = 30.0  # Between looks for new partitions.
+
+_BACKLOG_ROWS, _STRETCHES = 400_000, 20
+_ROWS_AT_ONCE = 10_000
 
 _Partition = tuple[str, int]
 
@@ -48,7 +54,23 @@ class KafkaFeed:
     def __str__(self) -> str:
         return self._url
 
-    def take(self, rows: int, columns: Sequence[str] | None) -> Chunk | None:
+    def backlog(self, columns: Columns) -> Iterator[tuple[Chunk, float]]:
+        """Of long topics, only evenly spaced stretches of each partition."""
+        with self._reporting():
+            spans = {each: range(*self._bounds(each)) for each in self._partitions}
+            share = min(_BACKLOG_ROWS / max(sum(map(len, spans.values())), 1), 1)
+            count = 1 if share == 1 else _STRETCHES
+            for n in range(count):
+                stretches = {
+                    each: span[len(span) * n // count :][: math.ceil(len(span) * share / count)]
+                    for each, span in spans.items()
+                }
+                yield from ((chunk, share) for chunk in self._read(stretches, columns))
+
+    def prepare(self, columns: Sequence[str], optional: Collection[str], trails: Trails) -> None:
+        pass  # Offsets tell messages apart, and any key may be left out.
+
+    def take(self, rows: int, columns: Columns) -> Chunk | None:
         if self._short:
             self._short = False
             return None
@@ -60,9 +82,7 @@ class KafkaFeed:
         if not values and not lost.count:
             return None
         self._short = len(arrived) < rows
-        chunk = parse_messages(
-            values, columns, lambda n: "{}, partition {}, offset {}".format(*places[n])
-        )
+        chunk = _parsed(values, places, columns)
         return replace(chunk, malformed=lost + chunk.malformed)
 
     def drained(self) -> bool:
@@ -86,6 +106,21 @@ class KafkaFeed:
 
     def close(self) -> None:
         self._consumer.close()
+
+    def _read(self, stretches: dict[_Partition, range], columns: Columns) -> Iterator[Chunk]:
+        self.seek([[*each, offsets.start] for each, offsets in stretches.items()])
+        left = {each for each, offsets in stretches.items() if offsets}
+        while left:
+            self._keep_assigned()
+            arrived = self._consumer.consume(_ROWS_AT_ONCE, POLL_SECONDS)
+            self._warn_of_an_outage(over=bool(arrived))
+            values, places, _ = self._sort_out(arrived)
+            if wanted := [n for n, at in enumerate(places) if at[2] in stretches.get(at[:2], ())]:
+                yield _parsed([values[n] for n in wanted], [places[n] for n in wanted], columns)
+            done = {p for p in left if p in self._ended or self._offsets[p] >= stretches[p].stop}
+            self._consumer.pause(self._places(done))
+            left -= done
+        self._consumer.resume(self._consumer.assignment())
 
     def _connect(self, settings: dict[str, str]) -> Any:
         silent = logging.Logger("librdkafka")  # What matters of its log also comes to `error_cb`.
@@ -187,3 +222,9 @@ class KafkaFeed:
                 f"cannot read {self}: {self._trouble or error.args[0].str()}; check the address, "
                 "and any settings that the cluster needs in online.kafka_config"
             ) from None
+
+
+def _parsed(values: list[bytes], places: list[tuple[Any, ...]], columns: Columns) -> Chunk:
+    return parse_messages(
+        values, columns, lambda n: "{}, partition {}, offset {}".format(*places[n])
+    )

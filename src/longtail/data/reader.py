@@ -4,8 +4,9 @@ import abc
 import collections
 import dataclasses
 import functools
+import itertools
 import unicodedata
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import pyarrow as pa
@@ -16,6 +17,12 @@ from longtail.errors import InvalidValueError
 
 Job: TypeAlias = Callable[[], Chunk]
 """The part of making a chunk that any thread may do, in any order."""
+Columns: TypeAlias = Sequence[str] | Callable[[Sequence[str]], list[str]] | None
+"""Their names, a function that picks them from those on offer, or None for all."""
+
+
+def picked(columns: Columns, offered: Sequence[str]) -> Sequence[str]:
+    return offered if columns is None else columns(offered) if callable(columns) else columns
 
 
 @functools.lru_cache(4096)
@@ -23,6 +30,12 @@ def folded(name: str) -> str:
     """Equal for `user_id`, `User ID` and `userId`."""
     letters = unicodedata.normalize("NFKC", name).casefold()
     return "".join(c for c in letters if not c.isspace() and c not in "_-#\ufeff\u200b") or name
+
+
+def enclosing(name: str, among: Collection[str]) -> str | None:
+    """The column itself, or an object that it is a field of, if that is among the folded names."""
+    paths = itertools.accumulate(name.split("."), "{}.{}".format)
+    return next((path for path in paths if folded(path) in among), None)
 
 
 class Reader(abc.ABC):
@@ -48,7 +61,7 @@ class Reader(abc.ABC):
     def _jobs(self, own: list[str]) -> Generator[Job]:
         """For distinct columns, spelt as in `columns`."""
 
-    def _find_more_columns(self) -> None:  # noqa: B027
+    def find_more_columns(self) -> None:  # noqa: B027
         """Look harder, where `columns` comes from the first rows alone."""
 
     def _hint(self) -> str | None:
@@ -65,7 +78,7 @@ class Reader(abc.ABC):
         counts = collections.Counter(self.columns)
         own = {name: [name] if counts[name] == 1 else self.spellings(name) for name in columns}
         if not all(own.values()):
-            self._find_more_columns()
+            self.find_more_columns()
             own = {name: self.spellings(name) for name in columns}
         for name, found in own.items():
             if len(found) > 1:

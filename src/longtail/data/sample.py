@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -38,7 +39,8 @@ class Sample:
     def numbers(self, column: str) -> Floats:
         """NaN where a cell is missing or no number."""
         encoder = Encoder(lambda position: [core.value(position(column), False, True)])
-        return np.concatenate([encoder(chunk)[2][:, 0] for chunk in self.chunks])
+        alone = (replace(chunk, cells=chunk.cells.select([column])) for chunk in self.chunks)
+        return np.concatenate([encoder(chunk)[2][:, 0] for chunk in alone])
 
     def lengths(self, column: str, separator: str) -> Ints:
         """How many items each cell has, as a list."""

@@ -57,7 +57,8 @@ class Lookups(nn.Module):
         super().__init__()
         self._spec, self._keyed, self._dim = spec, spec.keyed, dim
         self._pooled, self._sequences = list(pooled), list(sequences)
-        lookups = {name: make(name) for name in self._keyed if name in {*pooled, *sequences}}
+        wanted = {*pooled, *sequences}
+        lookups = {name: make(name) for name in self._keyed if name in wanted}
         self._lookups = lookups
         self._behind = {name: _tables_behind(one) for name, one in lookups.items()}
         self.tables = self._listed_once()

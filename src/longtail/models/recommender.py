@@ -48,7 +48,8 @@ class Recommender(nn.Module):
         wants, owners = net.wants(spec), tables.owners(spec)
         self.features, self.table_options = list(spec.keyed), tables
         self.schema = _schema(spec, wants, tables, tasks)
-        owned = functools.cache(lambda owner: tables.embedding(owner, spec.tables[owner], seed))
+        names = spec.tables
+        owned = functools.cache(lambda owner: tables.embedding(owner, names[owner], seed))
         self.embeddings = Lookups(
             spec,
             lambda name: owned(owners[name]),
@@ -101,7 +102,7 @@ class Recommender(nn.Module):
 
 
 def _schema(spec: FeatureSpec, wants: Wants, tables: TableOptions, tasks: Sequence[Task]) -> Schema:
-    features = spec.features
+    features, names = spec.features, spec.tables
     return Schema(
         dim=tables.dim,
         tasks=tuple(tasks),
@@ -110,7 +111,7 @@ def _schema(spec: FeatureSpec, wants: Wants, tables: TableOptions, tasks: Sequen
         sequences=tuple(wants.sequences),
         numbers=tuple(name for name in spec.numbers for _ in range(features[name].width)),
         _key_meanings={
-            name: (features[name].key_meaning, spec.tables[name], tables.of(name).compact)
+            name: (features[name].key_meaning, names[name], tables.of(name).compact)
             for name in spec.keyed
         },
         _number_meanings={

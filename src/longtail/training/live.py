@@ -1,68 +1,87 @@
-"""An online run's data: its feed, and the config as resolved against the feed's first rows."""
+"""An online run's data: its feed, and the config as resolved against the rows that are there."""
 
 import contextlib
+import dataclasses
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 
-from longtail.data.chunk import Chunk
-from longtail.data.endless import Feed, Sampled, Stream
-from longtail.data.features import Feature
+from longtail.data.backlog import MOST_ROWS, Sampled
+from longtail.data.baseline import Baseline
+from longtail.data.endless import Feed, Stream
+from longtail.data.features import Cross, Feature, column_of
 from longtail.data.follow import FolderFeed
 from longtail.data.infer import resolve
 from longtail.data.kafka import KafkaFeed
 from longtail.data.labels import with_rates
+from longtail.data.watch import Watch
 from longtail.errors import InvalidValueError, LongtailWarning
 from longtail.training.config import RunConfig
 from longtail.training.resolve import resolved
 
-_MOST_ROWS, _ENOUGH_ROWS = 100_000, 1000
+_ENOUGH_ROWS = 1000
 _SECONDS_FOR_MORE = 3.0
 
 
+@dataclasses.dataclass
+class Input:
+    """A feed, and for a new run what its rows were like when the features were guessed."""
+
+    feed: Feed
+    baseline: Baseline | None = None
+
+
 @contextlib.contextmanager
-def open_feed(config: RunConfig) -> Iterator[Feed]:
+def open_feed(config: RunConfig, say: Callable[[str], None]) -> Iterator[Input]:
     """The run's source, at its oldest row."""
     [place] = config.data.train
     if place.startswith("kafka://"):
         feed: Feed = KafkaFeed(place, config.online.kafka_config)
     else:
-        feed = FolderFeed(place, config.data.reading)
+        feed = FolderFeed(place, config.data.reading, say)
     with contextlib.closing(feed):
-        yield feed
+        yield Input(feed)
 
 
-def stream_of(feed: Feed, config: RunConfig) -> Stream:
+def stream_of(source: Input, config: RunConfig) -> Stream:
     """The batches of a resolved config."""
     assert config.train.batch_size
     return Stream(
-        feed,
+        source.feed,
         config.spec,
         config.data.targets,
         config.texts,
         batch_size=config.train.batch_size,
         wait=config.online.wait,
         skip_bad_rows=config.data.skip_bad_rows,
+        watch=Watch(config.spec, source.baseline, left_out=config.data.ignore),
     )
 
 
 def resolve_against(
-    feed: Feed,
+    source: Input,
     config: RunConfig,
     inherited: Mapping[str, Feature] | None,
     say: Callable[[str], None],
 ) -> tuple[RunConfig, dict[str, str]]:
     """The resolved config, and each feature's reason. Leaves the feed where the run starts."""
+    feed = source.feed
     oldest = feed.position()
     if config.online.start == "latest":
         feed.skip_to_the_end()
     start = feed.position()
-    feed.seek(oldest)
-    sample = _sample(feed, config, say)
+    needed = [*config.data.targets.columns, *_columns_of({**(inherited or {}), **config.features})]
+    sample = Sampled(str(feed), config.data.ignore, needed)
+    for chunk, share in feed.backlog(sample.pick):
+        sample.add(chunk, share)
+    sample.trim()
+    if sample.rows < _ENOUGH_ROWS:
+        feed.seek(oldest)
+        sample = Sampled(str(feed), config.data.ignore, needed)
+        _wait_for_rows(feed, sample, config, say)
     feed.seek(start)
-    found = resolve(
-        config.data, config.data.open([Sampled(str(feed), sample)]), config.features, inherited
-    )
+    found = resolve(config.data, config.data.open([sample]), config.features, inherited)
+    source.baseline = sample.baseline(found.spec)
     settled = {*(inherited or ()), *(n for n, each in config.features.items() if each.fitted)}
     if found.spec.features.keys() - settled and (rows := len(found.sample)) < _ENOUGH_ROWS:
         warnings.warn(
@@ -76,16 +95,23 @@ def resolve_against(
     return resolved(config, None), found.reasons
 
 
-def _sample(feed: Feed, config: RunConfig, say: Callable[[str], None]) -> list[Chunk]:
-    """The rows that are there, or else those that come in the seconds after the first."""
-    chunks: list[Chunk] = []
+def _columns_of(features: Mapping[str, Feature]) -> Iterator[str]:
+    for name, feature in features.items():
+        yield from feature.columns if isinstance(feature, Cross) else [column_of(name, feature)]
+        yield from filter(None, [getattr(feature, "weights", None)])
+
+
+def _wait_for_rows(
+    feed: Feed, sample: Sampled, config: RunConfig, say: Callable[[str], None]
+) -> None:
+    """Add the few rows that are there, and those that come in the seconds after the first."""
     rows, since, announced = 0, time.monotonic(), False
-    while rows < _MOST_ROWS:
-        if (chunk := feed.take(_MOST_ROWS - rows, None)) is not None:
+    while rows < MOST_ROWS:
+        if (chunk := feed.take(MOST_ROWS - rows, sample.pick)) is not None:
             if not config.data.skip_bad_rows:
                 chunk.malformed.refuse()
             since = since if rows else time.monotonic()
-            chunks += [chunk] if len(chunk) else []
+            sample.add(chunk)
             rows += len(chunk)
             continue
         waited, patience = time.monotonic() - since, config.online.stop_when_idle
@@ -99,4 +125,3 @@ def _sample(feed: Feed, config: RunConfig, say: Callable[[str], None]) -> list[C
         if not rows and not announced and waited > 1:
             say(f"Waiting for the first rows of {feed}, to infer the features from")
             announced = True
-    return chunks

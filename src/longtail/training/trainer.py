@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 
 from longtail.data.batch import Batch
-from longtail.data.endless import Feed
 from longtail.data.features import Feature
 from longtail.distributed.exchange import TorchExchange
 from longtail.distributed.servers import cluster
@@ -63,7 +62,7 @@ def train(config: RunConfig, out: PathLike, frames: Frames = _NO_FRAMES) -> RunR
         stack.enter_context(device.seeded(config.train.device, config.seed))
         stack.enter_context(torch.enable_grad())
         reads_a_feed = config.is_online and ranks.leads
-        feed = stack.enter_context(live.open_feed(config)) if reads_a_feed else None
+        feed = stack.enter_context(live.open_feed(config, progress.say)) if reads_a_feed else None
         launch = _Launch(folder, progress, frames, feed, ranks)
         return launch.resume(config, earlier) if earlier else launch.start(config)
 
@@ -82,7 +81,7 @@ class _Launch(NamedTuple):
     folder: RunFolder
     progress: Progress
     frames: Frames
-    feed: Feed | None
+    feed: live.Input | None
     ranks: Ranks
 
     def start(self, config: RunConfig) -> RunResult:

@@ -1,0 +1,109 @@
+"""Tells whether a followed file is a copy of another, and passes over the rows that repeat."""
+
+import contextlib
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from longtail.data.chunk import Chunk
+from longtail.data.growing import GrowingFile, Mark, Status, UnfinishedError, status_of
+from longtail.data.trails import Trail, Trails
+from longtail.errors import InvalidValueError
+
+Work = Iterator[None]
+"""A long job that pauses often, so that the trainer can save, publish and hear signals."""
+
+_COMPARED_ROWS = 16_384  # At a time.
+
+
+@dataclass
+class Copies:
+    """Moves a file's mark past the rows that were read from another file.
+
+    Attributes:
+        open: makes the reader of a path, from a mark on.
+        columns: those that the trails are hashes of.
+    """
+
+    trails: Trails
+    open: Callable[[str, Mark], GrowingFile]
+    columns: Sequence[str]
+    say: Callable[[str], None]
+
+    def trace(self, file: GrowingFile) -> Work:
+        """Hash the rows before the mark, if they were passed over or read without a trail."""
+        trail = Trail(file.path, file.path)
+        # An old file may lack a column, and need not be readable until it grows.
+        with contextlib.suppress(UnfinishedError, InvalidValueError, OSError):
+            for chunk in () if file.mark.trail else file.earlier_rows(self.columns):
+                trail.add(self.trails.hashes(chunk))
+                yield
+        if trail.rows:
+            file.mark.trail = trail
+            self.trails.keep(trail)
+
+    def pass_over(self, file: GrowingFile, status: Status) -> Work:
+        """Skip as many of the next rows as any other file has given in the same order.
+
+        A file that differs from the other in any row before either ends is not a copy.
+        """
+        while (waiting := self._peek(file, status)) is not None:
+            yield from self.trace(file)
+            own = file.mark.trail = file.mark.trail or Trail(file.path, file.path)
+            begun = replace(own)
+            begun.add(self.trails.hashes(waiting))
+            for other in self.trails.ahead_of(begun) if len(waiting) else ():
+                trail = replace(own, origin=other.origin)
+                scout = self.open(file.path, replace(file.mark, trail=trail))
+                yield from self._read_along(scout, status, other, other.rows)
+                if trail.rows > own.rows and (yield from self._is_start_of(trail, other)):
+                    self._replace(own, trail, other)
+                    file.go_on_as(scout)
+                    break
+                scout.close()
+            else:
+                return
+
+    def note(self, file: GrowingFile, chunk: Chunk) -> None:
+        """Add rows that have been taken to their file's trail."""
+        assert file.mark.trail
+        file.mark.trail.add(self.trails.hashes(chunk))
+        self.trails.keep(file.mark.trail)
+
+    def _peek(self, file: GrowingFile, status: Status) -> Chunk | None:
+        trail = file.mark.trail
+        try:
+            return file.peek(status, self.columns)
+        finally:
+            if file.mark.trail is not trail:  # Another file has taken its name.
+                self.trails.retire(trail)
+
+    def _read_along(self, file: GrowingFile, status: Status, other: Trail, rows: int) -> Work:
+        """Move a mark on until its trail has `rows` rows, or parts from the `other`."""
+        trail = file.mark.trail
+        with contextlib.suppress(UnfinishedError, InvalidValueError):
+            while trail and trail.rows < rows and trail.may_lead_to(other):
+                chunk = file.take(status, min(rows - trail.rows, _COMPARED_ROWS), self.columns)
+                if chunk is None or file.mark.trail is not trail:
+                    return
+                trail.add(self.trails.hashes(chunk))
+                yield
+
+    def _is_start_of(self, trail: Trail, other: Trail) -> Generator[None, None, bool]:
+        common = replace(other, varied=trail.varied)
+        if not trail.may_lead_to(other) or not common.vouches_for(trail.path):
+            return False
+        # The probes are far apart. While the other file is there, it can tell of every row.
+        same = Trail(other.path, other.path)
+        if trail.rows < other.rows and (status := status_of(other.path)):
+            file = self.open(other.path, Mark(trail=same))
+            with contextlib.closing(file), contextlib.suppress(OSError):
+                yield from self._read_along(file, status, other, trail.rows)
+        return same.rows < trail.rows or not same.may_lead_to(other) or same.may_lead_to(trail)
+
+    def _replace(self, own: Trail, trail: Trail, other: Trail) -> None:
+        if not own.rows:
+            self.say(f"{own.path} repeats rows of {other.path}, which are not read again")
+        self.trails.drop(own)
+        if other in self.trails.gone and trail.rows == other.rows:
+            self.trails.drop(other)
+        self.trails.keep(trail)
