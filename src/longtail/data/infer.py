@@ -25,6 +25,7 @@ from longtail.data.reading import CRITEO_IDS, CRITEO_NUMBERS
 from longtail.data.sample import Sample, part_to_parse
 from longtail.data.settings import checked
 from longtail.data.source import Source
+from longtail.data.width import check_width
 from longtail.errors import InvalidValueError, LongtailWarning
 
 _FEWEST_TO_BE_CONSTANT = 100
@@ -80,6 +81,7 @@ def resolve(
     uses = columns.left_out(source, options, optional)
     known = columns.spoken_for(source, uses, given or {}, inherited or {})
     free = [] if complete else columns.free_columns(source, uses, known)
+    check_width(source, free)
     read = [column for name in known for column in columns.columns_of(name, known)]
     aside = [n for n in uses if could_be_a_time(n)] if options.time is None else []
     sample = Sample(source, [*options.targets.columns, *read, *free, *aside], part)

@@ -4,8 +4,9 @@ import abc
 import collections
 import dataclasses
 import functools
+import itertools
 import unicodedata
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import pyarrow as pa
@@ -18,6 +19,12 @@ Job: TypeAlias = Callable[[], Chunk]
 """The part of making a chunk that any thread may do, in any order."""
 Part: TypeAlias = Callable[[int], slice]
 """Chooses a part of so many rows or bytes, a new one at each call."""
+Columns: TypeAlias = Sequence[str] | Callable[[Sequence[str]], list[str]] | None
+"""Their names, a function that picks them from those on offer, or None for all."""
+
+
+def picked(columns: Columns, offered: Sequence[str]) -> Sequence[str]:
+    return offered if columns is None else columns(offered) if callable(columns) else columns
 
 
 @functools.lru_cache(4096)
@@ -25,6 +32,12 @@ def folded(name: str) -> str:
     """Equal for `user_id`, `User ID` and `userId`."""
     letters = unicodedata.normalize("NFKC", name).casefold()
     return "".join(c for c in letters if not c.isspace() and c not in "_-#\ufeff\u200b") or name
+
+
+def enclosing(name: str, among: Collection[str]) -> str | None:
+    """The column itself, or an object that it is a field of, if that is among the folded names."""
+    paths = itertools.accumulate(name.split("."), "{}.{}".format)
+    return next((path for path in paths if folded(path) in among), None)
 
 
 class Reader(abc.ABC):
@@ -56,7 +69,7 @@ class Reader(abc.ABC):
             chunk = job()
             yield functools.partial(Chunk, chunk.cells[part(len(chunk))], decimal=chunk.decimal)
 
-    def _find_more_columns(self) -> None:  # noqa: B027
+    def find_all_columns(self, part: Part | None = None) -> None:  # noqa: B027
         """Look harder, where `columns` comes from the first rows alone."""
 
     def _hint(self) -> str | None:
@@ -73,7 +86,7 @@ class Reader(abc.ABC):
         counts = collections.Counter(self.columns)
         own = {name: [name] if counts[name] == 1 else self.spellings(name) for name in columns}
         if not all(own.values()):
-            self._find_more_columns()
+            self.find_all_columns()
             own = {name: self.spellings(name) for name in columns}
         for name, found in own.items():
             if len(found) > 1:

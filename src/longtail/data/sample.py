@@ -149,7 +149,8 @@ class Sample:
 
     def _exact(self, column: str, format: str | None, separator: str) -> Doubles:
         encoder = Encoder(lambda position: [core.exact(position(column), format, separator)])
-        return np.concatenate([encoder(chunk)[0] for chunk in self.chunks]).view(np.float64)
+        alone = (Chunk(one.cells.select([column]), decimal=one.decimal) for one in self.chunks)
+        return np.concatenate([encoder(chunk)[0] for chunk in alone]).view(np.float64)
 
 
 def _joined(parts: list[_Drawn]) -> list[_Drawn]:

@@ -128,8 +128,7 @@ class Source:
         """Open every input, and look for keys all through JSON, or through a part of each block."""
         self._opened = {each: self._opened.get(each) or self._open(each) for each in self._inputs}
         for reader in self._opened.values():
-            if isinstance(reader, JsonFile):
-                reader.find_all_columns(part)
+            reader.find_all_columns(part)
         for name in ("columns", "_spellings"):
             vars(self).pop(name, None)
 
