@@ -23,6 +23,7 @@ from longtail.distributed.routes import DeviceRoute, HostRoute
 from longtail.distributed.wire import Parcel
 from longtail.errors import NonFiniteGradientError, StateError
 from longtail.optim import clip, stepping
+from longtail.table import gradients
 from longtail.table.remote import Exchange, Wanted, readable
 from longtail.table.table import Table
 
@@ -115,7 +116,7 @@ class TorchExchange(Exchange):
 
     def discarded(self, tables: Iterable[Table]) -> None:
         sharded = [table for table in tables if table._exchange]
-        stepping.discard(list(map(readable, sharded)))
+        gradients.discard(list(map(readable, sharded)))
         self._clipped.difference_update(self._numbered(sharded))
 
     def trade(self, messages: Sequence[bytes]) -> list[bytes]:
@@ -253,7 +254,7 @@ class TorchExchange(Exchange):
 
     def _drop_all_but(self, numbers: Iterable[int]) -> None:
         tables = self._tables()
-        stepping.discard([tables[number] for number in self._clipped.difference(numbers)])
+        gradients.discard([tables[number] for number in self._clipped.difference(numbers)])
 
 
 _exchanges: weakref.WeakKeyDictionary[Any, TorchExchange] = weakref.WeakKeyDictionary()

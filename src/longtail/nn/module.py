@@ -1,14 +1,16 @@
-"""What all modules over tables share: a device, and a state dict that holds the real rows."""
+"""What all modules over tables share: torch's module methods, made to act on tables or refuse."""
 
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.optim.swa_utils import AveragedModel
 
 from longtail.device import limit_of, require
-from longtail.errors import CheckpointError, InvalidTypeError
-from longtail.table import snapshot
+from longtail.errors import CheckpointError, InvalidTypeError, StateError
+from longtail.table import gradients, snapshot
 from longtail.table.discovery import TableHolder, dense_only
 from longtail.table.remote import readable
 from longtail.table.table import Table
@@ -40,14 +42,34 @@ class TableModule(torch.nn.Module, TableHolder):
         super().__init__()
         self._device = _checked_device(torch.empty(0))
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Discards its tables' pending gradients too."""
+        super().zero_grad(set_to_none)
+        gradients.discard(_tables_in(self))
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Sets its tables' `trainable` too."""
+        super().requires_grad_(requires_grad)
+        for table in _tables_in(self):
+            table.trainable = requires_grad
+        return self
+
+    def _replicate_for_data_parallel(self) -> NoReturn:
+        raise StateError("DataParallel cannot copy tables to each GPU; use lt.distributed.shard")
+
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """Follows `to()`, `cuda()` and `cpu()`. Tables that leave a GPU free their memory there."""
         try:
-            moved = fn(torch.empty(0, device=self._device or "cpu"))
+            moved = fn(torch.zeros(1, device=self._device or "cpu"))
         except (AssertionError, RuntimeError) as error:
             if re.search("CUDA|NVIDIA", str(error)):
                 require('moving a model to "cuda"', gpu=0)
             raise
+        if moved.is_cpu and moved.is_shared():  # type: ignore[no-untyped-call]
+            raise StateError(
+                "share_memory() cannot share tables, so each process would train a copy of its "
+                "own; train with threads or lt.distributed.shard, or call it on the dense layers"
+            )
         if moved.device != (self._device or torch.device("cpu")):
             self._device = _checked_device(moved)
             for table in self._held_tables().values():
@@ -97,3 +119,22 @@ class TableModule(torch.nn.Module, TableHolder):
         super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
+
+
+def _tables_in(module: torch.nn.Module) -> list[Table]:
+    holders = (one for one in module.modules() if isinstance(one, TableHolder))
+    return list(dict.fromkeys(table for one in holders for table in one._held_tables().values()))
+
+
+def _refuse_averaging(parent: torch.nn.Module, _: str, child: torch.nn.Module | None) -> None:
+    """An AveragedModel copies a model once, and from then on follows only its parameters."""
+    if isinstance(parent, AveragedModel) and child is not None:
+        for table in (table for table in _tables_in(child) if table.trainable):
+            raise StateError(
+                f"AveragedModel cannot average {table}, and would keep its rows as they are now; "
+                "average the dense layers alone, as in AveragedModel(model.head), or freeze the "
+                "table first"
+            )
+
+
+register_module_module_registration_hook(_refuse_averaging)

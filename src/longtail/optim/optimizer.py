@@ -9,7 +9,7 @@ import torch
 from longtail.device import limit_of
 from longtail.errors import InvalidTypeError, InvalidValueError, StateError
 from longtail.optim import stepping
-from longtail.table import checks
+from longtail.table import checks, gradients
 from longtail.table.remote import exchange_of
 from longtail.table.table import Table
 
@@ -166,7 +166,7 @@ class TableOptimizer(torch.optim.Optimizer):
             for members, group in zip(self._tables, self.param_groups, strict=True)
         ]
         if frozen := [table for table in tables if not table.trainable]:
-            stepping.discard(frozen)
+            gradients.discard(frozen)
         if exchange := exchange_of(tables):
             exchange.before_step(groups)
         stepping.apply(groups, self._has_device_tiers)
@@ -175,7 +175,7 @@ class TableOptimizer(torch.optim.Optimizer):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards the pending gradients. After `step()` there are none, so this is optional."""
-        stepping.discard(self._own_tables())
+        gradients.discard(self._own_tables())
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_tables": self._tables, "_constructed": True}

@@ -9,8 +9,6 @@ import torch
 from longtail import _core
 from longtail.table.faults import explain
 from longtail.table.locks import holding
-from longtail.table.remote import exchange_of
-from longtail.table.table import Table
 
 
 def apply(groups: Sequence[tuple[Any, ...]], device_tiers: bool) -> None:
@@ -26,16 +24,6 @@ def apply(groups: Sequence[tuple[Any, ...]], device_tiers: bool) -> None:
         for table in tables:
             if table._strings:
                 table._strings.sweep(table._host)
-
-
-def discard(tables: Sequence[Table]) -> None:
-    """Drops their pending gradients, wherever in this process those are."""
-    _core.discard_gradients([table._host for table in tables])
-    for table in tables:
-        if table._device and table._device.sums:
-            table._device.discard()
-    if exchange := exchange_of(tables):
-        exchange.discarded(tables)
 
 
 def _device_part(groups: Sequence[Any], needed: bool) -> AbstractContextManager[None]:
