@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 from longtail import _core
 from longtail.data.batch import Batch
 from longtail.data.features import Cross, Id, IdList
+from longtail.serving.integers import exact_integers
 from longtail.serving.layout import (
     Combine,
+    Integers,
     Keys,
     Layout,
     Lengths,
@@ -39,7 +41,9 @@ class _Copy(NamedTuple):
 
 def id_features(layout: Layout) -> list[str]:
     """The features whose keys are ids, and not buckets of numbers or times."""
-    features = layout.spec.features.items()
+    tensors = (tensor for network in layout.networks for tensor in network.tensors.values())
+    digits = {tensor.digits for tensor in tensors if isinstance(tensor, Integers)}
+    features = ((name, one) for name, one in layout.spec.features.items() if name not in digits)
     return [name for name, feature in features if isinstance(feature, Id | IdList | Cross)]
 
 
@@ -47,6 +51,8 @@ def allocator(tensor: Tensor) -> Allocator:
     if isinstance(tensor, Lengths):
         return lambda rows, _: np.empty(rows, np.int64)
     shape = tensor.shape
+    if isinstance(tensor, Integers):
+        return lambda rows, _: np.empty((rows, *shape), np.int64)
     if isinstance(tensor, Keys):
         return lambda rows, _: np.full((rows, *shape), tensor.padding, np.int64)
     if isinstance(tensor, Vectors) and tensor.length == "longest":
@@ -80,6 +86,11 @@ class Feeder:
         self._lengths = [(n, positions[one.feature]) for n, one in mine if isinstance(one, Lengths)]
         self._keys = [(n, positions[one.feature]) for n, one in mine if isinstance(one, Keys)]
         self._copies = [self._copy(name, one) for name, one in mine if isinstance(one, Numbers)]
+        self._integers = [
+            (name, one, self._copy(name, Numbers(features=(one.feature,), shape=one.shape)).source)
+            for name, one in mine
+            if isinstance(one, Integers)
+        ]
 
     def encode(self, columns: Columns) -> Batch:
         return self._layout.spec.encode(columns, only=self._features)
@@ -105,6 +116,10 @@ class Feeder:
             out[name][:] = _lengths(batch, position)
         for name, position in self._keys:
             lay_out_keys(batch, position, out[name])
+        for name, tensor, source in self._integers:
+            bounds = batch.bounds(self._positions[tensor.digits])
+            values = exact_integers(tensor, batch.numbers[:, source], keys, bounds)
+            out[name].reshape(len(out[name]), -1)[:] = values
 
     def _lookups(self, tensors: Sequence[Vectors]) -> Iterator[_core.serving.Lookup]:
         uncounted = {name: number for number, name in enumerate(id_features(self._layout))}

@@ -85,7 +85,22 @@ class Numbers(Settings):
     shape: tuple[PositiveInt, ...]
 
 
-Tensor = Annotated[Vectors | Lengths | Keys | Numbers, Field(discriminator="kind")]
+class Integers(Settings):
+    """The numbers of `feature`, exactly. The feature `digits` reads the same column as ids."""
+
+    kind: Literal["integers"] = "integers"
+    feature: str
+    digits: str
+    shape: tuple[PositiveInt, ...]
+    low: _Key
+    high: _Key
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        return self.feature, self.digits
+
+
+Tensor = Annotated[Vectors | Lengths | Keys | Numbers | Integers, Field(discriminator="kind")]
 
 
 class Network(Settings):

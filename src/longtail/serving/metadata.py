@@ -3,6 +3,7 @@
 from typing import Any
 
 from longtail.data.features import Number, Vector
+from longtail.serving.layout import Integers
 from longtail.serving.version import Version
 
 
@@ -20,6 +21,10 @@ def describe(name: str, version: Version) -> dict[str, Any]:
         else:
             texts.update(columns)
             inputs |= {column: _tensor(column, "BYTES") for column in columns}
+    for network in version.layout.networks:
+        for one in (one for one in network.tensors.values() if isinstance(one, Integers)):
+            [column] = spec.columns_of(one.feature)
+            inputs[column] = _tensor(column, "INT64", spec.features[one.feature].width)
     return {
         "name": name,
         "versions": [str(version.number)],

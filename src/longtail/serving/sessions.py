@@ -13,9 +13,12 @@ from longtail.serving.polynomials import Polynomials
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is on by default, and this is read at import.
 
 import onnxruntime
-from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
 onnxruntime.disable_telemetry_events()
+
+BAD_INDEX = -(2**31)
+"""What an exported network puts in place of a negative index that torch would refuse."""
 
 
 class Session:
@@ -32,8 +35,14 @@ class Session:
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
         try:
             outputs: list[NDArray[Any]] = self._session.run(self._gives, inputs)
-        except InvalidArgument as error:  # Such as an index past the end of a dense embedding.
+        except (InvalidArgument, Fail, RuntimeException) as error:
             reason = str(error).rpartition("Status Message: ")[2]
+            if str(BAD_INDEX) in reason:
+                reason = "an index is negative"
+            elif "Out of range value in index" in reason:
+                reason = "an index is negative or past the end"
+            elif not isinstance(error, InvalidArgument):  # As an index past an embedding's end is.
+                raise
             raise InvalidValueError(f"the network cannot take these values: {reason}") from None
         return outputs
 

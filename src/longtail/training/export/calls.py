@@ -48,10 +48,7 @@ def watch(model: nn.Module, signature: Signature) -> tuple[list[Call], Any]:
     """The lookups in the order in which they are made, and what the model returns."""
     calls: list[Call] = []
     # Copies tell apart two arguments that are one object, and show a change made in place.
-    given = {
-        one: one.example if is_jagged(one.example) else _copy(one.example)
-        for one in signature.arguments
-    }
+    given = {one: copied(one.example) for one in signature.arguments}
 
     def origin(path: str, what: str, value: Any) -> Argument:
         for argument, passed in given.items():
@@ -87,7 +84,10 @@ def watch(model: nn.Module, signature: Signature) -> tuple[list[Call], Any]:
         return calls, signature.call(model, given.__getitem__)
 
 
-def _copy(example: Any) -> Any:
+def copied(example: Any) -> Any:
+    """An argument that `forward` may change in place."""
+    if is_jagged(example):
+        return example
     return example.detach().clone() if isinstance(example, Tensor) else copy.copy(example)
 
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from longtail.errors import InvalidValueError
 from longtail.table.discovery import dense_only
 from longtail.training.export.folding import flatten_sums, fold_batch_norms
+from longtail.training.export.indices import guard_indices
 
 _OPSET = 18
 _IR_VERSION = 10
@@ -99,6 +100,7 @@ def _trace(
         program = torch.export.export(
             module, (tuple(example.values()),), dynamic_shapes=(shapes,), strict=False
         )
+        guard_indices(program)
         exported = torch.onnx.export(
             program,
             input_names=list(example),

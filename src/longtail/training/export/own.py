@@ -13,9 +13,10 @@ from longtail.serving import layout
 from longtail.serving.feeding import Columns, Tensors
 from longtail.serving.layout import Keys, Layout, Lengths, Network, Numbers, Output, Vectors
 from longtail.table.discovery import unwrapped
-from longtail.training.export.calls import Call, intercepting, watch
+from longtail.training.export.calls import Call, copied, intercepting, watch
 from longtail.training.export.example import raw_columns
 from longtail.training.export.exporter import Cut, Exporter, evaluating
+from longtail.training.export.precision import check_precision
 from longtail.training.export.probes import probe
 from longtail.training.export.roles import assign
 from longtail.training.export.signature import Argument, Signature, Withheld
@@ -73,6 +74,8 @@ class _OwnCut(Cut):
         tables = self.tables.shapes(None)
         self.layout = Layout(spec=self._spec, tables=tables, networks=(network,), outputs=outputs)
         self._check_padding()
+        with evaluating(model):
+            check_precision(list(self.dense), self._example_outputs)
         if columns := raw_columns(self._spec, self.signature.arguments):
             self.examples = [(columns, self._named(returned))]
 
@@ -81,6 +84,10 @@ class _OwnCut(Cut):
 
     def probe(self, rows: int, longest: int) -> Columns:
         return probe(self.layout, self.tables, rows, longest, missing=False, full=self._unpadded())
+
+    def _example_outputs(self, changed: Mapping[Argument, Any]) -> tuple[Tensor, ...]:
+        call = self.signature.call
+        return self.matrices(call(self.model, lambda one: changed.get(one, copied(one.example))))
 
     def _unpadded(self) -> set[str]:
         """The features for which the model has no way to be told that a list is shorter."""
@@ -187,6 +194,8 @@ def _tensor(argument: Argument, spec: FeatureSpec) -> layout.Tensor | None:
     """How the dense network gets an argument that has a row for each sample."""
     if argument.role == "all numbers":
         return Numbers(features=tuple(spec.numbers), shape=argument.shape) if spec.width else None
+    if argument.digits:
+        return argument.integers
     if argument.role == "numbers":
         return Numbers(features=(argument.feature,), shape=argument.shape)
     if argument.role == "keys":

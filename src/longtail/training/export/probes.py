@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from longtail.data.features import Id, IdList, Number, Timestamp, Vector, column_of
-from longtail.serving.layout import Layout, Vectors
+from longtail.serving.layout import Integers, Layout, Vectors
 from longtail.training.export.tables import Tables
 
 _KNOWN = 32
@@ -60,6 +60,10 @@ def probe(
             columns[column_of(name, feature)] = (
                 [*cells[:-1], None] if missing and rows > 1 else cells
             )
+    for tensor in (one for network in layout.networks for one in network.tensors.values()):
+        if isinstance(tensor, Integers):  # Only 0 is sure to suit an index.
+            [column], width = spec.columns_of(tensor.feature), spec.features[tensor.feature].width
+            columns[column] = [[0] * width if width > 1 else 0] * rows
     return columns
 
 

@@ -30,6 +30,7 @@ def assign(
         if argument.name in given and not is_jagged(argument.example):
             looked_up = any(call.keys is argument for call in calls)
             _note_feature(argument, given[argument.name], looked_up)
+            _note_digits(argument, given)
     used: set[str] = set()
     for argument in (one for one in arguments if one.role is None):
         if isinstance(features, FeatureSpec) and _is_all_numbers(argument, features):
@@ -37,7 +38,7 @@ def assign(
             used.update(features.numbers)
         else:
             _note_lengths(argument, arguments, given)
-    used.update(argument.feature for argument in arguments)
+    used.update(name for argument in arguments for name in (argument.feature, argument.digits))
     used.update(name for call in calls for name in getattr(call.module, "tables", ()))
     for name in given.keys() - used:
         hint = suggest(name, [argument.name for argument in arguments])
@@ -170,6 +171,22 @@ def _note_feature(argument: Argument, settings: dict[str, Any], looked_up: bool)
             )
         shape = (settings.setdefault("max_length", shape[0]),)
     _set(argument, "keys", argument.name, shape)
+
+
+def _note_digits(argument: Argument, given: dict[str, dict[str, Any]]) -> None:
+    """Integers that go in as they are get a second feature on their column, to keep them exact."""
+    settings = given[argument.name]
+    if (
+        argument.role == "numbers"
+        and settings["kind"] == "vector"
+        and argument.array.dtype.kind in "iu"
+    ):
+        argument.digits = f"{argument.name}#digits"
+        given[argument.digits] = {
+            "kind": "id_list",
+            "column": settings.get("column", argument.name),
+            "separator": settings.get("separator", "|"),
+        }
 
 
 def _note_lengths(

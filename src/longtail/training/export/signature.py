@@ -15,6 +15,8 @@ from longtail.data.features import FeatureSpec
 from longtail.errors import InvalidTypeError, InvalidValueError
 from longtail.nn.jagged import Jagged
 from longtail.serving.feeding import lay_out_keys
+from longtail.serving.integers import exact_integers
+from longtail.serving.layout import Integers
 
 Role = Literal[
     "keys", "flat keys", "offsets", "weights", "lengths", "numbers", "all numbers", "jagged", "text"
@@ -28,6 +30,7 @@ class Argument:
     Attributes:
         shape: Of one row, for the roles that have rows.
         closed: Whether offsets end with the number of keys.
+        digits: For numbers that are integers, the feature that reads their column as ids.
     """
 
     name: str
@@ -37,11 +40,21 @@ class Argument:
     shape: tuple[int, ...] = ()
     padding: int | None = None
     closed: bool = False
+    digits: str = ""
 
     @property
     def array(self) -> np.ndarray[Any, Any]:
         example = self.example
         return example.numpy(force=True) if torch.is_tensor(example) else np.asarray(example)
+
+    @property
+    def integers(self) -> Integers:
+        """How a network gets it, if it has `digits`."""
+        limits = np.iinfo(self.array.dtype)
+        low, high = int(limits.min), min(int(limits.max), 2**63 - 1)
+        return Integers(
+            feature=self.feature, digits=self.digits, shape=self.shape, low=low, high=high
+        )
 
     def made_from(self, spec: FeatureSpec, columns: Mapping[str, Any], batch: Batch) -> Any:
         """What it would be for these rows."""
@@ -60,7 +73,11 @@ class Argument:
         if self.role == "all numbers":
             return batch.numbers
         if self.role == "numbers":
-            return batch.numbers[:, spec.number_slices[self.feature]].reshape(-1, *self.shape)
+            values: Any = batch.numbers[:, spec.number_slices[self.feature]]
+            if self.digits:
+                bounds = batch.bounds(spec.keyed.index(self.digits))
+                values = exact_integers(self.integers, values, batch.keys, bounds)
+            return values.reshape(-1, *self.shape)
         position = spec.keyed.index(self.feature)
         keys, offsets, weights = batch.bag(position)
         if self.role == "keys":
