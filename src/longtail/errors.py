@@ -1,5 +1,7 @@
 """Every error and warning that Longtail raises on purpose."""
 
+from longtail.urls import redacted
+
 __all__ = [
     "CheckpointError",
     "InvalidTypeError",
@@ -12,7 +14,14 @@ __all__ = [
 ]
 
 
-class LongtailError(Exception):
+class _Redacted(Exception):
+    """Its message holds no URL's password or signature."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redacted(arg) if isinstance(arg, str) else arg for arg in args))
+
+
+class LongtailError(_Redacted):
     """The base of all of Longtail's errors. The message names the cause and the way out."""
 
 
@@ -40,5 +49,5 @@ class StorageError(LongtailError, OSError):
     """A file could not be written or read, such as on a full disk."""
 
 
-class LongtailWarning(UserWarning):
+class LongtailWarning(_Redacted, UserWarning):
     """Something that is allowed, but probably not what was meant."""

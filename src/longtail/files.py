@@ -4,10 +4,12 @@ import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
 from longtail.errors import InvalidTypeError, InvalidValueError, LongtailError, StorageError
+from longtail.urls import is_redacted, redacted
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -19,17 +21,55 @@ def locate(path: PathLike) -> tuple[Any, str]:
         raise InvalidTypeError(f"a path must be text or a Path, not {path!r}")
     if "://" not in text:
         return None, os.path.expanduser(text)
+    if is_redacted(text):
+        raise InvalidValueError(
+            f"{text} was stored without its password or signature; give the whole URL again, as "
+            "in the command that started the run"
+        )
     from fsspec.core import url_to_fs
     from fsspec.implementations.dirfs import DirFileSystem
     from fsspec.implementations.local import LocalFileSystem
 
+    secret = redacted(text) != text
     try:
         system, inner = url_to_fs(text)
     except (ImportError, ValueError) as error:
-        raise InvalidValueError(f"cannot open {text}: {error}") from None
+        # A parser's complaint may quote a piece of the password, which is then in no URL.
+        quotable = isinstance(error, ImportError) or not secret
+        reason = error if quotable else "check its protocol, and percent-encode its password"
+        raise InvalidValueError(f"cannot open {text}: {reason}") from None
+    except Exception as error:  # Some file systems log in at once.
+        raise _failure(text, error) from None
     if isinstance(system, DirFileSystem):  # fsspec gives `dir::X` the root X, and the path X again.
-        return system.fs, system.path
-    return None if isinstance(system, LocalFileSystem) else system, inner
+        system, inner = system.fs, system.path
+    elif isinstance(system, LocalFileSystem):
+        return None, inner
+    return _Discreet(system, text) if secret else system, inner
+
+
+@dataclass(frozen=True)
+class _Discreet:
+    """The file system of a URL with a secret. Its errors, which may quote that, are replaced."""
+
+    _system: Any
+    _url: str = field(compare=False, repr=False)
+
+    def __getattr__(self, name: str) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return getattr(self._system, name)(*args, **kwargs)
+            except (FileNotFoundError, FileExistsError, NotADirectoryError) as error:
+                raise type(error)(redacted(str(error))) from None
+            except Exception as error:
+                raise _failure(self._url, error) from None
+
+        return call
+
+
+def _failure(url: str, error: Exception) -> StorageError:
+    failure = StorageError(f"cannot use {url}: {type(error).__name__}: {error}")
+    failure.errno = getattr(error, "errno", None)
+    return failure
 
 
 def absolute(place: str) -> str:
@@ -47,7 +87,7 @@ def reporting(action: str, where: object) -> Iterator[None]:
     except OSError as error:
         failure = StorageError(f"cannot {action} {where}: {error}")
         failure.errno = error.errno
-        raise failure from error
+        raise failure from (error if redacted(str(where)) == str(where) else None)
 
 
 def opened(path: PathLike) -> IO[bytes]:

@@ -103,6 +103,13 @@ class RemoteFolder(Folder):
         self._system, self._root = system, path.rstrip("/")
         self._lease: Lease | None = None
 
+    def where(self, name: str = "") -> str:
+        """A query that is not part of the path, such as a signature, stays at the end."""
+        start, mark, query = self.root.partition("?")
+        if not (name and mark) or "?" in self._root:
+            return super().where(name)
+        return f"{start.rstrip('/')}/{name}?{query}"
+
     def _path(self, name: str) -> str:
         path = f"{self._root}/{name}".rstrip("/")
         self._system.invalidate_cache(path)  # Another process may have written since.

@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, NoReturn, TextIO
 
 import typer
 from typer.core import TyperCommand
@@ -17,6 +17,7 @@ from longtail.cli.ranks import let_the_leader_speak
 from longtail.cli.serve import serve
 from longtail.cli.train import train
 from longtail.errors import LongtailError
+from longtail.urls import redacted
 
 _FOR_TRAINING = ("onnx", "onnxscript", "safetensors", "tomli_w", "torch")  # A server may lack them.
 
@@ -55,9 +56,24 @@ def _options(
     pass
 
 
+class _Redacting:
+    """A stream that shows no URL's secret, even in a traceback or in a library's own message."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(redacted(text) if isinstance(text, str) else text)
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
 def main() -> None:
     """Run the command line. A user's mistake ends in one message and exit status 2."""
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    sys.stderr = sys.stderr and _Redacting(sys.stderr)
     try:
         app(prog_name="longtail")
     except LongtailError as error:

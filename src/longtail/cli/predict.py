@@ -1,6 +1,5 @@
 """`longtail predict`."""
 
-import os
 import sys
 from typing import Annotated
 
@@ -32,12 +31,15 @@ def predict(
     spill: SpillFolder = None,
 ) -> None:
     """Write each row's scores as CSV, in input order."""
-    if out and any(_same_file(out, path) for path in data):
-        raise InvalidValueError(f"{out} is also an input; choose another --out")
-
+    from longtail.data.places import expand
     from longtail.data.write import write_file, write_text
+    from longtail.outputs import check_output, same_file
     from longtail.serving.bundle import is_bundle
 
+    if out:
+        check_output(out)
+        if any(same_file(out, place.path) for given in data for place in expand(given)):
+            raise InvalidValueError(f"{out} is also an input; choose another --out")
     kept, outputs = keep or (), output or ()
     if is_bundle(model):
         from longtail.serving.offline import predict_files
@@ -55,9 +57,3 @@ def predict(
         write_file(batches, out)
     else:
         write_text(batches, sys.stdout)
-
-
-def _same_file(one: str, other: str) -> bool:
-    if "://" in one:
-        return one == other
-    return os.path.isfile(one) and os.path.exists(other) and os.path.samefile(one, other)

@@ -9,6 +9,7 @@ from typer import Argument, Exit, Option
 from longtail.cli.cores import CacheWays, Cpus
 from longtail.cli.ranks import is_follower
 from longtail.cpus import confine
+from longtail.urls import redacted
 
 Texts = list[str] | None
 
@@ -108,6 +109,7 @@ def train(
     flags = {name: value for name, value in locals().items() if _is_set_flag(name, value)}
     confine(cpus, cache_ways)
 
+    from longtail.data.settings import WITH_SECRETS
     from longtail.training import trainer, warm
     from longtail.training.folder import RunFolder
     from longtail.training.overrides import flags_layer, parse_assignment, read_layer
@@ -123,19 +125,21 @@ def train(
         result = trainer.train(settings, out)
     except Interrupted as stop:
         again = shlex.join(["longtail", "train", "--config", folder.config_file, "--out", out])
+        whole = settings.model_dump_json(context=WITH_SECRETS) == settings.model_dump_json()
+        other_way = f", or:\n  {again}" if whole and redacted(out) == out else ""
         if not is_follower():
-            print(f"{stop}. To resume, run the same command, or:\n  {again}", file=sys.stderr)
+            print(f"{stop}. To resume, run the same command{other_way}", file=sys.stderr)
         raise Exit(stop.status) from None
     if is_follower():
         return
     if settings.is_online:
-        print(f"The source is idle. The latest model (step {result.step:,}) is in {out}")
+        print(f"The source is idle. The latest model (step {result.step:,}) is in {redacted(out)}")
         measured = f"On the last {result.valid.rows:,} rows, before training on each:"
     else:
-        print(f"The best model (step {result.step:,}) is in {out}")
+        print(f"The best model (step {result.step:,}) is in {redacted(out)}")
         measured = f"On {result.valid.rows:,} validation rows:"
     print(measured, *describe(result.valid), sep="\n  ")
-    print(f"Report: {folder.report_file}")
+    print(f"Report: {redacted(folder.report_file)}")
 
 
 def _is_set_flag(name: str, value: object) -> bool:

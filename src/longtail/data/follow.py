@@ -17,6 +17,7 @@ from longtail.data.growing import GrowingFile, Mark, Status, UnfinishedError
 from longtail.data.places import data_files
 from longtail.data.reading import Reading
 from longtail.errors import InvalidValueError, LongtailWarning
+from longtail.urls import redacted
 
 STALL_SECONDS = 10.0  # After which a file that stays unfinished is worth a warning.
 
@@ -58,11 +59,12 @@ class FolderFeed:
         return self._drained
 
     def position(self) -> Any:
-        return {path: dataclasses.astuple(mark) for path, mark in self._marks.items()}
+        return {redacted(path): dataclasses.astuple(mark) for path, mark in self._marks.items()}
 
     def seek(self, position: Any) -> None:
         self._close(*self._open)
-        self._marks = {path: Mark(*fields) for path, fields in position.items()}
+        urls = {redacted(url): url for url in self._statuses()} if "://" in self._folder else {}
+        self._marks = {urls.get(redacted(at), at): Mark(*mark) for at, mark in position.items()}
         for mark in self._marks.values():
             mark.seen = mark.seen and Status(*mark.seen)
             mark.settled &= not mark.held_back  # So that it is warned of again.

@@ -3,7 +3,6 @@
 from typing import Annotated, ClassVar, Self
 
 from pydantic import (
-    AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeInt,
@@ -12,9 +11,9 @@ from pydantic import (
 )
 
 from longtail.data.reading import Reading
+from longtail.data.settings import Location
 from longtail.data.source import Data, Source
 from longtail.data.targets import Targets
-from longtail.files import absolute
 
 
 def _as_text(value: object) -> object:
@@ -23,7 +22,7 @@ def _as_text(value: object) -> object:
 
 _ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 _Names = Annotated[tuple[str, ...], _ONE_OR_MANY]
-_Paths = Annotated[tuple[Annotated[str, AfterValidator(absolute)], ...], _ONE_OR_MANY]
+_Paths = Annotated[tuple[Location, ...], _ONE_OR_MANY]
 _Value = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 
 

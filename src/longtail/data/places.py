@@ -11,6 +11,7 @@ from urllib.parse import unquote
 
 from longtail.errors import InvalidValueError, LongtailError
 from longtail.files import PathLike, locate, opened, reporting
+from longtail.urls import redacted
 
 _NOT_DATA = re.compile(
     r"(readme|license|licence|manifest)(\..*)?|~\$.*|.*~"
@@ -47,7 +48,7 @@ def opened_data(path: str) -> Iterator[IO[bytes]]:
 
 
 def partitions_of(folder: str) -> dict[str, str]:
-    pairs = (part.partition("=") for part in folder.split("/"))
+    pairs = (part.partition("=") for part in redacted(folder).split("/"))
     named = ((key, value) for key, equals, value in pairs if key and equals)
     return {unquote(key): "" if value == _HIVE_NULL else unquote(value) for key, value in named}
 
@@ -69,7 +70,8 @@ def expand(given: PathLike) -> list[Place]:
         else:
             found, root, what = [], name, "does not exist"
     if not found:
-        raise InvalidValueError(f"{name} {what}; check the path")
+        secret = "" if redacted(name) == name else ", and that its password or signature is valid"
+        raise InvalidValueError(f"{name} {what}; check the path{secret}")
     return [Place(path, root) for path in found]
 
 

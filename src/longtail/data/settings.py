@@ -2,11 +2,34 @@
 
 import difflib
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    SerializationInfo,
+    ValidationError,
+)
 
 from longtail.errors import InvalidValueError
+from longtail.files import absolute
+from longtail.urls import redacted
+
+WITH_SECRETS = "with secrets"
+"""The `context` of a dump that goes to another process, and is never stored or shown."""
+
+
+def _stored(place: str, info: SerializationInfo) -> str:
+    return place if info.context == WITH_SECRETS else redacted(place)
+
+
+Location = Annotated[
+    str, Field(min_length=1), AfterValidator(absolute), PlainSerializer(_stored, when_used="json")
+]
+"""A path or URL in the settings. It is whole in memory, and redacted in JSON and TOML."""
 
 
 class Settings(BaseModel):

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import os
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from longtail.data.source import Data, Reader, Source
 from longtail.distributed.pieces import Lot, lots
 from longtail.errors import CheckpointError, InvalidTypeError, StateError
 from longtail.table import checks
+from longtail.urls import redacted
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,11 +120,16 @@ class WorkQueue:
         """Items in hand are saved as if they had been released."""
         with self._lock:
             begun = [list(pair) for pair in sorted(self._progress.items())]
-            return {"work": self._work(), "slices": self.slices, "next": self._next, "begun": begun}
+            return {
+                "work": self._work(redacted),
+                "slices": self.slices,
+                "next": self._next,
+                "begun": begun,
+            }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Afterwards no worker holds an item."""
-        if state["work"] != self._work():
+        if state["work"] not in (self._work(redacted), self._work(str)):  # It may be of whole URLs.
             raise CheckpointError(
                 "the work queue was saved with other files, row groups, epochs or seed; make it "
                 "as it was, or leave it out of the load to go through the data anew"
@@ -148,8 +154,9 @@ class WorkQueue:
         progress = self._progress[turn]
         return WorkItem(passed + 1, number, self.lots[lot], (share, self.slices), progress)
 
-    def _work(self) -> str:
-        described = ascii((self._epochs, self._seed, [list(map(tuple, lot)) for lot in self.lots]))
+    def _work(self, name_of: Callable[[str], str]) -> str:
+        pieces = [[(name_of(path), groups) for path, groups in lot] for lot in self.lots]
+        described = ascii((self._epochs, self._seed, pieces))
         return hashlib.sha256(described.encode()).hexdigest()
 
 

@@ -1,10 +1,7 @@
 """A user's own network, named as `package.module:Class`."""
 
-import importlib
 import inspect
-import os
 import re
-import sys
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -15,6 +12,7 @@ from longtail.data.features import FeatureSpec
 from longtail.data.settings import suggest
 from longtail.errors import InvalidTypeError, InvalidValueError
 from longtail.models.base import NetOptions, Network, Wants
+from longtail.models.importing import import_model_module
 from longtail.models.schema import Inputs, Schema, Task
 
 _NAME = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
@@ -78,7 +76,7 @@ class CustomOptions(NetOptions):
                 "my_package.models:MyModel, with no folder and no .py"
             )
         path, _, name = self.name.partition(":")
-        module = _imported(path)
+        module = import_model_module(self.name)
         classes = [key for key, value in vars(module).items() if _is_network(value)]
         if not hasattr(module, name):
             hint = suggest(name, classes) if classes else "it defines no torch.nn.Module"
@@ -102,18 +100,3 @@ class _Adopted(Network):
 
 def _is_network(value: object) -> bool:
     return isinstance(value, type) and issubclass(value, nn.Module)
-
-
-def _imported(path: str) -> Any:
-    """From wherever Python finds it, or else from the working directory."""
-    sys.path.append(here := os.getcwd())
-    importlib.invalidate_caches()
-    try:
-        return importlib.import_module(path)
-    except (ImportError, SyntaxError) as error:
-        raise InvalidValueError(
-            f"the model's module {path!r} cannot be imported: {error}; it must be installed, on "
-            "PYTHONPATH or in the working directory"
-        ) from None
-    finally:
-        del sys.path[len(sys.path) - 1 - sys.path[::-1].index(here)]

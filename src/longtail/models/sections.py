@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from pydantic import BeforeValidator, PlainSerializer
+from pydantic import BeforeValidator, PlainSerializer, SerializationInfo
 
 from longtail.data.settings import Settings
 
@@ -21,9 +21,11 @@ def default_tag(**tag: str) -> BeforeValidator:
     return BeforeValidator(lambda given: tag | given if isinstance(given, dict) else given)
 
 
-def _only_what_was_set(sections: Mapping[str, Settings]) -> dict[str, Any]:
+def _only_what_was_set(sections: Mapping[str, Settings], info: SerializationInfo) -> dict[str, Any]:
     return {
-        name: section.model_dump(mode="json", include=section.model_fields_set, exclude_none=True)
+        name: section.model_dump(
+            mode="json", include=section.model_fields_set, exclude_none=True, context=info.context
+        )
         for name, section in sections.items()
     }
 

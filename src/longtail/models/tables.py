@@ -3,17 +3,17 @@
 from collections.abc import Iterator
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, PositiveFloat, model_validator
+from pydantic import Field, PositiveFloat, model_validator
 
 import longtail as lt
 from longtail.data.features import FeatureSpec
-from longtail.data.settings import Settings
+from longtail.data.settings import Location, Settings
 from longtail.errors import InvalidValueError
-from longtail.files import absolute
 from longtail.models.blueprint import Blueprint, table_name
 from longtail.models.compact import CompactOptions, Lookup, PlainOptions
 from longtail.models.policies import AdmitOptions, CounterOptions, EvictOptions
 from longtail.models.sections import ONLY_WHAT_WAS_SET, overridden
+from longtail.urls import redacted
 
 
 class _Shared(Settings):
@@ -31,7 +31,7 @@ class _Shared(Settings):
 class FeatureTable(_Shared):
     """One feature's settings. `vectors` is a Parquet file of rows to start from."""
 
-    vectors: Annotated[str, Field(min_length=1), AfterValidator(absolute)] | None = None
+    vectors: Location | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -45,6 +45,10 @@ class FeatureTable(_Shared):
         """Whether its rows start near 0, so that an L2 penalty draws them back to their start."""
         multiplies = self.compact.kind == "multi_hash" and self.compact.combine == "mul"
         return not (self.vectors or multiplies)
+
+    def has_vectors_of(self, other: "FeatureTable") -> bool:
+        """Whether both name the same file, however each is signed."""
+        return redacted(self.vectors or "") == redacted(other.vectors or "")
 
     def conflicts(self, dim: int) -> Iterator[str]:
         """Each reason why these settings cannot work together."""

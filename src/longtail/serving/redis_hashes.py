@@ -60,7 +60,9 @@ class Hashes:
                 retry=Retry(NoBackoff(), 1),  # Enough for a connection that has gone stale.
             )
         except ValueError as error:
-            raise InvalidValueError(f"cannot use {where}: {error}") from None
+            # It may quote a piece of the password.
+            reason = error if "@" not in where.url else "check it, and percent-encode its password"
+            raise InvalidValueError(f"cannot use {where}: {reason}") from None
         self._held: Counter[str] = Counter()
         self._lock, self._idle = threading.Lock(), threading.Event()
 

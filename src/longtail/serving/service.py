@@ -19,6 +19,7 @@ from longtail.serving.refusals import Refusal, RefusedError, log, refusal_for, s
 from longtail.serving.version import Job, Version
 from longtail.serving.watcher import watch
 from longtail.serving.workers import Scores, Workers
+from longtail.urls import redacted
 
 SERVER = {"name": "longtail", "version": longtail.__version__, "extensions": ["binary_tensor_data"]}
 _POSITIONS_A_ROW = 100  # Or else one long shared history could take gigabytes.
@@ -67,7 +68,8 @@ class Service:
             follower.current.warm_up(min(self.options.max_rows, 256))
             self._followers[name] = follower
             pinned = ", pinned" if served.version else ""
-            log.info("%s: version %d of %r%s", name, follower.current.number, served.path, pinned)
+            where = redacted(str(served.path))
+            log.info("%s: version %d of %r%s", name, follower.current.number, where, pinned)
             arguments = (name, follower, self._closing)
             self._watchers.append(threading.Thread(target=watch, args=arguments, daemon=True))
             self._watchers[-1].start()

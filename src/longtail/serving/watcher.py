@@ -6,6 +6,7 @@ import time
 from longtail.checkpoint.files import RemoteFolder
 from longtail.serving.follower import Follower
 from longtail.serving.refusals import log
+from longtail.urls import redacted
 
 _LOOK_SECONDS = 0.05  # For the next version: one `stat`.
 _LIST_SECONDS = 1.0  # For gaps, repairs and a folder made anew: a listing.
@@ -24,7 +25,7 @@ def watch(name: str, follower: Follower, closing: threading.Event) -> None:
                 trouble = ""
             follower.tidy()
         except Exception as error:
-            if trouble != (trouble := repr(error)):
+            if trouble != (trouble := redacted(repr(error))):
                 log.error("%s: cannot follow its bundle: %s", name, trouble)
 
 

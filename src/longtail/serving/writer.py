@@ -11,6 +11,7 @@ from longtail.checkpoint.manifest import BadVersionError, File, Parent
 from longtail.checkpoint.parts import overlapped
 from longtail.errors import CheckpointError, InvalidValueError, StateError
 from longtail.files import PathLike
+from longtail.outputs import check_output
 from longtail.serving import parts
 from longtail.serving.bundle import LAYOUT, Bundle, BundleManifest, Shortcut, is_bundle
 from longtail.serving.layout import Layout
@@ -30,6 +31,7 @@ class Writer:
     """Writes one model's versions. It deletes only its own, and keeps its last two chains."""
 
     def __init__(self, path: PathLike) -> None:
+        check_output(path)
         self.bundle = Bundle(path)
         self._chain: list[BundleManifest] = []  # Oldest first.
         self._earlier: list[list[BundleManifest]] = []

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from longtail import files
 from longtail.errors import InvalidValueError, LongtailError
+from longtail.outputs import check_output
 from longtail.table import columns
 from longtail.table.keys import KeyArray
 from longtail.table.keys import keys as to_keys
@@ -26,6 +27,7 @@ _COLUMNS = ("key", "vector", "count", "last_step", "text")
 
 
 def write(table: Table, path: files.PathLike) -> None:
+    check_output(path)
     size = _part_rows(table.dim)
     with files.reporting("write", path), table._writing(), files.publishing(path) as file:
         keys = columns.sorted_keys(table, "rows")

@@ -15,6 +15,7 @@ from longtail import _core
 from longtail.errors import InvalidTypeError, InvalidValueError
 from longtail.files import PathLike, locate, reporting
 from longtail.table import checks
+from longtail.urls import redacted
 
 Size: TypeAlias = int | str
 """Bytes, or text such as "2GiB" or "1.5 GB"."""
@@ -105,7 +106,7 @@ class Redis:
 
     def __repr__(self) -> str:
         """Without any password."""
-        scheme, _, rest = self.url.partition("://")
+        scheme, _, rest = redacted(self.url).partition("://")
         return f"Redis('{scheme}://{rest.rpartition('@')[2].partition('?')[0]}')"
 
 

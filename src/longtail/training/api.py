@@ -14,6 +14,7 @@ from longtail.training import trainer, warm
 from longtail.training.fingerprints import Frames
 from longtail.training.overrides import flags_layer, read_layer, settings_layer
 from longtail.training.scoring import TrainedRun
+from longtail.urls import redacted
 
 Names = str | Sequence[str]
 
@@ -34,6 +35,9 @@ class Run:
 
     def __fspath__(self) -> str:
         return self.path
+
+    def __repr__(self) -> str:
+        return f"Run(path={redacted(self.path)!r}, step={self.step}, metrics={self.metrics})"
 
     def evaluate(self, data: Any, *, group_by: str | None = None) -> dict[str, Any]:
         """What `longtail evaluate --json` prints. `data` is as for `train`."""

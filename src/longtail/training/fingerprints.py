@@ -12,6 +12,7 @@ from longtail.data.cells import plain
 from longtail.data.settings import Settings
 from longtail.errors import InvalidValueError
 from longtail.training.config import RunConfig
+from longtail.urls import is_redacted, redacted_names
 
 MOST_BYTES_TO_HASH = 4 << 30  # Hashing more would hold up the first step for minutes.
 _PROBE_BYTES = 256 << 10
@@ -57,12 +58,14 @@ def fingerprints(config: RunConfig, frames: Frames) -> dict[str, Fingerprint]:
 def changes(config: RunConfig, frames: Frames, before: Mapping[str, Fingerprint]) -> Iterator[str]:
     """A line for each file or frame that is gone, is new or has other bytes."""
     now = dict(_of_frames(config, frames))
+    paths = redacted_names(_paths(config)) if any(map(is_redacted, before)) else {}
     for name, was in before.items():
-        if change := _change(name, was, now.get(name)):
+        if change := _change(paths.get(name, name), was, now.get(name)):
             yield f"{name}: {change}"
             if change == "is gone":
                 return  # Listing the others might fail.
-    yield from (f"{name}: is new" for name in [*_paths(config), *now] if name not in before)
+    names = [*redacted_names(_paths(config)), *now]
+    yield from (f"{name}: is new" for name in names if name not in before)
 
 
 def _paths(config: RunConfig) -> list[str]:
@@ -74,6 +77,8 @@ def _paths(config: RunConfig) -> list[str]:
 def _change(name: str, was: Fingerprint, frame: Fingerprint | None) -> str | None:
     if frame:
         return None if frame == was else "has other contents"
+    if is_redacted(name):  # None of the config's URLs stands for it.
+        return "is gone"
     try:
         size, stamp = _status(name)
     except (FileNotFoundError, NotADirectoryError):

@@ -3,6 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -23,6 +24,8 @@ from longtail.errors import (
     StorageError,
 )
 from longtail.files import PathLike
+from longtail.models.importing import opened_runs
+from longtail.outputs import check_output
 from longtail.serving.bundle import is_bundle
 from longtail.training.config import RunConfig
 from longtail.training.metrics import Evaluation
@@ -93,6 +96,7 @@ class RunFolder:
             raise InvalidValueError(
                 f"{self.path} is not a run{why}; name the --out folder of a `train`"
             )
+        opened_runs.add(Path(self.path).resolve())
         layer = read_layer(self.config_file)
         try:
             config = build_config(layer)
@@ -138,6 +142,7 @@ class RunFolder:
 
     def check_usable(self) -> None:
         """Raise if training here would overwrite someone's other files."""
+        check_output(self.path)
         if not self.files.exists(_CONFIG):
             if self._has_other_files():
                 raise InvalidValueError(

@@ -11,6 +11,7 @@ from longtail.checkpoint import LoadReport
 from longtail.data.features import FeatureSpec
 from longtail.training.metrics.results import Evaluation, shown, title
 from longtail.training.stopping import Verdict
+from longtail.urls import redacted
 
 _DETAILS = ("groups", "mae", "calibration", "candidates", "recall@1", "recall@100")
 
@@ -68,7 +69,7 @@ class Progress:
 
     def say(self, line: str) -> None:
         """Log a line."""
-        self._console.print(printable(line), soft_wrap=True)
+        self._console.print(printable(redacted(line)), soft_wrap=True)
 
     def features(self, spec: FeatureSpec, reasons: Mapping[str, str], roles: Iterable[str]) -> None:
         """Show each feature's kind and why it was chosen, and the model's roles for them."""

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
 
 from longtail import files
-from longtail.data.settings import Settings
+from longtail.data.settings import Location, Settings
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
 
@@ -39,7 +39,7 @@ def _precision(value: object) -> object:
     return "bfloat16" if value == "bf16" else value  # As stored runs may spell it.
 
 
-Place = Annotated[str, Field(min_length=1), AfterValidator(absolute)]
+Place = Annotated[Location, AfterValidator(absolute)]
 _Time = Annotated[float, BeforeValidator(_seconds)]
 
 

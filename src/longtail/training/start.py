@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 import torch
+from pydantic import field_validator
 
 import longtail
 from longtail import _core
@@ -17,6 +18,7 @@ from longtail.training.asynchronous.options import RayOptions
 from longtail.training.config import RunConfig
 from longtail.training.fingerprints import Fingerprint, Frames
 from longtail.training.storage import StorageOptions
+from longtail.urls import redacted_names
 
 # By section, the settings that do not decide what is learned, or only its last bits.
 _FREE = {
@@ -60,6 +62,11 @@ class RunStart(Settings):
     files: dict[str, Fingerprint]
     platform: dict[str, str]
 
+    @field_validator("files")
+    @classmethod
+    def _redact(cls, files: dict[str, Fingerprint]) -> dict[str, Fingerprint]:
+        return {name: files[path] for name, path in redacted_names(files).items()}
+
     def changed_settings(self, config: RunConfig, *, resolved: bool) -> list[str]:
         """A line for each difference. Until it is resolved, a config lacks the fitted settings."""
         was, now = (dict(_flat(each.model_dump(mode="json"))) for each in (self.config, config))
@@ -73,9 +80,13 @@ class RunStart(Settings):
         differing = (key for key in keys if was.get(key) != now.get(key))
         return [f"{key}: {_difference(was.get(key), now.get(key))}" for key in differing]
 
-    def changed_data(self, frames: Frames) -> list[str]:
-        """A line for each file or frame that is not as it was."""
-        return list(fingerprints.changes(self.config, frames, self.files))
+    def changed_data(self, config: RunConfig, frames: Frames) -> list[str]:
+        """A line for each file or frame that is not as it was. Only `config` has whole URLs."""
+        data = self.config.data.model_copy(
+            update=config.data.model_dump(include={"train", "valid"})
+        )
+        reachable = self.config.model_copy(update={"data": data})
+        return list(fingerprints.changes(reachable, frames, self.files))
 
     def continued_by(self, config: RunConfig) -> RunConfig:
         """An online run's `config`, resolved as at the start, since its first rows may be gone."""

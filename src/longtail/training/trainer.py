@@ -9,10 +9,12 @@ import torch
 from longtail.data.batch import Batch
 from longtail.data.endless import Feed
 from longtail.data.features import Feature
+from longtail.data.settings import WITH_SECRETS
 from longtail.distributed.exchange import TorchExchange
 from longtail.distributed.servers import cluster
 from longtail.errors import InvalidValueError
 from longtail.files import PathLike
+from longtail.outputs import is_kept_name
 from longtail.table.ranks import Ranks
 from longtail.training import device, launcher, live, precision, warm
 from longtail.training.asynchronous.driver import Driver, check_can_start
@@ -111,7 +113,7 @@ class _Launch(NamedTuple):
         if config.is_online:
             config = start.continued_by(config)
         else:
-            _refuse(folder, "data that has since changed", start.changed_data(self.frames))
+            _refuse(folder, "data that has since changed", start.changed_data(config, self.frames))
             inherited = start.source.features if start.source else None
             config = _with_scales_of(start.source, start.with_its_choices(config))
             data = self._dataset(config, inherited, folder.read_held_out())
@@ -207,7 +209,9 @@ class _Launch(NamedTuple):
         found = self.ranks.together(
             lambda: live.resolve_against(feed, config, inherited, say) if feed else None
         )
-        shared = self.ranks.gather(found and (found[0].model_dump_json(), found[1]))[0]
+        shared = self.ranks.gather(
+            found and (found[0].model_dump_json(context=WITH_SECRETS), found[1])
+        )[0]
         assert shared
         return found or (RunConfig.model_validate_json(shared[0]), shared[1])
 
@@ -256,6 +260,8 @@ def _check_apart(config: RunConfig, out: str) -> None:
             f"--publish {bundle} would hold the run too, and a bundle needs a folder of its own; "
             "choose another --publish"
         )
+    if bundle and is_kept_name("run", bundle.removeprefix(f"{out}/").partition("/")[0]):
+        raise InvalidValueError(f"{bundle} belongs to the run; choose another --publish")
     for flag, place in {"--out": out, "--publish": bundle}.items():
         for data in (*config.data.train, *config.data.valid):
             if place and _is_within(place, absolute(data)):

@@ -18,7 +18,7 @@ def fill_tables(model: Recommender, source: RunConfig | None) -> None:
     ranks = ranks_for(model)
     for feature, tables in model.embeddings.tables.items():
         settings, section = model.table_options.of(feature), f"tables.features.{feature}"
-        inherited = source and source.tables.of(feature).vectors == settings.vectors
+        inherited = source and settings.has_vectors_of(source.tables.of(feature))
         if settings.vectors and not (inherited and ranks.any(len(tables[0]) > 0)):
             _read(settings.vectors, tables[0], f"{section}.vectors")
         if not settings.trainable and not ranks.any(any(map(len, tables))):

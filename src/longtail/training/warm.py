@@ -11,6 +11,7 @@ from longtail.checkpoint import LoadReport
 from longtail.errors import InvalidValueError
 from longtail.files import PathLike
 from longtail.models.base import Network
+from longtail.models.importing import note_named_model
 from longtail.models.numeric import build_network
 from longtail.models.recommender import Recommender
 from longtail.nn import EmbeddingBagCollection
@@ -30,6 +31,7 @@ _NOT_SHAPE = {"dropout", "histories", "user", "item", "parents", "auxiliary_weig
 
 def configure(out: PathLike, file: Layer, *flags: Layer) -> RunConfig:
     """The config of a command. A warm start fills in the sections that its config file lacks."""
+    note_named_model(flags)
     named = [layer["warm_start"] for layer in (file, *flags) if layer.get("warm_start") is not None]
     if not named or not isinstance(named[-1], str) or not named[-1]:
         return build_config(file, *flags)
@@ -117,7 +119,7 @@ def _unfit_tables(
             reasons[name] = "its feature has other `compact` settings"
         elif name not in owners:
             reasons[name] = f"{config.model.name} does not read it"
-        elif not is_wide and now.vectors not in (None, was.vectors):
+        elif not is_wide and now.vectors and not now.has_vectors_of(was):
             reasons[name] = f"its rows now come from {now.vectors}"
         elif is_wide and source.data.labels != config.data.labels:
             reasons[name] = "it holds weights for other labels"

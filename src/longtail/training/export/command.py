@@ -14,6 +14,7 @@ from longtail.training.export.zoo import exporter_for
 from longtail.training.metrics import Evaluation
 from longtail.training.progress import printable
 from longtail.training.scoring import TrainedRun
+from longtail.urls import redacted
 
 
 def export_run(
@@ -30,7 +31,8 @@ def export_run(
     before = run.evaluate(data) if data else None
     exporter = exporter_for(run.config, run.model, out, quantize, numbers)
     manifest = exporter.write()
-    yield f"Wrote version {manifest.version} of {printable(str(out))}: {decimal(manifest.size)}"
+    where = printable(redacted(str(out)))
+    yield f"Wrote version {manifest.version} of {where}: {decimal(manifest.size)}"
     yield from _sizes(manifest, exporter.layout, sum(map(len, exporter.tables.sources)))
     if numbers:
         yield f"  numbers  {numbers.describe()}"
