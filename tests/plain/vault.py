@@ -42,6 +42,7 @@ def guarded_server(folder, secret):
     handler = functools.partial(_Handler, directory=folder)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         server.secret, server.host = secret, f"127.0.0.1:{server.server_port}"
+        server.handle_error = lambda *_: None  # Clients hang up once they have the headers.
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         try:
             yield server

@@ -1,5 +1,6 @@
 """`longtail predict`."""
 
+import itertools
 import sys
 from typing import Annotated
 
@@ -38,7 +39,8 @@ def predict(
 
     if out:
         check_output(out)
-        if any(same_file(out, place.path) for given in data for place in expand(given)):
+        found = (place.path for given in data for place in expand(given))
+        if any(same_file(out, path) for path in itertools.chain(data, found)):
             raise InvalidValueError(f"{out} is also an input; choose another --out")
     kept, outputs = keep or (), output or ()
     if is_bundle(model):
