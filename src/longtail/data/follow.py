@@ -23,6 +23,7 @@ from longtail.data.reader import Columns
 from longtail.data.reading import Reading
 from longtail.data.trails import Trail, Trails
 from longtail.errors import InvalidValueError, LongtailWarning
+from longtail.urls import redacted
 
 STALL_SECONDS = 10.0  # After which a file that stays unfinished is worth a warning.
 
@@ -92,11 +93,12 @@ class FolderFeed:
         return self._drained
 
     def position(self) -> Any:
-        return {path: dataclasses.astuple(mark) for path, mark in self._marks.items()}
+        return {redacted(path): dataclasses.astuple(mark) for path, mark in self._marks.items()}
 
     def seek(self, position: Any) -> None:
         self._close(*self._open)
-        self._marks = {path: Mark.of(fields) for path, fields in position.items()}
+        urls = {redacted(url): url for url in self._statuses()} if "://" in self._folder else {}
+        self._marks = {urls.get(redacted(at), at): Mark.of(mark) for at, mark in position.items()}
         for mark in self._marks.values():
             mark.settled &= not mark.held_back  # So that it is warned of again.
             if self._copies and mark.trail:

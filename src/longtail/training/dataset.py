@@ -25,6 +25,7 @@ from longtail.training import split as splits
 from longtail.training.config import RunConfig
 from longtail.training.resolve import resolved
 from longtail.training.split import Say, Split
+from longtail.urls import redacted
 
 _RESIDENT_ROWS = holdout.MOST_ROWS  # The most validation rows that stay in memory between checks.
 _VALIDATION_BATCH = 8192
@@ -188,7 +189,7 @@ class Dataset:
         """Which rows the figures are from, as it follows their number."""
         data, split = self.config.data, self.split
         if self._valid:
-            rows = f"rows of {self._valid}"
+            rows = redacted(f"rows of {self._valid}")
         elif split.since is None:
             rows = "rows held out at random"
         else:

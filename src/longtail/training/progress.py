@@ -12,6 +12,7 @@ from longtail.data.doubts import Suspect
 from longtail.data.infer import Inference
 from longtail.training.metrics.results import Evaluation, shown, title
 from longtail.training.stopping import Verdict
+from longtail.urls import redacted
 
 _DETAILS = ("groups", "mae", "calibration", "candidates", "recall@1", "recall@100")
 
@@ -75,7 +76,7 @@ class Progress:
 
     def say(self, line: str) -> None:
         """Log a line."""
-        self._console.print(printable(line), soft_wrap=True)
+        self._console.print(printable(redacted(line)), soft_wrap=True)
 
     def columns(self, found: Inference, roles: Iterable[str]) -> None:
         """Show the use of each column and why, the model's roles for them, and likely leaks."""

@@ -19,6 +19,7 @@ from longtail.data.settings import Settings
 from longtail.data.source import Source
 from longtail.data.stream import Tally, processed
 from longtail.errors import InvalidValueError, LongtailWarning
+from longtail.urls import redacted
 
 # The shares of rows in common from which it is the same data. Without a time to tell them apart,
 # logs that were each rid of duplicates share many rows that are different events.
@@ -126,7 +127,7 @@ def repeats(train: Epochs, valid: Epochs | None, say: Say) -> tuple[list[str], l
             copies[number] = names[owner]
         elif train.targets.time:
             say(f"Reading once the {share:.0%} of {names[number]} that is in {names[owner]} too")
-            overlapping.append(names[number])
+            overlapping.append(redacted(names[number]))
         elif share >= enough:
             _warn(f"{share:.0%} of the rows of {names[number]} are like rows of {names[owner]}")
     for number, other in copies.items():
@@ -170,7 +171,7 @@ def rows_to_drop(
     def overlaps() -> Iterator[tuple[str, Hashes]]:
         census = whole(train)
         for number, (*_, hashes) in census.repeated(list(census.rows)).items():
-            if train.names[number] in split.overlapping:
+            if redacted(train.names[number]) in split.overlapping:
                 yield train.names[number], hashes
 
     dropped = dict(overlaps()) if split.overlapping else {}

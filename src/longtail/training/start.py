@@ -6,10 +6,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 import torch
+from pydantic import field_validator
 
 import longtail
 from longtail import _core
 from longtail.data.columns import by_pattern
+from longtail.data.options import DataOptions
 from longtail.data.settings import Settings
 from longtail.distributed.link import launched_ranks
 from longtail.errors import LongtailWarning
@@ -19,6 +21,7 @@ from longtail.training.config import RunConfig
 from longtail.training.fingerprints import Fingerprint, Frames
 from longtail.training.split import Split
 from longtail.training.storage import StorageOptions
+from longtail.urls import redacted_names
 
 # By section, the settings that do not decide what is learned, or only its last bits.
 _FREE = {
@@ -67,6 +70,11 @@ class RunStart(Settings):
     platform: dict[str, str]
     split: Split = Split()
 
+    @field_validator("files")
+    @classmethod
+    def _redact(cls, files: dict[str, Fingerprint]) -> dict[str, Fingerprint]:
+        return {name: files[path] for name, path in redacted_names(files).items()}
+
     def changed_settings(self, config: RunConfig, *, resolved: bool) -> list[str]:
         """A line for each difference. Until it is resolved, a config lacks the fitted settings."""
         features = by_pattern(config.features, self.config.features)
@@ -87,9 +95,10 @@ class RunStart(Settings):
         differing = (key for key in keys if was.get(key) != now.get(key))
         return [f"{key}: {_difference(was.get(key), now.get(key))}" for key in differing]
 
-    def changed_data(self, frames: Frames) -> list[str]:
+    def changed_data(self, config: RunConfig, frames: Frames) -> list[str]:
         """A line for each file or frame that is not as it was."""
-        return list(fingerprints.changes(self.config, frames, self.files))
+        reachable = self.config.model_copy(update={"data": _with_urls_of(config, self.config)})
+        return list(fingerprints.changes(reachable, frames, self.files))
 
     def continued_by(self, config: RunConfig) -> RunConfig:
         """The config as it was resolved at the start, with the changes that are free to make."""
@@ -114,8 +123,8 @@ class RunStart(Settings):
         was = self.continued_by(config)
         optimizer = config.optimizer.model_copy(update={"auto_shrink": was.optimizer.auto_shrink})
         train = config.train.model_copy(update=was.train.model_dump(include={*_KEPT_UNLESS_SET}))
-        changes = {"data": was.data, "features": was.features, "optimizer": optimizer}
-        return config.model_copy(update=changes | {"train": train})
+        changes = {"features": was.features, "optimizer": optimizer, "train": train}
+        return config.model_copy(update=changes | {"data": _with_urls_of(config, was)})
 
     def warn_of_another_platform(self, config: RunConfig) -> None:
         """Resuming is right anywhere, but exact only where the run started."""
@@ -137,6 +146,11 @@ def describe_start(
     return RunStart(
         config=config, source=source, files=files, platform=_platform(config), split=split
     )
+
+
+def _with_urls_of(config: RunConfig, stored: RunConfig) -> DataOptions:
+    """Stored URLs have lost their secrets."""
+    return stored.data.model_copy(update=config.data.model_dump(include={"train", "valid"}))
 
 
 def _platform(config: RunConfig) -> dict[str, str]:
