@@ -1,6 +1,5 @@
 """Batches from a source that has no end."""
 
-import dataclasses
 import json
 import math
 import time
@@ -122,7 +121,7 @@ class Stream:
         return {
             "format_version": 2,
             "position": json.dumps(self._feed.position()),
-            "gone": json.dumps([*map(dataclasses.astuple, self._trails.gone)]),
+            "gone": json.dumps([trail.stored() for trail in self._trails.gone]),
             "watch": json.dumps(self._watch and self._watch.state_dict()),
             "skipped": self.skipped,
         }

@@ -1,7 +1,6 @@
 """A folder that grows, as a feed: new files, and new lines at the end of plain text files."""
 
 import contextlib
-import dataclasses
 import math
 import os
 import sys
@@ -93,15 +92,16 @@ class FolderFeed:
         return self._drained
 
     def position(self) -> Any:
-        return {redacted(path): dataclasses.astuple(mark) for path, mark in self._marks.items()}
+        return {redacted(path): mark.stored() for path, mark in self._marks.items()}
 
     def seek(self, position: Any) -> None:
         self._close(*self._open)
         urls = {redacted(url): url for url in self._statuses()} if "://" in self._folder else {}
         self._marks = {urls.get(redacted(at), at): Mark.of(mark) for at, mark in position.items()}
-        for mark in self._marks.values():
+        for path, mark in self._marks.items():
             mark.settled &= not mark.held_back  # So that it is warned of again.
             if self._copies and mark.trail:
+                mark.trail.path = path
                 self._copies.trails.keep(mark.trail)
         self._queue.clear()
         self._work, self._tracing = None, self._trace_the_latest()

@@ -69,6 +69,9 @@ class Mark:
     passed: int = 0
     trail: Trail | None = None
 
+    def stored(self) -> tuple[Any, ...]:
+        return (*dataclasses.astuple(self)[:-1], self.trail and self.trail.stored())
+
     @classmethod
     def of(cls, fields: Sequence[Any]) -> "Mark":
         """From what a checkpoint stores."""

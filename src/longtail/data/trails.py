@@ -8,6 +8,7 @@ import functools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from longtail.data.batch import BY_ROW
 from longtail.data.chunk import Chunk
 from longtail.data.features import Checked
+from longtail.urls import redacted
 
 Hashes = NDArray[np.uint64]
 
@@ -46,6 +48,10 @@ class Trail:
     first: int = 0
     varied: int = 0
     just_left: bool = False
+
+    def stored(self) -> tuple[Any, ...]:
+        """Its fields, without the secrets of a URL."""
+        return (redacted(self.origin), redacted(self.path), *dataclasses.astuple(self)[2:])
 
     def add(self, hashes: Hashes) -> None:
         if not len(hashes):

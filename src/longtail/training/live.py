@@ -54,7 +54,12 @@ def stream_of(source: Input, config: RunConfig) -> Stream:
         batch_size=config.train.batch_size,
         wait=config.online.wait,
         skip_bad_rows=config.data.skip_bad_rows,
-        watch=Watch(config.spec, source.baseline, [*config.data.ignore, *config.data.unused], names_new=not config.data.only),
+        watch=Watch(
+            config.spec,
+            source.baseline,
+            [*config.data.ignore, *config.data.unused],
+            names_new=not config.data.only,
+        ),
     )
 
 
