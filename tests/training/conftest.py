@@ -3,6 +3,7 @@ import json
 import pyarrow as pa
 import pytest
 from plain.runs import signal_in_step, write_logs
+from plain.shop import Shop
 
 from longtail.files import opened
 from longtail.training.folder import RunFolder
@@ -49,3 +50,8 @@ def outcome(logs):
         return result, scores["click"].to_numpy().tobytes(), lines
 
     return read
+
+
+@pytest.fixture
+def shop(tmp_path):
+    return Shop(tmp_path)

@@ -100,4 +100,4 @@ def _agree(finer: Doubles, other: Doubles) -> bool:
     both = np.isfinite(finer) & np.isfinite(other)
     ranks = np.argsort(np.argsort([finer[both], other[both]], kind="stable"))
     in_order = other[both][np.argsort(finer[both])]
-    return bool((np.diff(in_order) >= 0).all() or np.corrcoef(ranks)[0, 1] > 0.9)
+    return bool((np.diff(in_order) >= 0).all() or np.corrcoef(ranks[0], ranks[1])[0, 1] > 0.9)
