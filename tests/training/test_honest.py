@@ -1,11 +1,6 @@
 """A reported figure comes from rows that are new to the model, and the latest ones."""
 
-import json
-import shutil
-from pathlib import Path
-
 import numpy as np
-import pandas as pd
 import pytest
 from plain.shop import DAY, START, coin, timed, visits
 from training import forking

@@ -68,7 +68,12 @@ def as_tensors(rows):
     arrays = {name: np.array([*rows[name]]) for name in rows if name != "hist_items"}
     types = {"i": "INT64", "f": "FP64", "U": "BYTES"}
     return [
-        {"name": name, "shape": a.shape, "datatype": types[a.dtype.kind], "data": a.ravel().tolist()}
+        {
+            "name": name,
+            "shape": a.shape,
+            "datatype": types[a.dtype.kind],
+            "data": a.ravel().tolist(),
+        }
         for name, a in (arrays | {"hist_items": np.array(lists)}).items()
     ]
 
@@ -103,7 +108,9 @@ def test_a_row_gets_one_score_however_it_is_sent(shop, seed, dialect):
 def test_a_decimal_comma_belongs_to_the_model(shop):
     rng = np.random.default_rng(0)
     dear, amounts = rng.integers(2, size=3000), rng.integers(100, 999, size=3000)
-    prices = [f"{n % 9 + 1}.{n}" if d else f"{n % 20},75" for d, n in zip(dear, amounts, strict=True)]
+    prices = [
+        f"{n % 9 + 1}.{n}" if d else f"{n % 20},75" for d, n in zip(dear, amounts, strict=True)
+    ]
     log = pd.DataFrame({"price": prices, "site_id": amounts % 3, "click": dear})
     with pytest.warns(lt.LongtailWarning, match="leaks"):
         run = shop.train(shop.save(log, sep=";"))
