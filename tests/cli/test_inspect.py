@@ -33,8 +33,9 @@ def run(tmp_path_factory):
     home = tmp_path_factory.mktemp("inspect")
     log = pd.DataFrame(dict.fromkeys(FEATURES, IDS) | {"click": [0, 1] * 20})
     log.to_csv(path := str(home / "log.csv"), index=False)
+    log.replace("often", "later")[:20].to_csv(valid := str(home / "valid.csv"), index=False)
     settings = {
-        "data": {"train": path, "valid": path, "labels": "click"},
+        "data": {"train": path, "valid": valid, "labels": "click"},
         "train": {"epochs": 1, "batch_size": 10},
         "tables": {"dim": 4, "features": FEATURES},
     }

@@ -21,7 +21,14 @@ def home(tmp_path_factory):
     home = tmp_path_factory.mktemp("mistakes")
     log = pd.DataFrame({"click": [0, 1] * 20, "user_id": [*"abcd"] * 10, "price": range(40)})
     log.to_csv(path := home / "log.csv", index=False)
-    lt.train(path, valid=path, label="click", out=home / "run", model="lr", epochs=1)
+    lt.train(
+        path,
+        valid=log.assign(price=log.price + 0.5),
+        label="click",
+        out=home / "run",
+        model="lr",
+        epochs=1,
+    )
     (home / "bundle").mkdir()
     (home / "bundle/bundle.json").touch()
     (home / "typo.toml").write_text('label = "click"')

@@ -52,7 +52,7 @@ def test_a_run_exports(frame, tmp_path):
 
 def test_ids_that_differ_only_in_case_are_warned_of(frame, from_a_path):
     with pytest.warns(LongtailWarning, match="PHONE"):
-        from_a_path.predict(frame.assign(device="PHONE"))
+        from_a_path.predict(frame[:40].assign(device="PHONE"))
 
 
 def test_a_run_on_frames_is_kept_for_them_and_refused_for_others(frame, tmp_path):

@@ -151,7 +151,7 @@ def test_a_worker_pulls_one_step_ahead(configure, threads, tmp_path):
     assert lines(tmp_path, "servers")[0]["most_missed"] == 1
 
 
-def test_files_and_row_groups_are_shared_out_less_the_held_out_rows(
+def test_files_and_row_groups_are_shared_out_and_each_row_is_learned_once(
     configure, threads, logs, tmp_path
 ):
     rows, data = pyarrow.csv.read_csv(logs / "train.csv"), tmp_path / "data"
@@ -162,7 +162,8 @@ def test_files_and_row_groups_are_shared_out_less_the_held_out_rows(
     result = train(configure(*SMALL, *CREW, *settings, "train.batch_size=100"), tmp_path / "run")
     assert len(lines(tmp_path / "run", "item")) == 4
     assert 700 < result.valid.rows < 900
-    assert result.samples == sum(counts(tmp_path / "run")) == 8000 - result.valid.rows
+    assert result.samples == sum(counts(tmp_path / "run")) == 8000
+    assert result.held_out_learned == result.valid.rows
 
 
 def test_a_worker_that_dies_between_two_servers_is_replaced_and_nothing_counts_twice(

@@ -87,7 +87,7 @@ def test_paths_are_made_absolute(tmp_path, monkeypatch):
         ("data.labels=[]", "no label was given"),
         ("train.checkpoint_every=0s", "train.checkpoint_every: '0s' is not an interval"),
         ("train.checkpoint_every=1.5", "1.5 is not an interval; give steps"),
-        ("format_version=2", "format version 2"),
+        ("format_version=3", "format version 3"),
         ("seed", "is not key=value"),
     ],
 )

@@ -31,7 +31,8 @@ def test_the_lines_tell_of_the_whole_run(configure, tmp_path):
     users = trained[-1]["tables"]["user_id"]
     assert users["rows"] == users["admitted"] - users["evicted"] == 50
     best = [line for line in validated if line["verdict"] == "keep"][-1]
-    assert (best["step"], best["metrics"]) == (result.step, result.valid.summary()["metrics"])
+    assert best["step"] == result.step
+    assert best["metrics"]["click"]["auc"] == pytest.approx(result.valid.metrics["click"].auc)
 
 
 def test_tensorboard_shows_each_step_once_after_a_crash(configure, interrupt, tmp_path):

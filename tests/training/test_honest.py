@@ -6,6 +6,7 @@ from plain.shop import DAY, START, coin, timed, visits
 from training import forking
 
 import longtail as lt
+from longtail.errors import LongtailWarning
 from longtail.training.folder import RunFolder
 
 
@@ -96,7 +97,8 @@ def test_the_final_model_knows_the_held_out_day_but_the_figure_is_from_before(sh
     assert shop.test(run, last_day) > 0.75
     given = shop.train(log[:18_000], valid=shop.save(log[18_000:]))
     assert result(given).held_out_learned == 0
-    assert shop.test(given, last_day) < 0.58
+    with pytest.warns(LongtailWarning, match="knows 0% of the ids of 'item_id'"):
+        assert shop.test(given, last_day) < 0.58
 
 
 def test_a_daily_warm_start_learns_every_row_of_the_day(shop):

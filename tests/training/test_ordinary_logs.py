@@ -8,6 +8,7 @@ import pytest
 from plain.shop import browsing, coin, join, visits
 
 import longtail as lt
+from longtail.errors import LongtailWarning
 from longtail.training.folder import RunFolder
 
 
@@ -78,6 +79,7 @@ def test_filler_can_be_set(shop):
     assert scores[0] == scores[1]
 
 
+@pytest.mark.filterwarnings("ignore:column .* alone predicts")
 def test_lists_of_numbers_of_any_length_train(shop):
     log = pd.DataFrame({"seconds": ["1.5|2.5|0.5", "7.5"] * 200, "click": [1, 0] * 200})
     assert shop.test(shop.train(log), log) == 1
@@ -93,9 +95,9 @@ def coded(rows, seed):
 
 def test_category_codes_do_as_well_as_if_they_were_set_to_ids(shop):
     log, test = shop.save(coded(40_000, 0)), coded(20_000, 1)
-    by_pattern = shop.train(log, {"features": {"feat_*": {"kind": "id"}}}, epochs=3)
+    by_pattern = shop.train(log, {"features": {"feat_*": {"kind": "id"}}})
     assert features(by_pattern)["feat_1"].kind == "id"
-    assert shop.test(shop.train(log, epochs=3), test) > shop.test(by_pattern, test) - 0.01 > 0.66
+    assert shop.test(shop.train(log), test) > shop.test(by_pattern, test) - 0.01 > 0.66
 
 
 @pytest.mark.parametrize(
@@ -107,6 +109,7 @@ def test_category_codes_do_as_well_as_if_they_were_set_to_ids(shop):
     ],
 )
 @pytest.mark.parametrize("column", ["app_version", "event_count"])
+@pytest.mark.filterwarnings("ignore:column .* alone predicts")
 def test_values_that_differ_stay_apart(shop, values, column):
     which = np.random.default_rng(0).integers(4, size=2000)
     log = pd.DataFrame({column: np.array(values)[which], "click": which % 2})
@@ -131,7 +134,7 @@ def test_a_null_is_a_missing_label_and_not_a_negative(shop):
     path = shop.save(log.assign(click=actions))
     with pytest.raises(lt.LongtailError, match="line 3, column 'click'"):
         shop.train(path, positive="click=buy")
-    with pytest.warns(lt.LongtailWarning, match="1,000"):
+    with pytest.warns(LongtailWarning, match="1,000"):
         run = shop.train(path, positive="click=buy", skip_bad_rows=True, epochs=1)
     assert RunFolder(run).read_config().data.rates["click"] == log.click[::2].mean()
 
@@ -173,7 +176,7 @@ def test_one_huge_weight_is_a_bad_row(shop):
     path = shop.save(log.assign(w=np.where(log.index == 2500, 1e9, 1)))
     with pytest.raises(lt.LongtailError, match=re.escape(f"{path}, line 2502, column 'w'")):
         shop.train(path, weight="w")
-    with pytest.warns(lt.LongtailWarning, match="line 2502"):
+    with pytest.warns(LongtailWarning, match="line 2502"):
         run = shop.train(path, weight="w", skip_bad_rows=True)
     assert shop.test(run, visits(3000, 1), "logloss") < 0.62
 

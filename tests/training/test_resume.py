@@ -9,6 +9,7 @@ import uuid
 import pandas as pd
 import pytest
 import torch
+from plain.runs import signal_in_step
 
 import longtail as lt
 from longtail.checkpoint.directory import Directory
@@ -60,10 +61,17 @@ def before_each(monkeypatch, methods, action):
 
 
 def test_stopping_after_every_step_changes_nothing(small, expected, interrupt, outcome, tmp_path):
-    steps = expected[0]["samples"] // 256
-    for _ in range(steps):
+    for _ in range(expected[2][-1]["step"]):
         interrupt(small(), tmp_path, 1)
     train(RunFolder(tmp_path).read_config(), tmp_path)
+    assert outcome(tmp_path) == expected
+
+
+def test_a_signal_while_the_held_out_rows_are_learned_lets_the_run_end(
+    small, expected, outcome, tmp_path
+):
+    with signal_in_step(expected[2][-1]["step"] + 2):
+        train(small(), tmp_path)
     assert outcome(tmp_path) == expected
 
 
@@ -79,7 +87,8 @@ def test_stopping_after_every_step_changes_nothing(small, expected, interrupt, o
 )
 def test_resuming_is_exact_with_any_kind_of_table(small, interrupt, outcome, tmp_path, settings):
     config = small(*settings.split(), "train.checkpoint_every=4", "train.epochs=4")
-    steps = train(config, tmp_path / "whole").samples // 256
+    whole = train(config, tmp_path / "whole")
+    steps = (whole.samples - whole.held_out_learned) // 256
     for _ in range(steps // 5):
         interrupt(config, tmp_path / "run", 5)
     train(config, tmp_path / "run")
@@ -109,15 +118,16 @@ def test_each_sample_counts_once(configure, interrupt, tmp_path, holdout):
     for n, path in enumerate(paths):
         rows = pd.DataFrame({"sample_id": range(n * 200, n * 200 + 200)})
         rows.eval("click = sample_id % 2").to_csv(path, index=False)
-    data = [f"data.train={paths}", f"data.valid={[] if holdout else paths[:1]}"]
+    rows.eval("click = 1 - sample_id % 2").to_csv(valid := str(tmp_path / "v.csv"), index=False)
+    data = [f"data.train={paths}", f"data.valid={[] if holdout else [valid]}"]
     length = ["train.epochs=2", "train.batch_size=32", "train.validate_every=1000"]
     config = configure(*data, *length, "data.shuffle_rows=150")
     for steps in (5, 20, 15):
         interrupt(config, tmp_path / "run", steps)
     result = train(config, tmp_path / "run")
     counts = lt.tables(TrainedRun(tmp_path / "run").model)["sample_id"].to_arrow()["count"]
-    assert counts.to_pylist() == [1] * (1000 - holdout * result.valid.rows)
-    assert result.samples == 2 * len(counts)
+    assert counts.to_pylist() == [1] * 1000
+    assert result.samples == 2000 - holdout * result.valid.rows
 
 
 def test_resuming_reads_neither_earlier_epochs_nor_the_held_out_rows(small, stopped, monkeypatch):
@@ -162,7 +172,7 @@ def test_a_run_with_no_whole_version_is_not_overwritten(small, stopped):
 
 def test_checkpoints_are_deltas_and_needless_ones_go(small, expected, interrupt, tmp_path):
     config, directory = small("train.checkpoint_every=1"), Directory(tmp_path / "checkpoints")
-    interrupt(config, tmp_path, expected[0]["samples"] // 256)
+    interrupt(config, tmp_path, expected[2][-1]["step"])
     newest = directory.chain(max(directory.versions()))
     assert 1 < len(newest) <= len(directory.versions()) < newest[0].version
     best = directory.chain(train(config, tmp_path).version)
@@ -232,11 +242,13 @@ def test_a_missing_start_is_named(small, stopped):
         train(small(), stopped)
 
 
-def test_an_unfinished_run_scores_with_its_best_model(small, expected, interrupt, logs, tmp_path):
-    interrupt(small(), tmp_path, expected[0]["step"] + 2)
+def test_an_unfinished_run_scores_with_its_best_model(small, outcome, interrupt, logs, tmp_path):
+    config = small("train.calibrate=false", "train.learn_held_out=false")
+    result = train(config, whole := tmp_path / "whole")
+    interrupt(config, tmp_path := tmp_path / "run", result.step + 2)
     with pytest.warns(LongtailWarning, match="best model so far"):
         [scores] = TrainedRun(tmp_path).predict([logs / "valid.csv"])
-    assert scores["click"].to_numpy().tobytes() == expected[1]
+    assert scores["click"].to_numpy().tobytes() == outcome(whole)[1]
 
 
 def test_a_run_may_live_at_a_url(small, expected, interrupt, outcome):

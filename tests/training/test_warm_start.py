@@ -33,7 +33,8 @@ def command(tmp_path_factory):
 
     def configure(rows, out, *assignments):
         rows.to_csv(path := tmp_path_factory.mktemp("day") / "log.csv", index=False)
-        data = {"train": str(path), "valid": str(path), "labels": "click"}
+        rows[:300].assign(click=1 - rows["click"]).to_csv(valid := f"{path}.csv", index=False)
+        data = {"train": str(path), "valid": valid, "labels": "click"}
         flags = {"data": data, "train": {"epochs": 1, "batch_size": 200, "validate_every": 1000}}
         return warm.configure(out, {}, flags, *map(parse_assignment, assignments))
 
@@ -67,7 +68,7 @@ def logits(owner, config, rows):
 
 
 def test_rows_are_those_of_both_days(command, log, sources, tmp_path, capsys):
-    today = log[4000:].drop(columns="tags").assign(shop="a", price=log["price"] * 10)
+    today = log[4000:].drop(columns="tags").assign(shop=["a", "b"] * 2000, price=log["price"] * 10)
     source, optimizer = sources["deepfm"], "optimizer.tables.name=adam"
     train(command(today, tmp_path, f"warm_start={source}", optimizer), tmp_path)
     old, new = TrainedRun(source), TrainedRun(tmp_path)
@@ -116,7 +117,9 @@ def test_each_weight_stays_with_its_feature(begin, log, sources, model, change):
 @pytest.mark.parametrize("model", ["deepfm", "dlrm"])
 def test_a_new_feature_is_learned(command, log, sources, tmp_path, model):
     today = log[4000:].assign(hint=log["click"].map({0: "no", 1: "yes"}))
-    config = command(today, tmp_path, f"warm_start={sources[model]}", "train.epochs=5")
+    config = command(
+        today, tmp_path, f"warm_start={sources[model]}", "train.epochs=5", "data.valid=[]"
+    )
     with pytest.warns(lt.errors.LongtailWarning, match="'hint' alone predicts"):
         assert train(config, tmp_path).valid.metrics["click"].auc > 0.99
 

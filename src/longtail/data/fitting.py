@@ -13,7 +13,7 @@ from longtail.data.chunk import Chunk
 from longtail.data.evidence import values_differ
 from longtail.data.features import FeatureSpec, Id, IdList, Number, Timestamp, Vector, column_of
 from longtail.data.guess import guess_feature, is_named_like_a_quantity
-from longtail.data.kinds import Feature
+from longtail.data.kinds import BOOLEANS, Feature
 from longtail.data.profile import Profile, as_text
 from longtail.data.sample import Sample
 from longtail.table.keys import keys
@@ -24,7 +24,7 @@ _USUAL_LENGTH = 50
 _FEWEST_TO_TRIM, _TRIMMED = 20, 0.001
 _ROOM_TO_DRIFT = 100  # In a stream, the limits are this many times their range further out.
 _SEPARATORS = ("|", ",", ";")
-_BOOLEANS = keys([case(word) for word in ("true", "false") for case in (str, str.title, str.upper)])
+_BOOLEANS = keys(list(BOOLEANS))
 _FILLER = re.compile(r"-?[01](\.0)?|[<\[_]*(pad(ding)?|none|null|nan|na)[>\]_]*", re.IGNORECASE)
 _MOST_LISTS = 5000
 

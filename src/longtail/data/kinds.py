@@ -25,6 +25,7 @@ _Text = Annotated[str, Field(min_length=1)]
 _Length = Annotated[int, Field(ge=1, le=MAX_LIST)]
 
 MISSING_BUCKET = -1
+BOOLEANS = ("true", "True", "TRUE", "false", "False", "FALSE")
 NO_LIMITS = (-math.inf, math.inf)
 _GAP = "<gap>"
 

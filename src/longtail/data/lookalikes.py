@@ -11,6 +11,7 @@ from longtail.data.batch import Batch
 from longtail.data.cells import plain
 from longtail.data.chunk import Chunk, shown
 from longtail.data.features import FeatureSpec, Id, IdList, column_of
+from longtail.data.kinds import BOOLEANS
 from longtail.table.keys import keys
 
 Known = Callable[[str, NDArray[np.int64]], NDArray[np.bool_]]
@@ -91,6 +92,8 @@ def near_misses(chunk: Chunk, spec: FeatureSpec, known: Known) -> Iterator[str]:
         if not isinstance(feature, Id) or column_of(name, feature) not in chunk.cells.schema.names:
             continue
         values = _texts(plain(chunk.cells.column(column := column_of(name, feature))).unique())
+        if feature.fold_booleans:
+            values = [value for value in values if value not in BOOLEANS]
         unknown = [
             v for v, found in zip(values, known(name, keys(values)), strict=True) if not found
         ]

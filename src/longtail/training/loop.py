@@ -125,7 +125,8 @@ class Loop:
         if not self._retrieval:  # Whose scores only rank.
             _warn_of_divergence(state.best.valid)
         if not state.final:
-            self._complete(*self._with_the_best())
+            with session.stoppable():  # It is brief, so after a first signal the run still ends.
+                self._complete(*self._with_the_best())
             session.publishing.note_change()
         session.history.sync()
         session.report("Finished")
