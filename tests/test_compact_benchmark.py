@@ -25,8 +25,9 @@ def test_absent_data_is_announced(compact, capsys):
 
 def test_every_variant_gets_a_row(compact, monkeypatch, tmp_path, capsys):
     (tmp_path / "log").mkdir()
-    rows = ClickSimulator().draw(2500)[0].select(["user_id", "click"])
+    simulator = ClickSimulator()
     for part in ("train", "valid", "test"):
+        rows = simulator.draw(2500)[0].select(["user_id", "click"])
         pyarrow.csv.write_csv(rows, tmp_path / "log" / f"{part}.csv")
     monkeypatch.setitem(compact.public.SETS, "log", {"labels": ["click"]})
     monkeypatch.setattr(compact, "SETS", ["log"])

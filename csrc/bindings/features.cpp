@@ -76,11 +76,16 @@ class Encoder {
 FeaturePtr checked_id_list(size_t column, std::string separator, std::vector<std::string> others,
                            size_t max_length, std::optional<size_t> weights,
                            std::string weight_separator, std::optional<int64_t> fallback,
-                           std::optional<int64_t> padding, std::optional<int64_t> gap,
-                           bool fold_booleans) {
+                           std::optional<int64_t> padding, bool fold_booleans) {
   require(!separator.empty() && !std::ranges::count(others, ""), "a separator is empty");
   return id_list(column, {std::move(separator), std::move(others), max_length, weights,
-                          std::move(weight_separator), fallback, padding, gap, fold_booleans});
+                          std::move(weight_separator), fallback, padding, fold_booleans});
+}
+
+FeaturePtr checked_aligned(const std::vector<FeaturePtr>& lists, int64_t gap) {
+  FeaturePtr feature = aligned(lists, gap);
+  require(feature != nullptr, "only lists can be aligned");
+  return feature;
 }
 
 FeaturePtr any_number(size_t column, std::optional<std::vector<double>> boundaries,
@@ -120,8 +125,8 @@ void bind_features(nb::module_ module) {
   const auto any = nb::arg();
   const auto or_none = nb::arg().none();
   module.def("id", id, any, or_none, any);
-  module.def("id_list", checked_id_list, any, any, any, any, or_none, any, or_none, or_none,
-             or_none, any);
+  module.def("id_list", checked_id_list, any, any, any, any, or_none, any, or_none, or_none, any);
+  module.def("aligned", checked_aligned);
   module.def("cross", checked_cross);
   module.def("number", any_number, any, or_none, or_none, any, any, any, any);
   module.def("timestamp", checked_timestamp);

@@ -67,10 +67,11 @@ struct Id : Feature {
 
 struct IdList : Feature, ListRules {
   void encode(const Input& input, Output& out) const override {
-    Items ids, given;
+    Items given;
+    std::vector<Items> lists(1 + beside.size());
     for (size_t row = 0; row < input.rows; ++row) {
       const size_t before = out.all.keys.size();
-      if (split(input, row, ids, given, out)) add_bag(input, row, ids, given, out);
+      if (split(input, row, lists, given, out)) add_bag(input, row, lists, given, out);
       if (fallback && out.all.keys.size() == before) {
         out.add(*fallback);
         if (weighted) out.all.weights.push_back(1);
@@ -79,17 +80,22 @@ struct IdList : Feature, ListRules {
     }
   }
 
-  bool split(const Input& input, size_t row, Items& ids, Items& given, Output& out) const {
-    const auto split_column = [&](size_t column, Items& items) {
+  bool split(const Input& input, size_t row, std::vector<Items>& lists, Items& given,
+             Output& out) const {
+    const auto split_column = [&](const IdList& by, size_t column, Items& items) {
       const Cell cell = input.columns[column].at(row);
-      return out.check(items.split(cell, separator_of(cell)), row, column);
+      return out.check(items.split(cell, by.separator_of(cell)), row, column);
     };
-    if (!split_column(columns[0], ids)) return false;
-    if (columns.size() == 1) return true;
-    if (!split_column(columns[1], given)) return false;
-    const bool fit = given.size() == 0 || given.size() == ids.size();
-    return out.check(fit ? Problem::kNone : Problem::kWeightCount, row, columns[1]);
+    for (size_t i = 0; i < lists.size(); ++i) {
+      if (!split_column(list(i), list(i).columns[0], lists[i])) return false;
+    }
+    if (!weights) return true;
+    if (!split_column(*this, *weights, given)) return false;
+    const bool fit = given.size() == 0 || given.size() == lists[0].size();
+    return out.check(fit ? Problem::kNone : Problem::kWeightCount, row, *weights);
   }
+
+  const IdList& list(size_t i) const { return i ? beside[i - 1] : *this; }
 
   std::string_view separator_of(const Cell& cell) const {
     if (cell.kind != Cell::kText || other_separators.empty()) return separator;
@@ -99,40 +105,47 @@ struct IdList : Feature, ListRules {
     return found == other_separators.end() ? separator : *found;
   }
 
-  bool is_padding(Cell item) const {
-    if (!padding) return false;
+  // Whether there is an id in this place, and not filler.
+  bool has_id(Items& ids, size_t place) const {
+    if (place >= ids.size()) return false;
+    Cell item = ids[place];
     detach_weight(item);
+    if (item.kind == Cell::kMissing) return false;
     int64_t key;
-    return item.kind != Cell::kMissing && to_key(item, key) == Problem::kNone && key == *padding;
+    return !padding || to_key(item, key) != Problem::kNone || key != *padding;
   }
-  bool is_absent(const Cell& item) const { return item.kind == Cell::kMissing || is_padding(item); }
 
-  void add_bag(const Input& input, size_t row, Items& ids, Items& given, Output& out) const {
-    size_t first = 0, end = ids.size();
-    while (end > 0 && is_padding(ids[end - 1])) --end;
-    while (first < end && is_padding(ids[first])) ++first;
-    if (end - first > (max_length ? max_length : kMaxList)) {
-      if (!out.check(max_length ? Problem::kNone : Problem::kLongList, row, columns[0])) return;
-      size_t start = end;
-      for (size_t kept = 0; start > first && kept < max_length;) {
-        kept += !is_absent(ids[--start]) || gap;
+  void add_bag(const Input& input, size_t row, std::vector<Items>& lists, Items& given,
+               Output& out) const {
+    const auto is_taken = [&](size_t place) {
+      for (size_t i = 0; i < lists.size(); ++i) {
+        if (list(i).has_id(lists[i], place)) return true;
       }
-      first = start;
+      return false;
+    };
+    Items& ids = lists[0];
+    size_t first = 0;
+    const size_t end = std::ranges::max_element(lists, {}, &Items::size)->size();
+    if (end > (max_length ? max_length : kMaxList)) {
+      if (!out.check(max_length ? Problem::kNone : Problem::kLongList, row, columns[0])) return;
+      first = end;
+      for (size_t kept = 0; first > 0 && kept < max_length;) kept += is_taken(--first);
     }
     for (size_t i = first; i < end; ++i) {
-      const bool filler = is_padding(ids[i]);
-      const Cell text = given.size() ? given[i] : detach_weight(ids[i]);
-      if (filler || ids[i].kind == Cell::kMissing) {
-        if (gap) out.add(*gap);
-        if (gap && weighted) out.all.weights.push_back(1);
+      if (!has_id(ids, i)) {
+        if (!is_taken(i)) continue;
+        out.add(gap);
+        if (weighted) out.all.weights.push_back(1);
         continue;
       }
+      const Cell text = given.size() ? given[i] : detach_weight(ids[i]);
       if (fold_booleans) ids[i] = folded_boolean(ids[i]);
       int64_t key;
       float weight = NAN;
       if (!out.check(to_key(ids[i], key), row, columns[0], i)) return;
       if (text.kind != Cell::kMissing &&
-          !out.check(to_number(text, input.decimal_in_lists(), weight), row, columns.back(), i)) {
+          !out.check(to_number(text, input.decimal_in_lists(), weight), row,
+                     weights.value_or(columns[0]), i)) {
         return;
       }
       out.add(key);
@@ -150,6 +163,9 @@ struct IdList : Feature, ListRules {
     item = Cell::of_text(trimmed(text.substr(0, at)));
     return Cell::of_text(text.substr(at + weight_separator.size()));
   }
+
+  std::vector<IdList> beside;
+  int64_t gap = 0;
 };
 
 struct Cross : Feature {
@@ -197,6 +213,22 @@ FeaturePtr id_list(size_t column, ListRules rules) {
   if (rules.weights) feature->columns.push_back(*rules.weights);
   feature->weighted = rules.weights || !rules.weight_separator.empty();
   static_cast<ListRules&>(*feature) = std::move(rules);
+  return feature;
+}
+
+FeaturePtr aligned(const std::vector<FeaturePtr>& lists, int64_t gap) {
+  std::shared_ptr<IdList> feature;
+  for (const FeaturePtr& each : lists) {
+    const auto* list = dynamic_cast<const IdList*>(each.get());
+    if (!list) return nullptr;
+    if (feature) {
+      feature->beside.push_back(*list);
+      feature->columns.push_back(list->columns[0]);
+    } else {
+      feature = std::make_shared<IdList>(*list);
+      feature->gap = gap;
+    }
+  }
   return feature;
 }
 

@@ -18,10 +18,13 @@ struct ListRules {
   std::optional<size_t> weights;              // Their column, unless they follow the next.
   std::string weight_separator;
   std::optional<int64_t> fallback, padding;
-  std::optional<int64_t> gap;  // The key of a missing item, which otherwise drops out.
   bool fold_booleans;
 };
 FeaturePtr id_list(size_t column, ListRules rules);
+
+// The first of these lists, with the key `gap` wherever it has no id and another has one. Null if
+// one of them is no list.
+FeaturePtr aligned(const std::vector<FeaturePtr>& lists, int64_t gap);
 
 // A key for each combination of the parts' keys: XXH64 of those, as little-endian words. This
 // reaches users' disks and can never change.

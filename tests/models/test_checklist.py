@@ -62,7 +62,8 @@ def log(tmp_path_factory):
         }
     )
     frame.to_parquet(path := tmp_path_factory.mktemp("log") / "log.parquet")
-    return SimpleNamespace(frame=frame, path=str(path))
+    frame.assign(age=frame["age"] + 1).to_parquet(valid := path.with_name("valid.parquet"))
+    return SimpleNamespace(frame=frame, path=str(path), valid=str(valid))
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +71,7 @@ def run_with(log, tmp_path_factory):
     @functools.cache
     def run(model, *settings, watched=True):
         base = {
-            "data": {"train": log.path, "valid": log.path, "labels": ["click", "buy"]},
+            "data": {"train": log.path, "valid": log.valid, "labels": ["click", "buy"]},
             "features": {name: FEATURES[name] for name in log.frame.columns[:4]},
             "model": {"name": model} | small(model),
             "tables": {"dim": 4},

@@ -8,6 +8,7 @@ import pytest
 from plain.shop import browsing, coin, join, visits
 
 import longtail as lt
+from longtail.data.kinds import GAP
 from longtail.errors import LongtailWarning
 from longtail.training.folder import RunFolder
 
@@ -123,9 +124,23 @@ def test_histories_that_run_side_by_side_keep_their_places(shop):
     kinds = [[item // 10 + 500 for item in past] for past in log.hist_items]
     log = as_text(log).assign(cate_id=log.item_id // 10 + 500, hist_cates=join(kinds))
     spec = RunFolder(shop.train(log, epochs=1)).read_config().spec
-    row = {"item_id": [1], "cate_id": [500], "hist_items": ["11|52|33"], "hist_cates": ["501||503"]}
-    keys = spec.encode(row).bag(spec.keyed.index("hist_cates"))[0]
-    assert (len(keys), keys[0], keys[2]) == (3, 501, 503)
+
+    def pairs(items, cates):
+        row = {"item_id": [1], "cate_id": [500], "hist_items": [items], "hist_cates": [cates]}
+        bags = [spec.encode(row).bag(spec.keyed.index(n))[0] for n in ("hist_items", "hist_cates")]
+        return list(zip(*bags, strict=True))
+
+    assert pairs("11|52|33", "501||503") == [(11, 501), (52, GAP), (33, 503)]
+    ends = [(11, GAP), (52, 505), (33, GAP)]
+    assert pairs("11|52|33", "|505|") == pairs("11|52|33", "|505") == ends
+    assert pairs(["", "11", "52", "33", ""], ["", "", "505", "", "", ""]) == ends
+    assert pairs("1|" * 60 + "52|33", "500|" * 60 + "505|")[-2:] == ends[1:]
+
+
+def test_histories_of_other_events_get_no_gaps(shop):
+    log = browsing(300).assign(bought_items=join(browsing(300, 1).hist_items))
+    found = features(shop.train(as_text(log), epochs=1))
+    assert (found["bought_items"].pooling, found["bought_items"].aligned) == ("sequence", False)
 
 
 def test_a_null_is_a_missing_label_and_not_a_negative(shop):

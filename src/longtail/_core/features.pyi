@@ -24,10 +24,10 @@ def id_list(
     weight_separator: str,
     fallback: int | None,
     padding: int | None,
-    gap: int | None,
     fold_booleans: bool,
     /,
 ) -> Feature: ...
+def aligned(lists: Sequence[Feature], gap: int, /) -> Feature: ...
 def cross(parts: Sequence[Feature], /) -> Feature: ...
 def number(
     column: int,

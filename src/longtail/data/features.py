@@ -22,6 +22,7 @@ from longtail.data.encoder import (
     sort_out,
 )
 from longtail.data.kinds import (
+    GAP,
     MISSING_BUCKET,
     Cross,
     Feature,
@@ -236,7 +237,15 @@ class FeatureSpec(Settings):
         feature = self.features.get(name, Id())
         if isinstance(feature, Cross):
             return core.cross([self._compile(part, position) for part in feature.columns])
-        return feature.compile(position(column_of(name, feature)), position)
+        own = feature.compile(position(column_of(name, feature)), position)
+        if not isinstance(feature, IdList) or not feature.aligned:
+            return own
+        others = [
+            other.compile(position(column_of(each, other)), position)
+            for each, other in self.features.items()
+            if each != name and isinstance(other, IdList) and other.aligned == feature.aligned
+        ]
+        return core.aligned([own, *others], GAP)
 
 
 def column_of(name: str, feature: Id | IdList | Number | Timestamp | Vector) -> str:

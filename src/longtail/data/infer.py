@@ -114,7 +114,7 @@ def resolve(
     ]
     chosen |= relations.find_histories(spec, lists, rows, chosen)
     if not complete:
-        chosen |= relations.find_aligned(chosen)
+        chosen |= relations.find_aligned(chosen, spec, rows)
     if _spec(chosen) != spec:
         rows = sample.encode(spec := _spec(chosen), options.targets)
     options, uses = _with_uses(options, uses, spec, source, rows)

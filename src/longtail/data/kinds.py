@@ -27,7 +27,7 @@ _Length = Annotated[int, Field(ge=1, le=MAX_LIST)]
 MISSING_BUCKET = -1
 BOOLEANS = ("true", "True", "TRUE", "false", "False", "FALSE")
 NO_LIMITS = (-math.inf, math.inf)
-_GAP = "<gap>"
+GAP = int(keys(["<gap>"])[0])
 
 
 class _Kind(Settings):
@@ -84,7 +84,8 @@ class IdList(_Kind):
     Attributes:
         other_separators: for a cell that lacks `separator`.
         padding: the filler that is no id.
-        keep_gaps: a missing item keeps its place, as the id `<gap>`, so that lists stay aligned.
+        aligned: lists with the same name here run side by side. Where one has no id and another
+            has, it gets the id `<gap>`, so that places hold.
     """
 
     kind: Literal["id_list"] = "id_list"
@@ -98,7 +99,7 @@ class IdList(_Kind):
     default: int | _Text | None = None
     other_separators: tuple[_Text, ...] = ()
     padding: StrictInt | _Text | Literal[False] = False
-    keep_gaps: bool = False
+    aligned: _Text | Literal[False] = False
     fold_booleans: bool = False
 
     @model_validator(mode="after")
@@ -133,7 +134,6 @@ class IdList(_Kind):
             self.weight_separator or "",
             _key(self.default),
             None if self.padding is False else _key(self.padding),
-            _key(_GAP) if self.keep_gaps else None,
             self.fold_booleans,
         )
 

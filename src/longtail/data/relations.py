@@ -20,6 +20,7 @@ _WEIGHT = re.compile(r"(weight|wt|value|val|score|rating|count|freq)s?")
 _VERSION = re.compile(r"(app|os)?versions?|ver|build|firmware|sdk")
 _GENERIC = {"id", "ids", "list", "history", "hist", "seq", "sequence"}
 _FEWEST_CODE_COLUMNS = 4
+_MOST_GAPS = 0.3
 _SERIAL_IDS = 100_000  # Below this, two columns can have the same values by chance.
 _LENGTHS = (50, 200)
 
@@ -108,14 +109,23 @@ def find_histories(
     return found
 
 
-def find_aligned(chosen: Mapping[str, Guess]) -> dict[str, Guess]:
-    """Where there are several sequences, a model may pair them up, so each keeps its gaps."""
+def find_aligned(chosen: Mapping[str, Guess], spec: FeatureSpec, sample: Batch) -> dict[str, Guess]:
+    """Sequences that are about as long as each other in every row tell of the same events."""
     lists = {n: g.feature for n, g in chosen.items() if isinstance(g.feature, IdList)}
-    sequences = [name for name, feature in lists.items() if feature.pooling == "sequence"]
+    lengths = {
+        name: np.diff(sample.bounds(spec.keyed.index(name)))
+        for name, feature in lists.items()
+        if feature.pooling == "sequence"
+        and (feature.aligned or "aligned" not in feature.model_fields_set)
+    }
+    groups = {name: group for name in lengths if (group := lists[name].aligned)}
+    for one, other in itertools.combinations(sorted(lengths, key=lambda n: n not in groups), 2):
+        ours, theirs = lengths[one], lengths[other]
+        if np.abs(ours - theirs).sum() < _MOST_GAPS * np.maximum(ours, theirs).sum():
+            groups.setdefault(other, groups.setdefault(one, one))
     return {
-        name: chosen[name]._replace(feature=lists[name].model_copy(update={"keep_gaps": True}))
-        for name in sequences
-        if len(sequences) > 1 and "keep_gaps" not in lists[name].model_fields_set
+        name: chosen[name]._replace(feature=lists[name].model_copy(update={"aligned": group}))
+        for name, group in groups.items()
     }
 
 

@@ -76,7 +76,9 @@ def _described(error: Exception) -> dict[str, Any]:
 def _rebuilt(outcome: dict[str, Any], rank: int) -> LongtailError:
     kinds = (kind for kind in _descendants(LongtailError) if kind.__name__ == outcome["kind"])
     kind = next(kinds, StateError)
-    return kind.__new__(kind, f"on rank {rank}, {outcome['message']}")
+    error = kind.__new__(kind)  # Its `__init__` may want more than a message.
+    error.args = (f"on rank {rank}, {outcome['message']}",)
+    return error
 
 
 def _descendants(kind: type[LongtailError]) -> Iterator[type[LongtailError]]:

@@ -80,8 +80,7 @@ class Loop:
             rows = self._state.position.rows
 
     def _validation(self) -> Iterator[Batch]:
-        for batch in self._ahead(self._data.validation()):
-            self._session.learner.storage.keep()
+        for batch in self._session.learner.storage.kept(self._data.validation()):
             self._session.stopwatch.lap("validation")
             self._session.attend()
             yield batch
@@ -148,17 +147,15 @@ class Loop:
         valid, calibrates = state.best.valid, options.calibrate and not self._retrieval
         if calibrates:
             calibrate(learner.model, data.survey())
-            valid = evaluate(
-                learner.model, learner.storage.ahead(data.validation()), queries=_RECALL_QUERIES
-            )
+            batches = learner.storage.kept(data.validation())
+            valid = evaluate(learner.model, batches, queries=_RECALL_QUERIES)
             session.stopwatch.lap("validation")
         learner.stopwatch = session.stopwatch
         learner.rates.scale(
             _HELD_OUT_RATE * self._config.optimizer.schedule.factor(state.best.step)
         )
-        for step, batch in enumerate(
-            data.held_out() if options.learn_held_out else (), state.step + 1
-        ):
+        held_out = learner.storage.kept(data.held_out() if options.learn_held_out else ())
+        for step, batch in enumerate(held_out, state.step + 1):
             if len(batch) > 1:
                 learner.network.step = step
                 learner.step(batch)

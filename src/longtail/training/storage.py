@@ -136,6 +136,12 @@ class Storage:
         """Spills rows until the tables fit. Call it after each load, step or scored batch."""
         (self._budget or self.spiller).keep()
 
+    def kept(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """As `ahead`, with the tables made to fit before each batch."""
+        for batch in self.ahead(batches):
+            self.keep()
+            yield batch
+
     def ahead(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """The same batches, while the disk is reading the rows of the next."""
         held: list[Batch] = []

@@ -9,7 +9,7 @@ _BY_KIND: dict[str, dict[str, Any]] = {
     "id_list": {
         "other_separators": (),
         "padding": False,
-        "keep_gaps": False,
+        "aligned": False,
         "fold_booleans": False,
     },
     "vector": {"scales": ()},

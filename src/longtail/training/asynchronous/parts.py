@@ -213,6 +213,7 @@ class CrewLoop(Loop):
         assert best
         assert best.version
         learner = Learner(session.config, session.folder.path)
+        learner.storage.spiller.notice = session.learner.storage.spiller.notice  # It is said once.
         saves = Saves(session.folder, session.config, learner, self._queue)
         saves.go_back(best.version)
         return learner, saves
