@@ -1,5 +1,7 @@
 """`longtail train`."""
 
+import atexit
+import gc
 import shlex
 import sys
 from typing import Annotated
@@ -116,12 +118,17 @@ def train(
     flags = {name: value for name, value in locals().items() if _is_set_flag(name, value)}
     confine(cpus, cache_ways)
 
+    gc.disable()  # Searching torch for garbage as it loads takes half a second.
     from longtail.data.settings import WITH_SECRETS
     from longtail.training import trainer, warm
     from longtail.training.folder import RunFolder
     from longtail.training.overrides import flags_layer, parse_assignment, read_layer
     from longtail.training.progress import describe, describe_leaks, printable
     from longtail.training.signals import Interrupted
+
+    gc.freeze()
+    gc.enable()
+    atexit.register(gc.unfreeze)
 
     file = read_layer(config) if config else {}
     settings = warm.configure(

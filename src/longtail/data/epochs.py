@@ -16,7 +16,7 @@ from longtail.data.chunk import Chunk
 from longtail.data.features import Checked, FeatureSpec, Targets
 from longtail.data.holdout import Sieve
 from longtail.data.options import DataOptions
-from longtail.data.packing import Packed, pack, without_rows
+from longtail.data.packing import Packed, filtered, pack
 from longtail.data.shuffle import Window, consecutive_windows, drawn, first_row_needed
 from longtail.data.source import Source
 from longtail.data.stream import Tally, processed
@@ -120,10 +120,8 @@ class Epochs:
                 trained = kept & ~held
                 if survey:
                     survey.add(piece, trained, held)
-                if trained.all():
-                    yield piece.packed
-                elif trained.any():
-                    yield without_rows(piece.packed, np.flatnonzero(~trained))
+                if trained.any():
+                    yield filtered(piece.packed, trained)
         self._survey, self._unreported = self._survey or survey, tally
 
     def _report(self) -> None:

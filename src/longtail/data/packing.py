@@ -1,5 +1,6 @@
 """Batches as bytes, row after row: the form in which rows are shuffled and cached."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -72,17 +73,29 @@ def unpack(data: Bytes, starts: Ints, shape: Shape) -> Batch:
     return Batch(keys, offsets, weights=weights, texts=texts and as_texts(*texts), **fields)
 
 
-def without_rows(packed: Packed, rows: Ints) -> Packed:
-    """The other rows. `rows` are in increasing order."""
-    firsts, lasts = np.append(0, rows + 1), np.append(rows, packed.rows)
-    runs = zip(packed.starts[firsts].tolist(), packed.starts[lasts].tolist(), strict=True)
-    dropped = packed.data[packed.starts[rows, None] + np.arange(4, 8)].view(np.uint32)
-    return Packed(
-        np.concatenate([*(packed.data[a:b] for a, b in runs), np.zeros(core.SLACK, np.uint8)]),
-        offsets_of(np.delete(np.diff(packed.starts), rows)),
-        packed.keys - int(dropped.sum()),  # A row's second word is its number of keys.
-        packed.shape,
-    )
+def filtered(packed: Packed, kept: NDArray[np.bool_]) -> Packed:
+    """The rows that are marked."""
+    if kept.all():
+        return packed
+    edges = packed.starts[np.flatnonzero(np.diff(kept, prepend=False, append=False))]
+    runs = [packed.data[start:stop] for start, stop in edges.reshape(-1, 2).tolist()]
+    # A row's second word is its number of keys. Those of the fewer rows are read.
+    most = 2 * np.count_nonzero(kept) > len(kept)
+    words = packed.data[packed.starts[:-1][kept != most, None] + np.arange(4, 8)].view(np.uint32)
+    keys = packed.keys - int(words.sum()) if most else int(words.sum())
+    return _of_runs(runs, np.diff(packed.starts)[kept], keys, packed.shape)
+
+
+def joined(parts: Sequence[Packed]) -> Packed:
+    """The rows of at least one part, in order."""
+    runs = [part.slice(0, part.rows) for part in parts]
+    sizes = np.concatenate([np.diff(part.starts) for part in parts])
+    return _of_runs(runs, sizes, sum(part.keys for part in parts), parts[0].shape)
+
+
+def _of_runs(runs: list[Bytes], sizes: Ints, keys: int, shape: Shape) -> Packed:
+    data = np.concatenate([*runs, np.zeros(core.SLACK, np.uint8)])
+    return Packed(data, offsets_of(sizes), keys, shape)
 
 
 class Rooms:

@@ -122,6 +122,8 @@ class Source:
         kept = [each for number, each in enumerate(self._inputs) if number not in numbers]
         other = Source(kept, reading or self.reading, skip_bad_rows=self.skip_bad_rows)
         other._partitions = self._partitions
+        if not numbers:
+            other._estimate = self._estimate
         return other
 
     def find_all_columns(self, part: Part | None = None) -> None:

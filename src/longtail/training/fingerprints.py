@@ -16,6 +16,7 @@ from longtail.urls import is_redacted, redacted_names
 
 MOST_BYTES_TO_HASH = 4 << 30  # Hashing more would hold up the first step for minutes.
 _PROBE_BYTES = 256 << 10
+_BLOCK_BYTES = 16 << 20  # Each may wait for the interpreter's lock.
 
 
 class Frames(NamedTuple):
@@ -47,17 +48,16 @@ class Fingerprint(Settings):
     probed: bool = False
 
 
-def fingerprints(config: RunConfig, frames: Frames) -> dict[str, Fingerprint]:
-    """By path, of all the data of a run that has an end."""
+def of_files(config: RunConfig) -> dict[str, Fingerprint]:
+    """By path, of all the files of a run that has an end."""
     sizes = {path: _status(path)[0] for path in _paths(config)}
     large = sum(sizes.values()) > MOST_BYTES_TO_HASH
-    of_files = {path: _of_file(path, probed=large or "://" in path) for path in sizes}
-    return of_files | dict(_of_frames(config, frames))
+    return {path: _of_file(path, probed=large or "://" in path) for path in sizes}
 
 
 def changes(config: RunConfig, frames: Frames, before: Mapping[str, Fingerprint]) -> Iterator[str]:
     """A line for each file or frame that is gone, is new or has other bytes."""
-    now = dict(_of_frames(config, frames))
+    now = dict(of_frames(config, frames))
     paths = redacted_names(_paths(config)) if any(map(is_redacted, before)) else {}
     for name, was in before.items():
         if change := _change(paths.get(name, name), was, now.get(name)):
@@ -105,12 +105,13 @@ def _of_file(path: str, probed: bool) -> Fingerprint:
             for start in (0, size // 2, max(size - _PROBE_BYTES, 0)):
                 file.seek(start)
                 digest.update(file.read(_PROBE_BYTES))
-        while not probed and (block := file.read(_PROBE_BYTES)):
+        while not probed and (block := file.read(_BLOCK_BYTES)):
             digest.update(block)
     return Fingerprint(size=size, sha256=digest.hexdigest(), stamp=stamp, probed=probed)
 
 
-def _of_frames(config: RunConfig, frames: Frames) -> Iterator[tuple[str, Fingerprint]]:
+def of_frames(config: RunConfig, frames: Frames) -> Iterator[tuple[str, Fingerprint]]:
+    """Of the columns that the resolved config reads."""
     for role, given in {"training": frames.train, "validation": frames.valid}.items():
         if not given:
             continue

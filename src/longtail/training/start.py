@@ -139,10 +139,9 @@ class RunStart(Settings):
 
 
 def describe_start(
-    config: RunConfig, source: RunConfig | None, frames: Frames, split: Split
+    config: RunConfig, source: RunConfig | None, files: dict[str, Fingerprint], split: Split
 ) -> RunStart:
-    """The start of a run with this resolved config. Reads its data, if that has an end."""
-    files = {} if config.is_online else fingerprints.fingerprints(config, frames)
+    """The start of a run with this resolved config."""
     return RunStart(
         config=config, source=source, files=files, platform=_platform(config), split=split
     )

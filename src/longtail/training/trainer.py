@@ -1,6 +1,7 @@
 """Start a run, or pick it up where it stopped."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ from longtail.training.asynchronous.parts import Republishing
 from longtail.training.asynchronous.work import QueuedDataset
 from longtail.training.config import RunConfig
 from longtail.training.dataset import Dataset
-from longtail.training.fingerprints import Frames
+from longtail.training.fingerprints import Frames, of_files, of_frames
 from longtail.training.folder import FollowerFolder, RunFolder, RunResult
 from longtail.training.learner import Learner
 from longtail.training.loop import Loop
@@ -89,7 +90,7 @@ class _Launch(NamedTuple):
     def start(self, config: RunConfig) -> RunResult:
         source = RunFolder(config.warm_start).read_config() if config.warm_start else None
         config, data = _with_scales_of(source, config), None
-        numbers, state = config.data.regression, {}
+        numbers, state, files = config.data.regression, {}, {}
         if config.is_online:
             config, found = self._resolved_online(config, source)
         else:
@@ -97,9 +98,12 @@ class _Launch(NamedTuple):
             if config.warm_start and source:
                 earlier = RunFolder(config.warm_start)
                 learned = warm.learned_by(earlier, source, earlier.read_sketch("own"))
-            data = self._dataset(config, source, learned)
+            with ThreadPoolExecutor(1) as pool:  # Inference leaves a core idle.
+                hashed = pool.submit(of_files, config)
+                data = self._dataset(config, source, learned)
             data.check_validation()
             config, found = data.config, data.found
+            files = hashed.result() | dict(of_frames(config, self.frames))
             state["validated_on"] = data.describe_validation()
         if found:
             self.progress.columns(found, config.model.roles())
@@ -110,7 +114,7 @@ class _Launch(NamedTuple):
             self.progress.say(f"Validating on {first.validated_on}")
         for label in (label for label in config.data.regression if label not in numbers):
             self.progress.say(f"The label {label!r} is a number, so it is learned by regression")
-        start = describe_start(config, source, self.frames, data.split if data else Split())
+        start = describe_start(config, source, files, data.split if data else Split())
         launcher.check_same_run(self.ranks, start)
         learner = self._learner(config)
         if config.warm_start and source:
