@@ -91,9 +91,9 @@ FeaturePtr checked_aligned(const std::vector<FeaturePtr>& lists, int64_t gap) {
 FeaturePtr any_number(size_t column, std::optional<std::vector<double>> boundaries,
                       std::optional<std::tuple<double, double, double>> scale,
                       std::pair<double, double> limits, bool float64, bool codes,
-                      std::string separator) {
-  return number(column,
-                {std::move(boundaries), scale, limits, float64, codes, std::move(separator)});
+                      std::string separator, std::optional<int64_t> usual) {
+  return number(
+      column, {std::move(boundaries), scale, limits, float64, codes, std::move(separator), usual});
 }
 
 FeaturePtr checked_cross(std::vector<FeaturePtr> parts) {
@@ -124,11 +124,11 @@ void bind_features(nb::module_ module) {
   nb::class_<Feature>(module, "Feature");
   const auto any = nb::arg();
   const auto or_none = nb::arg().none();
-  module.def("id", id, any, or_none, any);
+  module.def("id", id, any, or_none, any, or_none);
   module.def("id_list", checked_id_list, any, any, any, any, or_none, any, or_none, or_none, any);
   module.def("aligned", checked_aligned);
   module.def("cross", checked_cross);
-  module.def("number", any_number, any, or_none, or_none, any, any, any, any);
+  module.def("number", any_number, any, or_none, or_none, any, any, any, any, or_none);
   module.def("timestamp", checked_timestamp);
   module.def("vector", checked_vector);
   module.def("value", value);

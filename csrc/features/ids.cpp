@@ -28,13 +28,14 @@ struct Id : Feature {
   void encode(const Input& input, Output& out) const override {
     const Column& column = input.columns[columns[0]];
     const bool commas = input.decimal == Decimal::kComma;
-    const bool quick =
-        column.text_offsets() && !out.keeps_text && !fallback && !commas && !fold_booleans;
+    const bool quick = column.text_offsets() && !out.keeps_text && !fallback && !commas &&
+                       !fold_booleans && !usual;
     for (size_t row = quick ? hash_text(column, input.rows, out) : 0; row < input.rows; ++row) {
       Cell cell = commas ? without_zero_fraction(column.at(row)) : column.at(row);
       if (fold_booleans) cell = folded_boolean(cell);
       int64_t key;
-      if (cell.kind != Cell::kMissing && out.check(to_key(cell, key), row, columns[0])) {
+      if (cell.kind != Cell::kMissing && out.check(to_key(cell, key), row, columns[0]) &&
+          key != usual) {
         out.add(key);
         if (out.keeps_text) out.note_text(cell);
       } else if (fallback) {
@@ -61,7 +62,7 @@ struct Id : Feature {
     return row;
   }
 
-  std::optional<int64_t> fallback;
+  std::optional<int64_t> fallback, usual;
   bool fold_booleans = false;
 };
 
@@ -199,8 +200,10 @@ struct Cross : Feature {
 
 }  // namespace
 
-FeaturePtr id(size_t column, std::optional<int64_t> fallback, bool fold_booleans) {
+FeaturePtr id(size_t column, std::optional<int64_t> fallback, bool fold_booleans,
+              std::optional<int64_t> usual) {
   auto feature = std::make_shared<Id>();
+  feature->usual = usual;
   feature->fold_booleans = fold_booleans;
   feature->columns = {column};
   feature->fallback = fallback;

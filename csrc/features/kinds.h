@@ -8,8 +8,9 @@
 
 namespace longtail::features {
 
-// `fallback` is the key of a row that would have none.
-FeaturePtr id(size_t column, std::optional<int64_t> fallback, bool fold_booleans);
+// `fallback` is the key of a row that would have none. The key `usual` is left out.
+FeaturePtr id(size_t column, std::optional<int64_t> fallback, bool fold_booleans,
+              std::optional<int64_t> usual);
 
 struct ListRules {
   std::string separator;
@@ -36,7 +37,8 @@ struct NumberRules {
       scale;                         // Unit, mean and deviation, to give a number.
   std::pair<double, double> limits;  // Of what is scaled.
   bool float64, codes;
-  std::string separator;  // If not empty, the number is the mean of a list.
+  std::string separator;         // If not empty, the number is the mean of a list.
+  std::optional<int64_t> usual;  // A bucket that gives no key.
 };
 FeaturePtr number(size_t column, NumberRules rules);
 

@@ -48,7 +48,7 @@ struct Number : Feature, NumberRules {
   };
 
   void encode(const Input& input, Output& out) const override {
-    if (codes || !separator.empty()) return encode_any(input, out);
+    if (codes || usual || !separator.empty()) return encode_any(input, out);
     const Column& column = input.columns[columns[0]];
     const int32_t* offsets = column.text_offsets();
     const size_t first = out.all.keys.size(), rows = input.rows;
@@ -78,8 +78,8 @@ struct Number : Feature, NumberRules {
       const Result result = result_of(value);
       if (width) *out.numbers_of(row) = result.scaled;
       if (!keyed) continue;
-      out.add(result.bucket);
-      if (codes && !std::isnan(value)) {
+      if (result.bucket != usual) out.add(result.bucket);
+      if (codes && result.bucket != usual && !std::isnan(value)) {
         const double code = value == std::floor(value) ? value : rounded(value);
         out.add(std::bit_cast<int64_t>(code + 0.0) ^ kCodeBits);  // -0 is 0.
       }

@@ -56,6 +56,41 @@ def test_copies_and_overlapping_exports_are_read_once(shop):
     assert result(shop.train(shop.folder / "logs", epochs=1)).samples == 3000
 
 
+def test_exports_that_overlap_are_read_once_whatever_their_folders_say(shop):
+    log = timed(sparse(5000, 0))
+    for n in range(3):
+        shop.save(log[1000 * n : 1000 * n + 3000].assign(batch=n), f"dt=2023-12-0{n + 1}/a.csv")
+    found = result(shop.train(sorted(shop.folder.glob("dt=*")), epochs=1))
+    assert found.samples == 5000
+    assert "latest by timestamp" in found.validated_on
+
+
+def test_a_log_that_has_each_row_twice_gives_an_honest_figure(shop):
+    log = sparse(4000, 0)
+    run = shop.train(log.iloc[[*range(4000)] * 2])
+    assert run.metrics["click"]["auc"] == pytest.approx(shop.test(run, sparse(4000, 1)), abs=0.06)
+
+
+def test_a_column_that_starts_in_the_latest_rows_is_learned(shop):
+    rng = np.random.default_rng(0)
+    rebate = rng.normal(scale=3, size=22_000).round(3)
+    log = timed(visits(22_000)).assign(rebate=rebate, click=coin(rng, rebate))
+    log.loc[:18_200, "rebate"] = np.nan
+    run = shop.train(log[:20_000])
+    assert "at random from the latest by timestamp" in result(run).validated_on
+    assert shop.test(run, log[20_000:]) > 0.85
+
+
+@pytest.mark.parametrize("name", ["served_at", "user_action_time", "timestamp_ms_utc"])
+def test_the_events_time_is_told_from_that_of_what_came_of_it(shop, name):
+    log = timed(visits(2000))
+    others = {"click_time": log.timestamp * log.click, "order_time": log.timestamp[::-1].values}
+    log = log.assign(**others).rename(columns={"timestamp": name})
+    assert (
+        f"latest by {name} " in result(shop.train(log, ignore="click_time", epochs=1)).validated_on
+    )
+
+
 def fashions(rows, seed, first_day, days):
     """What is liked changes every day, so a row tells little about later ones."""
     log = timed(visits(rows, seed, items=20), first_day, days)

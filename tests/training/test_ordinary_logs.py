@@ -1,6 +1,7 @@
 """Logs as people have them give the right model, with no settings."""
 
 import re
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -56,12 +57,18 @@ def test_signed_numbers_beside_a_history_are_not_its_weights(shop):
     assert shop.test(run, log[4000:]) > 0.87
 
 
-@pytest.mark.parametrize(("filler", "side"), [(0, "after"), (-1, "before"), ("<pad>", "after")])
+@pytest.mark.parametrize(
+    ("filler", "side"), [(0, "after"), (-1, "before"), ("<pad>", "after"), (61, "either")]
+)
 def test_filler_is_no_id(shop, filler, side):
     log = browsing(5000)
     fill = [[filler] * (40 - len(past)) for past in log.hist_items]
     pairs = zip(log.hist_items, fill, strict=True)
-    padded = log.assign(hist_items=[a + b if side == "after" else b + a for a, b in pairs])
+    padded = log.assign(
+        hist_items=[
+            a + b if side == "after" or (side == "either" and a[0] % 2) else b + a for a, b in pairs
+        ]
+    )
     run = shop.train(as_text(padded[:4000]))
     assert shop.test(run, as_text(log[4000:])) > 0.87
     scores = shop.scores(run, as_text(log[:50]))
@@ -168,6 +175,41 @@ def test_a_number_that_never_varied_cannot_move_a_score(shop, kind):
     np.testing.assert_array_equal(changed, shop.scores(run, log))
 
 
+@pytest.mark.parametrize("online", [False, True])
+@pytest.mark.parametrize(
+    ("usual", "rare", "later"), [(0, 1, 300), (np.nan, 0.25, 75.5), ("de", "fr", "jp")]
+)
+def test_a_column_that_hardly_varied_hardly_moves_a_score(shop, usual, rare, later, online):
+    log, test = visits(4000), visits(3000, 1)
+    path = shop.save(
+        log.assign(extra=[rare] * 8 * (not online) + [usual] * (4000 - 8 * (not online))),
+        "log/a.csv",
+    )
+    run = shop.train(
+        path.parent, {"online.follow": True, "online.stop_when_idle": 0} if online else {}
+    )
+    with warnings.catch_warnings(action="ignore", category=LongtailWarning):
+        before, after = (shop.test(run, test.assign(extra=x), "logloss") for x in (usual, later))
+    assert after == pytest.approx(before, abs=0.02)
+
+
+def test_a_day_with_a_few_rows_of_the_next_teaches_no_weekday(shop):
+    log = visits(3000)
+    run = shop.train(log.assign(date=["2024-03-02"] * 2994 + ["2024-03-03"] * 6), epochs=1)
+    assert "date" not in features(run)
+    assert RunFolder(run).read_result().valid.rows == pytest.approx(300, abs=50)
+
+
+def test_skewed_codes_are_not_taken_for_a_quantity(shop):
+    rng = np.random.default_rng(0)
+    code = rng.permutation(2000)[
+        rng.choice(2000, 15_000, p=(p := 1 / np.arange(1, 2001)) / p.sum())
+    ]
+    log = pd.DataFrame({"f1": code, "click": coin(rng, 1.5 * rng.normal(size=2000)[code])})
+    feature = features(shop.train(log, epochs=1))["f1"]
+    assert feature.kind == "id" or feature.codes
+
+
 def described(rows, seed):
     rng = np.random.default_rng(seed)
     vectors = rng.normal(size=(rows, 4)).round(3)
@@ -186,9 +228,10 @@ def test_one_number_in_a_list_cannot_spoil_a_model(shop, cell, online):
     assert found == pytest.approx(clean, abs=0.01)
 
 
-def test_one_huge_weight_is_a_bad_row(shop):
+@pytest.mark.parametrize("count", [1, 60])
+def test_a_huge_weight_is_a_bad_row(shop, count):
     log = visits(4000)
-    path = shop.save(log.assign(w=np.where(log.index == 2500, 1e9, 1)))
+    path = shop.save(log.assign(w=np.where(log.index.isin(range(2500, 2500 + count)), 1e9, 1)))
     with pytest.raises(lt.LongtailError, match=re.escape(f"{path}, line 2502, column 'w'")):
         shop.train(path, weight="w")
     with pytest.warns(LongtailWarning, match="line 2502"):

@@ -14,7 +14,7 @@ MAX_LIST: int
 
 class Feature: ...
 
-def id(column: int, fallback: int | None, fold_booleans: bool, /) -> Feature: ...
+def id(column: int, fallback: int | None, fold_booleans: bool, usual: int | None, /) -> Feature: ...
 def id_list(
     column: int,
     separator: str,
@@ -37,6 +37,7 @@ def number(
     float64: bool,
     codes: bool,
     separator: str,
+    usual: int | None,
     /,
 ) -> Feature: ...
 def timestamp(column: int, parts: Sequence[int], format: str, /) -> Feature: ...

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longtail.data.batch import Batch, Ints
+from longtail.data.features import FeatureSpec, Targets
 
 Hashes: TypeAlias = NDArray[np.uint64]
 
@@ -20,11 +21,15 @@ _DEVIATIONS = 5
 _ALL = np.uint64(2**64 - 1)
 
 
-def row_hashes(batch: Batch) -> Hashes:
-    """Equal for rows with the same features, labels and time, whatever the file's format."""
-    bags = range((len(batch.offsets) - 1) // max(len(batch), 1))
+def row_hashes(batch: Batch, spec: FeatureSpec, targets: Targets) -> Hashes:
+    """Equal for rows with the same features, labels and time, whichever file they are in."""
+    left_out = set(targets.per_file)
+    names = {n for n, f in spec.features.items() if (getattr(f, "column", 0) or n) not in left_out}
+    bags = [position for position, name in enumerate(spec.keyed) if name in names]
+    spans = [span for name, span in spec.number_slices.items() if name in names]
+    numbers = [batch.numbers[:, span] for span in spans] if targets.per_file else [batch.numbers]
     times = () if batch.times is None else (batch.times,)
-    return batch.hashes(bags, batch.numbers, batch.labels, *times)
+    return batch.hashes(bags, *numbers, batch.labels, *times)
 
 
 def among(hashes: Hashes, ordered: Hashes) -> NDArray[np.bool_]:

@@ -100,7 +100,7 @@ class Epochs:
     def _pieces(self) -> Generator[Packed]:
         tally, sieve = Tally(), self.sieve
         survey = Survey() if self._survey is None else None
-        # A row's lot depends on its position alone. The bare seed may be what made the data.
+        # The bare seed may be what made the data.
         rng = np.random.default_rng([sieve.seed, int.from_bytes(b"hold")])
 
         def packed(chunk: Chunk) -> tuple[Checked, Piece | None]:
@@ -108,7 +108,8 @@ class Epochs:
             if not len(batch):
                 return checked, None
             eligible = sieve.eligible(chunk, checked)
-            return checked, Piece(pack(batch), batch, chunk.origin, row_hashes(batch), eligible)
+            hashes = row_hashes(batch, self.spec, self.targets)
+            return checked, Piece(pack(batch), batch, chunk.origin, hashes, eligible)
 
         columns = [*self.spec.columns, *self.targets.columns]
         columns += sieve.learned.columns if sieve.learned else []
@@ -116,7 +117,7 @@ class Epochs:
         with contextlib.closing(pieces):
             for piece in pieces:
                 kept = ~sieve.dropped(self.source.names[piece.origin], piece.hashes)
-                held = (rng.random(len(kept)) < sieve.share) & piece.eligible & kept
+                held = (sieve.lots(piece.batch, rng) < sieve.share) & piece.eligible & kept
                 trained = kept & ~held
                 if survey:
                     survey.add(piece, trained, held)

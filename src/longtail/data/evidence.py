@@ -38,6 +38,10 @@ def _bands(values: Doubles, count: int) -> Ints:
 def _likenesses(values: np.ndarray, groups: np.ndarray, labels: Doubles) -> list[_Likeness]:
     """For each label, how much more alike two rows are with one value than with only one group."""
     known = ~np.isnan(labels).any(axis=1)
+    # A group with one value tells nothing, but its rows would add to the noise.
+    mixed, counts = np.unique(groups[np.unique(values, return_index=True)[1]], return_counts=True)
+    if not (known := known & np.isin(groups, mixed[counts > 1])).any():
+        return []
     values, groups = (np.unique(each[known], return_inverse=True)[1] for each in (values, groups))
     counts, found = np.bincount(values), []
     for label in labels[known].T:

@@ -157,6 +157,11 @@ class FeatureSpec(Settings):
         ids = (other for other, feature in self.features.items() if isinstance(feature, Id))
         return next((each for each in ids if each != name and tables[each] == tables[name]), None)
 
+    def hashes_of(self, name: str, batch: Batch) -> NDArray[np.uint64]:
+        """Equal for the rows of a batch that give one feature the same keys and numbers."""
+        bags = [self.keyed.index(name)] if self.features[name].keyed else []
+        return batch.hashes(bags, batch.numbers[:, self.number_slices.get(name, slice(0))])
+
     def encode(
         self,
         rows: Rows,
@@ -233,10 +238,14 @@ class FeatureSpec(Settings):
         target_encoder = Encoder(targets.compile) if targets.columns else None
         return _Plan(self.features, names, encoder, targets, target_encoder)
 
-    def _compile(self, name: str, position: Position) -> core.Feature:
+    def _compile(self, name: str, position: Position, *, crossed: bool = False) -> core.Feature:
         feature = self.features.get(name, Id())
         if isinstance(feature, Cross):
-            return core.cross([self._compile(part, position) for part in feature.columns])
+            return core.cross(
+                [self._compile(part, position, crossed=True) for part in feature.columns]
+            )
+        if crossed and isinstance(feature, Id | Number):
+            feature = feature.model_copy(update={"usual": False})
         own = feature.compile(position(column_of(name, feature)), position)
         if not isinstance(feature, IdList) or not feature.aligned:
             return own

@@ -22,11 +22,14 @@ F = TypeVar("F", bound=Id | IdList | Number | Timestamp | Vector)
 
 _USUAL_LENGTH = 50
 _FEWEST_TO_TRIM, _TRIMMED = 20, 0.001
+_MOST_SENTINELS, _SENTINEL = 0.05, 1e4
+_FEWEST_TO_BE_USUAL, _RARE, _FEW_ROWS, _RARE_BUCKETS = 100, 0.03, 1000, 16
+_SCALE_KEYS = {"normalize", "bucketize", "boundaries", "limits", "mean", "std", "usual"}
 _ROOM_TO_DRIFT = 100  # In a stream, the limits are this many times their range further out.
 _SEPARATORS = ("|", ",", ";")
 _BOOLEANS = keys(list(BOOLEANS))
 _FILLER = re.compile(r"-?[01](\.0)?|[<\[_]*(pad(ding)?|none|null|nan|na)[>\]_]*", re.IGNORECASE)
-_MOST_LISTS = 5000
+_MOST_LISTS, _LONG_RUN = 5000, 5
 
 
 def fitted(name: str, feature: Feature, sample: Sample, labels: Doubles, *, ends: bool) -> Feature:
@@ -39,12 +42,14 @@ def fitted(name: str, feature: Feature, sample: Sample, labels: Doubles, *, ends
             return feature
         values = sample.numbers(column, feature.separator)
         evidence = None if is_named_like_a_quantity(column) else labels
+        usual = usual_value(values)
+        if usual is not None and not feature.model_fields_set & _SCALE_KEYS:
+            return _fit_rare(feature, values, usual)
         return fit_number(feature, values, evidence, ends=ends)
     if isinstance(feature, Timestamp):
         return _fit_timestamp(feature, column, sample) if ends else feature
     if isinstance(feature, Id):
-        found = _encoded(Id(), column, sample).keys
-        return _unless_set(feature, fold_booleans=bool(np.isin(found, _BOOLEANS).any()))
+        return _fit_id(feature, column, sample)
     if "separator" not in feature.model_fields_set:
         # Under a list's name, a comma is never taken for part of a number.
         guess = guess_feature("list", sample.cells(column)).feature
@@ -85,13 +90,50 @@ def fit_number(
     return feature
 
 
+def usual_value(values: np.ndarray) -> Any:
+    """The one that nearly every row has, if the others are too few to learn much from; or None."""
+    distinct, counts = np.unique(values, return_counts=True)
+    others = len(values) - counts.max(initial=0)
+    rare = len(values) >= _FEWEST_TO_BE_USUAL and others <= min(_RARE * len(values), _FEW_ROWS)
+    return distinct[counts.argmax()].item() if rare else None
+
+
+def _fit_rare(feature: Number, values: Doubles, usual: float) -> Number:
+    """Only an unusual value gives the model anything, and only a row that starts near zero.
+
+    Weights that training hardly exercises stay as random as they began.
+    """
+    level = 0.0 if math.isnan(usual) else usual
+    feature = _unless_set(feature, limits=(level, level), buckets=_RARE_BUCKETS)
+    if len(np.unique(values[~np.isnan(values)])) < 2:  # A stream's may vary later.
+        steps = max(abs(level), 1) * 4.0 ** np.arange(-4, 12)
+        edges = np.unique(np.append(level - steps, level + steps).astype(np.float32))
+        feature = _unless_set(feature, boundaries=tuple(map(float, edges)))
+    feature = fit_number(feature, values)
+    return _unless_set(feature, usual=_encoded_number(feature, usual))
+
+
+def _encoded_number(feature: Number, value: float) -> int:
+    spec = FeatureSpec(features={"x": feature.model_copy(update={"column": None})})
+    return int(spec.encode({"x": [value]}).keys[0])
+
+
 def trimmed_range(values: np.ndarray) -> tuple[Any, Any]:
-    """The lowest and highest along the first axis, but for a thousandth at each end."""
+    """The lowest and highest along the first axis, but for a thousandth at each end.
+
+    Up to a twentieth are left out if they lie as far beyond the rest as a sentinel does.
+    """
     if not len(values):
         return 0.0, 0.0
-    cut = math.ceil(_TRIMMED * len(values)) if len(values) >= _FEWEST_TO_TRIM else 0
     ordered = np.sort(values, axis=0)
-    return ordered[cut], ordered[-1 - cut]
+    if len(values) < _FEWEST_TO_TRIM:
+        return ordered[0], ordered[-1]
+    cut, most = (math.ceil(share * len(values)) for share in (_TRIMMED, _MOST_SENTINELS))
+    bound = _SENTINEL * np.abs(ordered[[most, -1 - most]].astype(np.float64)).max(axis=0)
+    bound = np.where(bound, bound, np.inf)
+    low, high = (np.maximum((side * ordered > bound).sum(axis=0), cut) for side in (-1, 1))
+    ends = np.take_along_axis(ordered, np.array([low, -1 - high]), axis=0)
+    return ends[0], ends[1]
 
 
 def _unless_set(feature: F, **learned: object) -> F:
@@ -126,12 +168,30 @@ def _encoded(feature: Feature, column: str, sample: Sample) -> Batch:
     return Batch.concatenate([spec.encode_good(chunk).batch for chunk in sample.chunks])
 
 
+def _fit_id(feature: Id, column: str, sample: Sample) -> Id:
+    """An id that nearly every row has would become a bias, which a new id would take away."""
+    found = _encoded(Id(), column, sample).keys
+    feature = _unless_set(feature, fold_booleans=bool(np.isin(found, _BOOLEANS).any()))
+    if (
+        len(found) < (1 - _RARE) * sample.rows
+        or feature.fold_booleans
+        or feature.default is not None
+    ):
+        return feature
+    usual = usual_value(found)
+    return _unless_set(feature, usual=False if usual is None else usual)
+
+
 def _fit_timestamp(feature: Timestamp, column: str, sample: Sample) -> Timestamp:
-    """Without a part that never varies, such as the weekday in one day's log."""
+    """Without a part that hardly varies, such as the weekday in one day's log."""
     found = _encoded(feature, column, sample).keys
     by_part = zip(feature.parts, found.reshape(-1, len(feature.parts)).T, strict=True)
-    varying = tuple(part for part, values in by_part if len(values) and np.ptp(values))
+    varying = tuple(part for part, values in by_part if _varies(values))
     return _unless_set(feature, parts=varying or feature.parts)
+
+
+def _varies(values: np.ndarray) -> bool:
+    return bool(len(values) and np.ptp(values) and usual_value(values) is None)
 
 
 def _fit_vector(feature: Vector, column: str, sample: Sample, *, ends: bool) -> Vector:
@@ -146,8 +206,10 @@ def _fit_vector(feature: Vector, column: str, sample: Sample, *, ends: bool) -> 
     if not len(values):
         return _unless_set(feature, scales=((0.0, float(not ends)),) * feature.width)
     within = values.clip(*trimmed_range(values))
-    # A number that is rarely not zero has no spread until its extremes are counted.
-    spreads = np.where(np.ptp(within, axis=0), within.std(axis=0), np.ptp(values, axis=0))
+    # A number that seldom varies counts by its whole range, and if it hardly ever does, not at all.
+    varying = (values != np.median(values, axis=0)).sum(axis=0)
+    seldom = np.ptp(values, axis=0) * (varying >= _FEWEST_TO_TRIM)
+    spreads = np.where(varying > _RARE * len(values), within.std(axis=0), seldom)
     spreads = spreads if ends else np.where(spreads, spreads, spreads.max() or 1)
     pairs = np.c_[within.mean(axis=0), spreads].astype(np.float32)
     return _unless_set(feature, scales=tuple((float(str(a)), float(str(b))) for a, b in pairs))
@@ -190,11 +252,13 @@ def _filler(bags: Batch) -> int | str | bool:
     each = before[stops] - before[starts]
     starts, stops, each = starts[each > 0], stops[each > 0], each[each > 0]
     leading, trailing = before[starts + each] - before[starts], before[stops] - before[stops - each]
-    at_an_end = max(leading.sum(), trailing.sum()) >= 0.95 * each.sum()
+    at_an_end = np.maximum(leading, trailing).sum() >= 0.95 * each.sum()
     text = texts[int(is_it.argmax())].as_py()
     text = str(key) if text is None else text.decode(errors="replace")
     even = np.bincount(lengths[lengths > 0]).max() >= 0.95 * np.count_nonzero(lengths)
     in_runs = (each > 1).mean() >= 0.1 and len(distinct) > 2
-    if not (at_an_end and in_runs and (even or _FILLER.fullmatch(text))):
+    if not (
+        at_an_end and in_runs and (even or each.mean() >= _LONG_RUN or _FILLER.fullmatch(text))
+    ):
         return False
     return int(key) if text.removesuffix(".0") == str(key) else text

@@ -29,6 +29,7 @@ _QUANTITY_WORDS = re.compile(
 _VECTOR_WORDS = re.compile(r"emb(ed(ding)?)?s?|vec(tor)?s?")
 _RANGE = r"^(\([^,]*,[^,]*\]|\[[^,]*,[^,]*\))$"  # As `(10,50]` and `[50, 1k)`.
 _TIME_WORDS = re.compile(r"(unix|event|date)?time(stamp)?|ts|date|dt|ds|day|hour|at|epoch|created")
+_TIME_UNITS = re.compile(r"[mun]?s|sec(ond)?s?|millis|utc|local|unix")
 _DATE_WORDS = re.compile(r"date(time)?|timestamp|dt|at|created")
 _NEARLY_ALL = 0.95  # Above this share, the other cells are mistakes to report.
 _LIST_SHARE = 0.01
@@ -165,6 +166,7 @@ def _as_time(name: str, cells: Profile) -> Guess | None:
         days = (cells.numbers >= _EXCEL_DAYS[0]) & (cells.numbers < _EXCEL_DAYS[1])
         if _named(_DATE_WORDS, words[-1:]) and cells.share(days) >= _NEARLY_ALL:
             return Guess(Timestamp(format="excel"), "a spreadsheet's dates")
+        words = [word for word in words if not _TIME_UNITS.fullmatch(word)]
         return _as_numeric_time(cells) if _named(_TIME_WORDS, words[-2:]) else None
     if cells.share(r"\d\d") < _NEARLY_ALL:
         return None

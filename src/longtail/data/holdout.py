@@ -17,7 +17,7 @@ Mask = NDArray[np.bool_]
 
 MOST_ROWS = 100_000
 
-_MOST_SHARE = 0.5
+_MOST_SHARE, _LEAST_OF_WANTED = 0.5, 0.25
 
 
 class Learned(NamedTuple):
@@ -35,7 +35,7 @@ class Learned(NamedTuple):
         """One for each row. A row that the earlier model could not have read gets 0."""
         batch, kept, _ = self.spec.encode_good(chunk, self.targets)
         hashes = np.zeros(len(chunk), np.uint64)
-        hashes[slice(None) if kept is None else kept] = row_hashes(batch)
+        hashes[slice(None) if kept is None else kept] = row_hashes(batch, self.spec, self.targets)
         return hashes
 
 
@@ -47,6 +47,7 @@ class Sieve:
         since: only rows of this time or later are eligible.
         learned: only rows that it lacks are.
         repeats: by input's name, the sorted hashes of the rows that are dropped from it.
+        by_features: rows with the same features share their lot, which is otherwise by position.
     """
 
     share: float = 0
@@ -54,6 +55,13 @@ class Sieve:
     since: float | None = None
     learned: Learned | None = None
     repeats: Mapping[str, Hashes] = dataclasses.field(default_factory=dict)
+    by_features: bool = False
+
+    def lots(self, batch: Batch, rng: np.random.Generator) -> Doubles:
+        """From 0 to 1 for each row. Those below `share` are held out."""
+        if self.by_features:
+            return feature_hashes(batch, self.seed) / 2.0**64
+        return rng.random(len(batch))
 
     def eligible(self, chunk: Chunk, checked: Checked) -> Mask:
         """Of a chunk's good rows."""
@@ -72,10 +80,16 @@ class Sieve:
         return among(hashes, self.repeats.get(name, hashes[:0]))
 
 
+def feature_hashes(batch: Batch, seed: int = 0) -> Hashes:
+    """Equal for rows that differ in no feature."""
+    bags = range((len(batch.offsets) - 1) // max(len(batch), 1))
+    return batch.hashes(bags, batch.numbers, np.full(len(batch), seed % 2**63, np.int64))
+
+
 def choose(times: Doubles | None, eligible: Mask, wanted: float) -> tuple[float, float | None]:
     """The `share` and `since` that hold out about the `wanted` share of rows like a sample's.
 
-    Rows of one time stay together, unless the latest time has most of them.
+    Rows of one time stay together, unless that would hold out most rows, or very few.
     """
     count = wanted * len(eligible)
     most = max(_MOST_SHARE, wanted) * eligible.sum()
@@ -84,10 +98,11 @@ def choose(times: Doubles | None, eligible: Mask, wanted: float) -> tuple[float,
     if len(moments) < 2:
         return (wanted if eligible.all() else min(count, most) / eligible.sum()), None
     later = counts[::-1].cumsum()[::-1]
-    if later[-1] > most:
-        return min(count, most) / later[-1], float(moments[-1])
     misses = np.where(later <= most, np.abs(np.log(later / count)), np.inf)
-    return 1.0, float(moments[misses.argmin()])
+    if later[first := int(misses.argmin())] <= most and later[first] >= _LEAST_OF_WANTED * count:
+        return 1.0, float(moments[first])
+    first = max(int(np.count_nonzero(later >= min(count, most))) - 1, 0)
+    return min(min(count, most) / later[first], 1.0), float(moments[first])
 
 
 def times_of(rows: Batch, format: str | None) -> str:

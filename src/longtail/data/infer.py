@@ -16,7 +16,7 @@ from longtail.data.dialect import JUDGED_RECORDS, find_decimal
 from longtail.data.doubts import Suspect, doubts, suspects
 from longtail.data.event_time import could_be_a_time, with_time
 from longtail.data.features import Feature, FeatureSpec, Id, IdList, Number, Timestamp
-from longtail.data.fitting import fitted
+from longtail.data.fitting import fitted, usual_value
 from longtail.data.guess import Guess, guess_feature, lost_quantity, rounded_ids
 from longtail.data.labels import check_positives, completed_labels
 from longtail.data.lookalikes import common_shares, twins
@@ -89,6 +89,9 @@ def resolve(
     labels = sample.labels(options.targets)
     guesses = _guesses(sample, free, labels)
     every = {**dict(_readable(sample, aside)), **known, **guesses}
+    if "per_file" not in options.model_fields_set:
+        per_file = tuple(name for name in sample.columns if sample.is_per_input(name))
+        options = options.model_copy(update={"per_file": per_file})
     options = with_time(options, sample, {name: each.feature for name, each in every.items()})
     if time := options.time and source.find(options.time):
         uses[time] = "time: orders the rows"
@@ -190,12 +193,12 @@ def _readable(sample: Sample, names: Sequence[str]) -> Iterator[tuple[str, Guess
 
 def _constant(spec: FeatureSpec, rows: Batch, names: Collection[str]) -> list[str]:
     """Training would teach nothing about any other value of these, and yet that would count."""
-    positions, slices = {name: i for i, name in enumerate(spec.keyed)}, spec.number_slices
 
     def is_constant(name: str) -> bool:
-        bags = [positions[name]] if name in positions else []
-        hashes = rows.hashes(bags, rows.numbers[:, slices.get(name, slice(0))])
-        return not np.ptp(hashes) and not getattr(spec.features[name], "weighted", False)
+        hashes, feature = spec.hashes_of(name, rows), spec.features[name]
+        if isinstance(feature, Timestamp):  # Such as one day's, with a few rows of the next.
+            return usual_value(hashes) is not None
+        return not np.ptp(hashes) and not getattr(feature, "weighted", False)
 
     enough = len(rows) >= _FEWEST_TO_BE_CONSTANT
     return [name for name in spec.features if enough and name in names and is_constant(name)]

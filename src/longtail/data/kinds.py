@@ -61,7 +61,8 @@ class Id(_Kind):
     """One id a row. A missing id reads as zeros, or else as the id `default`.
 
     In every kind, `column` defaults to the feature's name, and so does `table`. With
-    `fold_booleans`, `True` and `TRUE` are the id `true`, and likewise `false`.
+    `fold_booleans`, `True` and `TRUE` are the id `true`, and likewise `false`. The key `usual`
+    reads as a missing id does.
     """
 
     kind: Literal["id"] = "id"
@@ -69,9 +70,11 @@ class Id(_Kind):
     table: _Text | None = None
     default: int | _Text | None = None
     fold_booleans: bool = False
+    usual: StrictInt | Literal[False] = False
 
     def compile(self, column: int, position: Position) -> core.Feature:
-        return core.id(column, _key(self.default), self.fold_booleans)
+        usual = None if self.usual is False else self.usual
+        return core.id(column, _key(self.default), self.fold_booleans, usual)
 
 
 class IdList(_Kind):
@@ -149,6 +152,7 @@ class Number(_Kind):
         float64: x is not rounded to float32.
         codes: each value has a key of its own too, as a category's code needs.
         separator: the cell is a list, and x is its mean.
+        usual: a bucket that gives no key, so that it reads as one that was never seen does.
     """
 
     kind: Literal["number"] = "number"
@@ -163,6 +167,7 @@ class Number(_Kind):
     limits: tuple[float, float] | None = None
     float64: bool = False
     codes: bool = False
+    usual: StrictInt | Literal[False] = False
     separator: _Text | None = None
     boundaries: tuple[float, ...] | None = None
 
@@ -207,6 +212,7 @@ class Number(_Kind):
             self.float64,
             self.codes,
             self.separator or "",
+            None if self.usual is False else self.usual,
         )
 
 

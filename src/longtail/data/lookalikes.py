@@ -73,7 +73,7 @@ class Matching:
                 if share < _STOPPED * expected:
                     yield (
                         f"the model knows {share:.0%} of the ids of {name!r}, where {expected:.0%} "
-                        "were common in training; either they are new, or they are written another way"
+                        "were common in training; they are new, or written another way"
                     )
 
 

@@ -55,6 +55,7 @@ class DataOptions(Reading):
     group: str | None = None
     time: str | Literal[False] | None = None
     time_format: str | None = None
+    per_file: _Names = ()
     ignore: _Names = ()
     only: _Names = ()
     unused: _Names = ()

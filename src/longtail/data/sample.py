@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from longtail._core import features as core
 from longtail.data.ahead import in_parallel
@@ -25,6 +26,7 @@ ROWS = 100_000
 _MOST_BYTES = 64 << 20
 _PARSED_BYTES = 48 << 20  # So many blocks, at the least, that their parts leave no wide gap.
 _MOST_LOOSE_CHUNKS = 256
+_FEWEST_ROWS_AN_INPUT = 10
 
 
 class _Drawn(NamedTuple):
@@ -33,12 +35,13 @@ class _Drawn(NamedTuple):
     cells: pa.RecordBatch
     decimal: DecimalMark | None
     tickets: Doubles
+    origins: Ints
 
     def below(self, bound: float) -> "_Drawn":
         kept = np.flatnonzero(self.tickets < bound)
         if len(kept) == len(self.tickets):
             return self
-        return _Drawn(self.cells.take(kept), self.decimal, self.tickets[kept])
+        return _Drawn(self.cells.take(kept), self.decimal, self.tickets[kept], self.origins[kept])
 
 
 def part_to_parse(source: Source) -> Part | None:
@@ -69,6 +72,8 @@ class Sample:
         if not self.rows:
             self._malformed.refuse()
             raise InvalidValueError(f"{source} has no rows; there is nothing to train on")
+        self.columns: list[str] = self.chunks[0].cells.schema.names
+        self._origins = np.concatenate([each.origins for each in drawn])
 
     def _draw(self, chunks: Iterable[Chunk]) -> tuple[list[_Drawn], float]:
         rng, bound = np.random.default_rng(int.from_bytes(b"sample")), 1.0
@@ -79,7 +84,8 @@ class Sample:
             self._malformed += chunk.malformed
             if not self.source.skip_bad_rows:
                 self._malformed.refuse()
-            loose.append(_Drawn(chunk.cells, chunk.decimal, rng.random(len(chunk))).below(bound))
+            tickets, origins = rng.random(len(chunk)), np.full(len(chunk), chunk.origin)
+            loose.append(_Drawn(chunk.cells, chunk.decimal, tickets, origins).below(bound))
             size, rows = size + loose[-1].cells.nbytes, rows + len(loose[-1].tickets)
             if len(loose) >= _MOST_LOOSE_CHUNKS or rows > 2 * ROWS or size > 2 * _MOST_BYTES:
                 joined, bound = _thinned(joined + _joined(loose), bound)
@@ -99,6 +105,20 @@ class Sample:
 
     def cells(self, column: str) -> list[pa.Array]:
         return [chunk.cells.column(column) for chunk in self.chunks]
+
+    def is_per_input(self, column: str) -> bool:
+        """Whether it tells only which input a row is from, as a folder's or an export's name does."""
+        starts = np.diff(self._origins) != 0
+        if not 0 < starts.sum() < self.rows / _FEWEST_ROWS_AN_INPUT:
+            return False
+        if any(pa.types.is_nested(part.type) for part in self.cells(column)):
+            return False
+        try:
+            cells = pa.concat_arrays([*map(as_text, self.cells(column))]).fill_null("")
+        except pa.ArrowInvalid:  # Bytes that are not text.
+            return False
+        changes = pc.not_equal(cells[1:], cells[:-1]).to_numpy(zero_copy_only=False)
+        return bool(changes.any() and starts[changes].all())
 
     def numbers(self, column: str, separator: str | None = None) -> Doubles:
         """Each cell's number, or its list's mean. NaN where there is none."""
@@ -158,8 +178,8 @@ def _joined(parts: list[_Drawn]) -> list[_Drawn]:
     joined = []
     filled = (part for part in parts if len(part.tickets))
     for (_, decimal), run in itertools.groupby(filled, lambda p: (p.cells.schema, p.decimal)):
-        batches, _, tickets = zip(*run, strict=True)
-        joined.append(_Drawn(pa.concat_batches(batches), decimal, np.concatenate(tickets)))
+        batches, _, *by_row = zip(*run, strict=True)
+        joined.append(_Drawn(pa.concat_batches(batches), decimal, *map(np.concatenate, by_row)))
     return joined
 
 

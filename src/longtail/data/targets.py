@@ -24,6 +24,7 @@ class Targets(Settings):
         limits: for the weight and regression labels, the range beyond which a row is bad.
         time: fills `Batch.times`. `time_format` is a timestamp's, or else "number".
         group: a column of ids that fills `Batch.groups`. Rows that have none share `NO_GROUP`.
+        per_file: columns that have one value in each file, and so do not tell events apart.
     """
 
     labels: tuple[str, ...] = ()
@@ -35,6 +36,7 @@ class Targets(Settings):
     limits: dict[str, tuple[float, float]] = Field(default_factory=dict)
     time: str | None = None
     time_format: str | None = None
+    per_file: tuple[str, ...] = ()
 
     def __hash__(self) -> int:
         return hash((self.labels, self.regression, self.weight, self.group, self.time))
@@ -63,7 +65,7 @@ class Targets(Settings):
             format = None if self.time_format == "number" else self.time_format or ""
             yield core.exact(position(self.time), format, "")
         if self.group is not None:
-            yield core.id(position(self.group), None, False)
+            yield core.id(position(self.group), None, False, None)
 
     def fields(self, encoded: tuple[Any, ...], rows: int) -> dict[str, Any]:
         """A batch's fields, from what the compiled features gave."""

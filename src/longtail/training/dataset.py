@@ -136,6 +136,7 @@ class Dataset:
             split.since,
             self.learned if split.only_new else None,
             splits.rows_to_drop(split, self._source, self._valid, spec, compared),
+            split.by_features,
         )
         cache = self._caches and bool(data.cache)
         self._train = Epochs(
@@ -194,7 +195,8 @@ class Dataset:
             rows = "rows held out at random"
         else:
             span = holdout.times_of(self._in_memory[0], data.time_format)
-            rows = f"rows held out as the latest by {data.time} ({span})"
+            which = "as the latest" if split.share == 1 else "at random from the latest"
+            rows = f"rows held out {which} by {data.time} ({span})"
         if split.all_old:
             return f"{rows}, which the warm start has learned already, so the figures are too good"
         return rows + ", and new to the warm start" * split.only_new

@@ -11,7 +11,8 @@ from longtail.data import holdout
 from longtail.data.census import Census, Hashes, row_hashes
 from longtail.data.chunk import Chunk
 from longtail.data.epochs import Epochs
-from longtail.data.features import Checked, FeatureSpec, Targets
+from longtail.data.features import Checked, FeatureSpec, Targets, Timestamp
+from longtail.data.fitting import usual_value
 from longtail.data.holdout import Learned
 from longtail.data.infer import Inference
 from longtail.data.sample import Sample, part_to_parse
@@ -24,7 +25,8 @@ from longtail.urls import redacted
 # The shares of rows in common from which it is the same data. Without a time to tell them apart,
 # logs that were each rid of duplicates share many rows that are different events.
 _ANY, _MUCH, _NEARLY_ALL = 0.02, 0.3, 0.99
-_FEWEST_NEW_ROWS = 20
+_FEWEST_NEW_ROWS, _ROWS_TO_LOOK_AT = 20, 10_000
+_FEW_TWINS, _FEWEST_KINDS = (0.1, 3), 500  # Of a row, on average; and different rows.
 
 Say = Callable[[str], None]
 
@@ -35,6 +37,7 @@ class Split(Settings):
     Attributes:
         share, since: as a `Sieve` has them.
         only_new: only rows that the source of a warm start has not learned are held out.
+        by_features: rows with the same features are held out together.
         all_old: that source has learned the validation rows, so the figures are too good.
         copies: the numbers of the training inputs that are not read.
         overlapping: the names of those whose rows are dropped if a larger input has them.
@@ -45,6 +48,7 @@ class Split(Settings):
     share: float = 0
     since: float | None = None
     only_new: bool = False
+    by_features: bool = False
     all_old: bool = False
     copies: tuple[int, ...] = ()
     overlapping: tuple[str, ...] = ()
@@ -88,8 +92,11 @@ def _identity(path: str) -> str:
 def held_out(found: Inference, learned: Learned | None) -> Split:
     """The latest rows if there is a time, and only rows that are new to a warm start."""
     wanted, rows = at_random(found.source, found.options.holdout).share, found.sample
-    share, since = holdout.choose(rows.times, np.ones(len(rows), np.bool_), wanted)
-    split = Split(share=share, since=since)
+    share, since = holdout.choose(rows.times, every := np.ones(len(rows), np.bool_), wanted)
+    if since is not None and wanted < _MUCH and _starts_late(found, since):
+        share, since = holdout.choose(rows.times, every, 2 * wanted)
+        share /= 2
+    split = Split(share=share, since=since, by_features=since is None and _has_repeats(found))
     if learned is None:
         return split
     clock = Targets(time=found.options.targets.time, time_format=found.options.time_format)
@@ -104,6 +111,27 @@ def held_out(found: Inference, learned: Learned | None) -> Split:
         return split.model_copy(update={"all_old": True})
     share, since = holdout.choose(times, new, wanted)
     return Split(share=share, since=since, only_new=True)
+
+
+def _starts_late(found: Inference, since: float) -> bool:
+    """Whether a feature first varies in the latest rows, so that training needs some of them."""
+    rows = found.sample[:: len(found.sample) // _ROWS_TO_LOOK_AT + 1]
+    assert rows.times is not None
+    late = rows.times >= since
+    for name, feature in found.spec.features.items():
+        hashes = found.spec.hashes_of(name, rows)
+        usual = None if isinstance(feature, Timestamp) else usual_value(hashes[~late])
+        if usual is not None and (hashes[late] != np.uint64(usual)).sum() > _MUCH * late.sum():
+            return True
+    return False
+
+
+def _has_repeats(found: Inference) -> bool:
+    """Whether rows often come twice or so, as when a log repeats itself, but not far more often."""
+    counts = np.unique(holdout.feature_hashes(found.sample), return_counts=True)[1]
+    twins = (counts * (counts - 1.0)).sum() / counts.sum()
+    twins *= max(found.source.estimate_rows() / counts.sum(), 1)
+    return bool(_FEW_TWINS[0] <= twins <= _FEW_TWINS[1] and len(counts) >= _FEWEST_KINDS)
 
 
 def has_learned(learned: Learned, valid: Source) -> bool:
@@ -161,7 +189,7 @@ def rows_to_drop(
     def whole(source: Source) -> Census:
         def hashed(chunk: Chunk) -> tuple[Checked, tuple[int, Hashes]]:
             checked = spec.encode_good(chunk, targets)
-            return checked, (chunk.origin, row_hashes(checked.batch))
+            return checked, (chunk.origin, row_hashes(checked.batch, spec, targets))
 
         census = Census(math.inf)
         for origin, hashes in processed(source, [*spec.columns, *targets.columns], hashed, Tally()):

@@ -44,6 +44,7 @@ _FITTED_UNLESS_SET = (
 )
 _COMPLETED = (
     *(f"data.{key}" for key in ("regression", "scales", "rates", "unused", "repeats")),
+    "data.per_file",
     "data.default_decimal",
     *(f"model.{key}" for key in ("histories", "user", "item")),
 )

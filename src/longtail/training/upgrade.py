@@ -5,7 +5,7 @@ from typing import Any
 
 # What version 2 would otherwise infer or turn on.
 _BY_KIND: dict[str, dict[str, Any]] = {
-    "id": {"fold_booleans": False},
+    "id": {"fold_booleans": False, "usual": False},
     "id_list": {
         "other_separators": (),
         "padding": False,
@@ -14,7 +14,7 @@ _BY_KIND: dict[str, dict[str, Any]] = {
     },
     "vector": {"scales": ()},
 }
-_DATA = {"time": False, "weight_unit": 1.0, "limits": {}}
+_DATA = {"time": False, "weight_unit": 1.0, "limits": {}, "per_file": ()}
 _TRAIN = {"calibrate": False, "learn_held_out": False}
 
 
