@@ -107,7 +107,7 @@ class Sample:
         return [chunk.cells.column(column) for chunk in self.chunks]
 
     def is_per_input(self, column: str) -> bool:
-        """Whether it tells only which input a row is from, as a folder's or an export's name does."""
+        """Whether it tells only which input a row is from, as an export's name does."""
         starts = np.diff(self._origins) != 0
         if not 0 < starts.sum() < self.rows / _FEWEST_ROWS_AN_INPUT:
             return False
