@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -123,3 +124,33 @@ def test_the_last_commit_installs_from_git(environment):
     built = environment(compiler=True)
     built.install(*PINNED, f"longtail @ git+{ROOT.as_uri()}")
     built.demo()
+
+
+AT_THE_FLOORS = """
+import json, sys, urllib.request, uuid
+import pyarrow as pa, pyarrow.parquet as pq
+from longtail.checkpoint.files import open_folder
+from longtail.data.cells import plain
+from longtail.data.source import Source
+from longtail.serving.options import Served, ServerOptions
+from longtail.serving.server import Server
+
+table = pa.table({"id": pa.array([uuid.UUID(int=1).bytes], pa.uuid())})
+pq.write_table(table, "ids.parquet", store_schema=False)
+[chunk] = Source("ids.parquet").chunks(["id"])
+assert plain(chunk.cells["id"]).to_pylist() == [str(uuid.UUID(int=1))]
+with open_folder("memory://saves").locked():
+    pass
+with Server([Served(sys.argv[1])], ServerOptions(port=0, grpc_port=0)) as server:
+    print(urllib.request.urlopen(server.url + "/v2/models/model").read().decode())
+"""
+
+
+def test_a_server_works_with_the_oldest_versions_that_are_allowed(wheel, environment):
+    wanted = tomllib.loads((ROOT / "pyproject.toml").read_text())["dependency-groups"]["serve"]
+    oldest = environment()
+    oldest.install(*(each.replace(">=", "==") for each in wanted))
+    oldest.install("--no-deps", wheel)
+    assert "--port" in oldest.run("longtail", "serve", "--help")
+    bundle = ROOT / "tests/serving/format1/published"
+    assert json.loads(oldest.run("python", "-c", AT_THE_FLOORS, bundle))["outputs"]

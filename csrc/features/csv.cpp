@@ -58,6 +58,9 @@ class Stops {
   uint64_t bits_ = 0;
 };
 
+// How a quote is written between quotes: as "" (RFC 4180), or as \" (Spark, MySQL).
+enum class Escape { kNone, kDoubled, kBackslash };
+
 class Scanner {
  public:
   struct Record {
@@ -65,82 +68,131 @@ class Scanner {
     size_t fields = 0;
     bool blank = true;
     bool has_quotes = false;
+    bool stray_quote = false;      // A quotation ends before its field does.
+    bool backslash_quote = false;  // A quotation holds or ends in \".
+    bool ran_out = false;          // The quote that is not closed might be by text to come.
   };
 
   Scanner(std::string_view text, const CsvDialect& dialect)
-      : end_(text.data() + text.size()), separator_(dialect.separator), stops_(end_, separator_) {
+      : end_(text.data() + text.size()),
+        separator_(dialect.separator),
+        fields_(dialect.fields),
+        backslashes_(dialect.backslashes),
+        stops_(end_, separator_) {
     for (const char c : {' ', '\t'}) pads_[c] = c != separator_;
     special_ = pads_;
     special_['"'] = true;
+    special_['\\'] = backslashes_;
   }
 
-  // Calls field(index, begin, end, doubled_quotes) for each field of the record at `at`.
+  // Calls field(index, begin, end, escape) for each field of the record at `at`. It may start
+  // again from the first field: a record is read with backslashes where only that makes sense.
   template <class Field>
   Record read(const char* at, Field&& field) {
-    Record record;
-    Stops stops = stops_;
-    stops.seek(at);
-    for (size_t filled = 0;; ++record.fields) {
-      const char *stop = stops.next(), *last = stop;
-      bool doubled = false;
-      if (at == end_ || is(special_, *at) | is(pads_, *(stop - (stop > at)))) [[unlikely]] {
-        while (at < stop && is(pads_, *at)) ++at;
-        if (at < stop && *at == '"') {
-          record.has_quotes = true;
-          if (!unquote(at, last, stop, doubled)) return {nullptr};
-          stops.seek(stop + (stop < end_));
-        }
-        while (at < last && is_blank(*at)) ++at;
-        while (at < last && is_blank(last[-1])) --last;
-      }
-      filled |= last - at;
-      field(record.fields, at, last, doubled);
-      if (stop == end_ || *stop != separator_) {
-        return {stop, record.fields + 1, !filled && !record.has_quotes, record.has_quotes};
-      }
-      at = stop + 1;
+    Record plain = read_as<Escape::kDoubled>(at, field);
+    if (!plain.backslash_quote || !backslashes_) [[likely]] {
+      return plain;
     }
+    const Record escaped = read_as<Escape::kBackslash>(at, [](auto...) {});
+    if (sense(at, escaped) > sense(at, plain)) return read_as<Escape::kBackslash>(at, field);
+    plain.ran_out |= escaped.ran_out && plain.stray_quote;
+    return plain;
   }
-
-  bool ran_out = false;  // The last quote that was not closed might be by text to come.
 
  private:
   using Table = std::array<bool, 256>;
   static bool is(const Table& table, char c) { return table[static_cast<uint8_t>(c)]; }
 
+  // 0 for a flawed record, 1 for a sound one of several lines, and 2 for one of a single line.
+  int sense(const char* at, const Record& record) const {
+    if (!record.stop || record.stray_quote || record.fields != fields_) return 0;
+    return end_of_line(at, record.stop) == record.stop ? 2 : 1;
+  }
+
+  template <Escape kEscape, class Field>
+  Record read_as(const char* at, Field&& field) {
+    Record record{};
+    Stops stops = stops_;
+    stops.seek(at);
+    for (size_t filled = 0;; ++record.fields) {
+      const char *stop = stops.next(), *last = stop;
+      Escape escape = Escape::kNone;
+      if (at == end_ || is(special_, *at) | is(pads_, *(stop - (stop > at)))) [[unlikely]] {
+        while (at < stop && is(pads_, *at)) ++at;
+        const bool quoted = at < stop && *at == '"';
+        if (quoted) {
+          record.has_quotes = true;
+          if (!unquote<kEscape>(at, last, stop, escape, record)) return record;
+          stops.seek(stop + (stop < end_));
+        }
+        while (at < last && is_blank(*at)) ++at;
+        while (at < last && is_blank(last[-1])) --last;
+        if (backslashes_ && !quoted && std::string_view(at, last) == "\\N") {
+          last = at;
+          filled = 1;
+        }
+      }
+      filled |= last - at;
+      field(record.fields, at, last, escape);
+      if (stop == end_ || *stop != separator_) {
+        record.stop = stop;
+        record.fields += 1;
+        record.blank = !filled && !record.has_quotes;
+        return record;
+      }
+      at = stop + 1;
+    }
+  }
+
   // Narrows [at, last) to what the quotes hold, and moves `stop` past them. A quotation that only
   // begins its field, as in `"Weird Al" Yankovic`, is left as it is.
-  bool unquote(const char*& at, const char*& last, const char*& stop, bool& doubled) {
+  template <Escape kEscape>
+  bool unquote(const char*& at, const char*& last, const char*& stop, Escape& escape,
+               Record& record) {
     const char* close = at;
-    bool pairs = false;
+    bool escapes = kEscape == Escape::kBackslash;
     while (true) {
       close = static_cast<const char*>(std::memchr(close + 1, '"', end_ - close - 1));
-      if ((ran_out = !close)) return false;
-      if (close + 1 == end_ || close[1] != '"') break;
-      pairs = true;
-      ++close;
+      if ((record.ran_out = !close)) return false;
+      record.backslash_quote |= close[-1] == '\\';
+      if constexpr (kEscape == Escape::kBackslash) {
+        const char* run = close;
+        while (run[-1] == '\\') --run;  // The opening quote ends it.
+        if ((close - run) % 2 == 0) break;
+      } else {
+        if (close + 1 == end_ || close[1] != '"') break;
+        escapes = true;
+        ++close;
+      }
     }
     const char* after = close + 1;
     while (after < end_ && is(pads_, *after)) ++after;
     if (after < end_ && *after != separator_ && *after != '\n' && *after != '\r') {
+      record.stray_quote = true;
       return end_of_line(at, close) == close;
     }
     ++at;
     last = close;
     stop = after;
-    doubled = pairs;
+    if (escapes) escape = kEscape;
     return true;
   }
 
   const char* end_;
   char separator_;
+  size_t fields_;
+  bool backslashes_;
   Stops stops_;
   Table pads_{}, special_{};
 };
 
-std::string undoubled(std::string_view text) {
+std::string unescaped(std::string_view text, Escape escape) {
+  const char mark = escape == Escape::kDoubled ? '"' : '\\';
   std::string plain;
-  for (size_t i = 0; i < text.size(); i += 1 + (text[i] == '"')) plain += text[i];
+  for (size_t i = 0; i < text.size(); ++i) {
+    i += text[i] == mark && i + 1 < text.size() && (text[i + 1] == mark || text[i + 1] == '"');
+    plain += text[i];
+  }
   return plain;
 }
 
@@ -158,9 +210,9 @@ size_t whole_csv(std::string_view text, const CsvDialect& dialect) {
   Scanner scanner(text, dialect);
   const char *at = text.data(), *end = at + text.size();
   while (at < end) {
-    const char* stop = scanner.read(at, [](auto...) {}).stop;
-    if (!stop && scanner.ran_out) break;
-    at = past_line_end(stop ? stop : end_of_line(at, end), end);
+    const auto record = scanner.read(at, [](auto...) {});
+    if (record.ran_out) break;
+    at = past_line_end(record.stop ? record.stop : end_of_line(at, end), end);
   }
   return at - text.data();
 }
@@ -176,9 +228,9 @@ Records split_csv(std::string_view block, const CsvDialect& dialect,
   size_t line = 0;
   for (const char* at = block.data(); at < end;) {
     RecordBuilder::Span* row = builder.next_row();
-    const auto record = scanner.read(at, [&](size_t i, const char* a, const char* b, bool doubled) {
+    const auto record = scanner.read(at, [&](size_t i, const char* a, const char* b, Escape how) {
       row[columns[std::min(i, fields)]] =
-          doubled ? builder.rewritten(undoubled({a, b})) : builder.span(a, b);
+          how == Escape::kNone ? builder.span(a, b) : builder.rewritten(unescaped({a, b}, how));
     });
     const std::string_view text(at, record.stop ? record.stop : end_of_line(at, end));
     if (!record.stop) {

@@ -77,6 +77,7 @@ struct CsvDialect {
   char separator;
   size_t fields;
   std::string header;  // A line that repeats it is skipped, as blank lines are.
+  bool backslashes;    // Whether a bare \N is an empty cell, and \" may be a quote between quotes.
 };
 
 // How much of `text`, which starts with a record, is whole records whatever may follow.

@@ -12,6 +12,9 @@ namespace {
 
 using Seconds = std::optional<int64_t>;
 
+// Warehouses write the last day of 9999 for "never", which a time zone may move past that year.
+constexpr int64_t kYear10001 = 253'433'923'200;
+
 // Ways to write a date that leave no doubt about which part is the month. ISO's is read by hand.
 constexpr const char* kDateFormats[] = {"%d %b %Y", "%d-%b-%Y",     "%d/%b/%Y", "%b %d, %Y",
                                         "%b %d %Y", "%a, %d %b %Y", "%d.%m.%Y"};
@@ -137,7 +140,7 @@ Seconds from_text(std::string_view text, const std::string& format) {
 Problem to_seconds(const Cell& cell, const std::string& format, int64_t& seconds) {
   Seconds found;
   if (cell.kind == Cell::kTime) {
-    if (std::abs(static_cast<double>(cell.integer)) < 1e11) found = cell.integer;
+    if (cell.integer > -100'000'000'000 && cell.integer < kYear10001) found = cell.integer;
   } else if (cell.kind == Cell::kText) {
     found = from_text(trimmed(cell.text()), format);
   } else if (cell.kind > Cell::kDouble) {

@@ -1,4 +1,4 @@
-"""Keeps the passwords and signatures of URLs out of all that is stored or shown.
+"""Takes URLs apart, and keeps their passwords and signatures out of all that is stored or shown.
 
 A process holds its URLs whole. They are redacted as they leave it: in errors, warnings, logs and
 stored settings.
@@ -21,6 +21,7 @@ _SECRET_NAME = re.compile(
     r"sig|token|key|secret|pass|pwd|auth|cred|jwt|mac|code|sess|sas|ticket|hash", re.IGNORECASE
 )
 _PLAIN_VALUE = re.compile(r"[a-z]{0,8}(\.[a-z]{1,7})*|[0-9.-]{1,10}|True|False")
+_WRAPPER = re.compile(r"(\w*cached?|dir)(://)?")  # A link of a chain with no path of its own.
 
 
 def redacted(text: str) -> str:
@@ -46,6 +47,25 @@ def redacted_names(paths: Iterable[str]) -> dict[str, str]:
         seen[name := redacted(path)] += 1
         names[name if seen[name] == 1 else f"{name} ({seen[name]})"] = path
     return names
+
+
+def link_with_the_path(url: str) -> str:
+    """Of a chain such as `simplecache::zip://day/a.csv::s3://b/c.zip`, here `zip://day/a.csv`."""
+    return next((link for link in url.split("::") if not _WRAPPER.fullmatch(link)), url)
+
+
+def with_path(url: str, path: str, other: str) -> str:
+    """`url`, whose file system calls it `path`, changed to name `other` and in nothing else."""
+    link = link_with_the_path(url)
+    if "://" in other:  # On the web, a path is a whole URL.
+        return url.replace(link, other, 1)
+    start, mark, query = (link, "", "") if "?" in path else link.partition("?")
+    was, now = ([*filter(None, each.split("/"))] for each in (path, other))
+    shared = sum(was[: n + 1] == now[: n + 1] for n in range(len(was)))
+    protocol, _, place = start.partition("://")
+    parts = place.rstrip("/").split("/") if place.strip("/") else []
+    kept = parts[: max(len(parts) - len(was) + shared, 0)]
+    return url.replace(link, f"{protocol}://{'/'.join(kept + now[shared:])}{mark}{query}", 1)
 
 
 def _is_secret(query: str) -> bool:

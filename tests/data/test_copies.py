@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 from data.test_follow import FORMATS, _quick, append, csv, drain, jsonl, stream_of  # noqa: F401
 
-from longtail.data import growing, trails
+from longtail.data import growing, places, trails
 from longtail.data.endless import Stream
 from longtail.data.features import FeatureSpec, Id, IdList, Number, Targets, Timestamp
 from longtail.data.follow import FolderFeed
@@ -225,7 +225,7 @@ def test_a_position_of_the_first_format_resumes_and_then_knows_copies(tmp_path):
         "b.jsonl": [False, False, "9ec28c7f9715711f", 2400, 0, 1, 2400, 30, 0],
     }
     position = {
-        str(path): [growing.status_of(str(path)), *marks[path.name]] for path in tmp_path.iterdir()
+        str(path): [places.status_of(str(path)), *marks[path.name]] for path in tmp_path.iterdir()
     }
     stream = stream_of(
         tmp_path, {"format_version": 1, "position": json.dumps(position), "skipped": 0}

@@ -14,6 +14,8 @@ import pytest
 import torch
 
 import longtail as lt
+from longtail.serving.bundle import Bundle
+from longtail.training.folder import RunFolder
 from longtail.training.scoring import TrainedRun
 
 LOG = "memory://frozen/log.csv"
@@ -69,3 +71,15 @@ def test_a_warm_start_from_a_stored_run_knows_what_that_has_learned(unpack):
     unpack(1)
     lt.train(LOG, label="click", out="next", warm_start="finished", epochs=1)
     assert "has learned already" in json.loads(Path("next/result.json").read_text())["validated_on"]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_backslashes_are_read_as_the_model_learned_them(unpack, version):
+    unpack(version)
+    lt.train(LOG, label="click", out="new", epochs=1).export("new bundle")
+    lt.train(LOG, label="click", out="next", warm_start="finished", epochs=1)
+    for run, expected in {"finished": False, "next": False, "new": True}.items():
+        assert RunFolder(run).read_config().data.backslashes == expected
+    for path, expected in {"bundle": False, "new bundle": True}.items():
+        bundle = Bundle(path)
+        assert bundle.layout(bundle.manifest(1)).reading.backslashes == expected

@@ -5,7 +5,7 @@ import re
 import uuid
 import warnings
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, Generic
 
 import numpy as np
@@ -43,9 +43,11 @@ class Versions(Generic[AnyStamp]):
     marker: str  # The file that holds the directory's id.
     file_names: str  # A pattern for its parts' names. A folder with any other is never deleted.
     noun: str
+    waits = False  # Whether a store's outage is waited out, or raised for the caller to try again.
 
     def __init__(self, path: PathLike) -> None:
-        self.folder = open_folder(path)
+        self.folder = open_folder(path, waits=self.waits)
+        self._unconfirmed: AnyStamp | None = None  # Its write failed, but may have got there.
 
     def __str__(self) -> str:
         return self.folder.where()
@@ -152,6 +154,11 @@ class Versions(Generic[AnyStamp]):
 
     def begin(self) -> tuple[str, int]:
         """Clears unfinished saves away and starts a version. Returns the run and its number."""
+        if (failed := self._unconfirmed) and self.latest() == failed.version:
+            with suppress(BadVersionError):
+                if self.manifest(failed.version).id == failed.id:
+                    self.remove(failed.version)
+        self._unconfirmed = None
         versions = self.versions()
         latest = max(versions, default=0)
         for unfinished in self.folders():
@@ -177,7 +184,9 @@ class Versions(Generic[AnyStamp]):
         return File(name=name, size=len(data), xxh64=checksum(data))
 
     def finish(self, manifest: AnyStamp) -> None:
+        self._unconfirmed = manifest
         self.folder.publish(_name(manifest.version, _MANIFEST), manifests.encode(manifest))
+        self._unconfirmed = None
 
     def remove(self, version: int) -> None:
         """The manifest goes first, so that a crash leaves no version that only seems whole."""
@@ -254,6 +263,7 @@ class Versions(Generic[AnyStamp]):
 
 class Directory(Versions[Manifest]):
     kind, marker, noun = Manifest, "longtail.json", "checkpoint directory"
+    waits = True
     file_names = r"dense\.safetensors|table\d+-(removed|rows|pending|bloom)\d+\.arrow"
 
     def manifest(self, version: int) -> Manifest:

@@ -3,7 +3,7 @@
 import fcntl
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longtail import files
-from longtail.checkpoint.lease import Lease, lease
+from longtail.checkpoint.lease import Lease, lease, outlast
 from longtail.errors import StateError
+from longtail.stores import Store
+from longtail.urls import with_path
 
 
 class Folder:
@@ -76,6 +78,9 @@ class Folder:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
             files.sync(path.parent)
 
+    def outlast_dead_writer(self) -> None:
+        """Waits for the lock of a writer that has died to end. Here, it ends with the writer."""
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Refuses a second writer. The system releases the lock if its holder dies."""
@@ -98,22 +103,16 @@ class RemoteFolder(Folder):
     A put is atomic there. Where it is not, a torn file fails its checksum.
     """
 
-    def __init__(self, url: str, system: Any, path: str) -> None:
+    def __init__(self, url: str, store: Store) -> None:
         super().__init__(url)
-        self._system, self._root = system, path.rstrip("/")
+        self._store, self._root = store, store.root.rstrip("/")
         self._lease: Lease | None = None
 
     def where(self, name: str = "") -> str:
-        """A query that is not part of the path, such as a signature, stays at the end."""
-        start, mark, query = self.root.partition("?")
-        if not (name and mark) or "?" in self._root:
-            return super().where(name)
-        return f"{start.rstrip('/')}/{name}?{query}"
+        return with_path(self.root, self._root, self._path(name)) if name else self.root
 
     def _path(self, name: str) -> str:
-        path = f"{self._root}/{name}".rstrip("/")
-        self._system.invalidate_cache(path)  # Another process may have written since.
-        return path
+        return f"{self._root}/{name}".rstrip("/")
 
     def names(self, folder: str = "") -> list[str]:
         try:
@@ -122,22 +121,21 @@ class RemoteFolder(Folder):
             return []
 
     def sizes(self, folder: str) -> dict[str, int]:
-        entries = self._system.ls(self._path(folder), detail=True)
-        return {entry["name"].rstrip("/").rpartition("/")[2]: entry["size"] for entry in entries}
+        entries = self._store.entries(self._path(folder))
+        return {name: info["size"] for name, info in entries.items()}
 
     def size(self, name: str) -> int:
-        return int(self._system.size(self._path(name)) or 0)  # A folder may have None.
+        return int(self._store.info(self._path(name))["size"] or 0)  # A folder may have None.
 
     def read(self, name: str) -> NDArray[np.uint8]:
-        return np.frombuffer(self._system.cat_file(self._path(name)), np.uint8)
+        return np.frombuffer(self._store.read(self._path(name)), np.uint8)
 
     def make(self, folder: str = "") -> None:
-        self._system.makedirs(self._path(folder), exist_ok=True)
+        self._store.make_folder(self._path(folder))
 
     def write(self, name: str, chunks: Iterable[Any]) -> None:
         data = b"".join(chunks)
-        self._confirm_lease()
-        self._system.pipe_file(self._path(name), data)
+        self._change(lambda: self._store.write(self._path(name), data))
 
     def publish(self, name: str, data: bytes) -> None:
         self.write(name, [data])
@@ -145,32 +143,43 @@ class RemoteFolder(Folder):
     def remove(self, name: str) -> None:
         # Not `rm`, which would take the "*" or "[" in a user's path for a pattern.
         path = self._path(name)
-        self._confirm_lease()
         with suppress(FileNotFoundError):
-            if not self._system.isdir(path):
-                self._system.rm_file(path)
+            if self._store.info(path)["type"] != "directory":
+                self._change(lambda: self._store.remove(path))
                 return
             for child in self.names(name):
                 self.remove(f"{name}/{child}")
             if self.exists(name):
-                self._system.rmdir(path)
+                self._change(lambda: self._store.remove_folder(path))
+
+    def outlast_dead_writer(self) -> None:
+        outlast(self._store, self._path(".lock"), self.root)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        with lease(self._system, self._path(".lock"), self.root) as self._lease:
+        with lease(self._store, self._path(".lock"), self.root) as self._lease:
             try:
                 yield
             finally:
                 self._lease = None
 
-    def _confirm_lease(self) -> None:
-        if self._lease and not self._lease.renew():
-            raise StateError(
-                f"another writer took over {self.root} while this one was stalled; give each its "
-                "own directory"
-            )
+    def _change(self, change: Callable[[], None]) -> None:
+        """An outage may outlast the lease, so that is confirmed before each try."""
+
+        def confirmed() -> None:
+            if self._lease and not self._lease.renew():
+                raise StateError(
+                    f"another writer took over {self.root} while this one was stalled; give each "
+                    "its own directory"
+                )
+            change()
+
+        self._store.retrying(confirmed)
 
 
-def open_folder(path: files.PathLike) -> Folder:
-    system, inner = files.locate(path)
-    return RemoteFolder(os.fspath(path), system, inner) if system else Folder(inner)
+def open_folder(path: files.PathLike, *, waits: bool = True) -> Folder:
+    """The folder at a path or URL. Unless it `waits`, a store's outage is a `StoreError`."""
+    store, inner = files.locate(path)
+    if store is None:
+        return Folder(inner)
+    return RemoteFolder(os.fspath(path), store if waits else store.hurried())

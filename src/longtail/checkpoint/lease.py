@@ -6,20 +6,29 @@ import socket
 import threading
 import time
 import uuid
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from longtail.errors import StateError
+from longtail.errors import LongtailWarning, StateError
+from longtail.stores import Store
 
 SECONDS = 60.0  # How long a dead writer on another machine keeps others out.
 
+_abandoned: set[str] = set()  # The tokens of this process's claims that an outage may have left.
+
 
 @contextmanager
-def lease(system: Any, path: str, where: str) -> Iterator["Lease"]:
-    """Holds the lease at `path` of an fsspec file system, or raises if another writer does."""
-    mine = Lease(system, path)
-    if not mine.take():
+def lease(store: Store, path: str, where: str) -> Iterator["Lease"]:
+    """Holds the lease at `path`, or raises if another writer does."""
+    mine = Lease(store.hurried(), path)
+    try:
+        taken = store.retrying(mine.take)
+    except BaseException:
+        mine.give_up()
+        raise
+    if not taken:
         raise StateError(
             f"another writer is saving to {where}; give each its own directory. If it has died, "
             f"its claim ends within {SECONDS:.0f} seconds"
@@ -37,31 +46,45 @@ def lease(system: Any, path: str, where: str) -> Iterator["Lease"]:
         mine.give_up()
 
 
+def outlast(store: Store, path: str, where: str) -> None:
+    """Returns once the claim at `path` has ended, or has been renewed and so is a live writer's."""
+    first = _holder(store, path)
+    if not first or not _is_alive(first):
+        return
+    warnings.warn(
+        f"{where} is claimed by a process on {first['host']}; if that has died, its claim ends in "
+        f"{first['until'] - time.time():.0f} seconds, and this one goes on",
+        LongtailWarning,
+        stacklevel=2,
+    )
+    while _is_alive(first) and _holder(store, path) == first:
+        time.sleep(SECONDS / 60)
+
+
 class Lease:
-    def __init__(self, system: Any, path: str) -> None:
-        self._system, self._path, self._token = system, path, uuid.uuid4().hex
+    """Its calls do not wait for the store. After a failure, each can be made again."""
+
+    def __init__(self, store: Store, path: str) -> None:
+        self._store, self._path, self._token = store, path, uuid.uuid4().hex
         self._renewing = threading.Lock()  # Where a put is not atomic, a reader would see half.
 
     def take(self) -> bool:
-        if (holder := self._holder()) is not None:
-            if _is_alive(holder):
+        if (holder := _holder(self._store, self._path)) is not None:
+            if holder.get("token") != self._token and _is_alive(holder):
                 return False
-            with suppress(FileNotFoundError):
-                self._system.rm_file(self._path)
-        try:
-            self._system.pipe_file(self._path, self._claim(), mode="create")
-        except FileExistsError:
-            return False
+            self._store.remove(self._path)
+        with suppress(FileExistsError):  # It may be this claim, sent twice.
+            self._store.write(self._path, self._claim(), mode="create")
         return self._is_mine()  # Not every store can refuse to overwrite.
 
     def renew(self) -> bool:
         """Whether it is still this writer's. If so, it has most of its time ahead."""
         with self._renewing:
-            holder = self._holder() or {}
+            holder = _holder(self._store, self._path) or {}
             if holder.get("token") != self._token:
                 return False
             if holder["until"] - time.time() < SECONDS * 0.9:
-                self._system.pipe_file(self._path, self._claim())
+                self._store.write(self._path, self._claim())
             return True
 
     def renew_until(self, done: threading.Event) -> None:
@@ -70,29 +93,31 @@ class Lease:
                 self.renew()
 
     def give_up(self) -> None:
-        with suppress(OSError):  # It ends by itself.
+        try:
             if self._is_mine():
-                self._system.rm_file(self._path)
+                self._store.remove(self._path)
+        except OSError:  # For other processes, it ends by itself.
+            _abandoned.add(self._token)
 
     def _claim(self) -> bytes:
         claim = {"host": socket.gethostname(), "pid": os.getpid(), "until": time.time() + SECONDS}
         return json.dumps(claim | {"token": self._token}).encode()
 
-    def _holder(self) -> dict[str, Any] | None:
-        self._system.invalidate_cache(self._path)
-        try:
-            return dict(json.loads(self._system.cat_file(self._path)))
-        except FileNotFoundError:
-            return None
-        except (ValueError, TypeError):
-            return {}
-
     def _is_mine(self) -> bool:
-        return (self._holder() or {}).get("token") == self._token
+        return (_holder(self._store, self._path) or {}).get("token") == self._token
+
+
+def _holder(store: Store, path: str) -> dict[str, Any] | None:
+    try:
+        return dict(json.loads(store.read(path)))
+    except FileNotFoundError:
+        return None
+    except (ValueError, TypeError):
+        return {}
 
 
 def _is_alive(holder: dict[str, Any]) -> bool:
-    if holder.get("until", 0) < time.time():
+    if holder.get("until", 0) < time.time() or holder.get("token") in _abandoned:
         return False
     if holder["host"] == socket.gethostname():
         try:

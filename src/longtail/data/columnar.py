@@ -144,6 +144,7 @@ class ParquetFile(Columnar):
                 buffer_size=1 << 20,
                 pre_buffer=False,
                 page_checksum_verification=True,
+                coerce_int96_timestamp_unit="us",  # Nanoseconds wrap around after the year 2262.
                 **options,
             )
 

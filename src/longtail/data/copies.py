@@ -5,7 +5,8 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from longtail.data.chunk import Chunk
-from longtail.data.growing import GrowingFile, Mark, Status, UnfinishedError, status_of
+from longtail.data.growing import GrowingFile, Mark, UnfinishedError
+from longtail.data.places import Status, status_of
 from longtail.data.trails import Trail, Trails
 from longtail.errors import InvalidValueError
 

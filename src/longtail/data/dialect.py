@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from longtail.data.chunk import DecimalMark
 from longtail.data.numerals import undressed
+from longtail.data.reading import Reading
 
 _SEPARATORS = "\t,;|\x01"
 JUDGED_RECORDS = 200
@@ -49,24 +50,30 @@ class Layout(NamedTuple):
         return sum(len(record.fields) == width for record in self.records) / len(self.records)
 
 
-def find_layout(head: str, separator: str | None) -> Layout:
+def find_layout(head: str, reading: Reading) -> Layout:
     """Choose the separator on which the most records agree. `head` ends with a whole line."""
     lines = [found[0] for found in itertools.islice(_LINE.finditer(head), 4 * JUDGED_RECORDS)]
+    escapes = (None, "\\") if reading.backslashes and '\\"' in head else (None,)
+
+    def split(separator: str) -> Layout:
+        layouts = (_split(lines, separator, escape) for escape in escapes)
+        return max(layouts, key=lambda each: each.agreement if each.records else 0)
+
     if told := re.match(r'"?sep=(.)"?\s*$', lines[0], re.IGNORECASE):  # As Excel allows.
-        layout = _split(lines, told[1] if told[1].isascii() else ",")
+        layout = split(told[1] if told[1].isascii() else ",")
         return layout._replace(records=layout.records[1:])
-    if separator and separator in head:
-        return _split(lines, separator)
-    layouts = [_split(lines, each) for each in _SEPARATORS if each in head]
+    if reading.separator and reading.separator in head:
+        return split(reading.separator)
+    layouts = [split(each) for each in _SEPARATORS if each in head]
     layouts = [each for each in layouts if each.records]
     if tables := [each for each in layouts if _is_table(each)]:
         return max(tables, key=lambda layout: (_fits_header(layout), layout.agreement))
-    spaced = _split(lines, " ")
+    spaced = split(" ")
     if spaced.records and spaced.width > 1 and spaced.agreement == 1:
         return spaced
     first = [each for each in layouts if len(each.records[0].fields) > 1]
     # With one column, a comma or a bar belongs to a cell.
-    return max(first, key=lambda each: len(each.records[0].fields), default=_split(lines, "\x1f"))
+    return max(first, key=lambda each: len(each.records[0].fields), default=split("\x1f"))
 
 
 def find_header(layout: Layout) -> int:
@@ -96,8 +103,11 @@ def find_decimal(columns: Iterable[Sequence[str]], separator: str | None) -> Dec
     return None if points == proven else "." if points else ","
 
 
-def _split(lines: list[str], separator: str) -> Layout:
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=separator != " ")
+def _split(lines: list[str], separator: str, escape: str | None) -> Layout:
+    escape = None if escape == separator else escape
+    reader = csv.reader(
+        lines, delimiter=separator, escapechar=escape, skipinitialspace=separator != " "
+    )
     records, start = [], 0
     with contextlib.suppress(csv.Error):  # A huge field. What came before it is enough.
         for fields in itertools.islice(reader, JUDGED_RECORDS):

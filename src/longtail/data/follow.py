@@ -16,17 +16,20 @@ from longtail import files
 from longtail.data.chunk import Chunk
 from longtail.data.copies import Copies, Work
 from longtail.data.endless import POLL_SECONDS
-from longtail.data.growing import GrowingFile, Mark, Status, UnfinishedError, status_of
-from longtail.data.places import data_files
+from longtail.data.growing import GrowingFile, Mark, UnfinishedError
+from longtail.data.lakes import Lakes
+from longtail.data.places import Status, data_files, status_of
 from longtail.data.reader import Columns
 from longtail.data.reading import Reading
 from longtail.data.trails import Trail, Trails
 from longtail.errors import InvalidValueError, LongtailWarning
+from longtail.outages import StoreError
 from longtail.urls import redacted
 
 STALL_SECONDS = 10.0  # After which a file that stays unfinished is worth a warning.
 
 _SCANNING_SHARE = 0.2  # Of an idle trainer's time, however many files there are.
+_RETRY_SECONDS = 1.0
 _MOST_OPEN = 64
 _BACKLOG_BYTES = 1 << 30  # About the most that is read for a sample, or to trace old files.
 _FEWEST_SAMPLED_FILES = 16
@@ -39,9 +42,10 @@ class FolderFeed:
     def __init__(
         self, folder: str, reading: Reading, say: Callable[[str], None] = lambda line: None
     ) -> None:
-        system, inner = files.locate(folder)
-        if not system and not os.path.isdir(inner):
+        store, inner = files.locate(folder)
+        if not store and not os.path.isdir(inner):
             raise InvalidValueError(f"{folder} is not a folder; --follow takes the one that grows")
+        Lakes().refuse_around(store, inner)
         self._folder, self._reading, self._say = folder, reading, say
         self._copies: Copies | None = None
         self._optional: Collection[str] = ()
@@ -77,7 +81,8 @@ class FolderFeed:
         if self._dry:
             time.sleep(min(max(self._next_scan - time.monotonic(), 0), POLL_SECONDS))
             if time.monotonic() >= self._next_scan:
-                self._scan()
+                with self._outlasting(self._folder):
+                    self._scan()
         while self._queue:
             if (chunk := self._read(*self._queue[0], rows, columns)) is not None:
                 self._dry = self._drained = False
@@ -134,7 +139,7 @@ class FolderFeed:
         self._open[path] = file
         if len(self._open) > _MOST_OPEN:
             self._close(next(iter(self._open)))
-        with self._heeding(path):
+        with self._outlasting(path), self._heeding(path):
             if self._copies:
                 chunk = self._read_once(file, status, rows, self._copies)
             else:
@@ -174,10 +179,23 @@ class FolderFeed:
         try:
             yield
         except UnfinishedError as error:
-            self._stalled[path] = self._stalled.get(path, (time.monotonic(),))[0], str(error)
-        except OSError:
-            if status_of(path):  # Otherwise it has just been moved or deleted.
+            self._stall(path, f"{error}; it is left for its writer to finish")
+        except OSError as error:
+            if isinstance(error, StoreError) or status_of(path):  # Or else it has just gone.
                 raise
+
+    @contextlib.contextmanager
+    def _outlasting(self, path: str) -> Iterator[None]:
+        """Leave for a later scan what a store still fails at after it has been waited for."""
+        try:
+            yield
+        except StoreError as error:
+            self._stall(path, f"{error}; training goes on, and it is tried again")
+            self._drained, self._next_scan = False, time.monotonic() + _RETRY_SECONDS
+            self._warn_of_stalls(before=time.monotonic() - STALL_SECONDS)
+
+    def _stall(self, path: str, why: str) -> None:
+        self._stalled[path] = self._stalled.get(path, (time.monotonic(),))[0], why
 
     def _scan(self) -> None:
         start = time.monotonic()
@@ -197,18 +215,12 @@ class FolderFeed:
         for path, (since, why) in self._stalled.items():
             if since <= before:
                 self._stalled[path] = math.inf, why
-                warnings.warn(
-                    f"{why}; it is left for its writer to finish", LongtailWarning, stacklevel=2
-                )
+                warnings.warn(why, LongtailWarning, stacklevel=2)
 
     def _statuses(self) -> dict[str, Status]:
         with files.reporting("list", self._folder):
-            try:
-                found = {path: status_of(path) for path in data_files(self._folder)}
-            except FileNotFoundError as error:
-                if error.filename == self._folder:
-                    raise
-                return self._statuses()  # A folder within it went while it was listed.
+            listed = data_files(self._folder)
+            found = {path: status or status_of(path) for path, status in listed.items()}
         return {path: status for path, status in found.items() if status}
 
     def _follow_names(self, statuses: dict[str, Status]) -> None:

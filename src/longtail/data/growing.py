@@ -3,18 +3,16 @@
 import contextlib
 import dataclasses
 import hashlib
-import os
 import sys
 from collections.abc import Collection, Generator, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from longtail import files
 from longtail.data.chunk import BadRows, Chunk
 from longtail.data.decode import TextStream
 from longtail.data.dialect import JUDGED_RECORDS
 from longtail.data.jsonl import JsonFile
 from longtail.data.lines import BLOCK_BYTES, MAX_ROW_BYTES, LineReader
-from longtail.data.places import Place, partitions_of
+from longtail.data.places import Place, Status, opened_data, partitions_of
 from longtail.data.reader import Columns, Reader, picked
 from longtail.data.reading import Reading
 from longtail.data.source import open_file
@@ -27,18 +25,6 @@ _LINES_TO_JUDGE = 4  # With fewer, half a line could spoil the guess at the head
 
 class UnfinishedError(Exception):
     """What is left of the file cannot be read yet."""
-
-
-class Status(NamedTuple):
-    """What the file system tells of a file. Where there are no inodes, `inode` is 0."""
-
-    size: int
-    stamp: str
-    inode: int
-
-    def may_continue(self, earlier: "Status") -> bool:
-        """Whether this may be that file, untouched or longer, and not another with its inode."""
-        return self.size > earlier.size or self == earlier
 
 
 @dataclasses.dataclass
@@ -272,19 +258,6 @@ class GrowingFile:
             raise UnfinishedError(f"{self.path} cannot be read to its end yet ({error})") from None
 
 
-def status_of(path: str) -> Status | None:
-    """None if there is no such file."""
-    system, inner = files.locate(path)
-    with contextlib.suppress(FileNotFoundError):
-        if system:
-            info = system.info(inner)
-            stamps = ("ETag", "etag", "generation", "mtime", "LastModified", "created")
-            return Status(info["size"], str(next((info[k] for k in stamps if k in info), "")), 0)
-        status = os.stat(inner)
-        return Status(status.st_size, str(status.st_mtime_ns), status.st_ino)
-    return None
-
-
 def _slice(chunk: Chunk, start: int, rows: int) -> Chunk:
     """Its malformed lines all go with the first slice."""
     lists = {name: found[found >= start] - start for name, found in chunk.lists.items()}
@@ -300,7 +273,7 @@ def _slice(chunk: Chunk, start: int, rows: int) -> Chunk:
 
 
 def _read(path: str, start: int, size: int) -> bytes:
-    with files.reporting("read", path), files.opened(path) as file:
+    with opened_data(path) as file:
         file.seek(start)
         return file.read(size)
 

@@ -1,16 +1,19 @@
 """From what a user names (files, folders, globs, URLs) to a list of files."""
 
 import contextlib
+import fnmatch
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import IO, Any, NamedTuple
 from urllib.parse import unquote
 
-from longtail.errors import InvalidValueError, LongtailError
+from longtail.data.lakes import Lakes, refuse_within
+from longtail.errors import InvalidValueError
 from longtail.files import PathLike, locate, opened, reporting
+from longtail.stores import Info, Store
 from longtail.urls import redacted
 
 _NOT_DATA = re.compile(
@@ -18,8 +21,10 @@ _NOT_DATA = re.compile(
     r"|.*\.(crc|md5|sha1|sha256|md|tmp|temp|part|partial|inprogress|lock|toml|ya?ml|py|ipynb)",
     re.IGNORECASE,
 )
-_TABLE_LOGS = ("_delta_log", ".hoodie")
+_STAMPS = ("ETag", "etag", "generation", "mtime", "LastModified", "created")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+_Match = tuple[str, bool, int | None]  # A path, whether it is a folder, and its size.
 
 
 class Place(NamedTuple):
@@ -34,17 +39,23 @@ class Place(NamedTuple):
         return partitions_of(self.path.rpartition("/")[0])
 
 
+class Status(NamedTuple):
+    """What the file system tells of a file. Where there are no inodes, `inode` is 0."""
+
+    size: int
+    stamp: str
+    inode: int
+
+    def may_continue(self, earlier: "Status") -> bool:
+        """Whether this may be that file, untouched or longer, and not another with its inode."""
+        return self.size > earlier.size or self == earlier
+
+
 @contextlib.contextmanager
 def opened_data(path: str) -> Iterator[IO[bytes]]:
-    """An open file. Whatever its file system raises, in any library's terms, names the file."""
-    with reporting("read", path):
-        try:
-            with opened(path) as file:
-                yield file
-        except Exception as error:
-            if "://" not in path or isinstance(error, LongtailError | OSError):
-                raise
-            raise OSError(f"{type(error).__name__}: {error}") from error
+    """An open file. Whatever its file system raises names the file."""
+    with reporting("read", path), opened(path) as file:
+        yield file
 
 
 def partitions_of(folder: str) -> dict[str, str]:
@@ -53,19 +64,38 @@ def partitions_of(folder: str) -> dict[str, str]:
     return {unquote(key): "" if value == _HIVE_NULL else unquote(value) for key, value in named}
 
 
-def expand(given: PathLike) -> list[Place]:
+def status_of(path: str) -> Status | None:
+    """None if there is no such file."""
+    store, inner = locate(path)
+    with contextlib.suppress(FileNotFoundError):
+        return _status(store.info(inner)) if store else _local_status(inner)
+    return None
+
+
+def data_files(folder: PathLike) -> dict[str, Status | None]:
+    """The files at any depth, with numbers in order, but not the hidden, empty or unfinished.
+
+    A file has no status if the listing does not tell it, or if it is a broken link.
+    """
+    return _data_files(*locate(folder))
+
+
+def expand(given: PathLike, lakes: Lakes) -> list[Place]:
     """The files that one path, folder, pattern or URL stands for. There is at least one."""
-    system, inner = locate(given)
-    name = os.fspath(given) if system else inner
+    store, inner = locate(given)
+    name = os.fspath(given) if store else inner
     with reporting("list", name):
-        if _is_file(system, inner):
+        kind = _kind(store, inner)
+        if kind == "file":
+            lakes.refuse_around(store, os.path.dirname(inner if store else os.path.realpath(inner)))
             return [Place(name, name.rpartition("/")[0])]
-        if _is_folder(system, inner):
-            found, root, what = data_files(name), name, "has no data files"
+        if kind == "directory":
+            lakes.refuse_around(store, inner)
+            found, root, what = [*_data_files(store, inner)], name, "has no data files"
         elif glob.has_magic(inner):
             root = re.split(r"[^/]*[*?[]", name)[0]
-            found, what = _matches(system, inner), "matches no data files"
-        elif not system and os.path.exists(inner):
+            found, what = _matches(store, inner, lakes), "matches no data files"
+        elif kind:
             raise InvalidValueError(f"{name} is a pipe or a device; save the data to a file")
         else:
             found, root, what = [], name, "does not exist"
@@ -75,46 +105,76 @@ def expand(given: PathLike) -> list[Place]:
     return [Place(path, root) for path in found]
 
 
-def data_files(folder: PathLike) -> list[str]:
-    """The files at any depth, with numbers in order, but not the hidden, empty or unfinished."""
-    system, inner = locate(folder)
-    if system:
-        system.invalidate_cache(inner)
-        listing = system.find(inner, detail=True)
-        sizes = {path: entry.get("size") for path, entry in listing.items()}
+def _data_files(store: Store | None, folder: str) -> dict[str, Status | None]:
+    if store:
+        listing = store.files(folder).items()
+        found = {
+            path: _status(info) if info["size"] is not None else None for path, info in listing
+        }
     else:
-        walk = os.walk(inner, onerror=_raise, followlinks=True)
-        paths = (os.path.join(parent, name) for parent, _, names in walk for name in names)
-        sizes = {path: _size(path) for path in paths}
+        found = dict(_local_files(folder))
+    refuse_within(store, found)
     # Split by hand, since a followed folder is listed all the time and pathlib is slow.
-    parts = {path: tuple(filter(None, path.removeprefix(inner).split("/"))) for path in sizes}
-    _check_is_no_table(os.fspath(folder), (part for each in parts.values() for part in each))
-    kept = [path for path, size in sizes.items() if size != 0 and _is_data(parts[path])]
-    return sorted((_full(system, path) for path in kept), key=_natural)
+    kept = {
+        store.url(path) if store else path: status
+        for path, status in found.items()
+        if (not status or status.size)
+        and _is_data(tuple(filter(None, path.removeprefix(folder).split("/"))))
+    }
+    return {path: kept[path] for path in sorted(kept, key=_natural)}
 
 
-def _matches(system: Any, pattern: str) -> list[str]:
+def _local_files(folder: str) -> Iterator[tuple[str, Status | None]]:
+    def heed(error: OSError) -> None:
+        """A folder within it may go while it is listed."""
+        if error.filename == folder or not isinstance(error, FileNotFoundError):
+            raise error
+
+    for parent, _, names in os.walk(folder, onerror=heed, followlinks=True):
+        for path in (os.path.join(parent, name) for name in names):
+            try:
+                yield path, _local_status(path)
+            except FileNotFoundError:
+                if os.path.lexists(path):  # A broken link is reported when it is opened.
+                    yield path, None
+
+
+def _matches(store: Store | None, pattern: str, lakes: Lakes) -> list[str]:
     found: list[str] = []
     named = PurePosixPath(pattern).parts[:-1]
-    for path in system.glob(pattern) if system else glob.glob(pattern, recursive=True):
+    matches = _remote_glob(store, pattern, lakes) if store else _local_glob(pattern)
+    for path, is_folder, size in matches:
         *folders, name = PurePosixPath(path).parts
-        matched = (*(folder for folder in folders if folder not in named), name)
-        _check_is_no_table(pattern, matched)
-        if not _is_data(matched):
+        if not _is_data((*(folder for folder in folders if folder not in named), name)):
             continue
-        if _is_folder(system, path):
-            found += data_files(_full(system, path))
-        elif (system.size(path) if system else _size(path)) != 0:
-            found.append(_full(system, path))
+        lakes.refuse_around(store, os.path.dirname(path))
+        if is_folder:
+            found += _data_files(store, path)
+        elif size != 0:
+            found.append(store.url(path) if store else path)
     return sorted(set(found), key=_natural)
 
 
-def _check_is_no_table(place: str, names: Iterable[str]) -> None:
-    if any(name in _TABLE_LOGS for name in names):
-        raise InvalidValueError(
-            f"{place} is a Delta or Hudi table, whose files include deleted rows; export it as "
-            "plain Parquet"
-        )
+def _local_glob(pattern: str) -> Iterator[_Match]:
+    for path in glob.glob(pattern, recursive=True):
+        yield path, os.path.isdir(path), os.path.getsize(path) if os.path.exists(path) else None
+
+
+def _remote_glob(store: Store, pattern: str, lakes: Lakes) -> Iterator[_Match]:
+    """Not fsspec's, which passes over any folder that it fails to list."""
+
+    def within(folder: str, first: str, *rest: str) -> Iterator[_Match]:
+        if first == "**" and rest:
+            yield from within(folder, *rest)
+        for name, info in lakes.entries(store, folder).items():
+            path, is_folder = info["name"].rstrip("/"), info["type"] == "directory"
+            if fnmatch.fnmatchcase(name, first) and not rest:
+                yield path, is_folder, info["size"]
+            elif fnmatch.fnmatchcase(name, first) and is_folder and path != folder:
+                yield from within(path, *[first] * (first == "**"), *rest)
+
+    root = re.split(r"[^/]*[*?[]", pattern)[0]
+    return within(root.rstrip("/") or root, *filter(None, pattern.removeprefix(root).split("/")))
 
 
 def _is_data(parts: tuple[str, ...]) -> bool:
@@ -122,31 +182,26 @@ def _is_data(parts: tuple[str, ...]) -> bool:
     return bool(parts) and not hidden and not _NOT_DATA.fullmatch(parts[-1])
 
 
-def _is_file(system: Any, path: str) -> bool:
-    return bool(system.isfile(path) if system else os.path.isfile(path))
+def _kind(store: Store | None, path: str) -> str | None:
+    """A "file", a "directory", some "other" thing, or None if nothing is there."""
+    if store:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return "directory" if store.info(path)["type"] == "directory" else "file"
+    elif os.path.exists(path):
+        return "file" if os.path.isfile(path) else "directory" if os.path.isdir(path) else "other"
+    return None
 
 
-def _is_folder(system: Any, path: str) -> bool:
-    return bool(system.isdir(path) if system else os.path.isdir(path))
+def _status(info: Info) -> Status:
+    return Status(info["size"], str(next((info[key] for key in _STAMPS if key in info), "")), 0)
 
 
-def _size(path: str) -> int | None:
-    """None for a broken link, which is then reported when it is opened."""
-    try:
-        return os.path.getsize(path)
-    except FileNotFoundError:
-        return None if os.path.lexists(path) else 0
-
-
-def _full(system: Any, path: str) -> str:
-    return str(system.unstrip_protocol(path)) if system else path
+def _local_status(path: str) -> Status:
+    status = os.stat(path)
+    return Status(status.st_size, str(status.st_mtime_ns), status.st_ino)
 
 
 def _natural(path: str) -> tuple[list[Any], str]:
     """day_2 comes before day_10."""
     runs = re.split(r"([0-9]+)", path)
     return [int(run) if i % 2 else run for i, run in enumerate(runs)], path
-
-
-def _raise(error: OSError) -> None:
-    raise error

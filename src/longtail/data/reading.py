@@ -20,6 +20,7 @@ class Reading(Settings):
     Attributes:
         default_decimal: the mark that training found, for text that does not show its own.
         header: the names of the columns, for files that have no header line.
+        backslashes: whether a bare `\\N` is an empty cell, and `\\"` may be a quote between quotes.
     """
 
     format: Format = "auto"
@@ -28,6 +29,7 @@ class Reading(Settings):
     decimal: DecimalMark | None = None
     default_decimal: DecimalMark | None = None
     header: tuple[str, ...] | None = None
+    backslashes: bool = True
 
     @property
     def mark(self) -> DecimalMark | None:

@@ -11,6 +11,7 @@ from longtail.data.chunk import Chunk
 from longtail.data.columnar import ArrowFile, Columnar, Frame, ParquetFile
 from longtail.data.decode import TextStream
 from longtail.data.jsonl import JsonFile, is_json
+from longtail.data.lakes import Lakes
 from longtail.data.lines import MAX_ROW_BYTES
 from longtail.data.places import Place, expand, opened_data, partitions_of
 from longtail.data.reader import Job, Part, Reader, folded
@@ -85,9 +86,10 @@ class Source:
         self.reading = Reading(format=reading) if isinstance(reading, str) else reading
         self.format, self.skip_bad_rows = self.reading.format, skip_bad_rows
         self._inputs: list[Place | Reader] = []
+        lakes = Lakes()
         for each in data if isinstance(data, list | tuple) else [data]:
             if isinstance(each, str | os.PathLike):
-                self._inputs += expand(each)
+                self._inputs += expand(each, lakes)
             elif isinstance(each, Place | Reader):
                 self._inputs.append(each)
             else:

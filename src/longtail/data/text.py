@@ -30,7 +30,7 @@ class TextFile(LineReader):
 
     def __init__(self, stream: TextStream, head: bytes, start: int, reading: Reading) -> None:
         super().__init__(stream)
-        layout = find_layout(head.decode(errors="surrogateescape"), reading.separator)
+        layout = find_layout(head.decode(errors="surrogateescape"), reading)
         if not layout.records:
             raise InvalidValueError(f"{self.name} is empty; it needs a header line and rows")
         index = find_header(layout)
@@ -48,7 +48,9 @@ class TextFile(LineReader):
         columns = itertools.zip_longest(*(row.fields for row in rows), fillvalue="")
         own = reading.decimal or find_decimal(columns, layout.separator)
         self.decimal = own or reading.default_decimal
-        self._splitter = core.Csv(ord(layout.separator), len(self.columns), own_line)
+        self._splitter = core.Csv(
+            ord(layout.separator), len(self.columns), own_line, reading.backslashes
+        )
         self._fields = {name: field for field, name in enumerate(self.columns)}
 
     def _split(self, block: Block, own: list[str]) -> tuple[Any, ...]:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from longtail.data.features import FeatureSpec
 from longtail.data.reading import Reading
@@ -139,6 +139,12 @@ class Layout(Settings):
     reading: Reading = Reading()
     targets: Targets = Targets()
     repeats: dict[str, float] = Field(default_factory=dict)
+
+    @field_validator("reading", mode="before")
+    @classmethod
+    def _as_it_was_trained(cls, stored: object) -> object:
+        """A bundle that does not tell of backslashes took them as they stood."""
+        return {"backslashes": False, **stored} if isinstance(stored, dict) else stored
 
     def dim_of(self, lookup: Lookup) -> int:
         dims = [self.tables[source.table].dim for source in lookup.sources]

@@ -12,7 +12,7 @@ from longtail.data.cells import plain
 from longtail.data.settings import Settings
 from longtail.errors import InvalidValueError
 from longtail.training.config import RunConfig
-from longtail.urls import is_redacted, redacted_names
+from longtail.urls import is_redacted, link_with_the_path, redacted_names
 
 MOST_BYTES_TO_HASH = 4 << 30  # Hashing more would hold up the first step for minutes.
 _PROBE_BYTES = 256 << 10
@@ -65,7 +65,9 @@ def changes(config: RunConfig, frames: Frames, before: Mapping[str, Fingerprint]
             if change == "is gone":
                 return  # Listing the others might fail.
     names = [*redacted_names(_paths(config)), *now]
-    yield from (f"{name}: is new" for name in names if name not in before)
+    for name in names:  # A stored run may name a folder's files without their `simplecache::`.
+        if name not in before and link_with_the_path(name) not in before:
+            yield f"{name}: is new"
 
 
 def _paths(config: RunConfig) -> list[str]:
@@ -91,9 +93,9 @@ def _change(name: str, was: Fingerprint, frame: Fingerprint | None) -> str | Non
 
 
 def _status(path: str) -> tuple[int, str]:
-    system, inner = files.locate(path)
-    if system:
-        return system.size(inner), ""
+    store, inner = files.locate(path)
+    if store:
+        return store.info(inner)["size"], ""
     status = os.stat(inner)
     return status.st_size, f"{status.st_ino}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 

@@ -168,7 +168,9 @@ class RunFolder:
             try:
                 with self.writing():
                     self.files.make()
+                    self.files.outlast_dead_writer()
                     stack.enter_context(self.files.locked())
+                    open_folder(self.checkpoints).outlast_dead_writer()
             except StateError:
                 raise InvalidValueError(
                     f"another process is training in {self.path}; wait, or choose another --out"

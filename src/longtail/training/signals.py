@@ -5,6 +5,8 @@ import threading
 import time
 from typing import Any, Self
 
+from longtail.outages import stop_waiting
+
 _ECHO_SECONDS = 0.1  # Wrappers such as `timeout` deliver one signal twice.
 
 
@@ -35,12 +37,14 @@ class StopRequest:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        stop_waiting(False)
         for number, handler in self._replaced.items():
             signal.signal(number, handler)
 
     def _receive(self, number: int, frame: object) -> None:
         if self.number is None:
             self.number, self._time = number, time.monotonic()
+            stop_waiting()
         elif time.monotonic() - self._time > _ECHO_SECONDS:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)

@@ -39,7 +39,7 @@ _FITTED_UNLESS_SET = (
     "optimizer.auto_shrink",
     "optimizer.schedule.steps",
     *(f"train.{key}" for key in _KEPT_UNLESS_SET),
-    *(f"data.{key}" for key in ("cache", "time", "weight_unit", "limits")),
+    *(f"data.{key}" for key in ("cache", "time", "weight_unit", "limits", "backslashes")),
     "features.",
 )
 _COMPLETED = (

@@ -72,7 +72,7 @@ def train(config: RunConfig, out: PathLike, frames: Frames = _NO_FRAMES) -> RunR
 
 def _earlier_start(config: RunConfig, folder: RunFolder) -> RunStart | None:
     folder.check_usable()
-    _check_apart(config, absolute(folder.path))
+    _check_apart(config, absolute(folder.path).rstrip("/"))
     if earlier := folder.read_start():
         _refuse(folder, "other settings", earlier.changed_settings(config, resolved=False))
     return earlier
@@ -289,7 +289,7 @@ def _check_apart(config: RunConfig, out: str) -> None:
 
 
 def _is_within(place: str, folder: str) -> bool:
-    return f"{place}/".startswith(f"{folder}/")
+    return f"{place}/".startswith(f"{folder.rstrip('/')}/")
 
 
 def _check_undisturbed(folder: RunFolder, start: RunStart | None) -> None:

@@ -1,4 +1,4 @@
-"""Read a config of format version 1 as one of version 2 that means the same."""
+"""Read a stored config as one of today's that means the same."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,9 +20,13 @@ _TRAIN = {"calibrate": False, "learn_held_out": False}
 
 def upgraded(config: Any) -> Any:
     """A run's config still repeats that run. One that a person wrote gets today's defaults."""
-    if not isinstance(config, Mapping) or config.get("format_version") != 1:
+    if not isinstance(config, Mapping) or "format_version" not in config:
         return config
     data, train, features = (config.get(key, {}) for key in ("data", "train", "features"))
+    if isinstance(data, Mapping) and "rates" in data:
+        config = {**config, "data": (data := {"backslashes": False, **data})}
+    if config["format_version"] != 1:
+        return config
     found = {**config, "format_version": 2}
     if (
         not all(isinstance(each, Mapping) for each in (data, train, features))
