@@ -26,6 +26,7 @@ _BROKEN_LINK = re.compile(
     r"|HTTPClientError|ServiceRe(quest|sponse)Error"
 )
 _NO_ROUTE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH)
+_MISUSE = (NotImplementedError, TypeError, ValueError, LookupError)
 _CHANGED = 412  # The object was replaced while it was being read.
 
 _thread = threading.local()
@@ -48,20 +49,33 @@ def store_error(url: str, error: BaseException, *, known: bool) -> StoreError:
     """A client's error as ours. Only a store that is `known` to have answered is waited for."""
     failure = StoreError(f"cannot use {url}: {type(error).__name__}: {error}")
     failure.outage = is_outage(error)
-    if known and _status(error) != _CHANGED:
-        failure.patience = math.inf if failure.outage else REFUSAL_SECONDS
+    if known and failure.outage:
+        failure.patience = math.inf
+    elif known and http_status(error) != _CHANGED and not isinstance(error, _MISUSE):
+        failure.patience = REFUSAL_SECONDS
     return failure
 
 
 def is_outage(error: BaseException) -> bool:
     """Whether a client's error is of a broken link, or of a server that is down or busy."""
-    if status := _status(error):
+    if status := http_status(error):
         return status in (408, 429) or (status >= 500 and status != 501)
     return any(
         getattr(cause, "errno", None) in _NO_ROUTE
         or any(_BROKEN_LINK.search(kind.__name__) for kind in type(cause).__mro__)
         for cause in _causes(error)
     )
+
+
+def http_status(error: BaseException) -> int | None:
+    """The HTTP status of a failure, as botocore, aiohttp, Azure's client and gcsfs keep it."""
+    for cause in _causes(error):
+        if isinstance(response := getattr(cause, "response", None), dict):
+            return int(response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
+        for name in ("status", "status_code", "code"):
+            if isinstance(status := getattr(cause, name, None), int) and status >= 400:
+                return status
+    return None
 
 
 def wait_out(call: Callable[[], T]) -> T:
@@ -136,14 +150,3 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error:
         yield error
         error = error.__cause__
-
-
-def _status(error: BaseException) -> int | None:
-    """The HTTP status of a failure, as botocore, aiohttp, Azure's client and gcsfs keep it."""
-    for cause in _causes(error):
-        if isinstance(response := getattr(cause, "response", None), dict):
-            return int(response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
-        for name in ("status", "status_code", "code"):
-            if isinstance(status := getattr(cause, name, None), int) and status >= 400:
-                return status
-    return None

@@ -98,7 +98,8 @@ class StoreFile(io.BufferedIOBase):
     def _opened(self) -> Any:
         if self._file is None:
             # A web server may have no ranges, and then fsspec's own buffer is all that can seek.
-            options = {} if self._store.is_web else {"cache_type": "none"}
+            buffers = self._store.is_web or self._store.is_cached
+            options = {} if buffers else {"cache_type": "none"}
             file = self._store.system.open(self._path, "rb", **options)
             details = getattr(file, "details", {})
             identity = [details.get(key) for key in ("size", "ETag", "etag", "generation")]

@@ -54,6 +54,9 @@ class Store:
 
     Attributes:
         root: the path that the URL names.
+        has_folders: False for an object store.
+        is_web: whether the URL is HTTP's.
+        is_cached: whether it goes through one of fsspec's caches, as with `simplecache::`.
     """
 
     def __init__(self, url: str) -> None:
@@ -63,6 +66,7 @@ class Store:
         protocol = link_with_the_path(url).partition("://")[0]
         self.has_folders = protocol not in _OBJECT_STORES
         self.is_web = protocol in ("http", "https")
+        self.is_cached = bool(re.search(r"cached?(://)?::", url))
         self.system, self.root = outages.wait_out(self._connect)
 
     def __eq__(self, other: object) -> bool:
@@ -186,7 +190,8 @@ class Store:
         except Exception as error:
             outage = outages.is_outage(error)
             if isinstance(error, _ANSWERS) and not outage:
-                health.answered = True
+                # On the web, fsspec reports a refusal as a missing file.
+                health.answered |= outages.http_status(error) not in (401, 403)
                 raise type(error)(redacted(str(error))) from None
             self._broken = outage and not self.system.async_impl  # It may hold one connection.
             known = health.answered and (outage or path not in health.refused)

@@ -13,7 +13,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from longtail import outages
 from longtail.data import sample
 from longtail.data.source import Source
 from longtail.errors import InvalidTypeError, InvalidValueError, StorageError
@@ -97,7 +96,6 @@ def test_a_remote_failure_names_the_file(monkeypatch, tmp_path):
     fsspec.filesystem("memory").pipe(url := f"memory://{tmp_path.name}/log.csv", b"a\n1\n")
     source = Source(url)
     monkeypatch.setattr(fsspec.filesystem("memory"), "open", lambda *_, **__: {}["token"])
-    monkeypatch.setattr(outages, "REFUSAL_SECONDS", 0)
     with pytest.raises(StorageError, match=r"cannot use memory://.*log\.csv: KeyError"):
         list(source.chunks(["a"]))
 

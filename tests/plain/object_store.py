@@ -18,6 +18,8 @@ import uuid
 
 import s3fs
 
+from longtail import outages
+
 _CODES = {403: "AccessDenied", 500: "InternalError", 503: "ServiceUnavailable"}
 
 
@@ -25,7 +27,7 @@ class _Proxy(http.server.BaseHTTPRequestHandler):
     protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
 
     def serve(self):
-        store, line = self.server.store, f"{self.command} {self.path}"
+        store, line = self.server.store, f"{self.command} {self.path} {self.headers['Range']}"
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         fault = store.fault_for(line)
         if fault == "silence":
@@ -68,7 +70,7 @@ class ObjectStore:
     Attributes:
         connect: the `prepare` for `forking.start`, whose processes do not inherit the environment.
         client: an s3fs file system that meets no fault and is not counted.
-        requests: those that got through, such as "GET /bucket/key".
+        requests: those that got through, such as "GET /bucket/key bytes=0-7".
         bytes_sent: in the answers to them.
         faults: how many requests have met one.
     """
@@ -129,6 +131,12 @@ def point_at(endpoint, client_retries=False):
     )
     s3fs.S3FileSystem.retries = 5 if client_retries else 1
     s3fs.S3FileSystem.clear_instance_cache()
+
+
+def connect_impatiently(connect):
+    """As a `prepare`: the process warns of an outage, and gives up after a signal, at once."""
+    connect()
+    outages.GRACE_SECONDS = outages._QUIET_SECONDS = 0.2
 
 
 @contextlib.contextmanager

@@ -123,7 +123,7 @@ def test_a_followed_file_that_is_refused_for_long_is_read_in_the_end(store, buck
     monkeypatch.setattr(follow, "STALL_SECONDS", 0)
     store.client.pipe({f"{bucket}/a": parquet(IDS), f"{bucket}/b": csv([100])})
     stream = stream_of(bucket, size=100)
-    with store.failing(403, lambda line: line == f"GET /{bucket[5:]}/a"):
+    with store.failing(403, lambda line: line.startswith(f"GET /{bucket[5:]}/a ")):
         with pytest.warns(LongtailWarning, match="PermissionError.*is tried again"):
             assert stream.next_batch().keys.tolist() == [100]
         assert stream.next_batch() is None
@@ -172,6 +172,7 @@ def test_the_files_of_a_folder_or_pattern_keep_its_host_and_chain(store, bucket,
         f"vault://host{tmp_path}/{{}}?sig=hunter2",
         f"zip://{{}}::{bucket}/all.zip",
         f"simplecache::{bucket}/{{}}",
+        f"blockcache::{bucket}/{{}}",
     ):
         assert Source(form.format(place)).files == [form.format("logs/day=1/a.csv")]
         assert ids_in(form.format(place)) == IDS

@@ -6,20 +6,15 @@ import os
 import signal
 
 import pytest
+from plain.object_store import connect_impatiently
 from serving.handmade import until
 from training import forking
 from training.test_online import log
 
 import longtail as lt
-from longtail import outages
 from longtail.errors import InvalidValueError
 
 FLAGS = "--label click --model lr --set train.tensorboard=false --set train.compile=false"
-
-
-def impatiently(connect):
-    connect()
-    outages.GRACE_SECONDS = outages._QUIET_SECONDS = 0.2
 
 
 @pytest.fixture
@@ -28,7 +23,7 @@ def start(store, tmp_path):
     processes = []
 
     def start(arguments):
-        out, prepare = tmp_path / "out", functools.partial(impatiently, store.connect)
+        out, prepare = tmp_path / "out", functools.partial(connect_impatiently, store.connect)
         processes.append(
             process := forking.start(f"train {FLAGS} {arguments}".split(), out, prepare)
         )
@@ -45,7 +40,7 @@ def add(store, url, first, last):
 
 
 def ended(process, status):
-    process.join(120)
+    process.join(60)
     assert process.exitcode == status, process.said()
     assert "Traceback" not in process.said()
     return process.said()
@@ -56,14 +51,14 @@ def test_a_live_run_outlasts_an_outage_under_a_policy_for_its_prefix(store, buck
         assert trainer.is_alive(), trainer.said()
         if not store.client.glob(f"{root}/bundle/*/manifest.json"):
             return False
-        rows = [{"item_id": 1, "visitor_id": each} for each in (visitor, -1)]
+        rows = [{"day": 1, "item_id": 1, "visitor_id": each} for each in (visitor, -1)]
         with lt.Predictor(f"{root}/bundle") as predictor:
             return len({*predictor.predict(rows)["click"].tolist()}) == 2
 
     add(store, f"{(root := f'{bucket}/team')}/logs/day=1/a.csv", 0, 1200)
     with store.failing(403, lambda line: "team" not in line):
         trainer = start(f"{root}/logs --follow --out {root}/run --publish {root}/bundle")
-        until(lambda: knows(599), 120)
+        until(lambda: knows(599))
     with store.failing("reset"):
         add(store, f"{root}/logs/day=1/b.csv", 1200, 1500)
         until(lambda: "waiting for the store" in trainer.said())
@@ -79,12 +74,12 @@ def test_a_checkpoint_waits_for_the_store_until_a_signal_comes(store, bucket, st
     command = f"{tmp_path}/log.csv --epochs 1 --out {bucket}/run"
     with store.failing(503, lambda line: store.faults or "dense" in line):
         trainer = start(command)
-        until(lambda: "waiting for the store" in trainer.said(), 120)
+        until(lambda: "waiting for the store" in trainer.said())
         trainer.terminate()
         assert "run the same command to carry on" in ended(trainer, 2)
     with store.failing(503, lambda line: store.faults or "dense" in line):
         trainer = start(command)
-        until(lambda: "waiting for the store" in trainer.said(), 120)
+        until(lambda: "waiting for the store" in trainer.said())
     ended(trainer, 0)
     assert store.client.exists(f"{bucket}/run/result.json")
 
@@ -92,7 +87,7 @@ def test_a_checkpoint_waits_for_the_store_until_a_signal_comes(store, bucket, st
 def test_a_signal_saves_a_run_whose_data_is_out_of_reach(store, bucket, start, tmp_path):
     add(store, f"{bucket}/a.csv", 0, 1200)
     trainer = start(f"{bucket} --follow --out {tmp_path}/run")
-    until(lambda: list(tmp_path.glob("run/checkpoints/*/manifest.json")), 120)
+    until(lambda: list(tmp_path.glob("run/checkpoints/*/manifest.json")))
     with store.failing("reset"):
         until(lambda: "waiting for the store" in trainer.said())
         trainer.terminate()
@@ -100,12 +95,15 @@ def test_a_signal_saves_a_run_whose_data_is_out_of_reach(store, bucket, start, t
 
 
 def test_ctrl_c_ends_the_wait_of_the_threads_that_read(store, bucket, start, tmp_path):
-    add(store, f"{bucket}/a.csv", 0, 1200)
-    with store.failing("reset", lambda line: line == f"HEAD /{bucket[5:]}/a.csv" and is_late()):
-        store.requests.clear()
-        is_late = lambda: sum(line.endswith("a.csv") for line in store.requests) > 30  # noqa: E731
+    def fetches_the_middle(line):
+        """As only the thread that takes the file's fingerprint does."""
+        return line.endswith(f"bytes={size // 2}-{size // 2 + (256 << 10) - 1}")
+
+    add(store, f"{bucket}/a.csv", 0, 60_000)
+    size = store.client.size(f"{bucket}/a.csv")
+    with store.failing("reset", fetches_the_middle):
         trainer = start(f"{bucket}/a.csv --out {tmp_path}/run")
-        until(lambda: "waiting for the store" in trainer.said(), 120)
+        until(lambda: "waiting for the store" in trainer.said())
         os.kill(trainer.pid, signal.SIGINT)
         ended(trainer, 128 + signal.SIGINT)
 

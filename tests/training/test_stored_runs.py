@@ -73,9 +73,8 @@ def test_a_warm_start_from_a_stored_run_knows_what_that_has_learned(unpack):
     assert "has learned already" in json.loads(Path("next/result.json").read_text())["validated_on"]
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_backslashes_are_read_as_the_model_learned_them(unpack, version):
-    unpack(version)
+def test_backslashes_are_read_as_the_model_learned_them(unpack):
+    unpack(1)
     lt.train(LOG, label="click", out="new", epochs=1).export("new bundle")
     lt.train(LOG, label="click", out="next", warm_start="finished", epochs=1)
     for run, expected in {"finished": False, "next": False, "new": True}.items():

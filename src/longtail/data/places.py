@@ -80,9 +80,9 @@ def data_files(folder: PathLike) -> dict[str, Status | None]:
     return _data_files(*locate(folder))
 
 
-def expand(given: PathLike, lakes: Lakes) -> list[Place]:
+def expand(given: PathLike, lakes: Lakes | None = None) -> list[Place]:
     """The files that one path, folder, pattern or URL stands for. There is at least one."""
-    store, inner = locate(given)
+    (store, inner), lakes = locate(given), lakes or Lakes()
     name = os.fspath(given) if store else inner
     with reporting("list", name):
         kind = _kind(store, inner)
@@ -144,10 +144,10 @@ def _matches(store: Store | None, pattern: str, lakes: Lakes) -> list[str]:
     named = PurePosixPath(pattern).parts[:-1]
     matches = _remote_glob(store, pattern, lakes) if store else _local_glob(pattern)
     for path, is_folder, size in matches:
+        lakes.refuse_around(store, os.path.dirname(path))
         *folders, name = PurePosixPath(path).parts
         if not _is_data((*(folder for folder in folders if folder not in named), name)):
             continue
-        lakes.refuse_around(store, os.path.dirname(path))
         if is_folder:
             found += _data_files(store, path)
         elif size != 0:

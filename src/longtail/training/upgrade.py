@@ -1,4 +1,4 @@
-"""Read a stored config as one of today's that means the same."""
+"""Read a config of format version 1 as one of version 2 that means the same."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,19 +14,15 @@ _BY_KIND: dict[str, dict[str, Any]] = {
     },
     "vector": {"scales": ()},
 }
-_DATA = {"time": False, "weight_unit": 1.0, "limits": {}}
+_DATA = {"time": False, "weight_unit": 1.0, "limits": {}, "backslashes": False}
 _TRAIN = {"calibrate": False, "learn_held_out": False}
 
 
 def upgraded(config: Any) -> Any:
     """A run's config still repeats that run. One that a person wrote gets today's defaults."""
-    if not isinstance(config, Mapping) or "format_version" not in config:
+    if not isinstance(config, Mapping) or config.get("format_version") != 1:
         return config
     data, train, features = (config.get(key, {}) for key in ("data", "train", "features"))
-    if isinstance(data, Mapping) and "rates" in data:
-        config = {**config, "data": (data := {"backslashes": False, **data})}
-    if config["format_version"] != 1:
-        return config
     found = {**config, "format_version": 2}
     if (
         not all(isinstance(each, Mapping) for each in (data, train, features))
