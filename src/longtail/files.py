@@ -33,6 +33,12 @@ def locate(path: PathLike) -> tuple[Store | None, str]:
     return None if isinstance(store.system, LocalFileSystem) else store, store.root
 
 
+def bare(path: str) -> str:
+    """A URL without its host or chain, as a stored run may name a file that it found in a folder."""
+    store, inner = locate(path)
+    return redacted(store.system.unstrip_protocol(inner)) if store else path
+
+
 def absolute(place: str) -> str:
     """A path that means the same from any working directory. A URL already does."""
     return place if "://" in place else os.path.abspath(os.path.expanduser(place))

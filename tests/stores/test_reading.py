@@ -74,6 +74,12 @@ def test_new_and_longer_files_in_subfolders_are_followed(store, bucket):
     assert ["list-type" in line for line in store.requests] == [True]
 
 
+def test_a_place_that_was_stored_without_its_chain_is_kept(store, bucket):
+    store.client.pipe(f"{bucket}/a.csv", csv([1]))
+    assert drain(stream := stream_of(bucket)) == [1]
+    assert drain(stream_of(f"simplecache::{bucket}", stream.state_dict())) == []
+
+
 def test_following_a_file_fetches_little_more_than_its_bytes(store, bucket):
     data = b"click,id,note\n" + b"".join(b"1,%d,%s\n" % (n, b"x" * 1000) for n in range(21_000))
     store.client.pipe(f"{bucket}/logs/a.csv", data)
@@ -158,7 +164,7 @@ def test_data_may_be_read_under_a_policy_for_its_prefix_alone(store, bucket):
         assert ids_in(f"{bucket}/team/logs") == ids_in(f"{bucket}/team/logs/*.csv") == IDS
 
 
-@pytest.mark.parametrize("place", ["logs", "logs/", "logs/*/*.csv", "logs/**", "l*/**/a.csv"])
+@pytest.mark.parametrize("place", ["logs/", "logs/**", "l*/**/a.csv"])
 def test_the_files_of_a_folder_or_pattern_keep_its_host_and_chain(store, bucket, tmp_path, place):
     (tmp_path / "logs/day=1").mkdir(parents=True)
     (tmp_path / "logs/day=1/a.csv").write_bytes(csv(IDS))

@@ -101,7 +101,8 @@ class FolderFeed:
 
     def seek(self, position: Any) -> None:
         self._close(*self._open)
-        urls = {redacted(url): url for url in self._statuses()} if "://" in self._folder else {}
+        remote = self._statuses() if "://" in self._folder else {}
+        urls = {name: url for url in remote for name in (files.bare(url), redacted(url))}
         self._marks = {urls.get(redacted(at), at): Mark.of(mark) for at, mark in position.items()}
         for path, mark in self._marks.items():
             mark.settled &= not mark.held_back  # So that it is warned of again.

@@ -12,7 +12,7 @@ from longtail.data.cells import plain
 from longtail.data.settings import Settings
 from longtail.errors import InvalidValueError
 from longtail.training.config import RunConfig
-from longtail.urls import is_redacted, link_with_the_path, redacted_names
+from longtail.urls import is_redacted, redacted_names
 
 MOST_BYTES_TO_HASH = 4 << 30  # Hashing more would hold up the first step for minutes.
 _PROBE_BYTES = 256 << 10
@@ -64,9 +64,8 @@ def changes(config: RunConfig, frames: Frames, before: Mapping[str, Fingerprint]
             yield f"{name}: {change}"
             if change == "is gone":
                 return  # Listing the others might fail.
-    names = [*redacted_names(_paths(config)), *now]
-    for name in names:  # A stored run may name a folder's files without their `simplecache::`.
-        if name not in before and link_with_the_path(name) not in before:
+    for name, path in (redacted_names(_paths(config)) | {name: name for name in now}).items():
+        if name not in before and files.bare(path) not in before:
             yield f"{name}: is new"
 
 
