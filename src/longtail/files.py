@@ -34,7 +34,7 @@ def locate(path: PathLike) -> tuple[Store | None, str]:
 
 
 def bare(path: str) -> str:
-    """A URL without its host or chain, as a stored run may name a file that it found in a folder."""
+    """A URL without its host or chain, as a stored run may name a file of a folder."""
     store, inner = locate(path)
     return redacted(store.system.unstrip_protocol(inner)) if store else path
 
