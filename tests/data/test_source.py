@@ -95,8 +95,8 @@ def test_a_file_is_read_over_http(write, read, tmp_path):
 def test_a_remote_failure_names_the_file(monkeypatch, tmp_path):
     fsspec.filesystem("memory").pipe(url := f"memory://{tmp_path.name}/log.csv", b"a\n1\n")
     source = Source(url)
-    monkeypatch.setattr(fsspec.filesystem("memory"), "open", lambda *_: {}["token"])
-    with pytest.raises(StorageError, match=r"cannot read memory://.*log\.csv: KeyError"):
+    monkeypatch.setattr(fsspec.filesystem("memory"), "open", lambda *_, **__: {}["token"])
+    with pytest.raises(StorageError, match=r"cannot use memory://.*log\.csv: KeyError"):
         list(source.chunks(["a"]))
 
 

@@ -64,8 +64,9 @@ def changes(config: RunConfig, frames: Frames, before: Mapping[str, Fingerprint]
             yield f"{name}: {change}"
             if change == "is gone":
                 return  # Listing the others might fail.
-    names = [*redacted_names(_paths(config)), *now]
-    yield from (f"{name}: is new" for name in names if name not in before)
+    for name, path in (redacted_names(_paths(config)) | {name: name for name in now}).items():
+        if name not in before and files.bare(path) not in before:
+            yield f"{name}: is new"
 
 
 def _paths(config: RunConfig) -> list[str]:
@@ -91,9 +92,9 @@ def _change(name: str, was: Fingerprint, frame: Fingerprint | None) -> str | Non
 
 
 def _status(path: str) -> tuple[int, str]:
-    system, inner = files.locate(path)
-    if system:
-        return system.size(inner), ""
+    store, inner = files.locate(path)
+    if store:
+        return store.info(inner)["size"], ""
     status = os.stat(inner)
     return status.st_size, f"{status.st_ino}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 

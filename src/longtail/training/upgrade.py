@@ -14,7 +14,7 @@ _BY_KIND: dict[str, dict[str, Any]] = {
     },
     "vector": {"scales": ()},
 }
-_DATA = {"time": False, "weight_unit": 1.0, "limits": {}, "per_file": ()}
+_DATA = {"time": False, "weight_unit": 1.0, "limits": {}, "per_file": (), "backslashes": False}
 _TRAIN = {"calibrate": False, "learn_held_out": False}
 
 
