@@ -2,23 +2,26 @@
 
 import atexit
 import contextlib
+import math
 import os
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from longtail.cgroups import cpu_quota
 from longtail.errors import InvalidValueError
 
 _RANGE = re.compile(r"([0-9]{1,5})(?:-([0-9]{1,5}))?")
 
 
 def cores() -> int:
-    """How many this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Counts the cores that this process may use, or that its container's quota pays for."""
+    allowed = len(_allowed())
+    return min(allowed, math.ceil(cpu_quota() or allowed))
 
 
-def confine(cpus: str | None, cache_ways: int | None) -> None:
-    """`--cpus` and `--cache-ways`, until the process ends. Call it before torch is imported."""
+def confine(cpus: str | None = None, cache_ways: int | None = None) -> None:
+    """Keeps to `--cpus`, `--cache-ways` and any CPU quota. Call it before torch is imported."""
     chosen = None if cpus is None else _available(cpus)
     if cache_ways is not None:
         from longtail.resctrl import Reservation
@@ -28,8 +31,10 @@ def confine(cpus: str | None, cache_ways: int | None) -> None:
         _for_each_thread(reservation.add)
     if chosen:
         _for_each_thread(lambda thread: os.sched_setaffinity(thread, chosen))
-        # torch counts all of the machine's cores on some platforms, whichever it may use.
-        os.environ.setdefault("OMP_NUM_THREADS", str(len(set(map(_core_of, chosen)))))
+    if chosen or cores() < len(_allowed()):
+        # torch knows of no quota, and on some platforms counts cores that it may not use.
+        physical = len(set(map(_core_of, _allowed())))
+        os.environ.setdefault("OMP_NUM_THREADS", str(min(physical, cores())))
 
 
 def stop_preempting(name: str) -> None:
@@ -48,10 +53,16 @@ def stop_preempting(name: str) -> None:
         _for_each_thread(apply)
 
 
+def _allowed() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
 def _available(text: str) -> set[int]:
     if not hasattr(os, "sched_setaffinity"):
         raise InvalidValueError("--cpus needs Linux; leave it out")
-    chosen, allowed = _parse(text), os.sched_getaffinity(0)
+    chosen, allowed = _parse(text), _allowed()
     if missing := chosen - allowed:
         raise InvalidValueError(
             f"--cpus names {_listed(missing)}, which this process cannot use; "

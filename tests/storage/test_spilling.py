@@ -13,6 +13,7 @@ from plain.state import random_keys, see, state
 from storage.test_runs import configure, plain_run, plain_scores, scores  # noqa: F401
 
 import longtail as lt
+from longtail import cgroups
 from longtail.distributed.servers import cluster
 from longtail.errors import LongtailWarning, StorageError
 from longtail.storage import Disk
@@ -69,8 +70,8 @@ def test_limits_are_read_from_both_versions_of_cgroups(
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(limits, "_PROC", tmp_path)
-    monkeypatch.setattr(limits, "_CGROUPS", tmp_path / "groups")
+    monkeypatch.setattr(cgroups, "PROC", tmp_path)
+    monkeypatch.setattr(cgroups, "MOUNTS", tmp_path / "groups")
     assert [(one.total, one.free) for one in limits.limits()] == [(8192, 2048), (1000, 400)]
 
 

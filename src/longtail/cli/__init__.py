@@ -1,5 +1,9 @@
 """The `longtail` command. Each subcommand imports what it needs when it runs, so help is quick."""
 
+from longtail.cli import pid1  # noqa: F401  # First, since the others take 0.2 s.
+
+# isort: split
+
 import sys
 import warnings
 from typing import Annotated, Any, NoReturn, TextIO
@@ -16,6 +20,7 @@ from longtail.cli.predict import predict
 from longtail.cli.ranks import let_the_leader_speak
 from longtail.cli.serve import serve
 from longtail.cli.train import train
+from longtail.cpus import confine
 from longtail.errors import LongtailError
 from longtail.urls import redacted
 
@@ -49,11 +54,13 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    pass
+    if context.invoked_subcommand not in ("train", "serve"):  # Those add their own flags.
+        confine()
 
 
 class _Redacting:

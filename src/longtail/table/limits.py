@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-_PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
+from longtail import cgroups
+
 _NO_LIMIT = 2**62  # Version 1 of cgroups writes a number above this.
 
 
@@ -27,8 +28,7 @@ class Limit(NamedTuple):
 class _Cgroups(NamedTuple):
     """The names that one version of cgroups has for things."""
 
-    membership: str  # The pattern of the process's line in /proc/self/cgroup.
-    mount: str
+    controller: str
     limits: tuple[str, ...]
     usage: str
     cached: tuple[str, ...]
@@ -36,14 +36,12 @@ class _Cgroups(NamedTuple):
 
 _VERSIONS = (
     _Cgroups(
-        r"^\d+:(?:[^:]*,)?memory(?:,[^:]*)?:/(.*)$",
         "memory",
         ("memory.limit_in_bytes",),
         "memory.usage_in_bytes",
         ("total_active_file", "total_inactive_file"),
     ),
     _Cgroups(
-        r"^0::/(.*)$",
         "",
         ("memory.max", "memory.high"),
         "memory.current",
@@ -55,26 +53,16 @@ _VERSIONS = (
 def limits() -> Iterator[Limit]:
     """The machine's, that of each cgroup around the process, and any on its address space."""
     with contextlib.suppress(OSError, KeyError):
-        machine = _figures(_PROC / "meminfo")
+        machine = _figures(cgroups.PROC / "meminfo")
         yield Limit("the machine's memory", machine["MemTotal"], machine["MemAvailable"])
     for version in _VERSIONS:
-        for folder in _folders(version):
+        for folder in cgroups.folders(version.controller):
             with contextlib.suppress(OSError, ValueError):
                 yield from _cgroup_limit(version, folder)
     if (most := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
         with contextlib.suppress(OSError, KeyError):
-            free = most - _figures(_PROC / "self/status")["VmSize"]
+            free = most - _figures(cgroups.PROC / "self/status")["VmSize"]
             yield Limit("the process's address space", most, free, virtual=True)
-
-
-def _folders(version: _Cgroups) -> list[Path]:
-    """The process's group and all above it. In a container, only the topmost may exist."""
-    try:
-        found = re.search(version.membership, (_PROC / "self/cgroup").read_text(), re.MULTILINE)
-    except (OSError, ValueError):
-        return []
-    groups = [Path(found[1]), *Path(found[1]).parents] if found else []
-    return [_CGROUPS / version.mount / group for group in groups]
 
 
 def _cgroup_limit(version: _Cgroups, folder: Path) -> Iterator[Limit]:

@@ -1,5 +1,6 @@
 """Lets a trainer or a server stop at a moment of its choosing after Ctrl-C or SIGTERM."""
 
+import os
 import signal
 import threading
 import time
@@ -44,3 +45,4 @@ class StopRequest:
         elif time.monotonic() - self._time > _ECHO_SECONDS:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
+            os._exit(128 + number)  # Process 1 of a container survives that.
