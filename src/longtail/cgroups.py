@@ -25,7 +25,10 @@ def folders(controller: str) -> list[Path]:
 def cpu_quota() -> float | None:
     """Finds how many cores' worth of time the tightest group allows, if any sets a limit."""
     quotas = []
-    for controller, files in [("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]), ("", ["cpu.max"])]:
+    for controller, files in [
+        ("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]),
+        ("", ["cpu.max"]),
+    ]:
         for folder in folders(controller):
             with contextlib.suppress(OSError, ValueError):  # No limit is "max", or -1 in version 1.
                 words = " ".join((folder / name).read_text() for name in files).split()

@@ -3,6 +3,8 @@
 import gc
 import logging
 import os
+import signal
+import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -34,6 +36,13 @@ def serve(
     max_body_bytes: Annotated[int, Option(help="A larger request gets 413.")] = 16 << 20,
     max_rows: Annotated[int, Option(help="A request with more gets 400.")] = 10_000,
     max_queue: Annotated[int, Option(help="With this many waiting, a request gets 503.")] = 1024,
+    max_inflight_bytes: Annotated[
+        int | None,
+        Option(help="Memory for all requests together. Beyond it, 503. [default: 512 MiB]"),
+    ] = None,
+    wait: Annotated[
+        bool, Option("--wait", help="Wait, live but not ready, for a BUNDLE that does not exist.")
+    ] = False,
     ignore: Annotated[
         list[str] | None,
         Option(metavar="COL", help="Accept this column though no model reads it. Repeatable."),
@@ -67,6 +76,7 @@ def serve(
     """Serve bundles over REST and gRPC, and follow their new versions."""
     confine(cpus, cache_ways)
 
+    from longtail.serving.limits import ask_for_descriptors
     from longtail.serving.options import Served, ServerOptions, default_workers
     from longtail.serving.server import Server
     from longtail.serving.storage import storage_from_flags
@@ -82,6 +92,8 @@ def serve(
         max_body_bytes=max_body_bytes,
         max_rows=max_rows,
         max_queue=max_queue,
+        max_inflight_bytes=max_inflight_bytes,
+        wait=wait,
         ignore=frozenset(ignore or ()),
         storage=storage_from_flags(memory, spill, redis, tier or ()),
         token=token and token.strip(),
@@ -91,6 +103,9 @@ def serve(
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("longtail").setLevel(logging.INFO)
     served = [Served.parse(argument) for argument in bundles]
+    ask_for_descriptors()
+    if signal.getsignal(signal.SIGTERM) is not signal.SIG_IGN:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # While it waits or loads.
     with ExitStack() as until_drained, Server(served, options) as server:
         gc.freeze()  # Or else each full collection stalls every request to walk the libraries.
         stop = until_drained.enter_context(StopRequest())

@@ -6,6 +6,7 @@ from pydantic_core import from_json, to_json
 
 from longtail.errors import InvalidValueError
 from longtail.serving.columns import from_records
+from longtail.serving.costs import json_cost
 from longtail.serving.refusals import shown
 from longtail.serving.service import Query
 from longtail.serving.tensors import cells_of
@@ -23,6 +24,11 @@ class InferCall:
         self._body, self._header_length, self._max_rows = body, header_length, max_rows
         self._id: str | None = None
         self._binary: dict[str, bool] = {}
+
+    @property
+    def cost(self) -> int:
+        """The bytes that `parse` may take."""
+        return json_cost(self._body, self._end_of_json())
 
     def parse(self, version: Version) -> Query:
         end = self._end_of_json()

@@ -1,6 +1,7 @@
 """One HTTP request for scores, from its headers to its answer."""
 
 import asyncio
+import io
 import time
 import zlib
 from collections.abc import Awaitable, Callable
@@ -11,10 +12,14 @@ from starlette.types import Receive, Scope, Send
 
 from longtail.errors import InvalidValueError
 from longtail.serving.bodies import HEADER_LENGTH, InferCall, answer_rows, parse_rows
+from longtail.serving.budget import Claim
+from longtail.serving.costs import json_cost
 from longtail.serving.refusals import Refusal, RefusedError, shown
 from longtail.serving.service import Service
 
-_BODY_SECONDS = 30
+_PIECE = 256 << 10  # Inflated in one turn of the loop.
+_BUFFERED = 64 << 10  # The loop takes this much of an answer without waiting for the client.
+_EITHER_HEADER = 32 + zlib.MAX_WBITS
 _ADVICE = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 _LENGTH = HEADER_LENGTH.encode()
 _JSON = (b"content-type", b"application/json")
@@ -35,59 +40,70 @@ class Exchange:
 
     async def answer(self, model: str, score: Callable[[str, bytes], Awaitable[_Answer]]) -> None:
         """Whatever can be refused without the body is, before that is read."""
-        try:
-            self._service.authorize(self._headers.get(b"authorization", b""))
-            self._service.admit(model)
-            body, headers = await score(model, self._decoded(await self._body()))
-        except Exception as error:
-            refusal = refusing(self._service.failure(model, "http", error))
-            return await refusal(self._scope, self._receive, self._send)
-        headers.append((b"content-length", b"%d" % len(body)))
-        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        return await self._send({"type": "http.response.body", "body": body})
+        with Claim(self._service.budget) as claim:
+            try:
+                self._service.authorize(self._headers.get(b"authorization", b""))
+                self._service.admit(model)
+                body, headers = await score(model, await self._body(claim))
+                claim.resize(len(body))
+            except Exception as error:
+                refusal = self._service.failure(model, "http", error)
+            else:
+                return await self._reply(body, headers)
+        return await refusing(refusal)(self._scope, self._receive, self._send)
 
     async def infer(self, version: str, model: str, body: bytes) -> _Answer:
         call = InferCall(body, self._headers.get(_LENGTH), self._options.max_rows)
-        scores = await self._service.score(model, version, call.parse, "http", self._since)
+        scores = await self._service.score(
+            model, version, call.parse, call.cost, "http", self._since
+        )
         answer, length = call.answer(model, scores)
         return answer, [_JSON] if length is None else [_BINARY, (_LENGTH, b"%d" % length)]
 
     async def predict(self, model: str, body: bytes) -> _Answer:
         parse = partial(parse_rows, body, self._options.max_rows)
-        scores = await self._service.score(model, "", parse, "http", self._since)
+        scores = await self._service.score(model, "", parse, json_cost(body), "http", self._since)
         return answer_rows(scores), [_JSON]
 
-    async def _body(self) -> bytes:
-        self._check_size(int(self._headers.get(b"content-length", 0)))
-        chunks, size, more = [], 0, True
-        try:
-            async with asyncio.timeout(_BODY_SECONDS):
-                while more:
-                    message = await self._receive()
-                    if message["type"] == "http.disconnect":
-                        raise InvalidValueError("the client left before the end of its body")
-                    chunks.append(message["body"])
-                    self._check_size(size := size + len(chunks[-1]))
-                    more = message["more_body"]
-        except TimeoutError:
-            raise RefusedError(408, f"the body took over {_BODY_SECONDS} seconds") from None
-        return b"".join(chunks)
+    async def _reply(self, body: bytes, headers: list[tuple[bytes, bytes]]) -> None:
+        headers.append((b"content-length", b"%d" % len(body)))
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        large = len(body) > _BUFFERED
+        await self._send({"type": "http.response.body", "body": body, "more_body": large})
+        if large:  # This waits for the client to read, and so keeps the claim until it has.
+            await self._send({"type": "http.response.body"})
 
-    def _decoded(self, body: bytes) -> bytes:
+    async def _body(self, claim: Claim) -> bytes:
+        """Receives the body and inflates it. `claim` grows with what has really come."""
+        self._check_size(int(self._headers.get(b"content-length", 0)))
         encoding = self._headers.get(b"content-encoding", b"identity").decode("latin-1").lower()
-        if encoding == "identity":
-            return body
-        if encoding not in ("gzip", "deflate"):
+        if encoding not in ("identity", "gzip", "deflate"):
             raise RefusedError(415, f"the content-encoding is {shown(encoding)}; use gzip, or none")
-        inflater = zlib.decompressobj(32 + zlib.MAX_WBITS)  # Either header.
-        try:
-            plain = inflater.decompress(body, self._options.max_body_bytes + 1)
-        except zlib.error as error:
-            raise InvalidValueError(f"the body is not {encoding}: {error}") from None
-        self._check_size(len(plain))
-        if not inflater.eof:
+        inflater = None if encoding == "identity" else zlib.decompressobj(_EITHER_HEADER)
+        body, received, more = io.BytesIO(), 0, True
+        while more:
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                raise RefusedError(408, "the connection ended before the body did")
+            data, more = message["body"], message["more_body"]
+            self._check_size(received := received + len(data))
+            if inflater is None:
+                claim.resize(received)
+                body.write(data)
+                continue
+            while not inflater.eof:
+                try:
+                    written = body.write(inflater.decompress(data, _PIECE))
+                except zlib.error as error:
+                    raise InvalidValueError(f"the body is not {encoding}: {error}") from None
+                self._check_size(body.tell())
+                claim.resize(body.tell() + len(data := inflater.unconsumed_tail))
+                if written < _PIECE:
+                    break
+                await asyncio.sleep(0)
+        if inflater and not inflater.eof:
             raise InvalidValueError(f"the {encoding} body is cut short")
-        return plain
+        return body.getvalue()
 
     def _check_size(self, size: int) -> None:
         if size > (limit := self._options.max_body_bytes):

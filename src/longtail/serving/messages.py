@@ -1,12 +1,16 @@
-"""The Open Inference Protocol's gRPC messages, as far as the server uses them.
+"""The Open Inference Protocol's and the health check's gRPC messages, as far as they are used.
 
 They live in a pool of their own: clients' libraries put the same names in the default one, and
 would clash with them on import.
 """
 
+from functools import cache
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
+
+from longtail.errors import InvalidValueError
 
 SERVICE = "inference.GRPCInferenceService"
 
@@ -32,6 +36,7 @@ _MESSAGES = {
         "5 TensorMetadata[] outputs",
     ],
     "TensorMetadata": _TENSOR,
+    "ModelInferHead": _CALL,  # Enough of a request to queue it, and cheap to parse.
     "ModelInferRequest": [
         *_CALL,
         "5 InferTensor[] inputs",
@@ -51,6 +56,8 @@ _MESSAGES = {
         "7 double[] fp64_contents",
         "8 bytes[] bytes_contents",
     ],
+    "HealthCheckRequest": ["1 string service"],
+    "HealthCheckResponse": ["1 int32 status"],
 }
 
 
@@ -79,6 +86,15 @@ def _field(number: str, kind: str, name: str) -> descriptor_pb2.FieldDescriptorP
 _POOL = _pool()
 
 
+@cache
 def message(name: str) -> Any:
     """The class of that name."""
     return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"inference.{name}"))
+
+
+def parsed(name: str, data: bytes) -> Any:
+    """Parses a client's message. Left to gRPC, a bad one would be called the server's fault."""
+    try:
+        return message(name).FromString(data)
+    except DecodeError:
+        raise InvalidValueError(f"the message is not a {name.replace('Head', 'Request')}") from None

@@ -48,6 +48,8 @@ class ServerOptions:
     max_body_bytes: int = 16 << 20
     max_rows: int = 10_000
     max_queue: int = 1024
+    max_inflight_bytes: int | None = None
+    wait: bool = False
     ignore: frozenset[str] = frozenset()
     storage: Storage = field(default=None, repr=False)
     token: str | None = field(default=None, repr=False)
@@ -60,10 +62,21 @@ class ServerOptions:
         checks.integer("--workers", self.workers, 1, 1024)
         for name in ("batch_rows", "max_body_bytes", "max_rows", "max_queue"):
             checks.integer(_flag(name), getattr(self, name), 1, 2**31 - 1)
+        if self.max_inflight_bytes is not None and self.inflight_bytes < 16 * self.max_body_bytes:
+            raise InvalidValueError(
+                f"--max-inflight-bytes is {self.max_inflight_bytes:,}, but must be at least 16 "
+                f"times --max-body-bytes, which is {self.max_body_bytes:,}; change either"
+            )
         if (self.tls_cert is None) != (self.tls_key is None):
             raise InvalidValueError("TLS needs both --tls-cert and --tls-key")
         if self.token is not None and not re.fullmatch(r"[!-~]+", self.token):
             raise InvalidValueError("the token must be one word of printable ASCII, and not empty")
+
+    @property
+    def inflight_bytes(self) -> int:
+        if self.max_inflight_bytes is None:
+            return max(512 << 20, 32 * self.max_body_bytes)
+        return self.max_inflight_bytes
 
 
 def _flag(name: str) -> str:

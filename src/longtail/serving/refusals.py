@@ -32,6 +32,8 @@ class Refusal(NamedTuple):
 
 def refusal_for(error: Exception) -> Refusal:
     """A fault of the server's own is logged, and its details stay out of the answer."""
+    if isinstance(error, LongtailError):
+        error.__traceback__ = None  # A cycle through its frames would keep the request's body.
     if isinstance(error, RefusedError):
         return Refusal(error.status, str(error)[:_LONGEST_MESSAGE])
     if isinstance(error, InvalidValueError | InvalidTypeError):

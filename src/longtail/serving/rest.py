@@ -63,7 +63,8 @@ class _Api:
         return JSONResponse({"live": True})
 
     async def ready(self, request: Request) -> Response:
-        return JSONResponse({"ready": self._service.ready}, 200 if self._service.ready else 503)
+        ready = self._service.ready
+        return JSONResponse({"ready": ready}, 200 if ready else 503)
 
     async def server(self, request: Request) -> Response:
         self._authorize(request)
@@ -78,8 +79,10 @@ class _Api:
         return JSONResponse(describe(request.path_params["model"], self._version(request)))
 
     async def model_ready(self, request: Request) -> Response:
-        self._version(request)
-        return JSONResponse({"name": request.path_params["model"], "ready": True})
+        self._authorize(request)
+        place = request.path_params
+        self._service.check_ready(place["model"], place.get("version", ""))
+        return JSONResponse({"name": place["model"], "ready": True})
 
     def _version(self, request: Request) -> Version:
         self._authorize(request)

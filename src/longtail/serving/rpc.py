@@ -7,12 +7,14 @@ from typing import Any
 
 import grpc
 import numpy as np
-from google.protobuf.message import DecodeError
 
 from longtail.errors import InvalidValueError
-from longtail.serving.messages import SERVICE, message
+from longtail.serving.arrivals import Arrivals
+from longtail.serving.budget import Claim
+from longtail.serving.costs import message_cost
+from longtail.serving.messages import SERVICE, message, parsed
 from longtail.serving.metadata import describe
-from longtail.serving.refusals import RefusedError, refusal_for, shown
+from longtail.serving.refusals import Refusal, RefusedError, refusal_for, shown
 from longtail.serving.service import SERVER, Query, Service
 from longtail.serving.tensors import cells_of
 from longtail.serving.version import Version
@@ -22,86 +24,111 @@ _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
     404: grpc.StatusCode.NOT_FOUND,
+    408: grpc.StatusCode.UNAVAILABLE,
+    413: grpc.StatusCode.RESOURCE_EXHAUSTED,
     503: grpc.StatusCode.UNAVAILABLE,
 }
-_OPEN_TO_ALL = ("ServerLive", "ServerReady")
-
-_Method = Callable[[Service, Any], Awaitable[dict[str, Any]]]
 
 
 def handler(service: Service) -> grpc.GenericRpcHandler:
-    methods: dict[str, _Method] = {
-        "ServerLive": _live,
-        "ServerReady": _ready,
-        "ServerMetadata": _server,
-        "ModelReady": _model_ready,
-        "ModelMetadata": _model,
-        "ModelInfer": _infer,
+    """Declares each request as a stream, so that a call can be refused before it is read."""
+    api = _Api(service)
+    methods: dict[str, Callable[[Any, Any], Awaitable[Any]]] = {
+        "ServerLive": api.live,
+        "ServerReady": api.ready,
+        "ServerMetadata": partial(api.describe, "ServerMetadata", _server),
+        "ModelReady": partial(api.describe, "ModelReady", _model_ready),
+        "ModelMetadata": partial(api.describe, "ModelMetadata", _model),
+        "ModelInfer": api.infer,
     }
-    wrapped = {name: _wrapped(service, name, method) for name, method in methods.items()}
-    return grpc.method_handlers_generic_handler(SERVICE, wrapped)
+    handlers: dict[str, Any] = {
+        name: grpc.stream_unary_rpc_method_handler(method) for name, method in methods.items()
+    }
+    return grpc.method_handlers_generic_handler(SERVICE, handlers)
 
 
-def _wrapped(service: Service, name: str, method: _Method) -> Any:
-    """It parses the bytes itself, since gRPC would report a bad message as the server's fault."""
-    request_type, response_type = message(f"{name}Request"), message(f"{name}Response")
+async def abort(context: Any, refusal: Refusal) -> None:
+    await context.abort(_CODES.get(refusal.status, grpc.StatusCode.INTERNAL), refusal.message)
 
-    async def call(data: bytes, context: Any) -> Any:
-        request = request_type()
+
+class _Api:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        places = service.budget.for_arrivals // service.options.max_body_bytes
+        self._arrivals = Arrivals(places - 2, patience=1)  # The health check has two.
+
+    async def live(self, _: Any, context: Any) -> Any:
+        return message("ServerLiveResponse")(live=True).SerializeToString()
+
+    async def ready(self, _: Any, context: Any) -> Any:
+        return message("ServerReadyResponse")(ready=self._service.ready).SerializeToString()
+
+    async def describe(
+        self, name: str, method: Callable[[Service, Any], dict[str, Any]], _: Any, context: Any
+    ) -> Any:
         try:
-            if service.options.token and name not in _OPEN_TO_ALL:
-                header = dict(context.invocation_metadata()).get("authorization", "")
-                service.authorize(header.encode(errors="replace"))
-            try:
-                request.ParseFromString(data)
-            except DecodeError:
-                raise InvalidValueError(f"the message is not a {name}Request") from None
-            return response_type(**await method(service, request)).SerializeToString()
+            fields = method(self._service, parsed(f"{name}Request", await self._read(context)))
+            return message(f"{name}Response")(**fields).SerializeToString()
         except Exception as error:
-            scoring = method is _infer
-            status, why = (
-                service.failure(request.model_name, "grpc", error)
-                if scoring
-                else refusal_for(error)
-            )
-        await context.abort(_CODES.get(status, grpc.StatusCode.INTERNAL), why)
+            refusal = refusal_for(error)
+        await abort(context, refusal)
 
-    return grpc.unary_unary_rpc_method_handler(call)
+    async def infer(self, _: Any, context: Any) -> Any:
+        call, claim = _InferCall(self._service), Claim(self._service.budget)
+        context.add_done_callback(lambda _: claim.resize(0))  # Once the answer has been sent.
+        try:
+            return await call.answer(await self._read(context), claim)
+        except Exception as error:
+            refusal = self._service.failure(call.model, "grpc", error)
+        await abort(context, refusal)
+
+    def _read(self, context: Any) -> Awaitable[bytes]:
+        if self._service.options.token:
+            header = dict(context.invocation_metadata()).get("authorization", "")
+            self._service.authorize(header.encode(errors="replace"))
+        return self._arrivals.read(context)
 
 
-async def _live(service: Service, request: Any) -> dict[str, Any]:
-    return {"live": True}
+class _InferCall:
+    def __init__(self, service: Service) -> None:
+        self._service, self.model, self._raw = service, "", False
+
+    async def answer(self, data: bytes, claim: Claim) -> Any:
+        since, head = time.perf_counter(), parsed("ModelInferHead", data)
+        self.model, version, id = head.model_name, head.model_version, head.id
+        del head  # It has a copy of all the rest.
+        claim.resize(len(data))
+        parse, cost = partial(self._parse, data), message_cost(data)
+        scores = await self._service.score(self.model, version, parse, cost, "grpc", since)
+        fields = {"model_name": self.model, "model_version": str(scores.version), "id": id}
+        fields |= _outputs(scores, self._raw)
+        answer = message("ModelInferResponse")(**fields).SerializeToString()
+        claim.resize(len(answer))
+        return answer
+
+    def _parse(self, data: bytes, version: Version) -> Query:
+        request = parsed("ModelInferRequest", data)
+        self._raw = bool(request.raw_input_contents)
+        return _query(request, self._service.options.max_rows, version)
 
 
-async def _ready(service: Service, request: Any) -> dict[str, Any]:
-    return {"ready": service.ready}
-
-
-async def _server(service: Service, request: Any) -> dict[str, Any]:
+def _server(service: Service, request: Any) -> dict[str, Any]:
     return SERVER
 
 
-async def _model(service: Service, request: Any) -> dict[str, Any]:
+def _model(service: Service, request: Any) -> dict[str, Any]:
     return describe(request.name, service.serving(request.name, request.version))
 
 
-async def _model_ready(service: Service, request: Any) -> dict[str, Any]:
+def _model_ready(service: Service, request: Any) -> dict[str, Any]:
     try:
-        service.serving(request.name, request.version)
+        service.check_ready(request.name, request.version)
     except RefusedError:
         return {"ready": False}
     return {"ready": True}
 
 
-async def _infer(service: Service, request: Any) -> dict[str, Any]:
-    since, name = time.perf_counter(), request.model_name
-    parse = partial(parse_infer, request, service.options.max_rows)
-    scores = await service.score(name, request.model_version, parse, "grpc", since)
-    head = {"model_name": name, "model_version": str(scores.version), "id": request.id}
-    return head | _outputs(scores, raw=bool(request.raw_input_contents))
-
-
-def parse_infer(request: Any, max_rows: int, version: Version) -> Query:
+def _query(request: Any, max_rows: int, version: Version) -> Query:
     raws, inputs = request.raw_input_contents, request.inputs
     if raws and len(raws) != len(inputs):
         raise InvalidValueError(

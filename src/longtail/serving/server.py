@@ -16,13 +16,15 @@ import uvloop
 
 from longtail.errors import InvalidValueError
 from longtail.files import reporting
-from longtail.serving import rest, rpc
+from longtail.serving import limits, rest, rpc
+from longtail.serving.connections import Connections
+from longtail.serving.health import Health
 from longtail.serving.options import Served, ServerOptions
 from longtail.serving.refusals import log
 from longtail.serving.service import Service
 
 _GRACE_SECONDS = 20  # For the requests that are under way when it is told to stop.
-_IDLE_SECONDS = 75  # Longer than load balancers keep a connection, so that they close it first.
+_HANDSHAKE_SECONDS = 2  # Short, since gRPC cannot close a silent connection to let a new one in.
 
 
 class Server:
@@ -44,32 +46,33 @@ class Server:
             self._service = Service(self._bundles, self._options)
             stack.callback(self._service.close)
             listening: Future[None] = Future()
-            thread = threading.Thread(target=uvloop.run, args=[self._main(listening)], daemon=True)
+            stopping: Future[None] = Future()
+            main = self._main(listening, stopping)
+            thread = threading.Thread(target=uvloop.run, args=[main], daemon=True)
             thread.start()
-            stack.callback(thread.join)
+            stack.callback(lambda: (stopping.set_result(None), thread.join()))
             listening.result()
-            stack.callback(self._loop.call_soon_threadsafe, self._stopping.set)
             self._service.load()
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         """Stops listening, and answers the requests that it has."""
-        self._service.started = False
         self._stack.close()
 
-    async def _main(self, listening: "Future[None]") -> None:
+    async def _main(self, listening: "Future[None]", stopping: "Future[None]") -> None:
         try:
-            self._loop, self._stopping = asyncio.get_running_loop(), asyncio.Event()
             http, remote = self._http(), self._grpc()
             await remote.start()
         except Exception as error:
             listening.set_exception(error)
             return
-        serving = asyncio.create_task(http.serve([self._socket]))
+        serving = asyncio.create_task(http.serve([]))
+        connections = Connections(http, self._socket, limits.descriptors() // 2)
         listening.set_result(None)
-        await self._stopping.wait()
-        http.should_exit = True
+        await asyncio.wrap_future(stopping)
+        connections.stop_listening()
+        self._service.stopping = http.should_exit = True
         await asyncio.gather(serving, remote.stop(_GRACE_SECONDS))
         await asyncio.to_thread(self._service.close)  # The workers report to this loop.
 
@@ -88,7 +91,7 @@ class Server:
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            timeout_keep_alive=_IDLE_SECONDS,
+            timeout_keep_alive=limits.IDLE_SECONDS,
             timeout_graceful_shutdown=_GRACE_SECONDS,
             ssl_certfile=options.tls_cert,
             ssl_keyfile=options.tls_key,
@@ -101,10 +104,15 @@ class Server:
         settings = {
             "grpc.so_reuseport": 0,  # Or else a second server would silently take half the calls.
             "grpc.max_receive_message_length": options.max_body_bytes,
+            "grpc.max_allowed_incoming_connections": limits.descriptors() // 4,
+            "grpc.server_handshake_timeout_ms": 1000 * _HANDSHAKE_SECONDS,
+            "grpc.max_connection_idle_ms": 1000 * limits.IDLE_SECONDS,
+            # A fixed window, so that a message that is not being read stays with its client.
+            "grpc.http2.bdp_probe": 0,
+            "grpc.http2.lookahead_bytes": limits.AHEAD_BYTES,
         }
-        server = grpc.aio.server(
-            handlers=[rpc.handler(self._service)], options=list(settings.items())
-        )
+        handlers = [rpc.handler(self._service), Health(self._service).handler()]
+        server = grpc.aio.server(handlers=handlers, options=list(settings.items()))
         if options.grpc_port:
             _listen(host, options.grpc_port, "--grpc-port").close()  # gRPC's errors give no reason.
         address = _address(host, options.grpc_port)

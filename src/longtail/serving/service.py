@@ -1,5 +1,6 @@
 """What the server does, whichever protocol asks."""
 
+import asyncio
 import hmac
 import threading
 import time
@@ -11,12 +12,14 @@ from typing import NamedTuple
 import longtail
 from longtail.data.settings import suggest
 from longtail.errors import InvalidValueError
+from longtail.serving.budget import Budget
 from longtail.serving.feeding import Columns
 from longtail.serving.follower import Follower
 from longtail.serving.metrics import Metrics
 from longtail.serving.options import Served, ServerOptions
 from longtail.serving.refusals import Refusal, RefusedError, log, refusal_for, shown
 from longtail.serving.version import Job, Version
+from longtail.serving.waiting import wait_until_published, why_unpublished
 from longtail.serving.watcher import watch
 from longtail.serving.workers import Scores, Workers
 from longtail.urls import redacted
@@ -43,7 +46,9 @@ class Service:
             raise InvalidValueError(
                 f"{count} bundles are named {name!r}; name each one, as in a=BUNDLE b=OTHER"
             )
-        self.options, self.default_model, self.started = options, bundles[0].name, False
+        self.options, self.default_model = options, bundles[0].name
+        self.budget = Budget(options.inflight_bytes)
+        self._loaded = self.stopping = False
         self._bundles = {served.name: served for served in bundles}
         self._followers: dict[str, Follower] = {}
         self.metrics = Metrics(self._followers, lambda: self._workers.waiting())
@@ -55,12 +60,17 @@ class Service:
 
     @property
     def ready(self) -> bool:
-        return self.started and not any(f.current.view.failed for f in self._followers.values())
+        if self.stopping or not self._loaded:
+            return False
+        return not any(follower.current.view.failed for follower in self._followers.values())
 
     def load(self) -> None:
-        """Loads and warms up every bundle and starts to watch it."""
+        """Waits for every bundle, loads it, warms it up and starts to watch it."""
+        for served in self._bundles.values():  # So that no mistyped path hides behind a wait.
+            why_unpublished(served.path, self.options.wait)
         for name, served in self._bundles.items():
             self.metrics.start(name)
+            wait_until_published(name, served.path, self.options.wait)
             refused = partial(self._refused, name)
             follower = Follower(
                 served.path, version=served.version, storage=self.options.storage, refused=refused
@@ -73,7 +83,7 @@ class Service:
             arguments = (name, follower, self._closing)
             self._watchers.append(threading.Thread(target=watch, args=arguments, daemon=True))
             self._watchers[-1].start()
-        self.started = True
+        self._loaded = True
 
     def close(self) -> None:
         self._closing.set()
@@ -93,10 +103,15 @@ class Service:
                 )
 
     def serving(self, name: str, version: str) -> Version:
-        """Raises unless that model is ready at that version, or at any if it is empty."""
+        """Raises unless that model is loaded at that version, or at any if it is empty."""
         current = self._follower(name).current
         _check_version(name, version, current)
         return current
+
+    def check_ready(self, name: str, version: str) -> None:
+        """Raises unless that model is loaded at that version, and can read its rows."""
+        if self.serving(name, version).view.failed:
+            raise RefusedError(503, f"the model {name!r} has lost its rows; try again shortly")
 
     def admit(self, name: str) -> Follower:
         """Raises unless a request for this model could be queued now."""
@@ -112,12 +127,27 @@ class Service:
         name: str,
         version: str,
         parse: Callable[[Version], Query],
+        cost: int,
         protocol: str,
         since: float,
     ) -> Scores:
-        """`parse` runs on a worker. `version` is empty for whichever is being served."""
+        """Queues a request, and returns its scores.
+
+        Args:
+            version: Empty for whichever is being served.
+            parse: Runs on a worker.
+            cost: The bytes that `parse` may take, or 0 if they are too few to count.
+        """
         prepare = partial(self._prepare, name, version, parse)
-        scores = await self._workers.submit(self.admit(name), prepare)
+        if cost:
+            async with self.budget.parsing(cost):
+                future = self._workers.submit(self.admit(name), prepare)
+                try:
+                    scores = await asyncio.shield(future)
+                finally:  # If the client has left, a worker still has the memory.
+                    await asyncio.gather(future, return_exceptions=True)
+        else:
+            scores = await self._workers.submit(self.admit(name), prepare)
         self.metrics.answered(name, protocol, scores.rows, time.perf_counter() - since)
         return scores
 

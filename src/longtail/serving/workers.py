@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from longtail.errors import LongtailError
 from longtail.serving.feeding import Tensors
 from longtail.serving.follower import Follower
 from longtail.serving.version import Job, Version
@@ -64,8 +65,8 @@ class Workers:
 
     def _work(self) -> None:
         while (task := self._tasks.get()) is not None:
-            tasks = self._score(task)
-            task.future.get_loop().call_soon_threadsafe(_deliver, tasks)
+            task.future.get_loop().call_soon_threadsafe(_deliver, self._score(task))
+            del task  # Or an idle worker would keep its last body.
         self._tasks.put(None)  # For the next worker.
 
     def _score(self, first: _Task) -> list[_Task]:
@@ -83,7 +84,7 @@ class Workers:
                     batches[version].append((task, job))
                     rows += job.rows
             except Exception as error:
-                task.outcome = error
+                task.outcome = _without_frames(error)
             task = self._next() if max(rows, len(tasks)) < self._batch_rows else None
         for version, batch in batches.items():
             self._run(version, batch)
@@ -108,10 +109,17 @@ class Workers:
             self._ran(len(batch))
         except Exception as error:
             if len(batch) == 1:
-                batch[0][0].outcome = error
+                batch[0][0].outcome = _without_frames(error)
                 return
             for one in batch:  # Only the request that is at fault may fail.
                 self._run(version, [one])
+
+
+def _without_frames(error: Exception) -> Exception:
+    """Drops a refusal's traceback, whose frames hold all that the request was parsed into."""
+    if isinstance(error, LongtailError):
+        error.__traceback__ = error.__context__ = error.__cause__ = None
+    return error
 
 
 def _deliver(tasks: Sequence[_Task]) -> None:

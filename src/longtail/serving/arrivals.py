@@ -1,0 +1,80 @@
+"""Lets gRPC messages in a few at a time, since gRPC tells one's size only once it holds it all."""
+
+import asyncio
+from collections import deque
+from typing import Any
+
+from longtail.errors import InvalidValueError
+from longtail.serving import limits
+from longtail.serving.refusals import RefusedError
+
+_WAIT_SECONDS = 2
+_MOST_WAITING = 128
+
+
+class Arrivals:
+    """Reads up to `places` messages at once. Flow control holds the others back at their clients.
+
+    The newest call goes first, so that a crowd of stalled ones delays it only once.
+
+    Args:
+        patience: The seconds that a message may take to arrive while other calls wait.
+    """
+
+    def __init__(self, places: int, patience: float) -> None:
+        self._free, self._patience = places, patience
+        self._reading: set[asyncio.Timeout] = set()
+        self._waiting: deque[asyncio.Future[bool]] = deque()
+
+    async def read(self, context: Any) -> bytes:
+        """Returns the call's one message."""
+        if self._free:
+            self._free -= 1
+        else:
+            await self._wait()
+        timeout = asyncio.timeout(self._patience if self._waiting else limits.BODY_SECONDS)
+        try:
+            async with timeout:
+                self._reading.add(timeout)
+                data = await context.read()
+        except TimeoutError:
+            raise RefusedError(408, "the message took too long to arrive") from None
+        finally:
+            self._reading.discard(timeout)
+            self._hand_on()
+        if not isinstance(data, bytes):
+            raise InvalidValueError("the call has no message")
+        return data
+
+    async def _wait(self) -> None:
+        loop = asyncio.get_running_loop()
+        soon = loop.time() + self._patience
+        for timeout in self._reading:
+            if not timeout.expired() and (timeout.when() or 0) > soon:
+                timeout.reschedule(soon)
+        if len(self._waiting) == _MOST_WAITING:
+            self._turn_away(self._waiting[0])
+        self._waiting.append(turn := loop.create_future())
+        timer = loop.call_later(_WAIT_SECONDS, self._turn_away, turn)
+        try:
+            admitted = await asyncio.shield(turn)
+        except asyncio.CancelledError:
+            self._turn_away(turn)
+            if turn.result():
+                self._hand_on()
+            raise
+        finally:
+            timer.cancel()
+        if not admitted:
+            raise RefusedError(503, "too many messages are arriving at once; try again shortly")
+
+    def _turn_away(self, turn: "asyncio.Future[bool]") -> None:
+        if not turn.done():
+            self._waiting.remove(turn)
+            turn.set_result(False)
+
+    def _hand_on(self) -> None:
+        if self._waiting:
+            self._waiting.pop().set_result(True)
+        else:
+            self._free += 1

@@ -1,0 +1,28 @@
+"""The server's fixed limits on its clients. docs/serving.md lists them."""
+
+import resource
+from contextlib import suppress
+
+HEAD_BYTES = 32 << 10  # A request's line and headers.
+AHEAD_BYTES = 256 << 10  # What a client may send before the server asks for it.
+HEAD_SECONDS = 5
+BODY_SECONDS = 30  # To send a body, or to read an answer.
+IDLE_SECONDS = 75  # Longer than load balancers keep a connection, so that they close it first.
+_DESCRIPTORS = 8192  # More connections would take too much memory.
+
+
+def descriptors() -> int:
+    """Counts those to share out: half for HTTP, a quarter for gRPC, and the rest for bundles."""
+    return _usable(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+
+
+def ask_for_descriptors() -> None:
+    """Raises the process's soft limit, which is often far below what it is allowed."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if _usable(soft) < _usable(hard):
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (_usable(hard), hard))
+
+
+def _usable(limit: int) -> int:
+    return _DESCRIPTORS if limit == resource.RLIM_INFINITY else min(limit, _DESCRIPTORS)
