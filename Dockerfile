@@ -1,5 +1,5 @@
 # docker build --target train -t longtail .    Every command, on the CPU.
-# docker build -t longtail-serve .             The server alone, without torch.
+# docker build -t longtail-serve .             The server alone, without torch. Both reach S3 and Redis.
 
 FROM python:3.11-bookworm AS build
 COPY . /source
@@ -14,7 +14,8 @@ WORKDIR /home/longtail
 ENTRYPOINT ["longtail"]
 
 FROM base AS train
-RUN pip install -c /dist/constraints.txt --extra-index-url https://download.pytorch.org/whl/cpu /dist/*.whl
+RUN pip install -c /dist/constraints.txt --extra-index-url https://download.pytorch.org/whl/cpu \
+    /dist/*.whl redis s3fs
 USER 1000
 
 FROM base AS serve

@@ -1,4 +1,4 @@
-"""`--cpus`, and `--cache-ways` on a folder that is laid out like resctrl."""
+"""`--cpus`; and CPU quotas and `--cache-ways`, on folders laid out like cgroups and resctrl."""
 
 import errno
 import os
@@ -11,7 +11,7 @@ import pytest
 from serving.handmade import Handmade, command
 
 import longtail as lt
-from longtail import resctrl
+from longtail import cgroups, cpus, resctrl
 from longtail.cpus import confine
 from longtail.resctrl import Reservation
 
@@ -146,11 +146,11 @@ def test_without_resctrl_it_is_a_clear_error(root, words):
     assert not list(root.iterdir())
 
 
-@pytest.mark.parametrize("cpus", ["", "a", "1-0", "0,", "-1", "0-999999999999", "0-99999"])
-def test_bad_cpus_are_refused(cpus):
+@pytest.mark.parametrize("text", ["", "a", "1-0", "0,", "-1", "0-999999999999", "0-99999"])
+def test_bad_cpus_are_refused(text):
     before = os.sched_getaffinity(0)
     with pytest.raises(lt.LongtailError, match=r"such as 0-3,8|-99999, which .* choose from"):
-        confine(cpus, None)
+        confine(text)
     assert os.sched_getaffinity(0) == before
 
 
@@ -181,3 +181,49 @@ def test_training_takes_as_many_threads_as_cores_and_hands_its_ways_back(root, t
     assert '"threads": "1"' in (tmp_path / "run" / "start.json").read_text()
     assert (root / "schemata").read_text() == "L3:0=7ff;1=7ff\n"
     assert state(root) == ("7ff", [])
+
+
+def lay_out_cgroups(folder, membership, files):
+    for name, text in {"self/cgroup": membership, **files}.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(f"{text}\n")
+
+
+def version_1(quota):
+    return {"cpu/cpu.cfs_quota_us": quota, "cpu/cpu.cfs_period_us": 100000}
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "threads"),
+    [
+        ("0::/", {"cpu.max": "200000 100000"}, 2),
+        ("0::/", {"cpu.max": "10000 100000"}, 1),
+        ("0::/pod/one", {"pod/cpu.max": "125000 50000", "pod/one/cpu.max": "800000 100000"}, 3),
+        ("3:cpuset:/other\n2:cpu,cpuacct:/docker/1\n0::/", version_1(400000), 4),
+        ("2:cpu,cpuacct:/", version_1(-1), None),
+        ("0::/", {"cpu.max": "max 100000"}, None),
+        ("0::/", {"cpu.max": "9900000 100000"}, None),
+    ],
+)
+def test_threads_follow_a_containers_quota(tmp_path, monkeypatch, membership, files, threads):
+    lay_out_cgroups(tmp_path, membership, files)
+    monkeypatch.setattr(cgroups, "PROC", tmp_path)
+    monkeypatch.setattr(cgroups, "MOUNTS", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
+    monkeypatch.setattr(os, "environ", {})
+    confine()
+    assert cpus.cores() == (threads or 64)
+    assert os.environ == ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+
+
+def test_torch_follows_the_quota_in_a_command_that_has_no_flag_for_cpus(tmp_path):
+    lay_out_cgroups(tmp_path, "0::/", {"cpu.max": "100000 100000"})
+    script = """
+import pathlib, longtail.cgroups as cgroups, longtail.cli as cli
+cgroups.PROC = cgroups.MOUNTS = pathlib.Path()
+cli.app(["evaluate", "--help"], standalone_mode=False)
+import torch
+assert torch.get_num_threads() == 1
+"""
+    environment = {name: text for name, text in os.environ.items() if "NUM_THREADS" not in name}
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)

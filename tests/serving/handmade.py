@@ -93,9 +93,13 @@ def serving(*bundles, **options):
 
 
 @contextmanager
-def command(*arguments, **environment):
-    """`longtail serve` in a process of its own, with its `url` and `grpc_address`."""
-    line, env = [*COMMAND, "serve", *map(str, arguments), "--port", "0"], os.environ | environment
+def command(*arguments, before=(), **environment):
+    """`longtail serve` in a process of its own, with its `url` and `grpc_address`.
+
+    `before` is a program to run it with, such as `prlimit`.
+    """
+    line = [*before, *COMMAND, "serve", *map(str, arguments), "--port", "0"]
+    env = os.environ | environment
     with subprocess.Popen(line, stdout=subprocess.PIPE, text=True, env=env) as process:
         try:
             ready = re.fullmatch(r"Ready: REST at (.+), gRPC at (.+)\n", process.stdout.readline())

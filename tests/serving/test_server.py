@@ -4,7 +4,6 @@ import shutil
 import signal
 import socket
 import ssl
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,28 +15,6 @@ from tritonclient.utils import InferenceServerException
 
 import longtail as lt
 from longtail.serving.options import Served
-from longtail.serving.sessions import Session
-
-
-@pytest.fixture
-def gate(monkeypatch):
-    """While it is shut, the dense network waits."""
-
-    class Gate:
-        open, reached = threading.Event(), threading.Event()
-
-    run = Session.run
-
-    def wait_and_run(session, inputs):
-        if not Gate.open.is_set():
-            Gate.reached.set()
-            assert Gate.open.wait(60)
-        return run(session, inputs)
-
-    monkeypatch.setattr(Session, "run", wait_and_run)
-    Gate.open.set()
-    yield Gate
-    Gate.open.set()
 
 
 def test_it_follows_deltas_and_counts_a_refused_one(bundle, caplog, tmp_path):
@@ -198,12 +175,8 @@ def test_the_command_wants_its_token_listens_on_loopback_and_ends_on_sigterm(bun
         assert process.wait(60) == 0
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificate")
-def test_tls_and_a_token_guard_both_protocols(bundle, tmp_path):
-    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
-    names = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key]
-    subprocess.run([*make.split(), *names], check=True, capture_output=True)
+def test_tls_and_a_token_guard_both_protocols(bundle, certificate):
+    cert, key = certificate
     token = {"authorization": "Bearer s3cret"}
     with serving(bundle.path, token="s3cret", tls_cert=cert, tls_key=key) as server:
         client = Client(server.url, ssl.create_default_context(cafile=cert))
@@ -239,6 +212,7 @@ def test_what_keeps_it_from_starting_is_named(bundle, tmp_path):
         ([f"{bundle.path}@5"], {}, "has no version 5"),
         ([bundle.path], {"token": ""}, "not empty"),
         ([bundle.path], {"max_rows": 0}, "--max-rows must be at least 1"),
+        ([bundle.path], {"max_inflight_bytes": 10**8}, "at least 16 times --max-body-bytes"),
         ([bundle.path], {"tls_key": tmp_path}, "both --tls-cert and --tls-key"),
     ]:
         with pytest.raises(lt.LongtailError, match=message):

@@ -1,38 +1,50 @@
-"""How much memory a body may take once it is parsed, told without parsing it.
+"""Estimates how much memory a body will take once it is parsed and encoded, without parsing it."""
 
-The figures are the most that any shape of body was measured to take, with a margin.
-"""
-
+from operator import length_hint
 from typing import Any
 
 import numpy as np
 
-SMALL = 256 << 10
-"""A body up to this size is not counted, since each worker parses only one at a time."""
+from longtail.data.features import FeatureSpec
+from longtail.errors import InvalidValueError
+from longtail.serving.feeding import Columns
 
-_TEXT = 4  # For each byte of JSON.
-_MARKS = {",": 72, ":": 48, "[": 96, "{": 200}  # And for each value, key, list and object.
-_RAW = 14  # For each byte of a binary tensor.
-_PACKED = 64  # For any other byte of a gRPC message.
+_SMALL = 256 << 10  # Up to this, a body is not counted: each worker parses only one at a time.
+_LONGEST_CELL = 500_000
+
+_LEAST = 14  # For each byte of any body.
+_MARKS = {",": 80, '"': 32, ":": 24, "[": 96, "{": 200}  # For JSON's values and containers.
+_PACKED = 64  # For each byte of a gRPC message that is not raw.
 _RAW_FIELDS = {7: {}, 5: {5: {6: {}, 7: {}}}}  # Raw contents, and inputs' typed floats.
 _MOST_FIELDS = 1024  # That are looked at in a message. A tensor has a few.
 
 
 def json_cost(body: bytes, end: int | None = None) -> int:
     """Estimates for JSON, which binary tensors follow from `end` on."""
-    if len(body) <= SMALL:
+    if len(body) <= _SMALL:
         return 0
     text = np.frombuffer(body, np.uint8)[:end]
     marks = sum(cost * int(np.count_nonzero(text == ord(mark))) for mark, cost in _MARKS.items())
-    return marks + _TEXT * len(text) + _RAW * (len(body) - len(text))
+    return max(marks + _LEAST * (len(body) - len(text)), _LEAST * len(body))
 
 
 def message_cost(data: bytes) -> int:
     """Estimates for a `ModelInferRequest`."""
-    if len(data) <= SMALL:
+    if len(data) <= _SMALL:
         return 0
     raw = _raw_bytes(memoryview(data), _RAW_FIELDS, _MOST_FIELDS)
-    return _RAW * raw + _PACKED * (len(data) - raw)
+    return _LEAST * raw + _PACKED * (len(data) - raw)
+
+
+def check_cells(spec: FeatureSpec, columns: Columns) -> None:
+    """Refuses a list so long that splitting it would take far more than any estimate allows for."""
+    listed = (name for name, one in spec.features.items() if getattr(one, "separator", None))
+    for column in {column for name in listed for column in spec.columns_of(name)}:
+        if (longest := max(map(length_hint, columns.get(column, ())), default=0)) > _LONGEST_CELL:
+            raise InvalidValueError(
+                f"the column {column!r} has a cell of {longest:,} items or characters, but one may "
+                f"have {_LONGEST_CELL:,}; send a shorter list"
+            )
 
 
 def _raw_bytes(rest: memoryview, wanted: dict[int, Any], fields: int = 6) -> int:

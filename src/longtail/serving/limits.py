@@ -8,12 +8,14 @@ AHEAD_BYTES = 256 << 10  # What a client may send before the server asks for it.
 HEAD_SECONDS = 5
 BODY_SECONDS = 30  # To send a body, or to read an answer.
 IDLE_SECONDS = 75  # Longer than load balancers keep a connection, so that they close it first.
-_DESCRIPTORS = 8192  # More connections would take too much memory.
+_DESCRIPTORS = 65_536
+_HTTP_CONNECTIONS = 4096  # More could take too much memory with their headers.
 
 
-def descriptors() -> int:
-    """Counts those to share out: half for HTTP, a quarter for gRPC, and the rest for bundles."""
-    return _usable(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+def connections() -> tuple[int, int]:
+    """Counts how many may be open for HTTP and for gRPC. Some descriptors are left for bundles."""
+    descriptors = _usable(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+    return min(descriptors // 2, _HTTP_CONNECTIONS), descriptors // 4
 
 
 def ask_for_descriptors() -> None:

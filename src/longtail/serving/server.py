@@ -62,13 +62,14 @@ class Server:
 
     async def _main(self, listening: "Future[None]", stopping: "Future[None]") -> None:
         try:
-            http, remote = self._http(), self._grpc()
+            most_http, most_grpc = limits.connections()
+            http, remote = self._http(), self._grpc(most_grpc)
             await remote.start()
         except Exception as error:
             listening.set_exception(error)
             return
         serving = asyncio.create_task(http.serve([]))
-        connections = Connections(http, self._socket, limits.descriptors() // 2)
+        connections = Connections(http, self._socket, most_http)
         listening.set_result(None)
         await asyncio.wrap_future(stopping)
         connections.stop_listening()
@@ -99,12 +100,12 @@ class Server:
         config.load()
         return uvicorn.Server(config)
 
-    def _grpc(self) -> grpc.aio.Server:
+    def _grpc(self, connections: int) -> grpc.aio.Server:
         options, host = self._options, self._socket.getsockname()[0]
         settings = {
             "grpc.so_reuseport": 0,  # Or else a second server would silently take half the calls.
             "grpc.max_receive_message_length": options.max_body_bytes,
-            "grpc.max_allowed_incoming_connections": limits.descriptors() // 4,
+            "grpc.max_allowed_incoming_connections": connections,
             "grpc.server_handshake_timeout_ms": 1000 * _HANDSHAKE_SECONDS,
             "grpc.max_connection_idle_ms": 1000 * limits.IDLE_SECONDS,
             # A fixed window, so that a message that is not being read stays with its client.

@@ -13,6 +13,7 @@ import longtail
 from longtail.data.settings import suggest
 from longtail.errors import InvalidValueError
 from longtail.serving.budget import Budget
+from longtail.serving.costs import check_cells
 from longtail.serving.feeding import Columns
 from longtail.serving.follower import Follower
 from longtail.serving.metrics import Metrics
@@ -138,7 +139,7 @@ class Service:
             parse: Runs on a worker.
             cost: The bytes that `parse` may take, or 0 if they are too few to count.
         """
-        prepare = partial(self._prepare, name, version, parse)
+        prepare = partial(self._prepare, name, version, parse, cost)
         if cost:
             async with self.budget.parsing(cost):
                 future = self._workers.submit(self.admit(name), prepare)
@@ -166,12 +167,14 @@ class Service:
         return self._followers[name]
 
     def _prepare(
-        self, name: str, wanted: str, parse: Callable[[Version], Query], version: Version
+        self, name: str, wanted: str, parse: Callable[[Version], Query], cost: int, version: Version
     ) -> Job:
         _check_version(name, wanted, version)
         query = parse(version)
         if not version.routes.columns.issuperset(query.given):
             self._check_others(query.given, version)
+        if cost:
+            check_cells(version.layout.spec, query.columns)
         outputs, most = list(dict.fromkeys(query.outputs)), self.options.max_rows * _POSITIONS_A_ROW
         job = version.prepare(query.columns, outputs, max_positions=most)
         return job._replace(rows=query.rows) if query.rows and query.rows != job.rows else job

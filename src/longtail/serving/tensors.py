@@ -70,6 +70,8 @@ def _from_bytes(datatype: str, count: int, raw: bytes) -> Any:
     if len(raw) != count * dtype.itemsize:
         needed = count * dtype.itemsize
         raise ValueError(f"has {len(raw):,} bytes, but its shape and datatype need {needed:,}")
+    if datatype == "FP16":  # The encoder would make a Python object of each.
+        return np.frombuffer(raw, dtype).astype(np.float32)
     return np.frombuffer(raw, np.uint8) != 0 if datatype == "BOOL" else np.frombuffer(raw, dtype)
 
 
