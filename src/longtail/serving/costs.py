@@ -40,7 +40,9 @@ def check_cells(spec: FeatureSpec, columns: Columns) -> None:
     """Refuses a list so long that splitting it would take far more than any estimate allows for."""
     listed = (name for name, one in spec.features.items() if getattr(one, "separator", None))
     for column in {column for name in listed for column in spec.columns_of(name)}:
-        if (longest := max(map(length_hint, columns.get(column, ())), default=0)) > _LONGEST_CELL:
+        cells = columns.get(column, ())
+        cells = cells[:1] if isinstance(cells, np.ndarray) else cells  # Its rows are all as long.
+        if (longest := max(map(length_hint, cells), default=0)) > _LONGEST_CELL:
             raise InvalidValueError(
                 f"the column {column!r} has a cell of {longest:,} items or characters, but one may "
                 f"have {_LONGEST_CELL:,}; send a shorter list"
