@@ -20,6 +20,12 @@ class Budget:
         self._for_parsing = size // 2
         self.held = self._parsing = 0
         self._line, self._parsed = asyncio.Lock(), asyncio.Event()
+        self._turn = asyncio.Lock()
+
+    async def take_turn(self) -> None:
+        """Lets the loop do all else that it has. Of many callers, one goes on in each round."""
+        async with self._turn:
+            await asyncio.sleep(0)
 
     @asynccontextmanager
     async def parsing(self, cost: int) -> AsyncIterator[None]:

@@ -123,10 +123,12 @@ class _Connection(HttpToolsProtocol):
 
     def _refuse(self, refusal: Refusal) -> None:
         """Sends the last answer, and throws away whatever else comes."""
-        if self._refusal or self.transport.is_closing():
+        if self._refusal:
             return
         self._allow(_LINGER_SECONDS)
         self._refusal, self.headers = refusal, []
+        if self.transport.is_closing():
+            return
         body = to_json({"error": refusal.message})
         head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n"
         self.transport.write(STATUS_LINE[refusal.status] + head % len(body) + body)

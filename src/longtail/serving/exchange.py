@@ -1,6 +1,5 @@
 """One HTTP request for scores, from its headers to its answer."""
 
-import asyncio
 import io
 import time
 import zlib
@@ -100,7 +99,7 @@ class Exchange:
                 claim.resize(body.tell() + len(data := inflater.unconsumed_tail))
                 if written < _PIECE:
                     break
-                await asyncio.sleep(0)
+                await self._service.budget.take_turn()
         if inflater and not inflater.eof:
             raise InvalidValueError(f"the {encoding} body is cut short")
         return body.getvalue()
