@@ -57,6 +57,12 @@ def status(peer):
         return response.status
 
 
+@pytest.fixture(autouse=True)
+def _no_traceback(caplog):
+    yield
+    assert not [record for record in caplog.get_records("call") if record.exc_info]
+
+
 @pytest.fixture
 def connect():
     """Opens a socket to a URL or an address, and sends as much of `data` as is taken."""

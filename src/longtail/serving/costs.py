@@ -15,7 +15,7 @@ _LONGEST_CELL = 500_000
 _LEAST = 14  # For each byte of any body.
 _MARKS = {",": 80, '"': 32, ":": 24, "[": 96, "{": 200}  # For JSON's values and containers.
 _PACKED = 64  # For each byte of a gRPC message that is not raw.
-_RAW_FIELDS = {7: {}, 5: {5: {6: {}, 7: {}}}}  # Raw contents, and inputs' typed floats.
+_RAW_FIELDS: dict[int, Any] = {7: {}, 5: {5: {6: {}, 7: {}}}}  # Raw contents, and typed floats.
 _MOST_FIELDS = 1024  # That are looked at in a message. A tensor has a few.
 
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -48,7 +49,8 @@ def handler(service: Service) -> grpc.GenericRpcHandler:
 
 
 async def abort(context: Any, refusal: Refusal) -> None:
-    await context.abort(_CODES.get(refusal.status, grpc.StatusCode.INTERNAL), refusal.message)
+    with suppress(grpc.aio.InternalError):  # gRPC has ended the call, as for too large a message.
+        await context.abort(_CODES.get(refusal.status, grpc.StatusCode.INTERNAL), refusal.message)
 
 
 class _Api:

@@ -50,7 +50,7 @@ class Server:
             main = self._main(listening, stopping)
             thread = threading.Thread(target=uvloop.run, args=[main], daemon=True)
             thread.start()
-            stack.callback(lambda: (stopping.set_result(None), thread.join()))
+            stack.callback(_stop, thread, stopping)
             listening.result()
             self._service.load()
             self._stack = stack.pop_all()
@@ -125,6 +125,11 @@ class Server:
             port = server.add_insecure_port(address)
         self.grpc_address = _address(host, port)
         return server
+
+
+def _stop(thread: threading.Thread, stopping: "Future[None]") -> None:
+    stopping.set_result(None)
+    thread.join()
 
 
 def _listen(host: str, port: int, flag: str = "--port") -> socket.socket:
