@@ -113,7 +113,7 @@ def test_long_headers_are_refused_before_their_end(server, connect, data, expect
 
 
 def test_requests_may_be_sent_ahead_of_their_answers(server, connect):
-    peer = connect(server.url, post(padded(2000)) * 50 + LIVE + b"connection: close\r\n\r\n")
+    peer = connect(server.url, post(padded(20_000)) * 50 + LIVE + b"connection: close\r\n\r\n")
     with peer.makefile("rb") as answers:
         assert answers.read().count(b"111.5") == 50
 

@@ -5,13 +5,14 @@ import math
 import socket
 import ssl
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from contextlib import suppress
 from itertools import islice
 from operator import attrgetter
 
 import uvicorn
 from pydantic_core import to_json
+from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from longtail.serving import limits
@@ -31,6 +32,18 @@ _LATE = Refusal(
 )
 
 
+class _Flow(FlowControl):
+    """Reads no more while requests that were sent ahead wait their turn."""
+
+    def __init__(self, transport: asyncio.Transport, waiting: Sized) -> None:
+        super().__init__(transport)
+        self._waiting = waiting
+
+    def resume_reading(self) -> None:
+        if not self._waiting:
+            super().resume_reading()
+
+
 class _Connection(HttpToolsProtocol):
     """uvicorn's protocol, with a deadline for the client's next step and a bound on headers."""
 
@@ -38,7 +51,6 @@ class _Connection(HttpToolsProtocol):
         super().__init__(server.config, server.server_state, {})
         self._gone = gone
         self._unparsed = 0  # Bytes since the end of a head or a piece of a body.
-        self._ahead = 0  # Bytes since the connection last had no request under way.
         self._refusal: Refusal | None = None
         self._idle = False
         self._allow(limits.HEAD_SECONDS)
@@ -73,6 +85,10 @@ class _Connection(HttpToolsProtocol):
         self.transport.close()
         self.loop.call_soon(self.transport.abort)  # Or it would wait for the client to read.
 
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.flow = _Flow(transport, self.pipeline)
+
     def connection_lost(self, exc: Exception | None) -> None:
         self._gone(self)
         super().connection_lost(exc)
@@ -83,12 +99,9 @@ class _Connection(HttpToolsProtocol):
             piece = data[start : start + limits.HEAD_BYTES - self._unparsed]
             start += len(piece)
             self._unparsed += len(piece)
-            self._ahead = self._ahead + len(piece) if self.pipeline else 0
             super().data_received(piece)
             if self._unparsed >= limits.HEAD_BYTES or len(self.headers or ()) > _MOST_HEADERS:
                 self._refuse(_LONG)
-            elif self._ahead > limits.AHEAD_BYTES:
-                self._refuse(_PIPELINED)
 
     def on_message_begin(self) -> None:
         self._allow(limits.HEAD_SECONDS)

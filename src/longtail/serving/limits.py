@@ -4,7 +4,6 @@ import resource
 from contextlib import suppress
 
 HEAD_BYTES = 32 << 10  # A request's line and headers.
-AHEAD_BYTES = 256 << 10  # What a client may send before the server asks for it.
 HEAD_SECONDS = 5
 BODY_SECONDS = 30  # To send a body, or to read an answer.
 IDLE_SECONDS = 75  # Longer than load balancers keep a connection, so that they close it first.

@@ -110,7 +110,7 @@ class Server:
             "grpc.max_connection_idle_ms": 1000 * limits.IDLE_SECONDS,
             # A fixed window, so that a message that is not being read stays with its client.
             "grpc.http2.bdp_probe": 0,
-            "grpc.http2.lookahead_bytes": limits.AHEAD_BYTES,
+            "grpc.http2.lookahead_bytes": 256 << 10,
             "grpc.http2.max_frame_size": 1 << 20,  # The probe would have raised it from 16 kB.
         }
         handlers = [rpc.handler(self._service), Health(self._service).handler()]
