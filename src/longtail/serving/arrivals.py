@@ -1,6 +1,7 @@
 """Lets gRPC messages in a few at a time, since gRPC tells one's size only once it holds it all."""
 
 import asyncio
+import math
 from collections import deque
 from typing import Any
 
@@ -25,6 +26,8 @@ class Arrivals:
         self._free, self._patience = places, patience
         self._reading: set[asyncio.Timeout] = set()
         self._waiting: deque[asyncio.Future[bool]] = deque()
+        self._loop = asyncio.get_running_loop()
+        self._sweep()
 
     async def read(self, context: Any) -> bytes:
         """Returns the call's one message."""
@@ -32,7 +35,7 @@ class Arrivals:
             self._free -= 1
         else:
             await self._wait()
-        timeout = asyncio.timeout(self._patience if self._waiting else limits.BODY_SECONDS)
+        timeout = asyncio.timeout(self._patience if self._waiting else None)
         try:
             async with timeout:
                 self._reading.add(timeout)
@@ -46,16 +49,23 @@ class Arrivals:
             raise InvalidValueError("the call has no message")
         return data
 
-    async def _wait(self) -> None:
-        loop = asyncio.get_running_loop()
-        soon = loop.time() + self._patience
+    def _sweep(self) -> None:
+        """Gives slow reads their deadline, since a timer for every call would slow them all."""
+        self._loop.call_later(1, self._sweep)
+        self._hurry(limits.BODY_SECONDS)
+
+    def _hurry(self, seconds: float) -> None:
+        deadline = self._loop.time() + seconds
         for timeout in self._reading:
-            if not timeout.expired() and (timeout.when() or 0) > soon:
-                timeout.reschedule(soon)
+            if not timeout.expired() and (timeout.when() or math.inf) > deadline:
+                timeout.reschedule(deadline)
+
+    async def _wait(self) -> None:
+        self._hurry(self._patience)
         if len(self._waiting) == _MOST_WAITING:
             self._turn_away(self._waiting[0])
-        self._waiting.append(turn := loop.create_future())
-        timer = loop.call_later(_WAIT_SECONDS, self._turn_away, turn)
+        self._waiting.append(turn := self._loop.create_future())
+        timer = self._loop.call_later(_WAIT_SECONDS, self._turn_away, turn)
         try:
             admitted = await asyncio.shield(turn)
         except asyncio.CancelledError:
