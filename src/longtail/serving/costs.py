@@ -1,0 +1,73 @@
+"""Estimates how much memory a body will take once it is parsed and encoded, without parsing it."""
+
+from operator import length_hint
+from typing import Any
+
+import numpy as np
+
+from longtail.data.features import FeatureSpec
+from longtail.errors import InvalidValueError
+from longtail.serving.feeding import Columns
+
+_SMALL = 256 << 10  # Up to this, a body is not counted: each worker parses only one at a time.
+_LONGEST_CELL = 500_000
+
+_LEAST = 14  # For each byte of any body.
+_MARKS = {",": 80, '"': 32, ":": 24, "[": 96, "{": 200}  # For JSON's values and containers.
+_PACKED = 64  # For each byte of a gRPC message that is not raw.
+_RAW_FIELDS: dict[int, Any] = {7: {}, 5: {5: {6: {}, 7: {}}}}  # Raw contents, and typed floats.
+_MOST_FIELDS = 1024  # That are looked at in a message. A tensor has a few.
+
+
+def json_cost(body: bytes, end: int | None = None) -> int:
+    """Estimates for JSON, which binary tensors follow from `end` on."""
+    if len(body) <= _SMALL:
+        return 0
+    text = np.frombuffer(body, np.uint8)[:end]
+    marks = sum(cost * int(np.count_nonzero(text == ord(mark))) for mark, cost in _MARKS.items())
+    return max(marks + _LEAST * (len(body) - len(text)), _LEAST * len(body))
+
+
+def message_cost(data: bytes) -> int:
+    """Estimates for a `ModelInferRequest`."""
+    if len(data) <= _SMALL:
+        return 0
+    raw = _raw_bytes(memoryview(data), _RAW_FIELDS, _MOST_FIELDS)
+    return _LEAST * raw + _PACKED * (len(data) - raw)
+
+
+def check_cells(spec: FeatureSpec, columns: Columns) -> None:
+    """Refuses a list so long that splitting it would take far more than any estimate allows for."""
+    listed = (name for name, one in spec.features.items() if getattr(one, "separator", None))
+    for column in {column for name in listed for column in spec.columns_of(name)}:
+        cells = columns.get(column, ())
+        cells = cells[:1] if isinstance(cells, np.ndarray) else cells  # Its rows are all as long.
+        if (longest := max(map(length_hint, cells), default=0)) > _LONGEST_CELL:
+            raise InvalidValueError(
+                f"the column {column!r} has a cell of {longest:,} items or characters, but one may "
+                f"have {_LONGEST_CELL:,}; send a shorter list"
+            )
+
+
+def _raw_bytes(rest: memoryview, wanted: dict[int, Any], fields: int = 6) -> int:
+    """Adds up the sizes of the `wanted` fields, among a protobuf message's first `fields`."""
+    total = 0
+    while rest and (fields := fields - 1) >= 0:
+        tag, rest = _varint(rest)
+        size, rest = _varint(rest)
+        if tag & 7 == 2:  # A length, and that many bytes.
+            value, rest = rest[:size], rest[size:]
+            if (inner := wanted.get(tag >> 3)) is not None:
+                total += _raw_bytes(value, inner) if inner else len(value)
+        elif tag & 7:  # Not a number either, so nothing that this protocol has.
+            break
+    return total
+
+
+def _varint(data: memoryview) -> tuple[int, memoryview]:
+    number = 0
+    for place, byte in enumerate(data[:10]):
+        number |= (byte & 127) << 7 * place
+        if byte < 128:
+            return number, data[place + 1 :]
+    return 0, data[:0]
