@@ -201,5 +201,5 @@ def test_a_broker_that_goes_away_is_warned_of_once_and_waited_for():
 
 def test_a_missing_client_gives_the_install_hint(broker, monkeypatch):
     monkeypatch.setitem(sys.modules, "confluent_kafka", None)
-    with pytest.raises(InvalidValueError, match=r"pip install 'longtail\[kafka\]'"):
+    with pytest.raises(InvalidValueError, match=r"pip install confluent-kafka$"):
         KafkaFeed(broker.url("any"))

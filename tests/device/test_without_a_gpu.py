@@ -43,7 +43,7 @@ def test_without_a_gpu(monkeypatch):
 def test_without_the_extra(monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setattr("longtail.device.find_spec", lambda name: None)
-    with pytest.raises(StateError, match=r"pip install 'longtail\[gpu\]'"):
+    with pytest.raises(StateError, match=r"pip install triton$"):
         _tiered()
 
 

@@ -348,6 +348,6 @@ def test_frames_and_a_missing_ray_are_refused_before_a_folder_is_made(
     with pytest.raises(InvalidValueError, match="write the frame as Parquet"):
         lt.train(rows, label="click", out=tmp_path / "run", ray="local")
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(StateError, match=r"^--ray needs an extra: pip install 'longtail\[ray\]'$"):
+    with pytest.raises(StateError, match=r"^--ray needs Ray: pip install ray$"):
         train(configure(RAY), tmp_path / "run")
     assert not (tmp_path / "run").exists()

@@ -43,7 +43,7 @@ def client() -> Any:
         import confluent_kafka
     except ImportError:
         raise InvalidValueError(
-            "reading from Kafka needs an extra: pip install 'longtail[kafka]'"
+            "reading from Kafka needs its client: pip install confluent-kafka"
         ) from None
     return confluent_kafka
 

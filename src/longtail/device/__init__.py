@@ -24,7 +24,7 @@ def require(what: str, gpu: int | None = None) -> None:
             "machine with a GPU, its driver and a CUDA build of torch"
         )
     if not _has_triton():
-        raise StateError(f"{what} needs Triton: pip install 'longtail[gpu]'")
+        raise StateError(f"{what} needs Triton: pip install triton")
     if gpu and gpu >= (count := torch.cuda.device_count()):
         raise StateError(f"{what} names no GPU; torch finds {count}, numbered from 0")
 

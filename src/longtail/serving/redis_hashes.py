@@ -50,7 +50,7 @@ class Hashes:
             from redis.backoff import NoBackoff
             from redis.retry import Retry
         except ImportError:
-            raise StateError("rows in Redis need `pip install 'longtail[redis]'`") from None
+            raise StateError("rows in Redis need its client: pip install redis") from None
         self._where, self._errors = where, (redis.RedisError, OSError)
         try:
             self._client: Any = redis.Redis.from_url(

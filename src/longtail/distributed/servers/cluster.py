@@ -38,7 +38,7 @@ def library() -> Any:
     try:
         import ray
     except ImportError:
-        raise StateError("--ray needs an extra: pip install 'longtail[ray]'") from None
+        raise StateError("--ray needs Ray: pip install ray") from None
     return ray
 
 
