@@ -4,31 +4,37 @@ import contextlib
 import json
 import socket
 import sys
+import threading
 import time
+import warnings
 
 import confluent_kafka
 import pytest
-from plain.broker import Broker
+from confluent_kafka import KafkaError
+from plain.broker import FETCH, FIND_COORDINATOR, LIST_OFFSETS, Broker
 
 import longtail as lt
-from longtail.data import kafka
+from longtail.data import kafka, kafka_cluster
 from longtail.data.chunk import BadRowError
 from longtail.data.endless import Stream
 from longtail.data.features import FeatureSpec, Id, Targets
 from longtail.data.kafka import KafkaFeed
 from longtail.errors import InvalidValueError, LongtailWarning, StorageError
 
+QUICK = "fetch.wait.max.ms=20\nfetch.error.backoff.ms=20\nreconnect.backoff.max.ms=200"
+may_wait = pytest.mark.filterwarnings("ignore:.*training waits")
 
-@pytest.fixture(scope="module")
-def broker():
-    with contextlib.closing(Broker()) as broker:
+
+@pytest.fixture
+def broker(request):
+    with contextlib.closing(Broker(**getattr(request, "param", {}))) as broker:
         yield broker
 
 
 @pytest.fixture
 def connect(broker, tmp_path):
     def stream_of(topic, state=None, properties="", skip=False, latest=False):
-        (file := tmp_path / "client.properties").write_text(f"fetch.wait.max.ms=20\n{properties}")
+        (file := tmp_path / "client.properties").write_text(f"{QUICK}\n{properties}")
         feed = feeds.enter_context(contextlib.closing(KafkaFeed(broker.url(topic), str(file))))
         if latest:
             feed.skip_to_the_end()
@@ -44,6 +50,12 @@ def connect(broker, tmp_path):
 
 def rows(ids):
     return [{"click": 1, "id": each} for each in ids]
+
+
+def until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
 
 
 def take(stream, count):
@@ -143,7 +155,7 @@ def test_messages_that_the_broker_dropped_are_an_error_or_are_counted(broker, co
         assert drain(stream) == list(range(stream.skipped, 9))
 
 
-def test_a_topic_that_was_made_anew_is_refused(broker, connect):
+def test_a_topic_that_ends_before_the_offset_is_refused(broker, connect):
     broker.send("anew", rows([0]), partition=0)
     state = connect("anew").state_dict() | {"position": '[["anew", 0, 500]]'}
     with pytest.raises(InvalidValueError, match=r"has read up to 500.*--warm-start"):
@@ -153,7 +165,7 @@ def test_a_topic_that_was_made_anew_is_refused(broker, connect):
 @pytest.mark.parametrize(
     ("properties", "message"),
     [
-        ("nonsense", "line 2 is not key=value"),
+        ("nonsense", "line 4 is not key=value"),
         ("no.such=1", "no.such"),
         ("enable.auto.commit=true", "remove the line"),
     ],
@@ -180,23 +192,146 @@ def test_a_broker_that_does_not_answer_is_named(monkeypatch):
             KafkaFeed(f"kafka://127.0.0.1:{ours.getsockname()[1]}/topic")
 
 
-def test_a_broker_that_goes_away_is_warned_of_once_and_waited_for():
-    (gone := Broker()).send("brief", rows([1]))
-    with contextlib.closing(KafkaFeed(gone.url("brief"))) as feed:
-        while feed.take(1, ["id"]) is None:
-            pass
-        gone.close()
+def test_a_topic_that_does_not_exist_is_named_beside_a_similar_one(broker, connect):
+    broker.send("clicks", rows([1]))
+    with pytest.raises(InvalidValueError, match=r"no topic 'clics'.*'clicks'"):
+        connect("clicks,clics")
 
-        def listen():
-            deadline = time.monotonic() + 30
-            while not caught:
-                assert feed.take(1, ["id"]) is None
-                assert time.monotonic() < deadline
-            assert [feed.take(1, ["id"]) for _ in range(10)] == [None] * 10
 
-        with pytest.warns(LongtailWarning, match="training waits") as caught:
-            listen()
-        assert len(caught) == 1
+def test_an_outage_is_warned_of_once_and_is_no_idleness(broker, connect):
+    broker.send("brief", rows([1]))
+    assert drain(stream := connect("brief")) == [1]
+    broker.stop()
+
+    def listen():
+        until(lambda: stream.next_batch() or caught)
+        assert [stream.next_batch() or stream.idle_for(0) for _ in range(10)] == [False] * 10
+
+    with pytest.warns(LongtailWarning, match="training waits") as caught:
+        listen()
+    assert len(caught) == 1
+    broker.start()
+    assert drain(stream) == []
+    broker.send("brief", rows([2]))
+    assert take(stream, 1) == [2]
+
+
+@may_wait
+def test_an_outage_while_the_features_are_inferred_is_waited_out(broker, monkeypatch):
+    broker.send("early", rows(range(8)))
+    with contextlib.closing(KafkaFeed(broker.url("early"))) as feed:
+        monkeypatch.setattr(kafka, "CONNECT_SECONDS", 0.2)
+        broker.stop()
+        (back := threading.Timer(1, broker.start)).start()
+        assert sum(len(chunk) for chunk, _ in feed.backlog(["id"])) == 8
+        back.join()
+
+
+@may_wait
+@pytest.mark.parametrize("request_kind", [FETCH, LIST_OFFSETS])
+@pytest.mark.parametrize("error", ["REQUEST_TIMED_OUT", "UNKNOWN", "_TRANSPORT"])
+def test_a_request_that_fails_is_tried_again(broker, connect, request_kind, error):
+    broker.send("shaky", rows(range(40)))
+    broker.fail(request_kind, *[getattr(KafkaError, error)] * 2)
+    assert sorted(drain(connect("shaky"))) == list(range(40))
+
+
+def test_a_topic_that_is_unknown_at_a_refresh_is_waited_for(broker, connect, monkeypatch):
+    broker.send("moving", rows(range(4)))
+    stream = connect("moving", properties="topic.metadata.propagation.max.ms=0")
+    assert len(drain(stream)) == 4
+    monkeypatch.setattr(kafka, "REFRESH_SECONDS", 0)
+    broker.fail_topic("moving", KafkaError.UNKNOWN_TOPIC_OR_PART)
+    with pytest.warns(LongtailWarning, match="Unknown topic.*training waits"):
+        assert [stream.next_batch() for _ in range(5)] == [None] * 5
+    broker.fail_topic("moving", 0)
+    broker.send("moving", rows(range(4, 8)))
+    with warnings.catch_warnings(action="ignore"):
+        assert sorted(take(stream, 4) + drain(stream)) == [4, 5, 6, 7]
+
+
+@pytest.mark.parametrize(
+    ("error", "way_out"),
+    [
+        ("TOPIC_AUTHORIZATION_FAILED", "let this user read the topic"),
+        ("INVALID_MSG", "repair the topic"),
+        ("UNSUPPORTED_COMPRESSION_TYPE", "upgrade"),
+    ],
+)
+def test_a_permanent_error_ends_the_run(broker, connect, error, way_out):
+    broker.send("barred", rows([1]))
+    broker.fail(FETCH, *[getattr(KafkaError, error)] * 100)
+    with pytest.raises(StorageError, match=f"cannot read kafka://.*{way_out}"):
+        drain(connect("barred"))
+
+
+def test_each_permanent_error_is_one_that_the_client_has():
+    names = list(kafka_cluster._PERMANENT)
+    assert [KafkaError(getattr(KafkaError, name)).name() for name in names] == names
+
+
+def test_a_group_that_refuses_matters_only_if_the_user_named_it(broker, connect):
+    broker.send("open", rows(range(8)))
+    broker.fail(FIND_COORDINATOR, *[KafkaError.GROUP_AUTHORIZATION_FAILED] * 1000)
+    unnamed, named = connect("open"), connect("open", properties="group.id=mine")
+    with pytest.raises(StorageError, match=r"Group authorization failed.*remove group\.id"):
+        until(lambda: named.next_batch() and False)
+    assert sorted(drain(unnamed)) == list(range(8))
+
+
+def test_a_commit_marker_that_has_expired_is_no_lost_message(broker, connect):
+    broker.send("exact", rows(range(3)), partition=0, transaction=True)
+    assert drain(stream := connect("exact")) == [0, 1, 2]
+    broker.expire("exact", 0, before=4)
+    broker.send("exact", rows([3]), partition=0)
+    assert drain(connect("exact", stream.state_dict())) == [3]
+
+
+@may_wait
+def test_a_gap_is_counted_once_though_the_broker_fails_to_measure_it(broker, connect):
+    broker.send("gap", rows(range(8)), partition=0)
+    broker.send("gap", rows([8]), partition=1)
+    stream = connect("gap", skip=True)
+    broker.expire("gap", 0, before=5)
+    broker.fail(LIST_OFFSETS, *[KafkaError.UNKNOWN] * 6)
+    with pytest.warns(LongtailWarning, match="offsets 0 to 4: the broker deleted"):
+        assert sorted(drain(stream)) == [5, 6, 7, 8]
+    assert stream.skipped == 5
+
+
+@may_wait
+def test_a_topic_made_anew_is_refused_though_it_has_grown_past_the_offset(
+    broker, connect, monkeypatch
+):
+    broker.send("again", rows(range(5)), partition=0)
+    assert len(drain(running := connect("again"))) == 5
+    broker.delete("again")
+    broker.send("again", rows(range(8)), partition=0)
+    with pytest.raises(InvalidValueError, match=r"'again' was made anew.*--warm-start"):
+        connect("again", running.state_dict())
+    monkeypatch.setattr(kafka, "REFRESH_SECONDS", 0)
+    with pytest.raises(InvalidValueError, match="'again' was made anew"):
+        take(running, 8)
+
+
+@pytest.mark.parametrize("broker", [{"controller": True}, {"controller": False}], indirect=True)
+def test_a_position_without_ids_resumes(broker, connect):
+    broker.send("old", rows(range(8)))
+    position = json.dumps([["old", number, 1] for number in range(4)])
+    stream = connect("old", {"format_version": 1, "position": position, "skipped": 0})
+    assert sorted(drain(stream)) == [4, 5, 6, 7]
+    broker.send("old", rows([8]))
+    assert drain(connect("old", stream.state_dict())) == [8]
+
+
+def test_json_in_a_schema_registrys_frame_is_read_and_avro_is_named(broker, connect):
+    frame = b"\x00\x00\x00\x7b\x0a"  # The schema's number looks like a brace and a line break.
+    framed = [frame + json.dumps(row).encode() for row in rows([1, 2])]
+    broker.send("framed", [*framed, *rows([3])], partition=0)
+    assert drain(connect("framed")) == [1, 2, 3]
+    broker.send("framed", [frame + b"\x02\x08"], partition=0)
+    with pytest.raises(BadRowError, match="offset 3 has a schema registry's frame around Avro"):
+        drain(connect("framed"))
 
 
 def test_a_missing_client_gives_the_install_hint(broker, monkeypatch):

@@ -5,67 +5,61 @@ drop it or move its partitions, however long a checkpoint keeps it from polling.
 """
 
 import contextlib
-import logging
 import math
 import time
-import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from longtail.data.chunk import BadRows, Chunk
 from longtail.data.endless import POLL_SECONDS
 from longtail.data.jsonl import parse_messages
-from longtail.data.kafka_settings import client, read_settings
+from longtail.data.kafka_cluster import Cluster, Partition
 from longtail.data.reader import Columns
-from longtail.data.settings import suggest
 from longtail.data.trails import Trails
-from longtail.errors import InvalidValueError, LongtailWarning, StorageError
+from longtail.errors import InvalidValueError
 
 CONNECT_SECONDS = 15.0
-REFRESH_SECONDS = 30.0  # Between looks for new partitions.
+REFRESH_SECONDS = 30.0  # Between looks for new partitions, and at the topics' ids.
 
+_ANSWER_SECONDS = 2.0  # For a question that holds training up.
 _BACKLOG_ROWS, _STRETCHES = 400_000, 20
 _ROWS_AT_ONCE = 10_000
+_FRAME_BYTES = 5  # A schema registry's: a zero, and the schema's number.
+_START_ANEW = "start a new run with --warm-start from this one"
 
-_Partition = tuple[str, int]
+_Message = tuple[Partition, int, bytes]  # With its offset and its value.
 
 
 class KafkaFeed:
-    """Every partition of a URL's topics. See `read_settings` for the arguments."""
+    """Every partition of a URL's topics. Once it is made, it waits out any outage."""
 
     def __init__(self, url: str, properties: str | None = None) -> None:
-        self._topics, settings, self._commits = read_settings(url, properties)
-        self._url, self._kafka = url, client()
-        self._trouble, self._warned = "", False  # The client's latest complaint.
-        self._consumer = self._connect(settings)
-        self._short = False  # Whether the last `take` got all that there was.
-        self._offsets: dict[_Partition, int] = {}
-        self._ended: set[_Partition] = set()
-        self._assigned = False
+        self._cluster = cluster = Cluster(url, properties)
+        self._consumer = cluster.consumer
         try:
-            with self._reporting():
-                self._partitions = self._list_partitions(CONNECT_SECONDS)
-                self._offsets = {each: self._bounds(each)[0] for each in self._partitions}
+            first = partial(cluster.first_listing, CONNECT_SECONDS)
+            self._listing, self._listed = cluster.insist(first, CONNECT_SECONDS), time.monotonic()
+            self.seek([[*each, span.start] for each, span in self._spans(CONNECT_SECONDS).items()])
         except BaseException:
             self.close()
             raise
 
     def __str__(self) -> str:
-        return self._url
+        return self._cluster.url
 
     def backlog(self, columns: Columns) -> Iterator[tuple[Chunk, float]]:
         """Of long topics, only evenly spaced stretches of each partition."""
-        with self._reporting():
-            spans = {each: range(*self._bounds(each)) for each in self._partitions}
-            share = min(_BACKLOG_ROWS / max(sum(map(len, spans.values())), 1), 1)
-            count = 1 if share == 1 else _STRETCHES
-            for n in range(count):
-                stretches = {
-                    each: span[len(span) * n // count :][: math.ceil(len(span) * share / count)]
-                    for each, span in spans.items()
-                }
-                yield from ((chunk, share) for chunk in self._read(stretches, columns))
+        spans = self._spans()
+        share = min(_BACKLOG_ROWS / max(sum(map(len, spans.values())), 1), 1)
+        count = 1 if share == 1 else _STRETCHES
+        for n in range(count):
+            stretches = {
+                each: span[len(span) * n // count :][: math.ceil(len(span) * share / count)]
+                for each, span in spans.items()
+            }
+            yield from ((chunk, share) for chunk in self._read(stretches, columns))
 
     def prepare(self, columns: Sequence[str], optional: Collection[str], trails: Trails) -> None:
         pass  # Offsets tell messages apart, and any key may be left out.
@@ -74,157 +68,155 @@ class KafkaFeed:
         if self._short:
             self._short = False
             return None
-        with self._reporting():
-            self._keep_assigned()
-            arrived = self._consumer.consume(rows, POLL_SECONDS)
-            values, places, lost = self._sort_out(arrived)
-        self._warn_of_an_outage(over=bool(arrived))
-        if not values and not lost.count:
+        messages, lost, count = self._receive(rows)
+        if not messages and not lost.count:
             return None
-        self._short = len(arrived) < rows
-        chunk = _parsed(values, places, columns)
+        self._short = count < rows
+        chunk = _parsed(messages, columns)
         return replace(chunk, malformed=lost + chunk.malformed)
 
     def drained(self) -> bool:
-        return self._ended.issuperset(self._partitions)
+        return self._ended.issuperset(self._listing.partitions)
 
     def position(self) -> Any:
-        return [[topic, number, offset] for (topic, number), offset in self._offsets.items()]
+        """For each partition: its topic, the topic's id or None, its number and its offset."""
+        return [
+            [topic, self._ids.get(topic), number, offset]
+            for (topic, number), offset in self._offsets.items()
+        ]
 
     def seek(self, position: Any) -> None:
-        self._offsets = {(topic, number): offset for topic, number, offset in position}
-        self._ended, self._assigned, self._short = set(), False, False
+        """The ids may be left out."""
+        self._offsets = {(topic, number): offset for topic, *_, number, offset in position}
+        self._ids = {topic: known[0] for topic, *known, _, _ in position if any(known)}
+        self._ended: set[Partition] = set()
+        self._refused: set[Partition] = set()  # Those whose offset the broker does not have.
+        self._assigned = self._short = False  # `_short`: the last `take` got all that there was.
+        self._follow_listing()
 
     def skip_to_the_end(self) -> None:
-        with self._reporting():
-            self.seek([[*each, self._bounds(each)[1]] for each in self._partitions])
+        self.seek([[*each, span.stop] for each, span in self._spans().items()])
 
     def saved(self) -> None:
-        if self._commits:
-            with contextlib.suppress(self._kafka.KafkaException):  # The checkpoint is the truth.
+        if self._cluster.commits:
+            # The checkpoint is the truth.
+            with contextlib.suppress(self._cluster.kafka.KafkaException):
                 self._consumer.commit(offsets=self._places(self._offsets), asynchronous=True)
 
     def close(self) -> None:
-        self._consumer.close()
+        self._cluster.close()
 
-    def _read(self, stretches: dict[_Partition, range], columns: Columns) -> Iterator[Chunk]:
+    def _spans(self, seconds: float = math.inf) -> dict[Partition, range]:
+        cluster = self._cluster
+        return {
+            each: cluster.insist(partial(cluster.bounds, each, CONNECT_SECONDS), seconds)
+            for each in self._listing.partitions
+        }
+
+    def _read(self, stretches: dict[Partition, range], columns: Columns) -> Iterator[Chunk]:
         self.seek([[*each, offsets.start] for each, offsets in stretches.items()])
         left = {each for each, offsets in stretches.items() if offsets}
         while left:
-            self._keep_assigned()
-            arrived = self._consumer.consume(_ROWS_AT_ONCE, POLL_SECONDS)
-            self._warn_of_an_outage(over=bool(arrived))
-            values, places, _ = self._sort_out(arrived)
-            if wanted := [n for n, at in enumerate(places) if at[2] in stretches.get(at[:2], ())]:
-                yield _parsed([values[n] for n in wanted], [places[n] for n in wanted], columns)
+            messages = self._receive(_ROWS_AT_ONCE)[0]
+            if wanted := [one for one in messages if one[1] in stretches.get(one[0], ())]:
+                yield _parsed(wanted, columns)
             done = {p for p in left if p in self._ended or self._offsets[p] >= stretches[p].stop}
             self._consumer.pause(self._places(done))
             left -= done
         self._consumer.resume(self._consumer.assignment())
 
-    def _connect(self, settings: dict[str, str]) -> Any:
-        silent = logging.Logger("librdkafka")  # What matters of its log also comes to `error_cb`.
-        silent.addHandler(logging.NullHandler())
-        try:
-            return self._kafka.Consumer(settings, logger=silent, error_cb=self._hear)
-        except self._kafka.KafkaException as error:
-            raise InvalidValueError(f"online.kafka_config: {error.args[0].str()}") from None
-
-    def _hear(self, error: Any) -> None:
-        if error.code() != self._kafka.KafkaError._ALL_BROKERS_DOWN:
-            self._trouble = error.str()
-
-    def _warn_of_an_outage(self, *, over: bool) -> None:
-        if over:
-            self._trouble, self._warned = "", False
-        elif self._trouble and not self._warned:
-            self._warned = True
-            message = f"{self}: {self._trouble}; training waits, and the client tries again"
-            warnings.warn(message, LongtailWarning, stacklevel=2)
-
-    def _list_partitions(self, seconds: float) -> list[_Partition]:
-        found = []
-        for topic in self._topics:
-            about = self._consumer.list_topics(topic, timeout=seconds).topics[topic]
-            if about.error and about.error.code() == self._kafka.KafkaError.UNKNOWN_TOPIC_OR_PART:
-                known = self._consumer.list_topics(timeout=seconds).topics.keys() - {topic}
-                hint = suggest(topic, sorted(known)) if known else "create it"
-                raise InvalidValueError(f"{self}: there is no topic {topic!r}; {hint}")
-            if about.error:
-                raise self._kafka.KafkaException(about.error)
-            found += [(topic, number) for number in sorted(about.partitions)]
-        self._listed = time.monotonic()
-        return found
-
-    def _bounds(self, partition: _Partition) -> tuple[int, int]:
-        """Its oldest offset, and the one after its newest."""
-        place = self._kafka.TopicPartition(*partition)
-        low, high = self._consumer.get_watermark_offsets(place, timeout=CONNECT_SECONDS)
-        return low, high
-
-    def _keep_assigned(self) -> None:
-        if time.monotonic() - self._listed > REFRESH_SECONDS:
-            self._listed = time.monotonic()
-            with contextlib.suppress(self._kafka.KafkaException):  # An outage; look again later.
-                self._partitions = self._list_partitions(0.5)
-        for partition in self._partitions:
-            if partition not in self._offsets:
-                self._offsets[partition], self._assigned = self._bounds(partition)[0], False
+    def _receive(self, most: int) -> tuple[list[_Message], BadRows, int]:
+        """The next messages, those that the broker no longer has, and how much it sent in all."""
+        self._refresh()
         if not self._assigned:
-            self._consumer.assign(self._places(self._partitions))
-            self._ended, self._assigned = set(), True
-
-    def _places(self, partitions: Iterable[_Partition]) -> list[Any]:
-        return [self._kafka.TopicPartition(*each, self._offsets[each]) for each in partitions]
-
-    def _sort_out(self, arrived: list[Any]) -> tuple[list[bytes], list[tuple[Any, ...]], BadRows]:
-        """The messages' values and places, and the messages that the broker no longer has."""
-        values, places, lost, codes = [], [], BadRows(), self._kafka.KafkaError
-        for message in arrived:
-            partition, error = (message.topic(), message.partition()), message.error()
-            if error is None:
-                self._offsets[partition] = message.offset() + 1
+            self._consumer.assign(self._places(self._listing.partitions))
+            self._ended, self._refused, self._assigned = set(), set(), True
+        messages, events = [], self._cluster.consume(most, POLL_SECONDS)
+        for event in events:
+            partition, offset = (event.topic(), event.partition()), event.offset()
+            if (error := event.error()) is None:
+                self._offsets[partition] = offset + 1
                 self._ended.discard(partition)
-                if value := message.value():  # A tombstone is no row.
-                    values.append(value)
-                    places.append((*partition, message.offset()))
-            elif error.code() == codes._PARTITION_EOF:
+                if value := event.value():  # A tombstone is no row.
+                    messages.append((partition, offset, value))
+            elif error.name() == "_PARTITION_EOF":
+                # The marker that ends a transaction takes an offset too.
+                self._offsets[partition] = max(offset, self._offsets[partition])
                 self._ended.add(partition)
-            elif error.code() in (codes._AUTO_OFFSET_RESET, codes.OFFSET_OUT_OF_RANGE):
-                lost += self._cross_gap(partition)
-            elif error.code() != codes._MAX_POLL_EXCEEDED and not error.retriable():
-                raise self._kafka.KafkaException(error)
-        return values, places, lost
+            else:
+                self._ended.discard(partition)
+                self._refused.add(partition)
+        if self._cluster.trouble and self.drained():
+            # Rows may be arriving unseen. After a new assignment, the ends are reported again.
+            self._ended, self._assigned = set(), False
+        return messages, sum(map(self._cross_gap, sorted(self._refused)), BadRows()), len(events)
 
-    def _cross_gap(self, partition: _Partition) -> BadRows:
-        offset, (low, high) = self._offsets[partition], self._bounds(partition)
-        where = "{}, partition {}".format(*partition)
-        if offset > high:
+    def _refresh(self) -> None:
+        if time.monotonic() - self._listed > REFRESH_SECONDS:
+            listing = self._cluster.attempt(partial(self._cluster.listing, _ANSWER_SECONDS))
+            self._listed = time.monotonic()
+            if listing and listing != self._listing:
+                self._listing, self._assigned = listing, False
+                self._follow_listing()
+
+    def _follow_listing(self) -> None:
+        """Starts on new partitions, and refuses a topic that is not the one that was read."""
+        for topic, found in self._listing.ids.items():
+            if (read := self._ids.setdefault(topic, found)) != found:
+                raise InvalidValueError(
+                    f"{self}: the topic {topic!r} was made anew, so the run's offsets do not fit "
+                    f"it (its id was {read}, and is {found}); {_START_ANEW}"
+                )
+        for partition in self._listing.partitions:
+            self._offsets.setdefault(partition, 0)
+
+    def _places(self, partitions: Iterable[Partition]) -> list[Any]:
+        place = self._cluster.kafka.TopicPartition
+        return [place(*each, self._offsets[each]) for each in partitions]
+
+    def _cross_gap(self, partition: Partition) -> BadRows:
+        """Moves to the oldest offset that is left, if the broker answers, and counts the others."""
+        span = self._cluster.attempt(partial(self._cluster.bounds, partition, _ANSWER_SECONDS))
+        if span is None:
+            return BadRows()
+        offset, where = self._offsets[partition], _named(partition)
+        if offset > span.stop:
             raise InvalidValueError(
-                f"{where} ends at offset {high:,}, but the run has read up to {offset:,}, so the "
-                "topic was made anew; start a new run with --warm-start from this one"
+                f"{where} ends at offset {span.stop:,}, but the run has read up to {offset:,}, so "
+                f"the topic was made anew or cut short; {_START_ANEW}"
             )
-        self._offsets[partition], self._assigned = max(offset, low), False
-        if offset >= low:
+        self._offsets[partition], self._assigned = max(offset, span.start), False
+        if offset >= span.start:
             return BadRows()
         gone = (
-            f"{where}, offsets {offset} to {low - 1}: the broker deleted them before they were read"
+            f"offsets {offset} to {span.start - 1}: the broker deleted them before they were read"
         )
-        return BadRows(low - offset, (gone,))
-
-    @contextlib.contextmanager
-    def _reporting(self) -> Iterator[None]:
-        try:
-            yield
-        except self._kafka.KafkaException as error:
-            self._consumer.poll(0)  # Brings the cause to `_hear`.
-            raise StorageError(
-                f"cannot read {self}: {self._trouble or error.args[0].str()}; check the address, "
-                "and any settings that the cluster needs in online.kafka_config"
-            ) from None
+        return BadRows(span.start - offset, (f"{where}, {gone}",))
 
 
-def _parsed(values: list[bytes], places: list[tuple[Any, ...]], columns: Columns) -> Chunk:
-    return parse_messages(
-        values, columns, lambda n: "{}, partition {}, offset {}".format(*places[n])
+def _parsed(messages: list[_Message], columns: Columns) -> Chunk:
+    """Reads JSON in a schema registry's frame too. Any other format in one is a bad row."""
+    values, places, binary = [], [], []
+    for partition, offset, value in messages:
+        if value[0] == 0 and len(value) > _FRAME_BYTES:
+            value = value[_FRAME_BYTES:].lstrip()
+            if not value.startswith(b"{"):
+                binary.append((partition, offset))
+                continue
+        values.append(value)
+        places.append((partition, offset))
+    chunk = parse_messages(values, columns, lambda n: _located(*places[n]))
+    problems = (
+        f"{_located(*place)} has a schema registry's frame around Avro or Protobuf, but only JSON "
+        "is read; copy the topic to one of JSON"
+        for place in binary
     )
+    return replace(chunk, malformed=BadRows.of(len(binary), problems) + chunk.malformed)
+
+
+def _named(partition: Partition) -> str:
+    return "{}, partition {}".format(*partition)
+
+
+def _located(partition: Partition, offset: int) -> str:
+    return f"{_named(partition)}, offset {offset}"

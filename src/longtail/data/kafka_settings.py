@@ -40,7 +40,7 @@ def read_settings(url: str, file: str | None) -> KafkaSettings:
 def client() -> Any:
     """The module `confluent_kafka`."""
     try:
-        import confluent_kafka
+        import confluent_kafka.admin
     except ImportError:
         raise InvalidValueError(
             "reading from Kafka needs its client: pip install confluent-kafka"
