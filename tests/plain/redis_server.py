@@ -4,19 +4,20 @@ import shutil
 import socket
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 import redis
 
 
 @contextmanager
-def redis_server(*options):
-    """Gives its URL, a client and the process."""
+def redis_server(*options, port=None):
+    """Gives its URL, a client and the process. `port` is that of one that has ended."""
     if not (program := shutil.which("redis-server") or shutil.which("valkey-server")):
         pytest.skip("neither redis-server nor valkey-server is installed")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    if not port:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
     command = [program, "--bind", "127.0.0.1", "--port", str(port), "--save", "", *options]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         try:
@@ -27,6 +28,22 @@ def redis_server(*options):
             yield url, redis.Redis.from_url(url), process
         finally:
             process.kill()
+
+
+class Restartable(ExitStack):
+    """A server that comes back at the same address, with the snapshot of `client.save()`."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self._folder, self._port = folder, None
+        self.start()
+
+    def start(self):
+        server = redis_server("--dir", str(self._folder), port=self._port)
+        self.url, self.client, _ = self.enter_context(server)
+        self._port = int(self.url.rpartition(":")[2])
+
+    stop = ExitStack.close
 
 
 def _listens(port):

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from plain.redis_server import redis_server
+from plain.redis_server import Restartable, redis_server
+from serving.handmade import until
 
 import longtail as lt
 from longtail.errors import StorageError
@@ -183,27 +184,61 @@ def test_cached_rows_and_unknown_ids_need_no_round_trip(policy):
             read(view, np.array([12345]))
 
 
-def test_rows_that_redis_lost_are_an_error_until_a_server_refills_them():
+def test_rows_that_redis_lost_are_an_error_until_any_server_refills_them():
     with redis_server() as (url, client, _):
         (parts, plain), version = change({}, 0), stamp()
         view = store_for(Redis(url)).load(version, SHAPES, parts)
         client.flushall()
         with pytest.raises(StorageError, match="has lost rows"):
             read(view)
-
-        def flushed_midway():
-            yield parts[0]
-            client.flushall()
-            yield from parts[1:]
-
-        with pytest.raises(StorageError, match="has lost rows"):
-            store_for(Redis(url)).load(version, SHAPES, flushed_midway())
+        assert view.failed
         store_for(Redis(url)).load(version, SHAPES, parts)
         assert read(view) == plain
+        until(lambda: not view.failed)
+
+
+class Eventful:
+    """Rows with calls among them. Each call is made once, or with `always` on every pass."""
+
+    def __init__(self, *items, always=False):
+        self._items, self._always = list(items), always
+
+    def __iter__(self):
+        for item in list(self._items):
+            if not callable(item):
+                yield item
+                continue
+            self._items = [other for other in self._items if self._always or other is not item]
+            item()
+
+
+@pytest.mark.parametrize("before", [2, 3], ids=["between rows", "after the last row"])
+@pytest.mark.parametrize("event", ["restart", "flush"])
+def test_a_fill_during_which_redis_loses_rows_starts_again(tmp_path, event, before):
+    with Restartable(tmp_path) as redis:
+
+        def restart():
+            redis.stop()
+            redis.start()
+            until(lambda: not redis.client.info()["loading"])
+
+        parts, plain = change({}, 0)
+        loss = restart if event == "restart" else redis.client.flushall
+        rows = Eventful(parts[0], redis.client.save, *parts[1:before], loss, *parts[before:])
+        assert read(store_for(Redis(redis.url)).load(stamp(), SHAPES, rows)) == plain
+
+
+def test_a_redis_that_keeps_losing_rows_is_an_error(monkeypatch):
+    monkeypatch.setattr(redis_hashes, "PATIENCE_SECONDS", 0.3)
+    with redis_server() as (url, client, _):
+        rows = Eventful(*change({}, 0)[0], client.flushall, always=True)
+        with pytest.raises(StorageError, match=r"has lost rows.*noeviction"):
+            store_for(Redis(url)).load(stamp(), SHAPES, rows)
 
 
 def test_a_version_lives_while_it_is_served_and_then_expires(monkeypatch):
     monkeypatch.setattr(redis_hashes, "LIFE_SECONDS", 2)
+    monkeypatch.setattr(redis_hashes, "LOOK_SECONDS", 0.1)
     with redis_server() as (url, client, _):
         parts, plain = change({}, 0)
         kept, gone = (store_for(Redis(url)).load(stamp(), SHAPES, parts) for _ in range(2))

@@ -11,6 +11,7 @@ from longtail.files import PathLike
 from longtail.serving.bundle import Bundle, is_bundle
 from longtail.serving.loader import Loader
 from longtail.serving.storage import Storage, store_for
+from longtail.serving.store import StoreDownError
 from longtail.serving.version import Version
 from longtail.table import checks
 
@@ -148,6 +149,9 @@ class Follower:
             except LongtailError as error:
                 failed = True
                 self._refuse(number, str(error))
+                if isinstance(error, StoreDownError):  # The next refresh tries again.
+                    self._retry_at = 0.0
+                    return None
         if found is not None and found is not current:
             self._reasons = {
                 n: why for n, why in self._reasons.items() if found.number < n <= numbers[-1]

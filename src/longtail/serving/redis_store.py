@@ -74,22 +74,20 @@ class _Version(View):
         self._family, self._ids, self._changes = family, ids, changes
         family.hashes.hold(list(ids.values()))
 
+    @property
+    def failed(self) -> bool:
+        lost = self._family.hashes.lost
+        return bool(lost) and not lost.isdisjoint(self._ids.values())
+
     def apply(self, version: Stamp, changes: Iterable[Rows]) -> View:
         number, noted = next(self._family.numbers), dict(self._changes)
-
-        def noting() -> Iterator[Rows]:
-            for part in changes:
-                marks = np.full(len(part.keys), _REMOVED if part.data is None else number, np.int32)
-                run, runs = _Changes(np.sort(part.keys), marks), list(noted.get(part.table, ()))
-                while runs and len(runs[-1].keys) < _MERGE_RATIO * len(run.keys):
-                    run = run.over(runs.pop())
-                noted[part.table] = [*runs, run] if len(run.keys) else runs
-                yield part
-
-        parts = noting()
-        self._family.hashes.write(version.id, parts)
-        for _ in parts:  # Another server wrote them, but their keys are needed here too.
-            pass
+        for part in changes:
+            marks = np.full(len(part.keys), _REMOVED if part.data is None else number, np.int32)
+            run, runs = _Changes(np.sort(part.keys), marks), list(noted.get(part.table, ()))
+            while runs and len(runs[-1].keys) < _MERGE_RATIO * len(run.keys):
+                run = run.over(runs.pop())
+            noted[part.table] = [*runs, run] if len(run.keys) else runs
+        self._family.hashes.write(version.id, changes)
         return _Version(self._family, self._ids | {number: version.id}, noted)
 
     def release(self) -> None:

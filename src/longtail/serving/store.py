@@ -9,11 +9,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import ClassVar, TypeAlias
 
 from longtail.checkpoint.manifest import Stamp
+from longtail.errors import StorageError
 from longtail.serving.rows import Layer, Rows, TableShape
 from longtail.table.keys import KeyArray
 
 Wanted: TypeAlias = Callable[[], Mapping[int, KeyArray]]
 """Gives, by table, the sorted and distinct keys that a batch needs."""
+
+
+class StoreDownError(StorageError):
+    """The store cannot be reached, or has lost rows. No version is at fault."""
 
 
 class View(ABC):
@@ -36,7 +41,8 @@ class View(ABC):
         """A new view: this one with the changes made in order.
 
         If it raises, as `changes` does on a damaged file, nothing is left behind. A view may be
-        applied to again after its child has been released unused.
+        applied to again after its child has been released unused. Each pass over `changes` reads
+        them anew.
         """
 
     @abstractmethod
