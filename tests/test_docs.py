@@ -53,6 +53,12 @@ def test_the_commands_parse_and_their_settings_are_valid():
             build_config(LEAST, flags_layer(keys), *assigned)
 
 
+def test_no_hint_asks_an_index_for_longtail():
+    hint = re.compile(r"longtail\[\w+\]|pip install ['\"]?longtail(?![-\w]| @)")
+    texts = [*PAGES, *ROOT.glob("src/**/*.py"), *ROOT.glob("examples/*.py")]
+    assert [path.name for path in texts if hint.search(path.read_text())] == []
+
+
 def test_the_configs_are_valid():
     configs = [tomllib.loads(text) for page in PAGES for text in blocks(page, "toml")]
     assert configs

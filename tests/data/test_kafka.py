@@ -200,7 +200,8 @@ def test_a_topic_that_does_not_exist_is_named_beside_a_similar_one(broker, conne
 
 def test_an_outage_is_warned_of_once_and_is_no_idleness(broker, connect):
     broker.send("brief", rows([1]))
-    assert drain(stream := connect("brief")) == [1]
+    stream = connect("brief")
+    assert drain(stream) == [1]
     broker.stop()
 
     def listen():
@@ -281,7 +282,8 @@ def test_a_group_that_refuses_matters_only_if_the_user_named_it(broker, connect)
 
 def test_a_commit_marker_that_has_expired_is_no_lost_message(broker, connect):
     broker.send("exact", rows(range(3)), partition=0, transaction=True)
-    assert drain(stream := connect("exact")) == [0, 1, 2]
+    stream = connect("exact")
+    assert drain(stream) == [0, 1, 2]
     broker.expire("exact", 0, before=4)
     broker.send("exact", rows([3]), partition=0)
     assert drain(connect("exact", stream.state_dict())) == [3]
@@ -304,11 +306,12 @@ def test_a_topic_made_anew_is_refused_though_it_has_grown_past_the_offset(
     broker, connect, monkeypatch
 ):
     broker.send("again", rows(range(5)), partition=0)
-    assert len(drain(running := connect("again"))) == 5
+    running = connect("again")
+    assert len(drain(running)) == 5
     broker.delete("again")
     broker.send("again", rows(range(8)), partition=0)
     with pytest.raises(InvalidValueError, match=r"'again' was made anew.*--warm-start"):
-        connect("again", running.state_dict())
+        drain(connect("again", running.state_dict()))
     monkeypatch.setattr(kafka, "REFRESH_SECONDS", 0)
     with pytest.raises(InvalidValueError, match="'again' was made anew"):
         take(running, 8)

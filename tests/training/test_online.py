@@ -141,6 +141,15 @@ def test_killed_while_rows_arrive_it_trains_on_each_once(tmp_path, source):
     assert sum(line["rows"] for line in lines(run, "online")) == 2500
 
 
+@pytest.mark.parametrize("skip", [False, True])
+def test_a_topic_of_avro_is_named(tmp_path, skip):
+    with contextlib.closing(Broker()) as broker:
+        broker.send("avro", [b"\x00\x00\x00\x00\x01\x02\x08"] * 8)
+        flags = {"settings": {"online.stop_when_idle": 0}, "skip_bad_rows": skip}
+        with pytest.raises(InvalidValueError, match="registry's frame around Avro"):
+            lt.train(broker.url("avro"), label="click", out=tmp_path, **flags)
+
+
 def has_trained(run, samples):
     return any(line["samples"] >= samples for line in lines(run, "train"))
 

@@ -129,8 +129,7 @@ class KafkaFeed:
         """The next messages, those that the broker no longer has, and how much it sent in all."""
         self._refresh()
         if not self._assigned:
-            self._consumer.assign(self._places(self._listing.partitions))
-            self._ended, self._refused, self._assigned = set(), set(), True
+            self._assign()
         messages, events = [], self._cluster.consume(most, POLL_SECONDS)
         for event in events:
             partition, offset = (event.topic(), event.partition()), event.offset()
@@ -160,15 +159,20 @@ class KafkaFeed:
                 self._follow_listing()
 
     def _follow_listing(self) -> None:
-        """Starts on new partitions, and refuses a topic that is not the one that was read."""
-        for topic, found in self._listing.ids.items():
-            if (read := self._ids.setdefault(topic, found)) != found:
-                raise InvalidValueError(
-                    f"{self}: the topic {topic!r} was made anew, so the run's offsets do not fit "
-                    f"it (its id was {read}, and is {found}); {_START_ANEW}"
-                )
+        """Takes on the topics and partitions that the position does not have."""
+        self._ids = self._listing.ids | self._ids
         for partition in self._listing.partitions:
             self._offsets.setdefault(partition, 0)
+
+    def _assign(self) -> None:
+        for topic, found in self._listing.ids.items():
+            if found != self._ids[topic]:
+                raise InvalidValueError(
+                    f"{self}: the topic {topic!r} was made anew, so the run's offsets do not fit "
+                    f"it (its id was {self._ids[topic]}, and is {found}); {_START_ANEW}"
+                )
+        self._consumer.assign(self._places(self._listing.partitions))
+        self._ended, self._refused, self._assigned = set(), set(), True
 
     def _places(self, partitions: Iterable[Partition]) -> list[Any]:
         place = self._cluster.kafka.TopicPartition

@@ -117,11 +117,13 @@ def _wait_for_rows(
     feed: Feed, sample: Sampled, config: RunConfig, say: Callable[[str], None]
 ) -> None:
     """Add the few rows that are there, and those that come in the seconds after the first."""
-    rows, since, announced = 0, time.monotonic(), False
+    rows, since, announced, skipped = 0, time.monotonic(), False, ""
     while rows < MOST_ROWS:
         if (chunk := feed.take(MOST_ROWS - rows, sample.pick)) is not None:
             if not config.data.skip_bad_rows:
                 chunk.malformed.refuse()
+            if chunk.malformed.count and not skipped:
+                skipped = f" (skipping {chunk.malformed.examples[0]})"
             since = since if rows else time.monotonic()
             sample.add(chunk)
             rows += len(chunk)
@@ -133,7 +135,9 @@ def _wait_for_rows(
         ):
             break
         if idle:
-            raise InvalidValueError(f"{feed} has no rows yet; there is nothing to train on")
+            raise InvalidValueError(
+                f"{feed} has no rows yet; there is nothing to train on{skipped}"
+            )
         if not rows and not announced and waited > 1:
-            say(f"Waiting for the first rows of {feed}, to infer the features from")
+            say(f"Waiting for the first rows of {feed}, to infer the features from{skipped}")
             announced = True
