@@ -38,6 +38,7 @@ class KafkaFeed:
     def __init__(self, url: str, properties: str | None = None) -> None:
         self._cluster = cluster = Cluster(url, properties)
         self._consumer = cluster.consumer
+        self._short = False  # Whether the last `take` got all that there was.
         try:
             first = partial(cluster.first_listing, CONNECT_SECONDS)
             self._listing, self._listed = cluster.insist(first, CONNECT_SECONDS), time.monotonic()
@@ -91,7 +92,7 @@ class KafkaFeed:
         self._ids = {topic: known[0] for topic, *known, _, _ in position if any(known)}
         self._ended: set[Partition] = set()
         self._refused: set[Partition] = set()  # Those whose offset the broker does not have.
-        self._assigned = self._short = False  # `_short`: the last `take` got all that there was.
+        self._assigned = self._short = False
         self._follow_listing()
 
     def skip_to_the_end(self) -> None:
