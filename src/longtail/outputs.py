@@ -13,7 +13,7 @@ _VERSION = r"v[0-9]{8,}|\.lock"
 _FOLDERS = {
     "run": (
         ("config.toml", "start.json"),
-        r"config\.toml|(start|result)\.json|report\.html|metrics\.jsonl|checkpoints|tensorboard"
+        r"config\.toml|(start|result|summaries)\.json|report\.html|metrics\.jsonl|checkpoints|tensorboard"
         r"|\.held-out|\.lock",
     ),
     "bundle": (("bundle.json",), rf"bundle\.json|{_VERSION}"),

@@ -77,7 +77,7 @@ def fit_number(
         mean, std = (logs.mean(), logs.std()) if np.ptp(logs) else (logs[0], 1)
         feature = _unless_set(feature, mean=float(mean), std=float(std))
     if feature.bucketize and feature.boundaries is None:
-        edges = _quantile_edges(values, feature.buckets)
+        edges = quantile_edges(values, feature.buckets)
         feature = _unless_set(feature, boundaries=tuple(float(str(edge)) for edge in edges))
         if labels is not None and (exact == np.floor(exact)).all():
             buckets = np.searchsorted(edges, values, side="right")
@@ -107,7 +107,7 @@ def _float32_merges(values: Doubles) -> bool:
     return bool(np.minimum(counts[1:], counts[:-1])[merged].sum() > 0.01 * len(values))
 
 
-def _quantile_edges(values: np.ndarray, buckets: int) -> np.ndarray:
+def quantile_edges(values: np.ndarray, buckets: int) -> np.ndarray:
     """Few values get a bucket each. So does a majority, so that it does not use up the others."""
     distinct, counts = np.unique(values, return_counts=True)
     if len(distinct) <= buckets:

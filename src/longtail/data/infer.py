@@ -19,12 +19,13 @@ from longtail.data.features import Feature, FeatureSpec, Id, IdList, Number, Tim
 from longtail.data.fitting import fitted
 from longtail.data.guess import Guess, guess_feature, lost_quantity, rounded_ids
 from longtail.data.labels import check_positives, completed_labels
-from longtail.data.lookalikes import common_shares, twins
+from longtail.data.lookalikes import twins
 from longtail.data.options import DataOptions
 from longtail.data.reading import CRITEO_IDS, CRITEO_NUMBERS
 from longtail.data.sample import Sample, part_to_parse
 from longtail.data.settings import checked
 from longtail.data.source import Source
+from longtail.data.summaries import summarize
 from longtail.data.width import check_width
 from longtail.errors import InvalidValueError, LongtailWarning
 
@@ -117,7 +118,8 @@ def resolve(
         chosen |= relations.find_aligned(chosen, spec, rows)
     if _spec(chosen) != spec:
         rows = sample.encode(spec := _spec(chosen), options.targets)
-    options, uses = _with_uses(options, uses, spec, source, rows)
+    options, uses = _with_uses(options, uses, spec, source)
+    options = options.with_summaries(summarize(spec, options.targets, sample, rows))
     guesses = {name: guess for name, guess in guesses.items() if name in chosen}
     unsure = [name for name in chosen if columns.GIVEN not in chosen[name].reason]
     leaks = suspects(spec, options.targets, rows, unsure)
@@ -202,7 +204,7 @@ def _constant(spec: FeatureSpec, rows: Batch, names: Collection[str]) -> list[st
 
 
 def _with_uses(
-    options: DataOptions, uses: dict[str, str], spec: FeatureSpec, source: Source, rows: Batch
+    options: DataOptions, uses: dict[str, str], spec: FeatureSpec, source: Source
 ) -> tuple[DataOptions, dict[str, str]]:
     """The options with what the features leave unread, and the use of every other column."""
     readers = {source.find(c): name for name in spec.features for c in spec.columns_of(name)}
@@ -214,8 +216,7 @@ def _with_uses(
         for name in source.columns
         if name not in named
     }
-    changes = {"unused": unused, "repeats": common_shares(spec, rows)}
-    return options.model_copy(update=changes), uses
+    return options.model_copy(update={"unused": unused}), uses
 
 
 def _misreadings(guesses: Mapping[str, Guess]) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """Ids that are written otherwise than a model learned them, which is easily missed."""
 
 import unicodedata
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 from longtail.data.batch import Batch
 from longtail.data.cells import plain
 from longtail.data.chunk import Chunk, shown
-from longtail.data.features import FeatureSpec, Id, IdList, column_of
+from longtail.data.features import FeatureSpec, Id, column_of
+from longtail.data.histograms import STOPPED
 from longtail.data.kinds import BOOLEANS
+from longtail.data.summaries import Summaries
 from longtail.table.keys import keys
 
 Known = Callable[[str, NDArray[np.int64]], NDArray[np.bool_]]
@@ -20,26 +22,14 @@ Known = Callable[[str, NDArray[np.int64]], NDArray[np.bool_]]
 _MOST_VALUES = 1000  # Among more, or among shorter ones, such as base-62 codes, it may be chance.
 _SHORTEST = 4
 _PUNCTUATION = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")
-_COMMON, _FEWEST_IDS, _MOST_IDS = 5, 50, 4096
-_STOPPED = 0.6  # Of the expected share. Ordinary turnover leaves more.
+_FEWEST_IDS, _MOST_IDS = 50, 4096
 _ADVICE = "ids are compared exactly, so spell them one way if they are the same"
-
-
-def common_shares(spec: FeatureSpec, sample: Batch) -> dict[str, float]:
-    """By feature with ids, the share of them that are common, and so should be known later too."""
-    shares = {}
-    for position, name in enumerate(spec.keyed):
-        if isinstance(spec.features[name], Id | IdList):
-            counts = pa.array(sample.bag(position)[0]).value_counts().field("counts").to_numpy()
-            shares[name] = round(float(counts[counts >= _COMMON].sum() / max(counts.sum(), 1)), 2)
-    return {name: share for name, share in shares.items() if share}
 
 
 class Matching:
     """Watches batches for features whose ids a model has stopped knowing.
 
     Args:
-        expected: what `common_shares` gave in training.
         only: the features that the batches have, if not all.
     """
 
@@ -47,9 +37,10 @@ class Matching:
         self,
         spec: FeatureSpec,
         known: Known,
-        expected: Mapping[str, float],
+        summaries: Summaries,
         only: Collection[str] | None = None,
     ) -> None:
+        expected = {name: one.common for name, one in summaries.items() if one.common}
         self.spec, self.known, self._expected = spec, known, expected
         keyed = enumerate(name for name in spec.keyed if only is None or name in only)
         self._positions = {name: position for position, name in keyed if name in expected}
@@ -70,10 +61,11 @@ class Matching:
             expected = self._expected[name]
             if len(seen) * expected >= _FEWEST_IDS:
                 share = self.known(name, seen).mean()
-                if share < _STOPPED * expected:
+                if share < STOPPED * expected:
                     yield (
                         f"the model knows {share:.0%} of the ids of {name!r}, where {expected:.0%} "
-                        "were common in training; either they are new, or they are written another way"
+                        "were common in training; either they are new, or they are written "
+                        "another way"
                     )
 
 

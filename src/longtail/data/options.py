@@ -7,12 +7,14 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PositiveFloat,
+    PrivateAttr,
     model_validator,
 )
 
 from longtail.data.reading import Reading
 from longtail.data.settings import Location
 from longtail.data.source import Data, Source
+from longtail.data.summaries import Summaries
 from longtail.data.targets import Targets
 
 
@@ -36,7 +38,6 @@ class DataOptions(Reading):
         rates: the share of ones of each binary label.
         time: False for data that has no order, and None to infer it.
         unused: the data's columns that nothing reads.
-        repeats: by feature, the share of its ids that are common in the data.
         cache: settled when the data is first seen, since the order of the rows depends on it.
     """
 
@@ -58,12 +59,12 @@ class DataOptions(Reading):
     ignore: _Names = ()
     only: _Names = ()
     unused: _Names = ()
-    repeats: dict[str, float] = Field(default_factory=dict)
     skip_bad_rows: bool = False
     holdout: float = Field(default=0.1, gt=0, lt=1)
     shuffle_rows: NonNegativeInt = 262_144
     cache: bool | None = None
     prefetch: NonNegativeInt = 8
+    _summaries: Summaries = PrivateAttr(default_factory=dict)
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -95,6 +96,16 @@ class DataOptions(Reading):
     def reading(self) -> Reading:
         """The settings that say how to read a file."""
         return Reading(**{name: getattr(self, name) for name in Reading.model_fields})
+
+    @property
+    def summaries(self) -> Summaries:
+        """What each feature was like in the data. They go with the options, but are no setting."""
+        return self._summaries
+
+    def with_summaries(self, summaries: Summaries) -> Self:
+        options = self.model_copy()
+        options._summaries = summaries
+        return options
 
     def open(self, data: Data) -> Source:
         """A source that is read as the training data is."""

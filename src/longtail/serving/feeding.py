@@ -39,10 +39,15 @@ class _Copy(NamedTuple):
     source: slice | list[int]
 
 
+def digit_features(layout: Layout) -> set[str]:
+    """The features that only read another's whole numbers a second time, exactly."""
+    tensors = (tensor for network in layout.networks for tensor in network.tensors.values())
+    return {tensor.digits for tensor in tensors if isinstance(tensor, Integers)}
+
+
 def id_features(layout: Layout) -> list[str]:
     """The features whose keys are ids, and not buckets of numbers or times."""
-    tensors = (tensor for network in layout.networks for tensor in network.tensors.values())
-    digits = {tensor.digits for tensor in tensors if isinstance(tensor, Integers)}
+    digits = digit_features(layout)
     features = ((name, one) for name, one in layout.spec.features.items() if name not in digits)
     return [name for name, feature in features if isinstance(feature, Id | IdList | Cross)]
 

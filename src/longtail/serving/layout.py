@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from longtail.data.features import FeatureSpec
 from longtail.data.reading import Reading
 from longtail.data.settings import Settings
+from longtail.data.summaries import Summaries
 from longtail.data.targets import Targets
 from longtail.serving.rows import TableShape
 
@@ -128,7 +129,7 @@ class Layout(Settings):
         ignored: Columns that a request may carry although nothing reads them.
         reading: How the run read its files.
         targets: How it read its labels.
-        repeats: By feature, the share of its ids that were common in training.
+        summaries: What each feature was like in training.
     """
 
     spec: FeatureSpec
@@ -138,7 +139,7 @@ class Layout(Settings):
     ignored: tuple[str, ...] = ()
     reading: Reading = Reading()
     targets: Targets = Targets()
-    repeats: dict[str, float] = Field(default_factory=dict)
+    summaries: Summaries = Field(default_factory=dict)
 
     def dim_of(self, lookup: Lookup) -> int:
         dims = [self.tables[source.table].dim for source in lookup.sources]

@@ -1,5 +1,6 @@
 """What a server tells Prometheus. No label is ever a client's text."""
 
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
@@ -7,10 +8,21 @@ from functools import cache
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
+from longtail.serving.feeding import Columns
 from longtail.serving.follower import Follower
+from longtail.serving.refusals import log
+from longtail.serving.routes import Routes
+from longtail.serving.traffic import Traffic
+from longtail.serving.version import Job, Version
+from longtail.serving.workers import Scores
 
 _SECONDS = (0.00025, 0.0005, 0.001, 0.002, 0.003, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 1, 5)
+_TICK = 0.1  # Seconds. No request is held for longer.
+_SHARE = 0.01  # Of the time, at most this much goes on watching the traffic of all the models.
+
+_Watched = tuple[str, Routes, Traffic]
 
 
 class Metrics:
@@ -18,6 +30,11 @@ class Metrics:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         registry.register(_Models(followers))
+        self._followers, self._closing = followers, threading.Event()
+        self._traffic: dict[str, Traffic] = {}
+        registry.register(_Drift(self._digested))
+        self._digester = threading.Thread(target=self._digest, name="longtail-metrics", daemon=True)
+        self._digester.start()
 
         def counter(name: str, meaning: str, *labels: str) -> Callable[..., Counter]:
             return cache(Counter(f"longtail_{name}", meaning, labels, registry=registry).labels)
@@ -45,18 +62,77 @@ class Metrics:
 
     def start(self, model: str) -> None:
         """Counters must be seen at zero, or their first rise is missed."""
+        self._traffic[model] = Traffic()
         self.refused(model)
         for status in (400, 500, 503):
             self._errors(model, status)
 
-    def answered(self, model: str, protocol: str, rows: int, seconds: float) -> None:
+    def close(self) -> None:
+        self._closing.set()
+        self._digester.join()
+
+    def asked(self, model: str, version: Version, job: Job, columns: Columns) -> None:
+        if job.rows:
+            self._traffic[model].asked(version.routes, job.route, columns)
+
+    def answered(self, model: str, protocol: str, scores: Scores, seconds: float) -> None:
+        self._traffic[model].answered(scores.outputs)
         self._requests(model, protocol).inc()
-        self._rows(model).inc(rows)
+        self._rows(model).inc(scores.rows)
         self._seconds(model).observe(seconds)
 
     def failed(self, model: str, protocol: str, status: int) -> None:
         self._requests(model, protocol).inc()
         self._errors(model, status).inc()
+
+    def _digest(self) -> None:
+        trouble = ""
+        while not self._closing.wait(_TICK):
+            try:
+                self._digested()
+            except Exception as error:  # What waits to be digested must never pile up.
+                if trouble != (trouble := type(error).__name__):
+                    log.exception("cannot count some requests")
+
+    def _digested(self) -> list[_Watched]:
+        """Each model that is loaded, with its traffic brought up to date."""
+        followers = list(self._followers.items())
+        models = [(name, one.current.routes, self._traffic[name]) for name, one in followers]
+        for _, routes, traffic in models:
+            traffic.digest(routes, _SHARE / len(models))
+        return models
+
+
+class _Drift(Collector):
+    """Each output's distribution, and how each feature's recent rows compare with training's."""
+
+    def __init__(self, models: Callable[[], list[_Watched]]) -> None:
+        self._models = models
+
+    def collect(self) -> Iterator[Metric]:
+        def gauge(name: str, meaning: str) -> GaugeMetricFamily:
+            return GaugeMetricFamily(f"longtail_{name}", meaning, labels=["model", "feature"])
+
+        # The library's own family leaves out the sum and the count if a bound is negative.
+        outputs = Metric("longtail_output", "What the model has answered.", "histogram")
+        missing = gauge("missing_share", "Of the recent rows, those that lack the feature.")
+        trained = gauge("training_missing_share", "Of the training rows, those that lacked it.")
+        drift = gauge("drift", "How unlike training's its recent rows are, from 0 to 1.")
+        for model, routes, traffic in self._models():
+            for output, buckets, total in traffic.distributions(routes.layout):
+                labels = {"model": model, "output": output}
+                for bound, count in buckets:
+                    bounded = labels | {"le": floatToGoString(bound)}
+                    outputs.add_sample("longtail_output_bucket", bounded, count)
+                outputs.add_sample("longtail_output_count", labels, buckets[-1][1])
+                outputs.add_sample("longtail_output_sum", labels, total)
+            for feature, summary in routes.layout.summaries.items():
+                trained.add_metric([model, feature], summary.missing)
+            for figures in traffic.figures():
+                missing.add_metric([model, figures.feature], figures.missing)
+                if figures.drift is not None:
+                    drift.add_metric([model, figures.feature], figures.drift)
+        yield from (outputs, missing, trained, drift)
 
 
 class _Models(Collector):

@@ -47,7 +47,7 @@ def predict_files(
 
 def matching_of(version: Version, only: Collection[str] | None = None) -> Matching:
     """Watches for ids that a version has stopped knowing."""
-    return Matching(version.layout.spec, partial(_known, version), version.layout.repeats, only)
+    return Matching(version.layout.spec, partial(_known, version), version.layout.summaries, only)
 
 
 def _known(version: Version, feature: str, keys: KeyArray) -> NDArray[np.bool_]:

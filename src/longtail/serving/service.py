@@ -78,6 +78,7 @@ class Service:
     def close(self) -> None:
         self._closing.set()
         self._workers.close()
+        self.metrics.close()
         for watcher in self._watchers:
             watcher.join()
         for follower in self._followers.values():
@@ -118,7 +119,7 @@ class Service:
         """`parse` runs on a worker. `version` is empty for whichever is being served."""
         prepare = partial(self._prepare, name, version, parse)
         scores = await self._workers.submit(self.admit(name), prepare)
-        self.metrics.answered(name, protocol, scores.rows, time.perf_counter() - since)
+        self.metrics.answered(name, protocol, scores, time.perf_counter() - since)
         return scores
 
     def failure(self, name: str, protocol: str, error: Exception) -> Refusal:
@@ -144,6 +145,7 @@ class Service:
             self._check_others(query.given, version)
         outputs, most = list(dict.fromkeys(query.outputs)), self.options.max_rows * _POSITIONS_A_ROW
         job = version.prepare(query.columns, outputs, max_positions=most)
+        self.metrics.asked(name, version, job, query.columns)
         return job._replace(rows=query.rows) if query.rows and query.rows != job.rows else job
 
     def _check_others(self, given: Collection[str], version: Version) -> None:

@@ -17,6 +17,7 @@ from longtail.checkpoint.manifest import BadVersionError
 from longtail.data.census import Sketch
 from longtail.data.doubts import Suspect
 from longtail.data.settings import Settings
+from longtail.data.summaries import Summaries
 from longtail.errors import (
     CheckpointError,
     InvalidValueError,
@@ -36,8 +37,9 @@ from longtail.training.state import TrainerState, is_of
 
 _CONFIG, _START, _RESULT = "config.toml", "start.json", "result.json"
 _REPORT = "report.html"
-_ROWS = "rows.safetensors"
-_SCRATCH = (".held-out", *(f".{name}." for name in (_CONFIG, _START, _RESULT, _REPORT, _ROWS)))
+_ROWS, _SUMMARIES = "rows.safetensors", "summaries.json"
+_PUBLISHED = (_CONFIG, _START, _RESULT, _REPORT, _ROWS, _SUMMARIES)
+_SCRATCH = (".held-out", *(f".{name}." for name in _PUBLISHED))
 
 _Record = TypeVar("_Record", bound=Settings)
 
@@ -76,6 +78,13 @@ class RunResult(Settings):
         return RunResult(**dict(state.best), **{name: getattr(state, name) for name in names})
 
 
+class RunSummaries(Settings):
+    """The contents of `summaries.json`."""
+
+    format_version: Literal[1] = 1
+    features: Summaries
+
+
 class RunFolder:
     """The files of one run."""
 
@@ -112,11 +121,14 @@ class RunFolder:
         except (InvalidValueError, ValidationError) as error:
             detail = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
             raise InvalidValueError(f"{self.config_file} is not a run's config: {detail}") from None
-        return config
+        return self._with_summaries(config)
 
     def read_start(self) -> RunStart | None:
         """How the run here started, or None if it has saved nothing that could be lost."""
-        return self._read(_START, RunStart) if self.finished or self.has_checkpoint else None
+        if not self.finished and not self.has_checkpoint:
+            return None
+        start = self._read(_START, RunStart)
+        return start.model_copy(update={"config": self._with_summaries(start.config)})
 
     def read_result(self) -> RunResult:
         """What a finished run achieved."""
@@ -201,6 +213,8 @@ class RunFolder:
         """Write what resuming and a later warm start need besides a checkpoint."""
         self.write_config(start.config)
         self._publish(_START, start.model_dump_json(indent=2).encode() + b"\n")
+        summaries = RunSummaries(features=start.config.data.summaries)
+        self._publish(_SUMMARIES, summaries.model_dump_json().encode() + b"\n")
         if arrays := {name: np.append(one.hashes, one.bound) for name, one in sketches.items()}:
             self._publish(_ROWS, safetensors.numpy.save(arrays))
 
@@ -212,6 +226,12 @@ class RunFolder:
             for name in self.files.names():
                 if name.startswith(_SCRATCH):
                     self.files.remove(name)
+
+    def _with_summaries(self, config: RunConfig) -> RunConfig:
+        if not self.files.exists(_SUMMARIES):
+            return config
+        data = config.data.with_summaries(self._read(_SUMMARIES, RunSummaries).features)
+        return config.model_copy(update={"data": data})
 
     def _best_so_far(self, config: RunConfig) -> int:
         directory = Directory(self.checkpoints)

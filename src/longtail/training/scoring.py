@@ -149,7 +149,7 @@ class TrainedRun:
         return np.where(regression, logits, probabilities(logits))
 
     def _matching(self) -> Matching:
-        return Matching(self.config.spec, self._known, self.config.data.repeats)
+        return Matching(self.config.spec, self._known, self.config.data.summaries)
 
     def _known(self, feature: str, keys: NDArray[np.int64]) -> NDArray[np.bool_]:
         """Which of a feature's keys have a row. In a compact table, all may."""

@@ -43,7 +43,7 @@ _FITTED_UNLESS_SET = (
     "features.",
 )
 _COMPLETED = (
-    *(f"data.{key}" for key in ("regression", "scales", "rates", "unused", "repeats")),
+    *(f"data.{key}" for key in ("regression", "scales", "rates", "unused")),
     "data.default_decimal",
     *(f"model.{key}" for key in ("histories", "user", "item")),
 )

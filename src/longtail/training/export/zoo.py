@@ -90,7 +90,7 @@ class _RunCut(Cut):
             ignored=tuple(sorted(others)),
             reading=data.reading,
             targets=data.targets,
-            repeats=data.repeats,
+            summaries=data.summaries,
         )
 
     def modules(self) -> Sequence[nn.Module]:
