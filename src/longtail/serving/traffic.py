@@ -15,6 +15,7 @@ from longtail.serving.routes import Route, Routes
 from longtail.serving.window import Figures, Window
 
 _MOST_REQUESTS = 256  # That wait for `digest`.
+_OVERDUE = 0.5  # Seconds after a `digest`. Large requests must not pile up behind a slow one.
 _MOST_CREDIT = 0.1  # Seconds of work, saved up or owed.
 
 # The bounds are fixed, so that histograms add up across servers and versions.
@@ -48,7 +49,9 @@ class Traffic:
 
     def asked(self, routes: Routes, route: Route, columns: Columns) -> None:
         """Offers a request's raw columns, which the route has read without fault."""
-        if self._credit > 0 and len(self._requests) < _MOST_REQUESTS:
+        if self._credit <= 0 or len(self._requests) >= _MOST_REQUESTS:
+            return
+        if not self._requests or time.monotonic() < self._time + _OVERDUE:
             self._requests.append((routes, route, columns))
 
     def answered(self, outputs: Tensors) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from longtail.data.features import Cross, IdList
 from longtail.data.histograms import BINS, Histogram, Histograms, moved, shortfall
 from longtail.data.measures import Measure, Measures, is_constant
 from longtail.serving.feeding import Columns, digit_features
@@ -45,6 +46,8 @@ class Window:
         self._places = {measure: place for place, measure in enumerate(self._measures)}
         self._trained = Histograms(list(map(self._histogram, self._measures)))
         self._varied = np.array([2 * max(h.counts) < sum(h.counts) for h in self._trained.each])
+        kinds = (layout.spec.features[measure.feature] for measure in self._measures)
+        self._compound = np.array([isinstance(kind, IdList | Cross) for kind in kinds])
         self._reader = lru_cache(_CACHED)(self._make_reader)
         self._random = np.random.default_rng(0)
         self._recent = np.zeros((len(self._measures), _IDS.stop))
@@ -59,7 +62,8 @@ class Window:
         """Takes a request's rows, which count from the next `advance`.
 
         A request is about one user if it has shared columns, or repeats a value that varied in
-        training. Whatever all its rows have in common is then the evidence of one row.
+        training. What all its rows have in common is then the evidence of one row, and so are
+        lists and crosses, which may be that user's too.
         """
         measures, places = self._reader(route.features)
         values = measures(columns, self.routes.layout.reading.mark)
@@ -67,6 +71,7 @@ class Window:
             values = values[:, self._random.choice(rows, _MOST_ROWS, replace=False)]
         weight, same = rows / values.shape[1], is_constant(values)
         unlikely = same & self._varied[places] & ~np.isnan(values[:, 0])
+        same |= self._compound[places]
         same &= route.sizes(columns)[1] is not None or unlikely.any()
         self._fresh[places, _COUNTS] += weight * self._trained.count(values, places)
         self._fresh[places, _SQUARES] += rows * np.where(same, rows, weight)
