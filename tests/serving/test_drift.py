@@ -334,7 +334,7 @@ def test_a_released_run_and_its_bundle_have_missing_shares_and_no_drift(tmp_path
     for bundle in ("bundle", "again"):
         with serving(tmp_path / bundle) as server:
             client, columns = Client(server.url), lt.Predictor(tmp_path / bundle).columns
-            predict(client, dict.fromkeys(columns, [None]))
+            predict(client, {name: [None] for name in columns})
             assert set(samples(client, "missing_share", "feature").values()) == {1}
             assert samples(client, "output_count", "output") == {"click": 1}
             assert samples(client, "drift", "feature") == {}

@@ -73,7 +73,7 @@ class Histograms:
         expected, share = _shares(had)[:, 0], _shares(have)[:, 0]
         values = divergence(self._counts[:, :BINS], counts[:, :BINS], evidence * share)
         gaps = np.maximum(divergence(had, have, evidence), shortfall(expected, share, evidence))
-        return np.maximum(values, gaps * self._knows_absent)
+        return np.asarray(np.maximum(values, gaps * self._knows_absent))
 
 
 def divergence(trained: Doubles, counts: Doubles, evidence: Doubles | float) -> Doubles:

@@ -25,7 +25,7 @@ from longtail.data.reading import CRITEO_IDS, CRITEO_NUMBERS
 from longtail.data.sample import Sample, part_to_parse
 from longtail.data.settings import checked
 from longtail.data.source import Source
-from longtail.data.summaries import summarize
+from longtail.data.summarize import summarize
 from longtail.data.width import check_width
 from longtail.errors import InvalidValueError, LongtailWarning
 

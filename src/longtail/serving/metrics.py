@@ -1,5 +1,6 @@
 """What a server tells Prometheus. No label is ever a client's text."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -8,7 +9,6 @@ from functools import cache
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
-from prometheus_client.utils import floatToGoString
 
 from longtail.serving.feeding import Columns
 from longtail.serving.follower import Follower
@@ -122,7 +122,7 @@ class _Drift(Collector):
             for output, buckets, total in traffic.distributions(routes.layout):
                 labels = {"model": model, "output": output}
                 for bound, count in buckets:
-                    bounded = labels | {"le": floatToGoString(bound)}
+                    bounded = labels | {"le": "+Inf" if bound == math.inf else str(bound)}
                     outputs.add_sample("longtail_output_bucket", bounded, count)
                 outputs.add_sample("longtail_output_count", labels, buckets[-1][1])
                 outputs.add_sample("longtail_output_sum", labels, total)

@@ -19,8 +19,8 @@ _OVERDUE = 0.5  # Seconds after a `digest`. Large requests must not pile up behi
 _MOST_CREDIT = 0.1  # Seconds of work, saved up or owed.
 
 # The bounds are fixed, so that histograms add up across servers and versions.
-_PROBABILITIES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.03, 0.05, 0.07, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5)
-_PROBABILITIES += (0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 1.0)
+_RARE = (0.001, 0.002, 0.005, 0.01, 0.02, 0.03, 0.05, 0.07, 0.1, 0.15)
+_PROBABILITIES = (*_RARE, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 1.0)
 _LARGE = [step * 10.0**power for power in range(7) for step in (1.5, 2, 3, 4, 5, 7, 10)]
 _NEGATIVE = (-1e6, -1e4, -1e3, -100, -50, -20, -10, -5, -3, -2, -1, -0.5, -0.2, -0.1, -0.01, 0)
 _BOUNDS = np.array([*_NEGATIVE, *_PROBABILITIES, *_LARGE, 1e8, 1e9, np.inf])
