@@ -20,7 +20,7 @@ from longtail.serving.workers import Scores
 
 _SECONDS = (0.00025, 0.0005, 0.001, 0.002, 0.003, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 1, 5)
 _TICK = 0.1  # Seconds.
-_SHARE = 0.01  # Of the time, at most this much goes on watching the traffic of all the models.
+_SHARE = 0.005  # Of the time, at most this much goes on reading the requests of all the models.
 
 _Watched = tuple[str, Routes, Traffic]
 
