@@ -15,11 +15,15 @@ from prometheus_client.parser import text_string_to_metric_families
 from serving.handmade import ROW, Client, serving, until
 
 import longtail as lt
+from longtail.data.features import Number
+from longtail.data.infer import resolve
+from longtail.data.options import DataOptions
 from longtail.errors import CheckpointError
 from longtail.serving.follower import Follower
 from longtail.serving.traffic import Traffic
 from longtail.serving.window import Window
 from longtail.training.export.command import export_run
+from longtail.training.folder import RunFolder
 
 QUIET, LOUD = 0.06, 0.6
 FEATURES = {
@@ -242,6 +246,21 @@ def test_the_summaries_hold_no_id_and_are_no_part_of_the_config(home):
     assert len(stored) < 1000 * len(FEATURES)
     for name in ("config.toml", "start.json"):
         assert "histograms" not in (home / "run" / name).read_text()
+
+
+def test_a_run_that_resumes_has_its_summaries_and_the_same_settings(home):
+    start = RunFolder(home / "run").read_start()
+    config = start.config.model_copy(update={"data": start.config.data.with_summaries({})})
+    assert start.changed_settings(config, resolved=True) == []
+    assert start.with_its_choices(config).data.summaries.keys() == FEATURES.keys()
+
+
+def test_rows_that_training_skips_are_not_counted_as_missing(tmp_path):
+    lines = [f"{n % 2},{'oops' if n % 5 == 0 else '' if n % 5 == 1 else n}" for n in range(500)]
+    (log := tmp_path / "log.csv").write_text("\n".join(["y,x", *lines]))
+    options = DataOptions(labels=["y"], skip_bad_rows=True)
+    found = resolve(options, options.open(str(log)), {"x": Number()})
+    assert found.options.summaries["x"].missing == 0.25
 
 
 def test_damaged_summaries_are_named(home, tmp_path):
