@@ -89,6 +89,7 @@ class Service:
     def close(self) -> None:
         self._closing.set()
         self._workers.close()
+        self.metrics.close()
         for watcher in self._watchers:
             watcher.join()
         for follower in self._followers.values():
@@ -149,7 +150,7 @@ class Service:
                     await asyncio.gather(future, return_exceptions=True)
         else:
             scores = await self._workers.submit(self.admit(name), prepare)
-        self.metrics.answered(name, protocol, scores.rows, time.perf_counter() - since)
+        self.metrics.answered(name, protocol, scores, time.perf_counter() - since)
         return scores
 
     def failure(self, name: str, protocol: str, error: Exception) -> Refusal:
@@ -177,6 +178,7 @@ class Service:
             check_cells(version.layout.spec, query.columns)
         outputs, most = list(dict.fromkeys(query.outputs)), self.options.max_rows * _POSITIONS_A_ROW
         job = version.prepare(query.columns, outputs, max_positions=most)
+        self.metrics.asked(name, version, job, query.columns)
         return job._replace(rows=query.rows) if query.rows and query.rows != job.rows else job
 
     def _check_others(self, given: Collection[str], version: Version) -> None:
