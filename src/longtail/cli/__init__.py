@@ -16,6 +16,7 @@ from longtail.cli.predict import predict
 from longtail.cli.ranks import let_the_leader_speak
 from longtail.cli.serve import serve
 from longtail.cli.train import train
+from longtail.cli.versions import rollback, versions
 from longtail.errors import LongtailError
 from longtail.urls import redacted
 
@@ -37,7 +38,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, train, evaluate, predict, inspect, export, serve):
+for command in (demo, train, evaluate, predict, inspect, export, serve, versions, rollback):
     app.command(cls=_Command)(command)
 
 

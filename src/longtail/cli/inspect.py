@@ -1,10 +1,10 @@
 """`longtail inspect`."""
 
-from collections.abc import Sequence
 from typing import Annotated
 
 from typer import Argument, Option
 
+from longtail.cli.tables import aligned
 from longtail.errors import InvalidValueError
 
 
@@ -27,17 +27,8 @@ def inspect(
     trained = TrainedRun(run)
     entries = inspection.find(trained.model, table)
     if key is None:
-        print(_aligned([inspection.HEADINGS, *map(inspection.summary, entries)], "<><>>>>>"))
+        print(aligned([inspection.HEADINGS, *map(inspection.summary, entries)], "<><>>>>>"))
     else:
         spec = trained.config.spec
         reports = [list(inspection.about_key(entry, key, spec).items()) for entry in entries]
-        print("\n\n".join(_aligned(report, "<<") for report in reports))
-
-
-def _aligned(rows: Sequence[Sequence[str]], sides: str) -> str:
-    """Columns, each flush to its side in `sides`. No line is wrapped, so each can be grepped."""
-    from longtail.training.progress import printable
-
-    cells = [[printable(cell) for cell in row] for row in rows]
-    formats = [f"{side}{max(len(row[i]) for row in cells)}" for i, side in enumerate(sides)]
-    return "\n".join("  ".join(map(format, row, formats)).rstrip() for row in cells)
+        print("\n\n".join(aligned(report, "<<") for report in reports))

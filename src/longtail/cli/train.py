@@ -98,6 +98,12 @@ def train(
     publish_every: Annotated[
         str | None, Option(metavar="SECONDS", help="Publish this often (30; online, 1).")
     ] = None,
+    publish_anyway: Annotated[
+        bool, Option("--publish-anyway", help="Publish even what is worse than the served model.")
+    ] = False,
+    from_last_good: Annotated[
+        bool, Option("--from-last-good", help="If the model is held back, return to the good one.")
+    ] = False,
     quantize: Annotated[
         str | None, Option(metavar="int8|float16", help="Publish smaller tables.")
     ] = None,
@@ -155,6 +161,10 @@ def train(
     print(measured, *describe(result.valid), sep="\n  ")
     if result.held_out_learned:
         print(f"After that, it learned from the {result.held_out_learned:,} held-out rows too.")
+    if result.held_back:
+        print(f"Versions that were held back: {result.held_back:,}")
+    if result.objection:
+        print(f"The last one is not published: {printable(result.objection)}")
     for line in describe_leaks(result.suspects):
         print(line)
     print(f"Report: {redacted(folder.report_file)}")

@@ -117,10 +117,10 @@ def _is_pure(scores: np.ndarray, truth: np.ndarray) -> bool:
 def _correlation(values: np.ndarray | None, truth: np.ndarray) -> float:
     if values is None or np.ptp(values) == 0 or np.ptp(truth) == 0:
         return 0.0
-    return float(abs(np.corrcoef(_ranks(values), _ranks(truth))[0, 1]))
+    return float(abs(np.corrcoef(ranks(values), ranks(truth))[0, 1]))
 
 
-def _ranks(values: np.ndarray) -> np.ndarray:
+def ranks(values: np.ndarray) -> np.ndarray:
     """From 1; ties share their mean rank."""
     _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
     return np.asarray((counts.cumsum() - (counts - 1) / 2)[which])
@@ -128,5 +128,5 @@ def _ranks(values: np.ndarray) -> np.ndarray:
 
 def _auc(scores: np.ndarray, truth: np.ndarray) -> float:
     positives = int(truth.sum())
-    wins = _ranks(scores)[truth > 0].sum() - positives * (positives + 1) / 2
+    wins = ranks(scores)[truth > 0].sum() - positives * (positives + 1) / 2
     return float(wins / (positives * (len(truth) - positives)))

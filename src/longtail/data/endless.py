@@ -57,6 +57,15 @@ class Feed(Protocol):
         """Let go of files and connections."""
 
 
+class Onlooker(Protocol):
+    """Sees a stream's raw rows, with columns of its own that they need not have."""
+
+    @property
+    def columns(self) -> Sequence[str]: ...
+
+    def see_raw(self, chunk: Chunk, checked: Checked) -> None: ...
+
+
 class Stream:
     """A feed's rows, encoded and in batches. Between two calls it holds no rows.
 
@@ -77,10 +86,13 @@ class Stream:
         wait: float,
         skip_bad_rows: bool,
         watch: Watch | None = None,
+        onlooker: Onlooker | None = None,
     ) -> None:
         self.skipped = 0
         self._feed, self._spec, self._targets, self._texts = feed, spec, targets, texts
-        self._columns = list(dict.fromkeys([*spec.columns, *targets.columns]))
+        own, self._onlooker = [*spec.columns, *targets.columns], onlooker
+        self._others = [name for name in onlooker.columns if name not in own] if onlooker else []
+        self._columns = list(dict.fromkeys([*own, *self._others]))
         self._size, self._wait, self._skips = batch_size, wait, skip_bad_rows
         self._warnings = 0
         self._last_row: float | None = None
@@ -139,7 +151,7 @@ class Stream:
     def _prepare(self) -> None:
         baseline = self._watch and self._watch.baseline
         optional = {*(baseline.optional if baseline else ())} - {*self._targets.columns}
-        self._feed.prepare(self._columns, optional, self._trails)
+        self._feed.prepare(self._columns, {*optional, *self._others}, self._trails)
 
     def _encode(self, chunk: Chunk) -> Checked:
         """Only once for a chunk whose hashes the feed has just asked for."""
@@ -153,9 +165,10 @@ class Stream:
             return None
         if self._watch:
             self._watch.see(chunk)
-        batch, _, bad = self._encode(chunk)
-        self._pass_over(bad)
-        return batch
+        self._pass_over((checked := self._encode(chunk)).bad)
+        if self._onlooker:
+            self._onlooker.see_raw(chunk, checked)
+        return checked.batch
 
     def _pass_over(self, bad: BadRows) -> None:
         if bad.count and not self._skips:

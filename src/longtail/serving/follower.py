@@ -8,11 +8,10 @@ from collections.abc import Callable
 
 from longtail.errors import CheckpointError, LongtailError, LongtailWarning, StateError
 from longtail.files import PathLike
-from longtail.serving.bundle import Bundle, is_bundle
+from longtail.serving.bundle import existing
 from longtail.serving.loader import Loader
 from longtail.serving.storage import Storage, store_for
 from longtail.serving.version import Version
-from longtail.table import checks
 
 _RETRY_SECONDS = 2.0  # A refused version may only have been half copied.
 _RETRY_SHARE = 0.05  # Of the time, at most this much goes on reading it again.
@@ -39,7 +38,7 @@ class Follower:
         threads: int = 1,
         refused: Callable[[int, str], None] = _warn,
     ) -> None:
-        self.bundle, self.pinned, self._refused = Bundle(path), version, refused
+        (self.bundle, self.pinned), self._refused = existing(path, version), refused
         self._loader = Loader(self.bundle, store_for(storage), threads)
         self._pinning, self._refreshing = threading.Lock(), threading.Lock()
         self._users: Counter[Version] = Counter()
@@ -48,13 +47,10 @@ class Follower:
         self._reasons: dict[int, str] = {}
         self._retry_at = 0.0
         self._newest_seen = 0
-        if not is_bundle(path):
-            why = "" if self.bundle.folder.exists("") else ": it does not exist"
-            raise CheckpointError(
-                f"{self.bundle} is not a bundle{why}; name the --out of an `export`, or the "
-                "--publish of a `train`"
-            )
-        self._current = self._first() if version is None else self._exactly(version)
+        if self.pinned is None:
+            self._current = self._first()
+        else:
+            self._current = self._loader.load(self.bundle.checked(self.pinned), None)
 
     @property
     def current(self) -> Version:
@@ -123,13 +119,6 @@ class Follower:
         for number, reason in self._reasons.items():
             report(number, reason)
         return version
-
-    def _exactly(self, number: int) -> Version:
-        versions = self.bundle.versions()
-        if checks.integer("version", number, 1) not in versions:
-            held = f"it has {versions[0]} to {versions[-1]}" if versions else "nor any other"
-            raise CheckpointError(f"{self.bundle} has no version {number}; {held}")
-        return self._loader.load(int(number), None)
 
     def _newest(self, current: Version | None) -> Version | None:
         """None if no version from `current` on is whole."""

@@ -1,5 +1,6 @@
 """Adds versions to a bundle: a full one, and then deltas for as long as they are worth it."""
 
+import shlex
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,8 +13,16 @@ from longtail.checkpoint.parts import overlapped
 from longtail.errors import CheckpointError, InvalidValueError, StateError
 from longtail.files import PathLike
 from longtail.outputs import check_output
-from longtail.serving import parts
-from longtail.serving.bundle import LAYOUT, Bundle, BundleManifest, Shortcut, is_bundle
+from longtail.serving import parts, retention
+from longtail.serving.bundle import (
+    LAYOUT,
+    Bundle,
+    BundleManifest,
+    Origin,
+    Shortcut,
+    is_bundle,
+    split_version,
+)
 from longtail.serving.layout import Layout
 from longtail.serving.rows import Rows
 
@@ -22,19 +31,26 @@ SMALL_BYTES = 256 << 20  # A chain this small is quick to load, whatever its bas
 _LOCK_SECONDS = 60.0
 _LIVE_LOCK_SECONDS = 2.0  # Training waits meanwhile, and whoever holds it longer is taking over.
 
+_Stamp = partial[BundleManifest]
+
 
 class SupersededError(StateError):
     """Another writer has added a version since this one last did."""
 
 
+class RolledBackError(StateError):
+    """A rollback keeps trainers from publishing."""
+
+
 class Writer:
-    """Writes one model's versions. It deletes only its own, and keeps its last two chains."""
+    """Writes one model's versions. A trainer's also deletes those that have become needless."""
 
     def __init__(self, path: PathLike) -> None:
         check_output(path)
+        if split_version(path)[1] is not None:
+            raise InvalidValueError(f"{path} is one version of a bundle; name the bundle itself")
         self.bundle = Bundle(path)
         self._chain: list[BundleManifest] = []  # Oldest first.
-        self._earlier: list[list[BundleManifest]] = []
         try:
             others = [name for name in self.bundle.folder.names() if not name.startswith(".")]
         except NotADirectoryError:
@@ -44,12 +60,25 @@ class Writer:
                 f"{self.bundle} exists and is not a bundle; choose a new folder, or a bundle"
             )
 
+    def check_turn(self) -> None:
+        """Raises if a trainer must not add a version, since a person or another run has."""
+        newest = self.bundle.newest()  # A damaged or foreign version displaces nothing.
+        if newest and newest.origin.by == "rollback":
+            raise RolledBackError(
+                f"{self.bundle} is rolled back to version {newest.origin.same_as}, so nothing is "
+                f"published until `longtail rollback {shlex.quote(str(self.bundle))} --release`"
+            )
+        if newest and newest.origin.same_as:
+            self._chain = []
+        self._check_not_superseded(newest)
+
     def write(
         self,
         layout: Layout,
         networks: Sequence[bytes],
         rows: Callable[[], Iterable[Rows]],
         changes: Callable[[], Iterable[Rows]] | None = None,
+        origin: Origin | None = None,
     ) -> BundleManifest:
         """Adds a version. If that fails, the bundle is as it was.
 
@@ -57,43 +86,65 @@ class Writer:
             rows: Gives all the rows.
             changes: Gives what has changed since this writer's last version, if that is known.
         """
-        with self._only_writer():
-            run, version = self.bundle.begin()
-            try:
-                self._check_not_superseded(version - 1)
-                manifest = self._write(run, version, layout, networks, rows, changes)
+        with self.only_writer():
+            if live := origin is not None and origin.by == "train":
+                self.check_turn()
+            else:
+                self._check_not_superseded(self.bundle.newest())
+            with self._adding(networks, layout, origin or Origin()) as (version, stamp):
+                manifest = self._write(version, stamp, layout, rows, changes)
                 self.bundle.finish(manifest)
-            except BaseException:
-                with suppress(OSError):  # The next version clears away what is left.
-                    self.bundle.remove(version)
-                raise
-            self._note(manifest)
+            self._chain = [*(self._chain if manifest.parent else ()), manifest]
+            if live and manifest.parent is None:
+                self._prune()
         return manifest
+
+    def repeat(self, target: BundleManifest, origin: Origin) -> BundleManifest:
+        """Adds a version that is the same model as `target`. Call it as the only writer."""
+        networks = [self.bundle.read(target.version, file).tobytes() for file in target.networks]
+        layout = self.bundle.layout(self.bundle.chain(target.version)[-1])
+        with self._adding(networks, layout, origin) as (_, stamp):
+            self.bundle.finish(manifest := stamp(parent=Parent.of(target), layout=None, rows=[]))
+        return manifest
+
+    @contextmanager
+    def _adding(
+        self, networks: Sequence[bytes], layout: Layout, origin: Origin
+    ) -> Iterator[tuple[int, _Stamp]]:
+        """Starts a version, and gives its number and what makes its manifest."""
+        run, version = self.bundle.begin()
+        suffixes = ["onnx" if one.kind == "onnx" else "arrow" for one in layout.networks]
+        try:
+            names = (f"network{i}.{suffix}" for i, suffix in enumerate(suffixes))
+            stamp = partial(
+                BundleManifest,
+                run=run,
+                version=version,
+                id=uuid.uuid4().hex,
+                created=datetime.now(UTC).isoformat(timespec="milliseconds"),
+                networks=list(map(partial(self.bundle.write, version), names, networks)),
+                origin=origin,
+            )
+            yield version, stamp
+        except BaseException:
+            with suppress(OSError):  # The next version clears away what is left.
+                self.bundle.remove(version)
+            raise
 
     def _write(
         self,
-        run: str,
         version: int,
+        stamp: _Stamp,
         layout: Layout,
-        networks: Sequence[bytes],
         rows: Callable[[], Iterable[Rows]],
         changes: Callable[[], Iterable[Rows]] | None,
     ) -> BundleManifest:
         write = partial(self.bundle.write, version)
-        suffixes = ["onnx" if one.kind == "onnx" else "arrow" for one in layout.networks]
-        stamp = partial(
-            BundleManifest,
-            run=run,
-            version=version,
-            id=uuid.uuid4().hex,
-            created=datetime.now(UTC).isoformat(timespec="milliseconds"),
-            networks=[write(f"network{i}.{suffixes[i]}", one) for i, one in enumerate(networks)],
-        )
         shortcut = None
         if changes and self._chain:
             parent = Parent.of(self._chain[-1])
             changed = self._write_rows(version, "changes", changes())
-            if self._takes_a_delta(run):
+            if self._takes_a_delta(stamp.keywords["run"]):
                 return stamp(parent=parent, layout=None, rows=changed)
             shortcut = Shortcut(parent=parent, rows=changed)
         described = self._inheriting(layout).model_dump_json(indent=1).encode()
@@ -133,31 +184,23 @@ class Writer:
                     return layout.model_copy(update={"ignored": ignored})
         return layout
 
-    def _check_not_superseded(self, newest: int) -> None:
+    def _check_not_superseded(self, theirs: BundleManifest | None) -> None:
         """Versions are known by their ids, since numbers start again in an emptied folder."""
-        if not self._chain or not newest:
+        if not self._chain or not theirs or theirs.id == (mine := self._chain[-1]).id:
             return
-        with suppress(BadVersionError):  # A damaged or foreign version displaces nothing.
-            theirs, mine = self.bundle.manifest(newest), self._chain[-1]
-            if theirs.id != mine.id and (newest > mine.version or theirs.time > mine.time):
-                raise SupersededError(
-                    f"another run has published version {newest} of {self.bundle}"
-                )
+        if theirs.version > mine.version or theirs.time > mine.time:
+            raise SupersededError(
+                f"another run has published version {theirs.version} of {self.bundle}"
+            )
 
-    def _note(self, manifest: BundleManifest) -> None:
-        if manifest.parent is None and self._chain:
-            self._earlier, self._chain = [*self._earlier, self._chain], []
-        self._chain.append(manifest)
-        with suppress(OSError):  # The version stands, and the next one tries again.
-            while len(self._earlier) > 1:
-                for old in reversed(self._earlier[0]):  # Children first.
-                    with suppress(CheckpointError):  # It is gone, or holds somebody's own file.
-                        if self.bundle.manifest(old.version).id == old.id:
-                            self.bundle.remove(old.version)
-                del self._earlier[0]
+    def _prune(self) -> None:
+        with suppress(OSError):  # The version stands, and the next full one tries again.
+            for version in retention.needless(self.bundle.manifests()):
+                with suppress(CheckpointError):  # It holds somebody's own file.
+                    self.bundle.remove(version)
 
     @contextmanager
-    def _only_writer(self) -> Iterator[None]:
+    def only_writer(self) -> Iterator[None]:
         """Waits its turn, since a live trainer holds the lock for part of every second."""
         deadline = time.monotonic() + (_LIVE_LOCK_SECONDS if self._chain else _LOCK_SECONDS)
         with ExitStack() as stack:

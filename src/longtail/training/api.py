@@ -56,7 +56,9 @@ class Run:
         from longtail.training.export.zoo import exporter_for  # Loads onnx.
 
         trained = self._trained
-        return exporter_for(trained.config, trained.model, out, quantize).write().version
+        return (
+            exporter_for(trained.config, trained.model, out, quantize).write(trained.origin).version
+        )
 
     @cached_property
     def _trained(self) -> TrainedRun:

@@ -75,6 +75,11 @@ class RunConfig(Settings):
         return self
 
     @property
+    def is_retrieval(self) -> bool:
+        """Whether the model learns from in-batch negatives, so that its scores only rank items."""
+        return getattr(self.model, "negatives", None) == "in_batch"
+
+    @property
     def is_online(self) -> bool:
         """Whether the training data has no end."""
         return self.online.follow or any(each.startswith("kafka://") for each in self.data.train)

@@ -11,7 +11,9 @@ from longtail.data import holdout
 from longtail.data.batch import Batch
 from longtail.data.cache import RowCache
 from longtail.data.census import Sketch
+from longtail.data.chunk import Chunk
 from longtail.data.epochs import Epochs, with_cache
+from longtail.data.features import Checked
 from longtail.data.holdout import Learned, Sieve
 from longtail.data.infer import Inference, resolve
 from longtail.data.labels import with_rates
@@ -179,6 +181,15 @@ class Dataset:
         if self._validation and self._is_large:
             return self._validation.batches(_VALIDATION_BATCH, ())
         return self._in_memory
+
+    def raw_validation(self, columns: Sequence[str]) -> Iterator[tuple[Chunk, Checked]]:
+        """The data that the validation rows are among, with those other columns that it has."""
+        source, spec = self._valid or self._source, self.config.spec
+        targets = targets_in(source, self.config.data.targets)
+        read = [*spec.columns, *targets.columns, *filter(source.find, columns)]
+        for chunk in source.chunks(list(dict.fromkeys(read))):
+            if len((checked := spec.encode_good(chunk, targets)).batch):
+                yield chunk, checked
 
     def held_out(self) -> Iterator[Batch]:
         """All the rows that were held out, shuffled, as training batches."""

@@ -32,7 +32,7 @@ from longtail.training.config import RunConfig
 from longtail.training.metrics import Evaluation
 from longtail.training.overrides import build_config, read_layer
 from longtail.training.start import RunStart
-from longtail.training.state import TrainerState, is_of
+from longtail.training.state import Best, TrainerState, is_of
 
 _CONFIG, _START, _RESULT = "config.toml", "start.json", "result.json"
 _REPORT = "report.html"
@@ -52,6 +52,8 @@ class RunResult(Settings):
         validated_on: which rows those are.
         held_out_learned: how many held-out rows it has learned since.
         suspects: the columns that may leak a label.
+        held_back: how many versions were not published, being clearly worse.
+        objection: why the last one was not, if so.
         table_rows: its rows, by table.
         samples: rows trained on in the whole run, counted once for each epoch.
         seconds: the time spent reading those rows and training on them.
@@ -67,12 +69,14 @@ class RunResult(Settings):
     validated_on: str = "validation rows"
     held_out_learned: int = 0
     suspects: tuple[Suspect, ...] = ()
+    held_back: int = 0
+    objection: str | None = None
 
     @staticmethod
     def of(state: TrainerState) -> "RunResult":
         """Of a saved state that has a best model."""
         assert state.best
-        names = ("samples", "seconds", "validated_on", "held_out_learned", "suspects")
+        names = RunResult.model_fields.keys() - Best.model_fields.keys() - {"format_version"}
         return RunResult(**dict(state.best), **{name: getattr(state, name) for name in names})
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from longtail.data.backlog import MOST_ROWS, Sampled
 from longtail.data.baseline import Baseline
-from longtail.data.endless import Feed, Stream
+from longtail.data.endless import Feed, Onlooker, Stream
 from longtail.data.features import Cross, Feature, column_of
 from longtail.data.follow import FolderFeed
 from longtail.data.infer import Inference, resolve
@@ -43,7 +43,7 @@ def open_feed(config: RunConfig, say: Callable[[str], None]) -> Iterator[Input]:
         yield Input(feed)
 
 
-def stream_of(source: Input, config: RunConfig) -> Stream:
+def stream_of(source: Input, config: RunConfig, onlooker: Onlooker | None = None) -> Stream:
     """The batches of a resolved config."""
     assert config.train.batch_size
     return Stream(
@@ -60,6 +60,7 @@ def stream_of(source: Input, config: RunConfig) -> Stream:
             [*config.data.ignore, *config.data.unused],
             names_new=not config.data.only,
         ),
+        onlooker=onlooker,
     )
 
 

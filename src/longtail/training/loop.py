@@ -11,6 +11,7 @@ from longtail.errors import InvalidValueError, LongtailWarning
 from longtail.training.calibration import calibrate
 from longtail.training.dataset import Dataset
 from longtail.training.folder import RunResult
+from longtail.training.gate.gate import EpochGate
 from longtail.training.learner import Learner
 from longtail.training.metrics import Evaluation
 from longtail.training.saves import Saves
@@ -36,7 +37,7 @@ class Loop:
     def __init__(self, data: Dataset, session: Session) -> None:
         self._data, self._session, self._state = data, session, session.state
         self._config, self._ahead = session.config, session.learner.storage.ahead
-        self._retrieval = getattr(self._config.model, "negatives", None) == "in_batch"
+        self._retrieval = self._config.is_retrieval
 
     def run(self) -> RunResult:
         """Finish the run. Raises `Interrupted` after a signal."""
@@ -113,7 +114,7 @@ class Loop:
         assert self._state.best
         assert self._state.best.version
         self._session.saves.go_back(self._state.best.version)
-        self._session.publishing.note_change()
+        self._session.publishing.note_change(self._state.best.step)
         self._session.stopwatch.lap("checkpoints")
 
     def _finish(self) -> RunResult:
@@ -126,10 +127,10 @@ class Loop:
         if not state.final:
             with session.stoppable():  # It is brief, so after a first signal the run still ends.
                 self._complete(*self._with_the_best())
-            session.publishing.note_change()
+        session.publishing.note_change(state.best.step)
+        session.publishing.publish()
         session.history.sync()
         session.report("Finished")
-        session.publishing.publish()
         session.folder.finish(result := RunResult.of(state))
         return result
 
@@ -150,6 +151,8 @@ class Loop:
             batches = learner.storage.kept(data.validation())
             valid = evaluate(learner.model, batches, queries=_RECALL_QUERIES)
             session.stopwatch.lap("validation")
+        if isinstance(gate := session.publishing.gate, EpochGate):
+            gate.before_learning(learner.model)
         learner.stopwatch = session.stopwatch
         learner.rates.scale(
             _HELD_OUT_RATE * self._config.optimizer.schedule.factor(state.best.step)

@@ -14,7 +14,9 @@ _FEWEST_STEPS_PER_LINE, _MOST_SECONDS_PER_LINE = 16, 10
 
 @dataclass(kw_only=True)
 class OnlineSession(Session):
-    """Scores each batch, then trains on it. The latest model is the best, and the run never ends.
+    """Scores each batch, then trains on it. The run never ends.
+
+    Its best model is the latest one that the gate finds unharmed.
 
     The leader's stream and `recent` must be among what `saves` saves.
     """
@@ -25,6 +27,8 @@ class OnlineSession(Session):
     def run(self) -> RunResult:
         """Returns only for `online.stop_when_idle`. Raises `Interrupted` after a signal."""
         patience = self.config.online.stop_when_idle
+        if self.config.publish.from_last_good:
+            self._go_back()
         self.progress.endless()
         self._logged = time.monotonic()
         with self.stoppable():
@@ -39,16 +43,25 @@ class OnlineSession(Session):
         return RunResult.of(self.state)
 
     def save(self) -> None:
-        state, rows = self.state, self.learner.table_rows()
-        state.best = Best(
-            version=None, step=state.step, valid=self.recent.measure(), table_rows=rows
-        )
+        state, rows, gate = self.state, self.learner.table_rows(), self.publishing.gate
+        if not gate or self.config.publish.anyway or not gate.harm():
+            state.best = Best(
+                version=None, step=state.step, valid=self.recent.measure(), table_rows=rows
+            )
         super().save()
         self.stream.saved()
 
     def stop(self) -> None:
         self._log()
         super().stop()
+
+    def _go_back(self) -> None:
+        """The rows that were read since the last good model stay read."""
+        best = self.state.best
+        if best and best.version and best.step < self.state.step:
+            self.progress.say(f"Going on from the last good model, of step {best.step:,}")
+            self.saves.go_back(best.version)
+            self.save()
 
     def _train_on_next(self) -> bool:
         batch = self.stream.next_batch()

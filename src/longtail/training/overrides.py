@@ -35,6 +35,8 @@ _FLAGS = {
     "follow": "online.follow",
     "publish": "publish.bundle",
     "publish_every": "publish.every",
+    "publish_anyway": "publish.anyway",
+    "from_last_good": "publish.from_last_good",
     "quantize": "publish.quantize",
     "ray": "ray.address",
     **{name: f"ray.{name}" for name in ("workers", "servers")},

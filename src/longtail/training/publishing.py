@@ -3,10 +3,16 @@
 import contextlib
 import time
 import warnings
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Self
 
 from longtail.errors import LongtailError, LongtailWarning
+from longtail.serving.bundle import Origin
+from longtail.serving.writer import RolledBackError
 from longtail.training.config import RunConfig
+from longtail.training.dataset import Dataset
+from longtail.training.gate.gate import EpochGate, Gate, StreamGate
+from longtail.training.gate.ranking import Objection
 from longtail.training.learner import Learner
 
 if TYPE_CHECKING:
@@ -18,18 +24,26 @@ _ONLINE_SECONDS, _BATCH_SECONDS = 1.0, 30.0
 class Publishing:
     """Does nothing for a run that names no bundle. Entering it checks the bundle's place.
 
+    Args:
+        data: None for an online run.
+
     Attributes:
-        version: the last one published.
+        gate: None if nothing is published, or if no label can judge the scores.
+        on_verdict: is told of each version: None if it is published, or else why it is held back.
     """
 
-    def __init__(self, config: RunConfig, learner: Learner) -> None:
-        self.version: int | None = None
+    def __init__(self, config: RunConfig, learner: Learner, data: Dataset | None) -> None:
         self._config, self._model, every = config, learner.model, config.publish.every
         usual = _ONLINE_SECONDS if config.is_online else _BATCH_SECONDS
         self._every = usual if every is None else every
         self._open = contextlib.ExitStack()
         self._publisher: Publisher | None = None
-        self._stale = self._failing = False
+        self._stale, self._trouble, self._step = False, "", 0
+        self.on_verdict: Callable[[Objection | None], None] = lambda _: None
+        self.gate: Gate | None = None
+        if config.publish.bundle and not config.is_retrieval:
+            parts = config, learner.model, learner.storage.spill
+            self.gate = EpochGate(*parts, data) if data else StreamGate(*parts)
 
     def __enter__(self) -> Self:
         if bundle := self._config.publish.bundle:
@@ -39,20 +53,19 @@ class Publishing:
             quantize = self._config.publish.quantize
             publisher = Publisher(bundle, self._config, self._model, quantize=quantize)
             self._publisher = self._open.enter_context(publisher)
+        if self.gate:
+            self._open.callback(self.gate.close)
+        if isinstance(self.gate, StreamGate):  # It compares the rows as they are read.
+            self.gate.meet(None)
         self._time = time.monotonic()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._open.close()
 
-    @property
-    def active(self) -> bool:
-        """Whether there is a bundle to publish to."""
-        return self._publisher is not None
-
-    def note_change(self) -> None:
+    def note_change(self, step: int) -> None:
         """The model is no longer the published one."""
-        self._stale = self.active
+        self._stale, self._step = self._publisher is not None, step
 
     def due(self) -> bool:
         """Whether there is news, and the interval has passed since the last attempt began."""
@@ -63,23 +76,41 @@ class Publishing:
         try:
             self.publish()
         except LongtailError as error:
-            if not self._failing:
-                message = f"{error}; training goes on, and publishing is tried again"
-                warnings.warn(message, LongtailWarning, stacklevel=2)
-            self._failing = True
+            self._warn_once("failure", f"{error}; training goes on, and publishing is tried again")
 
     def publish(self) -> None:
-        """Publish any news, or raise."""
+        """Publish any news that the gate lets through, or raise."""
         if not self._stale or self._publisher is None:
             return
         start = time.monotonic()
         try:
-            self.version = self._publisher.publish() or self.version
+            if self._publisher.may_publish():
+                self._judge_and_publish(self._publisher)
+            self._stale, self._trouble = False, ""
+        except RolledBackError as error:
+            self._warn_once("rollback", str(error))
         finally:
             # However slow publishing is, training gets at least as much time.
             end = time.monotonic()
             self._time = max(start, end + (end - start) - self._every)
-        self._stale = self._failing = False
+
+    def _judge_and_publish(self, publisher: "Publisher") -> None:
+        gate, objection = self.gate, None
+        if gate:
+            gate.meet(publisher.last)
+            objection = gate.objection(publisher.probe)
+        if objection and not self._config.publish.anyway:
+            self.on_verdict(objection)
+            return
+        if publisher.publish(Origin(by="train", step=self._step, auc=gate.auc if gate else {})):
+            if gate:
+                gate.overruled() if objection else gate.passed()
+            self.on_verdict(None)
+
+    def _warn_once(self, trouble: str, message: str) -> None:
+        if trouble != self._trouble:
+            warnings.warn(message, LongtailWarning, stacklevel=3)
+        self._trouble = trouble
 
 
 def _warn_of_sweeps(config: RunConfig) -> None:

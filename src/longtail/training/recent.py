@@ -7,6 +7,7 @@ import torch
 
 from longtail.data.batch import Batch
 from longtail.models.recommender import Recommender
+from longtail.training.gate.gate import StreamGate
 from longtail.training.metrics import Evaluation
 from longtail.training.scoring import evaluator_for, logits_of
 
@@ -16,19 +17,24 @@ ROWS = 50_000
 class Recent:
     """Keeps the last `ROWS` rows' scores and targets, and is saved with the checkpoints.
 
+    It shows the gate each batch, and saves the gate's older rows too.
+
     Attributes:
         fresh: how many rows have come since the last `measure_fresh`.
     """
 
-    def __init__(self, model: Recommender) -> None:
+    def __init__(self, model: Recommender, gate: StreamGate | None) -> None:
         self.fresh = 0
-        self._model = model
+        self._model, self._gate = model, gate
         self._parts: list[dict[str, Any]] = []
 
     def add(self, batch: Batch) -> None:
         """Score a batch as a server would."""
+        logits = logits_of(self._model, batch)
+        if self._gate:
+            self._gate.see(batch, logits)
         columns = {
-            "values": logits_of(self._model, batch),
+            "values": logits,
             "labels": batch.labels,
             "weights": batch.sample_weights,
             "groups": batch.groups,
@@ -51,10 +57,13 @@ class Recent:
 
     def state_dict(self) -> dict[str, Any]:
         columns = {name: torch.from_numpy(column) for name, column in self._joined().items()}
-        return {"fresh": self.fresh, "columns": columns}
+        older = self._gate and self._gate.older.state_dict()
+        return {"fresh": self.fresh, "columns": columns, "older": older}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.fresh = state["fresh"]
+        if self._gate and state.get("older"):
+            self._gate.older.load_state_dict(state["older"])
         self._parts = [{name: column.numpy() for name, column in state["columns"].items()}]
 
     def _joined(self) -> dict[str, Any]:

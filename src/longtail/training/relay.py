@@ -21,11 +21,7 @@ class Relay:
 
     def next_batch(self) -> Batch | None:
         batch = self._ranks.together(lambda: self._stream.next_batch() if self._stream else None)
-        if self._ranks.size == 1:
-            return batch
-        data = b"" if batch is None else _encode(batch)
-        data = self._ranks.trade([data] * self._ranks.size)[0]
-        return _decode(data) if data else None
+        return shared(self._ranks, batch)
 
     def idle_for(self, seconds: float) -> bool:
         return bool(self._ranks.any(bool(self._stream and self._stream.idle_for(seconds))))
@@ -33,6 +29,14 @@ class Relay:
     def saved(self) -> None:
         if self._stream:
             self._stream.saved()
+
+
+def shared(ranks: Ranks, batch: Batch | None) -> Batch | None:
+    """The leader's batch, on every rank."""
+    if ranks.size == 1:
+        return batch
+    data = ranks.trade([b"" if batch is None else _encode(batch)] * ranks.size)[0]
+    return _decode(data) if data else None
 
 
 def _encode(batch: Batch) -> bytes:

@@ -18,12 +18,14 @@ from longtail.data.targets import Targets
 from longtail.errors import InvalidValueError
 from longtail.files import PathLike
 from longtail.models.recommender import Recommender
+from longtail.serving.bundle import Origin
 from longtail.serving.offline import with_scores
 from longtail.table.discovery import ranks_for
 from longtail.table.table import Table
 from longtail.training.folder import RunFolder
 from longtail.training.metrics import Evaluation, Evaluator, probabilities
 from longtail.training.metrics.recall import KS, MOST_QUERIES
+from longtail.training.state import TrainerState
 from longtail.training.storage import Storage
 
 _BATCH_SIZE = 2048
@@ -32,6 +34,12 @@ _BATCH_SIZE = 2048
 def logits_of(model: Recommender, rows: Batch) -> NDArray[np.float32]:
     """(B, T) logits, or values for regression labels. An id with no row reads as zeros."""
     return np.concatenate([_run(model, batch)["logits"] for batch in rows.split(_BATCH_SIZE)])
+
+
+def as_scores(model: Recommender, logits: NDArray[np.float32]) -> NDArray[np.float32]:
+    """(B, T): the probability of a binary label, or the value of a regression label."""
+    regression = [task.regression for task in model.schema.tasks]
+    return np.where(regression, logits, probabilities(logits))
 
 
 def evaluate(
@@ -97,8 +105,12 @@ class TrainedRun:
         self.model = self.config.build_model()
         options = self.config.storage.usable_here().with_flags(memory, spill)
         self._storage = Storage(options, self.model, folder.path)
-        folder.load_best(self.config, self.model)
+        report = folder.load_best(self.config, self.model)
         self._storage.keep()
+        best = TrainerState.of(report.extra, report.version).best
+        metrics = best.valid.metrics if best else {}
+        auc = {label: round(each.auc, 4) for label, each in metrics.items() if each.auc is not None}
+        self.origin = Origin(step=best.step if best else None, auc=auc)
 
     def evaluate(
         self,
@@ -142,11 +154,10 @@ class TrainedRun:
         return with_scores(scored, keep, outputs or labels)
 
     def scores(self, batch: Batch) -> NDArray[np.float32]:
-        """(B, T): the probability of a binary label, or the value of a regression label."""
+        """As `as_scores` gives them."""
         logits = logits_of(self.model, batch)
         self._storage.keep()
-        regression = [task.regression for task in self.model.schema.tasks]
-        return np.where(regression, logits, probabilities(logits))
+        return as_scores(self.model, logits)
 
     def _matching(self) -> Matching:
         return Matching(self.config.spec, self._known, self.config.data.repeats)

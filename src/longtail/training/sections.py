@@ -91,14 +91,23 @@ class OnlineOptions(Settings):
 
 
 class PublishOptions(Settings):
-    """Where to publish the model while it trains, how often, and in what form."""
+    """Where to publish the model while it trains, how often, and in what form.
+
+    Attributes:
+        anyway: publish even a version that the gate would hold back.
+        from_last_good: an online run whose model is held back resumes with its last good one.
+    """
 
     bundle: Place | None = None
     every: _Time | None = None
     quantize: Literal["int8", "float16"] | None = None
+    anyway: bool = False
+    from_last_good: bool = False
 
     @model_validator(mode="after")
     def _has_a_place(self) -> Self:
         if self.bundle is None and (self.every is not None or self.quantize):
             raise ValueError("--publish-every and --quantize need --publish BUNDLE")
+        if self.bundle is None and (self.anyway or self.from_last_good):
+            raise ValueError("--publish-anyway and --from-last-good need --publish BUNDLE")
         return self

@@ -1,14 +1,18 @@
 """What surrounds the steps of any run: the log, checkpoints, publishing, the report, signals."""
 
+import math
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from longtail.data.batch import Batch
+from longtail.errors import LongtailWarning
 from longtail.training import report
 from longtail.training.config import RunConfig
 from longtail.training.folder import RunFolder
+from longtail.training.gate.ranking import Objection
 from longtail.training.history import History, NoHistory
 from longtail.training.learner import Learner
 from longtail.training.progress import Progress
@@ -17,7 +21,7 @@ from longtail.training.saves import Saves
 from longtail.training.signals import Interrupted, StopRequest
 from longtail.training.state import Stretch, TrainerState
 
-_SECONDS_PER_REPORT = 30
+_SECONDS_PER_REPORT, _SECONDS_PER_OBJECTION = 30, 60
 _PUBLISH, _SAVE, _SIGNAL = 1, 2, 4
 
 
@@ -44,8 +48,9 @@ class Session:
         self.stopwatch = self.learner.stopwatch
         self.stopwatch.restart(self.state.phases)
         self._stop, self._reported = StopRequest(), time.monotonic()
+        self.publishing.on_verdict, self._objected = self._note_verdict, -math.inf
         if self.state.step or self.config.warm_start:
-            self.publishing.note_change()
+            self.publishing.note_change(self.state.step)
 
     @contextmanager
     def stoppable(self) -> Iterator[None]:
@@ -61,7 +66,7 @@ class Session:
         self.learner.network.step = state.step + 1
         loss = self.learner.step(batch, repeated=epoch - 1)
         state.advance(epoch, len(batch), loss)
-        self.publishing.note_change()
+        self.publishing.note_change(state.step)
         self.progress.step(len(batch), loss, state.samples / state.seconds)
 
     def attend(self) -> None:
@@ -92,7 +97,10 @@ class Session:
         """Leave the run so that it can go on."""
         self.save()
         self.report("Stopped")
+        before = self.state.held_back, self.state.objection
         self.publishing.publish()
+        if before != (self.state.held_back, self.state.objection):
+            self.save()
 
     def log_training(self) -> None:
         """A line for the steps since the last one, if there were any."""
@@ -119,6 +127,24 @@ class Session:
             self.folder.write_report(report.render(self.config, self.state, curves, stats, status))
         self.stopwatch.lap("logging")
         self._reported = time.monotonic()
+
+    def _note_verdict(self, objection: Objection | None) -> None:
+        state, now = self.state, time.monotonic()
+        if objection:
+            state.held_back += 1
+            self.history.add(
+                "held", count=state.held_back, reason=objection.reason, **objection.figures
+            )
+        if objection and now - self._objected >= _SECONDS_PER_OBJECTION:
+            self._objected = now
+            message = (
+                f"the model of step {state.step:,} is held back ({state.held_back:,} so far): "
+                f"{objection.reason}. The served one stays; --publish-anyway overrides"
+            )
+            warnings.warn(message, LongtailWarning, stacklevel=2)
+        elif state.objection and not objection:
+            self.progress.say(f"The model of step {state.step:,} is published")
+        state.objection = objection and objection.reason
 
     def rate_factor(self, step: int) -> float:
         """On all the learning rates, in the step with this number."""

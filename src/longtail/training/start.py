@@ -19,6 +19,7 @@ from longtail.training import device, fingerprints
 from longtail.training.asynchronous.options import RayOptions
 from longtail.training.config import RunConfig
 from longtail.training.fingerprints import Fingerprint, Frames
+from longtail.training.sections import PublishOptions
 from longtail.training.split import Split
 from longtail.training.storage import StorageOptions
 from longtail.urls import redacted_names
@@ -28,7 +29,7 @@ _FREE = {
     "data": ("skip_bad_rows", "prefetch"),
     "train": ("checkpoint_every", "compile", "device", "micro_batches", "tensorboard", "timeout"),
     "online": ("wait", "stop_when_idle", "kafka_config"),
-    "publish": ("bundle", "every", "quantize"),
+    "publish": tuple(PublishOptions.model_fields),
     "storage": tuple(StorageOptions.model_fields),
     "ray": tuple(RayOptions.model_fields),
 }

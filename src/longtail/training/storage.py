@@ -107,7 +107,7 @@ class Storage:
     def __init__(self, options: StorageOptions | None, model: Recommender, run: PathLike) -> None:
         watched = options and not options.memory
         options = options or StorageOptions()
-        spill = options.spill or _scratch_folder(run)
+        spill = self.spill = options.spill or _scratch_folder(run)
         behind = [(name, table) for name in model.features for table in model.tables_of(name)]
         owners = list(dict(behind))
         for name in options.features.keys() - owners:

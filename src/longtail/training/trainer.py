@@ -23,6 +23,7 @@ from longtail.training.config import RunConfig
 from longtail.training.dataset import Dataset
 from longtail.training.fingerprints import Frames, of_files, of_frames
 from longtail.training.folder import FollowerFolder, RunFolder, RunResult
+from longtail.training.gate.gate import StreamGate
 from longtail.training.learner import Learner
 from longtail.training.loop import Loop
 from longtail.training.online import OnlineSession
@@ -31,7 +32,8 @@ from longtail.training.publishing import Publishing
 from longtail.training.recent import Recent
 from longtail.training.relay import Relay
 from longtail.training.saves import Saves
-from longtail.training.sections import absolute
+from longtail.training.scoring import TrainedRun
+from longtail.training.sections import PublishOptions, absolute
 from longtail.training.session import Session
 from longtail.training.sharded import ShardedLearner
 from longtail.training.split import Split
@@ -137,11 +139,18 @@ class _Launch(NamedTuple):
         _refuse(folder, "other settings", start.changed_settings(config, resolved=True))
         if folder.finished:
             self.progress.say(f"{folder.path} has finished this run already, and is left as it is")
-            if config.publish.bundle:
-                self.progress.say("Nothing is published again; `longtail export` does that")
-            return folder.read_result()
+            return self._finished(config)
         start.warn_of_another_platform(config)
         return self._run(config, self._learner(config), data, start, None)
+
+    def _finished(self, config: RunConfig) -> RunResult:
+        result, options = self.folder.read_result(), config.publish
+        if options.bundle and options.anyway and result.objection:
+            self.ranks.lead(lambda: _publish_best(self.folder, options))
+            return result.model_copy(update={"objection": None})
+        if options.bundle:
+            self.progress.say("Nothing is published again; `longtail export` does that")
+        return result
 
     def _run(
         self,
@@ -158,10 +167,12 @@ class _Launch(NamedTuple):
         if isinstance(data, QueuedDataset):
             return self._run_on_ray(learner, data, start, first)
         device.move(learner, config.train.device)
-        folder, stream = self.folder, live.stream_of(self.feed, config) if self.feed else None
-        recent = Recent(learner.model) if config.is_online else None
-        saves = Saves(folder, config, learner, *filter(None, [stream, recent]))
-        with Publishing(config, learner) as publishing, folder.claim():
+        folder, publishing = self.folder, Publishing(config, learner, data)
+        gate = publishing.gate if isinstance(publishing.gate, StreamGate) else None
+        with publishing, folder.claim():
+            stream = live.stream_of(self.feed, config, gate) if self.feed else None
+            recent = Recent(learner.model, gate) if config.is_online else None
+            saves = Saves(folder, config, learner, *filter(None, [stream, recent]))
             _check_undisturbed(folder, start if resuming else None)
             if first is None:
                 state = saves.resume()
@@ -190,7 +201,7 @@ class _Launch(NamedTuple):
         config, folder = data.config, self.folder
         assert config.ray.address
         with (
-            Republishing(config, learner, folder) as publishing,
+            Republishing(config, learner, folder, data) as publishing,
             cluster.connected(config.ray.address, config.ray.threads) as actors,
             folder.claim(),
         ):
@@ -231,6 +242,15 @@ class _Launch(NamedTuple):
         shared = self.ranks.gather(found and found[0].model_dump_json(context=WITH_SECRETS))[0]
         assert shared
         return found or (RunConfig.model_validate_json(shared), None)
+
+
+def _publish_best(folder: RunFolder, options: PublishOptions) -> None:
+    from longtail.training.publisher import Publisher  # Loads onnx.
+
+    assert options.bundle
+    run = TrainedRun(folder.path)
+    with Publisher(options.bundle, run.config, run.model, options.quantize) as publisher:
+        publisher.publish(run.origin.model_copy(update={"by": "train"}))
 
 
 def _with_scales_of(source: RunConfig | None, config: RunConfig) -> RunConfig:

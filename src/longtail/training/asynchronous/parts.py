@@ -80,8 +80,10 @@ class Republishing(Publishing):
         checkpoint: gives the version of the model as it is now.
     """
 
-    def __init__(self, config: RunConfig, learner: Learner, folder: RunFolder) -> None:
-        super().__init__(config, learner)
+    def __init__(
+        self, config: RunConfig, learner: Learner, folder: RunFolder, data: QueuedDataset
+    ) -> None:
+        super().__init__(config, learner, data)
         self._storage, self._folder = learner.storage, folder
         self.checkpoint: Callable[[], int | None] = lambda: None
 
@@ -131,7 +133,7 @@ class CrewSession(Session):
                 self.progress.epoch(item.epoch, self.epoch_rows, 0)
             state.advance(max(item.epoch, state.position.epoch), rows, loss)
             self.progress.step(rows, loss, state.samples / state.seconds)
-            self.publishing.note_change()
+            self.publishing.note_change(state.step)
             self.saves.current = None
         if report.finished:
             batches = item.progress + len(report.steps)

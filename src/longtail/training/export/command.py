@@ -30,9 +30,12 @@ def export_run(
     numbers = NumberTables(run.model.net) if tabulate else None
     before = run.evaluate(data) if data else None
     exporter = exporter_for(run.config, run.model, out, quantize, numbers)
-    manifest = exporter.write()
+    rollback = exporter.writer.bundle.rollback()
+    manifest = exporter.write(run.origin)
     where = printable(redacted(str(out)))
     yield f"Wrote version {manifest.version} of {where}: {decimal(manifest.size)}"
+    if rollback:
+        yield f"  That ends the rollback to version {rollback.origin.same_as}"
     yield from _sizes(manifest, exporter.layout, sum(map(len, exporter.tables.sources)))
     if numbers:
         yield f"  numbers  {numbers.describe()}"

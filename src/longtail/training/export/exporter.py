@@ -12,7 +12,7 @@ from torch import nn
 
 from longtail.errors import InvalidValueError
 from longtail.files import PathLike
-from longtail.serving.bundle import BundleManifest
+from longtail.serving.bundle import BundleManifest, Origin
 from longtail.serving.feeding import Columns, Tensors
 from longtail.serving.layout import Layout, Network, Vectors
 from longtail.serving.routes import Routes
@@ -71,23 +71,23 @@ class Exporter:
     """Traces the dense modules now. The model's mode and torch's generator stay as they were."""
 
     def __init__(self, cut: Cut, path: PathLike, quantize: str | None) -> None:
-        self._cut, self._writer, self.tables = cut, Writer(path), cut.tables
+        self._cut, self.writer, self.tables = cut, Writer(path), cut.tables
         shapes = cut.tables.shapes(quantize)
         with evaluating(cut.model):
             self._graphs = list(self._trace())
         networks = tuple(map(_pruned, cut.layout.networks, self._graphs))
         self._routes = Routes(cut.layout.model_copy(update={"networks": networks}))
         self.layout = self._routes.layout.model_copy(update={"tables": shapes})
-        self._probe, self._written = cache(cut.probe), False
+        self.probe, self._written = cache(cut.probe), False
 
-    def write(self, *, follow: bool = False) -> BundleManifest:
+    def write(self, origin: Origin | None = None, *, follow: bool = False) -> BundleManifest:
         """Adds a version, of one step boundary. With `follow`, the next one may be a delta."""
         tables, shapes = self.tables, self.layout.tables
         with holding(table._write_lock for table in tables.sources), evaluating(self._cut.model):
             networks = [g.bind(m) for g, m in zip(self._graphs, self._cut.modules(), strict=True)]
             self._check(networks)
             rows, changes = partial(tables.rows, shapes), tables.changes(shapes)
-            manifest = self._writer.write(self.layout, networks, rows, changes)
+            manifest = self.writer.write(self.layout, networks, rows, changes, origin)
             self._written = True
             if follow:
                 tables.follow()
@@ -129,11 +129,11 @@ class Exporter:
 
     def _cases(self) -> Iterator[tuple[Columns, Tensors]]:
         """Raw rows, and what they must give."""
-        columns = self._probe(*_CHECKED[-1])
+        columns = self.probe(*_CHECKED[-1])
         yield columns, (together := self._cut.eager(columns))
         if self._written:
             return
-        yield (few := self._probe(*_CHECKED[0])), self._cut.eager(few)
+        yield (few := self.probe(*_CHECKED[0])), self._cut.eager(few)
         for row in (slice(start, start + 1) for start in range(_ALONE)):  # Servers join requests.
             yield {n: c[row] for n, c in columns.items()}, {n: t[row] for n, t in together.items()}
         yield from self._cut.examples

@@ -1,0 +1,79 @@
+"""`longtail versions` and `longtail rollback`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from longtail.cli.tables import aligned
+from longtail.errors import InvalidValueError
+
+if TYPE_CHECKING:
+    from longtail.serving.bundle import BundleManifest
+
+_Bundle = Annotated[str, Argument(metavar="BUNDLE", help="What `export` or `--publish` made.")]
+_HEADINGS = ("version", "created (UTC)", "kind", "size", "by", "step", "AUC", "")
+_HOW_TO_RELEASE = "No trainer publishes here until `longtail rollback BUNDLE --release`"
+
+
+def versions(
+    bundle: _Bundle,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """List the versions that a bundle holds, and tell which is live."""
+    import json
+
+    from longtail.serving.bundle import existing
+
+    folder, only = existing(bundle)
+    manifests = folder.manifests()
+    live, held = max(manifests, default=None), folder.rollback()
+    listed = [folder.manifest(folder.checked(only))] if only else list(manifests.values())
+    if as_json:
+        facts = [
+            {"version": one.version, "created": one.created, "full": one.parent is None}
+            | {"bytes": one.size, **one.origin.model_dump()}
+            for one in listed
+        ]
+        print(json.dumps({"live": live, "rolled_back": bool(held), "versions": facts}))
+        return
+    print(aligned([_HEADINGS, *(_row(one, live) for one in listed)], "><<><><<"))
+    if held:
+        print(f"Rolled back to version {held.origin.same_as}. {_HOW_TO_RELEASE}")
+
+
+def rollback(
+    bundle: _Bundle,
+    version: Annotated[
+        int | None, Argument(metavar="[VERSION]", help="By default, the one before the live one.")
+    ] = None,
+    release: Annotated[
+        bool, Option("--release", help="End a rollback, so that trainers may publish again.")
+    ] = False,
+) -> None:
+    """Serve an earlier version again, and keep trainers from replacing it."""
+    from longtail.serving import rollback as bundles
+
+    if not release:
+        added = bundles.roll_back(bundle, version)
+        print(f"Version {added.origin.same_as} is live again, as version {added.version}.")
+        print(_HOW_TO_RELEASE)
+    elif version is not None:
+        raise InvalidValueError("--release takes no version; roll back first, and then release")
+    else:
+        print("Trainers may publish again" if bundles.release(bundle) else "No rollback holds")
+
+
+def _row(one: "BundleManifest", live: int | None) -> list[str]:
+    from rich.filesize import decimal
+
+    origin = one.origin
+    return [
+        str(one.version),
+        one.created[:19].replace("T", " "),
+        "delta" if one.parent else "full",
+        decimal(one.size),
+        f"{origin.by}, as {origin.same_as}" if origin.same_as else origin.by,
+        "" if origin.step is None else f"{origin.step:,}",
+        ", ".join(f"{label} {auc:.4f}" for label, auc in origin.auc.items()),
+        "live" if one.version == live else "",
+    ]

@@ -1,0 +1,1 @@
+"""Holds back a version that is clearly worse than what is served."""
