@@ -40,8 +40,8 @@ COMMAND = [sys.executable, "-c", WITHOUT_TORCH + "from longtail.cli import main;
 class Handmade:
     """score = the rows of user, item and each of the tags, + price + bias. All share one table."""
 
-    def __init__(self, path, ids=("user", "item"), dim=2):
-        self.path, self.rows, self.bias = path, {}, 0.0
+    def __init__(self, path, ids=("user", "item"), dim=2, origin=None):
+        self.path, self.rows, self.bias, self._origin = path, {}, 0.0, origin
         self._writer, self._shape = Writer(path), shape_for("ids", dim, None)
         features = {name: Id() for name in ids} | {"tags": IdList(), "price": Vector(size=1)}
         lookups = [Lookup(feature=name, sources=[Source(table=0)]) for name in (*ids, "tags")]
@@ -64,7 +64,11 @@ class Handmade:
         changes = [Rows(0, lt.keys(list(removed)), None), self._stored(rows)]
         every = [self._stored(self.rows)]
         return self._writer.write(
-            self.layout, [self.network()], lambda: every, None if full else lambda: changes
+            self.layout,
+            [self.network()],
+            lambda: every,
+            None if full else lambda: changes,
+            self._origin,
         ).version
 
     def folder(self, version):

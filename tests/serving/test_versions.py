@@ -9,8 +9,8 @@ from serving.handmade import ROW, Handmade, damage
 
 import longtail as lt
 from longtail.errors import CheckpointError, LongtailWarning, StorageError
-from longtail.serving import follower, parts, writer
-from longtail.serving.bundle import Bundle
+from longtail.serving import follower, parts, retention, writer
+from longtail.serving.bundle import Bundle, Origin
 from longtail.serving.follower import Follower
 from longtail.serving.predictor import Predictor
 from longtail.serving.writer import SupersededError
@@ -199,10 +199,11 @@ def test_rows_that_are_lost_are_loaded_again_in_full(bundle, pinned, monkeypatch
     assert base not in following.current.view.layers(None)
 
 
-def test_long_chains_are_cut_short_without_a_reload_and_only_own_versions_go(tmp_path, monkeypatch):
+def test_long_chains_are_cut_short_without_a_reload_and_an_export_stays(tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "MAX_DELTAS", 2)
+    monkeypatch.setattr(retention, "PERIODS", ())
     Handmade(tmp_path).publish()
-    made = Handmade(tmp_path)
+    made = Handmade(tmp_path, origin=Origin(by="train"))
     made.publish()
     live, lagging = Follower(tmp_path), Predictor(tmp_path)
     routes = live.current.routes

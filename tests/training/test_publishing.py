@@ -74,7 +74,14 @@ def published(monkeypatch):
         def __exit__(self, *_):
             pass
 
-        def publish(self):
+        last = None
+
+        def may_publish(self):
+            return True
+
+        probe = None
+
+        def publish(self, origin):
             self.attempts.append(self.steps)
             if self.steps in self.failing:
                 raise (StateError if self.steps == 2 else StorageError)("no room, or locked")

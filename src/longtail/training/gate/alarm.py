@@ -41,4 +41,4 @@ class Alarm:
     def _losses(self, forecasts: Doubles, labels: Floats) -> Doubles:
         errors = (forecasts - labels / self._units).clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
         binary = np.logaddexp(0, forecasts) - labels * forecasts
-        return np.where(self._regression, errors**2 / 2, binary)
+        return np.asarray(np.where(self._regression, errors**2 / 2, binary))

@@ -185,11 +185,14 @@ class EpochGate(Gate):
         """Only the encoded rows were kept, so the raw ones are found again by their hashes."""
         if self._theirs and self._theirs[0] == served.id:
             return self._theirs[1]
-        wanted, which = np.unique(row_hashes(self._rows), return_inverse=True)
+        reading = self._config.spec, self._config.data.targets
+        wanted, which = np.unique(row_hashes(self._rows, *reading), return_inverse=True)
         found = np.full((len(wanted), len(self._tasks)), np.nan, np.float32)
         lacking = np.ones(len(wanted), np.bool_)
         for chunk, (batch, kept, _) in self._data.raw_validation(served.columns):
-            places = wanted.searchsorted(hashes := row_hashes(batch)).clip(max=len(wanted) - 1)
+            places = wanted.searchsorted(hashes := row_hashes(batch, *reading)).clip(
+                max=len(wanted) - 1
+            )
             if len(hits := np.flatnonzero((wanted[places] == hashes) & lacking[places])):
                 cells = chunk.cells.take(pa.array(hits if kept is None else kept[hits]))
                 found[places[hits]] = served.scores(Chunk(cells, decimal=chunk.decimal))

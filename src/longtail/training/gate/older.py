@@ -98,8 +98,10 @@ class OlderRows:
         """Take note of rows that the model is about to learn, with its scores of them."""
         if self._window.is_full(self._seen):
             self._close()
-        if self._references and self._alarm.rings(batch, scores, self._references[0].means):
-            self._alarmed, self._since, self._window = True, [], _Window(self._tasks, self._seen)
+        means = self._references[0].means if self else scores.mean(axis=0)
+        if self._alarm.rings(batch, scores, means):
+            self._alarmed, self._since = bool(self), []
+            self._window = _Window(self._tasks, self._seen)
         else:
             self._window.add(batch, scores)
         self._seen += len(batch)
