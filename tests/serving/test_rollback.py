@@ -107,9 +107,9 @@ def month_of_chains(size):
             )
         for version in retention.needless(kept):
             del kept[version]
-    assert list(kept)[0] == 5  # noqa: RUF015
+    assert kept.pop(5)
     assert list(kept)[-4:] == list(range(number - 2, number + 2))
-    return [(kept[number].time - kept[n].time) / HOUR for n in list(kept)[1:-4]]
+    return [(kept[number].time - kept[n].time) / HOUR for n in list(kept)[:-4]]
 
 
 def test_a_version_stays_for_each_hour_of_a_day_and_each_day_of_a_week():

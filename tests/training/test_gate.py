@@ -42,8 +42,7 @@ class Live(Shop):
     def follow(self, name="live", folder="log", settings=None, **flags):
         online = {"online.stop_when_idle": 0, "online.wait": 0, "train.batch_size": 512}
         flags = {"follow": True, "out": self.folder / name, "publish_every": 0} | flags
-        run = self.train(self.folder / folder, online | (settings or {}), **self._flags(flags))
-        return run
+        return self.train(self.folder / folder, online | (settings or {}), **self._flags(flags))
 
     def publish(self, log, settings=None, **flags):
         return RunFolder(self.train(log, settings, **self._flags(flags))).read_result()
@@ -172,15 +171,16 @@ def test_a_bad_run_does_not_replace_a_good_model(live, fault, online):
 
 def test_a_finished_run_that_was_held_back_can_be_published_anyway(live):
     good, flags = live.served(), {"out": live.folder / "new", "epochs": 1}
-    assert live.publish(log := live.save(visits(600, 1)), **flags).held_back == 1
+    log = live.save(visits(600, 1))
+    assert live.publish(log, **flags).held_back == 1
     live.publish(log, publish_anyway=True, **flags)
     assert live.served() < good - 0.05
 
 
 def test_a_diverged_run_is_not_even_the_first_version(tmp_path):
-    live, settings = Live(tmp_path), {"optimizer.dense.lr": 30, "model.name": "lr"}
+    live, settings = Live(tmp_path), {"optimizer.dense.lr": 30, "optimizer.tables.lr": 300}
     with warnings.catch_warnings(action="ignore", category=LongtailWarning):
-        result = live.publish(visits(4000), settings | {"optimizer.wide.lr": 300}, epochs=1)
+        result = live.publish(visits(4000), settings, epochs=1)
     assert "diverged" in result.objection
     assert not live.bundle.versions()
 
@@ -210,7 +210,7 @@ def test_the_same_data_trained_again_replaces_a_model_that_has_learned_it(tmp_pa
     live = Live(tmp_path)
     log = live.save(visits(40_000, users=3000))
     live.train(log, {"optimizer.auto_shrink": False}).export(tmp_path / "bundle")
-    assert not live.publish(log, seed=1).objection
+    assert not live.publish(log, {"tables.dim": 8}).objection
     assert live.bundle.latest() > 1
 
 
@@ -247,7 +247,7 @@ def follow_as_a_rank(rank, size, folder):
 def test_several_ranks_agree_on_what_is_held_back(live):
     good, newest = live.served(), live.bundle.latest()
     live.add(visits(6000, 1), "other")
-    live.add(visits(6000, 2).assign(click=0), "other")
+    live.add(visits(6000, 2).eval("click = 1 - click"), "other")
     on_ranks(2, follow_as_a_rank, live.folder)
     assert live.bundle.latest() > newest
     assert live.held("new")

@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass
 
 from longtail.training.folder import RunResult
+from longtail.training.gate.gate import StreamGate
 from longtail.training.recent import Recent
 from longtail.training.relay import Relay
 from longtail.training.session import Session
@@ -57,10 +58,11 @@ class OnlineSession(Session):
 
     def _go_back(self) -> None:
         """The rows that were read since the last good model stay read."""
-        best = self.state.best
-        if best and best.version and best.step < self.state.step:
+        best, gate = self.state.best, self.publishing.gate
+        if isinstance(gate, StreamGate) and best and best.version and gate.harm():
             self.progress.say(f"Going on from the last good model, of step {best.step:,}")
             self.saves.go_back(best.version)
+            gate.older.trust()
             self.save()
 
     def _train_on_next(self) -> bool:

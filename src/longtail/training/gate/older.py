@@ -110,6 +110,11 @@ class OlderRows:
         """Objects to the model as it is now."""
         return self._objection(strict=self._alarmed)
 
+    def trust(self) -> None:
+        """Take the model as it is now for a good one, and end any alarm."""
+        self._references = [e._replace(scores=self._score(e.rows)) for e in self._references]
+        self._alarmed = False
+
     def forget(self) -> None:
         """Start again from the rows that come next."""
         self._references, self._alarmed = [], False

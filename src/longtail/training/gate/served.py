@@ -73,7 +73,7 @@ class Scores(NamedTuple):
     def comparable(self, tasks: Sequence[Task]) -> tuple[list[Task], "Scores"]:
         """The labels and the rows that the served model has scores for."""
         known = ~np.isnan(self.served).all(axis=0)
-        rows = ~np.isnan(self.served[:, known]).any(axis=1)
+        rows = ~np.isnan(self.served[:, known]).any(axis=1) & known.any()
         some = Scores(*(each[rows][:, known] for each in self))
         return [tasks[label] for label in np.flatnonzero(known).tolist()], some
 
@@ -102,8 +102,10 @@ def objection(tasks: Sequence[Task], scores: Scores, auc: dict[str, float]) -> O
         if _keeps_up(ours, theirs, doubt):
             continue
         if ours.lift + ours.error() < claimed or not _keeps_up(now[label], theirs, doubt):
-            unsure = ours.lift >= (1 - _LOST_LIFT) * theirs.lift
-            return worse(task, ours, theirs, rows, "; more rows must show it no worse" * unsure)
+            why = ", though that may have learned these rows" * (ours.lift >= claimed)
+            if ours.lift >= (1 - _LOST_LIFT) * theirs.lift:
+                why = ", and more rows must show that it is no worse"
+            return worse(task, ours, theirs, rows, why)
     ours, theirs = unseen[clearest], served[clearest]
     is_better = ours.lift - theirs.lift > max(_LOST_LIFT * theirs.lift, 4 * ours.error(theirs))
     return None if is_better else moved(tasks, scores.now, scores.served, "rows")
