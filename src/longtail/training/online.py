@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass
 
 from longtail.training.folder import RunResult
+from longtail.training.gate.gate import StreamGate
 from longtail.training.recent import Recent
 from longtail.training.relay import Relay
 from longtail.training.session import Session
@@ -14,7 +15,9 @@ _FEWEST_STEPS_PER_LINE, _MOST_SECONDS_PER_LINE = 16, 10
 
 @dataclass(kw_only=True)
 class OnlineSession(Session):
-    """Scores each batch, then trains on it. The latest model is the best, and the run never ends.
+    """Scores each batch, then trains on it. The run never ends.
+
+    Its best model is the latest one that the gate finds unharmed.
 
     The leader's stream and `recent` must be among what `saves` saves.
     """
@@ -25,6 +28,8 @@ class OnlineSession(Session):
     def run(self) -> RunResult:
         """Returns only for `online.stop_when_idle`. Raises `Interrupted` after a signal."""
         patience = self.config.online.stop_when_idle
+        if self.config.publish.from_last_good:
+            self._go_back()
         self.progress.endless()
         self._logged = time.monotonic()
         with self.stoppable():
@@ -39,16 +44,26 @@ class OnlineSession(Session):
         return RunResult.of(self.state)
 
     def save(self) -> None:
-        state, rows = self.state, self.learner.table_rows()
-        state.best = Best(
-            version=None, step=state.step, valid=self.recent.measure(), table_rows=rows
-        )
+        state, rows, gate = self.state, self.learner.table_rows(), self.publishing.gate
+        if not gate or self.config.publish.anyway or not gate.harm():
+            state.best = Best(
+                version=None, step=state.step, valid=self.recent.measure(), table_rows=rows
+            )
         super().save()
         self.stream.saved()
 
     def stop(self) -> None:
         self._log()
         super().stop()
+
+    def _go_back(self) -> None:
+        """The rows that were read since the last good model stay read."""
+        best, gate = self.state.best, self.publishing.gate
+        if isinstance(gate, StreamGate) and best and best.version and gate.harm():
+            self.progress.say(f"Going on from the last good model, of step {best.step:,}")
+            self.saves.go_back(best.version)
+            gate.older.trust()
+            self.save()
 
     def _train_on_next(self) -> bool:
         batch = self.stream.next_batch()
