@@ -74,7 +74,7 @@ def published(monkeypatch):
         def __exit__(self, *_):
             pass
 
-        last = None
+        last = waits = None
 
         def may_publish(self):
             return True

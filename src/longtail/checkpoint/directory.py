@@ -47,7 +47,7 @@ class Versions(Generic[AnyStamp]):
 
     def __init__(self, path: PathLike) -> None:
         self.folder = open_folder(path, waits=self.waits)
-        self._unconfirmed: AnyStamp | None = None  # Its write failed, but may have got there.
+        self.unconfirmed: AnyStamp | None = None  # Its write failed, but may have got there.
 
     def __str__(self) -> str:
         return self.folder.where()
@@ -154,11 +154,11 @@ class Versions(Generic[AnyStamp]):
 
     def begin(self) -> tuple[str, int]:
         """Clears unfinished saves away and starts a version. Returns the run and its number."""
-        if (failed := self._unconfirmed) and self.latest() == failed.version:
+        if (failed := self.unconfirmed) and self.latest() == failed.version:
             with suppress(BadVersionError):
                 if self.manifest(failed.version).id == failed.id:
                     self.remove(failed.version)
-        self._unconfirmed = None
+        self.unconfirmed = None
         versions = self.versions()
         latest = max(versions, default=0)
         for unfinished in self.folders():
@@ -184,9 +184,9 @@ class Versions(Generic[AnyStamp]):
         return File(name=name, size=len(data), xxh64=checksum(data))
 
     def finish(self, manifest: AnyStamp) -> None:
-        self._unconfirmed = manifest
+        self.unconfirmed = manifest
         self.folder.publish(_name(manifest.version, _MANIFEST), manifests.encode(manifest))
-        self._unconfirmed = None
+        self.unconfirmed = None
 
     def remove(self, version: int) -> None:
         """The manifest goes first, so that a crash leaves no version that only seems whole."""

@@ -20,8 +20,8 @@ from longtail.cli.predict import predict
 from longtail.cli.ranks import let_the_leader_speak
 from longtail.cli.serve import serve
 from longtail.cli.train import train
-from longtail.cpus import confine
 from longtail.cli.versions import rollback, versions
+from longtail.cpus import confine
 from longtail.errors import LongtailError
 from longtail.urls import redacted
 

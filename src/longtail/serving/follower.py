@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from longtail.errors import CheckpointError, LongtailError, LongtailWarning, StateError
 from longtail.files import PathLike
+from longtail.outages import StoreError
 from longtail.serving.bundle import existing
 from longtail.serving.loader import Loader
 from longtail.serving.storage import Storage, store_for
@@ -135,6 +136,8 @@ class Follower:
             try:
                 found = self._loader.load(number, base)
                 break
+            except StoreError:  # Which says nothing of the version.
+                raise
             except LongtailError as error:
                 failed = True
                 self._refuse(number, str(error))

@@ -188,6 +188,8 @@ class Writer:
         """Versions are known by their ids, since numbers start again in an emptied folder."""
         if not self._chain or not theirs or theirs.id == (mine := self._chain[-1]).id:
             return
+        if self.bundle.unconfirmed and theirs.id == self.bundle.unconfirmed.id:
+            return
         if theirs.version > mine.version or theirs.time > mine.time:
             raise SupersededError(
                 f"another run has published version {theirs.version} of {self.bundle}"

@@ -128,7 +128,7 @@ class Loop:
             with session.stoppable():  # It is brief, so after a first signal the run still ends.
                 self._complete(*self._with_the_best())
         session.publishing.note_change(state.best.step)
-        session.publishing.publish()
+        session.publishing.finish()
         session.history.sync()
         session.report("Finished")
         session.folder.finish(result := RunResult.of(state))

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Self
 
 import pyarrow as pa
@@ -10,6 +11,7 @@ from longtail.data.chunk import Chunk
 from longtail.errors import LongtailWarning
 from longtail.files import PathLike
 from longtail.models.recommender import Recommender
+from longtail.outages import wait_out
 from longtail.serving.bundle import Origin
 from longtail.serving.writer import SupersededError
 from longtail.table.discovery import ranks_for
@@ -24,6 +26,7 @@ class Publisher:
     """Traces the network now, and writes nothing until `publish`. `config` is a resolved one.
 
     Attributes:
+        waits: whether an outage of the bundle's store is waited out.
         last: on the leader, the id of the last version that it published.
     """
 
@@ -31,6 +34,7 @@ class Publisher:
         self, bundle: PathLike, config: RunConfig, model: Recommender, quantize: str | None = None
     ) -> None:
         self._ranks, self._stopped = ranks_for(model), False
+        self.waits = False
         self.last: str | None = None
         self._exporter = self._ranks.together(
             lambda: exporter_for(config, model, bundle, quantize) if self._ranks.leads else None
@@ -66,7 +70,7 @@ class Publisher:
         if self._stopped:
             return None
         try:
-            return led(self._ranks, self._tables, work)
+            return led(self._ranks, self._tables, partial(wait_out, work) if self.waits else work)
         except SupersededError as error:
             self.close()
             warnings.warn(f"{error}, so this one has stopped publishing", LongtailWarning, 2)

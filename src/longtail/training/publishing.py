@@ -56,7 +56,7 @@ class Publishing:
         if self.gate:
             self._open.callback(self.gate.close)
         if isinstance(self.gate, StreamGate):  # It compares the rows as they are read.
-            self.gate.meet(None)
+            self.gate.meet(None, waits=True)
         self._time = time.monotonic()
         return self
 
@@ -78,6 +78,12 @@ class Publishing:
         except LongtailError as error:
             self._warn_once("failure", f"{error}; training goes on, and publishing is tried again")
 
+    def finish(self) -> None:
+        """Publish any news for the last time, so wait for a store that is down."""
+        if self._publisher:
+            self._publisher.waits = True
+        self.publish()
+
     def publish(self) -> None:
         """Publish any news that the gate lets through, or raise."""
         if not self._stale or self._publisher is None:
@@ -97,7 +103,7 @@ class Publishing:
     def _judge_and_publish(self, publisher: "Publisher") -> None:
         gate, objection = self.gate, None
         if gate:
-            gate.meet(publisher.last)
+            gate.meet(publisher.last, waits=publisher.waits)
             objection = gate.objection(publisher.probe)
         if objection and not self._config.publish.anyway:
             self.on_verdict(objection)

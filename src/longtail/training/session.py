@@ -98,7 +98,7 @@ class Session:
         self.save()
         self.report("Stopped")
         before = self.state.held_back, self.state.objection
-        self.publishing.publish()
+        self.publishing.finish()
         if before != (self.state.held_back, self.state.objection):
             self.save()
 

@@ -6,6 +6,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from longtail.files import PathLike
+from longtail.outages import wait_out
 from longtail.serving.bundle import BundleManifest
 from longtail.serving.layout import Layout
 from longtail.training.bundle_scoring import evaluate_bundle
@@ -30,8 +31,8 @@ def export_run(
     numbers = NumberTables(run.model.net) if tabulate else None
     before = run.evaluate(data) if data else None
     exporter = exporter_for(run.config, run.model, out, quantize, numbers)
-    rollback = exporter.writer.bundle.rollback()
-    manifest = exporter.write(run.origin)
+    rollback = wait_out(exporter.writer.bundle.rollback)
+    manifest = wait_out(lambda: exporter.write(run.origin))
     where = printable(redacted(str(out)))
     yield f"Wrote version {manifest.version} of {where}: {decimal(manifest.size)}"
     if rollback:

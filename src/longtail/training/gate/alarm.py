@@ -36,7 +36,8 @@ class Alarm:
 
     def _linear(self, scores: Floats | Doubles) -> Doubles:
         chances = scores.astype(np.float64).clip(1e-7, 1 - 1e-7)
-        return np.where(self._regression, scores / self._units, np.log(chances / (1 - chances)))
+        odds = np.log(chances / (1 - chances))
+        return np.asarray(np.where(self._regression, scores / self._units, odds))
 
     def _losses(self, forecasts: Doubles, labels: Floats) -> Doubles:
         errors = (forecasts - labels / self._units).clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)

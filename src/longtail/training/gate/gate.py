@@ -1,5 +1,6 @@
 """Judges a model in training before it is published."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -13,6 +14,7 @@ from longtail.data.chunk import Chunk
 from longtail.data.features import Checked
 from longtail.errors import CheckpointError
 from longtail.models.recommender import Recommender
+from longtail.outages import wait_out
 from longtail.serving.bundle import Bundle
 from longtail.table.discovery import ranks_for
 from longtail.training.config import RunConfig
@@ -32,7 +34,7 @@ _HOPELESS_LOG_LOSS = 2  # A coin's is 0.69.
 
 
 class Gate:
-    """What judging is the same for every run. All ranks call each method together.
+    """Judges the versions of one run. All ranks call each method together.
 
     A model must be no worse than the last good one of its own run. And until labels have shown it
     to be no worse than a version that the run did not publish, it is compared with that too.
@@ -49,9 +51,9 @@ class Gate:
         self._met: str | None = None
         self._random = np.random.default_rng(0)
 
-    def meet(self, own: str | None) -> None:
+    def meet(self, own: str | None, *, waits: bool) -> None:
         """Load the bundle's newest version, unless its id is `own` or it has been met already."""
-        self._ranks.lead(lambda: self._load(own))
+        self._ranks.lead(lambda: wait_out(lambda: self._load(own)) if waits else self._load(own))
 
     def harm(self) -> Objection | None:
         """Objects if the model is clearly worse than its own run's last good one."""
@@ -114,11 +116,11 @@ class Gate:
         if newest is None or newest.id in (own, self._met):
             return
         self.close()
-        labels, self._met = self._config.data.labels, newest.id
-        try:
-            self._served = Served(self._config.publish.bundle, labels, self._spill)
-        except CheckpointError:  # No server can load it either.
-            return
+        with contextlib.suppress(CheckpointError):  # Then no server can load it either.
+            self._served = Served(
+                self._config.publish.bundle, self._config.data.labels, self._spill
+            )
+        self._met = newest.id
 
     def _against_served(
         self, rows: Batch, unseen: Floats, raw: Chunk, now: Floats
