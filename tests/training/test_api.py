@@ -50,6 +50,12 @@ def test_a_run_exports(frame, tmp_path):
     assert served == pytest.approx(run.predict(frame)["click"].to_numpy(), abs=1e-3)
 
 
+def test_a_polars_frame_that_is_larger_than_the_sample_trains(frame, tmp_path, monkeypatch):
+    monkeypatch.setattr("longtail.data.sample.ROWS", 500)
+    run = lt.train(pl.from_pandas(frame), out=tmp_path, **QUICK)
+    assert run.metrics["click"]["auc"] > 0.5
+
+
 def test_ids_that_differ_only_in_case_are_warned_of(frame, from_a_path):
     with pytest.warns(LongtailWarning, match="PHONE"):
         from_a_path.predict(frame[:40].assign(device="PHONE"))

@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from longtail.data.baseline import Baseline
-from longtail.data.cells import plain
+from longtail.data.cells import taken
 from longtail.data.chunk import Chunk
 from longtail.data.columns import matching
 from longtail.data.features import FeatureSpec
@@ -114,7 +114,4 @@ def _taken(chunk: Chunk, rows: NDArray[np.intp]) -> Chunk:
     """Some of its rows, which hold on to none of the others."""
     places = [chunk.locate(row) for row in rows.tolist()]
     lists = {name: np.flatnonzero(np.isin(rows, found)) for name, found in chunk.lists.items()}
-    cells = pa.record_batch(
-        [plain(c).take(rows) for c in chunk.cells.columns], chunk.cells.schema.names
-    )
-    return Chunk(cells, places.__getitem__, chunk.decimal, lists=lists)
+    return Chunk(taken(chunk.cells, rows), places.__getitem__, chunk.decimal, lists=lists)

@@ -32,6 +32,11 @@ def is_scalar(kind: pa.DataType) -> bool:
     return is_text(kind) or is_numeric(kind) or kind in (pa.bool_(), pa.null())
 
 
+def taken(cells: pa.RecordBatch, rows: Any) -> pa.RecordBatch:
+    """Some rows, in plain layouts, since Arrow cannot take from all others."""
+    return pa.record_batch([plain(each).take(rows) for each in cells.columns], cells.schema.names)
+
+
 def plain(cells: Any) -> pa.Array:
     """The same cells as one Arrow array, in the commonest layout that holds them."""
     if not isinstance(cells, pa.Array | pa.ChunkedArray):

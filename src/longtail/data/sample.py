@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from longtail._core import features as core
 from longtail.data.ahead import in_parallel
 from longtail.data.batch import Batch, Doubles, Ints
+from longtail.data.cells import taken
 from longtail.data.chunk import BadRows, Chunk, DecimalMark
 from longtail.data.encoder import Encoder
 from longtail.data.features import FeatureSpec, IdList, Labels, Targets, as_targets
@@ -41,7 +42,7 @@ class _Drawn(NamedTuple):
         kept = np.flatnonzero(self.tickets < bound)
         if len(kept) == len(self.tickets):
             return self
-        return _Drawn(self.cells.take(kept), self.decimal, self.tickets[kept], self.origins[kept])
+        return _Drawn(taken(self.cells, kept), self.decimal, self.tickets[kept], self.origins[kept])
 
 
 def part_to_parse(source: Source) -> Part | None:

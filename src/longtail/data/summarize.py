@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from longtail.data.batch import Batch, Doubles, Floats, Ints
+from longtail.data.cells import taken
 from longtail.data.chunk import Chunk
 from longtail.data.features import Cross, FeatureSpec, Id, IdList, Targets
 from longtail.data.fitting import quantile_edges, trimmed_range
@@ -57,7 +58,7 @@ def _measured(measures: Measures, sample: Sample, places: Ints) -> Floats:
     values, start = np.empty((len(measures.each), len(places)), np.float32), 0
     for chunk in sample.chunks:
         if (own := (places >= start) & (places < start + len(chunk))).any():
-            cells = chunk.cells.select(measures.columns).take(places[own] - start)
+            cells = taken(chunk.cells.select(measures.columns), places[own] - start)
             values[:, own] = measures(Chunk(cells, decimal=chunk.decimal))
         start += len(chunk)
     return values

@@ -30,6 +30,7 @@ class OnlineSession(Session):
         patience = self.config.online.stop_when_idle
         if self.config.publish.from_last_good:
             self._go_back()
+        self.publishing.begin()
         self.progress.endless()
         self._logged = time.monotonic()
         with self.stoppable():

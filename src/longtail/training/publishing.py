@@ -67,6 +67,11 @@ class Publishing:
         """The model is no longer the published one."""
         self._stale, self._step = self._publisher is not None, step
 
+    def begin(self) -> None:
+        """Before an online run's first step, let the gate see if its model is the served one."""
+        if self.gate and self._publisher and not self.gate.objection(self._publisher.probe):
+            self.gate.passed()
+
     def due(self) -> bool:
         """Whether there is news, and the interval has passed since the last attempt began."""
         return self._stale and time.monotonic() >= self._time + self._every

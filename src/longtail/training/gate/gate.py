@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
-import pyarrow as pa
 
 from longtail.data.batch import Batch, Floats, Ints
+from longtail.data.cells import taken
 from longtail.data.census import row_hashes
 from longtail.data.chunk import Chunk
 from longtail.data.features import Checked
@@ -29,7 +29,7 @@ from longtail.training.scoring import as_scores, logits_of
 Probe = Callable[[], Chunk]
 
 _MOST_ROWS, _MOST_PARTS = 16_384, 256
-_LEAST_RATE = 0.05
+_LEAST_RATE, _CHANCE = 0.05, 0.55
 _HOPELESS_LOG_LOSS = 2  # A coin's is 0.69.
 
 
@@ -40,7 +40,7 @@ class Gate:
     to be no worse than a version that the run did not publish, it is compared with that too.
 
     Attributes:
-        auc: by label, that of the last model that was judged, on rows that it had not learned.
+        auc: by label, the latest on rows that the model had not learned, where it beat chance.
     """
 
     def __init__(self, config: RunConfig, model: Recommender, spill: str) -> None:
@@ -65,7 +65,7 @@ class Gate:
             return found
         rows, unseen = self._latest()
         pairs = zip(self._tasks, rankings(unseen, rows.labels), strict=True) if len(rows) else ()
-        self.auc = {task.name: each.auc for task, each in pairs if each.lift}
+        self.auc = self.auc | {task.name: each.auc for task, each in pairs if each.is_telling}
         if found := self._divergence(rows, unseen):
             return found
         if not self._ranks.lead(lambda: self._served is not None):
@@ -116,10 +116,11 @@ class Gate:
         if newest is None or newest.id in (own, self._met):
             return
         self.close()
-        with contextlib.suppress(CheckpointError):  # Then no server can load it either.
-            self._served = Served(
-                self._config.publish.bundle, self._config.data.labels, self._spill
-            )
+        auc, labels = newest.origin.auc, self._config.data.labels
+        # An export without figures may be good, but a trainer would have said so.
+        if max(auc.values(), default=newest.origin.by != "train") > _CHANCE:
+            with contextlib.suppress(CheckpointError):  # Then no server can load it either.
+                self._served = Served(self._config.publish.bundle, labels, self._spill)
         self._met = newest.id
 
     def _against_served(
@@ -136,7 +137,10 @@ class Gate:
         if found is None:
             self.close()
         tasks, some = real if len(real[1].labels) >= replacing.FEWEST_ROWS else (tasks, every)
-        return found if reordered(tasks, some.now, some.served, "rows") else None
+        if reordered(tasks, some.now, some.served, "rows"):
+            return found
+        self.auc = served.auc | self.auc
+        return None
 
     def _divergence(self, rows: Batch, unseen: Floats) -> Objection | None:
         weights = np.ones(len(rows)) if rows.sample_weights is None else rows.sample_weights
@@ -196,7 +200,7 @@ class EpochGate(Gate):
                 max=len(wanted) - 1
             )
             if len(hits := np.flatnonzero((wanted[places] == hashes) & lacking[places])):
-                cells = chunk.cells.take(pa.array(hits if kept is None else kept[hits]))
+                cells = taken(chunk.cells, hits if kept is None else kept[hits])
                 found[places[hits]] = served.scores(Chunk(cells, decimal=chunk.decimal))
                 lacking[places[hits]] = False
             if not lacking.any():
