@@ -17,6 +17,14 @@ def installed() -> bool:
     return importlib.util.find_spec("tensorboard") is not None
 
 
+def modules() -> tuple[Any, Any]:
+    """TensorBoard's classes for an event and for writing one. The first call takes a while."""
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    return Event, RecordWriter
+
+
 class Board:
     """One event file. Its first events tell TensorBoard to forget the steps after `step`."""
 
@@ -39,11 +47,8 @@ class Board:
         self._journal.sync()
 
     def _write(self, **fields: Any) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event
-        from tensorboard.summary.writer.record_writer import RecordWriter
-
-        record = io.BytesIO()
-        RecordWriter(record).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        (event, writer), record = modules(), io.BytesIO()
+        writer(record).write(event(wall_time=time.time(), **fields).SerializeToString())
         self._journal.add(record.getvalue())
 
 

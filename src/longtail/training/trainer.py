@@ -15,7 +15,7 @@ from longtail.errors import InvalidValueError
 from longtail.files import PathLike
 from longtail.outputs import is_kept_name
 from longtail.table.ranks import Ranks
-from longtail.training import device, launcher, live, precision, warm
+from longtail.training import board, device, launcher, live, precision, warm
 from longtail.training.asynchronous.driver import Driver, check_can_start
 from longtail.training.asynchronous.parts import Republishing
 from longtail.training.asynchronous.work import QueuedDataset
@@ -101,6 +101,8 @@ class _Launch(NamedTuple):
                 earlier = RunFolder(config.warm_start)
                 learned = warm.learned_by(earlier, source, earlier.read_sketch("own"))
             with ThreadPoolExecutor(1) as pool:  # Inference leaves a core idle.
+                if config.train.tensorboard and board.installed():
+                    pool.submit(board.modules)
                 hashed = pool.submit(of_files, config)
                 data = self._dataset(config, source, learned)
             data.check_validation()
