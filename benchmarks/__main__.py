@@ -17,6 +17,7 @@ NAMES = (
     "compact",
     "input",
     "operators",
+    "publishing",
     "quality",
     "serving",
     "storage",
