@@ -41,7 +41,7 @@ class Handmade:
     """score = the rows of user, item and each of the tags, + price + bias. All share one table."""
 
     def __init__(self, path, ids=("user", "item"), dim=2, origin=None):
-        self.path, self.rows, self.bias, self._origin = path, {}, 0.0, origin
+        self.path, self.rows, self.bias, self.origin = path, {}, 0.0, origin
         self._writer, self._shape = Writer(path), shape_for("ids", dim, None)
         features = {name: Id() for name in ids} | {"tags": IdList(), "price": Vector(size=1)}
         lookups = [Lookup(feature=name, sources=[Source(table=0)]) for name in (*ids, "tags")]
@@ -68,7 +68,7 @@ class Handmade:
             [self.network()],
             lambda: every,
             None if full else lambda: changes,
-            self._origin,
+            self.origin,
         ).version
 
     def folder(self, version):

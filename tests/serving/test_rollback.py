@@ -11,7 +11,7 @@ from longtail.checkpoint.manifest import File, Parent
 from longtail.cli import app
 from longtail.errors import CheckpointError, InvalidValueError
 from longtail.serving import retention
-from longtail.serving.bundle import Bundle, BundleManifest, Origin
+from longtail.serving.bundle import Bundle, BundleManifest, Origin, Shortcut
 from longtail.serving.predictor import Predictor
 from longtail.serving.writer import RolledBackError
 
@@ -30,8 +30,11 @@ def score(predictor):
 @pytest.fixture
 def made(tmp_path):
     """Three versions of a trainer's, and their scores."""
-    made = Handmade(tmp_path / "bundle", origin=Origin(by="train", step=7, auc={"click": 0.75}))
+    made = Handmade(
+        tmp_path / "bundle",
+    )
     for value in (1, 2, 3):
+        made.origin = Origin(by="train", step=5 + value, auc={"click": 0.75})
         made.publish({"ann": value})
     made.scores = {n: score(Predictor(made.path, version=n)) for n in (1, 2, 3)}
     assert len(set(made.scores.values())) == 3
@@ -92,6 +95,13 @@ def test_a_version_can_be_named_wherever_a_bundle_is_read(made, tmp_path):
     assert Predictor(tmp_path / "other@2").version == 1
 
 
+def test_restarts_neither_delete_the_version_before_nor_hide_it(made):
+    for _ in range(10):
+        Handmade(made.path, origin=Origin(by="train", step=9)).publish()
+    assert "Version 3 is live again" in longtail("rollback", made.path)
+    assert score(Predictor(made.path)) == made.scores[3]
+
+
 def month_of_chains(size):
     """What is left after a full version and a delta every ten minutes, and one export."""
     kept, start = {}, 1_800_000_000
@@ -103,6 +113,7 @@ def month_of_chains(size):
                 created=datetime.fromtimestamp(start + 300 * version, UTC).isoformat(),
                 layout=None if parent else File(name="x", size=0, xxh64=""),
                 rows=files,
+                shortcut=None if parent else Shortcut(parent=Parent(version=0, id=""), rows=[]),
                 origin=Origin(by="export" if version == 5 else "train"),
             )
         for version in retention.needless(kept):

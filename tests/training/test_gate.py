@@ -123,6 +123,15 @@ def test_a_run_goes_on_from_its_last_good_model_and_anyway_overrides(live):
     assert np.ptp(lt.Predictor(live.folder / "bundle").predict(rows)["click"]) > 0
 
 
+def test_a_restart_without_publishing_keeps_the_last_good_model(live):
+    good, log = live.served(), visits(10_000, 1)
+    live.add(log.assign(click=1 - log.click))
+    live.follow(publish_every=100)
+    assert live.test(live.follow(publish=None, publish_every=None), TEST) > good - 0.02
+    live.follow()
+    assert "older rows" in live.held()[-1]["reason"]
+
+
 def test_publishing_starts_again_by_itself_once_the_labels_are_mended(live):
     good = live.served()
     live.add(visits(5000, 1).assign(click=0))
@@ -154,10 +163,11 @@ def test_an_honest_stream_is_never_held_back(tmp_path, kind):
 
 
 @pytest.mark.parametrize("online", [False, True])
-@pytest.mark.parametrize("fault", ["cold", "diverged", "zeros", "flipped", "shuffled"])
+@pytest.mark.parametrize("fault", ["cold", "diverged", "no item", "zeros", "flipped", "shuffled"])
 def test_a_bad_run_does_not_replace_a_good_model(live, fault, online):
     log, newest = visits(1200 if fault == "cold" else 8000, 1), live.bundle.latest()
     log = log.assign(click=FAULTS[fault](log)) if fault in FAULTS else log
+    log = visits(30_000, 1).assign(item_id=None) if fault == "no item" else log
     settings = {"optimizer.dense.lr": 30, "optimizer.tables.lr": 300} if fault == "diverged" else {}
     with warnings.catch_warnings(action="ignore", category=LongtailWarning):
         if online:

@@ -158,6 +158,14 @@ def test_what_a_warm_starts_source_learned_is_not_held_out(shop, has_time, sourc
     assert run.metrics["click"]["auc"] == pytest.approx(shop.test(run, test), abs=0.08)
 
 
+def test_days_whose_rows_merely_look_alike_do_not_bias_a_chain_of_warm_starts(shop):
+    run = shop.train(visits(20_000), epochs=1)
+    for day in (1, 2, 3):
+        run = shop.train(visits(5000, day), warm_start=run, epochs=1)
+        assert result(run).validated_on == "rows held out at random"
+        assert run.metrics["click"]["auc"] > 0.7
+
+
 def with_dwell(log):
     seconds = np.random.default_rng(0).integers(1, 90, size=len(log))
     return log.assign(dwell=log.click * seconds * (log.index % 4 > 0))

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from longtail.cli.tables import aligned
-from longtail.errors import InvalidValueError
 
 if TYPE_CHECKING:
     from longtail.serving.bundle import BundleManifest
@@ -57,10 +56,10 @@ def rollback(
         added = bundles.roll_back(bundle, version)
         print(f"Version {added.origin.same_as} is live again, as version {added.version}.")
         print(_HOW_TO_RELEASE)
-    elif version is not None:
-        raise InvalidValueError("--release takes no version; roll back first, and then release")
+    elif bundles.release(bundle, version):
+        print("Trainers may publish again")
     else:
-        print("Trainers may publish again" if bundles.release(bundle) else "No rollback holds")
+        print("No rollback holds")
 
 
 def _row(one: "BundleManifest", live: int | None) -> list[str]:

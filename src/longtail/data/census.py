@@ -49,29 +49,32 @@ class Sketch:
     hashes: Hashes
     bound: np.uint64 = _ALL
 
+    @property
+    def chance(self) -> float:
+        """How often a new row would have a twin here, which is as often as its own rows do."""
+        unique = np.count_nonzero(np.unique(self.hashes, return_counts=True)[1] == 1)
+        return float(1 - unique / max(len(self.hashes), 1))
+
     def lacks(self, hashes: Hashes) -> NDArray[np.bool_]:
         """Which rows are sure not to be in the data."""
         return (hashes <= self.bound) & ~among(hashes, self.hashes)
 
     def overlap(self, hashes: Hashes) -> float:
-        """The share of some rows that are from this data, and do not merely look like it.
-
-        New rows would have a twin here as often as the data's own rows do.
-        """
+        """The share of some rows that are from this data, and do not merely look like it."""
         hashes = hashes[hashes <= self.bound]
         if min(len(hashes), len(self.hashes)) < _FEWEST_ROWS:
             return 0.0
-        unique = np.count_nonzero(np.unique(self.hashes, return_counts=True)[1] == 1)
-        chance = 1 - unique / len(self.hashes)
+        chance = self.chance
         excess = among(hashes, self.hashes).mean() - chance
         noise = math.sqrt((chance + 1 / len(hashes)) * (1 - chance))
         noise *= math.sqrt(1 / len(hashes) + 2 / len(self.hashes))
         return float(excess / (1 - chance)) if chance < 1 and excess > _DEVIATIONS * noise else 0.0
 
-    def joined(self, older: "Sketch") -> "Sketch":
+    def joined(self, older: "Sketch", *, overlapping: bool) -> "Sketch":
         """With older data too, unless that would make it much larger or coarser."""
         bound = min(self.bound, older.bound)
-        both = np.append(self.hashes, older.hashes[~among(older.hashes, self.hashes)])
+        others = older.hashes[~among(older.hashes, self.hashes)] if overlapping else older.hashes
+        both = np.append(self.hashes, others)
         both = np.sort(both[both <= bound])
         return (
             Sketch(both, bound)

@@ -19,9 +19,11 @@ def roll_back(path: PathLike, version: int | None = None) -> BundleManifest:
         return writer.repeat(target, _origin("rollback", target))
 
 
-def release(path: PathLike) -> BundleManifest | None:
+def release(path: PathLike, version: int | None = None) -> BundleManifest | None:
     """Let trainers publish again. None if no rollback holds."""
-    bundle, _ = existing(path)
+    bundle, version = existing(path, version)
+    if version is not None:
+        raise InvalidValueError("--release takes no version; roll back first, and then release")
     writer = Writer(bundle.folder.root)
     with writer.only_writer():
         held = bundle.rollback()
@@ -36,10 +38,13 @@ def _origin(by: str, target: BundleManifest) -> Origin:
 def _previous(bundle: Bundle) -> BundleManifest:
     newest = bundle.newest()
     served = (newest.origin.same_as or newest.version) if newest else 0
+    step = newest.origin.step if newest else None
     for number in reversed([number for number in bundle.versions() if number < served]):
         try:
-            if not (found := _whole(bundle, number)).origin.same_as:
-                return found
+            origin = bundle.manifest(number).origin
+            # A trainer that is restarted publishes the same step again.
+            if not origin.same_as and not (origin.by == "train" and origin.step == step):
+                return _whole(bundle, number)
         except BadVersionError:
             continue
     raise InvalidValueError(f"{bundle} has no earlier version to go back to")

@@ -173,7 +173,8 @@ class Dataset:
             *self.config.data.labels,
             *filter(None, [self.config.data.time]),
         ]
-        found = {"own": own.joined(learned.sketch) if read_alike else own}
+        overlapping = learned.sketch.overlap(own.hashes) > 0
+        found = {"own": own.joined(learned.sketch, overlapping=overlapping) if read_alike else own}
         return found | ({"source": learned.sketch} if self.split.only_new else {})
 
     def validation(self) -> Iterable[Batch]:

@@ -113,7 +113,7 @@ class RunFolder:
         """The resolved config."""
         if not self.files.exists(_CONFIG):
             why = ", but a bundle" if is_bundle(self.path) else ""
-            why = why if self.files.exists("") else ": it does not exist"
+            why = why if why or self.files.exists("") else ": it does not exist"
             raise InvalidValueError(
                 f"{self.path} is not a run{why}; name the --out folder of a `train`"
             )

@@ -25,6 +25,10 @@ class OnlineSession(Session):
     stream: Relay
     recent: Recent
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._first_step = self.state.step
+
     def run(self) -> RunResult:
         """Returns only for `online.stop_when_idle`. Raises `Interrupted` after a signal."""
         patience = self.config.online.stop_when_idle
@@ -46,7 +50,8 @@ class OnlineSession(Session):
 
     def save(self) -> None:
         state, rows, gate = self.state, self.learner.table_rows(), self.publishing.gate
-        if not gate or self.config.publish.anyway or not gate.harm():
+        harmed = gate.harm() if gate else state.objection and state.step == self._first_step
+        if self.config.publish.anyway or not harmed:
             state.best = Best(
                 version=None, step=state.step, valid=self.recent.measure(), table_rows=rows
             )

@@ -26,6 +26,7 @@ class Recent:
     def __init__(self, model: Recommender, gate: StreamGate | None) -> None:
         self.fresh = 0
         self._model, self._gate = model, gate
+        self._idle_gate = None  # Its state, for when the run publishes again.
         self._parts: list[dict[str, Any]] = []
 
     def add(self, batch: Batch) -> None:
@@ -57,13 +58,14 @@ class Recent:
 
     def state_dict(self) -> dict[str, Any]:
         columns = {name: torch.from_numpy(column) for name, column in self._joined().items()}
-        older = self._gate and self._gate.older.state_dict()
-        return {"fresh": self.fresh, "columns": columns, "older": older}
+        gate = self._gate.state_dict() if self._gate else self._idle_gate
+        return {"fresh": self.fresh, "columns": columns, "gate": gate}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.fresh = state["fresh"]
-        if self._gate and state.get("older"):
-            self._gate.older.load_state_dict(state["older"])
+        self._idle_gate = state.get("gate")
+        if self._gate and state.get("gate"):
+            self._gate.load_state_dict(state["gate"])
         self._parts = [{name: column.numpy() for name, column in state["columns"].items()}]
 
     def _joined(self) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from longtail.errors import LongtailWarning
 from longtail.training import report
 from longtail.training.config import RunConfig
 from longtail.training.folder import RunFolder
+from longtail.training.gate.gate import EpochGate
 from longtail.training.gate.ranking import Objection
 from longtail.training.history import History, NoHistory
 from longtail.training.learner import Learner
@@ -49,6 +50,8 @@ class Session:
         self.stopwatch.restart(self.state.phases)
         self._stop, self._reported = StopRequest(), time.monotonic()
         self.publishing.on_verdict, self._objected = self._note_verdict, -math.inf
+        if isinstance(gate := self.publishing.gate, EpochGate):
+            gate.follows_itself = self.state.published
         if self.state.step or self.config.warm_start:
             self.publishing.note_change(self.state.step)
 
@@ -97,9 +100,9 @@ class Session:
         """Leave the run so that it can go on."""
         self.save()
         self.report("Stopped")
-        before = self.state.held_back, self.state.objection
+        before = self.state.model_copy()
         self.publishing.finish()
-        if before != (self.state.held_back, self.state.objection):
+        if before != self.state:
             self.save()
 
     def log_training(self) -> None:
@@ -145,6 +148,7 @@ class Session:
         elif state.objection and not objection:
             self.progress.say(f"The model of step {state.step:,} is published")
         state.objection = objection and objection.reason
+        state.published |= not objection
 
     def rate_factor(self, step: int) -> float:
         """On all the learning rates, in the step with this number."""

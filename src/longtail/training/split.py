@@ -26,6 +26,7 @@ from longtail.urls import redacted
 # logs that were each rid of duplicates share many rows that are different events.
 _ANY, _MUCH, _NEARLY_ALL = 0.02, 0.3, 0.99
 _FEWEST_NEW_ROWS, _ROWS_TO_LOOK_AT = 20, 10_000
+_MOST_TWINS = 0.3
 _FEW_TWINS, _FEWEST_KINDS = (0.1, 3), 500  # Of a row, on average; and different rows.
 
 Say = Callable[[str], None]
@@ -109,6 +110,8 @@ def held_out(found: Inference, learned: Learned | None) -> Split:
         return split
     if (new := learned.sketch.lacks(hashes)).sum() < _FEWEST_NEW_ROWS:
         return split.model_copy(update={"all_old": True})
+    if learned.sketch.chance > _MOST_TWINS:  # The rows with no twin would be the unlikely ones.
+        return split
     share, since = holdout.choose(times, new, wanted)
     return Split(share=share, since=since, only_new=True)
 

@@ -48,6 +48,7 @@ class TrainerState(BaseModel):
         history_bytes: how much of `metrics.jsonl` tells of the run up to here.
         validated_on: which rows the best model's figures are from.
         held_out_learned: how many held-out rows it has learned since.
+        published: whether the run has published a version.
         held_back: how many versions the gate has held back.
         objection: why it held back the last one, if it did.
         final: whether it has had its last touches, so that only the result is left to write.
@@ -65,6 +66,7 @@ class TrainerState(BaseModel):
     validated_on: str = "validation rows"
     suspects: tuple[Suspect, ...] = ()
     held_out_learned: int = 0
+    published: bool = False
     held_back: int = 0
     objection: str | None = None
     final: bool = False

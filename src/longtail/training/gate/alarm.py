@@ -8,7 +8,7 @@ from longtail.data.batch import Batch, Doubles, Floats
 from longtail.models.schema import Task
 
 _EVIDENCE = 15  # In nats. Under a calibrated model, chance gets so far once in millions of rows.
-_SHIFT = np.log(4)  # In log odds, or in a regression label's standard deviations.
+_SHIFT = np.log(9)  # In log odds, or in a regression label's standard deviations.
 _MOST_DEVIATIONS = 4
 
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -41,6 +42,7 @@ class Gate:
 
     Attributes:
         auc: by label, the latest on rows that the model had not learned, where it beat chance.
+        follows_itself: whether the served version is this run's, so that nothing must be proved.
     """
 
     def __init__(self, config: RunConfig, model: Recommender, spill: str) -> None:
@@ -48,6 +50,7 @@ class Gate:
         self._config, self._model, self._spill = config, model, spill
         self._ranks, self._tasks = ranks_for(model), model.schema.tasks
         self._served: Served | None = None  # Only the leader has it.
+        self.follows_itself = False
         self._met: str | None = None
         self._random = np.random.default_rng(0)
 
@@ -133,6 +136,8 @@ class Gate:
         if not tasks:  # It predicts something else, or reads nothing of these rows.
             return None
         real = Scores(theirs[:count], now[:count], unseen, rows.labels).comparable(self._tasks)
+        if self.follows_itself:
+            return fell(real[0], real[1].labels, real[1].now, real[1].served, "validation rows")
         found = replacing.objection(*real, served.auc)
         if found is None:
             self.close()
@@ -218,6 +223,7 @@ class StreamGate(Gate):
         self._parts: list[tuple[Batch, Floats, Floats]] = []  # With its scores, and the served's.
         self._theirs: list[Floats] = []  # Of the next batch.
         self._rows = self._seen = 0
+        self._resumed_alone = False  # Whether it had no other model to match when it was saved.
 
     @property
     def columns(self) -> Sequence[str]:
@@ -244,8 +250,15 @@ class StreamGate(Gate):
     def harm(self) -> Objection | None:
         return self.older.objection()
 
+    def state_dict(self) -> dict[str, Any]:
+        return self.older.state_dict() | {"alone": self._served is None}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.older.load_state_dict(state)
+        self._resumed_alone = state["alone"]
+
     def passed(self) -> None:
-        if self.older:  # Which guards it from here on.
+        if self.older or self._resumed_alone:  # Then its own past is enough to go by.
             self.close()
 
     def overruled(self) -> None:

@@ -23,6 +23,7 @@ KEPT_ROWS = 2048  # Of each window, with the classes as even as they can be.
 _WINDOW_ROWS = (512, 4096)
 _WINDOW_POSITIVES = (50, 400)
 _MOST_PARTS = 256
+_USUAL, _KEPT = 0.05, 0.6  # Shares of a label's mean, and of the lift.
 
 
 class _Reference(NamedTuple):
@@ -107,8 +108,11 @@ class OlderRows:
         self._seen += len(batch)
 
     def objection(self) -> Objection | None:
-        """Objects to the model as it is now."""
-        return self._objection(strict=self._alarmed)
+        """Objects to the model as it is now. That is an alarm too."""
+        found = self._objection(strict=self._alarmed)
+        if found and not self._alarmed:
+            self._alarmed, self._since = True, []
+        return found
 
     def trust(self) -> None:
         """Take the model as it is now for a good one, and end any alarm."""
@@ -135,12 +139,24 @@ class OlderRows:
         rows, unseen = window.sample()
         if self._alarmed:
             self._since = [*self._since[-1:], (rows, unseen)]
-            self._alarmed = bool(self._objection(strict=not self._has_recovered()))
+            recovered = self._has_recovered()
+            self._alarmed = bool(self._objection(strict=not recovered))
+            if self._alarmed and recovered and self._has_only_drifted(window.means):
+                self.forget()
         if not self._alarmed and (
             self or any(each.is_telling for each in rankings(unseen, rows.labels))
         ):
             newest = _Reference(rows, unseen, self._score(rows), window.means)
             self._references = [*self._references[-1:], newest]
+
+    def _has_only_drifted(self, means: Doubles) -> bool:
+        """Whether the labels are as common as they were, and older rows still much as they were."""
+        last = self._references[-1]
+        units = np.array([task.std if task.regression else 0 for task in self._tasks])
+        usual = np.abs(means - last.means) <= _USUAL * np.where(units, units, last.means)
+        now, then = (rankings(s, last.rows.labels) for s in (self._score(last.rows), last.unseen))
+        kept = (a.lift > _KEPT * b.lift for a, b in zip(now, then, strict=True) if b.is_telling)
+        return bool(usual.all()) and all(kept)
 
     def _has_recovered(self) -> bool:
         """Whether new rows are foretold as well as the older ones were."""

@@ -19,6 +19,7 @@ from longtail.training.gate.ranking import Objection, Ranking, moved, rankings, 
 FEWEST_ROWS = 200
 
 _LOST_LIFT = 0.05  # The share of the served model's that a replacement must be shown to keep.
+_FAR_BELOW = 0.04  # More than an AUC varies from day to day.
 _MOST_BYTES = 1 << 30
 
 
@@ -108,7 +109,12 @@ def objection(tasks: Sequence[Task], scores: Scores, auc: dict[str, float]) -> O
             return worse(task, ours, theirs, rows, why)
     ours, theirs = unseen[clearest], served[clearest]
     is_better = ours.lift - theirs.lift > max(_LOST_LIFT * theirs.lift, 4 * ours.error(theirs))
-    return None if is_better else moved(tasks, scores.now, scores.served, "rows")
+    if is_better:
+        return None
+    if (had := auc.get(tasks[clearest].name, 0)) - ours.auc > max(_FAR_BELOW, 3 * ours.error()):
+        why = f" and was {had:.3f} when it was published, so a column may be broken"
+        return worse(tasks[clearest], ours, theirs, rows, why)
+    return moved(tasks, scores.now, scores.served, "rows")
 
 
 def _keeps_up(ours: Ranking, theirs: Ranking, doubt: float) -> bool:
