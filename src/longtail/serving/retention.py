@@ -18,8 +18,8 @@ def needless(manifests: Manifests) -> list[int]:
     """The versions to delete, children first.
 
     Exports stay, and so do the last two chains. Of the others, one stays from each period and from
-    before each of the latest restarts, as long as they take no more than `MOST_COPIES` full versions do,
-    or `LEAST_BYTES`.
+    before each of the latest restarts, as long as they take no more than `MOST_COPIES` full
+    versions do, or `LEAST_BYTES`.
     """
     full = sorted(number for number, each in manifests.items() if each.parent is None)
     if len(full) < 3:
