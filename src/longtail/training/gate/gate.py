@@ -181,7 +181,9 @@ class EpochGate(Gate):
         if self._best is None or self._unseen is not None:  # The final model is the run's best.
             return None
         pair = self._now, self._best[1], "validation rows"
-        return fell(self._tasks, self._rows.labels, *pair) or moved(self._tasks, *pair)
+        labels = self._rows.labels
+        is_off = moved(self._tasks, self._now, labels, "")  # Or else it has moved to the truth.
+        return fell(self._tasks, labels, *pair) or (is_off and moved(self._tasks, *pair))
 
     def passed(self) -> None:
         """Small losses must not add up, so the best that was published is the one to go by."""
