@@ -140,7 +140,6 @@ def marks(seed):
 
 
 @pytest.mark.parametrize("seed", [pytest.param(n, marks=marks(n)) for n in [*range(30), *DEAR]])
-@pytest.mark.filterwarnings("ignore:the model knows .* of the ids")  # Its tables are bounded.
 def test_features_compose(seed, tmp_path):
     rng, data = random.Random(seed), logs.write(tmp_path) / "train.parquet"
     test, way = pq.read_table(tmp_path / "test.parquet"), DEAR.get(seed, CHEAP)

@@ -102,7 +102,9 @@ struct IdList : Feature, ListRules {
     if (cell.kind != Cell::kText || other_separators.empty()) return separator;
     const auto has = [&](std::string_view mark) { return cell.text().find(mark) != mark.npos; };
     if (has(separator)) return separator;
-    const auto found = std::ranges::find_if(other_separators, has);
+    const bool braces = cell.text().starts_with('{');  // A list with commas, even if it has none.
+    const auto found = std::ranges::find_if(
+        other_separators, [&](std::string_view mark) { return braces ? mark == "," : has(mark); });
     return found == other_separators.end() ? separator : *found;
   }
 

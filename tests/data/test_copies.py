@@ -148,14 +148,36 @@ def test_any_order_of_writes_rotations_and_restarts_gives_each_row_once(
 
 @pytest.mark.parametrize(
     "other",
-    [[*range(500), 7, *range(501, 1000)], [*range(999), 7], [*range(900), 7], span(1, 1000)],
-    ids=["middle", "end", "shorter", "start"],
+    [[*range(500), 7, *range(501, 1000)], [*range(999), 7], [*range(900), 7], [*range(1, 999), 7]],
+    ids=["middle", "end", "shorter", "overlap"],
 )
 def test_a_file_that_differs_in_any_row_is_read_whole(tmp_path, news, other):
     (tmp_path / "a.csv").write_bytes(csv(range(1000)))
     news()
     (tmp_path / "a.csv.1").write_bytes(csv(other))
     assert news() == other
+
+
+@pytest.mark.parametrize("kind", ["gzip", "csv", "parquet"])
+def test_exports_of_a_sliding_window_give_each_row_once(tmp_path, news, kind):
+    for day in range(5):
+        (tmp_path / f"day-{day}").write_bytes(COPIES[kind](span(100 * day, 100 * day + 700)))
+        assert news() == span(100 * day + 600 * bool(day), 100 * day + 700)
+
+
+def test_a_window_may_replace_the_last_one_and_be_written_in_parts(tmp_path):
+    stream, path = stream_of(tmp_path, size=50), tmp_path / "latest.csv"
+    path.write_bytes(csv(range(700)))
+    assert drain(stream) == span(700)
+    for end, new in ((300, []), (500, []), (900, span(700, 900))):
+        path.write_bytes(csv(range(100, end)))
+        assert drain(stream) == new
+
+
+def test_rows_that_come_round_again_and_again_are_no_overlap(tmp_path, news):
+    for name, start in (("a.csv", 0), ("b.csv", 30)):
+        (tmp_path / name).write_bytes(csv(ids := [(start + n) % 100 for n in range(500)]))
+        assert news() == ids
 
 
 @pytest.mark.parametrize("ids", [[7], span(20), [7] * 500])

@@ -106,6 +106,13 @@ def test_a_column_that_cannot_be_guessed_is_refused(cells, message):
         guess_feature("x", [pa.array(cells)])
 
 
+def test_the_weights_of_a_list_may_have_decimal_commas(write, assert_same):
+    text = "y;tags\n1;sport:0.7|news:0.3\n0;news:1|art:0.25\n"
+    points, commas = infer(write(text)), infer(write(text.replace(".", ",")))
+    assert commas.spec.weighted
+    assert_same(commas.sample, points.sample)
+
+
 def test_decimal_commas_give_the_numbers_that_points_do(write, assert_same):
     points = infer(write("y,a,b\n1,1.5,1234.5\n0,2.125,1000\n"))
     commas = infer(write("y;a;b\n1;1,5;1.234,5\n0;2,125;1.000\n"))

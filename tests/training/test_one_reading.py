@@ -88,6 +88,9 @@ def test_a_row_gets_one_score_however_it_is_sent(shop, seed, dialect):
     files = [
         shop.save(as_text(rows), **dialect),
         shop.save(as_text(rows).assign(hist_items=join(rows.hist_items, ","))),
+        shop.save(
+            as_text(rows).assign(hist_items=[f"{{{e}}}" for e in join(rows.hist_items, ",")])
+        ),
         shop.save(typed, "rows.jsonl"),
         shop.save(rows, "rows.parquet"),
     ]

@@ -231,7 +231,8 @@ def _fit_list(feature: IdList, column: str, sample: Sample) -> IdList:
     # A space is part of many an id that the sample lacks, unless they are all numbers.
     marks = [*_SEPARATORS, *([] if occurs(r"\D") else [" "])]
     taken = (feature.separator, feature.weight_separator)
-    others = [mark for mark in marks if mark not in taken and not occurs(re.escape(mark))]
+    patterns = {mark: re.escape(mark) for mark in marks} | {",": r",|^\{"}  # As `{a}` is a list.
+    others = [mark for mark in marks if mark not in taken and not occurs(patterns[mark])]
     return _unless_set(
         feature,
         other_separators=tuple(others) if len(bags.keys) else (),

@@ -33,6 +33,7 @@ _RETRY_SECONDS = 1.0
 _MOST_OPEN = 64
 _BACKLOG_BYTES = 1 << 30  # About the most that is read for a sample, or to trace old files.
 _FEWEST_SAMPLED_FILES = 16
+_REREAD_FILES = 2  # As a run resumes.
 _BUSY = Chunk(pa.record_batch({}))
 
 
@@ -166,12 +167,14 @@ class FolderFeed:
         return chunk
 
     def _trace_the_latest(self) -> Work:
-        """Hash the files that were passed over, since rotation may yet bring them back."""
+        """Hash the files that were passed over, and the latest, since new ones may repeat them."""
         seen = [(mark.seen, path, mark) for path, mark in self._marks.items() if mark.seen]
         room = _BACKLOG_BYTES
-        for status, path, mark in sorted(seen, key=lambda each: each[0].stamp, reverse=True):
+        seen.sort(key=lambda each: (each[0].stamp, each[1]), reverse=True)
+        for place, (status, path, mark) in enumerate(seen):
             if self._copies and room > 0:
-                yield from self._copies.trace(self._file(path, mark))
+                again = place < _REREAD_FILES and status.size <= room
+                yield from self._copies.trace(self._file(path, mark), again=again)
             room -= status.size
 
     @contextlib.contextmanager

@@ -155,7 +155,8 @@ def _as_list(name: str, cells: Profile, separator: str, reason: str) -> Guess:
             return Guess(Vector(size=size, separator=separator), f"{reason}, of {size} numbers")
         if items.has_fractions:
             return Guess(Number(separator=separator), f"{reason}, of any length; the mean counts")
-    if items.share(r".:-?[\d.]+([eE][-+]?\d+)?$") >= _NEARLY_ALL and items.share(r":-?\d*\.\d+$"):
+    weighted = items.share(r".:-?[\d.,]+([eE][-+]?\d+)?$") >= _NEARLY_ALL
+    if weighted and items.share(r":-?\d*[.,]\d+$"):
         return Guess(IdList(separator=separator, weight_separator=":"), f"{reason}, as id:weight")
     return Guess(IdList(separator=separator), reason)
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from longtail.data.ahead import in_parallel
 from longtail.data.batch import Batch
+from longtail.data.cells import taken
 from longtail.data.chunk import BadRowError, BadRows, Chunk
 from longtail.data.features import Checked, FeatureSpec, Labels, Targets, as_targets
 from longtail.data.lookalikes import Matching, near_misses
@@ -68,7 +69,7 @@ def with_columns(
     with contextlib.closing(_watched(source, spec, (), (), keep, only, matching)) as pairs:
         for chunk, (batch, kept, _) in pairs:
             cells = chunk.cells.select(list(keep))
-            yield cells if kept is None else cells.take(kept), batch
+            yield cells if kept is None else taken(cells, kept), batch
 
 
 def _watched(

@@ -23,6 +23,7 @@ Hashes = NDArray[np.uint64]
 MOST_GONE = 1024
 FEWEST_ROWS = 32  # Fewer could be the same by chance.
 
+_RECENT_FILES, _RECENT_BYTES = 16, 32 << 20
 _PROBED_ROWS = np.unique((2 ** np.arange(0, 60, 0.25)).astype(np.int64))
 _COMPRESSION = re.compile(r"\.(gz|zstd?|bz2|xz|lz4|zip)$")
 _FORMAT = re.compile(r"\.(csv|tsv|txt|log|(nd)?jsonl?|parquet|pq|arrows?|feather|ipc)$")
@@ -85,6 +86,7 @@ class Trails:
         self._encode = encode
         self._by_first: defaultdict[int, dict[Trail, None]] = defaultdict(dict)
         self.gone: dict[Trail, None] = {}  # The latest last.
+        self._recent: dict[Trail, bytearray] = {}  # Each file's last rows, as `short_hashes`.
 
     def hashes(self, chunk: Chunk) -> Hashes:
         """One for each row. A row that cannot be read has 0."""
@@ -106,6 +108,27 @@ class Trails:
         """Those that a file which begins with these rows may be a copy of, the longest first."""
         found = (each for each in self._by_first.get(trail.first, ()) if trail.may_lead_to(each))
         return sorted((t for t in found if t.vouches_for(trail.path)), key=lambda t: -t.rows)
+
+    def remember(self, trail: Trail, rows: bytes) -> None:
+        """Keep the `short_hashes` of a file's latest rows, in memory only."""
+        own = self._recent[trail] = self._recent.pop(trail, bytearray())
+        own += rows
+        del own[:-_RECENT_BYTES]
+        while (
+            len(self._recent) > _RECENT_FILES
+            or sum(map(len, self._recent.values())) > _RECENT_BYTES
+        ):
+            del self._recent[next(iter(self._recent))]
+
+    def remembers(self, rows: bytes) -> bool:
+        return any(rows in each for each in self._recent.values())
+
+    def ending_from(self, rows: bytes) -> bytes:
+        """The longest end of a recent file that starts with these rows and has them only once."""
+        if len(np.unique(np.frombuffer(rows, np.uint32))) < FEWEST_ROWS:
+            return b""
+        ends = (each[each.find(rows) :] for each in self._recent.values() if each.count(rows) == 1)
+        return bytes(max(ends, key=len, default=b""))
 
     def keep(self, trail: Trail) -> None:
         if trail.rows:
@@ -131,9 +154,15 @@ class Trails:
 
     def reset(self, gone: Iterable[Trail]) -> None:
         self._by_first.clear()
+        self._recent.clear()
         self.gone = dict.fromkeys(gone)
         for trail in self.gone:
             self.keep(trail)
+
+
+def short_hashes(hashes: Hashes) -> bytes:
+    """Four bytes for each row, in which a stretch of rows can be searched for."""
+    return (hashes >> np.uint64(32)).astype(np.uint32).tobytes()
 
 
 def _is_named_after(path: str, other: str) -> bool:

@@ -46,6 +46,11 @@ class FeatureTable(_Shared):
         multiplies = self.compact.kind == "multi_hash" and self.compact.combine == "mul"
         return not (self.vectors or multiplies)
 
+    @property
+    def keeps_common_ids(self) -> bool:
+        """Whether each id that training meets twice is sure to have a row."""
+        return self.trainable and self.admit.min_count <= 2 and not self.evict.build()
+
     def has_vectors_of(self, other: "FeatureTable") -> bool:
         """Whether both name the same file, however each is signed."""
         return redacted(self.vectors or "") == redacted(other.vectors or "")

@@ -3,6 +3,7 @@
 import math
 import warnings
 
+from longtail.data.options import DataOptions
 from longtail.data.settings import suggest
 from longtail.errors import InvalidValueError, LongtailWarning
 from longtail.training.config import RunConfig
@@ -32,10 +33,20 @@ def resolved(config: RunConfig, rows: int | None) -> RunConfig:
         repeats = rows is not None and train.epochs > 1 and rows <= _MOST_ROWS_TO_SWEEP
         # After a warm start, the sweep would wipe out the ids that the new data never mentions.
         sweeps = repeats and not config.warm_start and not config.publish.bundle
-    changes = {"auto_shrink": sweeps, "schedule": _ended(config.optimizer.schedule, steps)}
-    optimizer = config.optimizer.model_copy(update=changes)
+    schedule = _ended(config.optimizer.schedule, steps)
+    optimizer = config.optimizer.model_copy(update={"auto_shrink": sweeps, "schedule": schedule})
     model = config.model.resolved(config.spec, config.tasks)
-    return config.model_copy(update={"model": model, "train": train, "optimizer": optimizer})
+    changes = {"model": model, "train": train, "optimizer": optimizer, "data": _expecting(config)}
+    return config.model_copy(update=changes)
+
+
+def _expecting(config: RunConfig) -> DataOptions:
+    """Its data's summaries, which expect no id of a table that may leave common ones out."""
+    summaries = dict(config.data.summaries)
+    for name, owner in config.tables.owners(config.spec).items():
+        if name in summaries and not config.tables.of(owner).keeps_common_ids:
+            summaries[name] = summaries[name].model_copy(update={"common": 0, "lasting": 0})
+    return config.data.with_summaries(summaries)
 
 
 def _fitted(given: TrainOptions, rows: int) -> TrainOptions:
