@@ -188,6 +188,10 @@ def test_a_sharded_tier_whose_module_is_on_the_cpu_is_warned_of():
     assert sum(on_ranks(2, left_on_the_cpu)) == 9
 
 
+def run_on_the_host(rank, size, config, out):
+    return trainer.train(config, out).valid.metrics["click"].auc
+
+
 def run_on_one_device(rank, size, device, config, out):
     os.environ["LOCAL_RANK"] = "0"
     with joined(device) as trades, pytest.MonkeyPatch.context() as patch:
@@ -201,10 +205,10 @@ def test_the_trainer_learns_on_two_ranks_with_tiers(tmp_path, configure, device)
     logs = write_logs(tmp_path, train=400, valid=200)  # The interpreter takes seconds a step.
     settings = [f"data.{name}={logs / name}.csv" for name in ("train", "valid")]
     settings += ["model.name=dlrm", "model.dropout=0", "train.batch_size=64"]
-    alone = trainer.train(configure(*settings), tmp_path / "cpu").valid.metrics["click"].auc
+    [on_the_host, _] = on_ranks(2, run_on_the_host, configure(*settings), tmp_path / "cpu")
     settings += [f"train.device={device.type}", 'storage.tiers=[{kind="device", limit="1MiB"}]']
     for auc, trades in on_ranks(
         2, run_on_one_device, device, configure(*settings), tmp_path / "run"
     ):
-        assert auc == pytest.approx(alone, abs=0.02)
+        assert auc == pytest.approx(on_the_host, abs=0.02)
         assert trades > 10
