@@ -27,9 +27,9 @@ from longtail.distributed.servers.actors import Actor
 from longtail.distributed.servers.client import Client
 from longtail.distributed.servers.cluster import connected
 from longtail.distributed.servers.server import Server
+from longtail.evaluation.model import TrainedRun
+from longtail.run.folder import RunFolder
 from longtail.table.shard import WHOLE
-from longtail.training.folder import RunFolder
-from longtail.training.scoring import TrainedRun
 
 WORKERS, SERVERS = 4, 2
 STEPS, IDS, IDS_PER_STEP = 200, 1000, 64

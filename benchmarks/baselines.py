@@ -12,11 +12,11 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 from benchmarks.public import data_section, files
+from longtail.config.layers import build_config
 from longtail.data.batch import Batch
+from longtail.data.encoding import encoded
 from longtail.data.features import FeatureSpec, IdList, Number
-from longtail.data.stream import encoded
-from longtail.training.dataset import Dataset
-from longtail.training.overrides import build_config
+from longtail.training.inputs.dataset import Dataset
 
 _PARTS = ("train", "valid", "test")
 _INVERSE_PENALTIES = (0.03, 0.1, 0.3, 1, 3)

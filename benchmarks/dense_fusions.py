@@ -9,8 +9,8 @@ from benchmarks import networks
 from benchmarks.harness import interleave, print_table
 from benchmarks.workloads import BATCH
 from longtail.graph import Compiled
-from longtail.models.din import Dice
 from longtail.models.layers import mlp
+from longtail.models.zoo.din import Dice
 
 FLAT = networks.FEATURES * networks.DIM
 

@@ -20,9 +20,9 @@ import pyarrow.csv
 
 from benchmarks.harness import interleave, memory, print_table, reset_peak
 from longtail.data.epochs import Epochs
-from longtail.data.infer import resolve
+from longtail.data.formats.options import CRITEO_IDS, CRITEO_NUMBERS
+from longtail.data.inference.infer import resolve
 from longtail.data.options import DataOptions
-from longtail.data.reading import CRITEO_IDS, CRITEO_NUMBERS
 
 ROWS, FEW_ROWS, BATCH = 5_000_000, 500_000, 1024
 OPTIONS = DataOptions(labels=("label",), format="criteo")
@@ -112,9 +112,9 @@ def parse(path: Path) -> None:
 
 def train(path: Path) -> None:
     """One model takes turns on batches from the reader and on others from memory."""
-    from longtail.training.dataset import Dataset
-    from longtail.training.learner import Learner
-    from longtail.training.overrides import build_config
+    from longtail.config.layers import build_config
+    from longtail.training.inputs.dataset import Dataset
+    from longtail.training.step.local import Learner
 
     layer = {"data": {"train": str(path), "format": "criteo", "labels": "label"}}
     start = time.perf_counter()

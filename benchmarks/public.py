@@ -6,9 +6,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from longtail.training.folder import RunFolder, RunResult
-from longtail.training.overrides import build_config
-from longtail.training.scoring import TrainedRun
+from longtail.config.layers import build_config
+from longtail.evaluation.model import TrainedRun
+from longtail.run.folder import RunFolder, RunResult
 from longtail.training.trainer import train
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"

@@ -18,7 +18,7 @@ from sklearn.metrics import roc_auc_score
 
 from benchmarks import public
 from benchmarks.harness import print_table
-from longtail.serving.bundle import Bundle
+from longtail.bundle.directory import Bundle
 
 COLUMNS, LABEL = ["user_id", "video_id", "tab", "duration_ms", "time_ms"], "is_click"
 COMMAND = [sys.executable, "-m", "longtail"]

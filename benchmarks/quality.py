@@ -21,7 +21,7 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks import baselines, public
 from benchmarks.harness import print_table
-from longtail.training.overrides import parse_assignment
+from longtail.config.layers import parse_assignment
 
 CACHE = Path(__file__).resolve().parents[1] / "build" / "quality"
 SEEDS = (0, 1, 2)

@@ -73,7 +73,7 @@ def requests(folder: Path, rows: int, shared: list[str]) -> list[dict[str, list[
 def in_process(folder: Path) -> None:
     import torch
 
-    from longtail.training.scoring import TrainedRun
+    from longtail.evaluation.model import TrainedRun
 
     torch.set_num_threads(1)
     run, predictor = TrainedRun(folder / "run"), lt.Predictor(folder / "bundle")
@@ -202,8 +202,8 @@ class Feed:
 
 def quantized(folder: Path) -> None:
     from benchmarks import public
-    from longtail.training.bundle_scoring import evaluate_bundle
-    from longtail.training.export.zoo import exporter_for
+    from longtail.evaluation.bundles import evaluate_bundle
+    from longtail.exporting.zoo import exporter_for
 
     if not public.at_hand("frappe"):
         return

@@ -7,10 +7,10 @@ import time
 import torch
 
 from benchmarks.harness import memory, print_table, reset_peak
+from longtail.config.layers import build_config
 from longtail.data.simulate import ClickSimulator
-from longtail.training.dataset import Dataset
-from longtail.training.learner import Learner
-from longtail.training.overrides import build_config
+from longtail.training.inputs.dataset import Dataset
+from longtail.training.step.local import Learner
 
 ROWS, ROUNDS, HIDDEN = 16_384, 3, [400, 400]
 VARIANTS = {

@@ -99,7 +99,7 @@ def draw(rows: int, seed: int) -> pa.Table:
 
 
 def prepare(folder: Path) -> None:
-    from longtail.training.export.command import export_run
+    from longtail.exporting.command import export_run
 
     kinds = {name: {"kind": "id" if name in IDS else "number"} for name in NUMBERS + IDS}
     for number, numbers in enumerate(NETS.values()):

@@ -6,12 +6,12 @@ import torch
 
 from benchmarks.networks import DIM, NUMBERS
 from benchmarks.workloads import BATCH, ONE_HOT, Workload, as_keys
+from longtail.config.tables import TableOptions
 from longtail.data.batch import Batch
 from longtail.data.features import FeatureSpec, Targets
-from longtail.models import ZOO
 from longtail.models.recommender import Recommender
 from longtail.models.schema import Task
-from longtail.models.tables import TableOptions
+from longtail.models.zoo import ZOO
 
 LONGEST = 50
 _SHOP = Workload("shop", (1_000_000, 1_000_000, 1_000), DIM, bag=1 + LONGEST)

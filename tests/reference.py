@@ -16,12 +16,12 @@ import longtail as lt
 from longtail import errors, models
 from longtail.checkpoint import LoadReport
 from longtail.cli import app
+from longtail.config.run import RunConfig
 from longtail.graph import Compiled
 from longtail.nn.tabulated.module import Tabulated
 from longtail.table.info import KeyInfo, Stats, TierStats
 from longtail.training.api import Run
 from longtail.training.batches import Example
-from longtail.training.config import RunConfig
 
 DOCS = Path(__file__).parent.parent / "docs"
 RETURNED = [Run, Example, LoadReport, Stats, TierStats, KeyInfo, Compiled, Tabulated]

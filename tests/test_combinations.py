@@ -20,8 +20,8 @@ from plain.zoo import FEATURES, MULTI_TASK, ON_HISTORIES, VARIANTS
 from serving import logs
 
 import longtail as lt
+from longtail.evaluation.model import TrainedRun
 from longtail.graph import Compiled
-from longtail.training.scoring import TrainedRun
 
 RULES = [
     "sgd",

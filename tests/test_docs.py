@@ -11,7 +11,7 @@ import typer
 
 import longtail as lt
 from longtail.cli import app
-from longtail.training.overrides import build_config, flags_layer, parse_assignment
+from longtail.config.layers import build_config, flags_layer, parse_assignment
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]

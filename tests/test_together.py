@@ -14,9 +14,9 @@ from serving.handmade import Client, serving, until
 
 import longtail as lt
 from longtail.errors import LongtailWarning, StateError
+from longtail.evaluation.model import TrainedRun
 from longtail.graph import Compiled
-from longtail.training.learner import Learner
-from longtail.training.scoring import TrainedRun
+from longtail.training.step.local import Learner
 
 pytestmark = pytest.mark.compiles
 

@@ -11,6 +11,7 @@ from longtail.errors import LongtailError
 if TYPE_CHECKING:
     from longtail import admit, distributed, evict, init, nn, optim, storage
     from longtail.checkpoint import load, save
+    from longtail.exporting import export
     from longtail.graph import compile
     from longtail.nn.jagged import Jagged
     from longtail.nn.tabulated import tabulate
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from longtail.table.table import Table
     from longtail.training.api import train
     from longtail.training.batches import Batches
-    from longtail.training.export import export
 
 __version__ = "0.1.0"
 __all__ = [

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import IO, TypeAlias, cast
 
 from longtail.errors import InvalidTypeError, InvalidValueError, LongtailError, StorageError
-from longtail.store_file import StoreFile
-from longtail.stores import Store
+from longtail.stores import Store, StoreFile
 from longtail.urls import is_redacted, redacted
 
 PathLike: TypeAlias = str | os.PathLike[str]

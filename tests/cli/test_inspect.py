@@ -9,9 +9,9 @@ from typer.testing import CliRunner
 
 import longtail as lt
 from longtail.cli import app
+from longtail.config.layers import build_config
 from longtail.errors import InvalidValueError
-from longtail.training.overrides import build_config
-from longtail.training.scoring import TrainedRun
+from longtail.evaluation.model import TrainedRun
 from longtail.training.trainer import train
 
 ODD_NAME = "[/bold]\x1b[2J"

@@ -12,8 +12,8 @@ from plain.vault import guarded_server
 
 import longtail as lt
 from longtail import cli
-from longtail.data.follow import FolderFeed
-from longtail.data.reading import Reading
+from longtail.data.formats.options import Reading
+from longtail.data.streams.folder import FolderFeed
 from longtail.distributed import WorkQueue
 from longtail.errors import LongtailWarning, StorageError
 from longtail.urls import is_redacted, redacted

@@ -32,7 +32,7 @@ def read():
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Cut text files every few rows."""
-    monkeypatch.setattr("longtail.data.lines.BLOCK_BYTES", 97)
+    monkeypatch.setattr("longtail.data.formats.lines.BLOCK_BYTES", 97)
 
 
 @pytest.fixture(scope="session")

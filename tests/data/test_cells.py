@@ -27,7 +27,7 @@ from longtail.data.features import (
     Timestamp,
     Vector,
 )
-from longtail.data.targets import NO_GROUP
+from longtail.data.features.targets import NO_GROUP
 from longtail.errors import InvalidValueError
 
 seeded = settings(max_examples=100, deadline=None, derandomize=True, database=None)

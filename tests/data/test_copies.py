@@ -14,11 +14,12 @@ import pyarrow.parquet as pq
 import pytest
 from data.test_follow import FORMATS, _quick, append, csv, drain, jsonl, stream_of  # noqa: F401
 
-from longtail.data import growing, places, trails
-from longtail.data.endless import Stream
 from longtail.data.features import FeatureSpec, Id, IdList, Number, Targets, Timestamp
-from longtail.data.follow import FolderFeed
-from longtail.data.reading import Reading
+from longtail.data.formats import places
+from longtail.data.formats.options import Reading
+from longtail.data.streams import growing, trails
+from longtail.data.streams.folder import FolderFeed
+from longtail.data.streams.stream import Stream
 from longtail.errors import LongtailWarning
 
 COPIES = {

@@ -5,10 +5,10 @@ import pytest
 
 import longtail as lt
 from longtail.data.chunk import Chunk
+from longtail.data.encoding import encoded
 from longtail.data.features import FeatureSpec, Id, IdList, Number
-from longtail.data.fitting import fit_number
+from longtail.data.inference.fitting import fit_number
 from longtail.data.source import Source
-from longtail.data.stream import encoded
 from longtail.errors import InvalidValueError
 
 PRICE = Number(mean=1.0, std=2.0, boundaries=(0.1, 10.0))

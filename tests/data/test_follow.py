@@ -12,12 +12,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from longtail.data import follow, growing
 from longtail.data.chunk import BadRowError
-from longtail.data.endless import Stream
 from longtail.data.features import FeatureSpec, Id, Targets
-from longtail.data.follow import FolderFeed
-from longtail.data.reading import Reading
+from longtail.data.formats.options import Reading
+from longtail.data.streams import folder as follow
+from longtail.data.streams import growing
+from longtail.data.streams.folder import FolderFeed
+from longtail.data.streams.stream import Stream
 from longtail.errors import InvalidValueError, LongtailWarning
 
 

@@ -13,12 +13,12 @@ import pytest
 
 import longtail as lt
 from longtail.data.batch import Batch
+from longtail.data.encoding import encoded
 from longtail.data.epochs import Epochs
 from longtail.data.holdout import Sieve
-from longtail.data.infer import resolve
+from longtail.data.inference.infer import resolve
 from longtail.data.options import DataOptions
 from longtail.data.source import Source
-from longtail.data.stream import encoded
 from longtail.errors import InvalidValueError
 
 OPTIONS = DataOptions(labels=("click",))

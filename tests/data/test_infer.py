@@ -6,13 +6,13 @@ import pyarrow.parquet as pq
 import pytest
 
 import longtail as lt
+from longtail.data.encoding import with_columns
 from longtail.data.features import Cross, Id, IdList, Number, Timestamp, Vector
-from longtail.data.guess import guess_feature
-from longtail.data.infer import resolve
-from longtail.data.lookalikes import Matching
+from longtail.data.features.near_duplicate_ids import Matching
+from longtail.data.inference.guess import guess_feature
+from longtail.data.inference.infer import resolve
 from longtail.data.options import DataOptions
 from longtail.data.source import Source
-from longtail.data.stream import with_columns
 from longtail.errors import InvalidValueError, LongtailWarning
 
 RNG = np.random.default_rng(0)

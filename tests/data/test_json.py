@@ -2,10 +2,10 @@ import json
 
 import pytest
 
+from longtail.data.encoding import encoded
 from longtail.data.features import FeatureSpec, Id
-from longtail.data.jsonl import parse_messages
+from longtail.data.formats.jsonl import parse_messages
 from longtail.data.source import Source
-from longtail.data.stream import encoded
 from longtail.errors import InvalidValueError
 
 OBJECTS = [

@@ -14,11 +14,11 @@ from confluent_kafka import KafkaError
 from plain.broker import FETCH, FIND_COORDINATOR, LIST_OFFSETS, Broker
 
 import longtail as lt
-from longtail.data import kafka, kafka_cluster
 from longtail.data.chunk import BadRowError
-from longtail.data.endless import Stream
 from longtail.data.features import FeatureSpec, Id, Targets
-from longtail.data.kafka import KafkaFeed
+from longtail.data.streams import kafka, kafka_cluster
+from longtail.data.streams.kafka import KafkaFeed
+from longtail.data.streams.stream import Stream
 from longtail.errors import InvalidValueError, LongtailWarning, StorageError
 
 QUICK = "fetch.wait.max.ms=20\nfetch.error.backoff.ms=20\nreconnect.backoff.max.ms=200"

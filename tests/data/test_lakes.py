@@ -14,9 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from longtail.data.features import FeatureSpec, Id, Timestamp
-from longtail.data.follow import FolderFeed
-from longtail.data.reading import Reading
+from longtail.data.formats.options import Reading
 from longtail.data.source import Source
+from longtail.data.streams.folder import FolderFeed
 from longtail.errors import InvalidValueError
 
 LOGS = {

@@ -6,8 +6,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from longtail.data import sizes
-from longtail.data.infer import resolve
+from longtail.data.formats import columnar
+from longtail.data.inference.infer import resolve
 from longtail.data.options import DataOptions
 from longtail.data.source import Source
 from longtail.errors import InvalidValueError
@@ -53,7 +53,7 @@ def repeated(texts):
     ids=["repeated", "late", "in lists", "distinct", "categorical", "arrow"],
 )
 def test_long_cells_come_in_small_chunks(tmp_path, monkeypatch, cells, options):
-    monkeypatch.setattr(sizes, "_CHUNK_BYTES", 1 << 20)
+    monkeypatch.setattr(columnar, "_CHUNK_BYTES", 1 << 20)
     table, path = pa.table({"id": cells}), tmp_path / "log"
     if options is None:
         with pa.ipc.new_file(path, table.schema) as file:

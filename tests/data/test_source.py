@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from longtail.data import sample
+from longtail.data.inference import sample
 from longtail.data.source import Source
 from longtail.errors import InvalidTypeError, InvalidValueError, StorageError
 
@@ -176,8 +176,8 @@ def test_the_sample_is_bounded_and_even_also_where_only_parts_are_parsed(
 ):
     monkeypatch.setattr(sample, "ROWS", 2000)
     monkeypatch.setattr(sample, "_PARSED_BYTES", 50_000)
-    monkeypatch.setattr("longtail.data.lines.BLOCK_BYTES", 2048)
-    monkeypatch.setattr("longtail.data.sizes.CHUNK_ROWS", 200)
+    monkeypatch.setattr("longtail.data.formats.lines.BLOCK_BYTES", 2048)
+    monkeypatch.setattr("longtail.data.formats.columnar.CHUNK_ROWS", 200)
     rows = pl.DataFrame({"a": range(60_000), "note": 'a "long"\nnote'})
     write = {"csv": "write_csv", "jsonl": "write_ndjson", "parquet": "write_parquet"}
     for number, part in enumerate(rows.iter_slices(len(rows) // files)):

@@ -11,15 +11,15 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from longtail.data.ahead import ahead, in_parallel
 from longtail.data.batch import Batch
+from longtail.data.encoding import encoded, with_columns
 from longtail.data.epochs import Epochs
 from longtail.data.features import FeatureSpec, Id, IdList, Number, Targets
 from longtail.data.holdout import Sieve
 from longtail.data.packing import pack, unpack
+from longtail.data.prefetch import ahead, in_parallel
 from longtail.data.shuffle import consecutive_windows, drawn
 from longtail.data.source import Source
-from longtail.data.stream import encoded, with_columns
 from longtail.errors import InvalidValueError, LongtailWarning, StorageError
 
 SPEC = FeatureSpec(

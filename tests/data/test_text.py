@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from longtail.data.reading import Reading
+from longtail.data.formats.options import Reading
 from longtail.data.source import Source, open_file
 from longtail.errors import InvalidValueError, LongtailWarning
 
@@ -123,7 +123,7 @@ def test_whatever_the_csv_module_writes_is_read_back(tmp_path_factory, rows, sep
             lines.append(line - 1)
             line += len(text.getvalue().encode().splitlines())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("longtail.data.lines.BLOCK_BYTES", block)
+        patch.setattr("longtail.data.formats.lines.BLOCK_BYTES", block)
         chunks = list(Source(path, Reading(separator=separator)).chunks(["x", "y", "z"]))
     assert [tuple(row.values()) for chunk in chunks for row in chunk.cells.to_pylist()] == rows
     places = [chunk.locate(row) for chunk in chunks for row in range(len(chunk))]
@@ -195,7 +195,7 @@ def test_a_malformed_file_is_refused_by_name(write, read, content, message):
 
 def test_a_row_may_be_far_longer_than_a_block_but_not_endless(write, read, monkeypatch):
     assert len(read(write(b"a,b\n1," + b"x" * 3_000_000 + b"\n2,3\n"))[0]["b"]) == 3_000_000
-    monkeypatch.setattr("longtail.data.lines.MAX_ROW_BYTES", 1 << 20)
+    monkeypatch.setattr("longtail.data.formats.lines.MAX_ROW_BYTES", 1 << 20)
     with pytest.raises(InvalidValueError, match="line 2: the line is too long"):
         read(write(b"a,b\n1," + b"x" * 5_000_000 + b"\n"))
     with pytest.raises(InvalidValueError, match="line 2: a quote is not closed"):
@@ -203,7 +203,7 @@ def test_a_row_may_be_far_longer_than_a_block_but_not_endless(write, read, monke
 
 
 def test_a_large_file_comes_in_chunks_that_know_their_lines(write, monkeypatch):
-    monkeypatch.setattr("longtail.data.lines._PROBE_BYTES", 1 << 20)
+    monkeypatch.setattr("longtail.data.formats.lines._PROBE_BYTES", 1 << 20)
     source = Source([write("a,b\n" + "".join(f"{n},{n:040}\n" for n in range(100_000)))])
     *_, last = chunks = list(source.chunks(["a"]))
     assert max(map(len, chunks)) < 30_000

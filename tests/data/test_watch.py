@@ -10,10 +10,10 @@ import pytest
 from data.test_follow import _quick  # noqa: F401
 from plain.broker import Broker
 
-from longtail.data import backlog, follow, kafka, watch
+from longtail.config.run import RunConfig
+from longtail.data.streams import baseline, folder, kafka, watch
 from longtail.errors import InvalidValueError
-from longtail.training import live
-from longtail.training.config import RunConfig
+from longtail.training.inputs import feed
 
 
 def log(rows=2000, seed=0):
@@ -46,14 +46,14 @@ class Run:
         data = {"train": str(place), "labels": "click", "ignore": ignore}
         online = {"follow": "kafka" not in str(place), "wait": 0.01, "stop_when_idle": 0}
         config = RunConfig(data=data, online=online)
-        self._stack, source = stack, stack.enter_context(live.open_feed(config, print))
-        self.config = live.resolve_against(source, config, None, print)[0]
-        self.stream, self.rows = live.stream_of(source, self.config), 0
+        self._stack, source = stack, stack.enter_context(feed.open_feed(config, print))
+        self.config = feed.resolve_against(source, config, None, print)[0]
+        self.stream, self.rows = feed.stream_of(source, self.config), 0
 
     def restart(self):
         state = json.loads(json.dumps(self.stream.state_dict()))
-        source = self._stack.enter_context(live.open_feed(self.config, print))
-        self.stream = live.stream_of(source, self.config)
+        source = self._stack.enter_context(feed.open_feed(self.config, print))
+        self.stream = feed.stream_of(source, self.config)
         self.stream.load_state_dict(state)
 
     def warnings(self):
@@ -153,7 +153,7 @@ def test_drift_sparse_keys_outliers_and_ignored_columns_are_no_news(tmp_path, st
 def test_a_run_saved_without_a_baseline_takes_one_from_its_next_rows(tmp_path, stack, add):
     add(log())
     run = Run(tmp_path, stack)
-    run.stream = live.stream_of(stack.enter_context(live.open_feed(run.config, print)), run.config)
+    run.stream = feed.stream_of(stack.enter_context(feed.open_feed(run.config, print)), run.config)
     assert run.warnings() == []
     add(log(500, 1).assign(extra=1))
     assert len(run.warnings()) == 1
@@ -175,8 +175,8 @@ def test_the_keys_of_a_map_are_not_named_without_end(tmp_path, stack, add):
 def test_the_guess_is_from_all_over_the_rows_that_are_there(
     tmp_path, stack, add, monkeypatch, source
 ):
-    monkeypatch.setattr(backlog, "MOST_ROWS", 1500)
-    monkeypatch.setattr(follow, "_BACKLOG_BYTES", 100_000)
+    monkeypatch.setattr(baseline, "MOST_ROWS", 1500)
+    monkeypatch.setattr(folder, "_BACKLOG_BYTES", 100_000)
     monkeypatch.setattr(kafka, "_BACKLOG_ROWS", 2000)
     monkeypatch.setattr(kafka, "_STRETCHES", 5)
     frame = log(8000).assign(price=np.arange(8000) + 0.5, late=np.linspace(0, 1, 8000))

@@ -5,8 +5,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from longtail.data.formats.write import write_file, write_text
 from longtail.data.source import Source
-from longtail.data.write import write_file, write_text
 from longtail.errors import InvalidValueError, LongtailWarning
 
 

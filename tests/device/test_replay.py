@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 import longtail as lt
 from longtail.errors import LongtailWarning
 from longtail.graph.cuda import overheard
-from longtail.models import ZOO
+from longtail.models.zoo import ZOO
 
 pytestmark = pytest.mark.compiles
 HAS_GPU = torch.cuda.is_available()

@@ -18,8 +18,8 @@ from training.conftest import configure, logs  # noqa: F401
 import longtail as lt
 from longtail.distributed.link import Link
 from longtail.errors import LongtailWarning, NonFiniteGradientError
-from longtail.training import device as training_device
 from longtail.training import trainer
+from longtail.training.step import device as training_device
 
 
 @pytest.fixture(autouse=True)

@@ -17,9 +17,9 @@ from plain.zoo import VARIANTS, randomised, recommender
 from training.conftest import configure, interrupt, logs, outcome  # noqa: F401
 
 import longtail as lt
+from longtail.evaluation.model import TrainedRun
 from longtail.graph.recording import Recording
-from longtail.training.folder import RunFolder
-from longtail.training.scoring import TrainedRun
+from longtail.run.folder import RunFolder
 from longtail.training.trainer import train
 
 GPU, TIER = "train.device=cuda", 'storage.tiers=[{kind="device", limit="40KiB"}]'

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from serving.handmade import until
 
-from longtail.training.scoring import TrainedRun
+from longtail.evaluation.model import TrainedRun
 
 pytestmark = pytest.mark.slow
 

@@ -18,8 +18,8 @@ from plain.sharded import assert_same, contents
 
 import longtail as lt
 from longtail.errors import InvalidValueError, LongtailError
-from longtail.training.scoring import TrainedRun
-from longtail.training.signals import Interrupted
+from longtail.evaluation.model import TrainedRun
+from longtail.signals import Interrupted
 
 QUICK = {"train.tensorboard": False, "model.hidden": [16], "tables.dim": 4}
 # Nothing in it joins rows or draws random numbers, and nothing magnifies rounding.

@@ -3,7 +3,7 @@
 import pytest
 from plain.zoo import VARIANTS, random_inputs, randomised, recommender
 
-from longtail.models import ZOO
+from longtail.models.zoo import ZOO
 
 pytestmark = pytest.mark.compiles
 

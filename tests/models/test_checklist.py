@@ -18,12 +18,12 @@ from plain.zoo import FEATURES, MULTI_TASK
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import longtail as lt
+from longtail.config.layers import build_config, parse_assignment
 from longtail.data.batch import Batch
+from longtail.evaluation.model import TrainedRun
 from longtail.graph import Compiled
-from longtail.models import ZOO
-from longtail.training.learner import Learner
-from longtail.training.overrides import build_config, parse_assignment
-from longtail.training.scoring import TrainedRun
+from longtail.models.zoo import ZOO
+from longtail.training.step.local import Learner
 from longtail.training.trainer import train
 
 PERMUTING = "plain.zoo:Permuting"

@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import longtail as lt
 from longtail.data.features import FeatureSpec, Targets
-from longtail.models import ZOO
 from longtail.models.schema import Task
+from longtail.models.zoo import ZOO
 
 MIXES = {
     "all": list(FEATURES),

@@ -11,10 +11,10 @@ import pytest
 import torch
 from plain.zoo import random_inputs, recommender
 
+from longtail.config.layers import build_config
 from longtail.data.simulate import ClickSimulator
 from longtail.errors import LongtailError
 from longtail.models import Network, mlp
-from longtail.training.overrides import build_config
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
 

@@ -6,12 +6,12 @@ from plain.zoo import FEATURES, recommender
 from plain.zoo import ROWS as MIXED
 
 import longtail as lt
+from longtail.config.tables import TableOptions
 from longtail.data.chunk import Chunk
 from longtail.data.features import FeatureSpec, Id, IdList
-from longtail.models.deepfm import DeepFMOptions
 from longtail.models.recommender import Recommender
 from longtail.models.schema import Task
-from longtail.models.tables import TableOptions
+from longtail.models.zoo.deepfm import DeepFMOptions
 
 SPEC = FeatureSpec(features={"a": Id(), "tags": IdList(), "b": Id()})
 ROWS = {"a": [1, 2, None], "tags": ["x|y|-5", "", "y"], "b": ["p", "q", "p"]}

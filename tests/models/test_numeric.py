@@ -11,9 +11,9 @@ from torch.testing import assert_close
 import longtail as lt
 from longtail.data.features import FeatureSpec
 from longtail.graph.compiled import Compiled
-from longtail.models import ModelOptions
 from longtail.models.numeric import build_network
-from longtail.training.wiring import Rewiring
+from longtail.models.zoo import ModelOptions
+from longtail.training.remap_weights import Rewiring
 
 PRICE = {"kind": "number", "mean": 1.0, "std": 2.0, "bucketize": False}
 SPEC = FEATURES | {"price": PRICE}

@@ -7,8 +7,8 @@ from pydantic import TypeAdapter
 
 from longtail.data.features import FeatureSpec
 from longtail.errors import InvalidValueError, LongtailWarning
-from longtail.models import ModelOptions
 from longtail.models.schema import Task
+from longtail.models.zoo import ModelOptions
 
 ID, LIST = {"kind": "id"}, {"kind": "id_list"}
 

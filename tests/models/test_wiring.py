@@ -6,9 +6,9 @@ from plain.zoo import FEATURES, VARIANTS, random_inputs, randomised, recommender
 from pydantic import TypeAdapter
 
 from longtail.data.features import FeatureSpec
-from longtail.models import ModelOptions
 from longtail.models.schema import Task
-from longtail.training.wiring import Rewiring
+from longtail.models.zoo import ModelOptions
+from longtail.training.remap_weights import Rewiring
 
 NAMED = {name: settings for name, settings in VARIANTS.items() if name != "own-module"}
 MORE = {"shop": {"kind": "id"}, "stay": {"kind": "number", "mean": 0, "std": 1, "boundaries": [1]}}

@@ -266,9 +266,9 @@ def test_the_form_for_other_devices_is_the_cores(order):
 @pytest.mark.slow
 @pytest.mark.compiles
 def test_a_model_with_a_table_compiles_and_exports():
+    from longtail.exporting.graph import Graph
     from longtail.graph import compile as lt_compile
     from longtail.serving.sessions import Session
-    from longtail.training.export.graph import Graph
 
     class Model(nn.Module):
         def __init__(self):

@@ -8,7 +8,7 @@ import pyarrow.csv
 import pytest
 
 from longtail.data.simulate import ClickSimulator
-from longtail.training.learner import Learner
+from longtail.training.step.local import Learner
 
 
 def write_logs(folder, *, train, valid):

@@ -4,11 +4,12 @@ import torch
 from pydantic import TypeAdapter
 from torch import nn
 
+from longtail.config.tables import TableOptions
 from longtail.data.features import FeatureSpec
-from longtail.models import ZOO, Inputs, Linear, ModelOptions, Network
+from longtail.models import Inputs, Linear, Network
 from longtail.models.recommender import Recommender
 from longtail.models.schema import Task
-from longtail.models.tables import TableOptions
+from longtail.models.zoo import ZOO, ModelOptions
 
 ON_HISTORIES = ["din", "dien", "bst"]
 MULTI_TASK = ["mmoe", "esmm", "dbmtl", "simple_multitask", "ple"]

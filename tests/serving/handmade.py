@@ -16,12 +16,12 @@ import onnx.parser
 from prometheus_client.parser import text_string_to_metric_families
 
 import longtail as lt
+from longtail.bundle.layout import Layout, Lookup, Network, Numbers, Output, Source, Vectors
+from longtail.bundle.rows import Rows, encode, shape_for
+from longtail.bundle.writer import Writer
 from longtail.data.features import FeatureSpec, Id, IdList, Vector
-from longtail.serving.layout import Layout, Lookup, Network, Numbers, Output, Source, Vectors
-from longtail.serving.options import Served, ServerOptions
-from longtail.serving.rows import Rows, encode, shape_for
-from longtail.serving.server import Server
-from longtail.serving.writer import Writer
+from longtail.serving.server.listeners import Server
+from longtail.serving.server.options import Served, ServerOptions
 
 ROWS = {"ann": 1, "bob": 2, 7: 10, 2**53 + 1: 20, 2**64 - 1: 40, "red": 100, "blue": 200}
 ROW = {"user": "ann", "item": 7, "tags": ["red"], "price": 0.5}

@@ -6,8 +6,8 @@ import pyarrow.parquet as pq
 from plain.zoo import FEATURES, MULTI_TASK
 from torch import nn
 
+from longtail.config.layers import build_config
 from longtail.models import Linear, Network
-from longtail.training.overrides import build_config
 
 FIRST_USER = 2**53 + 1  # Through a float, two neighbours would be one.
 

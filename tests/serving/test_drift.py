@@ -16,14 +16,13 @@ from serving.handmade import ROW, Client, serving, until
 
 import longtail as lt
 from longtail.data.features import Number
-from longtail.data.infer import resolve
+from longtail.data.inference.infer import resolve
 from longtail.data.options import DataOptions
 from longtail.errors import CheckpointError
+from longtail.exporting.command import export_run
+from longtail.run.folder import RunFolder
 from longtail.serving.follower import Follower
-from longtail.serving.traffic import Traffic
-from longtail.serving.window import Window
-from longtail.training.export.command import export_run
-from longtail.training.folder import RunFolder
+from longtail.serving.server.traffic import Traffic, Window
 
 QUIET, LOUD = 0.06, 0.6
 FEATURES = {

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 import longtail as lt
-from longtail.serving.bundle import Bundle
+from longtail.bundle.directory import Bundle
 
 FORMAT1 = Path(__file__).with_name("format1")
 

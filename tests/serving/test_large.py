@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import longtail as lt
-from longtail.training.bundle_scoring import evaluate_bundle
-from longtail.training.export.zoo import exporter_for
-from longtail.training.overrides import build_config
-from longtail.training.scoring import TrainedRun
+from longtail.config.layers import build_config
+from longtail.evaluation.bundles import evaluate_bundle
+from longtail.evaluation.model import TrainedRun
+from longtail.exporting.zoo import exporter_for
 from longtail.training.trainer import train
 
 FRAPPE = Path(__file__).resolve().parents[3] / "shared" / "data" / "frappe"

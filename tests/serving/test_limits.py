@@ -17,8 +17,8 @@ import numpy as np
 import pytest
 from serving.handmade import ROW, Client, command, serving, until
 
-from longtail.serving import limits
-from longtail.serving.messages import SERVICE, message
+from longtail.serving.server import limits
+from longtail.serving.server.messages import SERVICE, message
 
 INFER = f"/{SERVICE}/ModelInfer"
 LIVE = b"GET /v2/health/live HTTP/1.1\r\n"

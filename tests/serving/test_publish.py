@@ -8,12 +8,12 @@ from serving import logs
 from serving.handmade import Handmade
 
 import longtail as lt
+from longtail.bundle.directory import Bundle
 from longtail.errors import LongtailWarning, StorageError
-from longtail.serving.bundle import Bundle
 from longtail.serving.predictor import Predictor
-from longtail.training.dataset import Dataset
-from longtail.training.learner import Learner
-from longtail.training.publisher import Publisher
+from longtail.training.inputs.dataset import Dataset
+from longtail.training.publishing.publisher import Publisher
+from longtail.training.step.local import Learner
 
 TABLES = {
     "user_id": {

@@ -7,13 +7,13 @@ import pytest
 from serving.handmade import ROW, Handmade
 from typer.testing import CliRunner
 
+from longtail.bundle import retention
+from longtail.bundle.directory import Bundle, BundleManifest, Origin, Shortcut
+from longtail.bundle.writer import RolledBackError
 from longtail.checkpoint.manifest import File, Parent
 from longtail.cli import app
 from longtail.errors import CheckpointError, InvalidValueError
-from longtail.serving import retention
-from longtail.serving.bundle import Bundle, BundleManifest, Origin, Shortcut
 from longtail.serving.predictor import Predictor
-from longtail.serving.writer import RolledBackError
 
 MIB, HOUR = 1 << 20, 3600
 

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from longtail import LongtailError, _core
-from longtail.serving import rows as stored
-from longtail.serving.memory import MemoryStore
-from longtail.serving.rows import Rows, core_shapes, layer_of, shape_for
+from longtail.bundle import rows as stored
+from longtail.bundle.rows import Rows, core_shapes, layer_of, shape_for
+from longtail.serving.stores.memory import MemoryStore
 
 
 def read(shape, layers, keys):

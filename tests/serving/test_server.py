@@ -14,7 +14,7 @@ from serving.handmade import ROW, Client, Handmade, command, damage, serving, un
 from tritonclient.utils import InferenceServerException
 
 import longtail as lt
-from longtail.serving.options import Served
+from longtail.serving.server.options import Served
 
 
 def test_it_follows_deltas_and_counts_a_refused_one(bundle, caplog, tmp_path):
@@ -196,8 +196,8 @@ def test_tls_and_a_token_guard_both_protocols(bundle, certificate):
 
 
 def test_what_keeps_it_from_starting_is_named(bundle, tmp_path):
-    from longtail.serving.options import ServerOptions
-    from longtail.serving.server import Server
+    from longtail.serving.server.listeners import Server
+    from longtail.serving.server.options import ServerOptions
 
     threads = threading.active_count()
     with socket.create_server(("127.0.0.1", 0)) as taken:

@@ -9,9 +9,9 @@ from serving import logs
 from serving.handmade import Client, command
 
 import longtail as lt
-from longtail.serving import polynomials
-from longtail.training.export.command import export_run
-from longtail.training.scoring import TrainedRun
+from longtail.evaluation.model import TrainedRun
+from longtail.exporting.command import export_run
+from longtail.serving import sessions
 from longtail.training.trainer import train
 
 KINDS = {
@@ -81,6 +81,6 @@ def test_the_file_means_what_the_format_says():
     terms = [np.zeros((len(one), 6, 1), np.float32) for one in origins]
     terms[0][:, :, 0] = [[1, 2, 0, 0, 0, 0], [1, 2, 4, 8, 16, 32], [5, -1, 0, 0, 0, 0]]
     terms[1][:, 0, 0] = [10, 20, 30, 40]
-    session = polynomials.Polynomials(polynomials.encode(origins, terms))
+    session = sessions.Polynomials(sessions.encode(origins, terms))
     (out,) = session.run({"x": np.float32([[-3, -2], [1, -1], [2, 0], [9, 5]])})
     assert out.tolist() == [[-5, 10], [6, 20], [63, 30], [-2, 40]]

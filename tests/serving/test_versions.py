@@ -8,12 +8,13 @@ import pytest
 from serving.handmade import ROW, Handmade, damage
 
 import longtail as lt
+from longtail.bundle import parts, retention, writer
+from longtail.bundle.directory import Bundle, Origin
+from longtail.bundle.writer import SupersededError
 from longtail.errors import CheckpointError, LongtailWarning, StorageError
-from longtail.serving import follower, parts, retention, writer
-from longtail.serving.bundle import Bundle, Origin
+from longtail.serving import follower
 from longtail.serving.follower import Follower
 from longtail.serving.predictor import Predictor
-from longtail.serving.writer import SupersededError
 
 
 def state(predictor):

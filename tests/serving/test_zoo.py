@@ -17,10 +17,10 @@ from serving.handmade import COMMAND, WITHOUT_TORCH, command
 from typer.testing import CliRunner
 
 from longtail.cli import app
+from longtail.evaluation.bundles import evaluate_bundle
+from longtail.evaluation.model import TrainedRun
 from longtail.serving.predictor import Predictor
 from longtail.serving.sessions import Session
-from longtail.training.bundle_scoring import evaluate_bundle
-from longtail.training.scoring import TrainedRun
 from longtail.training.trainer import train
 
 MODELS = VARIANTS | {"own-loop": {"name": "serving.logs:Looping"}}

@@ -8,13 +8,13 @@ from plain.redis_server import Restartable
 from serving.handmade import ROW, Client, Handmade, serving, until
 
 import longtail as lt
+from longtail.bundle.directory import Bundle
 from longtail.errors import LongtailWarning, StorageError
-from longtail.serving import redis_hashes
-from longtail.serving.bundle import Bundle
 from longtail.serving.columns import as_columns
 from longtail.serving.follower import Follower
 from longtail.serving.loader import Loader
-from longtail.serving.storage import store_for
+from longtail.serving.stores import redis_hashes
+from longtail.serving.stores.tiers import store_for
 from longtail.storage import Memory, Redis
 
 SCORES = {1: 111.5, 2: 12.5, 3: 313.5, 4: 314.5, 5: 304.5}

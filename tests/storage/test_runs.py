@@ -5,10 +5,10 @@ import pyarrow as pa
 import pytest
 
 import longtail as lt
+from longtail.config.layers import build_config, parse_assignment
 from longtail.errors import StorageError
-from longtail.training.learner import Learner
-from longtail.training.overrides import build_config, parse_assignment
-from longtail.training.scoring import TrainedRun
+from longtail.evaluation.model import TrainedRun
+from longtail.training.step.local import Learner
 from longtail.training.trainer import train
 
 

@@ -12,10 +12,10 @@ from plain.redis_server import Restartable, redis_server
 from serving.handmade import until
 
 import longtail as lt
+from longtail.bundle.rows import Rows, layer_of, shape_for
 from longtail.errors import StorageError
-from longtail.serving import redis_hashes, redis_store, tiered
-from longtail.serving.rows import Rows, layer_of, shape_for
-from longtail.serving.storage import storage_from_flags, store_for
+from longtail.serving.stores import redis_hashes, redis_store, tiered
+from longtail.serving.stores.tiers import storage_from_flags, store_for
 from longtail.storage import Device, Disk, Mapped, Memory, Redis
 
 SHAPES = [shape_for("a", 3, "int8"), shape_for("b", 4, None), shape_for("c", 8, "float16")]

@@ -16,11 +16,11 @@ import longtail as lt
 from longtail import cgroups
 from longtail.distributed.servers import cluster
 from longtail.errors import LongtailWarning, StorageError
+from longtail.evaluation.model import TrainedRun
 from longtail.storage import Disk
 from longtail.table import limits, spiller
 from longtail.table.limits import Limit
 from longtail.table.spiller import Spiller
-from longtail.training.scoring import TrainedRun
 from longtail.training.trainer import train
 
 # ruff: noqa: F811

@@ -12,8 +12,8 @@ from data.test_follow import csv, drain, parquet, stream_of
 from plain.vault import Vault  # noqa: F401
 
 from longtail import files, outages
-from longtail.data import follow
 from longtail.data.source import Source
+from longtail.data.streams import folder
 from longtail.errors import InvalidValueError, LongtailWarning, StorageError
 from longtail.urls import with_path
 
@@ -43,9 +43,9 @@ FORMATS = {
 
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
-    monkeypatch.setattr(follow, "POLL_SECONDS", 0)
-    monkeypatch.setattr(follow, "_RETRY_SECONDS", 0)
-    monkeypatch.setattr(follow, "_SCANNING_SHARE", 1e9)
+    monkeypatch.setattr(folder, "POLL_SECONDS", 0)
+    monkeypatch.setattr(folder, "_RETRY_SECONDS", 0)
+    monkeypatch.setattr(folder, "_SCANNING_SHARE", 1e9)
     monkeypatch.setattr(outages, "_TICK_SECONDS", 0.001)
 
 
@@ -126,7 +126,7 @@ def test_a_refused_request_is_never_taken_for_damage(store, bucket, monkeypatch,
 
 def test_a_followed_file_that_is_refused_for_long_is_read_in_the_end(store, bucket, monkeypatch):
     monkeypatch.setattr(outages, "REFUSAL_SECONDS", 0.05)
-    monkeypatch.setattr(follow, "STALL_SECONDS", 0)
+    monkeypatch.setattr(folder, "STALL_SECONDS", 0)
     store.client.pipe({f"{bucket}/a": parquet(IDS), f"{bucket}/b": csv([100])})
     stream = stream_of(bucket, size=100)
     with store.failing(403, lambda line: line.startswith(f"GET /{bucket[5:]}/a ")):

@@ -16,7 +16,7 @@ from longtail import outages, stores
 from longtail.checkpoint import lease
 from longtail.checkpoint.files import open_folder
 from longtail.errors import InvalidValueError, LongtailWarning, StateError, StorageError
-from longtail.training.folder import RunFolder
+from longtail.run.folder import RunFolder
 
 
 def published(made, rows):

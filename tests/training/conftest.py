@@ -5,11 +5,11 @@ import pytest
 from plain.runs import signal_in_step, write_logs
 from plain.shop import Shop
 
+from longtail.config.layers import build_config, parse_assignment
+from longtail.evaluation.model import TrainedRun
 from longtail.files import opened
-from longtail.training.folder import RunFolder
-from longtail.training.overrides import build_config, parse_assignment
-from longtail.training.scoring import TrainedRun
-from longtail.training.signals import Interrupted
+from longtail.run.folder import RunFolder
+from longtail.signals import Interrupted
 from longtail.training.trainer import train
 
 

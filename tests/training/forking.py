@@ -13,7 +13,7 @@ from pathlib import Path
 from plain.forks import FORKS
 
 from longtail import cli
-from longtail.training.saves import Saves
+from longtail.training.loops.checkpoints import Saves
 
 
 def start(arguments, log, prepare=None):

@@ -10,7 +10,7 @@ import torch
 
 import longtail as lt
 from longtail.errors import InvalidTypeError, InvalidValueError, LongtailWarning
-from longtail.training.folder import RunFolder
+from longtail.run.folder import RunFolder
 
 QUICK = {"label": "click", "epochs": 1, "settings": {"model.hidden": [16], "tables": {"dim": 4}}}
 
@@ -51,7 +51,7 @@ def test_a_run_exports(frame, tmp_path):
 
 
 def test_a_polars_frame_that_is_larger_than_the_sample_trains(frame, tmp_path, monkeypatch):
-    monkeypatch.setattr("longtail.data.sample.ROWS", 500)
+    monkeypatch.setattr("longtail.data.inference.sample.ROWS", 500)
     run = lt.train(pl.from_pandas(frame), out=tmp_path, **QUICK)
     assert run.metrics["click"]["auc"] > 0.5
 

@@ -19,12 +19,12 @@ from plain.cluster import Threads
 import longtail as lt
 from longtail.distributed.servers import cluster
 from longtail.errors import InvalidValueError, LongtailWarning, StateError
+from longtail.evaluation.model import TrainedRun
+from longtail.run.folder import RunFolder
+from longtail.signals import Interrupted
 from longtail.table import snapshot
-from longtail.training.asynchronous.roles import Worker
-from longtail.training.folder import RunFolder
-from longtail.training.learner import Learner
-from longtail.training.scoring import TrainedRun
-from longtail.training.signals import Interrupted
+from longtail.training.ray.actors import Worker
+from longtail.training.step.local import Learner
 from longtail.training.trainer import train
 
 FEW = "data.ignore=['item_id', 'category', 'price']"

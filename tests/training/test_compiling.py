@@ -3,7 +3,7 @@
 import pytest
 
 from longtail.graph import Compiled
-from longtail.training import compiling
+from longtail.training.step import compiling
 from longtail.training.trainer import train
 
 pytestmark = pytest.mark.compiles

@@ -2,9 +2,9 @@ import tomllib
 
 import pytest
 
+from longtail.config.layers import build_config, parse_assignment
 from longtail.data.features import Id
 from longtail.errors import InvalidValueError
-from longtail.training.overrides import build_config, parse_assignment
 
 BASE = {"data": {"train": ["log.csv"], "labels": ["click"]}}
 

@@ -4,10 +4,10 @@ import pytest
 from plain.cluster import Threads
 from plain.ranks import on_ranks
 
+from longtail.config.layers import build_config, parse_assignment
 from longtail.distributed.servers import cluster
-from longtail.training import inspection
-from longtail.training.overrides import build_config, parse_assignment
-from longtail.training.scoring import TrainedRun
+from longtail.evaluation import inspection
+from longtail.evaluation.model import TrainedRun
 from longtail.training.trainer import train
 
 TWICE = "tables.admit.min_count=2"

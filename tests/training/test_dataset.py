@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from longtail.config.layers import build_config
 from longtail.errors import InvalidValueError
-from longtail.training.dataset import Dataset
-from longtail.training.overrides import build_config
+from longtail.training.inputs.dataset import Dataset
 
 VALID = {"click": [0, 1], "item": ["a", "b"]}
 TRAIN = VALID | {"extra": [2.0, 3.0]}
@@ -21,7 +21,7 @@ def dataset(**options):
     "options", [{"ignore": ["extra"]}, {"weight": "extra"}, {"group": "extra", "ignore": ["extra"]}]
 )
 def test_validation_data_may_lack_a_column_that_is_no_feature(monkeypatch, options, resident_rows):
-    monkeypatch.setattr("longtail.training.dataset._RESIDENT_ROWS", resident_rows)
+    monkeypatch.setattr("longtail.training.inputs.dataset._RESIDENT_ROWS", resident_rows)
     (rows,) = dataset(**options).validation()
     assert rows.labels.ravel().tolist() == [0, 1]
 

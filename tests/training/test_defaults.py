@@ -2,9 +2,9 @@
 
 import pytest
 
+from longtail.config.layers import build_config, parse_assignment
+from longtail.config.resolve import resolved
 from longtail.errors import InvalidValueError
-from longtail.training.overrides import build_config, parse_assignment
-from longtail.training.resolve import resolved
 
 
 @pytest.fixture

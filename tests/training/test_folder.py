@@ -3,8 +3,8 @@ import shutil
 import pytest
 
 from longtail.errors import CheckpointError, InvalidValueError, LongtailWarning
-from longtail.training.folder import RunFolder
-from longtail.training.scoring import TrainedRun
+from longtail.evaluation.model import TrainedRun
+from longtail.run.folder import RunFolder
 from longtail.training.trainer import train
 
 

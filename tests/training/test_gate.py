@@ -15,11 +15,11 @@ from sklearn.metrics import roc_auc_score
 from training import forking
 
 import longtail as lt
+from longtail.bundle.directory import Bundle
+from longtail.bundle.rollback import release, roll_back
 from longtail.errors import LongtailWarning
-from longtail.serving.bundle import Bundle
-from longtail.serving.rollback import release, roll_back
-from longtail.training.folder import RunFolder
-from longtail.training.gate.ranking import Ranking
+from longtail.run.folder import RunFolder
+from longtail.training.publishing.ranking import Ranking
 
 pytestmark = pytest.mark.filterwarnings("ignore:the model of step .* is held back")
 

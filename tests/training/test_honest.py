@@ -7,7 +7,7 @@ from training import forking
 
 import longtail as lt
 from longtail.errors import LongtailWarning
-from longtail.training.folder import RunFolder
+from longtail.run.folder import RunFolder
 
 
 def result(run):

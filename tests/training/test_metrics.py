@@ -6,10 +6,11 @@ import pytest
 from sklearn import metrics as sk
 
 from longtail.data.batch import Batch
-from longtail.data.targets import NO_GROUP
+from longtail.data.features.targets import NO_GROUP
 from longtail.errors import InvalidValueError
-from longtail.training.metrics import BinaryMetrics, Evaluator, probabilities
-from longtail.training.metrics.recall import Recall
+from longtail.evaluation.evaluator import Evaluator
+from longtail.evaluation.labels import BinaryMetrics, probabilities
+from longtail.evaluation.recall import Recall
 
 
 def measure(logits, labels, run_length=1000, piece=300, **columns):

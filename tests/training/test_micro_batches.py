@@ -8,12 +8,12 @@ from torch import nn
 
 import longtail as lt
 from longtail.errors import InvalidValueError
-from longtail.models import ZOO
-from longtail.training import micro_layers
-from longtail.training.dataset import Dataset
-from longtail.training.learner import Learner
-from longtail.training.micro import backward_in_parts
-from longtail.training.state import RandomState
+from longtail.models.zoo import ZOO
+from longtail.run.state import RandomState
+from longtail.training.inputs.dataset import Dataset
+from longtail.training.step import micro_batches
+from longtail.training.step.local import Learner
+from longtail.training.step.micro_batches import backward_in_parts
 
 # SGD's update is the gradient itself, where Adam's would hide an error in its scale.
 PLAIN = ["optimizer.dense.name=sgd", "optimizer.tables.name=sgd", "optimizer.wide.name=sgd"]
@@ -54,7 +54,7 @@ def after_two_steps(config, batches, parts):
 
 @pytest.mark.parametrize("model", [*ZOO, "dssm model.negatives=in_batch"])
 def test_every_model_takes_the_same_steps(configure, history_log, model, monkeypatch):
-    monkeypatch.setattr(micro_layers, "PIECE", 1000)
+    monkeypatch.setattr(micro_batches, "PIECE", 1000)
     labels = ["data.ignore=buy"] if "in_batch" in model else ["data.labels=['click', 'buy']"]
     data = [f"data.train={history_log}", "data.valid=[]", "data.weight=importance", *labels]
     small = ["tables.dim=4", "tables.init_std=0.5", "train.batch_size=50"]

@@ -11,7 +11,7 @@ from plain.shop import browsing, coin, join, visits
 import longtail as lt
 from longtail.data.kinds import GAP
 from longtail.errors import LongtailWarning
-from longtail.training.folder import RunFolder
+from longtail.run.folder import RunFolder
 
 
 def features(run):

@@ -14,9 +14,9 @@ from training import forking
 
 import longtail as lt
 from longtail.errors import LongtailWarning, StateError, StorageError
-from longtail.training import publisher
-from longtail.training.learner import Learner
-from longtail.training.scoring import TrainedRun
+from longtail.evaluation.model import TrainedRun
+from longtail.training.publishing import publisher
+from longtail.training.step.local import Learner
 from longtail.training.trainer import train
 
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from longtail.training.overrides import build_config
-from longtail.training.scoring import TrainedRun
+from longtail.config.layers import build_config
+from longtail.evaluation.model import TrainedRun
 from longtail.training.trainer import train
 
 DATA = Path(__file__).resolve().parents[3] / "shared" / "data"

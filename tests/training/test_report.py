@@ -4,8 +4,8 @@ from html.parser import HTMLParser
 import pandas as pd
 import pytest
 
-from longtail.training.report.charts import line_chart
-from longtail.training.report.curves import Curves
+from longtail.training.logs.charts import line_chart
+from longtail.training.logs.curves import Curves
 from longtail.training.trainer import train
 
 LABEL, COLUMN = (

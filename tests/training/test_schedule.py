@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
-from longtail.training.learner import Learner
-from longtail.training.schedule import Schedule
+from longtail.config.optimizer import Schedule
+from longtail.training.step.local import Learner
 from longtail.training.trainer import train
 
 TORCH = {

@@ -1,4 +1,4 @@
-from longtail.training.stopping import EarlyStopping
+from longtail.run.state import EarlyStopping
 
 
 def test_a_plateau_cuts_the_rates_and_the_next_one_stops():

@@ -14,9 +14,9 @@ import pytest
 import torch
 
 import longtail as lt
-from longtail.serving.bundle import Bundle
-from longtail.training.folder import RunFolder
-from longtail.training.scoring import TrainedRun
+from longtail.bundle.directory import Bundle
+from longtail.evaluation.model import TrainedRun
+from longtail.run.folder import RunFolder
 
 LOG = "memory://frozen/log.csv"
 SETTINGS = {"tables.dim": 2, "model.hidden": [4], "train.tensorboard": False}

@@ -9,15 +9,15 @@ import pytest
 import torch
 
 import longtail as lt
+from longtail.config.layers import build_config, parse_assignment
+from longtail.config.resolve import resolved
 from longtail.errors import InvalidValueError, LongtailWarning
-from longtail.training.dataset import Dataset
-from longtail.training.folder import RunFolder
-from longtail.training.learner import Learner
-from longtail.training.overrides import build_config, parse_assignment
-from longtail.training.resolve import resolved
-from longtail.training.scoring import TrainedRun
+from longtail.evaluation.model import TrainedRun
+from longtail.run.folder import RunFolder
+from longtail.training.inputs.dataset import Dataset
+from longtail.training.step.local import Learner
 from longtail.training.trainer import train
-from longtail.training.warm import configure as configure_warm
+from longtail.training.warm_start import configure as configure_warm
 
 ITEM, USER = "tables.features.item_id", "tables.features.user_id"
 SMALL = "model.hidden=[16]"

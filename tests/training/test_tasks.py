@@ -7,12 +7,12 @@ import torch
 from sklearn.metrics import roc_auc_score, root_mean_squared_error
 
 import longtail as lt
+from longtail.config.layers import build_config
 from longtail.errors import InvalidValueError, LongtailWarning
-from longtail.training import precision
-from longtail.training.dataset import Dataset
-from longtail.training.learner import Learner
-from longtail.training.overrides import build_config
-from longtail.training.scoring import TrainedRun
+from longtail.evaluation.model import TrainedRun
+from longtail.training.inputs.dataset import Dataset
+from longtail.training.step import device
+from longtail.training.step.local import Learner
 
 SMALL = {"model.hidden": [32], "model.dropout": 0, "tables.dim": 8, "train.tensorboard": False}
 
@@ -119,7 +119,7 @@ def test_bfloat16_computes_over_float32_weights(configure):
 
 def test_bfloat16_warns_only_where_the_cpu_lacks_it(shop, tmp_path, monkeypatch):
     options = {"label": "click", "epochs": 1, "settings": SMALL | {"train.precision": "bfloat16"}}
-    monkeypatch.setattr(precision, "CPU_INFO", cpu := tmp_path / "cpuinfo")
+    monkeypatch.setattr(device, "CPU_INFO", cpu := tmp_path / "cpuinfo")
     cpu.write_text("flags : fpu avx2 avx512f avx512_bf16\n")
     lt.train(shop[:500], out=tmp_path / "with", **options)
     cpu.write_text("flags : fpu avx2 avx512f\n")

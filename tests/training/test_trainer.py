@@ -5,13 +5,12 @@ import pytest
 import torch
 
 from longtail.errors import InvalidValueError, LongtailWarning
-from longtail.training.dataset import Dataset
-from longtail.training.folder import RunFolder
-from longtail.training.learner import Learner
-from longtail.training.saves import Saves
-from longtail.training.scoring import TrainedRun, logits_of
-from longtail.training.state import TrainerState
-from longtail.training.stopping import EarlyStopping
+from longtail.evaluation.model import TrainedRun, logits_of
+from longtail.run.folder import RunFolder
+from longtail.run.state import EarlyStopping, TrainerState
+from longtail.training.inputs.dataset import Dataset
+from longtail.training.loops.checkpoints import Saves
+from longtail.training.step.local import Learner
 from longtail.training.trainer import train
 
 

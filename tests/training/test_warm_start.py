@@ -9,14 +9,14 @@ import pyarrow as pa
 import pytest
 
 import longtail as lt
+from longtail.config.layers import parse_assignment, read_layer
 from longtail.data.chunk import Chunk
 from longtail.errors import CheckpointError, InvalidValueError
-from longtail.training import warm
-from longtail.training.dataset import Dataset
-from longtail.training.folder import RunFolder
-from longtail.training.learner import Learner
-from longtail.training.overrides import parse_assignment, read_layer
-from longtail.training.scoring import TrainedRun, logits_of
+from longtail.evaluation.model import TrainedRun, logits_of
+from longtail.run.folder import RunFolder
+from longtail.training import warm_start
+from longtail.training.inputs.dataset import Dataset
+from longtail.training.step.local import Learner
 from longtail.training.trainer import train
 
 
@@ -36,7 +36,7 @@ def command(tmp_path_factory):
         rows[:300].assign(click=1 - rows["click"]).to_csv(valid := f"{path}.csv", index=False)
         data = {"train": str(path), "valid": valid, "labels": "click"}
         flags = {"data": data, "train": {"epochs": 1, "batch_size": 200, "validate_every": 1000}}
-        return warm.configure(out, {}, flags, *map(parse_assignment, assignments))
+        return warm_start.configure(out, {}, flags, *map(parse_assignment, assignments))
 
     return configure
 
@@ -58,7 +58,7 @@ def begin(command, tmp_path):
         earlier = RunFolder(source).read_config()
         config = Dataset(config, earlier).config
         learner = Learner(config)
-        return learner, config, warm.take_over(earlier, config, learner)
+        return learner, config, warm_start.take_over(earlier, config, learner)
 
     return take_over
 
@@ -152,7 +152,9 @@ def test_a_new_file_of_vectors_is_not_reported_as_loaded(begin, log, sources):
 
 def test_a_config_file_replaces_a_section_and_a_flag_one_key(sources, tmp_path):
     flags = {"data": {"train": "log.csv", "labels": "click"}, "warm_start": str(sources["dlrm"])}
-    config = warm.configure(tmp_path, {"tables": {"init_std": 1}}, flags, {"model": {"top": [8]}})
+    config = warm_start.configure(
+        tmp_path, {"tables": {"init_std": 1}}, flags, {"model": {"top": [8]}}
+    )
     assert (config.tables.dim, config.model.name, config.model.top) == (16, "dlrm", (8,))
 
 
@@ -242,9 +244,9 @@ def test_it_resumes_without_its_source(log, logs, sources, interrupt, outcome, t
     log[4000:].drop(columns=["weight", "cheap"]).to_csv(path := tmp_path / "log.csv", index=False)
     flags = {"data": {"train": str(path), "labels": "click"}, "warm_start": str(source)}
     whole, run = tmp_path / "whole", tmp_path / "run"
-    train(warm.configure(whole, {}, flags), whole)
-    interrupt(warm.configure(run, {}, flags), run, 2)
+    train(warm_start.configure(whole, {}, flags), whole)
+    interrupt(warm_start.configure(run, {}, flags), run, 2)
     shutil.rmtree(source)
-    interrupt(warm.configure(run, {}, flags), run, 9)
-    train(warm.configure(run, read_layer(run / "config.toml")), run)
+    interrupt(warm_start.configure(run, {}, flags), run, 9)
+    train(warm_start.configure(run, read_layer(run / "config.toml")), run)
     assert outcome(run) == outcome(whole)

@@ -29,20 +29,20 @@ def evaluate(
     """Measure a trained model: AUC, log loss and calibration, or RMSE."""
     import json
 
-    from longtail.serving.bundle import is_bundle
-    from longtail.training.metrics.recall import KS
-    from longtail.training.progress import describe
+    from longtail.bundle.directory import is_bundle
+    from longtail.evaluation.recall import KS
+    from longtail.run.results import describe
 
     ks = recall_at or KS
     if is_bundle(run):
-        from longtail.training.bundle_scoring import evaluate_bundle
+        from longtail.evaluation.bundles import evaluate_bundle
 
         storage = bundle_storage(memory, spill)
         result = evaluate_bundle(
             run, data, group_by=group_by, ks=ks, skip_bad_rows=skip_bad_rows, storage=storage
         )
     else:
-        from longtail.training.scoring import TrainedRun
+        from longtail.evaluation.model import TrainedRun
 
         result = TrainedRun(run, memory, spill).evaluate(
             data, group_by=group_by, ks=ks, skip_bad_rows=skip_bad_rows

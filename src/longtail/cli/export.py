@@ -24,7 +24,7 @@ def export(
     ] = False,
 ) -> None:
     """Write a run's best model as a bundle, to serve without torch."""
-    from longtail.training.export.command import export_run
+    from longtail.exporting.command import export_run
 
     for line in export_run(run, out, quantize, data or (), tabulate=tabulate):
         print(line, flush=True)

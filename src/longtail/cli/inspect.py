@@ -21,8 +21,8 @@ def inspect(
     if key is not None and table is None:
         raise InvalidValueError("--key needs --table; `longtail inspect RUN` lists the tables")
 
-    from longtail.training import inspection
-    from longtail.training.scoring import TrainedRun
+    from longtail.evaluation import inspection
+    from longtail.evaluation.model import TrainedRun
 
     trained = TrainedRun(run)
     entries = inspection.find(trained.model, table)

@@ -32,10 +32,10 @@ def predict(
     spill: SpillFolder = None,
 ) -> None:
     """Write each row's scores as CSV, in input order."""
-    from longtail.data.places import expand
-    from longtail.data.write import write_file, write_text
+    from longtail.bundle.directory import is_bundle
+    from longtail.data.formats.places import expand
+    from longtail.data.formats.write import write_file, write_text
     from longtail.outputs import check_output, same_file
-    from longtail.serving.bundle import is_bundle
 
     if out:
         check_output(out)
@@ -44,14 +44,14 @@ def predict(
             raise InvalidValueError(f"{out} is also an input; choose another --out")
     kept, outputs = keep or (), output or ()
     if is_bundle(model):
-        from longtail.serving.offline import predict_files
+        from longtail.evaluation.scorer import predict_files
 
         storage = bundle_storage(memory, spill)
         batches = predict_files(
             model, data, keep=kept, outputs=outputs, skip_bad_rows=skip_bad_rows, storage=storage
         )
     else:
-        from longtail.training.scoring import TrainedRun
+        from longtail.evaluation.model import TrainedRun
 
         run = TrainedRun(model, memory, spill)
         batches = run.predict(data, keep=kept, outputs=outputs, skip_bad_rows=skip_bad_rows)

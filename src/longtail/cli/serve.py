@@ -76,11 +76,11 @@ def serve(
     """Serve bundles over REST and gRPC, and follow their new versions."""
     confine(cpus, cache_ways)
 
-    from longtail.serving.limits import ask_for_descriptors
-    from longtail.serving.options import Served, ServerOptions, default_workers
-    from longtail.serving.server import Server
-    from longtail.serving.storage import storage_from_flags
-    from longtail.training.signals import StopRequest
+    from longtail.serving.server.limits import ask_for_descriptors
+    from longtail.serving.server.listeners import Server
+    from longtail.serving.server.options import Served, ServerOptions, default_workers
+    from longtail.serving.stores.tiers import storage_from_flags
+    from longtail.signals import StopRequest
 
     token = token_file.read_text("latin-1") if token_file else os.environ.get(_TOKEN)
     options = ServerOptions(

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 if TYPE_CHECKING:
-    from longtail.serving.storage import Storage
+    from longtail.serving.stores.tiers import Storage
 
 MemorySize = Annotated[
     str | None,
@@ -19,6 +19,6 @@ SpillFolder = Annotated[
 
 def bundle_storage(memory: str | None, spill: str | None) -> "Storage":
     from longtail.data.cache import cache_folder
-    from longtail.serving.storage import storage_from_flags
+    from longtail.serving.stores.tiers import storage_from_flags
 
     return storage_from_flags(memory, spill or (memory and cache_folder()))

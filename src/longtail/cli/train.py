@@ -125,12 +125,15 @@ def train(
     confine(cpus, cache_ways)
 
     gc.disable()  # Searching torch for garbage as it loads takes half a second.
-    from longtail.data.settings import WITH_SECRETS
-    from longtail.training import trainer, warm
-    from longtail.training.folder import RunFolder
-    from longtail.training.overrides import flags_layer, parse_assignment, read_layer
-    from longtail.training.progress import describe, describe_leaks, printable
-    from longtail.training.signals import Interrupted
+    from longtail.config.layers import flags_layer, parse_assignment, read_layer
+    from longtail.run.folder import RunFolder
+    from longtail.run.results import describe
+    from longtail.settings import WITH_SECRETS
+    from longtail.signals import Interrupted
+    from longtail.training import trainer
+    from longtail.training import warm_start as warm
+    from longtail.training.logs.progress import describe_leaks
+    from longtail.wording import printable
 
     gc.freeze()
     gc.enable()

@@ -7,7 +7,7 @@ from typer import Argument, Option
 from longtail.cli.tables import aligned
 
 if TYPE_CHECKING:
-    from longtail.serving.bundle import BundleManifest
+    from longtail.bundle.directory import BundleManifest
 
 _Bundle = Annotated[str, Argument(metavar="BUNDLE", help="What `export` or `--publish` made.")]
 _HEADINGS = ("version", "created (UTC)", "kind", "size", "by", "step", "AUC", "")
@@ -21,7 +21,7 @@ def versions(
     """List the versions that a bundle holds, and tell which is live."""
     import json
 
-    from longtail.serving.bundle import existing
+    from longtail.bundle.directory import existing
 
     folder, only = existing(bundle)
     manifests = folder.manifests()
@@ -50,7 +50,7 @@ def rollback(
     ] = False,
 ) -> None:
     """Serve an earlier version again, and keep trainers from replacing it."""
-    from longtail.serving import rollback as bundles
+    from longtail.bundle import rollback as bundles
 
     if not release:
         added = bundles.roll_back(bundle, version)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -80,3 +81,14 @@ def _plain_list(cells: pa.Array) -> pa.Array:
     lengths = cells.value_lengths().fill_null(0).to_numpy()
     offsets = pa.concat_arrays([pa.array([0]), pa.array(lengths.cumsum(), pa.int64())])
     return pa.LargeListArray.from_arrays(offsets, plain(cells.flatten()), mask=cells.is_null())
+
+
+def as_text(cells: pa.Array) -> pa.Array:
+    """Scalars as they would be written, and lists with a bar between their items."""
+    cells = plain(cells)
+    if is_list(cells.type):
+        lists = pa.LargeListArray.from_arrays(cells.offsets, as_text(cells.values).fill_null(""))
+        return pc.binary_join(lists, pa.scalar("|", pa.large_string()))
+    if is_text(cells.type):
+        cells = cells.cast(pa.large_binary())
+    return cells.cast(pa.large_string())

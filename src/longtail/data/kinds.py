@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Hashable
-from typing import Annotated, Literal, Self, get_args
+from collections.abc import Callable, Hashable
+from typing import Annotated, Literal, Self, TypeAlias, get_args
 
 from pydantic import (
     Field,
@@ -14,11 +14,14 @@ from pydantic import (
     model_validator,
 )
 
+from longtail import _core
 from longtail._core import features as core
-from longtail.data.encoder import MAX_LIST, Position
-from longtail.data.settings import Settings
+from longtail.settings import Settings
 from longtail.table.keys import keys
 
+Position: TypeAlias = Callable[[str], int]
+"""Gives a raw column the number by which the core knows it."""
+MAX_LIST = _core.features.MAX_LIST
 Mode = Literal["sum", "mean", "sqrtn", "max"]
 TimePart = Literal["hour", "weekday", "day", "month", "hour_of_week"]  # In the core's order.
 _Text = Annotated[str, Field(min_length=1)]

@@ -11,11 +11,11 @@ from pydantic import (
     model_validator,
 )
 
-from longtail.data.reading import Reading
-from longtail.data.settings import Location
+from longtail.data.features.summaries import Summaries
+from longtail.data.features.targets import Targets
+from longtail.data.formats.options import Reading
 from longtail.data.source import Data, Source
-from longtail.data.summaries import Summaries
-from longtail.data.targets import Targets
+from longtail.settings import Location
 
 
 def _as_text(value: object) -> object:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from longtail._core import features as core
 from longtail.data.batch import BY_ROW, Batch, Ints, offsets_of
-from longtail.data.encoder import as_texts
+from longtail.data.features.encoder import as_texts
 
 Bytes = NDArray[np.uint8]
 

@@ -8,15 +8,15 @@ from collections.abc import Collection, Generator, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from longtail.data.chunk import Chunk
-from longtail.data.columnar import ArrowFile, Columnar, Frame, ParquetFile
-from longtail.data.decode import TextStream
-from longtail.data.jsonl import JsonFile, is_json
-from longtail.data.lakes import Lakes
-from longtail.data.lines import MAX_ROW_BYTES
-from longtail.data.places import Place, expand, opened_data, partitions_of
-from longtail.data.reader import Job, Part, Reader, folded
-from longtail.data.reading import Format, Reading
-from longtail.data.text import TextFile
+from longtail.data.formats.columnar import ArrowFile, Columnar, Frame, ParquetFile
+from longtail.data.formats.decode import TextStream
+from longtail.data.formats.delimited import TextFile
+from longtail.data.formats.jsonl import JsonFile, is_json
+from longtail.data.formats.lakes import Lakes
+from longtail.data.formats.lines import MAX_ROW_BYTES
+from longtail.data.formats.options import Format, Reading
+from longtail.data.formats.places import Place, expand, opened_data, partitions_of
+from longtail.data.formats.reader import Job, Part, Reader, folded
 from longtail.errors import InvalidValueError
 from longtail.files import PathLike
 

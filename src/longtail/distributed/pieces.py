@@ -4,9 +4,9 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from longtail.data.ahead import in_parallel
-from longtail.data.columnar import ParquetFile
-from longtail.data.places import Place, opened_data
+from longtail.data.formats.columnar import ParquetFile
+from longtail.data.formats.places import Place, opened_data
+from longtail.data.prefetch import in_parallel
 from longtail.data.source import Reader, Source, open_file
 
 

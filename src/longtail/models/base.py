@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from longtail.data.features import FeatureSpec
-from longtail.data.settings import Settings
 from longtail.models.layers import named_axes
 from longtail.models.numeric_options import NumericOptions
 from longtail.models.schema import Inputs, Schema, Task
+from longtail.settings import Settings
 
 if TYPE_CHECKING:
-    from longtail.models.dssm import Tower
+    from longtail.models.zoo.dssm import Tower
 
 Width = Annotated[int, Field(ge=1, le=16_384)]
 Widths = Annotated[tuple[Width, ...], Field(min_length=1)]

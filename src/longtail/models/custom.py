@@ -9,11 +9,11 @@ from pydantic import ConfigDict
 from torch import Tensor, nn
 
 from longtail.data.features import FeatureSpec
-from longtail.data.settings import suggest
 from longtail.errors import InvalidTypeError, InvalidValueError
 from longtail.models.base import NetOptions, Network, Wants
 from longtail.models.importing import import_model_module
 from longtail.models.schema import Inputs, Schema, Task
+from longtail.wording import suggest
 
 _NAME = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
 

@@ -1,8 +1,9 @@
 """The lookups of all features, plain and compact, as tensors."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -11,11 +12,52 @@ from torch import Tensor, nn
 import longtail as lt
 from longtail.data.batch import Batch
 from longtail.data.features import FeatureSpec
-from longtail.models.compact import Lookup, bags, wanted
-from longtail.models.tables import TableOptions
+from longtail.nn.adaptive import bucket_of
+from longtail.nn.compact import CompactEmbedding
+from longtail.table.keys import KeyArray
 from longtail.table.remote import Wanted, readable
 
+Lookup = lt.Table | nn.Module
+"""A plain table, or a module that is called as `EmbeddingBag` is."""
 Part = Literal["embeddings", "wide", "sequences"]
+
+
+class Hashed(nn.Module):
+    """An `EmbeddingBag` over the buckets that keys hash to."""
+
+    def __init__(self, table: lt.Table, buckets: int, mode: str = "mean") -> None:
+        super().__init__()
+        self.bag, self.buckets = lt.nn.EmbeddingBag(table, mode=mode), buckets
+
+    @property
+    def table(self) -> lt.Table:
+        return self.bag.table
+
+    def forward(self, keys: KeyArray, offsets: KeyArray, weights: Any = None) -> Tensor:
+        pooled: Tensor = self.bag(bucket_of(keys, self.buckets), offsets, weights)
+        return pooled
+
+
+def wanted(lookup: Lookup, keys: KeyArray) -> Wanted:
+    """The rows that `lookup` reads for some flat keys."""
+    if isinstance(lookup, lt.Table):
+        return [(lookup, keys)]
+    if isinstance(lookup, Hashed):
+        return [(lookup.table, bucket_of(keys, lookup.buckets))]
+    assert isinstance(lookup, CompactEmbedding)
+    return lookup._wanted(keys)
+
+
+def bags(lookup: Lookup, mode: str) -> nn.Module:
+    """A module that pools the rows of `lookup` by `mode`. Several may share one lookup."""
+    if isinstance(lookup, lt.Table):
+        return lt.nn.EmbeddingBag(lookup, mode=mode)
+    if isinstance(lookup, Hashed):
+        return Hashed(lookup.table, lookup.buckets, mode)
+    assert isinstance(lookup, CompactEmbedding)
+    twin = copy.copy(lookup)
+    twin.mode = mode
+    return twin
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,7 +174,7 @@ class Lookups(nn.Module):
 
     def _listed_once(self) -> dict[str, list[lt.Table]]:
         """Under the feature whose settings made them."""
-        owners = TableOptions.owners(self._spec)
+        owners = self._spec.owners
         first: dict[lt.Table, str] = {}
         for name in sorted(self._behind, key=lambda name: owners[name] != name):
             first.setdefault(self._behind[name][0], name)

@@ -4,9 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveFloat
 
-from longtail.data.settings import Settings
-from longtail.models.sections import default_tag
 from longtail.nn.numeric import NumericEmbedding
+from longtail.settings import Settings, default_tag
 
 _Width = Annotated[int, Field(ge=1, le=1024)]
 

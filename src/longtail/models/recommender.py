@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from longtail.config.tables import TableOptions
 from longtail.data.batch import Batch
 from longtail.data.features import FeatureSpec, Number
 from longtail.errors import StateError
@@ -14,7 +15,6 @@ from longtail.models.base import NetOptions, Wants
 from longtail.models.lookups import Lookups, Read
 from longtail.models.numeric import build_network
 from longtail.models.schema import Inputs, Schema, Task
-from longtail.models.tables import TableOptions
 from longtail.table.remote import Wanted, fetched
 from longtail.table.table import Table
 
@@ -45,7 +45,7 @@ class Recommender(nn.Module):
                 "torch.set_default_dtype(torch.float32) first"
             )
         net, tables = net.resolved(spec, tasks), tables.for_features(spec)
-        wants, owners = net.wants(spec), tables.owners(spec)
+        wants, owners = net.wants(spec), spec.owners
         self.features, self.table_options = list(spec.keyed), tables
         self.schema = _schema(spec, wants, tables, tasks)
         names = spec.tables

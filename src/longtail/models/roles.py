@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from longtail.data.features import Cross, FeatureSpec, IdList
-from longtail.data.settings import suggest
 from longtail.errors import InvalidValueError
+from longtail.wording import suggest
 
 History = dict[str, str]
 """Lists that describe the same events, such as items and their categories, each to its target."""

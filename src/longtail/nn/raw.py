@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from longtail.data.features import FeatureSpec, IdList, Number
-from longtail.data.settings import checked
 from longtail.errors import InvalidTypeError
 from longtail.nn.embedding import OneTable
 from longtail.nn.pooling import Pooler, checked_mode
+from longtail.settings import checked
 from longtail.table.table import Table
 
 _COLUMN = "input"

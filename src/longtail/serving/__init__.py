@@ -1,1 +1,1 @@
-"""Bundles, and the predictor and the server that read them. Nothing here imports torch."""
+"""Scores requests with a bundle, in this process or behind a server. No torch."""

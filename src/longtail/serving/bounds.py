@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from longtail.data.encoder import Encoder
 from longtail.data.features import Cross, FeatureSpec, IdList, column_of
+from longtail.data.features.encoder import Encoder
 from longtail.errors import InvalidValueError
 from longtail.serving.feeding import Columns
 

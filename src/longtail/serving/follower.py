@@ -6,13 +6,13 @@ import warnings
 from collections import Counter
 from collections.abc import Callable
 
+from longtail.bundle.directory import existing
 from longtail.errors import CheckpointError, LongtailError, LongtailWarning, StateError
 from longtail.files import PathLike
 from longtail.outages import StoreError
-from longtail.serving.bundle import existing
 from longtail.serving.loader import Loader
-from longtail.serving.storage import Storage, store_for
-from longtail.serving.store import StoreDownError
+from longtail.serving.stores.base import StoreDownError
+from longtail.serving.stores.tiers import Storage, store_for
 from longtail.serving.version import Version
 
 _RETRY_SECONDS = 2.0  # A refused version may only have been half copied.

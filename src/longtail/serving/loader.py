@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from longtail.bundle.directory import Bundle, BundleManifest
+from longtail.bundle.rows import Rows
 from longtail.checkpoint.manifest import BadVersionError, File, Parent
 from longtail.errors import LongtailError
-from longtail.serving.bundle import Bundle, BundleManifest
 from longtail.serving.routes import Routes
-from longtail.serving.rows import Rows
 from longtail.serving.sessions import AnySession, open_session
-from longtail.serving.store import Store, View
+from longtail.serving.stores.base import Store, View
 from longtail.serving.version import Version
 
 _WARM_ROWS = 2

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from longtail.files import PathLike
 from longtail.serving.columns import as_columns
 from longtail.serving.follower import Follower
-from longtail.serving.storage import Storage
+from longtail.serving.stores.tiers import Storage
 from longtail.table import checks
 
 

@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from longtail.bundle.layout import Layout
 from longtail.data.batch import Batch
-from longtail.data.settings import suggest
 from longtail.errors import InvalidValueError
 from longtail.serving.bounds import multiplying
 from longtail.serving.feeding import Allocator, Columns, Feeder, Tensors, allocator, id_features
-from longtail.serving.layout import Layout
-from longtail.serving.store import View
+from longtail.serving.stores.base import View
+from longtail.wording import suggest
 
 _CACHED = 64
 

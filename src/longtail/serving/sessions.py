@@ -1,14 +1,16 @@
-"""The dense networks, on ONNX Runtime."""
+"""Runs a bundle's dense networks: on ONNX Runtime, or as tables of polynomials."""
 
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
+from longtail._core import tabulated as core
+from longtail.bundle.layout import Network
 from longtail.errors import InvalidValueError
-from longtail.serving.layout import Network
-from longtail.serving.polynomials import Polynomials
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is on by default, and this is read at import.
 
@@ -17,8 +19,49 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, R
 
 onnxruntime.disable_telemetry_events()
 
+_TERMS = 6
 BAD_INDEX = -(2**31)
 """What an exported network puts in place of a negative index that torch would refuse."""
+
+
+def encode(origins: Sequence[NDArray[Any]], coefficients: Sequence[NDArray[Any]]) -> bytes:
+    """A file, from each input's (P,) origins and (P, 6, width) coefficients."""
+    schema = _schema(coefficients[0][0].size)
+    inputs = np.repeat(np.arange(len(origins), dtype=np.int32), list(map(len, origins)))
+    flat = np.concatenate(coefficients).ravel()
+    terms = pa.FixedSizeListArray.from_arrays(flat, type=schema.field("coefficients").type)
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_file(sink, schema) as writer:
+        writer.write_batch(pa.record_batch([inputs, np.concatenate(origins), terms], schema=schema))
+    return bytes(sink.getvalue())
+
+
+class Polynomials:
+    """Maps (B, F) numbers to (B, F * width). Any number of threads may run it at once."""
+
+    def __init__(self, file: bytes, threads: int = 1) -> None:
+        batch = pa.ipc.open_file(file).get_batch(0)
+        batch.validate(full=True)
+        size = getattr(batch.schema.types[-1], "list_size", 0)
+        if not size or size % _TERMS or batch.schema != _schema(size):
+            raise ValueError("its columns are not those of a table of polynomials")
+        inputs = batch["input"].to_numpy()
+        self._starts = [0, *(np.flatnonzero(np.diff(inputs)) + 1).tolist(), len(inputs)]
+        self._origins, self._threads = batch["origin"].to_numpy(), threads
+        self._coefficients = (
+            batch["coefficients"].flatten().to_numpy().reshape(-1, _TERMS, size // _TERMS)
+        )
+
+    def run(self, inputs: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
+        (x,) = inputs.values()
+        out = np.empty((len(x), x.shape[1] * self._coefficients.shape[2]), np.float32)
+        core.evaluate(self._origins, self._coefficients, self._starts, 0, x, out, self._threads)
+        return [out]
+
+
+def _schema(size: int) -> pa.Schema:
+    terms = pa.list_(pa.float32(), size)
+    return pa.schema({"input": pa.int32(), "origin": pa.float32(), "coefficients": terms})
 
 
 class Session:

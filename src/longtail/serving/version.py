@@ -7,15 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longtail import _core
+from longtail.bundle.directory import BundleManifest
+from longtail.bundle.layout import Network
 from longtail.data.batch import Batch
 from longtail.errors import InvalidValueError
 from longtail.serving.bounds import check_keys
-from longtail.serving.bundle import BundleManifest
 from longtail.serving.feeding import Columns, Tensors
-from longtail.serving.layout import Network
 from longtail.serving.routes import Route, Routes
 from longtail.serving.sessions import AnySession
-from longtail.serving.store import View
+from longtail.serving.stores.base import View
 
 _ROWS_AT_ONCE = 1024
 

@@ -1,1 +1,1 @@
-"""Runs: their config and folder, the trainer, metrics, and scoring with a trained model."""
+"""Trains a run: one trainer, three loops, and the backends that take the steps."""

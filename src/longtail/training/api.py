@@ -8,12 +8,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from longtail.config.layers import flags_layer, read_layer, settings_layer
 from longtail.errors import InvalidTypeError
+from longtail.evaluation.model import TrainedRun
 from longtail.files import PathLike
-from longtail.training import trainer, warm
-from longtail.training.fingerprints import Frames
-from longtail.training.overrides import flags_layer, read_layer, settings_layer
-from longtail.training.scoring import TrainedRun
+from longtail.run.fingerprints import Frames
+from longtail.training import trainer, warm_start
 from longtail.urls import redacted
 
 Names = str | Sequence[str]
@@ -53,7 +53,7 @@ class Run:
 
     def export(self, out: PathLike, *, quantize: str | None = None) -> int:
         """As `longtail export`: adds a version to the bundle `out`, and returns its number."""
-        from longtail.training.export.zoo import exporter_for  # Loads onnx.
+        from longtail.exporting.zoo import exporter_for  # Loads onnx.
 
         trained = self._trained
         return (
@@ -93,7 +93,9 @@ def train(
     (paths, frames), (valid_paths, valid_frames) = _sorted("data", data), _sorted("valid", valid)
     given = {"data": paths, "valid": valid_paths, "label": label, "ignore": ignore, "model": model}
     file = read_layer(config) if config else {}
-    resolved = warm.configure(out, file, flags_layer(given | flags), settings_layer(settings or {}))
+    resolved = warm_start.configure(
+        out, file, flags_layer(given | flags), settings_layer(settings or {})
+    )
     result = trainer.train(resolved, out, Frames(frames, valid_frames))
     return Run(os.fspath(out), result.step, result.valid.summary()["metrics"])
 

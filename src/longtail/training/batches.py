@@ -12,12 +12,12 @@ from torch.utils.data import IterableDataset, get_worker_info
 from longtail.data.batch import Batch
 from longtail.data.epochs import Epochs, with_cache
 from longtail.data.features import Feature, FeatureSpec
-from longtail.data.infer import resolve
+from longtail.data.inference.infer import resolve
 from longtail.data.options import DataOptions
-from longtail.data.settings import Settings, checked
 from longtail.data.source import Data
 from longtail.errors import InvalidValueError
 from longtail.nn.jagged import Jagged
+from longtail.settings import Settings, checked
 from longtail.table import checks
 
 _FOR_THE_TRAINER = ("train", "valid", "holdout", "labels", "time")

@@ -12,14 +12,14 @@ import pyarrow as pa
 import pyarrow.csv
 from numpy.typing import NDArray
 
+from longtail.config.layers import build_config
 from longtail.data.simulate import ClickSimulator
 from longtail.errors import InvalidValueError
-from longtail.serving.options import Served, ServerOptions
-from longtail.serving.server import Server
-from longtail.training.export.zoo import exporter_for
-from longtail.training.metrics import BinaryMetrics
-from longtail.training.overrides import build_config
-from longtail.training.scoring import TrainedRun
+from longtail.evaluation.labels import BinaryMetrics
+from longtail.evaluation.model import TrainedRun
+from longtail.exporting.zoo import exporter_for
+from longtail.serving.server.listeners import Server
+from longtail.serving.server.options import Served, ServerOptions
 from longtail.training.trainer import train
 
 _TRAIN_ROWS, _TEST_ROWS, _EPOCHS = 500_000, 50_000, 1

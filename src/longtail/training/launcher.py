@@ -7,13 +7,13 @@ from contextlib import contextmanager
 
 import torch
 
+from longtail.config.run import RunConfig
 from longtail.distributed import link
 from longtail.distributed.exchange import shared_exchange
 from longtail.errors import InvalidValueError, LongtailWarning
+from longtail.run.start import RunStart
 from longtail.table.ranks import ALONE, Ranks
-from longtail.training import device
-from longtail.training.config import RunConfig
-from longtail.training.start import RunStart
+from longtail.training.step import device
 
 
 @contextmanager

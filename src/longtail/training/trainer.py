@@ -6,41 +6,43 @@ from typing import NamedTuple
 
 import torch
 
+from longtail.config.run import RunConfig
+from longtail.config.sections import PublishOptions
 from longtail.data.holdout import Learned
-from longtail.data.infer import Inference
-from longtail.data.settings import WITH_SECRETS
+from longtail.data.inference.infer import Inference
 from longtail.distributed.exchange import TorchExchange
 from longtail.distributed.servers import cluster
 from longtail.errors import InvalidValueError
+from longtail.evaluation.model import TrainedRun
 from longtail.files import PathLike
 from longtail.outputs import is_kept_name
+from longtail.run.fingerprints import Frames, of_files, of_frames
+from longtail.run.folder import FollowerFolder, RunFolder, RunResult
+from longtail.run.start import RunStart, Split
+from longtail.run.state import EarlyStopping, TrainerState
+from longtail.settings import WITH_SECRETS, absolute
 from longtail.table.ranks import Ranks
-from longtail.training import board, device, launcher, live, precision, warm
-from longtail.training.asynchronous.driver import Driver, check_can_start
-from longtail.training.asynchronous.parts import Republishing
-from longtail.training.asynchronous.work import QueuedDataset
-from longtail.training.config import RunConfig
-from longtail.training.dataset import Dataset
-from longtail.training.fingerprints import Frames, of_files, of_frames
-from longtail.training.folder import FollowerFolder, RunFolder, RunResult
-from longtail.training.gate.gate import StreamGate
-from longtail.training.learner import Learner
-from longtail.training.loop import Loop
-from longtail.training.online import OnlineSession
-from longtail.training.progress import Progress, printable
-from longtail.training.publishing import Publishing
-from longtail.training.recent import Recent
-from longtail.training.relay import Relay
-from longtail.training.saves import Saves
-from longtail.training.scoring import TrainedRun
-from longtail.training.sections import PublishOptions, absolute
-from longtail.training.session import Session
-from longtail.training.sharded import ShardedLearner
-from longtail.training.split import Split
-from longtail.training.start import RunStart, describe_start
-from longtail.training.state import TrainerState
-from longtail.training.stopping import EarlyStopping
+from longtail.training import launcher, warm_start
+from longtail.training.inputs import feed as live
+from longtail.training.inputs.broadcast import Relay
+from longtail.training.inputs.dataset import Dataset
+from longtail.training.logs import metrics_log
+from longtail.training.logs.progress import Progress
+from longtail.training.loops.base import Session
+from longtail.training.loops.checkpoints import Saves
+from longtail.training.loops.epochs import Loop
+from longtail.training.loops.online import OnlineSession
+from longtail.training.loops.progressive import Recent
+from longtail.training.publishing.gate import StreamGate
+from longtail.training.publishing.schedule import Publishing
+from longtail.training.ray.driver import Driver, check_can_start
+from longtail.training.ray.loop import Republishing
+from longtail.training.ray.work import QueuedDataset
+from longtail.training.step import device
+from longtail.training.step.local import Learner
+from longtail.training.step.sharded import ShardedLearner
 from longtail.training.vectors import fill_tables
+from longtail.wording import printable
 
 _SHOWN_CHANGES = 20
 _NO_FRAMES = Frames()
@@ -99,10 +101,10 @@ class _Launch(NamedTuple):
             learned = None
             if config.warm_start and source:
                 earlier = RunFolder(config.warm_start)
-                learned = warm.learned_by(earlier, source, earlier.read_sketch("own"))
+                learned = warm_start.learned_by(earlier, source, earlier.read_sketch("own"))
             with ThreadPoolExecutor(1) as pool:  # Inference leaves a core idle.
-                if config.train.tensorboard and board.installed():
-                    pool.submit(board.modules)
+                if config.train.tensorboard and metrics_log.installed():
+                    pool.submit(metrics_log.modules)
                 hashed = pool.submit(of_files, config)
                 data = self._dataset(config, source, learned)
             data.check_validation()
@@ -118,11 +120,14 @@ class _Launch(NamedTuple):
             self.progress.say(f"Validating on {first.validated_on}")
         for label in (label for label in config.data.regression if label not in numbers):
             self.progress.say(f"The label {label!r} is a number, so it is learned by regression")
-        start = describe_start(config, source, files, data.split if data else Split())
+        split, platform = data.split if data else Split(), device.platform_of(config)
+        start = RunStart(config=config, source=source, files=files, platform=platform, split=split)
         launcher.check_same_run(self.ranks, start)
         learner = self._learner(config)
         if config.warm_start and source:
-            self.progress.warm_start(config.warm_start, warm.take_over(source, config, learner))
+            self.progress.warm_start(
+                config.warm_start, warm_start.take_over(source, config, learner)
+            )
         fill_tables(learner.model, source)
         return self._run(config, learner, data, start, first)
 
@@ -134,7 +139,9 @@ class _Launch(NamedTuple):
             _refuse(folder, "data that has since changed", start.changed_data(config, self.frames))
             sketch = folder.read_sketch("source") if start.split.only_new else None
             learned = (
-                warm.learned_by(folder, start.source, sketch) if start.source and sketch else None
+                warm_start.learned_by(folder, start.source, sketch)
+                if start.source and sketch
+                else None
             )
             data = self._dataset(start.with_its_choices(config), None, learned, start.split)
             config = data.config
@@ -142,7 +149,7 @@ class _Launch(NamedTuple):
         if folder.finished:
             self.progress.say(f"{folder.path} has finished this run already, and is left as it is")
             return self._finished(config)
-        start.warn_of_another_platform(config)
+        start.warn_of_another_platform(device.platform_of(config))
         return self._run(config, self._learner(config), data, start, None)
 
     def _finished(self, config: RunConfig) -> RunResult:
@@ -165,7 +172,7 @@ class _Launch(NamedTuple):
         """Without a `first` state, the run is resumed."""
         resuming = first is None
         if config.train.precision == "bfloat16" and config.train.device == "cpu":
-            precision.warn_if_slow()
+            device.warn_if_slow()
         if isinstance(data, QueuedDataset):
             return self._run_on_ray(learner, data, start, first)
         device.move(learner, config.train.device)
@@ -247,7 +254,7 @@ class _Launch(NamedTuple):
 
 
 def _publish_best(folder: RunFolder, options: PublishOptions) -> None:
-    from longtail.training.publisher import Publisher  # Loads onnx.
+    from longtail.training.publishing.publisher import Publisher  # Loads onnx.
 
     assert options.bundle
     run = TrainedRun(folder.path)

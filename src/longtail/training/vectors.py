@@ -2,12 +2,12 @@
 
 import functools
 
+from longtail.config.run import RunConfig
 from longtail.errors import InvalidValueError, LongtailError
 from longtail.models.recommender import Recommender
 from longtail.table import parquet
 from longtail.table.discovery import ranks_for
 from longtail.table.table import Table
-from longtail.training.config import RunConfig
 
 
 def fill_tables(model: Recommender, source: RunConfig | None) -> None:

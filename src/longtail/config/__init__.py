@@ -1,0 +1,1 @@
+"""A run's config: its sections, and how it is built, resolved and resumed."""

@@ -1,0 +1,158 @@
+"""The `compact` setting of a feature: the ways to take less memory than a row for each id."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import numpy as np
+from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+
+import longtail as lt
+from longtail.models.blueprint import Blueprint
+from longtail.models.lookups import Hashed, Lookup
+from longtail.nn.adaptive import bucket_of
+from longtail.settings import Settings
+
+_Count = Annotated[int, Field(ge=1, lt=2**63)]
+_Counts = Annotated[
+    tuple[_Count, ...], BeforeValidator(lambda given: [given] if type(given) is int else given)
+]
+
+
+class _Layout(Settings):
+    shares_all_rows: ClassVar[bool] = False
+
+    def vectors(self, blueprint: Blueprint) -> Lookup:
+        """The lookup of a feature's vectors."""
+        raise NotImplementedError
+
+    def of_weights(self) -> "_Layout":
+        """The layout of its first-order weights, which must not undo the saving."""
+        return self
+
+    def conflict(self, dim: int) -> str | None:
+        """Why it cannot make vectors of this width, if it cannot."""
+        return None
+
+    def shared_row(self, table: str, key: int) -> int | None:
+        """The row that `key` shares with other ids in the table of that name, if it shares one."""
+        return None
+
+
+class PlainOptions(_Layout):
+    """A row for each id."""
+
+    kind: Literal["none"] = "none"
+
+    def vectors(self, blueprint: Blueprint) -> Lookup:
+        return blueprint.table()
+
+
+class HashedOptions(_Layout):
+    """The hashing trick: all ids share `buckets` rows."""
+
+    shares_all_rows = True
+
+    kind: Literal["hashed"] = "hashed"
+    buckets: _Count
+
+    def vectors(self, blueprint: Blueprint) -> Lookup:
+        return Hashed(blueprint.table("hashed"), self.buckets)
+
+    def shared_row(self, table: str, key: int) -> int:
+        return _bucket(key, self.buckets)
+
+
+class AdaptiveOptions(_Layout):
+    """Ids share `buckets` rows until the admission filter gives them their own."""
+
+    kind: Literal["adaptive"] = "adaptive"
+    buckets: _Count
+
+    def vectors(self, blueprint: Blueprint) -> Lookup:
+        module = lt.nn.AdaptiveEmbedding(blueprint.table(), self.buckets)
+        module.shared.trainable = blueprint.trainable
+        return module
+
+    def shared_row(self, table: str, key: int) -> int | None:
+        return _bucket(key, self.buckets) if table.endswith(".shared") else None
+
+
+class MultiHashOptions(_Layout):
+    """A row of a quotient table combined with one of a remainder table."""
+
+    shares_all_rows = True
+
+    kind: Literal["multi_hash"] = "multi_hash"
+    buckets: _Counts = Field(min_length=1, max_length=2)
+    combine: Literal["add", "mul", "concat"] = "add"
+
+    def vectors(self, blueprint: Blueprint) -> Lookup:
+        first = second = blueprint.dim
+        if self.combine == "concat":
+            first, second = blueprint.dim // 2, blueprint.dim - blueprint.dim // 2
+        # A product of two small rows would start with no gradient to speak of.
+        near_one = self.combine == "mul" and blueprint.trainable
+        start: dict[str, Any] = {"init": lt.init.Uniform(0.9, 1.1)} if near_one else {}
+        tables = blueprint.table("quotient", first, **start), blueprint.table("remainder", second)
+        return lt.nn.MultiHashEmbedding(*tables, (self.buckets[0], self.buckets[-1]), self.combine)
+
+    def of_weights(self) -> _Layout:
+        return self.model_copy(update={"combine": "add"})
+
+    def conflict(self, dim: int) -> str | None:
+        halves = self.combine == "concat"
+        return "combine='concat' needs a tables.dim of 2 or more" if halves and dim < 2 else None
+
+    def shared_row(self, table: str, key: int) -> int:
+        quotient, remainder = divmod(key % 2**64, self.buckets[-1])
+        return quotient % self.buckets[0] if table.endswith(".quotient") else remainder
+
+
+class DynamicDimOptions(_Layout):
+    """Blocks of the given `widths`. An id uses each further one from a count of `threshold`."""
+
+    kind: Literal["dynamic_dim"] = "dynamic_dim"
+    threshold: _Counts = Field(min_length=1)
+    widths: tuple[PositiveInt, ...] | None = Field(default=None, min_length=2)
+
+    @model_validator(mode="after")
+    def _one_threshold_a_block(self) -> Self:
+        further, given = len(self.widths) - 1 if self.widths else 1, list(self.threshold)
+        if len(given) not in (1, further) or given != sorted(given):
+            raise ValueError(
+                f"threshold must be one count, or a rising count for each of the {further} "
+                f"blocks after the first, not {given}"
+            )
+        return self
+
+    def vectors(self, blueprint: Blueprint) -> Lookup:
+        first, *further = self._widths(blueprint.dim)
+        blocks = [blueprint.table("block0", first)] + [
+            blueprint.table(f"block{number}", width, admit=None, keep_strings=False)
+            for number, width in enumerate(further, 1)
+        ]
+        threshold = self.threshold if len(self.threshold) > 1 else self.threshold[0]
+        return lt.nn.DynamicDimEmbedding(blocks, threshold)
+
+    def of_weights(self) -> _Layout:
+        return PlainOptions()
+
+    def conflict(self, dim: int) -> str | None:
+        widths = self._widths(dim)
+        if min(widths) < 1:
+            return "dynamic_dim needs a tables.dim of 2 or more"
+        if sum(widths) != dim:
+            return f"the widths {list(widths)} must add up to tables.dim, which is {dim}"
+        return None
+
+    def _widths(self, dim: int) -> tuple[int, ...]:
+        return self.widths or (max(dim // 4, 1), dim - max(dim // 4, 1))
+
+
+CompactOptions = Annotated[
+    PlainOptions | HashedOptions | AdaptiveOptions | MultiHashOptions | DynamicDimOptions,
+    Field(discriminator="kind"),
+]
+
+
+def _bucket(key: int, buckets: int) -> int:
+    return int(bucket_of(np.array([key], np.int64), buckets)[0])

@@ -1,0 +1,125 @@
+"""The `[optimizer]` section of a run config, with its schedule of learning rates."""
+
+import math
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
+
+import torch
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+import longtail as lt
+from longtail.config.rules import AdagradOptions, DenseAdam, DenseOptions, Rule, RuleOptions
+from longtail.models.recommender import Recommender
+from longtail.settings import ONLY_WHAT_WAS_SET, Settings, overridden
+
+_VECTOR_SHRINK, _WEIGHT_SHRINK = 0.01, 1e-5
+
+
+class Schedule(Settings):
+    """A factor on all learning rates. It depends on the step alone, so it has no state to save.
+
+    Attributes:
+        warmup: the steps over which the factor rises evenly to 1.
+        steps: the step at which it has fallen to `floor`, where it stays. None until the config
+            is resolved against the data.
+    """
+
+    kind: Literal["constant", "linear", "cosine", "exponential", "inverse_sqrt"] = "constant"
+    warmup: NonNegativeInt = 0
+    steps: PositiveInt | None = None
+    floor: float = Field(default=0.01, gt=0, le=1)
+
+    @model_validator(mode="after")
+    def _workable(self) -> Self:
+        if self.steps and not self.ends:
+            raise ValueError(
+                f"a {self.kind} schedule has no last step; remove `steps` or set `kind`"
+            )
+        if self.steps and self.steps <= self.warmup:
+            raise ValueError(
+                f"the warmup of {self.warmup:,} steps must end before step {self.steps:,}"
+            )
+        if self.kind == "inverse_sqrt" and not self.warmup:
+            raise ValueError("inverse_sqrt falls as sqrt(warmup / step); set `warmup`")
+        return self
+
+    @property
+    def ends(self) -> bool:
+        """Whether it needs `steps`."""
+        return self.kind in ("linear", "cosine", "exponential")
+
+    def factor(self, step: int) -> float:
+        """For the step with this number, the first being 1."""
+        if step <= self.warmup:
+            return step / self.warmup
+        if self.kind == "constant":
+            return 1.0
+        if self.kind == "inverse_sqrt":
+            return max(math.sqrt(self.warmup / step), self.floor)
+        assert self.steps
+        done = min((step - self.warmup) / (self.steps - self.warmup), 1)
+        if self.kind == "exponential":
+            return math.pow(self.floor, done)
+        left = 1 - done if self.kind == "linear" else (1 + math.cos(math.pi * done)) / 2
+        return self.floor + (1 - self.floor) * left
+
+
+class OptimizerOptions(Settings):
+    """An optimizer for each part of the model.
+
+    Attributes:
+        tables: the rule for the features' vectors.
+        features: by feature, changes to that rule, or with another `name` a rule of its own.
+        wide: the rule for first-order weights.
+        auto_shrink: whether a rule that sets no `shrink` gets the default one. None until the
+            config is resolved against the data.
+    """
+
+    dense: DenseOptions = DenseAdam()
+    tables: RuleOptions = AdagradOptions()
+    features: Annotated[dict[str, RuleOptions], ONLY_WHAT_WAS_SET] = Field(default_factory=dict)
+    wide: RuleOptions = AdagradOptions()
+    auto_shrink: bool | None = None
+    max_grad_norm: PositiveFloat | None = None
+    schedule: Schedule = Schedule()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _features_default_to_the_rule_of_all(cls, given: Any) -> Any:
+        match given:
+            case {"tables": {"name": name}, "features": dict(features)}:
+                sections = {key: _named(name, section) for key, section in features.items()}
+                return given | {"features": sections}
+        return given
+
+    def rule_of(self, feature: str) -> Rule:
+        """The rule for one feature's vectors."""
+        own = self.features.get(feature, self.tables)
+        return overridden(self.tables, own) if own.name == self.tables.name else own
+
+    def build(self, model: Recommender) -> list[torch.optim.Optimizer]:
+        """An optimizer for each kind of rule that the tables use, then the dense one."""
+        tables: dict[Rule, list[lt.Table]] = {}
+        for rule, own in self._assignments(model):
+            tables.setdefault(rule, []).extend(own)
+        optimizers: list[torch.optim.Optimizer] = [
+            kind([rule.group(own) for rule, own in tables.items() if rule.optimizer is kind])
+            for kind in dict.fromkeys(rule.optimizer for rule in tables)
+        ]
+        return [*optimizers, self.dense.build(model.parameters())]
+
+    def clip(self, model: Recommender) -> None:
+        """Called between backward and the optimizers' steps."""
+        if self.max_grad_norm is not None:
+            lt.clip_grad_norm_(model, self.max_grad_norm)
+
+    def _assignments(self, model: Recommender) -> Iterator[tuple[Rule, list[lt.Table]]]:
+        for feature, tables in model.embeddings.tables.items():
+            sweeps = self.auto_shrink and model.table_options.of(feature).starts_near_zero
+            yield self.rule_of(feature).shrinking(_VECTOR_SHRINK if sweeps else 0.0), tables
+        for tables in model.wide.tables.values() if model.wide else ():
+            yield self.wide.shrinking(_WEIGHT_SHRINK if self.auto_shrink else 0.0), tables
+
+
+def _named(name: Any, section: Any) -> Any:
+    return {"name": name} | section if isinstance(section, dict) else section

@@ -1,0 +1,109 @@
+"""The settings that can be settled only once the data is known."""
+
+import math
+import warnings
+
+from longtail.config.optimizer import Schedule
+from longtail.config.run import RunConfig
+from longtail.config.sections import TrainOptions
+from longtail.data.options import DataOptions
+from longtail.errors import InvalidValueError, LongtailWarning
+from longtail.wording import suggest
+
+# The default shrink is known to help up to a few 100,000 rows. The sweep reads every row of every
+# table, and its penalty does not fade as the data grows, so it is not for data far beyond that.
+_MOST_ROWS_TO_SWEEP = 1_000_000
+_MOST_EPOCHS, _MOST_SAMPLES = 20, 50_000_000
+_SMALLEST_BATCH, _LARGEST_BATCH, _FEWEST_STEPS_PER_EPOCH = 128, 1024, 24
+_CHECKS_PER_EPOCH, _FEWEST_STEPS_PER_CHECK, _MOST_STEPS_PER_CHECK = 4, 8, 10_000
+
+
+def resolved(config: RunConfig, rows: int | None) -> RunConfig:
+    """`config`, whose features are known, completed for an epoch of about `rows` rows.
+
+    None is for a source without an end.
+    """
+    _check_sections(config)
+    train = _online(config.train) if rows is None else _fitted(config.train, rows)
+    assert train.epochs
+    assert train.batch_size
+    steps = None if rows is None else train.epochs * math.ceil(rows / train.batch_size)
+    sweeps = config.optimizer.auto_shrink
+    if sweeps is None:
+        repeats = rows is not None and train.epochs > 1 and rows <= _MOST_ROWS_TO_SWEEP
+        # After a warm start, the sweep would wipe out the ids that the new data never mentions.
+        sweeps = repeats and not config.warm_start and not config.publish.bundle
+    schedule = _ended(config.optimizer.schedule, steps)
+    optimizer = config.optimizer.model_copy(update={"auto_shrink": sweeps, "schedule": schedule})
+    model = config.model.resolved(config.spec, config.tasks)
+    changes = {"model": model, "train": train, "optimizer": optimizer, "data": _expecting(config)}
+    return config.model_copy(update=changes)
+
+
+def _expecting(config: RunConfig) -> DataOptions:
+    """Its data's summaries, which expect no id of a table that may leave common ones out."""
+    summaries = dict(config.data.summaries)
+    for name, owner in config.spec.owners.items():
+        if name in summaries and not config.tables.of(owner).keeps_common_ids:
+            summaries[name] = summaries[name].model_copy(update={"common": 0, "lasting": 0})
+    return config.data.with_summaries(summaries)
+
+
+def _fitted(given: TrainOptions, rows: int) -> TrainOptions:
+    power_of_two = 2 ** int(math.log2(max(rows / _FEWEST_STEPS_PER_EPOCH, 1)))
+    batch_size = given.batch_size or _within(power_of_two, _SMALLEST_BATCH, _LARGEST_BATCH)
+    steps = math.ceil(rows / batch_size)
+    share = math.ceil(steps / _CHECKS_PER_EPOCH)
+    usual = _within(share, _FEWEST_STEPS_PER_CHECK, _MOST_STEPS_PER_CHECK)
+    every = given.validate_every or usual
+    fitted = {
+        "epochs": given.epochs or _within(_MOST_SAMPLES // rows, 1, _MOST_EPOCHS),
+        "batch_size": batch_size,
+        "validate_every": every,
+        # An epoch's worth, so that noise never cuts the first pass short.
+        "patience": given.patience or max(_CHECKS_PER_EPOCH, math.ceil(steps / every)),
+    }
+    return given.model_copy(update=fitted)
+
+
+def _online(given: TrainOptions) -> TrainOptions:
+    return given.model_copy(update={"epochs": 1, "batch_size": given.batch_size or _LARGEST_BATCH})
+
+
+def _ended(schedule: Schedule, steps: int | None) -> Schedule:
+    if not schedule.ends or schedule.steps:
+        return schedule
+    if steps is None:
+        raise InvalidValueError(
+            f"online training has no last step for a {schedule.kind} schedule to end at; "
+            "set optimizer.schedule.steps"
+        )
+    if steps <= schedule.warmup:
+        raise InvalidValueError(
+            f"the run has about {steps:,} steps, all within the warmup of {schedule.warmup:,}; "
+            "lower optimizer.schedule.warmup"
+        )
+    return schedule.model_copy(update={"steps": steps})
+
+
+def _within(value: int, low: int, high: int) -> int:
+    return min(max(value, low), high)
+
+
+def _check_sections(config: RunConfig) -> None:
+    """A warm start only warns, since it inherits the sections of features that may have gone."""
+    parts = {"tables": list(config.tables.features), "optimizer": list(config.optimizer.features)}
+    for part, sections in parts.items():
+        for name in sections:
+            if name in config.features or name in config.data.ignore:
+                continue
+            message = f"{part}.features names {name!r}, which is not a feature"
+            if not config.warm_start:
+                raise InvalidValueError(f"{message}; {suggest(name, config.features)}")
+            warnings.warn(f"{message}; that section has no effect", LongtailWarning, stacklevel=2)
+    for name, owner in config.spec.owners.items():
+        if name != owner and name in config.optimizer.features:
+            raise InvalidValueError(
+                f"{name!r} shares the table of {owner!r}, and a table has one optimizer; "
+                f"move optimizer.features.{name} to optimizer.features.{owner}"
+            )

@@ -1,0 +1,147 @@
+"""The run config: everything that decides what a run trains."""
+
+from collections.abc import Iterator
+from typing import Literal, Self
+
+import tomli_w
+from pydantic import (
+    Field,
+    model_validator,
+)
+
+from longtail.config.optimizer import OptimizerOptions
+from longtail.config.ray import RayOptions, conflicts
+from longtail.config.sections import OnlineOptions, PublishOptions, TrainOptions
+from longtail.config.storage import StorageOptions
+from longtail.config.tables import TableOptions
+from longtail.config.upgrade import upgraded
+from longtail.data.features import Feature, FeatureSpec
+from longtail.data.options import DataOptions
+from longtail.models.recommender import Recommender
+from longtail.models.schema import Task
+from longtail.models.zoo import ModelOptions
+from longtail.models.zoo.deepfm import DeepFMOptions
+from longtail.settings import Place, Settings
+
+
+class RunConfig(Settings):
+    """A run's settings. Once resolved against the data, they repeat the run."""
+
+    format_version: Literal[2] = 2
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    warm_start: Place | None = None
+    data: DataOptions
+    model: ModelOptions = DeepFMOptions()
+    tables: TableOptions = TableOptions()
+    optimizer: OptimizerOptions = OptimizerOptions()
+    train: TrainOptions = TrainOptions()
+    online: OnlineOptions = OnlineOptions()
+    publish: PublishOptions = PublishOptions()
+    storage: StorageOptions = StorageOptions()
+    ray: RayOptions = RayOptions()
+    features: dict[str, Feature] = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgraded(cls, stored: object) -> object:
+        return upgraded(stored)
+
+    @model_validator(mode="after")
+    def _labels_are_not_features(self) -> Self:
+        for label in self.data.labels:
+            if label in self.features:
+                raise ValueError(f"{label!r} is a label and a feature; remove it from [features]")
+        return self
+
+    @model_validator(mode="after")
+    def _one_way_to_train(self) -> Self:
+        if not self.is_online:
+            if self.online != OnlineOptions():
+                raise ValueError("the `online` settings need --follow or a kafka:// source")
+        elif len(self.data.train) != 1:
+            raise ValueError(
+                "online training reads one source; name one folder or one kafka:// URL"
+            )
+        elif self.data.valid:
+            raise ValueError(
+                "online training scores each row before it trains on it, and takes no --valid; "
+                "`longtail evaluate` measures a run while it trains"
+            )
+        elif self.train.epochs not in (None, 1):
+            raise ValueError("online training sees each row once; remove --epochs")
+        return self
+
+    @model_validator(mode="after")
+    def _workable_on_ray(self) -> Self:
+        if reason := next(conflicts(self), None):
+            raise ValueError(reason)
+        return self
+
+    @property
+    def is_retrieval(self) -> bool:
+        """Whether the model learns from in-batch negatives, so that its scores only rank items."""
+        return getattr(self.model, "negatives", None) == "in_batch"
+
+    @property
+    def is_online(self) -> bool:
+        """Whether the training data has no end."""
+        return self.online.follow or any(each.startswith("kafka://") for each in self.data.train)
+
+    @property
+    def spec(self) -> FeatureSpec:
+        """The features of a resolved config."""
+        return FeatureSpec(features=self.features)
+
+    @property
+    def names(self) -> set[str]:
+        """The keys and texts of the sections that may name a feature."""
+        return set(
+            _texts(
+                self.model_dump(mode="json", include={"model", "tables", "optimizer", "storage"})
+            )
+        )
+
+    @property
+    def texts(self) -> list[str]:
+        """Those of them whose tables keep the text of their ids."""
+        spec = self.spec
+        tables = self.tables.for_features(spec)
+        return [name for name in spec.keyed if tables.of(name).keep_strings]
+
+    @property
+    def tasks(self) -> list[Task]:
+        """The labels of a resolved config."""
+        data = self.data
+        return [
+            Task(name, True, *data.scales[name])
+            if name in data.regression
+            else Task(name, rate=data.rates.get(name))
+            for name in data.labels
+        ]
+
+    def build_model(self) -> Recommender:
+        """An untrained model for a resolved config."""
+        return Recommender(self.spec, self.model, self.tables, tasks=self.tasks, seed=self.seed)
+
+    def written(self) -> dict[str, object]:
+        """The whole config as plain data, defaults included, less the sections that are idle."""
+        used = {
+            "online": self.is_online,
+            "ray": self.ray.address,
+            "publish": self.publish.bundle,
+            "storage": self.storage != StorageOptions(),
+        }
+        idle = {name for name in used if not used[name]}
+        return self.model_dump(mode="json", exclude_none=True, exclude=idle)
+
+    def to_toml(self) -> str:
+        """As `config.toml` holds it."""
+        return tomli_w.dumps(self.written())
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for each in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _texts(each)

@@ -1,0 +1,221 @@
+"""The `[tables]` section of a run config: how each feature's tables are made."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+import longtail as lt
+from longtail.config.compact import CompactOptions, PlainOptions
+from longtail.data.features import FeatureSpec
+from longtail.errors import InvalidValueError
+from longtail.models.blueprint import Blueprint, table_name
+from longtail.models.lookups import Lookup
+from longtail.settings import ONLY_WHAT_WAS_SET, Location, Settings, default_tag, overridden
+from longtail.urls import redacted
+
+
+class _Policy(Settings):
+    def build(self) -> Any:
+        """The library's object for these settings."""
+        raise NotImplementedError
+
+    @model_validator(mode="after")
+    def _within_the_limits_of_the_library(self) -> Self:
+        self.build()
+        return self
+
+
+class CounterOptions(_Policy):
+    """Exact counts. A `min_count` of 1 admits every id, and needs no filter."""
+
+    kind: Literal["counter"] = "counter"
+    min_count: PositiveInt = 1
+    max_pending: PositiveInt | None = None
+
+    def build(self) -> lt.admit.Counter | None:
+        if self.min_count > 1:
+            return lt.admit.Counter(self.min_count, self.max_pending)
+        if self.max_pending:
+            raise ValueError("max_pending has no effect without a min_count of 2 or more")
+        return None
+
+
+class BloomOptions(_Policy):
+    """Estimated counts, in a fixed amount of memory."""
+
+    kind: Literal["bloom"] = "bloom"
+    min_count: int = Field(ge=2)
+    capacity: PositiveInt
+    error_rate: float = Field(default=0.01, gt=0, lt=1)
+
+    def build(self) -> lt.admit.Bloom:
+        return lt.admit.Bloom(self.min_count, self.capacity, self.error_rate)
+
+
+AdmitOptions = Annotated[
+    CounterOptions | BloomOptions, Field(discriminator="kind"), default_tag(kind="counter")
+]
+
+
+class IdleOptions(_Policy):
+    """Rows that have not been updated for more than `steps`."""
+
+    steps: PositiveInt
+    every: PositiveInt = 1
+
+    def build(self) -> lt.evict.Idle:
+        return lt.evict.Idle(self.steps, every=self.every)
+
+
+class SmallNormOptions(_Policy):
+    """Rows whose L2 norm is below `threshold`."""
+
+    threshold: PositiveFloat
+    every: PositiveInt = 1000
+
+    def build(self) -> lt.evict.SmallNorm:
+        return lt.evict.SmallNorm(self.threshold, every=self.every)
+
+
+class CapacityOptions(_Policy):
+    """The least recent or least frequent rows beyond `rows`."""
+
+    rows: PositiveInt
+    by: Literal["recency", "frequency"] = "recency"
+    every: PositiveInt = 1
+
+    def build(self) -> lt.evict.Capacity:
+        return lt.evict.Capacity(self.rows, by=self.by, every=self.every)
+
+
+class EvictOptions(Settings):
+    """Any of the policies, together."""
+
+    idle: IdleOptions | None = None
+    small_norm: SmallNormOptions | None = None
+    capacity: CapacityOptions | None = None
+
+    def build(self) -> list[Any]:
+        """The library's objects for the policies that are set."""
+        return [policy.build() for policy in (self.idle, self.small_norm, self.capacity) if policy]
+
+
+class _Shared(Settings):
+    """What can be set for all features, and for one."""
+
+    init_std: PositiveFloat = 0.01
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    keep_strings: bool = False
+    trainable: bool = True
+    admit: AdmitOptions = CounterOptions()
+    evict: EvictOptions = EvictOptions()
+    compact: CompactOptions = PlainOptions()
+
+
+class FeatureTable(_Shared):
+    """One feature's settings. `vectors` is a Parquet file of rows to start from."""
+
+    vectors: Location | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_dim(cls, given: object) -> object:
+        if isinstance(given, dict) and "dim" in given:
+            raise ValueError("the models need one width for all features; set tables.dim")
+        return given
+
+    @property
+    def starts_near_zero(self) -> bool:
+        """Whether its rows start near 0, so that an L2 penalty draws them back to their start."""
+        multiplies = self.compact.kind == "multi_hash" and self.compact.combine == "mul"
+        return not (self.vectors or multiplies)
+
+    @property
+    def keeps_common_ids(self) -> bool:
+        """Whether each id that training meets twice is sure to have a row."""
+        return self.trainable and self.admit.min_count <= 2 and not self.evict.build()
+
+    def has_vectors_of(self, other: "FeatureTable") -> bool:
+        """Whether both name the same file, however each is signed."""
+        return redacted(self.vectors or "") == redacted(other.vectors or "")
+
+    def conflicts(self, dim: int) -> Iterator[str]:
+        """Each reason why these settings cannot work together."""
+        kind = f"compact.kind={self.compact.kind!r}"
+        if reason := self.compact.conflict(dim):
+            yield f"compact does not fit: {reason}"
+        if self.compact.kind == "adaptive" and self.admit.min_count == 1:
+            yield f"{kind} needs the count from which an id gets its own row; set admit.min_count"
+        if self.keep_strings and self.compact.shares_all_rows:
+            yield f"{kind} has no row for any one id to keep its text in; set keep_strings=false"
+        if self.vectors and self.compact.kind not in ("none", "adaptive"):
+            yield f"{kind} cannot hold a whole vector for each id; remove `vectors` or `compact`"
+
+
+class TableOptions(_Shared):
+    """The settings of all features. A key in a section of `features` replaces the one here."""
+
+    dim: int = Field(default=16, ge=1, le=4096)
+    features: Annotated[dict[str, FeatureTable], ONLY_WHAT_WAS_SET] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _workable(self) -> Self:
+        sections = {f"tables.features.{name}": self.of(name) for name in self.features}
+        for section, settings in ({"tables": self._defaults()} | sections).items():
+            if reason := next(settings.conflicts(self.dim), None):
+                raise ValueError(f"{section}: {reason}")
+        return self
+
+    def of(self, feature: str) -> FeatureTable:
+        """All the settings of one feature."""
+        own = self.features.get(feature)
+        return overridden(self._defaults(), own) if own else self._defaults()
+
+    def for_features(self, spec: FeatureSpec) -> Self:
+        """With the section of a shared table's owner applied to all the features that read it."""
+        sections = dict(self.features)
+        for name, owner in spec.owners.items():
+            if name in sections and self.of(name) != self.of(owner):
+                raise InvalidValueError(
+                    f"{name!r} shares the table of {owner!r}, so it has no settings of its own; "
+                    f"move tables.features.{name} to tables.features.{owner}"
+                )
+            if owner in sections:
+                sections[name] = sections[owner]
+        return self.model_copy(update={"features": sections})
+
+    def embedding(self, feature: str, table: str, seed: int) -> Lookup:
+        """The lookup of a feature's vectors, whose tables are named after `table`."""
+        own = self.of(feature)
+        # A frozen table never gains a row, so an id without one must read in training as it will
+        # afterwards.
+        init = lt.init.Normal(std=own.init_std) if own.trainable else lt.init.Constant(0.0)
+        options = {"init": init, "dtype": own.dtype, "keep_strings": own.keep_strings}
+        blueprint = Blueprint(
+            name=table_name(table),
+            dim=self.dim,
+            run_seed=seed,
+            trainable=own.trainable,
+            options=options | _policies(own),
+        )
+        return own.compact.vectors(blueprint)
+
+    def wide(self, feature: str, seed: int, outputs: int) -> Lookup:
+        """The lookup of a feature's first-order weights, one for each output."""
+        own = self.of(feature)
+        blueprint = Blueprint(
+            name=f"{table_name(feature)}.wide",
+            dim=outputs,
+            run_seed=seed,
+            trainable=True,
+            options={"init": lt.init.Constant(0.0)} | _policies(own),
+        )
+        return own.compact.of_weights().vectors(blueprint)
+
+    def _defaults(self) -> FeatureTable:
+        return FeatureTable(**{name: getattr(self, name) for name in _Shared.model_fields})
+
+
+def _policies(settings: FeatureTable) -> dict[str, object]:
+    return {"admit": settings.admit.build(), "evict": settings.evict.build()}

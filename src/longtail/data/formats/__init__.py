@@ -1,0 +1,1 @@
+"""Reads and writes files: CSV, JSON Lines, Parquet and Arrow, at paths and URLs."""

@@ -1,0 +1,148 @@
+"""Works out a delimited file's separator, header and decimal mark from its start."""
+
+import collections
+import contextlib
+import csv
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from longtail.data.chunk import DecimalMark
+from longtail.data.formats.options import Reading
+
+CURRENCY = "[$€£¥￥₹₩₽₺₪₫₱฿₴]"  # As `kCurrencies` in csrc/features/values.cpp.
+_MARK = f"(?:{CURRENCY}|[-+()% \u00a0\u202f\u2212\u2013])"
+DRESS = f"^{_MARK}+|{_MARK}+$"
+"""What the core takes off a number before it reads the digits. For `re`, and for Arrow too."""
+
+_CODE = r"(?:[A-Z]{3} ?|[A-Z]{1,2}\$ ?|(?:kr|Rs|Fr)\.? ?|[<>~≈≤≥]=? ?)"
+_UNIT = r"(?:[ \x{a0}]?[\pL°/²³.]{1,8}|\+)"
+_DIGITS = r"\d(?:[\d.,' \x{a0}\x{202f}]*\d)?"
+WITH_UNIT = f"^{_MARK}*{_CODE}?{_MARK}*{_DIGITS}{_UNIT}?{_MARK}*$"
+"""For Arrow: a number, perhaps with what the core does not read, as in `USD 5`, `5 kg` or `<5`."""
+
+_DRESS = re.compile(DRESS)
+_SEPARATORS = "\t,;|\x01"
+JUDGED_RECORDS = 200
+_PREAMBLE = 30  # The most records that may stand above the header.
+_LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+_NO_NAME = re.compile(r"[-+]?[\d.,]*([eE][-+]?\d+)?")
+_WITH_COMMA = re.compile(r"[-+]?(\d+|\d{1,3}([. \u00a0\u202f']\d{3})+)(,\d+([eE][-+]?\d+)?)?")
+_WITH_POINT = re.compile(r"[-+]?(\d*|\d{1,3}(,\d{3})+)\.\d+([eE][-+]?\d+)?")
+_MAYBE_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_ZERO_LED = re.compile(r"-|0,|.*,0\d")
+
+
+def undressed(cell: str) -> str:
+    """`-$1,5` and `(1,5)` give `-1,5` and `1,5`: only a leading minus is kept."""
+    return "-" * cell.startswith("-") + _DRESS.sub("", cell)
+
+
+class Record(NamedTuple):
+    """Some fields, and the lines that they came from, as a slice of all lines."""
+
+    fields: list[str]
+    lines: slice
+
+
+class Layout(NamedTuple):
+    """The start of a file, split at one separator. Blank records are left out."""
+
+    separator: str
+    lines: list[str]
+    records: list[Record]
+
+    @property
+    def width(self) -> int:
+        """The commonest number of fields."""
+        widths = collections.Counter(len(record.fields) for record in self.records)
+        return max(widths, key=lambda width: (widths[width], width > 1), default=0)
+
+    @property
+    def agreement(self) -> float:
+        """The share of the records that have that many."""
+        width = self.width
+        return sum(len(record.fields) == width for record in self.records) / len(self.records)
+
+
+def find_layout(head: str, reading: Reading) -> Layout:
+    """Choose the separator on which the most records agree. `head` ends with a whole line."""
+    lines = [found[0] for found in itertools.islice(_LINE.finditer(head), 4 * JUDGED_RECORDS)]
+    escapes = (None, "\\") if reading.backslashes and '\\"' in head else (None,)
+
+    def split(separator: str) -> Layout:
+        layouts = (_split(lines, separator, escape) for escape in escapes)
+        return max(layouts, key=lambda each: each.agreement if each.records else 0)
+
+    if told := re.match(r'"?sep=(.)"?\s*$', lines[0], re.IGNORECASE):  # As Excel allows.
+        layout = split(told[1] if told[1].isascii() else ",")
+        return layout._replace(records=layout.records[1:])
+    if reading.separator and reading.separator in head:
+        return split(reading.separator)
+    layouts = [split(each) for each in _SEPARATORS if each in head]
+    layouts = [each for each in layouts if each.records]
+    if tables := [each for each in layouts if _is_table(each)]:
+        return max(tables, key=lambda layout: (_fits_header(layout), layout.agreement))
+    spaced = split(" ")
+    if spaced.records and spaced.width > 1 and spaced.agreement == 1:
+        return spaced
+    first = [each for each in layouts if len(each.records[0].fields) > 1]
+    # With one column, a comma or a bar belongs to a cell.
+    return max(first, key=lambda each: len(each.records[0].fields), default=split("\x1f"))
+
+
+def find_header(layout: Layout) -> int:
+    """Which record is the header: the first with nearly as many names as any, so not a title."""
+    if _names_every_column(layout.records[0].fields, layout.width):
+        return 0
+    widest = max(layout.width + 1, len(layout.records[0].fields))
+    scores = [
+        len({field for field in fields if not _NO_NAME.fullmatch(field)}) * (len(fields) <= widest)
+        for fields, _ in layout.records[:_PREAMBLE]
+    ]
+    return next(index for index, score in enumerate(scores) if score >= 0.75 * max(scores))
+
+
+def find_decimal(columns: Iterable[Sequence[str]], separator: str | None) -> DecimalMark | None:
+    """The mark that the columns of numbers agree on. "1,234" and "1.234" prove nothing."""
+    commas: list[str] = []
+    points = False
+    for column in columns:
+        cells = [cell for cell in map(undressed, column) if cell[-1:].isdigit()]
+        telling = [c for c in cells if ("," in c or "." in c) and not _MAYBE_GROUPED.fullmatch(c)]
+        points = points or any(map(_WITH_POINT.fullmatch, telling))
+        if telling and all(map(_WITH_COMMA.fullmatch, cells)):
+            commas += [cell for cell in telling if "," in cell]
+    # A few cells like 1,5 could be pairs of ids, unless the file has the semicolons to match.
+    proven = len(commas) >= (1 if separator == ";" else 5) or any(map(_ZERO_LED.match, commas))
+    return None if points == proven else "." if points else ","
+
+
+def _split(lines: list[str], separator: str, escape: str | None) -> Layout:
+    escape = None if escape == separator else escape
+    reader = csv.reader(
+        lines, delimiter=separator, escapechar=escape, skipinitialspace=separator != " "
+    )
+    records, start = [], 0
+    with contextlib.suppress(csv.Error):  # A huge field. What came before it is enough.
+        for fields in itertools.islice(reader, JUDGED_RECORDS):
+            if any(stripped := [field.strip() for field in fields]):
+                records.append(Record(stripped, slice(start, reader.line_num)))
+            start = reader.line_num
+    return Layout(separator, lines, records)
+
+
+def _names_every_column(fields: list[str], width: int) -> bool:
+    """Also where most names are numbers, as in pandas' `,0,1,label`, and the rows are all words."""
+    distinct = len(fields) == len(set(fields)) == width > 2
+    return distinct and all(fields[1:]) and not all(map(_NO_NAME.fullmatch, fields))
+
+
+def _fits_header(layout: Layout) -> bool:
+    return abs(len(layout.records[find_header(layout)].fields) - layout.width) <= 1
+
+
+def _is_table(layout: Layout) -> bool:
+    header = layout.records[find_header(layout)].fields
+    return layout.width > 1 and len(header) > 1 and layout.agreement >= 0.5

@@ -1,0 +1,130 @@
+"""What all inputs have in common: columns that are found by name, and rows in chunks."""
+
+import abc
+import collections
+import dataclasses
+import functools
+import itertools
+import unicodedata
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+import pyarrow as pa
+
+from longtail.data.chunk import Chunk, DecimalMark
+from longtail.errors import InvalidValueError
+from longtail.wording import closest, joined, listed
+
+Job: TypeAlias = Callable[[], Chunk]
+"""The part of making a chunk that any thread may do, in any order."""
+Part: TypeAlias = Callable[[int], slice]
+"""Chooses a part of so many rows or bytes, a new one at each call."""
+Columns: TypeAlias = Sequence[str] | Callable[[Sequence[str]], list[str]] | None
+"""Their names, a function that picks them from those on offer, or None for all."""
+
+
+def picked(columns: Columns, offered: Sequence[str]) -> Sequence[str]:
+    return offered if columns is None else columns(offered) if callable(columns) else columns
+
+
+@functools.lru_cache(4096)
+def folded(name: str) -> str:
+    """Equal for `user_id`, `User ID` and `userId`."""
+    letters = unicodedata.normalize("NFKC", name).casefold()
+    return "".join(c for c in letters if not c.isspace() and c not in "_-#\ufeff\u200b") or name
+
+
+def enclosing(name: str, among: Collection[str]) -> str | None:
+    """The column itself, or an object that it is a field of, if that is among the folded names."""
+    paths = itertools.accumulate(name.split("."), "{}.{}".format)
+    return next((path for path in paths if folded(path) in among), None)
+
+
+class Reader(abc.ABC):
+    """One file or table.
+
+    Attributes:
+        name: for messages.
+        columns: as the input spells them.
+        constants: more columns, each with one value for all rows.
+        decimal: the decimal mark of numbers that are written as text, where it is known.
+    """
+
+    name: str
+    columns: list[str]
+    constants: Mapping[str, str] = {}
+    decimal: DecimalMark | None = None
+
+    @abc.abstractmethod
+    def estimate_rows(self) -> int:
+        """The same input always gives the same number."""
+
+    @abc.abstractmethod
+    def _jobs(self, own: list[str]) -> Generator[Job]:
+        """For distinct columns, spelt as in `columns`."""
+
+    def _partial_jobs(self, own: list[str], part: Part) -> Generator[Job]:
+        """As `_jobs`, for a part of each chunk. The rows need not know their places."""
+        for job in self._jobs(own):
+            chunk = job()
+            yield functools.partial(Chunk, chunk.cells[part(len(chunk))], decimal=chunk.decimal)
+
+    def find_all_columns(self, part: Part | None = None) -> None:  # noqa: B027
+        """Look harder, where `columns` comes from the first rows alone."""
+
+    def _hint(self) -> str | None:
+        """A likelier reason for a missing column than a mistyped name."""
+        return None
+
+    def spellings(self, name: str) -> list[str]:
+        """The columns that `name` may mean. Case and spacing count only where they must."""
+        known = [*self.columns, *(each for each in self.constants if each not in self.columns)]
+        return [n for n in known if n == name] or [n for n in known if folded(n) == folded(name)]
+
+    def resolve(self, columns: Sequence[str]) -> dict[str, str]:
+        """The input's own spelling of each column, or an error unless it has exactly one."""
+        counts = collections.Counter(self.columns)
+        own = {name: [name] if counts[name] == 1 else self.spellings(name) for name in columns}
+        if not all(own.values()):
+            self.find_all_columns()
+            own = {name: self.spellings(name) for name in columns}
+        for name, found in own.items():
+            if len(found) > 1:
+                raise InvalidValueError(
+                    f"{self.name} has {len(found)} columns named {name!r}; rename them"
+                )
+            # A column that is asked for by its own name does not stand in for another too.
+            if not found or (found[0] != name and found[0] in own):
+                others = [each for each in self.columns if each not in own]
+                close = joined(name, self.columns) or closest(name, others)
+                hint = self._hint() or close or f"it has {listed(self.columns)}"
+                raise InvalidValueError(f"{self.name} has no column {name!r}; {hint}")
+        return {name: found[0] for name, found in own.items()}
+
+    def jobs(self, columns: Sequence[str], part: Part | None = None) -> Generator[Job]:
+        """Does the reading that must be done in order, and leaves the rest to the jobs."""
+        own = self.resolve(columns)
+        stored = self._stored(own)
+        for job in self._partial_jobs(stored, part) if part else self._jobs(stored):
+            yield functools.partial(self._finish, job, own)
+
+    def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
+        """Stream the named columns."""
+        return (job() for job in self.jobs(columns))
+
+    def _stored(self, own: Mapping[str, str]) -> list[str]:
+        known = set(self.columns)
+        # Even with none wanted, some column must tell how many rows there are.
+        return [name for name in dict.fromkeys(own.values()) if name in known] or self.columns[:1]
+
+    def _finish(self, job: Job, own: Mapping[str, str]) -> Chunk:
+        chunk = job()
+        if chunk.cells.schema.names == list(own):
+            return chunk
+        stored = dict(zip(chunk.cells.schema.names, chunk.cells.columns, strict=True))
+        arrays = [
+            stored[name] if name in stored else pa.repeat(self.constants[name], len(chunk))
+            for name in own.values()
+        ]
+        lists = {name: chunk.lists[own[name]] for name in own if own[name] in chunk.lists}
+        return dataclasses.replace(chunk, cells=pa.record_batch(arrays, list(own)), lists=lists)

@@ -1,0 +1,193 @@
+"""An even sample of all the rows, from which features and labels are worked out."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from longtail._core import features as core
+from longtail.data.batch import Batch, Doubles, Ints
+from longtail.data.cells import as_text, taken
+from longtail.data.chunk import BadRows, Chunk, DecimalMark
+from longtail.data.features import FeatureSpec, IdList, Labels, Targets, as_targets
+from longtail.data.features.encoder import Encoder
+from longtail.data.formats.reader import Part
+from longtail.data.prefetch import in_parallel
+from longtail.data.source import Source
+from longtail.errors import InvalidValueError
+
+ROWS = 100_000
+
+_MOST_BYTES = 64 << 20
+_PARSED_BYTES = 48 << 20  # So many blocks, at the least, that their parts leave no wide gap.
+_MOST_LOOSE_CHUNKS = 256
+_FEWEST_ROWS_AN_INPUT = 10
+
+
+class _Drawn(NamedTuple):
+    """Rows, each with a random ticket. The lowest tickets are the sample."""
+
+    cells: pa.RecordBatch
+    decimal: DecimalMark | None
+    tickets: Doubles
+    origins: Ints
+
+    def below(self, bound: float) -> "_Drawn":
+        kept = np.flatnonzero(self.tickets < bound)
+        if len(kept) == len(self.tickets):
+            return self
+        return _Drawn(taken(self.cells, kept), self.decimal, self.tickets[kept], self.origins[kept])
+
+
+def part_to_parse(source: Source) -> Part | None:
+    """Chooses enough of each block of a large source for a sample. A small one is parsed whole."""
+    parts = int(min(source.estimate_rows() / (1.5 * ROWS), source.estimate_bytes() / _PARSED_BYTES))
+    rng = np.random.default_rng(0)
+
+    def part(size: int) -> slice:
+        chosen = int(rng.integers(parts))
+        return slice(size * chosen // parts, size * (chosen + 1) // parts)
+
+    return part if parts > 1 else None
+
+
+class Sample:
+    """Some columns of up to `ROWS` rows, in their order. Each row of the source is as likely.
+
+    Attributes:
+        is_whole: whether these are all the rows.
+    """
+
+    def __init__(self, source: Source, columns: Sequence[str], part: Part | None = None) -> None:
+        self.source, self._malformed = source, BadRows()
+        with contextlib.closing(in_parallel(source.jobs(columns, part))) as chunks:
+            drawn, bound = self._draw(chunks)
+        self.chunks = [Chunk(each.cells, decimal=each.decimal) for each in drawn]
+        self.rows, self.is_whole = sum(map(len, self.chunks)), bound == 1 and not part
+        if not self.rows:
+            self._malformed.refuse()
+            raise InvalidValueError(f"{source} has no rows; there is nothing to train on")
+        self.columns: list[str] = self.chunks[0].cells.schema.names
+        self._origins = np.concatenate([each.origins for each in drawn])
+
+    def _draw(self, chunks: Iterable[Chunk]) -> tuple[list[_Drawn], float]:
+        rng, bound = np.random.default_rng(int.from_bytes(b"sample")), 1.0
+        joined: list[_Drawn] = []
+        loose: list[_Drawn] = []
+        size = rows = 0
+        for chunk in chunks:
+            self._malformed += chunk.malformed
+            if not self.source.skip_bad_rows:
+                self._malformed.refuse()
+            tickets, origins = rng.random(len(chunk)), np.full(len(chunk), chunk.origin)
+            loose.append(_Drawn(chunk.cells, chunk.decimal, tickets, origins).below(bound))
+            size, rows = size + loose[-1].cells.nbytes, rows + len(loose[-1].tickets)
+            if len(loose) >= _MOST_LOOSE_CHUNKS or rows > 2 * ROWS or size > 2 * _MOST_BYTES:
+                joined, bound = _thinned(joined + _joined(loose), bound)
+                loose, size, rows = [], 0, 0
+        joined, bound = _thinned(joined + _joined(loose), bound)
+        return _joined(joined), bound
+
+    def assume(self, decimal: DecimalMark | None) -> None:
+        """Read with this mark the rows whose input shows none."""
+        self.chunks = [Chunk(one.cells, decimal=one.decimal or decimal) for one in self.chunks]
+
+    @property
+    def decimal(self) -> DecimalMark | None:
+        """The mark that the inputs show, with the comma first."""
+        marks = {chunk.decimal for chunk in self.chunks}
+        return "," if "," in marks else "." if "." in marks else None
+
+    def cells(self, column: str) -> list[pa.Array]:
+        return [chunk.cells.column(column) for chunk in self.chunks]
+
+    def is_per_input(self, column: str) -> bool:
+        """Whether it tells only which input a row is from, as an export's name does."""
+        starts = np.diff(self._origins) != 0
+        if not 0 < starts.sum() < self.rows / _FEWEST_ROWS_AN_INPUT:
+            return False
+        if any(pa.types.is_nested(part.type) for part in self.cells(column)):
+            return False
+        try:
+            cells = pa.concat_arrays([*map(as_text, self.cells(column))]).fill_null("")
+        except pa.ArrowInvalid:  # Bytes that are not text.
+            return False
+        changes = pc.not_equal(cells[1:], cells[:-1]).to_numpy(zero_copy_only=False)
+        return bool(changes.any() and starts[changes].all())
+
+    def numbers(self, column: str, separator: str | None = None) -> Doubles:
+        """Each cell's number, or its list's mean. NaN where there is none."""
+        return self._exact(column, None, separator or "")
+
+    def seconds(self, column: str, format: str | None) -> Doubles:
+        """Each cell's time, or NaN."""
+        return self._exact(column, format or "", "")
+
+    def times(self, targets: Targets) -> Doubles | None:
+        """What orders the rows, if anything does."""
+        if targets.time is None:
+            return None
+        if targets.time_format == "number":
+            return self.numbers(targets.time)
+        return self.seconds(targets.time, targets.time_format)
+
+    def lengths(self, column: str, separator: str) -> Ints:
+        """How many items each cell has, as a list."""
+        spec = FeatureSpec(features={"x": IdList(separator=separator)})
+        parts = (spec.encode_good({"x": as_text(part)}) for part in self.cells(column))
+        return np.concatenate([np.diff(part.batch.offsets) for part in parts])
+
+    def labels(self, targets: Targets) -> Doubles:
+        """(rows, labels), with NaN in the rows where one is bad."""
+        if not targets.labels:
+            return np.empty((self.rows, 0))
+        encoder, parts = Encoder(targets.compile), []
+        for chunk in self.chunks:
+            _, _, numbers, _, _, bad = encoder(chunk)
+            parts.append(numbers[:, : len(targets.labels)].astype(np.float64))
+            parts[-1][[cell[0] for cell in bad]] = np.nan
+        return np.concatenate(parts)
+
+    def encode(self, spec: FeatureSpec, labels: Labels) -> Batch:
+        """A bad row is an error, unless the source skips those and some are good."""
+        parts = [spec.encode_good(chunk, labels) for chunk in self.chunks]
+        batch = Batch.concatenate([part.batch for part in parts])
+        bad = sum((part.bad for part in parts), BadRows())
+        if bad.count and not (self.source.skip_bad_rows and len(batch)):
+            # The first may not be in the sample, whose rows have forgotten their places anyway.
+            for chunk in self.source.chunks([*spec.columns, *as_targets(labels).columns]):
+                spec.encode(
+                    dataclasses.replace(chunk, decimal=chunk.decimal or self.decimal), labels
+                )
+            bad.refuse()
+        return batch
+
+    def _exact(self, column: str, format: str | None, separator: str) -> Doubles:
+        encoder = Encoder(lambda position: [core.exact(position(column), format, separator)])
+        alone = (Chunk(one.cells.select([column]), decimal=one.decimal) for one in self.chunks)
+        return np.concatenate([encoder(chunk)[0] for chunk in alone]).view(np.float64)
+
+
+def _joined(parts: list[_Drawn]) -> list[_Drawn]:
+    """With neighbours of one type as one, since most of the work is done once for each."""
+    joined = []
+    filled = (part for part in parts if len(part.tickets))
+    for (_, decimal), run in itertools.groupby(filled, lambda p: (p.cells.schema, p.decimal)):
+        batches, _, *by_row = zip(*run, strict=True)
+        joined.append(_Drawn(pa.concat_batches(batches), decimal, *map(np.concatenate, by_row)))
+    return joined
+
+
+def _thinned(parts: list[_Drawn], bound: float) -> tuple[list[_Drawn], float]:
+    """Within the limits on rows and bytes, and the bound on tickets that this takes."""
+    tickets = np.concatenate([np.empty(0), *(part.tickets for part in parts)])
+    size = sum(part.cells.nbytes for part in parts)
+    most = min(ROWS, max(len(tickets) * _MOST_BYTES // max(size, 1), 1))
+    if len(tickets) > most:
+        bound = float(np.partition(tickets, most)[most])
+    return [part.below(bound) for part in parts], bound

@@ -1,0 +1,1 @@
+"""Sources that have no end: a folder that grows, and Kafka."""

@@ -1,0 +1,267 @@
+"""A folder that grows, as a feed: new files, and new lines at the end of plain text files."""
+
+import contextlib
+import math
+import os
+import sys
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from longtail import files
+from longtail.data.chunk import Chunk
+from longtail.data.formats.lakes import Lakes
+from longtail.data.formats.options import Reading
+from longtail.data.formats.places import Status, data_files, status_of
+from longtail.data.formats.reader import Columns
+from longtail.data.streams.copies import Copies, Work
+from longtail.data.streams.growing import GrowingFile, Mark, UnfinishedError
+from longtail.data.streams.stream import POLL_SECONDS
+from longtail.data.streams.trails import Trail, Trails
+from longtail.errors import InvalidValueError, LongtailWarning
+from longtail.outages import StoreError
+from longtail.urls import redacted
+
+STALL_SECONDS = 10.0  # After which a file that stays unfinished is worth a warning.
+
+_SCANNING_SHARE = 0.2  # Of an idle trainer's time, however many files there are.
+_RETRY_SECONDS = 1.0
+_MOST_OPEN = 64
+_BACKLOG_BYTES = 1 << 30  # About the most that is read for a sample, or to trace old files.
+_FEWEST_SAMPLED_FILES = 16
+_REREAD_FILES = 2  # As a run resumes.
+_BUSY = Chunk(pa.record_batch({}))
+
+
+class FolderFeed:
+    """Looks for changes whenever it has read all that it knew of, and takes them in name order."""
+
+    def __init__(
+        self, folder: str, reading: Reading, say: Callable[[str], None] = lambda line: None
+    ) -> None:
+        store, inner = files.locate(folder)
+        if not store and not os.path.isdir(inner):
+            raise InvalidValueError(f"{folder} is not a folder; --follow takes the one that grows")
+        Lakes().refuse_around(store, inner)
+        self._folder, self._reading, self._say = folder, reading, say
+        self._copies: Copies | None = None
+        self._optional: Collection[str] = ()
+        self._work: Work | None = None  # To be done before the next row of the file in hand.
+        self._tracing: Work = iter(())
+        self._cut_short: dict[str, Trail | None] = {}  # Files that went while half read.
+        self._marks: dict[str, Mark] = {}
+        self._open: dict[str, GrowingFile] = {}  # The most recently read last.
+        self._queue: deque[tuple[str, Status]] = deque()
+        self._stalled: dict[str, tuple[float, str]] = {}  # Since when, and why.
+        self._next_scan, self._dry, self._drained = 0.0, True, False
+
+    def __str__(self) -> str:
+        return self._folder
+
+    def backlog(self, columns: Columns) -> Iterator[tuple[Chunk, float]]:
+        """Of a large folder, only some files, evenly spaced."""
+        statuses = list(self._statuses().items())
+        parts = math.ceil(sum(status.size for _, status in statuses) / _BACKLOG_BYTES)
+        step = max(min(parts, len(statuses) // _FEWEST_SAMPLED_FILES), 1)
+        for path, status in statuses[::-step][::-1]:
+            with contextlib.closing(self._file(path, Mark())) as file, self._heeding(path):
+                while (chunk := file.take(status, sys.maxsize, columns)) is not None:
+                    yield chunk, 1 / step
+
+    def prepare(self, columns: Sequence[str], optional: Collection[str], trails: Trails) -> None:
+        self._copies, self._optional = Copies(trails, self._file, columns, self._say), optional
+        self.seek(self.position())
+
+    def take(self, rows: int, columns: Columns) -> Chunk | None:
+        if _is_busy(self._tracing):
+            return _BUSY
+        if self._dry:
+            time.sleep(min(max(self._next_scan - time.monotonic(), 0), POLL_SECONDS))
+            if time.monotonic() >= self._next_scan:
+                with self._outlasting(self._folder):
+                    self._scan()
+        while self._queue:
+            if (chunk := self._read(*self._queue[0], rows, columns)) is not None:
+                self._dry = self._drained = False
+                return chunk
+            self._queue.popleft()
+            self._work = None
+        self._dry = True
+        self._forget()
+        return None
+
+    def drained(self) -> bool:
+        return self._drained
+
+    def position(self) -> Any:
+        return {redacted(path): mark.stored() for path, mark in self._marks.items()}
+
+    def seek(self, position: Any) -> None:
+        self._close(*self._open)
+        remote = self._statuses() if "://" in self._folder else {}
+        urls = {name: url for url in remote for name in (files.bare(url), redacted(url))}
+        self._marks = {urls.get(redacted(at), at): Mark.of(mark) for at, mark in position.items()}
+        for path, mark in self._marks.items():
+            mark.settled &= not mark.held_back  # So that it is warned of again.
+            if self._copies and mark.trail:
+                mark.trail.path = path
+                self._copies.trails.keep(mark.trail)
+        self._queue.clear()
+        self._work, self._tracing = None, self._trace_the_latest()
+        self._next_scan, self._dry, self._drained = 0.0, True, False
+
+    def skip_to_the_end(self) -> None:
+        for path, status in self._statuses().items():
+            self._marks[path] = GrowingFile.mark_at_the_end(path, status)
+
+    def saved(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self._close(*self._open)
+        self._warn_of_stalls(before=time.monotonic())
+
+    def _close(self, *paths: str) -> None:
+        for path in self._open.keys() & paths:
+            self._open.pop(path).close()
+
+    def _file(self, path: str, mark: Mark) -> GrowingFile:
+        return GrowingFile(path, self._folder, mark, self._reading, self._optional)
+
+    def _read(self, path: str, status: Status, rows: int, columns: Columns) -> Chunk | None:
+        if status.inode and (status_of(path) or status._replace(inode=0)).inode != status.inode:
+            self._close(path)  # It has been moved. The next scan finds out where to.
+            return None
+        mark = self._marks.setdefault(path, Mark())
+        file = self._open.pop(path, None) or self._file(path, mark)
+        self._open[path] = file
+        if len(self._open) > _MOST_OPEN:
+            self._close(next(iter(self._open)))
+        with self._outlasting(path), self._heeding(path):
+            if self._copies:
+                chunk = self._read_once(file, status, rows, self._copies)
+            else:
+                chunk = file.take(status, rows, columns)
+            if chunk is not _BUSY:
+                self._stalled.pop(path, None)
+            return chunk
+        return None
+
+    def _read_once(
+        self, file: GrowingFile, status: Status, rows: int, copies: Copies
+    ) -> Chunk | None:
+        """The next rows that no other file has given, or none while it is still finding out."""
+        self._work = self._work or copies.pass_over(file, status)
+        try:
+            if _is_busy(self._work):
+                return _BUSY
+        finally:
+            self._marks[file.path] = file.mark
+        if not file.begun or (chunk := file.take(status, rows, copies.columns)) is None:
+            return None
+        copies.note(file, chunk)
+        return chunk
+
+    def _trace_the_latest(self) -> Work:
+        """Hash the files that were passed over, and the latest, since new ones may repeat them."""
+        seen = [(mark.seen, path, mark) for path, mark in self._marks.items() if mark.seen]
+        room = _BACKLOG_BYTES
+        seen.sort(key=lambda each: (each[0].stamp, each[1]), reverse=True)
+        for place, (status, path, mark) in enumerate(seen):
+            if self._copies and room > 0:
+                again = place < _REREAD_FILES and status.size <= room
+                yield from self._copies.trace(self._file(path, mark), again=again)
+            room -= status.size
+
+    @contextlib.contextmanager
+    def _heeding(self, path: str) -> Iterator[None]:
+        """Stop at a file's unfinished end, or when it has gone."""
+        try:
+            yield
+        except UnfinishedError as error:
+            self._stall(path, f"{error}; it is left for its writer to finish")
+        except OSError as error:
+            if isinstance(error, StoreError) or status_of(path):  # Or else it has just gone.
+                raise
+
+    @contextlib.contextmanager
+    def _outlasting(self, path: str) -> Iterator[None]:
+        """Leave for a later scan what a store still fails at after it has been waited for."""
+        try:
+            yield
+        except StoreError as error:
+            self._stall(path, f"{error}; training goes on, and it is tried again")
+            self._drained, self._next_scan = False, time.monotonic() + _RETRY_SECONDS
+            self._warn_of_stalls(before=time.monotonic() - STALL_SECONDS)
+
+    def _stall(self, path: str, why: str) -> None:
+        self._stalled[path] = self._stalled.get(path, (time.monotonic(),))[0], why
+
+    def _scan(self) -> None:
+        start = time.monotonic()
+        if (statuses := self._statuses()) or not self._marks:  # Empty, it may only be unmounted.
+            self._follow_names(statuses)
+        for path, status in statuses.items():
+            mark = self._marks.get(path)
+            if not (mark and mark.settled and mark.seen == status):
+                self._queue.append((path, status))
+        now, self._drained = time.monotonic(), not self._queue
+        self._next_scan = now + max((now - start) / _SCANNING_SHARE, POLL_SECONDS)
+        self._stalled = {path: each for path, each in self._stalled.items() if path in statuses}
+        self._warn_of_stalls(before=now - STALL_SECONDS)
+
+    def _warn_of_stalls(self, before: float) -> None:
+        """Once for each, until it gives rows again."""
+        for path, (since, why) in self._stalled.items():
+            if since <= before:
+                self._stalled[path] = math.inf, why
+                warnings.warn(why, LongtailWarning, stacklevel=2)
+
+    def _statuses(self) -> dict[str, Status]:
+        with files.reporting("list", self._folder):
+            listed = data_files(self._folder)
+            found = {path: status or status_of(path) for path, status in listed.items()}
+        return {path: status for path, status in found.items() if status}
+
+    def _follow_names(self, statuses: dict[str, Status]) -> None:
+        """Moves the marks of renamed files, as in log rotation, and drops those of deleted ones."""
+        homes = {status.inode: path for path, status in statuses.items() if status.inode}
+        moved: dict[str, Mark] = {}
+        before = list(self._marks.values())
+        for path, mark in list(self._marks.items()):
+            home = homes.get(mark.seen.inode, path) if mark.seen else path
+            renamed = home != path and mark.seen and statuses[home].may_continue(mark.seen)
+            if renamed or path not in statuses:
+                del self._marks[path]
+                moved |= {home: mark} if renamed else {}
+                self._close(path, home)
+                if renamed and mark.trail:
+                    mark.trail.path = home
+                if not renamed and mark.seen and not mark.settled:
+                    self._cut_short[path] = mark.trail
+        self._marks |= moved
+        staying = set(map(id, self._marks.values()))
+        for mark in before:
+            if self._copies and id(mark) not in staying and mark.trail and mark.seen:
+                mark.trail.just_left = not mark.seen.inode
+                self._copies.trails.retire(mark.trail)
+
+    def _forget(self) -> None:
+        """Give up on the files that have gone, now that any copies of them have been found."""
+        while self._cut_short:
+            path, trail = self._cut_short.popitem()
+            if not (self._copies and trail) or trail in self._copies.trails.gone:
+                message = f"{path} was removed before it had been read to its end"
+                warnings.warn(message, LongtailWarning, stacklevel=2)
+        if self._copies:
+            self._copies.trails.prune()
+
+
+def _is_busy(work: Work) -> bool:
+    """Do a little more of it, and tell whether any may be left."""
+    deadline = time.monotonic() + POLL_SECONDS
+    return any(time.monotonic() > deadline for _ in work)

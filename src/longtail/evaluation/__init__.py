@@ -1,0 +1,1 @@
+"""Scores files with a run or a bundle, and measures the result."""

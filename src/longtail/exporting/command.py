@@ -1,0 +1,63 @@
+"""Exports a finished run, and tells what that cost in size and in quality."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rich.filesize import decimal
+
+from longtail.bundle.directory import BundleManifest
+from longtail.bundle.layout import Layout
+from longtail.evaluation.bundles import evaluate_bundle
+from longtail.evaluation.model import TrainedRun
+from longtail.exporting.tabulated import NumberTables
+from longtail.exporting.zoo import exporter_for
+from longtail.files import PathLike
+from longtail.outages import wait_out
+from longtail.run.results import Evaluation
+from longtail.urls import redacted
+from longtail.wording import printable
+
+
+def export_run(
+    path: PathLike,
+    out: PathLike,
+    quantize: str | None = None,
+    data: Sequence[Any] = (),
+    *,
+    tabulate: bool = False,
+) -> Iterator[str]:
+    """Does it, and gives lines for people. Data that cannot be read stops it before it writes."""
+    run = TrainedRun(path)
+    numbers = NumberTables(run.model.net) if tabulate else None
+    before = run.evaluate(data) if data else None
+    exporter = exporter_for(run.config, run.model, out, quantize, numbers)
+    rollback = wait_out(exporter.writer.bundle.rollback)
+    manifest = wait_out(lambda: exporter.write(run.origin))
+    where = printable(redacted(str(out)))
+    yield f"Wrote version {manifest.version} of {where}: {decimal(manifest.size)}"
+    if rollback:
+        yield f"  That ends the rollback to version {rollback.origin.same_as}"
+    yield from _sizes(manifest, exporter.layout, sum(map(len, exporter.tables.sources)))
+    if numbers:
+        yield f"  numbers  {numbers.describe()}"
+    if before:
+        yield from _changes(before, evaluate_bundle(out, data, version=manifest.version))
+
+
+def _sizes(manifest: BundleManifest, layout: Layout, rows: int) -> Iterator[str]:
+    widest = max(layout.tables, key=lambda table: table.dim, default=None)
+    if widest:
+        size = decimal(sum(file.size for file in manifest.rows))
+        each = f"{widest.row_bytes} bytes and an 8-byte key at dim {widest.dim}"
+        yield f"  tables   {size} for {rows:,} rows; as {widest.encoding}, each takes {each}"
+    yield f"  network  {decimal(sum(file.size for file in manifest.networks))}"
+
+
+def _changes(before: Evaluation, after: Evaluation) -> Iterator[str]:
+    yield f"On {before.rows:,} rows:"
+    for label, old in before.metrics.items():
+        for title, name in (("AUC", "auc"), ("log loss", "logloss"), ("RMSE", "rmse")):
+            was, now = getattr(old, name, None), getattr(after.metrics[label], name, None)
+            if was is not None and now is not None:
+                figures = f"{was:.6f} in the run, {now:.6f} in the bundle ({now - was:+.6f})"
+                yield f"  {printable(label)}: {title} {figures}"

@@ -1,0 +1,215 @@
+"""Works out what each argument of a user's model carries, and completes its features."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+from pydantic import TypeAdapter, ValidationError
+
+from longtail.data.features import Feature, FeatureSpec, IdList
+from longtail.errors import InvalidTypeError, InvalidValueError
+from longtail.exporting.calls import Call
+from longtail.exporting.signature import Argument, Role, is_jagged
+from longtail.nn.collection import EmbeddingBagCollection
+from longtail.nn.jagged import as_jagged
+from longtail.wording import suggest
+
+_FEATURE: TypeAdapter[Feature] = TypeAdapter(Feature)
+
+
+def assign(
+    arguments: Sequence[Argument], calls: Sequence[Call], features: Any
+) -> tuple[FeatureSpec, list[str]]:
+    """Gives every argument its role. Returns the completed features, and that of each call."""
+    given = _settings(features)
+    if isinstance(features, list | tuple):
+        _refuse_encoded(arguments)
+    for call in calls:
+        _note_call(call, given)
+    for argument in arguments:
+        if argument.name in given and not is_jagged(argument.example):
+            looked_up = any(call.keys is argument for call in calls)
+            _note_feature(argument, given[argument.name], looked_up)
+            _note_digits(argument, given)
+    used: set[str] = set()
+    for argument in (one for one in arguments if one.role is None):
+        if isinstance(features, FeatureSpec) and _is_all_numbers(argument, features):
+            _set(argument, "all numbers", "", (features.width,))
+            used.update(features.numbers)
+        else:
+            _note_lengths(argument, arguments, given)
+    used.update(name for argument in arguments for name in (argument.feature, argument.digits))
+    used.update(name for call in calls for name in getattr(call.module, "tables", ()))
+    for name in given.keys() - used:
+        hint = suggest(name, [argument.name for argument in arguments])
+        raise InvalidValueError(f"no argument of forward carries the feature {name!r}; {hint}")
+    names = [_feature_of(call, number, given) for number, call in enumerate(calls)]
+    return _spec(given), names
+
+
+def _spec(given: Mapping[str, Mapping[str, Any]]) -> FeatureSpec:
+    try:
+        return FeatureSpec(
+            features={name: _FEATURE.validate_python(one) for name, one in given.items()}
+        )
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, problem["loc"]))
+        raise InvalidValueError(f"features are wrong at {where}: {problem['msg']}") from None
+
+
+def _settings(features: Any) -> dict[str, dict[str, Any]]:
+    features = features.features if isinstance(features, FeatureSpec) else features
+    if isinstance(features, list | tuple):
+        features = {name: {} for name in features}
+    if not isinstance(features, Mapping) or not features:
+        raise InvalidTypeError(f"features must be names, or map names to kinds, not {features!r}")
+    settings: dict[str, dict[str, Any]] = {}
+    for name, one in features.items():
+        one = one.model_dump(exclude_none=True) if hasattr(one, "model_dump") else one
+        if not isinstance(one, str | Mapping):
+            raise InvalidTypeError(f"the feature {name!r} must be a kind or a dict, not {one!r}")
+        settings[name] = {"kind": one} if isinstance(one, str) else dict(one)
+    return settings
+
+
+def _refuse_encoded(arguments: Sequence[Argument]) -> None:
+    """With names alone, a server would take a raw number or time for the key of its bucket."""
+    for argument in arguments:
+        if getattr(argument.example, "_encoded", False):
+            raise InvalidValueError(
+                f"{argument.name!r} came from lt.Batches, and names do not tell how it made its "
+                "keys; pass features=batches.spec"
+            )
+
+
+def _is_all_numbers(argument: Argument, spec: FeatureSpec) -> bool:
+    """Whether it is the `numbers` of a batch from `lt.Batches`."""
+    return argument.name == "numbers" and argument.array.shape[1:] == (spec.width,)
+
+
+def _note_call(call: Call, given: dict[str, dict[str, Any]]) -> None:
+    if isinstance(call.module, EmbeddingBagCollection):
+        call.keys.role = "jagged"
+        for name in call.module.tables:
+            _feature(name, given).setdefault("kind", "id_list")
+        weighted = any(
+            given[n].keys() & {"weights", "weight_separator"} for n in call.module.tables
+        )
+        if as_jagged(call.keys.example).weights is not None and not weighted:
+            raise InvalidValueError(
+                f"{call.keys.name!r} has weights, but no feature says where they come from; "
+                "give one {'kind': 'id_list', 'weights': COLUMN}"
+            )
+        return
+    name = call.keys.name
+    settings = _feature(name, given)
+    if hasattr(call.module, "feature"):
+        if call.keys.array.ndim != 1:
+            raise InvalidValueError(f"{name!r} must have one value for each row")
+        text = isinstance(call.module.feature, IdList)
+        settings["kind"] = "id_list" if text else "number"
+        _set(call.keys, "text" if text else "numbers", name)
+        return
+    padding = call.pooler.padding
+    call.keys.padding = call.keys.padding if padding is None else padding
+    if call.offsets:
+        _set(call.keys, "flat keys", name)
+        _set(call.offsets, "offsets", name)
+        call.offsets.closed = getattr(call.module, "include_last_offset", False)
+    if call.weights:
+        _set(call.weights, "weights", name, call.weights.array.shape[1:])
+        if "weight_separator" not in settings:
+            settings.setdefault("weights", call.weights.name)
+
+
+def _feature_of(call: Call, number: int, given: dict[str, dict[str, Any]]) -> str:
+    """A module that makes keys by a rule of its own gets a second feature on the column."""
+    name, module = call.keys.name, cast(Any, call.module)
+    if hasattr(module, "feature"):
+        own = module.feature.model_dump(exclude_none=True)
+    elif getattr(module, "_default", None) is not None:
+        own = given[name] | {"default": module._default}
+    else:
+        return name
+    given[f"{name}#{number}"] = own | {"column": given[name].get("column", name)}
+    return f"{name}#{number}"
+
+
+def _note_feature(argument: Argument, settings: dict[str, Any], looked_up: bool) -> None:
+    if argument.role in ("flat keys", "text"):
+        settings.setdefault("kind", "id_list")
+        return
+    array, kind = argument.array, settings.get("kind")
+    shape, floating = array.shape[1:], array.dtype.kind == "f"
+    if array.dtype.kind == "b" and kind in ("id", "id_list") and not looked_up:
+        raise InvalidValueError(f"{argument.name!r} is true or false; make it a number, not an id")
+    plain = kind is None and not looked_up and array.dtype.kind in "biu"
+    if kind == "vector" or plain or (floating and kind in (None, "number")):
+        _set(argument, "numbers", argument.name, shape)
+        if "mean" in settings:
+            settings["bucketize"] = False
+        else:
+            settings |= {"kind": "vector", "size": settings.get("size", math.prod(shape))}
+        return
+    if kind == "number" and "boundaries" not in settings:
+        _set(argument, "numbers", argument.name, shape)
+        settings |= {"kind": "vector", "size": math.prod(shape)}
+        return
+    if len(shape) > 1:
+        raise InvalidValueError(
+            f"the ids in {argument.name!r} have the shape {array.shape}; a feature is (rows,) or "
+            "(rows, length)"
+        )
+    settings.setdefault("kind", "id_list" if shape and shape != (1,) else "id")
+    if settings["kind"] == "number":
+        settings["normalize"] = False
+    if settings["kind"] == "id_list":
+        if not shape:
+            raise InvalidValueError(
+                f"the list {argument.name!r} must be (rows, length), or go to a bag with offsets"
+            )
+        shape = (settings.setdefault("max_length", shape[0]),)
+    _set(argument, "keys", argument.name, shape)
+
+
+def _note_digits(argument: Argument, given: dict[str, dict[str, Any]]) -> None:
+    """Integers that go in as they are get a second feature on their column, to keep them exact."""
+    settings = given[argument.name]
+    if (
+        argument.role == "numbers"
+        and settings["kind"] == "vector"
+        and argument.array.dtype.kind in "iu"
+    ):
+        argument.digits = f"{argument.name}#digits"
+        given[argument.digits] = {
+            "kind": "id_list",
+            "column": settings.get("column", argument.name),
+            "separator": settings.get("separator", "|"),
+        }
+
+
+def _note_lengths(
+    argument: Argument, arguments: Sequence[Argument], given: Mapping[str, Mapping[str, Any]]
+) -> None:
+    """`history_lengths` belongs to `history`. If there is one list, any name with `len` will do."""
+    lists = [one.name for one in arguments if given.get(one.name, {}).get("kind") == "id_list"]
+    padded = [one.name for one in arguments if one.name in lists and one.role == "keys"]
+    named = sorted((name for name in lists if argument.name.startswith(name)), key=len)[-1:]
+    owners = named or padded or lists
+    if "len" not in argument.name or len(owners) != 1 or is_jagged(argument.example):
+        raise InvalidValueError(
+            f"a server could not make forward's argument {argument.name!r}; name it in features, "
+            "or if it holds the lengths of the list NAME, call it NAME_lengths"
+        )
+    _set(argument, "lengths", owners[0], argument.array.shape[1:])
+
+
+def _feature(name: str, given: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    if name not in given:
+        raise InvalidValueError(f"the model looks up {name!r}; add that name to features")
+    return given[name]
+
+
+def _set(argument: Argument, role: Role, feature: str, shape: tuple[int, ...] = ()) -> None:
+    argument.role, argument.feature, argument.shape = role, feature, tuple(shape)

@@ -1,0 +1,112 @@
+"""What an evaluation reports."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from pydantic import model_serializer
+
+from longtail.settings import Settings
+from longtail.wording import printable
+
+_TITLES = {
+    "auc": "AUC",
+    "group_auc": "AUC by group",
+    "logloss": "log loss",
+    "rmse": "RMSE",
+    "mae": "MAE",
+    "r2": "R²",
+}
+_DETAILS = ("groups", "mae", "calibration", "candidates", "recall@1", "recall@100")
+
+
+class Bin(NamedTuple):
+    """Rows with similar predictions: their share of all rows, and their means."""
+
+    share: float
+    predicted: float
+    actual: float
+
+
+class LabelMetrics(Settings):
+    """One label's metrics. Those that do not apply to it are left unset, and are not written.
+
+    Attributes:
+        auc: None where the rows have only one class.
+        group_auc: the mean AUC within the `groups` that have both classes, each by its size.
+        calibration: the mean prediction over the mean label; None if the latter is 0.
+        r2: the share of the label's variance that is explained; None if it has none.
+        recall: by k, the share of positive rows whose item ranks in the top k of `candidates`.
+        curve: the calibration curve.
+    """
+
+    auc: float | None = None
+    group_auc: float | None = None
+    groups: int | None = None
+    logloss: float | None = None
+    rmse: float | None = None
+    mae: float | None = None
+    r2: float | None = None
+    calibration: float | None = None
+    recall: dict[int, float] | None = None
+    candidates: int | None = None
+    curve: tuple[Bin, ...] = ()
+
+    @model_serializer(mode="wrap")
+    def _only_what_applies(self, dump: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if key in self.model_fields_set}
+
+    def figures(self) -> dict[str, float | None]:
+        """The single numbers, by names such as "auc" and "recall@10"."""
+        recalls = {f"recall@{k}": share for k, share in (self.recall or {}).items()}
+        return self.model_dump(exclude={"curve", "recall"}) | recalls
+
+    def score(self, *, retrieval: bool = False) -> float:
+        """Higher is better: AUC or R², or where that is undefined, minus the loss."""
+        if retrieval and self.recall:
+            return float(np.mean(list(self.recall.values())))
+        if (main := self.auc if self.rmse is None else self.r2) is not None:
+            return main
+        return -(self.logloss or self.rmse or 0.0)
+
+
+class Evaluation(Settings):
+    """The metrics of each label over some rows."""
+
+    rows: int
+    metrics: dict[str, LabelMetrics]
+
+    def score(self, *, retrieval: bool = False) -> float:
+        """Higher is better: the mean over the labels. With `retrieval`, recall decides."""
+        return float(np.mean([each.score(retrieval=retrieval) for each in self.metrics.values()]))
+
+    def summary(self) -> dict[str, Any]:
+        """The form that `evaluate --json` prints and `metrics.jsonl` holds."""
+        return {"rows": self.rows, "metrics": {n: m.figures() for n, m in self.metrics.items()}}
+
+
+def title(figure: str) -> str:
+    """A figure's name for a person."""
+    return _TITLES.get(figure, figure)
+
+
+def shown(value: float | None) -> str:
+    """A figure's value for a person."""
+    if value is None:
+        return "undefined"
+    if isinstance(value, int) or abs(value) >= 10_000:
+        return f"{value:,.0f}"
+    return f"{value:.4f}" if abs(value) >= 0.001 or not value else f"{value:.2e}"
+
+
+def describe(evaluation: Evaluation, *, brief: bool = False) -> list[str]:
+    """One line for each label."""
+    return [
+        f"{printable(label)}: "
+        + ", ".join(
+            f"{title(name)} {shown(value)}"
+            for name, value in metrics.figures().items()
+            if not (brief and name in _DETAILS)
+        )
+        for label, metrics in evaluation.metrics.items()
+    ]

@@ -1,0 +1,163 @@
+"""Where a run stands: what a checkpoint holds besides the model and its optimizers."""
+
+import enum
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from pydantic import BaseModel, Field, ValidationError
+
+from longtail.config.run import RunConfig
+from longtail.data.features import FeatureSpec
+from longtail.data.inference.leakage import Suspect
+from longtail.run.results import Evaluation
+from longtail.settings import Settings
+
+_STEP_PHASES = ("reading", "lookups", "forward", "backward", "exchange", "optimizers")
+
+
+class Verdict(enum.Enum):
+    """What to do after a validation. The value is how the log puts it."""
+
+    KEEP = "best so far"
+    WAIT = ""
+    CUT = "back to the best, with lower learning rates"
+    STOP = "no more gain: stopping"
+
+
+@dataclass(kw_only=True)
+class EarlyStopping:
+    """After `patience` checks without a gain, cut the rates; after `max_cuts` of those, stop."""
+
+    patience: int
+    max_cuts: int
+    best: float | None = None
+    waited: int = 0
+    cuts: int = 0
+
+    def judge(self, score: float) -> Verdict:
+        """Take note of a validation score; higher is better."""
+        if self.best is None or score > self.best:
+            self.best, self.waited = score, 0
+            return Verdict.KEEP
+        self.waited += 1
+        if self.waited < self.patience:
+            return Verdict.WAIT
+        if self.cuts == self.max_cuts:
+            return Verdict.STOP
+        self.cuts, self.waited = self.cuts + 1, 0
+        return Verdict.CUT
+
+
+class Best(Settings):
+    """The best model so far. A checkpoint that is itself the best has None as its `version`."""
+
+    version: int | None
+    step: int
+    valid: Evaluation
+    table_rows: dict[str, int]
+
+
+class Position(BaseModel):
+    """How much of an epoch has been trained on. Its order follows from the seed and `epoch`."""
+
+    epoch: int = 1
+    batches: int = 0
+    rows: int = 0
+
+
+class Stretch(BaseModel):
+    """The run's totals at the last line of training in the log, and the summed loss since."""
+
+    samples: int = 0
+    seconds: float = 0.0
+    loss: float = 0.0
+
+
+class TrainerState(BaseModel):
+    """Where a run stands between two steps.
+
+    Attributes:
+        phases: seconds by what they were spent on.
+        history_bytes: how much of `metrics.jsonl` tells of the run up to here.
+        validated_on: which rows the best model's figures are from.
+        held_out_learned: how many held-out rows it has learned since.
+        published: whether the run has published a version.
+        held_back: how many versions the gate has held back.
+        objection: why it held back the last one, if it did.
+        final: whether it has had its last touches, so that only the result is left to write.
+    """
+
+    stopping: EarlyStopping
+    position: Position = Position()
+    best: Best | None = None
+    step: int = 0
+    validated_step: int = 0
+    samples: int = 0
+    logged: Stretch = Stretch()
+    phases: dict[str, float] = Field(default_factory=dict)
+    history_bytes: int = 0
+    validated_on: str = "validation rows"
+    suspects: tuple[Suspect, ...] = ()
+    held_out_learned: int = 0
+    published: bool = False
+    held_back: int = 0
+    objection: str | None = None
+    final: bool = False
+
+    @property
+    def seconds(self) -> float:
+        """The time spent on reading the samples and training on them."""
+        return sum(self.phases.get(phase, 0.0) for phase in _STEP_PHASES)
+
+    @staticmethod
+    def of(extra: Any, version: int) -> "TrainerState":
+        """The state in a checkpoint's `extra`."""
+        state = TrainerState.model_validate(extra["trainer"])
+        state.saved_as(version)
+        return state
+
+    def to_extra(self, config: RunConfig) -> dict[str, Any]:
+        """The `extra` of a checkpoint."""
+        return checkpoint_note(config) | {"trainer": self.model_dump(mode="json")}
+
+    def saved_as(self, version: int) -> None:
+        """Take note of the number that the checkpoint of this state has."""
+        if self.best and self.best.version is None:
+            self.best = self.best.model_copy(update={"version": version})
+
+    def advance(self, epoch: int, rows: int, loss: float) -> None:
+        """Count a step."""
+        if epoch != self.position.epoch:
+            self.position = Position(epoch=epoch)
+        self.step += 1
+        self.samples += rows
+        self.logged.loss += loss * rows
+        self.position.batches += 1
+        self.position.rows += rows
+
+
+class RandomState:
+    """Torch's generator, which draws the dropout masks, in the form that checkpoints take."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"cpu": torch.get_rng_state()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        torch.set_rng_state(state["cpu"])
+
+
+def checkpoint_note(config: RunConfig) -> dict[str, Any]:
+    """Stored in each checkpoint, so that a model is never fed other keys than it learned."""
+    features = [[name, each.model_dump(mode="json")] for name, each in config.features.items()]
+    return {"format_version": 1, "labels": list(config.data.labels), "features": features}
+
+
+def is_of(extra: Any, config: RunConfig) -> bool:
+    """Whether a checkpoint's note is of this config's features and labels."""
+    try:
+        stored = FeatureSpec(features=dict(extra["features"])).features
+    except ValidationError:
+        return False
+    same = list(stored.items()) == list(config.features.items())
+    return same and extra["format_version"] == 1 and extra["labels"] == list(config.data.labels)

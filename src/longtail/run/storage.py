@@ -1,0 +1,84 @@
+"""Puts a model's tables into the storage tiers of its run, and keeps them within their budget."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+
+import longtail as lt
+from longtail.config.storage import StorageOptions
+from longtail.data.batch import Batch
+from longtail.errors import InvalidValueError
+from longtail.files import PathLike, locate
+from longtail.models.recommender import Recommender
+from longtail.table.budget import Budget
+from longtail.table.spiller import Spiller
+from longtail.table.storage import Disk, Memory
+from longtail.wording import suggest
+
+
+class Storage:
+    """Puts a model's tables into their tiers. Those with none spill when memory runs short.
+
+    With no `options`, all stay in memory, as a worker's copies of rows must.
+    """
+
+    def __init__(self, options: StorageOptions | None, model: Recommender, run: PathLike) -> None:
+        watched = options and not options.memory
+        options = options or StorageOptions()
+        spill = self.spill = options.spill or _scratch_folder(run)
+        behind = [(name, table) for name in model.features for table in model.tables_of(name)]
+        owners = list(dict(behind))
+        for name in options.features.keys() - owners:
+            raise InvalidValueError(
+                f"storage.features names {name!r}, which has no table of its own; "
+                f"{suggest(name, owners)}"
+            )
+        shared = []
+        for name, table in behind:
+            tiers = options.features.get(name, options.tiers)
+            if tiers:
+                table._store_in(tier.build(spill) for tier in tiers)
+            if all(tier.kind == "device" for tier in tiers):
+                shared.append(table)
+        self._budget = (
+            Budget(shared, Memory(options.memory), Disk(spill)) if options.memory else None
+        )
+        self.spiller = Spiller(shared if watched else [], Disk(spill))
+        self._reads = [
+            (model.features.index(read.feature), table)
+            for read in model.reads()
+            for table in _tables_of(read.lookup)
+        ]
+
+    def keep(self) -> None:
+        """Spills rows until the tables fit. Call it after each load, step or scored batch."""
+        (self._budget or self.spiller).keep()
+
+    def kept(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """As `ahead`, with the tables made to fit before each batch."""
+        for batch in self.ahead(batches):
+            self.keep()
+            yield batch
+
+    def ahead(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """The same batches, while the disk is reading the rows of the next."""
+        held: list[Batch] = []
+        for coming in batches:
+            on_disk = [read for read in self._reads if isinstance(read[1].storage[-1], Disk)]
+            for feature, table in on_disk:
+                table.prefetch(coming.bag(feature)[0])
+            held.append(coming)
+            if len(held) > bool(on_disk):
+                yield held.pop(0)
+        yield from held
+
+
+def _tables_of(lookup: object) -> Iterable[lt.Table]:
+    return [lookup] if isinstance(lookup, lt.Table) else lt.tables(lookup).values()
+
+
+def _scratch_folder(run: PathLike) -> str:
+    """The run's own, unless it is at a URL or may only be read."""
+    system, path = locate(run)
+    usable = not system and (os.access(path, os.W_OK) or not os.path.exists(path))
+    return path if usable else tempfile.gettempdir()

@@ -1,0 +1,148 @@
+"""The bodies of REST requests and answers: the Open Inference Protocol's, and `/predict`'s."""
+
+from typing import Any
+
+from pydantic_core import from_json, to_json
+
+from longtail.errors import InvalidValueError
+from longtail.serving.columns import from_records
+from longtail.serving.refusals import shown
+from longtail.serving.server.budget import json_cost
+from longtail.serving.server.service import Query
+from longtail.serving.server.tensors import cells_of
+from longtail.serving.server.workers import Scores
+from longtail.serving.version import Version
+
+HEADER_LENGTH = "inference-header-content-length"
+_NAMES = {dict: "an object", list: "a list", str: "text", int: "an integer", bool: "true or false"}
+
+
+class InferCall:
+    """One call of `infer`. With `header_length`, binary tensors follow that many bytes of JSON."""
+
+    def __init__(self, body: bytes, header_length: bytes | None, max_rows: int) -> None:
+        self._body, self._header_length, self._max_rows = body, header_length, max_rows
+        self._id: str | None = None
+        self._binary: dict[str, bool] = {}
+
+    @property
+    def cost(self) -> int:
+        """The bytes that `parse` may take."""
+        return json_cost(self._body, self._end_of_json())
+
+    def parse(self, version: Version) -> Query:
+        end = self._end_of_json()
+        request = _object(self._body[:end])
+        self._id = _field(request, "id", str, None)
+        binary = _field(_field(request, "parameters", dict, {}), "binary_data_output", bool, False)
+        self._binary = {
+            _name(output, "output"): _field(_parameters(output), "binary_data", bool, binary)
+            for output in _field(request, "outputs", list, [])
+        } or dict.fromkeys(version.layout.outputs, binary)
+        columns = self._columns(_field(request, "inputs", list, []), end)
+        return Query(columns, columns, list(self._binary))
+
+    def answer(self, model: str, scores: Scores) -> tuple[bytes, int | None]:
+        """The body, and the length of its JSON if binary tensors follow."""
+        outputs, tails = [], []
+        for name, values in scores.outputs.items():
+            output: dict[str, Any] = {"name": name, "datatype": "FP32", "shape": values.shape}
+            if self._binary[name]:
+                tails.append(values.tobytes())
+                outputs.append(output | {"parameters": {"binary_data_size": values.nbytes}})
+            else:
+                outputs.append(output | {"data": values.ravel().tolist()})
+        answer = {"model_name": model, "model_version": str(scores.version), "outputs": outputs}
+        head = to_json(answer if self._id is None else {"id": self._id, **answer})
+        return (b"".join([head, *tails]), len(head)) if tails else (head, None)
+
+    def _end_of_json(self) -> int:
+        given, size = self._header_length, len(self._body)
+        if given is None:
+            return size
+        if not (given.isdigit() and len(given) < 20 and int(given) <= size):
+            raise InvalidValueError(
+                f"{HEADER_LENGTH} is {shown(given)}, but the body has {size:,} bytes"
+            )
+        return int(given)
+
+    def _columns(self, inputs: list[Any], start: int) -> dict[str, Any]:
+        columns: dict[str, Any] = {}
+        body = self._body
+        for tensor in inputs:
+            name = _name(tensor, "input")
+            if name in columns:
+                raise InvalidValueError(f"the input {shown(name)} is given twice")
+            size = _parameters(tensor).get("binary_data_size")
+            if size is None:
+                contents = tensor.get("data")
+            elif type(size) is int and 0 <= size <= len(body) - start:
+                contents, start = body[start : start + size], start + size
+            else:
+                raise InvalidValueError(
+                    f"the input {shown(name)} has a binary_data_size of {shown(size)}, but "
+                    f"{len(body) - start:,} bytes are left"
+                )
+            shape, datatype = tensor.get("shape"), tensor.get("datatype")
+            columns[name] = cells_of(name, datatype, shape, contents, self._max_rows)
+        if start != len(body):
+            raise InvalidValueError(f"the last {len(body) - start:,} bytes belong to no input")
+        return columns
+
+
+def parse_rows(body: bytes, max_rows: int, version: Version) -> Query:
+    """`{"rows": [{column: value}], "shared": {column: value}, "outputs": [name]}`"""
+    request = _object(body)
+    if "rows" not in request or request.keys() - {"rows", "shared", "outputs"}:
+        raise InvalidValueError(
+            'the body must be {"rows": [{column: value}]}, perhaps with "shared" and "outputs", '
+            f"but has {shown(list(request))}"
+        )
+    rows, shared = _field(request, "rows", list, []), _field(request, "shared", dict, {})
+    outputs = _field(request, "outputs", list, [])
+    if len(rows) > max_rows:
+        raise InvalidValueError(
+            f"there are {len(rows):,} rows, but a request may have {max_rows:,}"
+        )
+    if not all(type(name) is str for name in outputs):
+        raise InvalidValueError(f"`outputs` must be a list of names, not {shown(outputs)}")
+    columns, given = from_records(rows, version.routes.columns)
+    if both := given.intersection(shared):
+        raise InvalidValueError(f"{shown(min(both))} is in both `shared` and `rows`")
+    columns |= {name: [value] for name, value in shared.items() if rows}
+    return Query(columns, given.union(shared), outputs, len(rows))
+
+
+def answer_rows(scores: Scores) -> bytes:
+    outputs = {name: values.tolist() for name, values in scores.outputs.items()}
+    return to_json({"outputs": outputs, "version": scores.version})
+
+
+def _object(text: bytes) -> dict[str, Any]:
+    try:
+        request = from_json(text, cache_strings="keys")
+    except ValueError as error:
+        raise InvalidValueError(f"the body is not JSON: {error}") from None
+    if type(request) is not dict:
+        raise InvalidValueError(f"the body must be a JSON object, not {shown(request)}")
+    return request
+
+
+def _field(holder: dict[str, Any], key: str, kind: type, default: Any) -> Any:
+    value = holder.get(key)
+    if value is None:
+        return default
+    if type(value) is not kind:
+        raise InvalidValueError(f"`{key}` must be {_NAMES[kind]}, not {shown(value)}")
+    return value
+
+
+def _name(tensor: Any, role: str) -> str:
+    if type(tensor) is not dict or type(name := tensor.get("name")) is not str:
+        raise InvalidValueError(f"each {role} must be an object with a `name`, not {shown(tensor)}")
+    return name
+
+
+def _parameters(tensor: dict[str, Any]) -> dict[str, Any]:
+    given = tensor.get("parameters")
+    return given if type(given) is dict else dict(_field(tensor, "parameters", dict, {}))

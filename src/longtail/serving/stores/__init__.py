@@ -1,0 +1,1 @@
+"""Where a served bundle's rows are kept: in memory, in storage tiers, or in Redis."""

@@ -1,0 +1,92 @@
+"""The base of every group of settings, and the helpers that config sections share."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    SerializationInfo,
+    ValidationError,
+)
+
+from longtail import files
+from longtail.errors import InvalidValueError
+from longtail.urls import redacted
+from longtail.wording import suggest
+
+WITH_SECRETS = "with secrets"
+"""The `context` of a dump that goes to another process, and is never stored or shown."""
+
+
+def _stored(place: str, info: SerializationInfo) -> str:
+    return place if info.context == WITH_SECRETS else redacted(place)
+
+
+Location = Annotated[
+    str,
+    Field(min_length=1),
+    AfterValidator(files.absolute),
+    PlainSerializer(_stored, when_used="json"),
+]
+"""A path or URL in the settings. It is whole in memory, and redacted in JSON and TOML."""
+
+
+class Settings(BaseModel):
+    """Immutable and checked on construction. An unknown key is an error."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def checked(kind: type[S], **values: Any) -> S:
+    """Settings from a caller's arguments, with the first complaint as one of Longtail's errors."""
+    try:
+        return kind(**values)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+    place, problem = ".".join(map(str, error["loc"])), error["msg"].removeprefix("Value error, ")
+    if error["type"] == "extra_forbidden" and len(error["loc"]) == 1:
+        problem = f"there is no such setting; {suggest(place, kind.model_fields)}"
+    raise InvalidValueError(f"{place}: {problem}" if place else problem)
+
+
+def absolute(place: str) -> str:
+    """One spelling for a folder, from any working directory."""
+    return files.absolute(place).rstrip("/") or "/"
+
+
+Place = Annotated[Location, AfterValidator(absolute)]
+
+
+_Section = TypeVar("_Section", bound=Settings)
+
+
+def overridden(defaults: _Section, changes: _Section) -> _Section:
+    """`defaults`, with each key that was written in `changes` replaced as a whole."""
+    written = {key: getattr(changes, key) for key in changes.model_fields_set}
+    return defaults.model_copy(update=written)
+
+
+def default_tag(**tag: str) -> BeforeValidator:
+    """Lets a section leave out the key that says which kind it is."""
+    return BeforeValidator(lambda given: tag | given if isinstance(given, dict) else given)
+
+
+def _only_what_was_set(sections: Mapping[str, Settings], info: SerializationInfo) -> dict[str, Any]:
+    return {
+        name: section.model_dump(
+            mode="json", include=section.model_fields_set, exclude_none=True, context=info.context
+        )
+        for name, section in sections.items()
+    }
+
+
+ONLY_WHAT_WAS_SET = PlainSerializer(_only_what_was_set)
+"""For a dict of such sections: written out in full, they would no longer follow the defaults."""

@@ -1,1 +1,0 @@
-"""Holds back a version that is clearly worse than what is served."""

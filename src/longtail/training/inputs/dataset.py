@@ -1,0 +1,275 @@
+"""A run's data: its features, its training batches epoch by epoch, and its validation rows."""
+
+import dataclasses
+import functools
+import os
+import re
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import Any
+
+from longtail.config.resolve import resolved
+from longtail.config.run import RunConfig
+from longtail.data import holdout
+from longtail.data.batch import Batch
+from longtail.data.cache import RowCache
+from longtail.data.census import Sketch
+from longtail.data.chunk import Chunk
+from longtail.data.encoding import targets_in
+from longtail.data.epochs import Epochs, Survey, with_cache
+from longtail.data.features import Checked
+from longtail.data.holdout import Learned, Sieve
+from longtail.data.inference.infer import Inference, resolve
+from longtail.data.inference.labels import with_rates
+from longtail.data.options import DataOptions
+from longtail.data.shuffle import drawn
+from longtail.data.source import Data, Source
+from longtail.errors import InvalidValueError
+from longtail.run.start import Split
+from longtail.training.inputs import split as splits
+from longtail.training.inputs.split import Say
+from longtail.urls import redacted
+
+_RESIDENT_ROWS = holdout.MOST_ROWS  # The most validation rows that stay in memory between checks.
+_VALIDATION_BATCH = 8192
+
+
+class Dataset:
+    """Opens a config's files and resolves the config against them, which takes a pass.
+
+    Args:
+        earlier: the config of the run that a warm start begins from.
+        learned: the rows that this run has learned from.
+        split: of the same run before it stopped. `config` then has its features and data.
+        train, valid: frames or sources to read in place of the config's files.
+        say: is told of data that is left out.
+
+    Attributes:
+        config: the given config, with everything that depends on the data filled in.
+        found: what was inferred, unless there was a `split`.
+    """
+
+    _caches = True  # Whether this process keeps the encoded rows, where the config asks for that.
+
+    def __init__(
+        self,
+        config: RunConfig,
+        earlier: RunConfig | None = None,
+        learned: Learned | None = None,
+        split: Split | None = None,
+        *,
+        train: Data = None,
+        valid: Data = None,
+        say: Say = lambda _: None,
+    ) -> None:
+        _check_not_a_share(config.data.valid)
+        self.config, self._frames, self.learned = config, (train, valid), learned
+        self._open()
+        self.found: Inference | None = None
+        if split is None:
+            split = self._decide(earlier, say)
+        else:
+            self._arrange(split := split if split.rows else self._at_random())
+        self.split, self.config = split, resolved(self.config, split.rows)
+
+    def _open(self) -> None:
+        data, (train, valid) = self.config.data, self._frames
+        self._all = _opened(data, train, data.train) or data.open(())
+        self._valid = _opened(data, valid, data.valid)
+
+    def _at_random(self) -> Split:
+        return splits.at_random(self._all, 0 if self._valid else self.config.data.holdout)
+
+    def _decide(self, earlier: RunConfig | None, say: Say) -> Split:
+        copies = splits.named_twice(self._all, self._valid, say)
+        found = self._infer(self._all.without(copies) if copies else self._all, earlier)
+        if self.learned and not all(map(found.source.find, self.learned.columns)):
+            self.learned = None
+        if self._valid:
+            _check_columns(self._valid, found.spec.columns)
+            learned = self.learned
+            can_tell = learned and all(map(self._valid.find, learned.columns))
+            split = Split(
+                all_old=bool(learned and can_tell and splits.has_learned(learned, self._valid))
+            )
+        else:
+            split = splits.held_out(found, self.learned)
+        changes: dict[str, Any] = {"copies": tuple(copies)}
+        while changes:
+            self._arrange(split := split.model_copy(update=changes))
+            if split.has_valid or split.overlapping:
+                break
+            names, overlapping, has_valid = splits.repeats(self._train, self._validation, say)
+            more = tuple(map(self._all.names.index, names))
+            changes = {"copies": split.copies + more} if more else {}
+            if not more and (overlapping or has_valid):
+                changes = {"overlapping": tuple(overlapping), "has_valid": has_valid}
+        if split.has_valid:
+            splits.check_some_are_left(self.survey().rows)
+        return split.model_copy(update={"rows": max(self.survey().rows, 1)})
+
+    def _infer(self, source: Source, earlier: RunConfig | None) -> Inference:
+        config = self.config
+        found = self.found = resolve(
+            config.data,
+            source,
+            config.features,
+            earlier.features if earlier else None,
+            optional=earlier.data.columns if earlier else (),
+            needed=config.names,
+        )
+        data = with_rates(found.options, found.sample) if config.train.calibrate else found.options
+        if self._valid and data.time and not self._valid.find(data.time):
+            data = data.model_copy(update={"time": False})
+        rows = source.estimate_rows() + (self._valid.estimate_rows() if self._valid else 0)
+        data = with_cache(data, found.sample, rows)
+        self.config = config.model_copy(update={"features": found.spec.features, "data": data})
+        resolved(self.config, max(source.estimate_rows(), 1))  # Its mistakes come before the pass.
+        if data.reading != config.data.reading and data.default_decimal == ",":
+            self._open()
+        return found
+
+    def _arrange(self, split: Split) -> None:
+        config, data, spec = self.config, self.config.data, self.config.spec
+        self._source = self._all.without(split.copies) if split.copies else self._all
+        compared = data.targets.model_copy(update={"weight": None, "group": None})
+        sieve = Sieve(
+            split.share,
+            config.seed,
+            split.since,
+            self.learned if split.only_new else None,
+            splits.rows_to_drop(split, self._source, self._valid, spec, compared),
+            split.by_features,
+        )
+        cache = self._caches and bool(data.cache)
+        self._train = Epochs(
+            self._source,
+            spec,
+            data.targets,
+            config.texts,
+            data.shuffle_rows,
+            cache,
+            data.prefetch,
+            sieve,
+        )
+
+    def epoch(self, number: int, skip: int = 0) -> Generator[Batch]:
+        """The training batches after the first `skip`. The seed and `number` decide the order.
+
+        They are made ahead on other threads, which stop when the generator is closed.
+        """
+        assert self.config.train.batch_size
+        return self._train.batches(self.config.train.batch_size, (self.config.seed, number), skip)
+
+    def survey(self) -> Survey:
+        """What a pass over the training data tells."""
+        return self._train.survey()
+
+    def sketches(self) -> dict[str, Sketch]:
+        """Of the rows that the run learns, and if it is needed to resume, of its warm start's."""
+        own, learned = self.survey().census.sketch, self.learned
+        if not learned:
+            return {"own": own}
+        read_alike = learned.spec == self.config.spec and learned.targets.columns == [
+            *self.config.data.labels,
+            *filter(None, [self.config.data.time]),
+        ]
+        overlapping = learned.sketch.overlap(own.hashes) > 0
+        found = {"own": own.joined(learned.sketch, overlapping=overlapping) if read_alike else own}
+        return found | ({"source": learned.sketch} if self.split.only_new else {})
+
+    def validation(self) -> Iterable[Batch]:
+        """The rows of the validation files, or else those held out of training."""
+        if self._validation and self._is_large:
+            return self._validation.batches(_VALIDATION_BATCH, ())
+        return self._in_memory
+
+    def raw_validation(self, columns: Sequence[str]) -> Iterator[tuple[Chunk, Checked]]:
+        """The data that the validation rows are among, with those other columns that it has."""
+        source, spec = self._valid or self._source, self.config.spec
+        targets = targets_in(source, self.config.data.targets)
+        read = [*spec.columns, *targets.columns, *filter(source.find, columns)]
+        for chunk in source.chunks(list(dict.fromkeys(read))):
+            if len((checked := spec.encode_good(chunk, targets)).batch):
+                yield chunk, checked
+
+    def held_out(self) -> Iterator[Batch]:
+        """All the rows that were held out, shuffled, as training batches."""
+        assert self.config.train.batch_size
+        seed = (self.config.seed, 0)
+        return drawn(self._held.windows(seed), self.config.train.batch_size, seed)
+
+    def describe_validation(self) -> str:
+        """Which rows the figures are from, as it follows their number."""
+        data, split = self.config.data, self.split
+        if self._valid:
+            rows = redacted(f"rows of {self._valid}")
+        elif split.since is None:
+            rows = "rows held out at random"
+        else:
+            span = holdout.times_of(self._in_memory[0], data.time_format)
+            which = "as the latest" if split.share == 1 else "at random from the latest"
+            rows = f"rows held out {which} by {data.time} ({span})"
+        if split.all_old:
+            return f"{rows}, which the warm start has learned already, so the figures are too good"
+        return rows + ", and new to the warm start" * split.only_new
+
+    def check_validation(self) -> None:
+        """Fail now, not a quarter of an epoch into the run."""
+        if next(iter(self.validation()), None) is not None:
+            return
+        if self._valid:
+            raise InvalidValueError(f"{self._valid} has no rows; there is nothing to validate on")
+        raise InvalidValueError(f"{self._source} has too few rows to hold some out; pass --valid")
+
+    @functools.cached_property
+    def _is_large(self) -> bool:
+        return bool(self._valid and self._valid.estimate_rows() > _RESIDENT_ROWS)
+
+    @functools.cached_property
+    def _validation(self) -> Epochs | None:
+        if not self._valid:
+            return None
+        data, targets = self.config.data, targets_in(self._valid, self.config.data.targets)
+        cache = not self._is_large or (self._caches and bool(data.cache))
+        return Epochs(self._valid, self.config.spec, targets, (), 0, cache, data.prefetch)
+
+    @functools.cached_property
+    def _held(self) -> RowCache:
+        return self.survey().held
+
+    @functools.cached_property
+    def _in_memory(self) -> list[Batch]:
+        """Of more held-out rows than fit, an even sample."""
+        if self._validation:
+            parts = list(self._validation.batches(_VALIDATION_BATCH, ()))
+        else:
+            parts = self._held.sample(self.config.seed)
+        return [dataclasses.replace(Batch.concatenate(parts), texts=None)] if parts else []
+
+
+def _check_not_a_share(valid: Sequence[str]) -> None:
+    for path in valid:
+        name = os.path.basename(path)
+        if re.fullmatch(r"0?\.[0-9]+", name) and "://" not in path and not os.path.exists(path):
+            raise InvalidValueError(
+                f"--valid takes data, not a share of rows; say --set data.holdout={float(name)}"
+            )
+
+
+def _check_columns(valid: Source, columns: Sequence[str]) -> None:
+    for column in columns:
+        try:
+            valid.require([column])
+        except InvalidValueError as error:
+            raise InvalidValueError(
+                f"{error}\nThe training data has it, and it is read as a feature; to train "
+                f"without it, pass --ignore {column!r}"
+            ) from None
+
+
+def _opened(options: DataOptions, given: Data, paths: tuple[str, ...]) -> Source | None:
+    if isinstance(given, Source):
+        return given
+    if given is None or (isinstance(given, list | tuple) and not given):
+        given = paths or None
+    return None if given is None else options.open(given)

@@ -1,0 +1,1 @@
+"""What a run tells people: its progress, its history and its report."""

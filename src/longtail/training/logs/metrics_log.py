@@ -1,0 +1,182 @@
+"""Writes `metrics.jsonl` and TensorBoard's events: a line for each validation and stretch."""
+
+import contextlib
+import importlib.util
+import io
+import json
+import os
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from longtail import files
+from longtail.checkpoint.files import Folder, RemoteFolder
+from longtail.run.folder import RunFolder
+from longtail.run.state import TrainerState
+from longtail.training.logs.curves import Curves
+
+_FOLDER = "tensorboard"
+_FILE = "metrics.jsonl"
+
+
+class Journal:
+    """On a disk, what is added shows at once. An object store cannot append: there, `sync` writes.
+
+    Attributes:
+        length: its bytes, written or not.
+    """
+
+    def __init__(self, folder: Folder, name: str, keep: int = 0) -> None:
+        """Goes on from the whole lines among the file's first `keep` bytes, and drops the rest."""
+        self._folder, self._name, self._path = folder, name, folder.where(name)
+        self._remote = isinstance(folder, RemoteFolder)
+        self._held = bytearray()  # All of a remote file.
+        self.length = 0
+        for line in self._stored_lines() if folder.exists(name) else ():
+            if self.length + len(line) > keep or not line.endswith(b"\n"):
+                break
+            self.length += len(line)
+            self._held += line if self._remote else b""
+        if self._remote:
+            self.sync()
+        else:
+            with open(self._path, "ab") as file:
+                file.truncate(self.length)
+
+    def add(self, data: bytes) -> None:
+        """Append."""
+        if self._remote:
+            self._held += data
+        else:
+            with open(self._path, "ab") as file:
+                file.write(data)
+        self.length += len(data)
+
+    def sync(self) -> None:
+        """Returns once all that was added is durable."""
+        if self._remote:
+            self._folder.publish(self._name, bytes(self._held))
+        elif os.path.exists(self._path):
+            files.sync(self._path)
+
+    def lines(self) -> Iterator[bytes]:
+        """From the first."""
+        if self._remote:
+            return iter(bytes(self._held).splitlines())
+        return self._stored_lines() if os.path.exists(self._path) else iter(())
+
+    def _stored_lines(self) -> Iterator[bytes]:
+        with files.opened(self._path) as file:
+            yield from file
+
+
+def installed() -> bool:
+    """Whether TensorBoard is."""
+    return importlib.util.find_spec("tensorboard") is not None
+
+
+def modules() -> tuple[Any, Any]:
+    """TensorBoard's classes for an event and for writing one. The first call takes a while."""
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    return Event, RecordWriter
+
+
+class Board:
+    """One event file. Its first events tell TensorBoard to forget the steps after `step`."""
+
+    def __init__(self, folder: Folder, step: int) -> None:
+        from tensorboard.compat.proto.event_pb2 import SessionLog
+
+        folder.make(_FOLDER)
+        name = f"{_FOLDER}/events.out.tfevents.{time.time():.6f}.longtail"
+        self._journal = Journal(folder, name)
+        self._write(file_version="brain.Event:2")
+        self._write(step=step + 1, session_log=SessionLog(status=SessionLog.START))
+
+    def add(self, line: dict[str, Any]) -> None:
+        """The scalars of a line of `metrics.jsonl`."""
+        values = [{"tag": tag, "simple_value": x} for tag, x in _scalars(line) if x is not None]
+        self._write(step=line["step"], summary={"value": values})
+
+    def sync(self) -> None:
+        """Make the events so far durable."""
+        self._journal.sync()
+
+    def _write(self, **fields: Any) -> None:
+        (event, writer), record = modules(), io.BytesIO()
+        writer(record).write(event(wall_time=time.time(), **fields).SerializeToString())
+        self._journal.add(record.getvalue())
+
+
+def _scalars(line: dict[str, Any]) -> Iterator[tuple[str, float | None]]:
+    for name in ("loss", "lr_factor", "samples_per_second"):
+        yield f"train/{name}", line.get(name)
+    for table, counts in line.get("tables", {}).items():
+        yield f"rows/{table}", counts["rows"]
+    for label, figures in line.get("metrics", {}).items():
+        yield from ((f"{line['kind']}/{label}/{name}", x) for name, x in figures.items())
+
+
+class NoHistory:
+    """That of a rank other than the leader."""
+
+    curves = None
+
+    def add(self, kind: str, **facts: Any) -> None:
+        pass
+
+    def sync(self) -> None:
+        pass
+
+
+class History:
+    """A checkpoint records the file's length, and resuming cuts it back to that.
+
+    So the lines of steps that are trained again are not there twice.
+
+    Attributes:
+        curves: a selection of the lines, for the report.
+    """
+
+    def __init__(self, folder: RunFolder, state: TrainerState, *, tensorboard: bool) -> None:
+        self._folder, self._state = folder, state
+        with folder.writing():
+            self._journal = Journal(folder.files, _FILE, keep=state.history_bytes)
+            wanted = tensorboard and installed()
+            self._board = Board(folder.files, state.step) if wanted else None
+            self.curves = Curves(self._lines())
+
+    def add(self, kind: str, **facts: Any) -> None:
+        """A line about the present step."""
+        state = self._state
+        line = {
+            "format_version": 1,
+            "kind": kind,
+            "step": state.step,
+            "epoch": state.position.epoch,
+            "samples": state.samples,
+            "time": round(time.time(), 3),
+            **facts,
+        }
+        self.curves.add(line)
+        with self._folder.writing():
+            self._journal.add(json.dumps(line, allow_nan=False).encode() + b"\n")
+            if self._board:
+                self._board.add(line)
+
+    def sync(self) -> None:
+        """Make the lines so far durable, and note them in the state. Call it before a save."""
+        with self._folder.writing():
+            self._journal.sync()
+            if self._board:
+                self._board.sync()
+        self._state.history_bytes = self._journal.length
+
+    def _lines(self) -> Iterator[dict[str, Any]]:
+        """From the first. One that an edit has spoiled is passed over."""
+        for text in self._journal.lines():
+            with contextlib.suppress(ValueError):
+                if isinstance(line := json.loads(text), dict) and {"kind", "step"} <= line.keys():
+                    yield line

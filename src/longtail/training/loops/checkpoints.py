@@ -1,0 +1,78 @@
+"""A run's checkpoints: when to save, what to keep, and how to come back."""
+
+import time
+from typing import Any
+
+from longtail import checkpoint
+from longtail.checkpoint.directory import prune
+from longtail.config.run import RunConfig
+from longtail.errors import CheckpointError
+from longtail.run.folder import RunFolder
+from longtail.run.state import TrainerState
+from longtail.training.step.local import Learner
+
+
+class Saves:
+    """Keeps the last two checkpoints, so that either alone resumes the run.
+
+    Each needs the best model of its time as well, since a plateau returns to it.
+    """
+
+    def __init__(
+        self, folder: RunFolder, config: RunConfig, learner: Learner, *others: object
+    ) -> None:
+        """`others` have state dicts that belong in the checkpoints too."""
+        self._folder, self._config, self._learner = folder, config, learner
+        self._stateful = [*learner.optimizers, learner.random, *others]
+        self._needed: set[int] = set()  # To resume from the last checkpoint.
+        self._step, self._time = 0, time.monotonic()
+
+    def due(self, state: TrainerState) -> bool:
+        """Whether the checkpoint interval has passed. Time spent on saving does not count."""
+        steps, seconds = state.step - self._step, time.monotonic() - self._time
+        return steps > 0 and self._config.train.checkpoint_due(steps, seconds)
+
+    def save(self, state: TrainerState) -> None:
+        """Add a checkpoint, and drop those that it makes needless."""
+        path, before = self._folder.checkpoints, self._needed
+        with self._folder.writing():
+            version = self._write(state.to_extra(self._config))
+            state.saved_as(version)
+            keep = before | _needs(state, version)
+            self._learner.ranks.lead(lambda: prune(path, keep=keep, written=version))
+        self._note(state, version)
+
+    def resume(self) -> TrainerState:
+        """Load the newest whole checkpoint."""
+        try:
+            report = self._read(None)
+        except CheckpointError as error:
+            way_out = f"Restore its checkpoints, or delete {self._folder.path} to start again."
+            raise CheckpointError(f"the run cannot resume: {error}\n{way_out}") from None
+        state = TrainerState.of(report.extra, report.version)
+        self._learner.storage.keep()
+        self._note(state, report.version)
+        return state
+
+    def go_back(self, version: int) -> None:
+        """Load the model and its optimizers. The data and the random numbers move on."""
+        self._read(version)
+        self._learner.storage.keep()
+
+    def _write(self, extra: Any) -> int:
+        path, model = self._folder.checkpoints, self._learner.model
+        return checkpoint.save(path, model, self._stateful, delta=True, extra=extra)
+
+    def _read(self, version: int | None) -> checkpoint.LoadReport:
+        """All of the newest version, or of a given one the model and its optimizers."""
+        learner = self._learner
+        stateful = learner.optimizers if version else self._stateful
+        return checkpoint.load(self._folder.checkpoints, learner.model, stateful, version=version)
+
+    def _note(self, state: TrainerState, version: int) -> None:
+        self._needed = _needs(state, version)
+        self._step, self._time = state.step, time.monotonic()
+
+
+def _needs(state: TrainerState, version: int) -> set[int]:
+    return {version, state.best.version} if state.best and state.best.version else {version}

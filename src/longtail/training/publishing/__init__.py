@@ -1,0 +1,1 @@
+"""Publishes a model while it trains, unless the gate finds it clearly worse."""

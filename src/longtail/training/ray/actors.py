@@ -1,0 +1,136 @@
+"""What runs on the cluster: a run's servers and its workers."""
+
+import time
+import warnings
+from collections.abc import Generator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from longtail.config.run import RunConfig
+from longtail.data.batch import Batch
+from longtail.distributed.queue import WorkItem
+from longtail.distributed.servers.actors import Actor
+from longtail.distributed.servers.client import Client
+from longtail.distributed.servers.dense import Norms
+from longtail.distributed.servers.server import Push, Server, this_process
+from longtail.errors import LongtailWarning
+from longtail.table.shard import Shard
+from longtail.training.ray.work import ItemReader, Recipe
+from longtail.training.step.local import Learner
+
+_SECONDS_PER_SHIFT = 0.5  # After this long a worker reports, and leaves its other steps to others.
+
+
+class RunServer(Server):
+    """Its tables are in the config's storage tiers, and any memory budget is its own."""
+
+    def __init__(self, config: RunConfig, run: str, index: int) -> None:
+        learner = Learner(config, run)
+        shard = Shard(index, config.ray.servers)
+        super().__init__(learner.model, learner.optimizers, shard, config.ray.update)
+        self._storage = learner.storage
+
+    def push(self, push: Push) -> None:
+        super().push(push)
+        self._storage.keep()
+
+    def load(self, path: str, run: str | None, version: int) -> None:
+        super().load(path, run, version)
+        self._storage.keep()
+
+    def spill_notice(self) -> str | None:
+        return self._storage.spiller.notice
+
+
+class Report(NamedTuple):
+    """Of a shift, all of whose pushes have been applied.
+
+    Attributes:
+        steps: the rows and the mean loss of each.
+        finished: whether the item has no batch left.
+        phases: the worker's seconds, by what they were spent on.
+    """
+
+    steps: list[tuple[int, float]]
+    finished: bool
+    phases: dict[str, float]
+    warnings: list[str]
+
+
+class Worker:
+    """Trains in shifts of a few steps. Within one, it pulls a batch's rows a step ahead."""
+
+    def __init__(self, recipe: Recipe, servers: Sequence[Actor]) -> None:
+        config = self._config = recipe.config
+        self._learner, self._reader = Learner(config), ItemReader(recipe)
+        self._client = Client(self._learner.model, servers, config.ray.timeout, config.ray.update)
+        _leave_to_servers(self._learner, config.ray.update == "delta")
+        self._norms = Norms(self._learner.model)
+        self._place: tuple[int, int, int] | None = None  # Of `_coming`.
+        self._coming: Batch | None = None
+        self._batches: Generator[Batch] | None = None
+
+    def attach(self) -> str:
+        """Call it once the servers have loaded the model. Says where the worker is."""
+        self._client.attach()
+        return this_process()
+
+    def train(self, item: WorkItem, step: int, rates: Sequence[float]) -> Report:
+        """At most a step for each rate, from the item's progress on. The first is number `step`."""
+        phases: dict[str, float] = {}
+        self._learner.stopwatch.restart(phases)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", LongtailWarning)
+            self._seek(item)
+            buffers = self._norms.other_buffers()
+            steps = self._shift(item, step, rates)
+            self._norms.check_unchanged(buffers)
+        self._place = item.epoch, item.number, item.progress + len(steps)
+        said = [str(one.message) for one in caught if one.category is LongtailWarning]
+        return Report(steps, self._coming is None, phases, said)
+
+    def _seek(self, item: WorkItem) -> None:
+        place = item.epoch, item.number, item.progress
+        if place != self._place:
+            if self._batches:
+                self._batches.close()
+            self._batches = self._reader.batches(item)
+            self._coming = next(self._batches, None)
+        self._place = None
+        noise = np.random.SeedSequence([self._config.seed, *place]).generate_state(1)
+        torch.default_generator.manual_seed(int(noise[0]))
+
+    def _shift(self, item: WorkItem, step: int, rates: Sequence[float]) -> list[tuple[int, float]]:
+        assert self._batches
+        client, learner, lap = self._client, self._learner, self._learner.stopwatch.lap
+        steps: list[tuple[int, float]] = []
+        end = time.monotonic() + _SECONDS_PER_SHIFT
+        pull = self._coming and client.pull(learner.model.wanted(self._coming))
+        while pull and (batch := self._coming):
+            self._coming, done = next(self._batches, None), len(steps)
+            lap("reading")
+            client.receive(pull)
+            more = done + 1 < len(rates) and time.monotonic() < end
+            pull = (
+                client.pull(learner.model.wanted(self._coming)) if more and self._coming else None
+            )
+            learner.rates.scale(rates[done])
+            learner.network.step = step + done
+            steps.append((len(batch), learner.step(batch)))
+            client.push(
+                (item.epoch, item.number), item.progress + done, rates[done], item.epoch - 1
+            )
+            lap("optimizers")
+        client.flush()
+        lap("optimizers")
+        return steps
+
+
+def _leave_to_servers(learner: Learner, deltas: bool) -> None:
+    """Takes away the optimizers whose steps are the servers'. `learner.rates` keeps them alive."""
+    learner.optimizers = learner.optimizers[:-1] if deltas else []
+    for optimizer in learner.optimizers:
+        for group in optimizer.param_groups:
+            group["shrink"] = 0

@@ -1,0 +1,105 @@
+"""A run's data as work items, and an item as batches."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Generator
+
+from longtail.config.run import RunConfig
+from longtail.data.batch import Batch
+from longtail.data.cache import RowCache
+from longtail.data.epochs import Epochs
+from longtail.data.holdout import MOST_ROWS, Sieve
+from longtail.data.packing import pack
+from longtail.distributed.pieces import Lot
+from longtail.distributed.queue import WorkItem, WorkQueue
+from longtail.training.inputs.dataset import Dataset
+
+_ITEMS_PER_WORKER = 4  # In an epoch, at the least, if the data allows.
+_FEWEST_BATCHES_PER_LOT, _FEWEST_BATCHES_PER_SLICE = 16, 2
+_CACHED_LOTS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """All that a worker needs to make batches. Each lot holds out rows of its own."""
+
+    config: RunConfig
+    sieve: Sieve
+
+    def epochs(self, number: int, lot: Lot, *, cache: bool) -> Epochs:
+        data = self.config.data
+        return Epochs(
+            data.open([piece.opened() for piece in lot]),
+            self.config.spec,
+            data.targets,
+            texts=self.config.texts,
+            shuffle_rows=data.shuffle_rows,
+            cache=cache,
+            prefetch=data.prefetch,
+            sieve=dataclasses.replace(self.sieve, seed=self.config.seed + number),
+        )
+
+
+class ItemReader:
+    """A slice is a run of its lot's shuffled batches, so a sliced lot is parsed once and cached."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._config = recipe.config
+        self._epochs = functools.lru_cache(_CACHED_LOTS)(recipe.epochs)
+
+    def batches(self, item: WorkItem) -> Generator[Batch]:
+        """Those after its `progress`. They are the same for any worker."""
+        (share, shares), size = item.slice, self._config.train.batch_size
+        assert size
+        lot = item.number // shares
+        epochs, first, count = self._epochs(lot, item.pieces, cache=shares > 1), item.progress, None
+        if shares > 1:
+            epochs.prepare()
+            total = math.ceil((epochs.rows or 0) / size)
+            first += total * share // shares
+            count = total * (share + 1) // shares - first
+        seed = (self._config.seed, item.epoch, *([lot] if lot else []))
+        with contextlib.closing(epochs.batches(size, seed, first)) as batches:
+            yield from itertools.islice(batches, count)
+
+
+class QueuedDataset(Dataset):
+    """The workers read the training rows. This process reads them only to survey them."""
+
+    _caches = False
+
+    @functools.cached_property
+    def recipe(self) -> Recipe:
+        return Recipe(self.config, self._train.sieve)
+
+    @functools.cached_property
+    def queue(self) -> WorkQueue:
+        """A lot is about as many rows as one process shuffles together."""
+        config, size = self.config, self.config.train.batch_size
+        assert size
+        assert config.train.epochs
+        queue = WorkQueue(
+            self._source,
+            epochs=config.train.epochs,
+            shuffle=config.data.shuffle_rows > 0,
+            seed=config.seed,
+            min_rows=max(config.data.shuffle_rows, _FEWEST_BATCHES_PER_LOT * size),
+        )
+        if config.data.cache and config.ray.workers > 1:
+            wanted = math.ceil(_ITEMS_PER_WORKER * config.ray.workers / len(queue.lots))
+            most = self.split.rows // (len(queue.lots) * _FEWEST_BATCHES_PER_SLICE * size)
+            queue.slices = max(min(wanted, most), 1)
+        return queue
+
+    @functools.cached_property
+    def _held(self) -> RowCache:
+        if self.split.share in (0, 1):  # Then lots hold out what one pass over them all does.
+            return super()._held
+        held = RowCache(MOST_ROWS * 3 // 2)
+        for lot in enumerate(self.queue.lots):
+            for window in self.recipe.epochs(*lot, cache=False).survey().held.windows(None):
+                held.add(pack(window.batch()))
+        return held

@@ -1,0 +1,1 @@
+"""The backends that hold a model and take its steps."""

@@ -1,0 +1,124 @@
+"""A model with its optimizers: the state that a step changes and a checkpoint holds."""
+
+import functools
+from typing import Any
+
+import torch
+
+import longtail as lt
+from longtail.config.run import RunConfig
+from longtail.data.batch import Batch
+from longtail.errors import InvalidValueError
+from longtail.files import PathLike
+from longtail.models.schema import Inputs
+from longtail.optim.optimizer import step_all
+from longtail.optim.rates import Rates
+from longtail.run.state import RandomState
+from longtail.run.storage import Storage
+from longtail.table.info import Stats, totals
+from longtail.table.ranks import ALONE, Ranks
+from longtail.training.logs.stopwatch import Stopwatch
+from longtail.training.step.compiling import Compiling
+from longtail.training.step.micro_batches import backward_in_parts
+
+_FEWEST_ROWS_TO_NORMALISE = 64
+
+
+class Learner:
+    """Trains on batches. The last of its `optimizers` is the dense network's.
+
+    Online, a batch may be short. Each of its rows then counts as much as one of a full batch, and
+    if they are too few to tell their own statistics, batch norm uses the running ones.
+    """
+
+    ranks: Ranks = ALONE
+
+    def __init__(self, config: RunConfig, run: PathLike | None = None) -> None:
+        """Only with the folder of a `run` are the tables put in the config's storage tiers."""
+        self.model = config.build_model()
+        self.storage = Storage(config.storage if run else None, self.model, run or ".")
+        self.network = Compiling(self.model.net, config)
+        self.optimizers = config.optimizer.build(self.model)
+        self.random, self.stopwatch = RandomState(), Stopwatch()
+        self._config = config
+        self._norms = [m for m in self.model.modules() if isinstance(m, torch.nn.BatchNorm1d)]
+        self.rates = Rates(self.optimizers)
+
+    def step(self, batch: Batch, *, repeated: int = 0) -> float:
+        """Take one step, and return the mean loss before it.
+
+        Args:
+            repeated: how many epochs have had these rows before. Only the first counts their ids.
+        """
+        share = self._prepare(len(batch))
+        loss = self._gradients(batch, share)
+        if not loss.isfinite():
+            raise InvalidValueError(
+                f"training diverged (the loss is {loss.item()}); "
+                "lower optimizer.dense.lr or optimizer.tables.lr"
+            )
+        self._config.optimizer.clip(self.model)
+        step_all(self.optimizers, repeated)
+        self.storage.keep()
+        self.stopwatch.lap("optimizers")
+        return loss.item() / share
+
+    def table_rows(self) -> dict[str, int]:
+        """How many rows each table holds."""
+        return {name: stats.rows for name, stats in self.table_stats().items()}
+
+    def table_stats(self) -> dict[str, Stats]:
+        """Each table's counts, over all its shards."""
+        return totals(
+            {name: one.stats() for name, one in lt.tables(self.model).items()}, self.ranks
+        )
+
+    def announce_spilling(self) -> None:
+        """Warn once if the tables of another rank, or of a server, have run out of memory."""
+        for notice in filter(None, self._spill_notices()):
+            self.storage.spiller.announce(notice)
+
+    def _spill_notices(self) -> list[str | None]:
+        return self.ranks.gather(self.storage.spiller.notice)
+
+    def _gradients(self, batch: Batch, share: float) -> torch.Tensor:
+        """Of the mean loss times `share`, which it returns."""
+        inputs = self.model.look_up(batch).to(self.model.net._device)
+        self.stopwatch.lap("lookups")
+        loss = self._backward(inputs, functools.partial(self._loss, batch, share))
+        self.stopwatch.lap("backward")
+        return loss
+
+    def _backward(self, inputs: Inputs, loss_of: Any) -> torch.Tensor:
+        if (parts := self._config.train.micro_batches) > 1:
+            return backward_in_parts(
+                self.model.net, self._network, inputs, loss_of, parts=parts, random=self.random
+            )
+        loss: torch.Tensor = loss_of(self._network(inputs))
+        self.stopwatch.lap("forward")
+        torch.autograd.backward(loss)
+        return loss
+
+    def _network(self, inputs: Inputs) -> Any:
+        halved = self._config.train.precision == "bfloat16"
+        with torch.autocast(self.model.net._device.type, torch.bfloat16, enabled=halved):
+            return self.network(inputs)
+
+    def _loss(self, batch: Batch, share: float, outputs: Any) -> torch.Tensor:
+        loss = self.model.loss(outputs, batch)
+        return loss if share == 1 else loss * share
+
+    def _prepare(self, rows: int) -> float:
+        """Returns the share of a whole step that this many rows make."""
+        online, full = self._config.is_online, self._config.train.batch_size or rows
+        if rows < 2 and not online:
+            raise InvalidValueError("there is only one row to train on; a model needs more data")
+        if not self.model.training:
+            self.model.train()
+        for norm in self._norms:
+            if norm.num_batches_tracked is not None:
+                norm.train(not online or rows >= min(full, _FEWEST_ROWS_TO_NORMALISE))
+                # The running variance starts at 1, thousands of times that of fresh embeddings, and
+                # would spoil the first 100 steps' validations. Start it as a plain average instead.
+                norm.momentum = max(0.1, 1 / (int(norm.num_batches_tracked) + 1))
+        return rows / full if online else 1.0
