@@ -26,7 +26,7 @@ from longtail.distributed.servers import deltas
 from longtail.distributed.servers.actors import Actor
 from longtail.distributed.servers.client import Client
 from longtail.distributed.servers.cluster import connected
-from longtail.distributed.servers.server import Server
+from longtail.distributed.servers.server import ParameterServer
 from longtail.evaluation.model import TrainedRun
 from longtail.run.folder import RunFolder
 from longtail.table.shard import WHOLE
@@ -54,7 +54,7 @@ class _WriteBack(deltas.Deltas):
         self._tables[0].upsert(taken.keys, taken.values)
 
 
-class CountingServer(Server):
+class CountingServer(ParameterServer):
     def __init__(self) -> None:
         self.begin("gradient")
 

@@ -90,9 +90,7 @@ def _size(run: TrainedRun, feature: str) -> Size:
     compact = run.config.tables.of(feature).compact
     if compact.kind == "hashed":
         return Size(compact.buckets, compact.buckets * _BUCKET_BYTES)
-    readers = [
-        n for n, owner in run.config.tables.owners(run.config.spec).items() if owner == feature
-    ]
+    readers = [n for n, owner in run.config.spec.owners.items() if owner == feature]
     tables = [table for name in readers for table in run.model.tables_of(name)]
     return Size(max(map(len, tables)), sum(table.stats().bytes for table in tables))
 

@@ -50,7 +50,7 @@ class Trainer:
                 keys = as_keys(np.arange(start, min(size, start + len(rows))))
                 table.upsert(keys, rows[: len(keys)])
                 if self.budget:
-                    self.budget.keep()
+                    self.budget.enforce_budget()
 
     def pooled(self, batch: int) -> torch.Tensor:
         return self.lookup(lt.Jagged(ONE_HOT.features, self.batches[batch].ravel(), self.offsets))
@@ -68,7 +68,7 @@ class Trainer:
         self.dense.step()
         self.dense.zero_grad()
         if self.budget:
-            self.budget.keep()
+            self.budget.enforce_budget()
 
     def tiers(self) -> np.ndarray:
         """Rows, bytes and hits, of memory and then of the disk."""
@@ -141,7 +141,7 @@ def main() -> None:
         tiered.budget._limit = limit = CACHE + index
         for batch in range(1, WARM_UP):
             tiered.train_tables(batch) if batch < WARM_UP - TURN else tiered.step(batch)
-            tiered.budget.keep()
+            tiered.budget.enforce_budget()
         peak, (cache, disk) = memory("VmHWM") - before, tiered.tiers()[:, 1]
         sizes = [KEYS * ROW_BYTES, disk, CACHE, cache, index, peak, peak - limit]
         header = [

@@ -89,10 +89,10 @@ void bind_mirror(nb::module_& module) {
       .def("scale",
            [](Mirror& m, float factor) { m.pending.scale *= m.pending.size() ? factor : 1; })
       .def("discard", [](Mirror& m) { m.pending = {}; })
-      .def("end_loan",
+      .def("return_borrowed",
            [](Mirror& m, Array<const float> buffer, int threads) {
              const Writing writing(*m.table, threads);
-             m.end_loan(span_of(buffer));
+             m.return_borrowed(span_of(buffer));
            })
       .def("has_host_gradient",
            [](Mirror& m) {
@@ -181,39 +181,40 @@ void bind_batch(nb::module_& module) {
   module.def("backward", new_backward);
 }
 
-void require_fit(const Mirrors& mirrors, const Cargo& cargo) {
+void require_fit(const Mirrors& mirrors, const Payload& payload) {
   require_distinct(mirrors);
   const auto dim_of = [](const auto& mirror) { return mirror->table->dim; };
-  require(!mirrors.empty() && std::ranges::equal(mirrors, cargo.dims, {}, dim_of),
-          "each of the cargo's tables needs a mirror");
+  require(!mirrors.empty() && std::ranges::equal(mirrors, payload.dims, {}, dim_of),
+          "each of the payload's tables needs a mirror");
 }
 
-void bind_cargo(nb::module_& module) {
-  nb::class_<Cargo>(module, "Cargo")
-      .def_ro("tables", &Cargo::tables)
-      .def_ro("sizes", &Cargo::sizes)
+void bind_payload(nb::module_& module) {
+  nb::class_<Payload>(module, "Payload")
+      .def_ro("tables", &Payload::tables)
+      .def_ro("sizes", &Payload::sizes)
       .def_prop_ro("words_for_sums", words_for_sums);
-  module.def("cargo_batch",
-             [](Mirrors mirrors, std::shared_ptr<const Cargo> cargo, bool record, int threads) {
-               require_fit(mirrors, *cargo);
+  module.def("payload_batch",
+             [](Mirrors mirrors, std::shared_ptr<const Payload> payload, bool record, int threads) {
+               require_fit(mirrors, *payload);
                const Outside outside(threads);
-               return std::make_unique<Batch>(std::move(mirrors), cargo, record);
+               return std::make_unique<Batch>(std::move(mirrors), payload, record);
              });
-  module.def("lend", [](const Mirrors& mirrors, const Cargo& cargo, uint64_t address, int threads) {
-    require_fit(mirrors, cargo);
-    const Outside outside(threads);
-    const TableLock lock(tables_of(mirrors), TableLock::kRead);
-    lend(mirrors, cargo, address);
-  });
+  module.def("lend",
+             [](const Mirrors& mirrors, const Payload& payload, uint64_t address, int threads) {
+               require_fit(mirrors, payload);
+               const Outside outside(threads);
+               const TableLock lock(tables_of(mirrors), TableLock::kRead);
+               lend(mirrors, payload, address);
+             });
   module.def(
       "stage_sums",
-      [](const Mirrors& mirrors, const Cargo& cargo, Words words, int threads) {
-        require_fit(mirrors, cargo);
+      [](const Mirrors& mirrors, const Payload& payload, Words words, int threads) {
+        require_fit(mirrors, payload);
         const Arena arena = arena_of(words);
         const Outside outside(threads);
-        stage_sums(mirrors, cargo, arena);
+        stage_sums(mirrors, payload, arena);
       },
-      nb::arg("mirrors"), nb::arg("cargo"), out_arg("arena"), nb::arg("threads"));
+      nb::arg("mirrors"), nb::arg("payload"), out_arg("arena"), nb::arg("threads"));
 }
 
 std::vector<bool> can_update_each(const Mirrors& mirrors, const std::string& name,
@@ -299,7 +300,7 @@ void bind_device(nb::module_ module) {
   module.def("most_tiles", most_tiles);
   bind_mirror(module);
   bind_batch(module);
-  bind_cargo(module);
+  bind_payload(module);
   bind_device_step(module);
 }
 

@@ -1,7 +1,7 @@
 // The messages between shards and working copies.
 #include "bindings/cells.h"
-#include "exchange/cargo.h"
 #include "exchange/owners.h"
+#include "exchange/payload.h"
 #include "exchange/pull.h"
 #include "exchange/push.h"
 
@@ -85,9 +85,9 @@ void give(const std::vector<Table*>& tables, const std::vector<Bytes>& messages,
          [&] { exchange::give(tables, messages_of(messages), scale, {apart}); });
 }
 
-std::shared_ptr<device::Cargo> cargo(const std::vector<Bytes>& messages, const Dims& apart) {
+std::shared_ptr<device::Payload> payload(const std::vector<Bytes>& messages, const Dims& apart) {
   const Outside outside;
-  return std::make_shared<device::Cargo>(exchange::cargo_of(messages_of(messages), {apart}));
+  return std::make_shared<device::Payload>(exchange::payload_of(messages_of(messages), {apart}));
 }
 
 nb::object owners(Keys keys, size_t shards) {
@@ -111,7 +111,7 @@ void bind_exchange(nb::module_ module) {
   module.def("fill", fill);
   module.def("take", take);
   module.def("give", give);
-  module.def("cargo", cargo);
+  module.def("payload", payload);
 }
 
 }  // namespace longtail::bindings

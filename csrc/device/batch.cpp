@@ -55,12 +55,12 @@ Batch::Batch(Mirrors mirrors, const std::vector<size_t>& features, const std::ve
   lay_out();
 }
 
-Batch::Batch(Mirrors mirrors, std::shared_ptr<const Cargo> cargo, bool record)
-    : Batch(std::move(mirrors), first_numbers(cargo->tables.size()),
-            std::vector(cargo->tables.size(), Mode::kSum),
-            {cargo->keys, cargo->offsets.data(), nullptr, 1}, std::nullopt,
+Batch::Batch(Mirrors mirrors, std::shared_ptr<const Payload> payload, bool record)
+    : Batch(std::move(mirrors), first_numbers(payload->tables.size()),
+            std::vector(payload->tables.size(), Mode::kSum),
+            {payload->keys, payload->offsets.data(), nullptr, 1}, std::nullopt,
             record ? Staging::kNone : Staging::kRead, record) {
-  cargo_ = std::move(cargo);
+  payload_ = std::move(payload);
   lay_out();
 }
 
@@ -118,7 +118,7 @@ void Batch::lay_out() {
       jobs_[i].starts = bags.starts.empty() ? 0 : arena.take(bags.count + 1);
       jobs_[i].sources = arena.take(bags.terms());
       jobs_[i].scales = bags.scales.empty() ? 0 : arena.take(bags.terms());
-      jobs_[i].positions = cargo_ ? arena.take(bags.terms()) : 0;
+      jobs_[i].positions = payload_ ? arena.take(bags.terms()) : 0;
       jobs_[i].first_term = std::exchange(terms_, terms_ + bags.terms());
       scaled |= !bags.scales.empty();
     }
@@ -164,7 +164,7 @@ void Batch::write_bags(const Part& part, Arena arena) const {
   for (size_t i : part.members) {
     const Bags& bags = bags_[i];
     Job job = part.job;
-    job.groups = cargo_ ? bags.terms() : bags.count;
+    job.groups = payload_ ? bags.terms() : bags.count;
     job.positions = jobs_[i].positions;
     job.starts = jobs_[i].starts;
     job.sources = jobs_[i].sources;
@@ -175,8 +175,8 @@ void Batch::write_bags(const Part& part, Arena arena) const {
     std::ranges::copy(bags.starts, arena.at<uint32_t>(job.starts));
     std::ranges::copy(bags.distinct.slots, arena.at<uint32_t>(job.sources));
     std::ranges::copy(bags.scales, arena.at<float>(job.scales));
-    if (cargo_) {
-      std::copy_n(cargo_->positions.data() + cargo_->offsets[i], bags.terms(),
+    if (payload_) {
+      std::copy_n(payload_->positions.data() + payload_->offsets[i], bags.terms(),
                   arena.at<int32_t>(job.positions));
     }
     arena.put(parts_.size() + i, job);
@@ -199,7 +199,7 @@ void Batch::write_terms(const Part& part, Arena arena) const {
   for (size_t i : part.members) {
     const Bags& bags = bags_[i];
     const uint32_t* slots = bags.distinct.slots.data();
-    const int32_t* given = cargo_ ? cargo_->positions.data() + cargo_->offsets[i] : nullptr;
+    const int32_t* given = payload_ ? payload_->positions.data() + payload_->offsets[i] : nullptr;
     for (size_t bag = 0, source = jobs_[i].column; bag < bags.count; ++bag, source += width_) {
       for (size_t term = bags.start(bag), end = bags.start(bag + 1); term < end; ++term) {
         const uint32_t position = next[slots[term]]++;
@@ -208,10 +208,10 @@ void Batch::write_terms(const Part& part, Arena arena) const {
       }
     }
   }
-  if (!cargo_) return;
+  if (!payload_) return;
   const size_t i = part.members[0];  // Each term stands for all of its sender's occurrences.
   for (size_t term = 0; term < part.terms; ++term) {
-    counts[bags_[i].distinct.slots[term]] += cargo_->counts[cargo_->offsets[i] + term] - 1;
+    counts[bags_[i].distinct.slots[term]] += payload_->counts[payload_->offsets[i] + term] - 1;
   }
 }
 

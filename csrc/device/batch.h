@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "device/cargo.h"
+#include "device/payload.h"
 #include "device/staging.h"
 #include "lookup/bags.h"
 
@@ -27,9 +27,10 @@ class Batch {
   // rows. With `record`, the arena will hold what a backward pass needs too.
   Batch(Mirrors mirrors, const std::vector<size_t>& features, const std::vector<Mode>& modes,
         const Jagged& input, std::optional<int64_t> padding, Staging::Use use, bool record);
-  // A shard's side of a cargo, where mirrors[i] is that of cargo.tables[i]. Each key is a bag of
-  // its own. With `record` the cargo is a gradient, and otherwise it is to be filled with rows.
-  Batch(Mirrors mirrors, std::shared_ptr<const Cargo> cargo, bool record);
+  // A shard's side of a payload, where mirrors[i] is that of payload.tables[i]. Each key is a bag
+  // of its own. With `record` the payload is a gradient, and otherwise it is to be filled with
+  // rows.
+  Batch(Mirrors mirrors, std::shared_ptr<const Payload> payload, bool record);
   Batch(const Batch&) = delete;
 
   const std::vector<Part>& parts() const { return parts_; }
@@ -58,7 +59,7 @@ class Batch {
   std::vector<size_t> costs() const;
 
   Mirrors mirrors_;
-  std::shared_ptr<const Cargo> cargo_;
+  std::shared_ptr<const Payload> payload_;
   bool record_, staged_ = false;
   std::vector<Part> parts_;
   std::vector<Bags> bags_;

@@ -46,7 +46,7 @@ struct Job {
   int64_t carried;    // Its keys, which come first in the new one.
   int64_t total;      // The new one's keys,
   int64_t target;     // where it begins in its buffer,
-  int64_t positions;  // and the position in it of each group. A Cargo's are in floats.
+  int64_t positions;  // and the position in it of each group. A Payload's are in floats.
 
   // A step.
   int64_t rule;

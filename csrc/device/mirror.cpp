@@ -66,18 +66,19 @@ void Mirror::hand_down(std::span<const float> buffer) {
   pending = {};
 }
 
-void Mirror::end_loan(std::span<const float> buffer) {
-  const size_t n = has_loan() ? loan.places.size() : 0, dim = table->dim;
+void Mirror::return_borrowed(std::span<const float> buffer) {
+  const size_t n = has_borrowed() ? borrowed.places.size() : 0, dim = table->dim;
   const Buffer<uint32_t> rows(n, kNoRow);
   const Buffer<float> values(n * dim);
   for (size_t row = 0; row < n; ++row) {
-    if (loan.places[row] == kNowhere) continue;
-    if (loan.places[row] + dim > buffer.size()) throw std::invalid_argument("vectors are missing");
-    std::copy_n(buffer.data() + loan.places[row], dim, values.data() + row * dim);
+    if (borrowed.places[row] == kNowhere) continue;
+    if (borrowed.places[row] + dim > buffer.size())
+      throw std::invalid_argument("vectors are missing");
+    std::copy_n(buffer.data() + borrowed.places[row], dim, values.data() + row * dim);
     rows[row] = row;
   }
   table->rows.write(rows, nullptr, {values.data(), nullptr, nullptr, nullptr}, table->clock);
-  loan = {};
+  borrowed = {};
 }
 
 std::vector<Table*> tables_of(const Mirrors& mirrors) {

@@ -38,7 +38,7 @@ struct Outgoing {
 };
 
 // A working copy's vectors, which came to the device from others. The host has only their keys.
-struct Loan {
+struct BorrowedRows {
   uint64_t address = 0;    // Of their buffer.
   uint64_t revision = 0;   // It holds as long as the rows have this one.
   Buffer<int32_t> places;  // For each row number, where its vector begins in the buffer.
@@ -55,15 +55,15 @@ struct Mirror {
   // Moves the pending gradient to the host's table, given a copy of its buffer.
   void hand_down(std::span<const float> buffer);
   // Whether its sums are likely to be used on a device, and so not worth fetching ahead.
-  bool keeps_sums() const { return tier.limit || loan.revision; }
-  bool has_loan() const { return loan.revision == table->rows.revision(); }
-  void end_loan(std::span<const float> buffer);  // Gives the host the vectors, likewise.
+  bool keeps_sums() const { return tier.limit || borrowed.revision; }
+  bool has_borrowed() const { return borrowed.revision == table->rows.revision(); }
+  void return_borrowed(std::span<const float> buffer);  // Gives the host the vectors, likewise.
 
   const std::shared_ptr<Table> table;
   Tier tier;
   Pending pending;
   Outgoing outgoing;
-  Loan loan;
+  BorrowedRows borrowed;
   uint64_t hits = 0, misses = 0;  // Of the distinct keys with a row, in lookups.
 };
 

@@ -10,11 +10,11 @@ void Staging::survey(std::span<const uint32_t> rows) {
   Tier& tier = mirror_->tier;
   tier.follow(mirror_->table->rows);
   generation_ = tier.generation();
-  loan_ = mirror_->has_loan() ? mirror_->loan.revision : 0;
+  borrowed_ = mirror_->has_borrowed() ? mirror_->borrowed.revision : 0;
   if (use_ == kNone) return;
   places_.resize(rows.size());
-  if (loan_) {
-    const Buffer<int32_t>& lent = mirror_->loan.places;
+  if (borrowed_) {
+    const Buffer<int32_t>& lent = mirror_->borrowed.places;
     std::ranges::transform(rows, places_.begin(),
                            [&](uint32_t row) { return row < lent.size() ? lent[row] : kNowhere; });
   } else {
@@ -34,7 +34,7 @@ void Staging::survey(std::span<const uint32_t> rows) {
 
 bool Staging::is_stale() const {
   return mirror_->tier.generation() != generation_ ||
-         (loan_ && loan_ != mirror_->table->rows.revision());
+         (borrowed_ && borrowed_ != mirror_->table->rows.revision());
 }
 
 size_t Staging::wanted() const {
@@ -52,8 +52,8 @@ void Staging::lay_out_rows(Layout& layout, Job& job) const {
   const Tier& tier = mirror_->tier;
   const size_t all = missed_.size() + absent_.size();
   job.values = layout.take(all * job.dim);
-  if (loan_) {
-    job.tier = mirror_->loan.address;
+  if (borrowed_) {
+    job.tier = mirror_->borrowed.address;
     job.stride = 1;
   }
   if (!tier.limit) return;

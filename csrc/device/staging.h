@@ -38,7 +38,7 @@ class Staging {
   Mirror* mirror_;
   Use use_;
   uint64_t generation_ = 0;
-  uint64_t loan_ = 0;  // The revision of the Loan that the places are in, if they are.
+  uint64_t borrowed_ = 0;  // The revision of the BorrowedRows that the places are in, if they are.
   Buffer<int32_t> places_;
   Buffer<uint32_t> missed_, absent_;  // Positions of keys whose row is on the host, and nowhere.
 };

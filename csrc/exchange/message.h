@@ -39,7 +39,7 @@ struct Section : Head {
   float* values;
 };
 
-// The tables whose vectors and sums go from device to device, as a Cargo. Their answers and
+// The tables whose vectors and sums go from device to device, as a Payload. Their answers and
 // gradients have a dim of 0.
 struct Apart {
   bool has(size_t table) const { return table < dims.size() && dims[table] > 0; }

@@ -37,7 +37,7 @@ bool cut_suffix(std::string_view& text, std::span<const std::string_view> marks)
 }
 
 // Takes off signs, as in -5, (5) and 5-, and units, as in $5, 5 € and 5%, in any order.
-Dress undress(std::string_view& text) {
+Dress strip_sign_and_unit(std::string_view& text) {
   Dress dress;
   while (!text.empty()) {
     if (cut_prefix(text, kSpaces) || cut_suffix(text, kSpaces)) continue;
@@ -119,7 +119,7 @@ Problem parse_number(std::string_view text, Decimal decimal, double& value) {
     value = text.size() == 4;
     return Problem::kNone;
   }
-  const Dress dress = undress(text);
+  const Dress dress = strip_sign_and_unit(text);
   if (text.empty() || dress.signs > 1 || dress.units > 1) return Problem::kNotNumber;
   std::string plain = dress.negative ? "-" : "";
   const char mark = decimal_mark(text, decimal);

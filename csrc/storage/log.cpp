@@ -93,7 +93,7 @@ uint32_t Log::add(const char* record) {
 
 void Log::drop(uint32_t position) {
   --size_;
-  coming_.forget(offset_of(position));
+  prefetched_.forget(offset_of(position));
   const size_t segment = position / per_segment_;
   if (--segments_[segment].live == 0 && segment != open_segment_) free_.push_back(segment);
 }
@@ -130,7 +130,7 @@ void Log::start_reading(std::span<const uint32_t> positions, bool once) {
   if (offsets.empty()) return;
   if (offsets.size() == 1) return file_.start_reading(offsets[0], entry_bytes());
   std::sort(offsets.begin(), offsets.end());
-  coming_.ask(file_.descriptor(), std::move(offsets), entry_bytes(), once);
+  prefetched_.ask(file_.descriptor(), std::move(offsets), entry_bytes(), once);
 }
 
 // A copy from before its segment was last written fails the checksum, as a failed read does.
@@ -139,7 +139,7 @@ bool Log::read_without_disk(Read read) const {
     read_run(read.position, 1, read.out);
     return true;
   }
-  const char* entry = coming_.find(offset_of(read.position));
+  const char* entry = prefetched_.find(offset_of(read.position));
   if (!entry || !is_intact(read.position, entry)) return false;
   std::memcpy(read.out, entry, record_bytes_);
   return true;

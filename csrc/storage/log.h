@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/buffer.h"
-#include "storage/coming.h"
+#include "storage/prefetch_buffer.h"
 #include "storage/record.h"
 #include "storage/spill_file.h"
 
@@ -69,7 +69,7 @@ class Log {
   size_t sparsest_of_next(size_t other_than);
 
   SpillFile file_;
-  Coming coming_;
+  PrefetchBuffer prefetched_;
   size_t record_bytes_;
   size_t per_segment_;
   size_t segment_bytes_;

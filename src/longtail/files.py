@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import IO, TypeAlias, cast
 
 from longtail.errors import InvalidTypeError, InvalidValueError, LongtailError, StorageError
-from longtail.stores import Store, StoreFile
+from longtail.stores import RemoteStore, StoreFile
 from longtail.urls import is_redacted, redacted
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
 
-def locate(path: PathLike) -> tuple[Store | None, str]:
+def locate(path: PathLike) -> tuple[RemoteStore | None, str]:
     """The store, or None for the local file system, and the path within it."""
     text = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not isinstance(text, str) or not text:
@@ -28,7 +28,7 @@ def locate(path: PathLike) -> tuple[Store | None, str]:
         )
     from fsspec.implementations.local import LocalFileSystem
 
-    store = Store(text)
+    store = RemoteStore(text)
     return None if isinstance(store.system, LocalFileSystem) else store, store.root
 
 

@@ -49,7 +49,7 @@ class _Health:
 _healths: dict[str, _Health] = {}
 
 
-class Store:
+class RemoteStore:
     """Once a store has answered, its outages are waited out, unless this is a `hurried` copy.
 
     Attributes:
@@ -70,9 +70,9 @@ class Store:
         self.system, self.root = outages.wait_out(self._connect)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Store) and self.system == other.system
+        return isinstance(other, RemoteStore) and self.system == other.system
 
-    def hurried(self) -> "Store":
+    def hurried(self) -> "RemoteStore":
         """A copy whose calls raise within seconds of an outage, and at once while it lasts."""
         other = copy.copy(self)
         other._waits = False
@@ -264,7 +264,7 @@ class StoreFile(io.BufferedIOBase):
     So a look at a file costs only its bytes, and a long read takes few requests.
     """
 
-    def __init__(self, store: Store, path: str) -> None:
+    def __init__(self, store: RemoteStore, path: str) -> None:
         self._store, self._path = store, path
         self._file: Any = None
         self._identity: object = None

@@ -15,7 +15,7 @@ import longtail as lt
 from longtail.data.batch import Batch
 from longtail.data.encoding import encoded
 from longtail.data.epochs import Epochs
-from longtail.data.holdout import Sieve
+from longtail.data.holdout import Holdout
 from longtail.data.inference.infer import resolve
 from longtail.data.options import DataOptions
 from longtail.data.source import Source
@@ -125,7 +125,9 @@ WRITERS = {
 
 
 def epoch(source, spec):
-    epochs = Epochs(source, spec, OPTIONS.targets, shuffle_rows=64, cache=True, sieve=Sieve(0.1))
+    epochs = Epochs(
+        source, spec, OPTIONS.targets, shuffle_rows=64, cache=True, holdout_rule=Holdout(0.1)
+    )
     return Batch.concatenate(list(epochs.batches(16, [1])))
 
 

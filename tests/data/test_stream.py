@@ -15,7 +15,7 @@ from longtail.data.batch import Batch
 from longtail.data.encoding import encoded, with_columns
 from longtail.data.epochs import Epochs
 from longtail.data.features import FeatureSpec, Id, IdList, Number, Targets
-from longtail.data.holdout import Sieve
+from longtail.data.holdout import Holdout
 from longtail.data.packing import pack, unpack
 from longtail.data.prefetch import ahead, in_parallel
 from longtail.data.shuffle import consecutive_windows, drawn
@@ -144,7 +144,7 @@ def test_shuffling_holds_no_more_than_its_buffer():
 
 @pytest.mark.parametrize("cache", [False, True])
 def test_held_out_rows_are_exactly_those_not_trained_on(cache):
-    source = epochs(table(range(2000)), shuffle_rows=300, cache=cache, sieve=Sieve(0.1))
+    source = epochs(table(range(2000)), shuffle_rows=300, cache=cache, holdout_rule=Holdout(0.1))
     rest, held = numbered(source.batches(64, [0])), numbered(source.survey().held.sample(0))
     assert sorted(held + rest) == list(range(2000))
     assert 150 < len(held) < 250

@@ -30,8 +30,8 @@ def _forkable(monkeypatch):
 @contextlib.contextmanager
 def joined(device, backend="gloo"):
     """Yields a list that grows with each exchange between devices."""
-    trades, trade = [], Link.trade_floats
-    Link.trade_floats = lambda self, floats, *sizes: (
+    trades, trade = [], Link.all_to_all_floats
+    Link.all_to_all_floats = lambda self, floats, *sizes: (
         trades.append(floats.device) or trade(self, floats, *sizes)
     )
     if backend:
@@ -122,10 +122,12 @@ class Pair:
 
 
 def _sizes_of_downloads(patch):
-    from longtail.device.link import Link
+    from longtail.device.link import DeviceLink
 
-    sizes, download = [], Link.download
-    patch.setattr(Link, "download", lambda *given: sizes.append(len(given[1])) or download(*given))
+    sizes, download = [], DeviceLink.download
+    patch.setattr(
+        DeviceLink, "download", lambda *given: sizes.append(len(given[1])) or download(*given)
+    )
     return sizes
 
 

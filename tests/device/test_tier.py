@@ -54,7 +54,7 @@ def launches(monkeypatch, device):
 @pytest.fixture
 def traffic(monkeypatch, device):
     """The bytes that have gone up and down."""
-    from longtail.device.link import Link
+    from longtail.device.link import DeviceLink
 
     counts = {"upload": 0, "download": 0}
 
@@ -66,7 +66,7 @@ def traffic(monkeypatch, device):
         return wrapper
 
     for name in counts:
-        monkeypatch.setattr(Link, name, noting(name, getattr(Link, name)))
+        monkeypatch.setattr(DeviceLink, name, noting(name, getattr(DeviceLink, name)))
     return counts
 
 

@@ -123,7 +123,7 @@ def test_saves_are_deltas_that_any_number_of_servers_load(cluster, tmp_path):
     assert lt.checkpoint.directory.Directory(tmp_path / "two").manifest(2).parent.version == 1
     three = servers_on(cluster, "gradient", 3)
     assert group_of(three).load(str(tmp_path / "two"), []).extra == 1
-    assert all(0 < stats["rows"].rows < 110 for stats in group_of(three).each("stats"))
+    assert all(0 < stats["rows"].rows < 110 for stats in group_of(three).call_all("stats"))
     rows = whole(three, tmp_path / "three").lookup(range(110)).ravel()
     assert rows.tolist() == [-1] * 90 + [-2] * 10 + [-1] * 10
 
@@ -143,7 +143,7 @@ def test_a_part_that_one_server_finds_damaged_sends_all_to_the_version_before(cl
 def test_a_directory_that_a_server_does_not_share_is_refused(cluster, tmp_path):
     servers = servers_on(cluster, "gradient")
     with pytest.raises(CheckpointError, match="put the run on a shared file system"):
-        group_of(servers).each("base", str(tmp_path), "the leader's run")
+        group_of(servers).call_all("base", str(tmp_path), "the leader's run")
 
 
 def test_a_silent_server_is_named(cluster):

@@ -13,7 +13,7 @@ from longtail.data.features import FeatureSpec
 from longtail.graph.compiled import Compiled
 from longtail.models.numeric import build_network
 from longtail.models.zoo import ModelOptions
-from longtail.training.remap_weights import Rewiring
+from longtail.training.remap_weights import WeightRemap
 
 PRICE = {"kind": "number", "mean": 1.0, "std": 2.0, "bucketize": False}
 SPEC = FEATURES | {"price": PRICE}
@@ -54,11 +54,11 @@ def test_a_warm_start_moves_each_net_with_its_number():
     old = randomised(recommender(settings, SPEC).net)
     new = recommender(settings, {"added": PRICE} | SPEC).net.eval()
     build = functools.partial(build_network, TypeAdapter(ModelOptions).validate_python(settings))
-    wiring, was = Rewiring(old, new, build), old.state_dict()
-    new.load_state_dict({n: wiring.carry(n, was[n], now) for n, now in new.state_dict().items()})
+    remap, was = WeightRemap(old, new, build), old.state_dict()
+    new.load_state_dict({n: remap.carry(n, was[n], now) for n, now in new.state_dict().items()})
     inputs = random_inputs(old.schema)
     more = inputs._replace(numbers=torch.cat([torch.randn(5, 1), inputs.numbers], 1))
-    assert not wiring.unplaced
+    assert not remap.unplaced
     assert_close(new(more), old(inputs))
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 import longtail as lt
 from longtail.distributed.servers.client import Client
-from longtail.distributed.servers.server import Server
+from longtail.distributed.servers.server import ParameterServer
 from longtail.table.shard import Shard
 
 
@@ -16,7 +16,7 @@ class Counting:
         self.optimizer = getattr(lt.optim, rule)([self.table], lr=1)
 
 
-class CountingServer(Server):
+class CountingServer(ParameterServer):
     def __init__(self, index, count, update, options):
         own = Counting(**options)
         super().__init__(own.model, [own.optimizer], Shard(index, count), update)

@@ -34,12 +34,12 @@ def same_bits(a, b):
 def under_test(real_tiles=False):
     """All scratch memory starts as NaN, so that a read of what nothing wrote shows."""
     from longtail.device import launch
-    from longtail.device.link import Link
+    from longtail.device.link import DeviceLink
 
     # The interpreter computes on masked lanes too.
     with pytest.MonkeyPatch.context() as monkeypatch, np.errstate(all="ignore"):
         for name in ("empty", "pinned"):
-            monkeypatch.setattr(Link, name, _poisoned(getattr(Link, name)))
+            monkeypatch.setattr(DeviceLink, name, _poisoned(getattr(DeviceLink, name)))
         monkeypatch.setattr(torch, "empty", _poisoned(torch.empty))
         if not torch.cuda.is_available():
             _spare_the_interpreter(monkeypatch)

@@ -16,12 +16,20 @@ import onnx.parser
 from prometheus_client.parser import text_string_to_metric_families
 
 import longtail as lt
-from longtail.bundle.layout import Layout, Lookup, Network, Numbers, Output, Source, Vectors
+from longtail.bundle.layout import (
+    Layout,
+    LookupSpec,
+    NetworkSpec,
+    Numbers,
+    Output,
+    TensorSource,
+    Vectors,
+)
 from longtail.bundle.rows import Rows, encode, shape_for
 from longtail.bundle.writer import Writer
 from longtail.data.features import FeatureSpec, Id, IdList, Vector
 from longtail.serving.server.listeners import Server
-from longtail.serving.server.options import Served, ServerOptions
+from longtail.serving.server.options import NamedBundle, ServerOptions
 
 ROWS = {"ann": 1, "bob": 2, 7: 10, 2**53 + 1: 20, 2**64 - 1: 40, "red": 100, "blue": 200}
 ROW = {"user": "ann", "item": 7, "tags": ["red"], "price": 0.5}
@@ -44,7 +52,9 @@ class Handmade:
         self.path, self.rows, self.bias, self.origin = path, {}, 0.0, origin
         self._writer, self._shape = Writer(path), shape_for("ids", dim, None)
         features = {name: Id() for name in ids} | {"tags": IdList(), "price": Vector(size=1)}
-        lookups = [Lookup(feature=name, sources=[Source(table=0)]) for name in (*ids, "tags")]
+        lookups = [
+            LookupSpec(feature=name, sources=[TensorSource(table=0)]) for name in (*ids, "tags")
+        ]
         tensors = {
             "rows": Vectors(lookups=lookups, shape=[len(lookups) * dim]),
             "price": Numbers(features=["price"], shape=[1]),
@@ -52,7 +62,7 @@ class Handmade:
         self.layout = Layout(
             spec=FeatureSpec(features=features),
             tables=[self._shape],
-            networks=[Network(tensors=tensors, gives=["out"])],
+            networks=[NetworkSpec(tensors=tensors, gives=["out"])],
             outputs={"score": Output(tensor="out", column=0)},
             ignored=["click"],
         )
@@ -92,7 +102,7 @@ class Handmade:
 
 
 def serving(*bundles, **options):
-    served = [Served.parse(str(bundle)) for bundle in bundles]
+    served = [NamedBundle.parse(str(bundle)) for bundle in bundles]
     return Server(served, ServerOptions(port=0, grpc_port=0, **{"workers": 2} | options))
 
 

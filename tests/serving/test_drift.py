@@ -22,7 +22,7 @@ from longtail.errors import CheckpointError
 from longtail.exporting.command import export_run
 from longtail.run.folder import RunFolder
 from longtail.serving.follower import Follower
-from longtail.serving.server.traffic import Traffic, Window
+from longtail.serving.server.traffic import DriftWindow, Traffic
 
 QUIET, LOUD = 0.06, 0.6
 FEATURES = {
@@ -107,7 +107,7 @@ class Watched:
 
     def __init__(self, bundle, before=None):
         self.version, self.now = Follower(bundle).current, before.now if before else 0.0
-        self.window = Window(self.version.routes, before and before.window)
+        self.window = DriftWindow(self.version.routes, before and before.window)
 
     def send(self, columns, seconds=1):
         self.window.add(self.version.prepare(columns).route, columns)
@@ -309,8 +309,8 @@ def test_a_server_shows_outputs_missing_shares_and_drift_through_a_full_version(
 
 
 def test_traffic_is_counted_unscraped_and_through_deltas_with_no_summaries(bundle, monkeypatch):
-    added, add = threading.Event(), Window.add
-    monkeypatch.setattr(Window, "add", lambda *arguments: (add(*arguments), added.set()))
+    added, add = threading.Event(), DriftWindow.add
+    monkeypatch.setattr(DriftWindow, "add", lambda *arguments: (add(*arguments), added.set()))
     with serving(bundle.path) as server:
         client = Client(server.url)
         client.send("/predict", {"rows": [ROW | {"price": 0}, ROW | {"price": None, "tags": []}]})

@@ -14,7 +14,7 @@ from serving.handmade import ROW, Client, Handmade, command, damage, serving, un
 from tritonclient.utils import InferenceServerException
 
 import longtail as lt
-from longtail.serving.server.options import Served
+from longtail.serving.server.options import NamedBundle
 
 
 def test_it_follows_deltas_and_counts_a_refused_one(bundle, caplog, tmp_path):
@@ -73,7 +73,7 @@ def test_clients_may_go_on_sending_a_column_that_a_new_model_has_dropped(bundle)
 def test_a_bundle_argument_is_parsed(argument, parsed, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("day=3@2").mkdir()
-    assert Served.parse(argument) == parsed
+    assert NamedBundle.parse(argument) == parsed
 
 
 def test_metrics(bundle):
@@ -205,7 +205,7 @@ def test_what_keeps_it_from_starting_is_named(bundle, tmp_path):
         for flag, ports in [("--port", (port, 0)), ("--grpc-port", (0, port))]:
             options = ServerOptions(port=ports[0], grpc_port=ports[1])
             with pytest.raises(lt.LongtailError, match=f"in use; choose another {flag}"):
-                Server([Served(str(bundle.path))], options).__enter__()
+                Server([NamedBundle(str(bundle.path))], options).__enter__()
     for bundles, options, message in [
         ([bundle.path, bundle.path], {}, "2 bundles are named 'model'"),
         ([tmp_path / "nowhere"], {}, "is not a bundle"),

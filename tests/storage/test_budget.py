@@ -26,7 +26,7 @@ def test_it_holds_as_tables_grow_and_the_busiest_gets_the_most(tmp_path):
         see(busy, optimizer, random_keys(1000, step))
         see(quiet, optimizer, random_keys(20_000)[step * 100 :][:100])
         see(tiny, optimizer, np.arange(200))
-        budget.keep()
+        budget.enforce_budget()
         assert sum(table.stats().bytes for table in (busy, quiet, tiny)) <= 8 << 20
     assert cached(busy) > 5 * cached(quiet) > 0
     assert cached(tiny) == 200
@@ -38,11 +38,11 @@ def test_the_shares_come_back_after_a_load(tmp_path):
     model, keys = lt.nn.Embedding(table), random_keys(10_000)
     for _ in range(20):
         see(table, optimizer, keys)
-        budget.keep()
+        budget.enforce_budget()
     lt.save(tmp_path / "saved", model)
     lt.load(tmp_path / "saved", model)
     assert cached(table) < 5000
-    budget.keep()
+    budget.enforce_budget()
     table.lookup(keys)
     assert cached(table) == 10_000
 
@@ -53,4 +53,4 @@ def test_indexes_that_outgrow_it_are_an_error(tmp_path):
     with pytest.raises(
         StorageError, match=r"cannot spill to disk, but the memory budget is 1\.0 MiB"
     ):
-        budget.keep()
+        budget.enforce_budget()

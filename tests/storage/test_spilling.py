@@ -89,7 +89,7 @@ def test_spilling_changes_neither_a_table_nor_its_next_delta(tmp_path, monkeypat
         if step == 6:
             leave_free(monkeypatch)
         with pytest.warns(match="spill to") if step == 6 else contextlib.nullcontext():
-            watcher.keep()
+            watcher.enforce_budget()
         assert (on_disk(table) > 0) == (step >= 6)
     lt.save(tmp_path / "saved", lt.nn.Embedding(table), delta=True)
     lt.load(tmp_path / "saved", lt.nn.Embedding(loaded := lt.Table(33, **options)))
@@ -104,12 +104,12 @@ def test_the_cache_follows_what_is_free_and_only_an_index_stops_a_run(tmp_path, 
     for free, rows in [(0, 50_000), (GIB, 0), (0, 50_000)]:
         leave_free(monkeypatch, free)
         for _ in range(4):
-            watcher.keep()
+            watcher.enforce_budget()
             table.lookup(keys)
         assert on_disk(table) == rows
     monkeypatch.setattr(spiller, "_HEADROOM_BYTES", MIB)
     with pytest.raises(StorageError, match="little is left of the container's memory"):
-        watcher.keep()
+        watcher.enforce_budget()
 
 
 def notices(caught):
@@ -158,7 +158,7 @@ def outgrow_the_address_space(rank, size, folder):
         table, optimizer, watcher = watched()
         for step in range(steps):
             see(table, optimizer, np.arange(1000) + 1000 * step)
-            watcher.keep()
+            watcher.enforce_budget()
         lt.save(path, lt.nn.Embedding(table))
         expected = table.lookup(np.arange(0, 1000 * steps, 99))
         table.close()

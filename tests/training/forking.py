@@ -13,7 +13,7 @@ from pathlib import Path
 from plain.forks import FORKS
 
 from longtail import cli
-from longtail.training.loops.checkpoints import Saves
+from longtail.training.loops.checkpoints import CheckpointManager
 
 
 def start(arguments, log, prepare=None):
@@ -42,18 +42,18 @@ def _enter(cwd, out):
 
 def stall_saves():
     """Makes each save take a minute, as a very large model's would."""
-    Saves.save = lambda *_: time.sleep(60)
+    CheckpointManager.save = lambda *_: time.sleep(60)
 
 
 def limit_file_size():
     """Makes the system refuse to write a checkpoint, as on a full disk."""
-    save = Saves.save
+    save = CheckpointManager.save
 
     def limit_and_save(*arguments):
         resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
         save(*arguments)
 
-    Saves.save = limit_and_save
+    CheckpointManager.save = limit_and_save
 
 
 def _main(arguments, log, prepare):

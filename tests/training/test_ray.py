@@ -216,7 +216,7 @@ def test_concurrent_workers_lose_no_update_while_other_ids_are_evicted(local, tm
     assert own.table.lookup([0]).item() == -1 - 4 * steps
     assert own.table.stats().evicted > 3 * steps
     with pytest.raises(InvalidValueError, match="version must be"):
-        group.each("load", str(tmp_path), lt.checkpoint.directory.Directory(tmp_path).run(), 0)
+        group.call_all("load", str(tmp_path), lt.checkpoint.directory.Directory(tmp_path).run(), 0)
     server.stop()
     with pytest.raises(ServerLostError, match="server 0 has died"):
         [group.counts() for _ in range(1000)]

@@ -9,7 +9,7 @@ from longtail.evaluation.model import TrainedRun, logits_of
 from longtail.run.folder import RunFolder
 from longtail.run.state import EarlyStopping, TrainerState
 from longtail.training.inputs.dataset import Dataset
-from longtail.training.loops.checkpoints import Saves
+from longtail.training.loops.checkpoints import CheckpointManager
 from longtail.training.step.local import Learner
 from longtail.training.trainer import train
 
@@ -68,7 +68,7 @@ def test_each_label_gets_its_own_output(configure, logs, tmp_path):
 def test_going_back_restores_the_model_and_scales_the_rates(configure, tmp_path):
     data = Dataset(configure())
     learner, (first, second, *_) = Learner(data.config), data.epoch(1)
-    saves = Saves(RunFolder(tmp_path), data.config, learner)
+    saves = CheckpointManager(RunFolder(tmp_path), data.config, learner)
     learner.step(first)
     saves.save(TrainerState(stopping=EarlyStopping(patience=1, max_cuts=1)))
     rows, before = learner.table_rows(), logits_of(learner.model, second)

@@ -5,7 +5,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longtail._core import Table
-from longtail._core.device import Cargo, Mirror
+from longtail._core.device import Mirror, Payload
 
 _Bytes: TypeAlias = NDArray[np.uint8]
 _Parcel: TypeAlias = tuple[_Bytes, list[int]]
@@ -42,4 +42,4 @@ def give(
     threads: int,
     /,
 ) -> None: ...
-def cargo(messages: Sequence[_Bytes], apart: Sequence[int], /) -> Cargo: ...
+def payload(messages: Sequence[_Bytes], apart: Sequence[int], /) -> Payload: ...

@@ -16,7 +16,7 @@ Pooling = Literal["sum", "mean", "sqrtn", "max"]
 _Key = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 
 
-class Source(Settings):
+class TensorSource(Settings):
     """A table, and which of its rows stands for a key: the key's own, unless `modulus` is set."""
 
     table: NonNegativeInt
@@ -25,11 +25,11 @@ class Source(Settings):
     modulus: int = Field(default=0, ge=0, lt=2**64)
 
 
-class Lookup(Settings):
+class LookupSpec(Settings):
     """How the keys of one feature become vectors."""
 
     feature: str
-    sources: tuple[Source, ...] = Field(min_length=1)
+    sources: tuple[TensorSource, ...] = Field(min_length=1)
     combine: Combine = "concat"
     pooling: Pooling = "sum"
     weighted: bool = True
@@ -45,7 +45,7 @@ class Vectors(Settings):
     """
 
     kind: Literal["vectors"] = "vectors"
-    lookups: tuple[Lookup, ...] = Field(min_length=1)
+    lookups: tuple[LookupSpec, ...] = Field(min_length=1)
     shape: tuple[PositiveInt, ...] = Field(min_length=1)
     length: PositiveInt | Literal["longest"] | None = None
 
@@ -104,7 +104,7 @@ class Integers(Settings):
 Tensor = Annotated[Vectors | Lengths | Keys | Numbers | Integers, Field(discriminator="kind")]
 
 
-class Network(Settings):
+class NetworkSpec(Settings):
     """A file that is fed `tensors`, and the outputs of earlier networks named in `takes`."""
 
     kind: Literal["onnx", "polynomials"] = "onnx"
@@ -134,7 +134,7 @@ class Layout(Settings):
 
     spec: FeatureSpec
     tables: tuple[TableShape, ...]
-    networks: tuple[Network, ...] = Field(min_length=1)
+    networks: tuple[NetworkSpec, ...] = Field(min_length=1)
     outputs: dict[str, Output] = Field(min_length=1)
     ignored: tuple[str, ...] = ()
     reading: Reading = Reading()
@@ -147,6 +147,6 @@ class Layout(Settings):
         """A bundle that does not tell of backslashes took them as they stood."""
         return {"backslashes": False, **stored} if isinstance(stored, dict) else stored
 
-    def dim_of(self, lookup: Lookup) -> int:
+    def dim_of(self, lookup: LookupSpec) -> int:
         dims = [self.tables[source.table].dim for source in lookup.sources]
         return sum(dims) if lookup.combine == "concat" else dims[0]

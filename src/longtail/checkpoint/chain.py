@@ -19,7 +19,7 @@ Chain = tuple[Manifest, ...]
 """A version and its ancestors, newest first."""
 
 
-class Follower(NamedTuple):
+class ChangeCursor(NamedTuple):
     """The table, less the changes recorded for `consumer`, is saved in `chain` as `name`."""
 
     consumer: int
@@ -38,19 +38,19 @@ def follow(tables: Mapping[str, Table], chain: Chain) -> None:
     """Notes that the tables now equal the chain's version. Hold their write locks."""
     run = chain[0].run
     for name, table in tables.items():
-        followers: dict[str, Follower] = table._followers
+        followers: dict[str, ChangeCursor] = table._followers
         stale = [run] if run in followers else list(followers)[: 1 - _MAX_FOLLOWERS]
         for key in stale:
             table._core.forget(followers.pop(key).consumer)
         table._core.follow(consumer := new_consumer())
-        followers[run] = Follower(consumer, name, chain)
+        followers[run] = ChangeCursor(consumer, name, chain)
 
 
 def choose_base(
     directory: Directory, run: str, tables: Mapping[str, Table], ranks: Ranks = ALONE
 ) -> Base:
     """The version that the tables were last saved to or loaded from, if a delta is worth it."""
-    chain, consumers = ranks.together(lambda: _own_base(directory, run, tables))
+    chain, consumers = ranks.run_on_all(lambda: _own_base(directory, run, tables))
     proposals = ranks.gather((chain[0].id if chain else "", list(consumers)))
     versions, names = zip(*proposals, strict=True)
     if len(set(versions)) > 1:
@@ -59,7 +59,7 @@ def choose_base(
 
 
 def _own_base(directory: Directory, run: str, tables: Mapping[str, Table]) -> Base:
-    ready: dict[str, Follower] = {}
+    ready: dict[str, ChangeCursor] = {}
     for name, table in tables.items():
         follower = table._followers.get(run)
         if follower and follower.name == name and table._core.changed(follower.consumer):

@@ -39,7 +39,8 @@ def _model_state(model: Any) -> dict[str, Any]:
 
 def _kind(optimizer: Any) -> str:
     """Such as "torch.Adam": lt.optim and torch.optim share names, but not state."""
-    return f"{type(optimizer).__module__.partition('.')[0]}.{type(optimizer).__name__}"
+    kind = type(optimizer)
+    return f"{kind.__module__.partition('.')[0]}.{getattr(kind, '_saved_as', kind.__name__)}"
 
 
 def capture(model: Any, optimizers: Sequence[Any]) -> bytes:

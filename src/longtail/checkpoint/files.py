@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from longtail import files
 from longtail.checkpoint.lease import Lease, lease, outlast
 from longtail.errors import StateError
-from longtail.stores import Store
+from longtail.stores import RemoteStore
 from longtail.urls import with_path
 
 
@@ -103,7 +103,7 @@ class RemoteFolder(Folder):
     A put is atomic there. Where it is not, a torn file fails its checksum.
     """
 
-    def __init__(self, url: str, store: Store) -> None:
+    def __init__(self, url: str, store: RemoteStore) -> None:
         super().__init__(url)
         self._store, self._root = store, store.root.rstrip("/")
         self._lease: Lease | None = None

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from longtail.errors import LongtailWarning, StateError
-from longtail.stores import Store
+from longtail.stores import RemoteStore
 
 SECONDS = 60.0  # How long a dead writer on another machine keeps others out.
 
@@ -20,7 +20,7 @@ _abandoned: set[str] = set()  # The tokens of this process's claims that an outa
 
 
 @contextmanager
-def lease(store: Store, path: str, where: str) -> Iterator["Lease"]:
+def lease(store: RemoteStore, path: str, where: str) -> Iterator["Lease"]:
     """Holds the lease at `path`, or raises if another writer does."""
     mine = Lease(store.hurried(), path)
     try:
@@ -46,7 +46,7 @@ def lease(store: Store, path: str, where: str) -> Iterator["Lease"]:
         mine.give_up()
 
 
-def outlast(store: Store, path: str, where: str) -> None:
+def outlast(store: RemoteStore, path: str, where: str) -> None:
     """Returns once the claim at `path` has ended, or has been renewed and so is a live writer's."""
     first = _holder(store, path)
     if not first or not _is_alive(first):
@@ -64,7 +64,7 @@ def outlast(store: Store, path: str, where: str) -> None:
 class Lease:
     """Its calls do not wait for the store. After a failure, each can be made again."""
 
-    def __init__(self, store: Store, path: str) -> None:
+    def __init__(self, store: RemoteStore, path: str) -> None:
         self._store, self._path, self._token = store, path, uuid.uuid4().hex
         self._renewing = threading.Lock()  # Where a put is not atomic, a reader would see half.
 
@@ -107,7 +107,7 @@ class Lease:
         return (_holder(self._store, self._path) or {}).get("token") == self._token
 
 
-def _holder(store: Store, path: str) -> dict[str, Any] | None:
+def _holder(store: RemoteStore, path: str) -> dict[str, Any] | None:
     try:
         return dict(json.loads(store.read(path)))
     except FileNotFoundError:

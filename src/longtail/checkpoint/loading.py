@@ -52,7 +52,7 @@ def load(
     directory, ranks = Directory(path), ranks_for(model)
 
     def listing() -> tuple[int, list[int]]:
-        return ranks.lead(lambda: (directory.latest(), directory.folders()))
+        return ranks.run_on_leader(lambda: (directory.latest(), directory.folders()))
 
     latest, candidates = listing()
     if version is not None:
@@ -95,14 +95,16 @@ def _load(
 ) -> LoadReport:
     named, ranks = tables(model), ranks_for(model)
     with holding(table._write_lock for table in named.values()):
-        chain, report, restoration = ranks.together(
+        chain, report, restoration = ranks.run_on_all(
             lambda: _matched(directory, version, model, optimizers, strict)
         )
         saved = {name: one.header for name, one in chain[0].tables.items() if name in named}
         parts = {name: parts_of(chain, name, named[name]._shard) for name in saved}
-        staged = ranks.together(lambda: _staged(named, saved))
-        if in_place := ranks.any(sum(_bytes(named[name]) for name in saved) > SPARE_BYTES):
-            ranks.each(lambda: _verify(directory, parts, staged))
+        staged = ranks.run_on_all(lambda: _staged(named, saved))
+        if in_place := ranks.all_reduce_or(
+            sum(_bytes(named[name]) for name in saved) > SPARE_BYTES
+        ):
+            ranks.gather_results(lambda: _verify(directory, parts, staged))
         else:
             _fill(directory, parts, staged, ranks)
         if refusals:  # Before the change, since a warning may be set to raise.
@@ -143,14 +145,16 @@ def _matched(
     return chain, report, restoration
 
 
-def _staged(named: Mapping[str, Table], saved: Mapping[str, Header]) -> dict[str, snapshot.Staged]:
+def _staged(
+    named: Mapping[str, Table], saved: Mapping[str, Header]
+) -> dict[str, snapshot.StagedContents]:
     """Empty contents to load into. A run's tables spill first, if the saved ones would not fit."""
     spillers = {name: named[name]._spiller() for name in saved}
     for spiller in filter(None, set(spillers.values())):
         names = [name for name in saved if spillers[name] is spiller]
         size = sum(named[name]._shard.share(saved[name].nbytes) for name in names)
         spiller.expect(size, held=sum(_bytes(named[name]) for name in names))
-    return {name: snapshot.Staged(named[name], header) for name, header in saved.items()}
+    return {name: snapshot.StagedContents(named[name], header) for name, header in saved.items()}
 
 
 def _bytes(table: Table) -> int:
@@ -161,7 +165,9 @@ def _bytes(table: Table) -> int:
 
 
 def _verify(
-    directory: Directory, parts: Mapping[str, list[Part]], staged: Mapping[str, snapshot.Staged]
+    directory: Directory,
+    parts: Mapping[str, list[Part]],
+    staged: Mapping[str, snapshot.StagedContents],
 ) -> None:
     for name, one in staged.items():
         verify(directory, parts[name], one)
@@ -170,7 +176,7 @@ def _verify(
 def _fill(
     directory: Directory,
     parts: Mapping[str, list[Part]],
-    staged: Mapping[str, snapshot.Staged],
+    staged: Mapping[str, snapshot.StagedContents],
     ranks: Ranks,
 ) -> None:
     def fill() -> dict[str, tuple[int, int]]:
@@ -178,7 +184,7 @@ def _fill(
             read_table(directory, parts[name], one)
         return {name: one.sizes() for name, one in staged.items()}
 
-    found = ranks.each(fill)
+    found = ranks.gather_results(fill)
     for name, one in staged.items():
         one.check_complete([sizes[name] for sizes in (found if one.table._exchange else found[:1])])
 
@@ -186,7 +192,7 @@ def _fill(
 def _refill(
     directory: Directory,
     parts: Mapping[str, list[Part]],
-    staged: Mapping[str, snapshot.Staged],
+    staged: Mapping[str, snapshot.StagedContents],
     ranks: Ranks,
 ) -> None:
     for one in staged.values():

@@ -16,7 +16,7 @@ from longtail.table import columns
 from longtail.table.columns import SECTIONS, Columns, Section
 from longtail.table.header import header_of, joined
 from longtail.table.shard import WHOLE, Shard
-from longtail.table.snapshot import Staged
+from longtail.table.snapshot import StagedContents
 from longtail.table.table import Table
 
 PART_BYTES = 16 << 20
@@ -94,14 +94,14 @@ def parts_of(chain: Sequence[Manifest], name: str, shard: Shard = WHOLE) -> list
     raise BadVersionError(f"version {chain[0].version} has a delta of {name!r} with no base")
 
 
-def verify(directory: Directory, parts: Sequence[Part], staged: Staged) -> None:
+def verify(directory: Directory, parts: Sequence[Part], staged: StagedContents) -> None:
     """Raises unless every part is whole, and suits the table."""
     with _decoded(directory, parts) as decoded:
         for part, arrays in zip(parts, decoded, strict=True):
             staged.check(part.section, arrays)
 
 
-def read_table(directory: Directory, parts: Sequence[Part], staged: Staged) -> None:
+def read_table(directory: Directory, parts: Sequence[Part], staged: StagedContents) -> None:
     staged.reserve()
     with _decoded(directory, parts) as decoded:
         for part, arrays in zip(parts, decoded, strict=True):

@@ -63,7 +63,7 @@ def save(
             stack.enter_context(directory.writing())
             return directory.begin()
 
-        run, version = ranks.lead(begin)
+        run, version = ranks.run_on_leader(begin)
         with holding(table._write_lock for table in named.values()):
 
             def finish(written: list[dict[str, Any]]) -> dict[str, Any]:
@@ -73,18 +73,18 @@ def save(
                 ).model_dump()
 
             try:
-                ranks.each(lambda: _check(model, directory, run, version, bool(keep)))
+                ranks.gather_results(lambda: _check(model, directory, run, version, bool(keep)))
                 base = chain.choose_base(directory, run, named, ranks) if delta else chain.Base()
-                written = ranks.each(lambda: _write(directory, version, own, base))
+                written = ranks.gather_results(lambda: _write(directory, version, own, base))
                 writers.note(model, run, version)  # It may get there even if this seems to fail.
-                manifest = Manifest.model_validate(ranks.lead(lambda: finish(written)))
+                manifest = Manifest.model_validate(ranks.run_on_leader(lambda: finish(written)))
             except BaseException:
                 if ranks.leads:
                     with suppress(OSError, LongtailError):  # The next save clears what is left.
                         directory.remove(version)
                 raise
             chain.follow(named, (manifest, *base.chain))
-        whole = not keep or ranks.lead(
+        whole = not keep or ranks.run_on_leader(
             lambda: directory.prune({*directory.versions()[-keep:], version}, version)
         )
     if not whole and base.chain:  # A delta on damaged files would never load.

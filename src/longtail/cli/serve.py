@@ -78,7 +78,7 @@ def serve(
 
     from longtail.serving.server.limits import ask_for_descriptors
     from longtail.serving.server.listeners import Server
-    from longtail.serving.server.options import Served, ServerOptions, default_workers
+    from longtail.serving.server.options import NamedBundle, ServerOptions, default_workers
     from longtail.serving.stores.tiers import storage_from_flags
     from longtail.signals import StopRequest
 
@@ -102,7 +102,7 @@ def serve(
     )
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("longtail").setLevel(logging.INFO)
-    served = [Served.parse(argument) for argument in bundles]
+    served = [NamedBundle.parse(argument) for argument in bundles]
     ask_for_descriptors()
     if signal.getsignal(signal.SIGTERM) is not signal.SIG_IGN:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # While it waits or loads.

@@ -6,8 +6,8 @@ import numpy as np
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 import longtail as lt
-from longtail.models.blueprint import Blueprint
 from longtail.models.lookups import Hashed, Lookup
+from longtail.models.table_factory import TableFactory
 from longtail.nn.adaptive import bucket_of
 from longtail.settings import Settings
 
@@ -20,7 +20,7 @@ _Counts = Annotated[
 class _Layout(Settings):
     shares_all_rows: ClassVar[bool] = False
 
-    def vectors(self, blueprint: Blueprint) -> Lookup:
+    def vectors(self, factory: TableFactory) -> Lookup:
         """The lookup of a feature's vectors."""
         raise NotImplementedError
 
@@ -42,8 +42,8 @@ class PlainOptions(_Layout):
 
     kind: Literal["none"] = "none"
 
-    def vectors(self, blueprint: Blueprint) -> Lookup:
-        return blueprint.table()
+    def vectors(self, factory: TableFactory) -> Lookup:
+        return factory.table()
 
 
 class HashedOptions(_Layout):
@@ -54,8 +54,8 @@ class HashedOptions(_Layout):
     kind: Literal["hashed"] = "hashed"
     buckets: _Count
 
-    def vectors(self, blueprint: Blueprint) -> Lookup:
-        return Hashed(blueprint.table("hashed"), self.buckets)
+    def vectors(self, factory: TableFactory) -> Lookup:
+        return Hashed(factory.table("hashed"), self.buckets)
 
     def shared_row(self, table: str, key: int) -> int:
         return _bucket(key, self.buckets)
@@ -67,9 +67,9 @@ class AdaptiveOptions(_Layout):
     kind: Literal["adaptive"] = "adaptive"
     buckets: _Count
 
-    def vectors(self, blueprint: Blueprint) -> Lookup:
-        module = lt.nn.AdaptiveEmbedding(blueprint.table(), self.buckets)
-        module.shared.trainable = blueprint.trainable
+    def vectors(self, factory: TableFactory) -> Lookup:
+        module = lt.nn.AdaptiveEmbedding(factory.table(), self.buckets)
+        module.shared.trainable = factory.trainable
         return module
 
     def shared_row(self, table: str, key: int) -> int | None:
@@ -85,14 +85,14 @@ class MultiHashOptions(_Layout):
     buckets: _Counts = Field(min_length=1, max_length=2)
     combine: Literal["add", "mul", "concat"] = "add"
 
-    def vectors(self, blueprint: Blueprint) -> Lookup:
-        first = second = blueprint.dim
+    def vectors(self, factory: TableFactory) -> Lookup:
+        first = second = factory.dim
         if self.combine == "concat":
-            first, second = blueprint.dim // 2, blueprint.dim - blueprint.dim // 2
+            first, second = factory.dim // 2, factory.dim - factory.dim // 2
         # A product of two small rows would start with no gradient to speak of.
-        near_one = self.combine == "mul" and blueprint.trainable
+        near_one = self.combine == "mul" and factory.trainable
         start: dict[str, Any] = {"init": lt.init.Uniform(0.9, 1.1)} if near_one else {}
-        tables = blueprint.table("quotient", first, **start), blueprint.table("remainder", second)
+        tables = factory.table("quotient", first, **start), factory.table("remainder", second)
         return lt.nn.MultiHashEmbedding(*tables, (self.buckets[0], self.buckets[-1]), self.combine)
 
     def of_weights(self) -> _Layout:
@@ -124,10 +124,10 @@ class DynamicDimOptions(_Layout):
             )
         return self
 
-    def vectors(self, blueprint: Blueprint) -> Lookup:
-        first, *further = self._widths(blueprint.dim)
-        blocks = [blueprint.table("block0", first)] + [
-            blueprint.table(f"block{number}", width, admit=None, keep_strings=False)
+    def vectors(self, factory: TableFactory) -> Lookup:
+        first, *further = self._widths(factory.dim)
+        blocks = [factory.table("block0", first)] + [
+            factory.table(f"block{number}", width, admit=None, keep_strings=False)
             for number, width in enumerate(further, 1)
         ]
         threshold = self.threshold if len(self.threshold) > 1 else self.threshold[0]

@@ -9,8 +9,8 @@ import longtail as lt
 from longtail.config.compact import CompactOptions, PlainOptions
 from longtail.data.features import FeatureSpec
 from longtail.errors import InvalidValueError
-from longtail.models.blueprint import Blueprint, table_name
 from longtail.models.lookups import Lookup
+from longtail.models.table_factory import TableFactory, table_name
 from longtail.settings import ONLY_WHAT_WAS_SET, Location, Settings, default_tag, overridden
 from longtail.urls import redacted
 
@@ -192,26 +192,26 @@ class TableOptions(_Shared):
         # afterwards.
         init = lt.init.Normal(std=own.init_std) if own.trainable else lt.init.Constant(0.0)
         options = {"init": init, "dtype": own.dtype, "keep_strings": own.keep_strings}
-        blueprint = Blueprint(
+        factory = TableFactory(
             name=table_name(table),
             dim=self.dim,
             run_seed=seed,
             trainable=own.trainable,
             options=options | _policies(own),
         )
-        return own.compact.vectors(blueprint)
+        return own.compact.vectors(factory)
 
     def wide(self, feature: str, seed: int, outputs: int) -> Lookup:
         """The lookup of a feature's first-order weights, one for each output."""
         own = self.of(feature)
-        blueprint = Blueprint(
+        factory = TableFactory(
             name=f"{table_name(feature)}.wide",
             dim=outputs,
             run_seed=seed,
             trainable=True,
             options={"init": lt.init.Constant(0.0)} | _policies(own),
         )
-        return own.compact.of_weights().vectors(blueprint)
+        return own.compact.of_weights().vectors(factory)
 
     def _defaults(self) -> FeatureTable:
         return FeatureTable(**{name: getattr(self, name) for name in _Shared.model_fields})

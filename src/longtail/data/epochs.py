@@ -15,7 +15,7 @@ from longtail.data.census import Census, Hashes, row_hashes
 from longtail.data.chunk import Chunk
 from longtail.data.encoding import Tally, processed
 from longtail.data.features import Checked, FeatureSpec, Targets
-from longtail.data.holdout import MOST_ROWS, Mask, Sieve
+from longtail.data.holdout import MOST_ROWS, Holdout, Mask
 from longtail.data.options import DataOptions
 from longtail.data.packing import Packed, filtered, joined, pack, unpack
 from longtail.data.prefetch import ahead
@@ -29,7 +29,7 @@ Pick = Callable[[Iterator[Batch]], Iterator[Batch]]
 _UNSHUFFLED_WINDOW = 16_384
 
 
-class Piece(NamedTuple):
+class EncodedChunk(NamedTuple):
     """The good rows of one chunk, and which of them may be held out."""
 
     packed: Packed
@@ -55,7 +55,7 @@ class Survey:
         self._sampled: list[tuple[Packed, Doubles]] = []
         self._rng = np.random.default_rng(int.from_bytes(b"survey"))
 
-    def add(self, piece: Piece, trained: Mask, held: Mask) -> None:
+    def add(self, piece: EncodedChunk, trained: Mask, held: Mask) -> None:
         """Take note of a piece's rows."""
         self.census.add(piece.origin, piece.hashes[trained | held])
         if held.any():
@@ -95,7 +95,7 @@ class Epochs:
         cache: whether to parse the source once, into a temporary file. Only then can rows from
             all over it be shuffled together.
         prefetch: how many batches are made ahead; 0 does all the work on the caller's thread.
-        sieve: picks the rows that no pass yields.
+        holdout_rule: picks the rows that no pass yields.
     """
 
     source: Source
@@ -105,7 +105,7 @@ class Epochs:
     shuffle_rows: int = 0
     cache: bool = False
     prefetch: int = 8
-    sieve: Sieve = dataclasses.field(default_factory=Sieve)
+    holdout_rule: Holdout = dataclasses.field(default_factory=Holdout)
     _cached: RowCache | None = None
     _survey: Survey | None = None
     _unreported: Tally | None = None
@@ -155,26 +155,30 @@ class Epochs:
         return self.shuffle_rows or _UNSHUFFLED_WINDOW
 
     def _pieces(self) -> Generator[Packed]:
-        tally, sieve = Tally(), self.sieve
+        tally, holdout_rule = Tally(), self.holdout_rule
         survey = Survey() if self._survey is None else None
         # The bare seed may be what made the data.
-        rng = np.random.default_rng([sieve.seed, int.from_bytes(b"hold")])
+        rng = np.random.default_rng([holdout_rule.seed, int.from_bytes(b"hold")])
 
-        def packed(chunk: Chunk) -> tuple[Checked, Piece | None]:
+        def packed(chunk: Chunk) -> tuple[Checked, EncodedChunk | None]:
             batch = (checked := self.spec.encode_good(chunk, self.targets, self.texts)).batch
             if not len(batch):
                 return checked, None
-            eligible = sieve.eligible(chunk, checked)
+            eligible = holdout_rule.eligible(chunk, checked)
             hashes = row_hashes(batch, self.spec, self.targets)
-            return checked, Piece(pack(batch), batch, chunk.origin, hashes, eligible)
+            return checked, EncodedChunk(pack(batch), batch, chunk.origin, hashes, eligible)
 
         columns = [*self.spec.columns, *self.targets.columns]
-        columns += sieve.learned.columns if sieve.learned else []
+        columns += holdout_rule.learned.columns if holdout_rule.learned else []
         pieces = processed(self.source, columns, packed, tally, threaded=self.prefetch > 0)
         with contextlib.closing(pieces):
             for piece in pieces:
-                kept = ~sieve.dropped(self.source.names[piece.origin], piece.hashes)
-                held = (sieve.lots(piece.batch, rng) < sieve.share) & piece.eligible & kept
+                kept = ~holdout_rule.dropped(self.source.names[piece.origin], piece.hashes)
+                held = (
+                    (holdout_rule.lots(piece.batch, rng) < holdout_rule.share)
+                    & piece.eligible
+                    & kept
+                )
                 trained = kept & ~held
                 if survey:
                     survey.add(piece, trained, held)

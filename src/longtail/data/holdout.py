@@ -40,7 +40,7 @@ class Learned(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Sieve:
+class Holdout:
     """Holds out a random `share` of the rows that are eligible.
 
     Attributes:

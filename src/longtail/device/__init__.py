@@ -51,9 +51,9 @@ def pool(*arguments: Any) -> Any:
 
 @functools.cache
 def _lookup() -> Any:
-    from longtail.device.lookup import Lookup
+    from longtail.device.lookup import DeviceLookup
 
-    return Lookup
+    return DeviceLookup
 
 
 def _has_triton() -> bool:

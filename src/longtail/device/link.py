@@ -28,7 +28,7 @@ class Download:
         return self._target
 
 
-class Link:
+class DeviceLink:
     """Triton's interpreter has the CPU for its device. Then all copies are plain ones."""
 
     def __init__(self, device: torch.device) -> None:
@@ -108,14 +108,14 @@ class Link:
 
 
 @functools.cache
-def link_to(device: torch.device) -> Link:
-    return Link(device)
+def link_to(device: torch.device) -> DeviceLink:
+    return DeviceLink(device)
 
 
-class Arena:
+class StagingArena:
     """One call's words, on both sides: see csrc/device/job.h. It begins with `jobs` jobs."""
 
-    def __init__(self, link: Link, words: int, jobs: int) -> None:
+    def __init__(self, link: DeviceLink, words: int, jobs: int) -> None:
         self.link = link
         self.host, self.device = link.pinned(words, torch.int32), link.landing(words)
         self.array = self.host.numpy()

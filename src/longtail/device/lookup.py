@@ -12,12 +12,12 @@ from longtail.device import launch
 from longtail.device.kernels.job import MAX_MODE
 from longtail.device.link import link_to
 from longtail.device.mirror import LOCK
-from longtail.device.staged import Staged
+from longtail.device.staged import StagedBatch
 from longtail.table.keys import KeyArray
 from longtail.table.table import Table
 
 
-class Lookup(Staged):
+class DeviceLookup(StagedBatch):
     """The twin of the core's `lookup.Pooling`, with the same arguments. Making it fills `out`.
 
     It keeps what backward needs, so the tables may change in between.

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from longtail import _core
 from longtail.device import limit_of
-from longtail.device.link import Arena, Download, Link
+from longtail.device.link import DeviceLink, Download, StagingArena
 from longtail.errors import StateError
 from longtail.table.faults import explain
 from longtail.table.table import Table
@@ -39,7 +39,7 @@ os.register_at_fork(after_in_child=lambda: setattr(LOCK, "mutex", threading.RLoc
 class Sums:
     """One backward pass's buffer: a flag for each of its tables, then all their keys' sums."""
 
-    def __init__(self, link: Link, floats: int, tables: int) -> None:
+    def __init__(self, link: DeviceLink, floats: int, tables: int) -> None:
         self._link, self._tables = link, tables
         self.tensor = link.empty(floats)
         self.tensor[:tables].zero_()
@@ -67,7 +67,7 @@ class Sums:
 class Transit:
     """Rows that a call has pushed off the device, on their way to the host."""
 
-    def __init__(self, arena: Arena, first: int, mirrors: Sequence["Mirror"]) -> None:
+    def __init__(self, arena: StagingArena, first: int, mirrors: Sequence["Mirror"]) -> None:
         self._array, self._download = arena.array, arena.fetch(first)
         self._owners = [weakref.ref(mirror) for mirror in mirrors]
 
@@ -83,12 +83,12 @@ class Transit:
 class Mirror:
     """A table's `_device`. The core's half says which rows are where: csrc/device/mirror.h."""
 
-    def __init__(self, table: Table, link: Link) -> None:
+    def __init__(self, table: Table, link: DeviceLink) -> None:
         self.link, self._table, self._dim = link, weakref.ref(table), table.dim
         self.limit = limit_of(table) and max(limit_of(table) // 4, 1)  # In words.
         self.core = _core.device.Mirror(table._host, self.limit)
         self.memory: Tensor | None = None
-        self.loan: Tensor | None = None  # Where a working copy's vectors are.
+        self.borrowed: Tensor | None = None  # Where a working copy's vectors are.
         self.sums: Sums | None = None
         self.transit: Transit | None = None
         self.is_dirty = False  # Whether a slot may be newer than the host's row.
@@ -105,8 +105,8 @@ class Mirror:
 
     def write_back(self) -> None:
         """Brings the host's rows up to date. The device keeps its own."""
-        if self.loan is not None:
-            self._end_loan()
+        if self.borrowed is not None:
+            self._return_borrowed()
         if not self.limit:
             return
         with LOCK.mutex:
@@ -117,11 +117,11 @@ class Mirror:
                 self._write_slots(self.core.dirty_slots())
                 self.is_dirty = False
 
-    def _end_loan(self) -> None:
+    def _return_borrowed(self) -> None:
         with LOCK.mutex, self.link.using(), explaining([self]):
-            if self.loan is not None:
-                self.core.end_loan(self._fetched(self.loan), torch.get_num_threads())
-                self.loan = None
+            if self.borrowed is not None:
+                self.core.return_borrowed(self._fetched(self.borrowed), torch.get_num_threads())
+                self.borrowed = None
 
     def _write_slots(self, slots: NDArray[np.int64]) -> None:
         if self.memory is None:
@@ -193,7 +193,7 @@ class Mirror:
         return str(self._table() or "a table")
 
 
-def mirrors_of(tables: Iterable[Table], link: Link) -> list[Mirror]:
+def mirrors_of(tables: Iterable[Table], link: DeviceLink) -> list[Mirror]:
     """Makes those that are missing. A table is on one device at a time, so it may have to move."""
     mirrors = []
     for table in tables:
@@ -209,13 +209,17 @@ def has_host_gradient(table: Table) -> bool:
     return _core.device.Mirror(table._host, 0).has_host_gradient()
 
 
-def make_ready(mirrors: Iterable[Mirror], link: Link) -> None:
+def make_ready(mirrors: Iterable[Mirror], link: DeviceLink) -> None:
     """Before a call's kernels, on their stream."""
     for mirror in mirrors:
         if mirror.transit or mirror.is_lost:
             mirror.settle()
         if link.has_many_streams:
-            for tensor in (mirror.memory, mirror.loan, mirror.sums.tensor if mirror.sums else None):
+            for tensor in (
+                mirror.memory,
+                mirror.borrowed,
+                mirror.sums.tensor if mirror.sums else None,
+            ):
                 if tensor is not None:
                     link.claim(tensor)
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from longtail.device import launch
-from longtail.device.link import Arena
+from longtail.device.link import StagingArena
 from longtail.device.mirror import Mirror, Transit
 
 
@@ -33,7 +33,7 @@ def uninterrupted() -> Iterator[None]:
 
 
 def carry_out(
-    arena: Arena,
+    arena: StagingArena,
     jobs: launch.Jobs,
     first_row_word: int,
     tiered: Sequence[Mirror],

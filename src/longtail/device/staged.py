@@ -8,19 +8,19 @@ from torch import Tensor
 
 from longtail import _core
 from longtail.device import launch
-from longtail.device.link import Arena, Link
+from longtail.device.link import DeviceLink, StagingArena
 from longtail.device.mirror import LOCK, Mirror, Sums, make_ready, mirrors_of
 from longtail.device.moves import carry_out, uninterrupted
 from longtail.table.table import Table
 
 
-class Staged:
+class StagedBatch:
     """Make it with the lock held and the link in use. The tables may change afterwards."""
 
     def __init__(
         self,
         tables: Sequence[Table],
-        link: Link,
+        link: DeviceLink,
         batch_of: Callable[[list[_core.device.Mirror]], _core.device.Batch],
     ) -> None:
         self._tables, self._link = tables, link
@@ -36,7 +36,7 @@ class Staged:
         for position, words in batch.wanted() if tiered else ():
             mirrors[position].grow(words)
         while not staged:
-            arena = Arena(self._link, batch.words, batch.tables + len(mirrors))
+            arena = StagingArena(self._link, batch.words, batch.tables + len(mirrors))
             with uninterrupted() if tiered else nullcontext():
                 try:
                     staged = batch.stage(arena.array, torch.get_num_threads())
@@ -46,7 +46,7 @@ class Staged:
         self._table_jobs = self._jobs[: batch.tables]
 
     def deal(self, out: Tensor) -> None:
-        """Copies each key's row to its position in a cargo."""
+        """Copies each key's row to its position in a payload."""
         launch.deal(self._jobs, self._batch.tables, self._arena, out)
 
     def backward(self, grads: Tensor, trainable: Sequence[bool], threads: int) -> None:
@@ -70,7 +70,7 @@ class Staged:
         """A pass that adds to a pending gradient has jobs of its own, in an arena of its own."""
         if not plan.words:
             return self._table_jobs, None
-        merged = Arena(self._link, plan.words, len(self._table_jobs))
+        merged = StagingArena(self._link, plan.words, len(self._table_jobs))
         plan.stage(merged.array)
         merged.send()
         return merged.jobs, merged.device

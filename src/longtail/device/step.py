@@ -10,7 +10,7 @@ from torch import Tensor
 
 from longtail import _core
 from longtail.device import launch, limit_of
-from longtail.device.link import Arena, Link
+from longtail.device.link import DeviceLink, StagingArena
 from longtail.device.mirror import (
     LOCK,
     Mirror,
@@ -97,7 +97,7 @@ def warn_of_unused_tiers(tables: Sequence[Table]) -> None:
 class _Update:
     """One device's share of a step. Making it does all that can fail before a table changes."""
 
-    def __init__(self, link: Link, mirrors: list[Mirror]) -> None:
+    def __init__(self, link: DeviceLink, mirrors: list[Mirror]) -> None:
         self._link, self._mirrors = link, mirrors
         with link.using(), explaining(mirrors):
             make_ready(mirrors, link)
@@ -106,7 +106,7 @@ class _Update:
                 for position, words in wanted:
                     mirrors[position].grow(words)
                 self._plan = self._survey()
-            self._arena = Arena(link, self._plan.words, len(mirrors))
+            self._arena = StagingArena(link, self._plan.words, len(mirrors))
 
     def _survey(self) -> _core.device.Step:
         return _core.device.step([one.core for one in self._mirrors], torch.get_num_threads())

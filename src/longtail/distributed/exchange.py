@@ -32,7 +32,7 @@ class _Call(enum.IntEnum):
     PULL = 0
     STEP = 1
     CLIP = 2
-    TRADE = 3
+    ALL_TO_ALL = 3
     FLAGS = 4
     FORWARD = 5
     IDLE = 6
@@ -41,7 +41,7 @@ class _Call(enum.IntEnum):
 _DOING = {
     _Call.STEP: "in an optimizer's step()",
     _Call.CLIP: "in clip_grad_norm_",
-    _Call.TRADE: "saving, loading or sharding",
+    _Call.ALL_TO_ALL: "saving, loading or sharding",
     _Call.FLAGS: "at a barrier",
     _Call.FORWARD: "ending a forward pass",
     _Call.IDLE: "out of data",
@@ -119,13 +119,13 @@ class TorchExchange(Exchange):
         gradients.discard(list(map(readable, sharded)))
         self._clipped.difference_update(self._numbered(sharded))
 
-    def trade(self, messages: Sequence[bytes]) -> list[bytes]:
+    def all_to_all(self, messages: Sequence[bytes]) -> list[bytes]:
         data = np.frombuffer(bytearray().join(messages), np.uint8)
         parcel = Parcel(data, list(map(len, messages)))
-        received = self.link.trade(parcel, self._begin(_Call.TRADE, parcel.sizes).sizes)
+        received = self.link.all_to_all(parcel, self._begin(_Call.ALL_TO_ALL, parcel.sizes).sizes)
         return [message.tobytes() for message in received.messages()]
 
-    def any(self, flags: int) -> int:
+    def all_reduce_or(self, flags: int) -> int:
         return int(np.bitwise_or.reduce(self._begin(_Call.FLAGS, flags=flags).flags))
 
     def end_forward(self) -> None:
@@ -193,7 +193,7 @@ class TorchExchange(Exchange):
 
     def _serve(self, said: _Round, asked: Parcel) -> None:
         sizes = [n * (call == _Call.PULL) for call, n in zip(said.calls, said.sizes, strict=True)]
-        tables, received = self._tables(), self.link.trade(asked, sizes)
+        tables, received = self._tables(), self.link.all_to_all(asked, sizes)
         self._route(said).pull(tables, list(map(readable, tables)), asked, received)
 
     def _push(self, call: _Call, numbers: list[int], settings: Any) -> None:
@@ -205,30 +205,30 @@ class TorchExchange(Exchange):
         else:
             taken = HostRoute(self.link).take(copies)
             said = self._begin(call, taken.sizes)
-        received = self._trade_gradients(taken, said)
+        received = self._send_gradients(taken, said)
         if _Call.IDLE in said.calls:
             self.gather([numbers, settings, sorted(self._clipped)])
         self._receive(taken, received, said, numbers)
 
     def _vote_on_sums(self, tables: list[Table]) -> _Vote:
-        from longtail.device import cargo, step  # They load Triton.
+        from longtail.device import payload, step  # They load Triton.
 
         step.warn_of_unused_tiers(tables)
         tiered = [readable(table) for table in tables if self._apart[self._numbers[table]]]
-        return self._vote(tables) if cargo.can_take_sums(tiered, self._device()) else _Vote.UNABLE
+        return self._vote(tables) if payload.can_take_sums(tiered, self._device()) else _Vote.UNABLE
 
-    def _trade_gradients(self, taken: Parcel, said: _Round) -> Parcel:
+    def _send_gradients(self, taken: Parcel, said: _Round) -> Parcel:
         if not any(self._apart):
-            return self.link.trade(taken, said.sizes)
+            return self.link.all_to_all(taken, said.sizes)
         sizes = self.link.swap(np.array(taken.sizes, np.int64)[:, None])
-        return self.link.trade(taken, sizes.ravel().tolist())
+        return self.link.all_to_all(taken, sizes.ravel().tolist())
 
     def _receive(self, taken: Parcel, received: Parcel, said: _Round, numbers: list[int]) -> None:
         tables = self._tables()
         senders = self.size - (0 if self.counts_the_idle else said.calls.count(_Call.IDLE))
         self._route(said).give(tables, list(map(readable, tables)), taken, received, 1 / senders)
         if texts := {n: readable(tables[n]) for n in numbers if tables[n]._strings}:
-            wire.give_texts(tables, self.trade(wire.take_texts(texts, self.size)))
+            wire.give_texts(tables, self.all_to_all(wire.take_texts(texts, self.size)))
 
     def _clip(self, tables: Sequence[Table], dense: float, limit: float) -> float:
         norm = clip.joint_norm([dense, *self.gather(clip.squared_norm(tables))])
@@ -237,7 +237,7 @@ class TorchExchange(Exchange):
 
     def _follow(self, call: int, said: _Round) -> None:
         """An idle rank's part in a step or a clipping, by the settings of the first active one."""
-        received = self._trade_gradients(self._nothing, said)
+        received = self._send_gradients(self._nothing, said)
         orders: Any = self.gather(None)[said.calls.index(call)]
         numbers, settings, clipped = orders
         self._drop_all_but(clipped)

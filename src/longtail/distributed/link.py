@@ -119,7 +119,7 @@ class Link:
         cpus.stop_preempting("gloo_tcp_loop")
 
     def connect_devices(self) -> None:
-        """Readies `trade_floats`, on the default group's backend: NCCL, for GPUs."""
+        """Readies `all_to_all_floats`, on the default group's backend: NCCL, for GPUs."""
         self._device_group = self._device_group or self._new_group(None)
 
     def _new_group(self, backend: str | None) -> Any:
@@ -129,7 +129,7 @@ class Link:
     def swap(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
         """Sends row i to rank i, and returns the row from each."""
         sizes = [rows[0].nbytes] * self.size
-        received = self.trade(Parcel(rows.view(np.uint8).ravel(), sizes), sizes)
+        received = self.all_to_all(Parcel(rows.view(np.uint8).ravel(), sizes), sizes)
         return received.data.view(np.int64).reshape(rows.shape)
 
     def average(self, tensor: Tensor) -> None:
@@ -143,7 +143,7 @@ class Link:
         with contact(self.timeout):
             distributed.broadcast(tensor, 0, group=self._group)
 
-    def trade(self, parcel: Parcel, sizes: list[int]) -> Parcel:
+    def all_to_all(self, parcel: Parcel, sizes: list[int]) -> Parcel:
         """`sizes` are those of the messages that will come."""
         received = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu")
         data = torch.from_numpy(parcel.data)
@@ -152,7 +152,7 @@ class Link:
         self.sent += sum(parcel.sizes) - parcel.sizes[self.rank]
         return Parcel(received.numpy(), sizes)
 
-    def trade_floats(self, floats: Tensor, going: list[int], coming: list[int]) -> Tensor:
+    def all_to_all_floats(self, floats: Tensor, going: list[int], coming: list[int]) -> Tensor:
         """From device to device, given how many go to each rank and come from it."""
         received = floats.new_empty(sum(coming))
         with contact(self.timeout):

@@ -9,7 +9,7 @@ from longtail.distributed.wire import Parcel
 from longtail.table.table import Table
 
 if TYPE_CHECKING:
-    from longtail.device.link import Link as DeviceLink
+    from longtail.device.link import DeviceLink
 
 
 class HostRoute:
@@ -25,7 +25,7 @@ class HostRoute:
         """Answers the questions that were received, and fills the copies that those sent name."""
         answers = wire.answer(shards, received.messages(), self._apart)
         sizes = [wire.answer_bytes(message, self._apart) for message in sent.messages()]
-        answers = self._link.trade(answers, sizes)
+        answers = self._link.all_to_all(answers, sizes)
         wire.fill(copies, sent.messages(), answers.messages(), self._apart)
 
     def take(self, copies: Mapping[int, Table]) -> Parcel:
@@ -52,20 +52,20 @@ class DeviceRoute(HostRoute):
     """
 
     def __init__(self, link: Link, apart: Sequence[int], device: "DeviceLink") -> None:
-        from longtail.device import cargo  # It loads Triton.
+        from longtail.device import payload  # It loads Triton.
 
         super().__init__(link)
-        self._apart, self._device, self._cargo = apart, device, cargo
+        self._apart, self._device, self._payload = apart, device, payload
 
     def pull(
         self, shards: Sequence[Table], copies: Sequence[Table], sent: Parcel, received: Parcel
     ) -> None:
-        coming, going = (wire.cargo(one.messages(), self._apart) for one in (sent, received))
-        rows = self._cargo.rows_of(shards, going, self._device)
+        coming, going = (wire.payload(one.messages(), self._apart) for one in (sent, received))
+        rows = self._payload.rows_of(shards, going, self._device)
         with self._device.using():
-            rows = self._link.trade_floats(rows, going.sizes, coming.sizes)
+            rows = self._link.all_to_all_floats(rows, going.sizes, coming.sizes)
         super().pull(shards, copies, sent, received)
-        self._cargo.lend(copies, coming, self._device, rows)
+        self._payload.lend(copies, coming, self._device, rows)
 
     def give(
         self,
@@ -75,9 +75,9 @@ class DeviceRoute(HostRoute):
         received: Parcel,
         scale: float,
     ) -> None:
-        going, coming = (wire.cargo(one.messages(), self._apart) for one in (sent, received))
-        sums = self._cargo.take_sums(copies, going, self._device)
+        going, coming = (wire.payload(one.messages(), self._apart) for one in (sent, received))
+        sums = self._payload.take_sums(copies, going, self._device)
         with self._device.using():
-            sums = self._link.trade_floats(sums, going.sizes, coming.sizes)
+            sums = self._link.all_to_all_floats(sums, going.sizes, coming.sizes)
         super().give(shards, copies, sent, received, scale)
-        self._cargo.give_sums(shards, coming, self._device, sums, scale)
+        self._payload.give_sums(shards, coming, self._device, sums, scale)

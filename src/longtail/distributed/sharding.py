@@ -43,13 +43,15 @@ def shard(model: nn.Module, *, timeout: float = 600, **options: Any) -> Any:
 
 def barrier(model: nn.Module) -> None:
     """Waits for all ranks, and meanwhile serves their lookups in this rank's shards."""
-    ranks_for(model).any(0)
+    ranks_for(model).all_reduce_or(0)
 
 
 def spread(model: nn.Module, exchange: TorchExchange) -> None:
     """Shards the tables that are neither sharded already nor local."""
     whole = {name: one for name, one in tables(model).items() if not (one._exchange or one.local)}
-    described = exchange.each(lambda: {name: _facts(table) for name, table in whole.items()})
+    described = exchange.gather_results(
+        lambda: {name: _facts(table) for name, table in whole.items()}
+    )
     for rank, theirs in enumerate(described):
         _check_alike(described[0], theirs, rank)
     own = Shard(exchange.rank, exchange.size)

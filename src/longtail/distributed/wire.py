@@ -2,7 +2,7 @@
 
 Both ends know a table by its position in a list. A message is a flat array of bytes:
 csrc/exchange/message.h has the layout. Where `apart` gives a table's dim, and not 0, its floats are
-left out, and travel between devices as a `cargo`.
+left out, and travel between devices as a `payload`.
 """
 
 import itertools
@@ -73,7 +73,7 @@ def answer_bytes(asked: Message, apart: Sequence[int] = ()) -> int:
 def answer(shards: Sequence[Table], asked: Sequence[Message], apart: Sequence[int] = ()) -> Parcel:
     """For each message, the row and the count of each key that it names."""
     stale = [one.dim * bool(one._device and not _has(apart, n)) for n, one in enumerate(shards)]
-    for number in cargo(asked, stale).tables if any(stale) else ():
+    for number in payload(asked, stale).tables if any(stale) else ():
         shards[number]._device.write_back()
     with _explained(shards):
         cores = [table._host for table in shards]
@@ -110,10 +110,10 @@ def give(
         _core.exchange.give(cores, list(map(_aligned, taken)), scale, apart, threads())
 
 
-def cargo(messages: Sequence[Message], apart: Sequence[int]) -> _core.device.Cargo:
+def payload(messages: Sequence[Message], apart: Sequence[int]) -> _core.device.Payload:
     """The layout of the sums of these gradients, or of the rows that these messages ask for."""
     with _explained([]):
-        return _core.exchange.cargo(list(map(_aligned, messages)), apart)
+        return _core.exchange.payload(list(map(_aligned, messages)), apart)
 
 
 def take_texts(copies: Mapping[int, Table], shards: int) -> list[bytes]:

@@ -78,7 +78,9 @@ def _run(model: Recommender, batch: Batch) -> dict[str, NDArray[np.float32]]:
     else:
         part = batch[slice(*(len(batch) * (ranks.rank + n) // ranks.size for n in (0, 1)))]
         own = safetensors.numpy.save(_outputs(model, part) if len(part) else {})
-        parts = list(filter(None, map(safetensors.numpy.load, ranks.trade([own] * ranks.size))))
+        parts = list(
+            filter(None, map(safetensors.numpy.load, ranks.all_to_all([own] * ranks.size)))
+        )
         outputs = {name: np.concatenate([one[name] for one in parts]) for name in parts[0]}
     if not np.isfinite(outputs["logits"]).all():
         raise InvalidValueError("the model's scores are not finite; train with a lower lr")
@@ -108,7 +110,7 @@ class TrainedRun:
         options = self.config.storage.usable_here().with_flags(memory, spill)
         self._storage = Storage(options, self.model, folder.path)
         report = folder.load_best(self.config, self.model)
-        self._storage.keep()
+        self._storage.enforce_budget()
         best = TrainerState.of(report.extra, report.version).best
         metrics = best.valid.metrics if best else {}
         auc = {label: round(each.auc, 4) for label, each in metrics.items() if each.auc is not None}
@@ -158,7 +160,7 @@ class TrainedRun:
     def scores(self, batch: Batch) -> NDArray[np.float32]:
         """As `as_scores` gives them."""
         logits = logits_of(self.model, batch)
-        self._storage.keep()
+        self._storage.enforce_budget()
         return as_scores(self.model, logits)
 
     def _matching(self) -> Matching:
@@ -173,7 +175,7 @@ class TrainedRun:
         batches = encoded(source, self.config.spec, targets, matching=self._matching())
         for batch in self._storage.ahead(batches):
             yield batch
-            self._storage.keep()
+            self._storage.enforce_budget()
 
     def _open(self, data: Sequence[Any], skip_bad_rows: bool) -> Source:
         return self.config.data.model_copy(update={"skip_bad_rows": skip_bad_rows}).open(data)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from longtail.bundle.directory import BundleManifest, Origin
-from longtail.bundle.layout import Layout, Network, Vectors
+from longtail.bundle.layout import Layout, NetworkSpec, Vectors
 from longtail.bundle.writer import Writer
 from longtail.errors import InvalidValueError
 from longtail.exporting.graph import Graph
@@ -139,7 +139,7 @@ class Exporter:
         yield from self._cut.examples
 
 
-def _pruned(network: Network, graph: Graph | Finished) -> Network:
+def _pruned(network: NetworkSpec, graph: Graph | Finished) -> NetworkSpec:
     tensors = {name: tensor for name, tensor in network.tensors.items() if name in graph.inputs}
     takes = tuple(name for name in network.takes if name in graph.inputs)
     if not tensors and not takes:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from longtail.bundle import layout
-from longtail.bundle.layout import Keys, Layout, Lengths, Network, Numbers, Output, Vectors
+from longtail.bundle.layout import Keys, Layout, Lengths, NetworkSpec, Numbers, Output, Vectors
 from longtail.data.features import FeatureSpec
 from longtail.errors import InvalidTypeError, InvalidValueError
 from longtail.exporting.calls import Call, copied, intercepting, watch
@@ -70,7 +70,7 @@ class _OwnCut(Cut):
         inputs = {f"input{i}": tensor for i, tensor in enumerate(self.dense.values())}
         outputs = _outputs(names, self.matrices(returned))
         gives = tuple(dict.fromkeys(output.tensor for output in outputs.values()))
-        network = Network(tensors={**tensors, **inputs}, gives=gives)
+        network = NetworkSpec(tensors={**tensors, **inputs}, gives=gives)
         tables = self.tables.shapes(None)
         self.layout = Layout(spec=self._spec, tables=tables, networks=(network,), outputs=outputs)
         self._check_padding()

@@ -58,12 +58,12 @@ class ShardedTables(Tables):
         """Every rank does this at once."""
         ranks = self._ranks
         if what == "known":
-            return ranks.each(lambda: Tables.changes(self, shapes) is not None)
+            return ranks.gather_results(lambda: Tables.changes(self, shapes) is not None)
         if what == "follow":
-            return ranks.each(super().follow)
+            return ranks.gather_results(super().follow)
         if what == "more":
-            file = ranks.together(lambda: bytes(next(self._files, b"")))
-            return ranks.trade([file, *itertools.repeat(b"", ranks.size - 1)])
+            file = ranks.run_on_all(lambda: bytes(next(self._files, b"")))
+            return ranks.all_to_all([file, *itertools.repeat(b"", ranks.size - 1)])
         changes = super().changes(shapes) if what == "changes" else None
         self._files = parts.encode(changes() if changes else super().rows(shapes))
         return []
@@ -85,5 +85,5 @@ def led(ranks: Ranks, tables: Tables | None, work: Callable[[], _T]) -> _T:
         finally:
             ranks.gather(None)
 
-    result: _T = ranks.each(part)[0]
+    result: _T = ranks.gather_results(part)[0]
     return result

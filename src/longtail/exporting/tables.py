@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 import longtail as lt
-from longtail.bundle.layout import Lookup, Source
+from longtail.bundle.layout import LookupSpec, TensorSource
 from longtail.bundle.rows import Layer, Rows, TableShape, encode, layer_of, shape_for
 from longtail.checkpoint.chain import new_consumer
 from longtail.checkpoint.manifest import Stamp
@@ -76,10 +76,10 @@ class Tables:
         every = (table for feed in self._feeds for table in feed.tables)
         return list(dict.fromkeys(every))
 
-    def lookup(self, feature: str, module: Table | nn.Module, **settings: Any) -> Lookup:
+    def lookup(self, feature: str, module: Table | nn.Module, **settings: Any) -> LookupSpec:
         """What `module` does to each key."""
         combine, sources = self._describe(module)
-        return Lookup(feature=feature, sources=tuple(sources), combine=combine, **settings)
+        return LookupSpec(feature=feature, sources=tuple(sources), combine=combine, **settings)
 
     def shapes(self, quantize: str | None) -> tuple[TableShape, ...]:
         return tuple(shape_for(str(f.table.name), f.table.dim, quantize) for f in self._feeds)
@@ -129,9 +129,11 @@ class Tables:
             for part in columns.scan(table, section, part_bytes, self._consumer):
                 yield from feed.read(number, shape, np.unique(part["key"]))
 
-    def _describe(self, module: Table | nn.Module) -> tuple[Any, list[Source]]:
-        def source(*feed: Any, **mapping: Any) -> Source:
-            return Source(table=self._feeds.setdefault(_Feed(*feed), len(self._feeds)), **mapping)
+    def _describe(self, module: Table | nn.Module) -> tuple[Any, list[TensorSource]]:
+        def source(*feed: Any, **mapping: Any) -> TensorSource:
+            return TensorSource(
+                table=self._feeds.setdefault(_Feed(*feed), len(self._feeds)), **mapping
+            )
 
         match module:
             case Table():

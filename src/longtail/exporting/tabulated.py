@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from longtail.bundle.layout import Network, Numbers
+from longtail.bundle.layout import NetworkSpec, Numbers
 from longtail.errors import InvalidValueError
 from longtail.exporting.exporter import Cut, Finished
 from longtail.models.numeric import Embedded
@@ -68,7 +68,10 @@ class TabulatedCut(Cut):
             if len(now) == 1:
                 modules.append(part)
             else:
-                modules += [_Tables(now[0], self._numbers), _Rest(part, was, now[1], self._numbers)]
+                modules += [
+                    _TabulatedPart(now[0], self._numbers),
+                    _Rest(part, was, now[1], self._numbers),
+                ]
         return modules
 
     def probe(self, rows: int, longest: int) -> Columns:
@@ -78,18 +81,18 @@ class TabulatedCut(Cut):
         return self._whole.eager(columns)
 
 
-def _split(network: Network, net: Embedded) -> list[Network]:
+def _split(network: NetworkSpec, net: Embedded) -> list[NetworkSpec]:
     for name, tensor in network.tensors.items():
         if isinstance(tensor, Numbers) and set(tensor.features) & set(net.embedded):
             own = tuple(one for one in tensor.features if one in net.embedded)
             others = tuple(one for one in tensor.features if one not in own)
             raw, gives = Numbers(features=own, shape=(len(own),)), (_embedded(name),)
-            tables = Network(kind="polynomials", tensors={f"{name}_to_embed": raw}, gives=gives)
+            tables = NetworkSpec(kind="polynomials", tensors={f"{name}_to_embed": raw}, gives=gives)
             rest = {key: one for key, one in network.tensors.items() if key != name}
             if others:
                 rest[name] = Numbers(features=others, shape=(tensor.shape[0] - len(own),))
             takes = (*network.takes, *gives)
-            return [tables, Network(tensors=rest, takes=takes, gives=network.gives)]
+            return [tables, NetworkSpec(tensors=rest, takes=takes, gives=network.gives)]
     return [network]
 
 
@@ -97,8 +100,8 @@ def _embedded(name: str) -> str:
     return f"{name}_embedded"
 
 
-class _Tables(Finished):
-    def __init__(self, network: Network, numbers: NumberTables) -> None:
+class _TabulatedPart(Finished):
+    def __init__(self, network: NetworkSpec, numbers: NumberTables) -> None:
         (tensor,) = network.tensors.values()
         super().__init__(list(network.tensors), numbers.file(tensor.features))
 
@@ -110,7 +113,9 @@ class _Tables(Finished):
 class _Rest(nn.Module):
     """Feeds a part of the inner network, which was `was`, from the inputs of `now`."""
 
-    def __init__(self, part: nn.Module, was: Network, now: Network, numbers: NumberTables) -> None:
+    def __init__(
+        self, part: nn.Module, was: NetworkSpec, now: NetworkSpec, numbers: NumberTables
+    ) -> None:
         super().__init__()
         self.part, self._finish = part, numbers.net.numeric._finish
         self._wanted, self._given = [*was.tensors, *was.takes], [*now.tensors, *now.takes]

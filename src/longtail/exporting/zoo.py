@@ -9,7 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from longtail.bundle import layout
-from longtail.bundle.layout import Layout, Lengths, Lookup, Network, Numbers, Output, Vectors
+from longtail.bundle.layout import (
+    Layout,
+    Lengths,
+    LookupSpec,
+    NetworkSpec,
+    Numbers,
+    Output,
+    Vectors,
+)
 from longtail.config.run import RunConfig
 from longtail.errors import InvalidValueError
 from longtail.exporting.exporter import Cut, Exporter
@@ -19,7 +27,7 @@ from longtail.exporting.shards import tables_for
 from longtail.exporting.tables import Tables
 from longtail.exporting.tabulated import NumberTables, TabulatedCut
 from longtail.files import PathLike
-from longtail.models.base import Network as Net
+from longtail.models.base import Network
 from longtail.models.lookups import Read
 from longtail.models.recommender import Recommender
 from longtail.models.schema import Inputs
@@ -84,7 +92,7 @@ class _RunCut(Cut):
         others = {*data.ignore, *data.unused, *data.targets.columns} - set(self._spec.columns)
         self.layout = Layout(
             spec=self._spec,
-            networks=(*towers, Network(tensors=whole, takes=vectors, gives=(_SCORES,))),
+            networks=(*towers, NetworkSpec(tensors=whole, takes=vectors, gives=(_SCORES,))),
             tables=self.tables.shapes(None),
             outputs=outputs,
             ignored=tuple(sorted(others)),
@@ -112,13 +120,13 @@ class _RunCut(Cut):
         results = [*net._scores(inputs).T, *(tower.read(inputs) for tower in net._towers.values())]
         return {name: one.numpy() for name, one in zip(self.layout.outputs, results, strict=True)}
 
-    def _net(self) -> Net:
+    def _net(self) -> Network:
         net = self.model.net
         return net if net._device.type == "cpu" else copy.deepcopy(net).cpu()
 
-    def _tower(self, side: str, vector: str) -> Network:
+    def _tower(self, side: str, vector: str) -> NetworkSpec:
         features = self.model.net._towers[side].features
-        return Network(tensors=self._pooled(f"{side}_", features), gives=(vector,))
+        return NetworkSpec(tensors=self._pooled(f"{side}_", features), gives=(vector,))
 
     def _pooled(self, prefix: str, features: Collection[str]) -> dict[str, layout.Tensor]:
         tensors: dict[str, layout.Tensor] = {}
@@ -141,7 +149,7 @@ class _RunCut(Cut):
             tensors[f"lengths{read.position}"] = Lengths(feature=read.feature)
         return tensors
 
-    def _lookup(self, read: Read) -> Lookup:
+    def _lookup(self, read: Read) -> LookupSpec:
         weighted = getattr(self._spec.features[read.feature], "weighted", False)
         return self.tables.lookup(
             read.feature, read.lookup, pooling=read.pooling, weighted=weighted
@@ -152,7 +160,7 @@ _Run = Callable[[Any, dict[str, Tensor]], Tensor]
 
 
 class _Part(nn.Module):
-    def __init__(self, net: Net, run: _Run, names: Sequence[str]) -> None:
+    def __init__(self, net: Network, run: _Run, names: Sequence[str]) -> None:
         super().__init__()
         self.net, self._run, self._names = net, run, names
 
@@ -160,7 +168,7 @@ class _Part(nn.Module):
         return (self._run(self.net, dict(zip(self._names, inputs, strict=True))),)
 
 
-def _inputs(net: Net, tensors: dict[str, Tensor], prefix: str = "") -> Inputs:
+def _inputs(net: Network, tensors: dict[str, Tensor], prefix: str = "") -> Inputs:
     """A part that has no features is no input of the graph, and is made empty within it."""
     rows, schema = next(iter(tensors.values())).shape[0], net.schema
     shapes = {"embeddings": (0, schema.dim), "wide": (0, len(schema.tasks)), "numbers": (0,)}
@@ -175,12 +183,12 @@ def _inputs(net: Net, tensors: dict[str, Tensor], prefix: str = "") -> Inputs:
     return Inputs._make(itertools.chain(pooled, ordered))
 
 
-def _whole(net: Net, tensors: dict[str, Tensor]) -> Tensor:
+def _whole(net: Network, tensors: dict[str, Tensor]) -> Tensor:
     return net._scores(_inputs(net, tensors))
 
 
 def _tower(side: str) -> _Run:
-    def run(net: Net, tensors: dict[str, Tensor]) -> Tensor:
+    def run(net: Network, tensors: dict[str, Tensor]) -> Tensor:
         inputs = _inputs(net, tensors, f"{side}_")
         vectors: Tensor = net._towers[side](inputs.embeddings, inputs.numbers)
         return vectors

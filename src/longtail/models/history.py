@@ -77,7 +77,7 @@ class HistoryNetwork(Network):
         self,
         schema: Schema,
         options: HistoryOptions,
-        reader: Callable[[int], "Reader"],
+        reader: Callable[[int], "HistoryEncoder"],
         activation: Callable[[int], nn.Module],
     ) -> None:
         super().__init__(schema)
@@ -110,7 +110,7 @@ class HistoryNetwork(Network):
         return logits
 
 
-class Reader(nn.Module):
+class HistoryEncoder(nn.Module):
     """Maps `Behaviours` to a summary, (B, outputs)."""
 
     outputs: int

@@ -10,7 +10,7 @@ from longtail.settings import Settings, default_tag
 _Width = Annotated[int, Field(ge=1, le=1024)]
 
 
-class _Kind(Settings):
+class _NumberNet(Settings):
     """The other settings are `NumericEmbedding`'s.
 
     Attributes:
@@ -25,18 +25,18 @@ class _Kind(Settings):
         return NumericEmbedding(features, **self.model_dump(exclude={"clip"}))
 
 
-class MLPNumbers(_Kind):
+class MLPNumbers(_NumberNet):
     kind: Literal["mlp"] = "mlp"
     hidden: Annotated[tuple[_Width, ...], Field(min_length=1)] = (32, 32)
 
 
-class PeriodicNumbers(_Kind):
+class PeriodicNumbers(_NumberNet):
     kind: Literal["periodic"] = "periodic"
     frequencies: _Width = 24
     scale: PositiveFloat = 0.1
 
 
-class AutoDisNumbers(_Kind):
+class AutoDisNumbers(_NumberNet):
     kind: Literal["autodis"] = "autodis"
     buckets: int = Field(default=32, ge=2, le=1024)
     temperature: PositiveFloat = 1.0

@@ -50,14 +50,14 @@ class Storage:
             for table in _tables_of(read.lookup)
         ]
 
-    def keep(self) -> None:
+    def enforce_budget(self) -> None:
         """Spills rows until the tables fit. Call it after each load, step or scored batch."""
-        (self._budget or self.spiller).keep()
+        (self._budget or self.spiller).enforce_budget()
 
     def kept(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """As `ahead`, with the tables made to fit before each batch."""
         for batch in self.ahead(batches):
-            self.keep()
+            self.enforce_budget()
             yield batch
 
     def ahead(self, batches: Iterable[Batch]) -> Iterator[Batch]:

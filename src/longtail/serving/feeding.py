@@ -14,7 +14,7 @@ from longtail.bundle.layout import (
     Keys,
     Layout,
     Lengths,
-    Lookup,
+    LookupSpec,
     Numbers,
     Pooling,
     Tensor,
@@ -184,7 +184,7 @@ class Feeder:
         return _Copy(name, _sliced(list(moves)), _sliced(list(moves.values())))
 
 
-def _settings(lookup: Lookup) -> dict[str, Any]:
+def _settings(lookup: LookupSpec) -> dict[str, Any]:
     return {
         "sources": [(one.table, one.mixed, one.divisor, one.modulus) for one in lookup.sources],
         "combine": get_args(Combine).index(lookup.combine),

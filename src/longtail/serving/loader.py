@@ -12,7 +12,7 @@ from longtail.checkpoint.manifest import BadVersionError, File, Parent
 from longtail.errors import LongtailError
 from longtail.serving.routes import Routes
 from longtail.serving.sessions import AnySession, open_session
-from longtail.serving.stores.base import Store, View
+from longtail.serving.stores.base import RowStore, View
 from longtail.serving.version import Version
 
 _WARM_ROWS = 2
@@ -39,7 +39,7 @@ class Loader:
         broken: By version, why nothing can be built on it. It is not read again while it is here.
     """
 
-    def __init__(self, bundle: Bundle, store: Store, threads: int) -> None:
+    def __init__(self, bundle: Bundle, store: RowStore, threads: int) -> None:
         self._bundle, self._store, self._threads = bundle, store, threads
         self.broken: dict[int, str] = {}
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from longtail._core import tabulated as core
-from longtail.bundle.layout import Network
+from longtail.bundle.layout import NetworkSpec
 from longtail.errors import InvalidValueError
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is on by default, and this is read at import.
@@ -93,7 +93,7 @@ class Session:
 AnySession = Session | Polynomials
 
 
-def open_session(file: bytes, network: Network, threads: int = 1) -> AnySession:
+def open_session(file: bytes, network: NetworkSpec, threads: int = 1) -> AnySession:
     if network.kind == "polynomials":
         return Polynomials(file, threads)
     return Session(file, network.gives, threads)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from longtail import _core
 from longtail.bundle.directory import BundleManifest
-from longtail.bundle.layout import Network
+from longtail.bundle.layout import NetworkSpec
 from longtail.data.batch import Batch
 from longtail.errors import InvalidValueError
 from longtail.serving.bounds import check_keys
@@ -108,7 +108,7 @@ class Version(Scorer):
         self.manifest, self.number = manifest, manifest.version
 
 
-def _inputs(network: Network, tensors: Tensors) -> Tensors:
+def _inputs(network: NetworkSpec, tensors: Tensors) -> Tensors:
     inputs = {name: tensors[name] for name in network.tensors}
     if network.takes:
         rows = max(len(tensors[name]) for name in (*inputs, *network.takes))
@@ -116,7 +116,7 @@ def _inputs(network: Network, tensors: Tensors) -> Tensors:
     return inputs
 
 
-def _run_together(session: AnySession, network: Network, jobs: Sequence[Tensors]) -> None:
+def _run_together(session: AnySession, network: NetworkSpec, jobs: Sequence[Tensors]) -> None:
     inputs = [_inputs(network, tensors) for tensors in jobs]
     outputs = session.run({name: _joined([one[name] for one in inputs]) for name in inputs[0]})
     end = 0

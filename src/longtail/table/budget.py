@@ -50,7 +50,7 @@ class Budget:
         """Changes the limit, from the next `keep` on."""
         self._limit = limit
 
-    def keep(self, strict: bool = True) -> None:
+    def enforce_budget(self, strict: bool = True) -> None:
         """Call it after each step or load. It is cheap unless the shares have to change.
 
         Raises:

@@ -17,11 +17,11 @@ _BYTES_PER_KEY = 48  # With its count, its last step and its place in the index.
 _Count = Annotated[int, Field(ge=0, lt=2**62)]
 
 
-class _Record(BaseModel):
+class _HeaderPart(BaseModel):
     model_config = ConfigDict(frozen=True)  # Unknown fields are ignored: see docs/format.md.
 
 
-class State(_Record):
+class State(_HeaderPart):
     """The optimizer state that each row carries: `vectors` times dim floats, then `scalars`."""
 
     name: str
@@ -30,7 +30,7 @@ class State(_Record):
     initial: float
 
 
-class SavedBloom(_Record):
+class SavedBloom(_HeaderPart):
     """The filter's settings, and the shape that they were given."""
 
     min_count: int
@@ -47,7 +47,7 @@ class SavedBloom(_Record):
         return BloomShape(self.bits, self.hashes, self.lines, self.ids) if same else None
 
 
-class Header(_Record):
+class Header(_HeaderPart):
     dim: int
     dtype: str
     keep_strings: bool

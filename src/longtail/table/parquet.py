@@ -54,7 +54,7 @@ def read(path: files.PathLike, make: Callable[[int], Table]) -> Table:
                 _add(table, batch, first)
                 first += len(batch)
                 if spiller := table._spiller():
-                    spiller.keep()
+                    spiller.enforce_budget()
         except (pa.ArrowException, LongtailError) as error:
             raise InvalidValueError(f"cannot make a table from {path}: {error}") from None
     return table

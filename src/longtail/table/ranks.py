@@ -22,11 +22,11 @@ class Ranks:
         """Whether this is the rank that does what only one may do."""
         return self.rank == 0
 
-    def trade(self, messages: Sequence[bytes]) -> list[bytes]:
+    def all_to_all(self, messages: Sequence[bytes]) -> list[bytes]:
         """Sends a message to each rank, and returns the one from each."""
         return list(messages)
 
-    def any(self, flags: int) -> int:
+    def all_reduce_or(self, flags: int) -> int:
         """The bits that any rank has set. It is the cheapest call."""
         return flags
 
@@ -34,9 +34,9 @@ class Ranks:
         """Each rank's value."""
         if self.size == 1:
             return [value]
-        return list(map(json.loads, self.trade([json.dumps(value).encode()] * self.size)))
+        return list(map(json.loads, self.all_to_all([json.dumps(value).encode()] * self.size)))
 
-    def each(self, work: Callable[[], _T]) -> list[_T]:
+    def gather_results(self, work: Callable[[], _T]) -> list[_T]:
         """What `work` returns on each rank. If it raises on any, all raise the first such error."""
         if self.size == 1:
             return [work()]
@@ -51,15 +51,15 @@ class Ranks:
                 raise failure if failure and one == outcome else _rebuilt(one, rank)
         return [one["value"] for one in outcomes]
 
-    def together(self, work: Callable[[], _T]) -> _T:
-        """As `each`, but it returns only this rank's result, which may be anything."""
+    def run_on_all(self, work: Callable[[], _T]) -> _T:
+        """As `gather_results`, but it returns only this rank's result, which may be anything."""
         own: list[_T] = []
-        self.each(lambda: own.append(work()))
+        self.gather_results(lambda: own.append(work()))
         return own[0]
 
-    def lead(self, work: Callable[[], _T]) -> _T:
+    def run_on_leader(self, work: Callable[[], _T]) -> _T:
         """Only the leader does the work. All get its result, or its error."""
-        result: Any = self.each(lambda: work() if self.leads else None)[0]
+        result: Any = self.gather_results(lambda: work() if self.leads else None)[0]
         return result  # type: ignore[no-any-return]
 
 

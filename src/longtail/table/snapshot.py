@@ -57,7 +57,7 @@ def check_fits(table: Table, header: Header) -> None:
         )
 
 
-class Staged:
+class StagedContents:
     """New contents for a table, built aside so that a failed load changes nothing.
 
     The table keeps its own settings: saved rows stay admitted, and saved counts are judged by
@@ -164,7 +164,7 @@ class Staged:
             )
 
 
-def commit(staged: Sequence[Staged]) -> None:
+def commit(staged: Sequence[StagedContents]) -> None:
     """Swaps the new contents into all the tables at once, dropping any pending gradient."""
     tables = [one.table for one in staged]
     with holding(table._write_lock for table in tables):
@@ -189,7 +189,7 @@ def narrow(table: Table, shard: Shard, seed: int) -> None:
         header = header_of(table).model_copy(update={"seed": seed})
         table._shard = shard
         try:
-            staged = Staged(table, header)
+            staged = StagedContents(table, header)
             for section in SECTIONS:
                 for part in scan(table, section, _PART_BYTES):
                     staged.add(section, part)
@@ -217,10 +217,10 @@ def dump(table: Table) -> Columns:
     return arrays
 
 
-def restore(table: Table, arrays: Mapping[str, NDArray[Any]]) -> Staged:
+def restore(table: Table, arrays: Mapping[str, NDArray[Any]]) -> StagedContents:
     """The inverse of `dump`."""
     left = dict(arrays)
-    staged = Staged(table, _dumped_header(table, left.pop("header", np.empty(0))))
+    staged = StagedContents(table, _dumped_header(table, left.pop("header", np.empty(0))))
     for section, prefix in _PREFIXES.items():
         names = [name for name in left if name.startswith(prefix)]
         columns = {name.removeprefix(prefix): left.pop(name) for name in names}

@@ -34,7 +34,7 @@ class Spiller:
         for table in self._tables:
             table._spiller = weakref.ref(self)
 
-    def keep(self) -> None:
+    def enforce_budget(self) -> None:
         """Spills rows until the tables fit. It is cheap enough to call after every step.
 
         Raises:
@@ -44,7 +44,7 @@ class Spiller:
             self._next_look = time.monotonic() + _SECONDS_PER_LOOK
             self._look(sum(table._host.nbytes() for table in self._tables))
         if self._budget:
-            self._budget.keep(strict=False)
+            self._budget.enforce_budget(strict=False)
 
     def expect(self, size: int, held: int) -> None:
         """Spills now if the tables, which hold `held` bytes, could not grow to `size`."""

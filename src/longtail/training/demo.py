@@ -19,13 +19,13 @@ from longtail.evaluation.labels import BinaryMetrics
 from longtail.evaluation.model import TrainedRun
 from longtail.exporting.zoo import exporter_for
 from longtail.serving.server.listeners import Server
-from longtail.serving.server.options import Served, ServerOptions
+from longtail.serving.server.options import NamedBundle, ServerOptions
 from longtail.training.trainer import train
 
 _TRAIN_ROWS, _TEST_ROWS, _EPOCHS = 500_000, 50_000, 1
 
 
-class Exchange(NamedTuple):
+class DemoRequest(NamedTuple):
     """One request to the server, and its answer."""
 
     url: str
@@ -41,7 +41,7 @@ class DemoResult(NamedTuple):
     best_auc: float | None
     samples_per_second: float
     table_rows: dict[str, int]
-    exchange: Exchange
+    exchange: DemoRequest
 
 
 def run_demo(folder: Path) -> DemoResult:
@@ -63,13 +63,15 @@ def run_demo(folder: Path) -> DemoResult:
     return DemoResult(test.rows, test.metrics["click"].auc, best_auc, rate, rows, exchange)
 
 
-def _ask(bundle: Path, request: str) -> Exchange:
+def _ask(bundle: Path, request: str) -> DemoRequest:
     with (
-        Server([Served(str(bundle))], ServerOptions(port=0, grpc_port=0)) as server,
+        Server([NamedBundle(str(bundle))], ServerOptions(port=0, grpc_port=0)) as server,
         closing(HTTPConnection(server.url.removeprefix("http://"), timeout=60)) as connection,
     ):
         connection.request("POST", "/predict", request, {"content-type": "application/json"})
-        return Exchange(f"{server.url}/predict", request, connection.getresponse().read().decode())
+        return DemoRequest(
+            f"{server.url}/predict", request, connection.getresponse().read().decode()
+        )
 
 
 def _simulate(folder: Path) -> float | None:

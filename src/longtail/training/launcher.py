@@ -34,7 +34,7 @@ def joined(config: RunConfig) -> Iterator[Ranks]:
         if not ranks.leads:
             warnings.simplefilter("ignore", LongtailWarning)
         yield ranks
-    ranks.any(0)  # The run's files are whole before any rank returns.
+    ranks.all_reduce_or(0)  # The run's files are whole before any rank returns.
 
 
 def check_same_folder(ranks: Ranks, folder: str, has_run: bool) -> None:
@@ -49,7 +49,7 @@ def check_same_run(ranks: Ranks, start: RunStart) -> None:
     """Every rank reads all the data, and takes its slice of each batch."""
     if ranks.size == 1:
         return
-    first = RunStart.model_validate_json(ranks.lead(start.model_dump_json))
+    first = RunStart.model_validate_json(ranks.run_on_leader(start.model_dump_json))
     other_files = [
         f"{path}: other contents"
         for path in start.files

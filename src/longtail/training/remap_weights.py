@@ -16,7 +16,7 @@ from longtail.models.layers import Axis, named_axes
 from longtail.models.schema import Schema, Task
 
 
-class Rewiring:
+class WeightRemap:
     """Between two networks that were built with the same settings.
 
     Args:

@@ -24,17 +24,17 @@ from longtail.settings import WITH_SECRETS, absolute
 from longtail.table.ranks import Ranks
 from longtail.training import launcher, warm_start
 from longtail.training.inputs import feed as live
-from longtail.training.inputs.broadcast import Relay
+from longtail.training.inputs.broadcast import BroadcastStream
 from longtail.training.inputs.dataset import Dataset
 from longtail.training.logs import metrics_log
 from longtail.training.logs.progress import Progress
 from longtail.training.loops.base import Session
-from longtail.training.loops.checkpoints import Saves
+from longtail.training.loops.checkpoints import CheckpointManager
 from longtail.training.loops.epochs import Loop
 from longtail.training.loops.online import OnlineSession
-from longtail.training.loops.progressive import Recent
+from longtail.training.loops.progressive import ProgressiveMetrics
 from longtail.training.publishing.gate import StreamGate
-from longtail.training.publishing.schedule import Publishing
+from longtail.training.publishing.schedule import PublishSchedule
 from longtail.training.ray.driver import Driver, check_can_start
 from longtail.training.ray.loop import Republishing
 from longtail.training.ray.work import QueuedDataset
@@ -63,7 +63,7 @@ def train(config: RunConfig, out: PathLike, frames: Frames = _NO_FRAMES) -> RunR
     with contextlib.ExitStack() as stack:
         ranks = stack.enter_context(launcher.joined(config))
         folder = RunFolder(out) if ranks.leads else FollowerFolder(out)
-        earlier = ranks.together(lambda: _earlier_start(config, folder))
+        earlier = ranks.run_on_all(lambda: _earlier_start(config, folder))
         launcher.check_same_folder(ranks, folder.path, earlier is not None)
         progress = stack.enter_context(Progress(quiet=not ranks.leads))
         stack.enter_context(device.seeded(config.train.device, config.seed))
@@ -103,8 +103,8 @@ class _Launch(NamedTuple):
                 earlier = RunFolder(config.warm_start)
                 learned = warm_start.learned_by(earlier, source, earlier.read_sketch("own"))
             with ThreadPoolExecutor(1) as pool:  # Inference leaves a core idle.
-                if config.train.tensorboard and metrics_log.installed():
-                    pool.submit(metrics_log.modules)
+                if config.train.tensorboard and metrics_log.has_tensorboard():
+                    pool.submit(metrics_log.tensorboard_classes)
                 hashed = pool.submit(of_files, config)
                 data = self._dataset(config, source, learned)
             data.check_validation()
@@ -155,7 +155,7 @@ class _Launch(NamedTuple):
     def _finished(self, config: RunConfig) -> RunResult:
         result, options = self.folder.read_result(), config.publish
         if options.bundle and options.anyway and result.objection:
-            self.ranks.lead(lambda: _publish_best(self.folder, options))
+            self.ranks.run_on_leader(lambda: _publish_best(self.folder, options))
             return result.model_copy(update={"objection": None})
         if options.bundle:
             self.progress.say("Nothing is published again; `longtail export` does that")
@@ -176,12 +176,12 @@ class _Launch(NamedTuple):
         if isinstance(data, QueuedDataset):
             return self._run_on_ray(learner, data, start, first)
         device.move(learner, config.train.device)
-        folder, publishing = self.folder, Publishing(config, learner, data)
+        folder, publishing = self.folder, PublishSchedule(config, learner, data)
         gate = publishing.gate if isinstance(publishing.gate, StreamGate) else None
         with publishing, folder.claim():
             stream = live.stream_of(self.feed, config, gate) if self.feed else None
-            recent = Recent(learner.model, gate) if config.is_online else None
-            saves = Saves(folder, config, learner, *filter(None, [stream, recent]))
+            recent = ProgressiveMetrics(learner.model, gate) if config.is_online else None
+            saves = CheckpointManager(folder, config, learner, *filter(None, [stream, recent]))
             _check_undisturbed(folder, start if resuming else None)
             if first is None:
                 state = saves.resume()
@@ -192,7 +192,7 @@ class _Launch(NamedTuple):
                 state = first
                 folder.begin(start, data.sketches() if data else {})
             parts = (config, folder, learner, saves, publishing, self.progress, state)
-            relay = Relay(stream, self.ranks)
+            relay = BroadcastStream(stream, self.ranks)
             session = (
                 OnlineSession(*parts, stream=relay, recent=recent) if recent else Session(*parts)
             )
@@ -219,7 +219,7 @@ class _Launch(NamedTuple):
                 folder.write_config(config)
             else:
                 folder.begin(start, data.sketches())
-                Saves(folder, config, learner, data.queue).save(first)
+                CheckpointManager(folder, config, learner, data.queue).save(first)
             publishing.empty_tables()
             return Driver(actors, folder, data, publishing, self.progress).run()
 
@@ -245,7 +245,7 @@ class _Launch(NamedTuple):
     ) -> tuple[RunConfig, Inference | None]:
         """Only the leader has the inference."""
         feed, say = self.feed, self.progress.say
-        found = self.ranks.together(
+        found = self.ranks.run_on_all(
             lambda: live.resolve_against(feed, config, earlier, say) if feed else None
         )
         shared = self.ranks.gather(found and found[0].model_dump_json(context=WITH_SECRETS))[0]

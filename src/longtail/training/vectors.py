@@ -19,9 +19,9 @@ def fill_tables(model: Recommender, source: RunConfig | None) -> None:
     for feature, tables in model.embeddings.tables.items():
         settings, section = model.table_options.of(feature), f"tables.features.{feature}"
         inherited = source and settings.has_vectors_of(source.tables.of(feature))
-        if settings.vectors and not (inherited and ranks.any(len(tables[0]) > 0)):
+        if settings.vectors and not (inherited and ranks.all_reduce_or(len(tables[0]) > 0)):
             _read(settings.vectors, tables[0], f"{section}.vectors")
-        if not settings.trainable and not ranks.any(any(map(len, tables))):
+        if not settings.trainable and not ranks.all_reduce_or(any(map(len, tables))):
             raise InvalidValueError(
                 f"the feature {feature!r} has trainable=false but no rows, so it would always read "
                 f"as zeros; set {section}.vectors, use --warm-start, or let it train"

@@ -29,7 +29,7 @@ from longtail.settings import absolute
 from longtail.table.discovery import ranks_for
 from longtail.table.info import totals
 from longtail.table.table import Table
-from longtail.training.remap_weights import Rewiring
+from longtail.training.remap_weights import WeightRemap
 from longtail.training.step.local import Learner
 
 _INHERITED = {"seed", "model", "tables", "optimizer"}
@@ -117,10 +117,10 @@ def take_over(source: RunConfig, config: RunConfig, learner: Learner) -> LoadRep
     if _shape(source) == _shape(config):
         options = config.model.resolved(config.spec, learner.model.schema.tasks)
         build = functools.partial(build_network, options)
-        wiring = Rewiring(old.model.net, learner.model.net, build)
-        carried = _take_network(old.model.net, learner.model.net, wiring, report)
+        remap = WeightRemap(old.model.net, learner.model.net, build)
+        carried = _take_network(old.model.net, learner.model.net, remap, report)
         if type(old.optimizers[-1]) is type(learner.optimizers[-1]):
-            _take_moments(old, learner, wiring, carried)
+            _take_moments(old, learner, remap, carried)
             report.loaded.append("network, with its optimizer's state")
         else:
             report.loaded.append("network")
@@ -214,15 +214,15 @@ def _shape(config: RunConfig) -> tuple[dict[str, Any], int]:
     return config.model.model_dump(exclude=_NOT_SHAPE), config.tables.dim
 
 
-def _take_network(old: Network, new: Network, wiring: Rewiring, report: LoadReport) -> list[str]:
+def _take_network(old: Network, new: Network, remap: WeightRemap, report: LoadReport) -> list[str]:
     """Returns the names of the tensors that were carried over."""
     was, now = old.state_dict(), new.state_dict()
-    carried = [name for name in now if name in was and name not in wiring.unplaced]
-    new.load_state_dict(now | {name: wiring.carry(name, was[name], now[name]) for name in carried})
-    report.new += [f"network, {what}" for name in carried for what in wiring.additions(name)]
+    carried = [name for name in now if name in was and name not in remap.unplaced]
+    new.load_state_dict(now | {name: remap.carry(name, was[name], now[name]) for name in carried})
+    report.new += [f"network, {what}" for name in carried for what in remap.additions(name)]
     report.new += [f"network, {part}" for part in _parts_only_in(now, was)]
     report.skipped |= {f"network, {part}": "no longer needed" for part in _parts_only_in(was, now)}
-    for name in sorted(wiring.unplaced & was.keys()):
+    for name in sorted(remap.unplaced & was.keys()):
         report.skipped[f"network, {name}"] = (
             "it depends on features or labels that changed; make its layer with "
             "longtail.models.Linear to carry it over"
@@ -241,15 +241,15 @@ def _parts_only_in(state: Mapping[str, Any], other: Mapping[str, Any]) -> list[s
     return list(dict.fromkeys(filter(None, firsts)))
 
 
-def _take_moments(old: Learner, new: Learner, wiring: Rewiring, carried: list[str]) -> None:
+def _take_moments(old: Learner, new: Learner, remap: WeightRemap, carried: list[str]) -> None:
     """The state only: the rates and all other settings are the new run's own.
 
     A tensor with new positions starts afresh, since a moment of zero would make for a huge step.
     """
     before = dict(old.model.net.named_parameters())
     for name, parameter in new.model.net.named_parameters():
-        if name in carried and not wiring.additions(name):
+        if name in carried and not remap.additions(name):
             new.optimizers[-1].state[parameter] = {
-                key: wiring.carry(name, value, torch.zeros_like(parameter)) if value.ndim else value
+                key: remap.carry(name, value, torch.zeros_like(parameter)) if value.ndim else value
                 for key, value in old.optimizers[-1].state[before[name]].items()
             }

@@ -9,7 +9,7 @@ from typing import Any
 from longtail._core import features as core
 from longtail.data.chunk import BadRows, Chunk, shown
 from longtail.data.formats.decode import TextStream
-from longtail.data.formats.dialect import Layout, find_decimal, find_header, find_layout
+from longtail.data.formats.dialect import Dialect, find_decimal, find_header, find_layout
 from longtail.data.formats.lines import Block, LineReader
 from longtail.data.formats.options import CRITEO_IDS, CRITEO_NUMBERS, Reading
 from longtail.data.formats.reader import folded
@@ -76,7 +76,7 @@ class TextFile(LineReader):
         whole = len(fields) == len(self.columns) and _TOTALS.fullmatch(first)
         return line if gaps and once and whole else None
 
-    def _given_names(self, given: Sequence[str], layout: Layout) -> list[str]:
+    def _given_names(self, given: Sequence[str], layout: Dialect) -> list[str]:
         if given is _CRITEO and layout.width == len(given) - 1:
             return list(given[1:])
         if layout.width == len(given):
@@ -88,7 +88,7 @@ class TextFile(LineReader):
         )
         raise InvalidValueError(f"{self.name} has rows of {layout.width} fields, but {expected}")
 
-    def _own_names(self, layout: Layout, index: int) -> list[str]:
+    def _own_names(self, layout: Dialect, index: int) -> list[str]:
         names, lines = layout.records[index]
         for name in names:
             if (raw := _as_bytes([name])) != name.encode(errors="replace"):

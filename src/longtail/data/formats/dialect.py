@@ -46,7 +46,7 @@ class Record(NamedTuple):
     lines: slice
 
 
-class Layout(NamedTuple):
+class Dialect(NamedTuple):
     """The start of a file, split at one separator. Blank records are left out."""
 
     separator: str
@@ -66,12 +66,12 @@ class Layout(NamedTuple):
         return sum(len(record.fields) == width for record in self.records) / len(self.records)
 
 
-def find_layout(head: str, reading: Reading) -> Layout:
+def find_layout(head: str, reading: Reading) -> Dialect:
     """Choose the separator on which the most records agree. `head` ends with a whole line."""
     lines = [found[0] for found in itertools.islice(_LINE.finditer(head), 4 * JUDGED_RECORDS)]
     escapes = (None, "\\") if reading.backslashes and '\\"' in head else (None,)
 
-    def split(separator: str) -> Layout:
+    def split(separator: str) -> Dialect:
         layouts = (_split(lines, separator, escape) for escape in escapes)
         return max(layouts, key=lambda each: each.agreement if each.records else 0)
 
@@ -92,7 +92,7 @@ def find_layout(head: str, reading: Reading) -> Layout:
     return max(first, key=lambda each: len(each.records[0].fields), default=split("\x1f"))
 
 
-def find_header(layout: Layout) -> int:
+def find_header(layout: Dialect) -> int:
     """Which record is the header: the first with nearly as many names as any, so not a title."""
     if _names_every_column(layout.records[0].fields, layout.width):
         return 0
@@ -119,7 +119,7 @@ def find_decimal(columns: Iterable[Sequence[str]], separator: str | None) -> Dec
     return None if points == proven else "." if points else ","
 
 
-def _split(lines: list[str], separator: str, escape: str | None) -> Layout:
+def _split(lines: list[str], separator: str, escape: str | None) -> Dialect:
     escape = None if escape == separator else escape
     reader = csv.reader(
         lines, delimiter=separator, escapechar=escape, skipinitialspace=separator != " "
@@ -130,7 +130,7 @@ def _split(lines: list[str], separator: str, escape: str | None) -> Layout:
             if any(stripped := [field.strip() for field in fields]):
                 records.append(Record(stripped, slice(start, reader.line_num)))
             start = reader.line_num
-    return Layout(separator, lines, records)
+    return Dialect(separator, lines, records)
 
 
 def _names_every_column(fields: list[str], width: int) -> bool:
@@ -139,10 +139,10 @@ def _names_every_column(fields: list[str], width: int) -> bool:
     return distinct and all(fields[1:]) and not all(map(_NO_NAME.fullmatch, fields))
 
 
-def _fits_header(layout: Layout) -> bool:
+def _fits_header(layout: Dialect) -> bool:
     return abs(len(layout.records[find_header(layout)].fields) - layout.width) <= 1
 
 
-def _is_table(layout: Layout) -> bool:
+def _is_table(layout: Dialect) -> bool:
     header = layout.records[find_header(layout)].fields
     return layout.width > 1 and len(header) > 1 and layout.agreement >= 0.5

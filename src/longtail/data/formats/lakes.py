@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 
 from longtail.errors import InvalidValueError
-from longtail.stores import Info, Store
+from longtail.stores import Info, RemoteStore
 
 # The folder that tells each format, and how Python gets the table's live rows.
 _FORMATS = {
@@ -18,7 +18,7 @@ _ICEBERG_FILE = r"(v\d+|\d+-[-0-9a-f]+)(\.gz)?\.metadata\.json(\.gz)?"
 _LOG = re.compile(rf"(?:^|/)(?:(_delta_log|\.hoodie)/|(metadata)/{_ICEBERG_FILE}$)")
 
 
-def refuse_within(store: Store | None, paths: Iterable[str]) -> None:
+def refuse_within(store: RemoteStore | None, paths: Iterable[str]) -> None:
     """Raise if any of the files is of a table's log."""
     for path in paths:
         if found := _LOG.search(path):
@@ -32,7 +32,7 @@ class Lakes:
         self._seen: set[str] = set()
         self._listed: dict[str, dict[str, Info]] = {}
 
-    def refuse_around(self, store: Store | None, folder: str) -> None:
+    def refuse_around(self, store: RemoteStore | None, folder: str) -> None:
         """Raise if the folder is a table, or is in one."""
         folder = folder.rstrip("/") if store else os.path.realpath(folder)
         while not (store and store.is_web) and (key := _url(store, folder)) not in self._seen:
@@ -42,7 +42,7 @@ class Lakes:
                     raise _refusal(store, folder, log)
             folder = os.path.dirname(folder) or folder
 
-    def entries(self, store: Store, folder: str) -> dict[str, Info]:
+    def entries(self, store: RemoteStore, folder: str) -> dict[str, Info]:
         """Lists a remote folder, which then needs no more requests to tell if it is a table."""
         if (url := store.url(folder)) not in self._listed:
             self._listed[url] = {}
@@ -50,7 +50,7 @@ class Lakes:
                 self._listed[url] = store.entries(folder)
         return self._listed[url]
 
-    def _has_log(self, store: Store | None, folder: str, log: str) -> bool:
+    def _has_log(self, store: RemoteStore | None, folder: str, log: str) -> bool:
         path = f"{folder.rstrip('/')}/{log}"
         if store:
             listed = self._listed.get(store.url(folder))
@@ -63,11 +63,11 @@ class Lakes:
         return any(re.fullmatch(_ICEBERG_FILE, name) for name in names)
 
 
-def _url(store: Store | None, path: str) -> str:
+def _url(store: RemoteStore | None, path: str) -> str:
     return store.url(path) if store else path
 
 
-def _refusal(store: Store | None, table: str, log: str) -> InvalidValueError:
+def _refusal(store: RemoteStore | None, table: str, log: str) -> InvalidValueError:
     kind, way = _FORMATS[log]
     return InvalidValueError(
         f"{_url(store, table)} is {kind} table, whose files include deleted rows; export it as "

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 from longtail.data.formats.lakes import Lakes, refuse_within
 from longtail.errors import InvalidValueError
 from longtail.files import PathLike, locate, opened, reporting
-from longtail.stores import Info, Store
+from longtail.stores import Info, RemoteStore
 from longtail.urls import redacted
 
 _NOT_DATA = re.compile(
@@ -105,7 +105,7 @@ def expand(given: PathLike, lakes: Lakes | None = None) -> list[Place]:
     return [Place(path, root) for path in found]
 
 
-def _data_files(store: Store | None, folder: str) -> dict[str, Status | None]:
+def _data_files(store: RemoteStore | None, folder: str) -> dict[str, Status | None]:
     if store:
         listing = store.files(folder).items()
         found = {
@@ -139,7 +139,7 @@ def _local_files(folder: str) -> Iterator[tuple[str, Status | None]]:
                     yield path, None
 
 
-def _matches(store: Store | None, pattern: str, lakes: Lakes) -> list[str]:
+def _matches(store: RemoteStore | None, pattern: str, lakes: Lakes) -> list[str]:
     found: list[str] = []
     named = PurePosixPath(pattern).parts[:-1]
     matches = _remote_glob(store, pattern, lakes) if store else _local_glob(pattern)
@@ -160,7 +160,7 @@ def _local_glob(pattern: str) -> Iterator[_Match]:
         yield path, os.path.isdir(path), os.path.getsize(path) if os.path.exists(path) else None
 
 
-def _remote_glob(store: Store, pattern: str, lakes: Lakes) -> Iterator[_Match]:
+def _remote_glob(store: RemoteStore, pattern: str, lakes: Lakes) -> Iterator[_Match]:
     """Not fsspec's, which passes over any folder that it fails to list."""
 
     def within(folder: str, first: str, *rest: str) -> Iterator[_Match]:
@@ -182,7 +182,7 @@ def _is_data(parts: tuple[str, ...]) -> bool:
     return bool(parts) and not hidden and not _NOT_DATA.fullmatch(parts[-1])
 
 
-def _kind(store: Store | None, path: str) -> str | None:
+def _kind(store: RemoteStore | None, path: str) -> str | None:
     """A "file", a "directory", some "other" thing, or None if nothing is there."""
     if store:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):

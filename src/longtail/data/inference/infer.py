@@ -21,7 +21,7 @@ from longtail.data.inference.event_time import could_be_a_time, with_time
 from longtail.data.inference.fitting import fitted, usual_value
 from longtail.data.inference.guess import Guess, guess_feature, lost_quantity, rounded_ids
 from longtail.data.inference.labels import check_positives, completed_labels
-from longtail.data.inference.leakage import Suspect, doubts, suspects
+from longtail.data.inference.leakage import Suspect, leak_warnings, suspects
 from longtail.data.inference.sample import Sample, part_to_parse
 from longtail.data.inference.summarize import summarize
 from longtail.data.options import DataOptions
@@ -126,7 +126,7 @@ def resolve(
     guesses = {name: guess for name, guess in guesses.items() if name in chosen}
     unsure = [name for name in chosen if columns.GIVEN not in chosen[name].reason]
     leaks = suspects(spec, options.targets, rows, unsure)
-    for message in (*_misreadings(guesses), *doubts(spec, rows, guesses, leaks)):
+    for message in (*_misreadings(guesses), *leak_warnings(spec, rows, guesses, leaks)):
         warnings.warn(message, LongtailWarning, stacklevel=2)
     reasons = {name: _reason(name, guess, time) for name, guess in chosen.items()}
     if options.reading != source.reading and options.default_decimal:

@@ -55,7 +55,7 @@ def suspects(
     return sorted(found, key=lambda each: -each.figure)
 
 
-def doubts(
+def leak_warnings(
     spec: FeatureSpec, sample: Batch, names: Collection[str], leaks: list[Suspect]
 ) -> Iterator[str]:
     """A warning for each of the named features that is nearly sure to spoil the model."""

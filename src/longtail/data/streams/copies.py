@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from longtail.data.chunk import Chunk
 from longtail.data.formats.places import Status, status_of
-from longtail.data.streams.growing import GrowingFile, Mark, UnfinishedError
+from longtail.data.streams.growing import GrowingFile, ReadPosition, UnfinishedError
 from longtail.data.streams.trails import FEWEST_ROWS, Hashes, Trail, Trails, short_hashes
 from longtail.errors import InvalidValueError
 
@@ -26,7 +26,7 @@ class Copies:
     """
 
     trails: Trails
-    open: Callable[[str, Mark], GrowingFile]
+    open: Callable[[str, ReadPosition], GrowingFile]
     columns: Sequence[str]
     say: Callable[[str], None]
     _expected: dict[Trail, bytes] = field(default_factory=dict)  # Of an overlap, half written.
@@ -144,7 +144,7 @@ class Copies:
         # The probes are far apart. While the other file is there, it can tell of every row.
         same = Trail(other.path, other.path)
         if trail.rows < other.rows and (status := status_of(other.path)):
-            file = self.open(other.path, Mark(trail=same))
+            file = self.open(other.path, ReadPosition(trail=same))
             with contextlib.closing(file), contextlib.suppress(OSError):
                 yield from self._read_along(file, status, other, trail.rows)
         return same.rows < trail.rows or not same.may_lead_to(other) or same.may_lead_to(trail)

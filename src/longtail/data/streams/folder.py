@@ -19,7 +19,7 @@ from longtail.data.formats.options import Reading
 from longtail.data.formats.places import Status, data_files, status_of
 from longtail.data.formats.reader import Columns
 from longtail.data.streams.copies import Copies, Work
-from longtail.data.streams.growing import GrowingFile, Mark, UnfinishedError
+from longtail.data.streams.growing import GrowingFile, ReadPosition, UnfinishedError
 from longtail.data.streams.stream import POLL_SECONDS
 from longtail.data.streams.trails import Trail, Trails
 from longtail.errors import InvalidValueError, LongtailWarning
@@ -53,7 +53,7 @@ class FolderFeed:
         self._work: Work | None = None  # To be done before the next row of the file in hand.
         self._tracing: Work = iter(())
         self._cut_short: dict[str, Trail | None] = {}  # Files that went while half read.
-        self._marks: dict[str, Mark] = {}
+        self._marks: dict[str, ReadPosition] = {}
         self._open: dict[str, GrowingFile] = {}  # The most recently read last.
         self._queue: deque[tuple[str, Status]] = deque()
         self._stalled: dict[str, tuple[float, str]] = {}  # Since when, and why.
@@ -68,7 +68,7 @@ class FolderFeed:
         parts = math.ceil(sum(status.size for _, status in statuses) / _BACKLOG_BYTES)
         step = max(min(parts, len(statuses) // _FEWEST_SAMPLED_FILES), 1)
         for path, status in statuses[::-step][::-1]:
-            with contextlib.closing(self._file(path, Mark())) as file, self._heeding(path):
+            with contextlib.closing(self._file(path, ReadPosition())) as file, self._heeding(path):
                 while (chunk := file.take(status, sys.maxsize, columns)) is not None:
                     yield chunk, 1 / step
 
@@ -104,7 +104,9 @@ class FolderFeed:
         self._close(*self._open)
         remote = self._statuses() if "://" in self._folder else {}
         urls = {name: url for url in remote for name in (files.bare(url), redacted(url))}
-        self._marks = {urls.get(redacted(at), at): Mark.of(mark) for at, mark in position.items()}
+        self._marks = {
+            urls.get(redacted(at), at): ReadPosition.of(mark) for at, mark in position.items()
+        }
         for path, mark in self._marks.items():
             mark.settled &= not mark.held_back  # So that it is warned of again.
             if self._copies and mark.trail:
@@ -129,14 +131,14 @@ class FolderFeed:
         for path in self._open.keys() & paths:
             self._open.pop(path).close()
 
-    def _file(self, path: str, mark: Mark) -> GrowingFile:
+    def _file(self, path: str, mark: ReadPosition) -> GrowingFile:
         return GrowingFile(path, self._folder, mark, self._reading, self._optional)
 
     def _read(self, path: str, status: Status, rows: int, columns: Columns) -> Chunk | None:
         if status.inode and (status_of(path) or status._replace(inode=0)).inode != status.inode:
             self._close(path)  # It has been moved. The next scan finds out where to.
             return None
-        mark = self._marks.setdefault(path, Mark())
+        mark = self._marks.setdefault(path, ReadPosition())
         file = self._open.pop(path, None) or self._file(path, mark)
         self._open[path] = file
         if len(self._open) > _MOST_OPEN:
@@ -230,7 +232,7 @@ class FolderFeed:
     def _follow_names(self, statuses: dict[str, Status]) -> None:
         """Moves the marks of renamed files, as in log rotation, and drops those of deleted ones."""
         homes = {status.inode: path for path, status in statuses.items() if status.inode}
-        moved: dict[str, Mark] = {}
+        moved: dict[str, ReadPosition] = {}
         before = list(self._marks.values())
         for path, mark in list(self._marks.items()):
             home = homes.get(mark.seen.inode, path) if mark.seen else path

@@ -28,7 +28,7 @@ class UnfinishedError(Exception):
 
 
 @dataclasses.dataclass
-class Mark:
+class ReadPosition:
     """How far a file has been read. Checkpoints store the fields in this order.
 
     Attributes:
@@ -59,7 +59,7 @@ class Mark:
         return (*dataclasses.astuple(self)[:-1], self.trail and self.trail.stored())
 
     @classmethod
-    def of(cls, fields: Sequence[Any]) -> "Mark":
+    def of(cls, fields: Sequence[Any]) -> "ReadPosition":
         """From what a checkpoint stores."""
         mark = cls(*fields)
         mark.seen = mark.seen and Status(*mark.seen)
@@ -68,14 +68,19 @@ class Mark:
 
 
 class GrowingFile:
-    """Moves its `Mark` on by exactly the rows that it hands out.
+    """Moves its `ReadPosition` on by exactly the rows that it hands out.
 
     Args:
         optional: the columns that are empty in a file that lacks them.
     """
 
     def __init__(
-        self, path: str, root: str, mark: Mark, reading: Reading, optional: Collection[str] = ()
+        self,
+        path: str,
+        root: str,
+        mark: ReadPosition,
+        reading: Reading,
+        optional: Collection[str] = (),
     ) -> None:
         self.path, self.mark = path, mark
         self._root, self._reading, self._optional = root, reading, optional
@@ -85,10 +90,12 @@ class GrowingFile:
         self._taken = 0  # Of that chunk's rows.
 
     @staticmethod
-    def mark_at_the_end(path: str, status: Status) -> Mark:
+    def mark_at_the_end(path: str, status: Status) -> ReadPosition:
         """For a file whose present rows are not wanted."""
         head = _read(path, 0, _HEAD_BYTES)
-        return Mark(status, True, head=_hash(head), head_bytes=len(head), passed=status.size)
+        return ReadPosition(
+            status, True, head=_hash(head), head_bytes=len(head), passed=status.size
+        )
 
     @property
     def begun(self) -> bool:
@@ -115,7 +122,7 @@ class GrowingFile:
         mark = self.mark
         if not mark.seen or not (mark.offset or mark.rows or mark.passed) or self._is_replaced():
             return
-        again = GrowingFile(self.path, self._root, Mark(), self._reading, self._optional)
+        again = GrowingFile(self.path, self._root, ReadPosition(), self._reading, self._optional)
         reader, left = self._open(mark.seen, _read(self.path, 0, _HEAD_BYTES)), mark.rows
         if isinstance(reader, LineReader) and reader.start is not None:
             whole = mark.seen._replace(size=max(mark.offset, mark.passed))
@@ -162,7 +169,7 @@ class GrowingFile:
         """Each chunk that has rows still to take, and how many of its rows were taken before."""
         mark, head = self.mark, _read(self.path, 0, min(status.size, _HEAD_BYTES))
         if mark.head and _hash(head[: mark.head_bytes]) != mark.head:
-            vars(mark).update(vars(Mark()))
+            vars(mark).update(vars(ReadPosition()))
             self._reader = None
         mark.seen, mark.settled, mark.head, mark.head_bytes = status, False, _hash(head), len(head)
         if self._reader and not self._reader.decimal and mark.line <= JUDGED_RECORDS:

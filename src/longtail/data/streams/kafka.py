@@ -15,7 +15,7 @@ from typing import Any
 from longtail.data.chunk import BadRows, Chunk
 from longtail.data.formats.jsonl import parse_messages
 from longtail.data.formats.reader import Columns
-from longtail.data.streams.kafka_cluster import Cluster, Partition
+from longtail.data.streams.kafka_cluster import KafkaCluster, Partition
 from longtail.data.streams.stream import POLL_SECONDS
 from longtail.data.streams.trails import Trails
 from longtail.errors import InvalidValueError
@@ -36,7 +36,7 @@ class KafkaFeed:
     """Every partition of a URL's topics. Once it is made, it waits out any outage."""
 
     def __init__(self, url: str, properties: str | None = None) -> None:
-        self._cluster = cluster = Cluster(url, properties)
+        self._cluster = cluster = KafkaCluster(url, properties)
         self._consumer = cluster.consumer
         self._short = False  # Whether the last `take` got all that there was.
         try:

@@ -101,7 +101,7 @@ class Listing(NamedTuple):
     ids: dict[str, str]
 
 
-class Cluster:
+class KafkaCluster:
     """The brokers and topics of a URL. See `read_settings` for the arguments.
 
     Attributes:

@@ -57,7 +57,7 @@ class Feed(Protocol):
         """Let go of files and connections."""
 
 
-class Onlooker(Protocol):
+class RawRowObserver(Protocol):
     """Sees a stream's raw rows, with columns of its own that they need not have."""
 
     @property
@@ -86,12 +86,12 @@ class Stream:
         wait: float,
         skip_bad_rows: bool,
         watch: Watch | None = None,
-        onlooker: Onlooker | None = None,
+        observer: RawRowObserver | None = None,
     ) -> None:
         self.skipped = 0
         self._feed, self._spec, self._targets, self._texts = feed, spec, targets, texts
-        own, self._onlooker = [*spec.columns, *targets.columns], onlooker
-        self._others = [name for name in onlooker.columns if name not in own] if onlooker else []
+        own, self._observer = [*spec.columns, *targets.columns], observer
+        self._others = [name for name in observer.columns if name not in own] if observer else []
         self._columns = list(dict.fromkeys([*own, *self._others]))
         self._size, self._wait, self._skips = batch_size, wait, skip_bad_rows
         self._warnings = 0
@@ -166,8 +166,8 @@ class Stream:
         if self._watch:
             self._watch.see(chunk)
         self._pass_over((checked := self._encode(chunk)).bad)
-        if self._onlooker:
-            self._onlooker.see_raw(chunk, checked)
+        if self._observer:
+            self._observer.see_raw(chunk, checked)
         return checked.batch
 
     def _pass_over(self, bad: BadRows) -> None:

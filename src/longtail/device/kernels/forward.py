@@ -47,7 +47,7 @@ def gather(arena, copies, ROWS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["skip"])
 def deal(arena, out, skip: tl.int32, ROWS: tl.constexpr):
-    """Copies each term's vector to its position in a cargo. The jobs begin `skip` words in."""
+    """Copies each term's vector to its position in a payload. The jobs begin `skip` words in."""
     job, _ = J.own(arena + skip)
     dim, _first, terms, c = J.tile(job, ROWS)
     live = terms < tl.load(job + J.GROUPS)

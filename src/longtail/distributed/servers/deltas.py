@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from longtail.distributed import wire
-from longtail.distributed.servers.updates import Gradients
+from longtail.distributed.servers.updates import TableGradients
 from longtail.nn.embedding import Embedding
 from longtail.table.keys import KeyArray
 from longtail.table.remote import Wanted
@@ -20,7 +20,7 @@ Layout = tuple[str, int, int, float]
 """A table's optimizer state: its name, its vectors and scalars a row, and where they start."""
 
 
-class Rows(NamedTuple):
+class PulledRows(NamedTuple):
     """Rows, or changes to rows that were `found` when they were read and else whole new ones."""
 
     keys: KeyArray
@@ -30,11 +30,11 @@ class Rows(NamedTuple):
     counts: NDArray[np.int64]
     layout: Layout
 
-    def where(self, chosen: NDArray[np.bool_]) -> "Rows":
-        return Rows(*(column[chosen] for column in self[:-1]), self.layout)  # type: ignore[call-arg, arg-type]
+    def where(self, chosen: NDArray[np.bool_]) -> "PulledRows":
+        return PulledRows(*(column[chosen] for column in self[:-1]), self.layout)  # type: ignore[call-arg, arg-type]
 
 
-class Deltas(Gradients):
+class Deltas(TableGradients):
     """The worker's optimizers step its copies, and the server adds up what that changed.
 
     The step that the server then takes has no gradient, but it moves the clock, sweeps and evicts.
@@ -42,7 +42,7 @@ class Deltas(Gradients):
 
     def __init__(self, tables: Sequence[Table], shards: int) -> None:
         super().__init__(tables, shards)
-        self._read: list[dict[int, Rows]] = []
+        self._read: list[dict[int, PulledRows]] = []
 
     def ask(self, wanted: Wanted) -> list[dict[int, KeyArray]]:
         listed: dict[int, list[KeyArray]] = {}
@@ -55,10 +55,10 @@ class Deltas(Gradients):
                 own[number] = keys[owner == shard]
         return asked
 
-    def answer(self, asked: dict[int, KeyArray]) -> dict[int, Rows]:
+    def answer(self, asked: dict[int, KeyArray]) -> dict[int, PulledRows]:
         return {number: _read(self._tables[number], keys) for number, keys in asked.items()}
 
-    def fill(self, asked: Sequence[Any], answers: Sequence[dict[int, Rows]]) -> None:
+    def fill(self, asked: Sequence[Any], answers: Sequence[dict[int, PulledRows]]) -> None:
         self._read = list(answers)
         for number, first in answers[0].items():
             with self._tables[number]._writing() as core:
@@ -69,7 +69,7 @@ class Deltas(Gradients):
                     states = rows.states if rows.layout == first.layout else None
                     core.upsert(rows.keys, rows.values, _unless_empty(states), rows.counts)
 
-    def take(self) -> list[dict[int, Rows]]:
+    def take(self) -> list[dict[int, PulledRows]]:
         return [
             {
                 number: _change(rows, _read(self._tables[number], rows.keys), self._read[0][number])
@@ -79,12 +79,12 @@ class Deltas(Gradients):
             for read in self._read
         ]
 
-    def give(self, taken: dict[int, Rows], repeated: int) -> None:
+    def give(self, taken: dict[int, PulledRows], repeated: int) -> None:
         for number, change in taken.items():
             self._add(self._tables[number], change._replace(counts=change.counts * (not repeated)))
         wire.give(self._tables, [_no_gradient(n, self._tables[n].dim) for n in taken])
 
-    def _add(self, table: Table, change: Rows) -> None:
+    def _add(self, table: Table, change: PulledRows) -> None:
         with table._writing() as core:
             if core.state()[:3] != change.layout[:3]:
                 core.set_state(*change.layout)
@@ -96,7 +96,7 @@ class Deltas(Gradients):
             finally:
                 core.set_counters(seed, clock, updates, admitted, *others)
 
-    def _accumulate(self, table: Table, change: Rows) -> int:
+    def _accumulate(self, table: Table, change: PulledRows) -> int:
         """Returns how many rows it made."""
         applied = table.accumulate(change.keys, change.values, change.found)
         self.lost_inserts += int((~applied & ~change.found).sum())
@@ -108,7 +108,7 @@ class Deltas(Gradients):
         return int((~change.found).sum())
 
 
-def _read(table: Table, keys: KeyArray) -> Rows:
+def _read(table: Table, keys: KeyArray) -> PulledRows:
     with table._reading() as core:
         layout, n = core.state(), len(keys)
         values, states = (
@@ -117,17 +117,17 @@ def _read(table: Table, keys: KeyArray) -> Rows:
         )
         found, counts = np.empty(n, np.bool_), np.empty(n, np.int64)
         core.read(keys, found, values, _unless_empty(states), counts)
-    return Rows(keys, found, values, states, counts, layout)
+    return PulledRows(keys, found, values, states, counts, layout)
 
 
-def _change(before: Rows, after: Rows, filled_as: Rows) -> Rows:
+def _change(before: PulledRows, after: PulledRows, filled_as: PulledRows) -> PulledRows:
     """Of the rows that the step reached. State that was not read began at its initial value."""
     began: Any = np.float32(after.layout[3])
     if before.layout == filled_as.layout == after.layout:
         began = np.where(before.found[:, None], before.states, began)
     counts = after.counts - before.counts
     changes = after.values - before.values, after.states - began, counts
-    return Rows(after.keys, before.found, *changes, after.layout).where(counts > 0)
+    return PulledRows(after.keys, before.found, *changes, after.layout).where(counts > 0)
 
 
 def _unless_empty(states: NDArray[np.float32] | None) -> NDArray[np.float32] | None:

@@ -22,7 +22,7 @@ MOMENTUM = 0.1
 _SETTLED = 1000  # A count of batches at which a trainer leaves the momentum at `MOMENTUM`.
 
 
-class Gradients(NamedTuple):
+class DenseGradients(NamedTuple):
     """Those of a server's parameters that backward `reached`, end to end."""
 
     values: Floats
@@ -51,15 +51,15 @@ def assign(parameters: Sequence[Tensor], values: Floats) -> None:
         parameter.copy_(part)
 
 
-def take_gradients(parameters: Sequence[Tensor]) -> Gradients:
+def take_gradients(parameters: Sequence[Tensor]) -> DenseGradients:
     grads = [parameter.grad for parameter in parameters]
     for parameter in parameters:
         parameter.grad = None
     values = flattened([grad.to_dense() for grad in grads if grad is not None])
-    return Gradients(values, [grad is not None for grad in grads])
+    return DenseGradients(values, [grad is not None for grad in grads])
 
 
-def give_gradients(parameters: Sequence[Tensor], gradients: Gradients) -> None:
+def give_gradients(parameters: Sequence[Tensor], gradients: DenseGradients) -> None:
     reached = [one for one, was in zip(parameters, gradients.reached, strict=True) if was]
     for parameter, grad in zip(reached, _parts(gradients.values, reached), strict=True):
         parameter.grad = grad

@@ -38,23 +38,23 @@ class Group:
         self.servers, self._timeout = servers, timeout
         self._model, self._optimizers = model, list(optimizers)
 
-    def each(self, method: str, *arguments: Any) -> list[Any]:
+    def call_all(self, method: str, *arguments: Any) -> list[Any]:
         """The result of the same call to every server."""
         calls = [server.call(method, *arguments) for server in self.servers]
         return answers(self.servers, calls, self._timeout)
 
     def counts(self) -> Counts:
         """The rows' counts are totals. Of the pushes', each is the highest of any server."""
-        *pushes, lost_inserts, dropped = zip(*self.each("counts"), strict=True)
+        *pushes, lost_inserts, dropped = zip(*self.call_all("counts"), strict=True)
         return Counts._make([*map(max, pushes), sum(lost_inserts), sum(dropped)])
 
     def stats(self) -> dict[str, Stats]:
-        shards: list[dict[str, Stats]] = self.each("stats")
+        shards: list[dict[str, Stats]] = self.call_all("stats")
         return {name: total(own, [one[name] for one in shards]) for name, own in shards[0].items()}
 
     def gather(self) -> None:
         """Gives the model and the optimizers here the servers' dense state."""
-        whole, *others = map(tree.decode, self.each("dense_state"))
+        whole, *others = map(tree.decode, self.call_all("dense_state"))
         hands = dense.dealt(self._model, len(self.servers))[1:]
         names = list(self._model.named_parameters(remove_duplicate=False))
         for theirs, parameters in zip(others, hands, strict=True):
@@ -72,7 +72,7 @@ class Group:
         with directory.writing():
             run, version = directory.begin()
             try:
-                bases = _agreed(self.each("base", path, run))
+                bases = _agreed(self.call_all("base", path, run))
                 calls = [
                     server.call("write", path, version, base.consumers)
                     for server, base in zip(self.servers, bases, strict=True)
@@ -86,7 +86,7 @@ class Group:
                 with suppress(OSError, LongtailError):  # The next save clears what is left.
                     directory.remove(version)
                 raise
-        self.each("saved", (manifest, *bases[0].chain))
+        self.call_all("saved", (manifest, *bases[0].chain))
         return version
 
     def load(self, path: str, others: Sequence[Any], version: int | None = None) -> LoadReport:
@@ -106,7 +106,7 @@ class Group:
 
     def _load(self, directory: Directory, version: int, others: Sequence[Any]) -> LoadReport:
         manifest = directory.manifest(version)
-        self.each("load", str(directory), directory.run(), version)
+        self.call_all("load", str(directory), directory.run(), version)
         for name, stats in self.stats().items():
             if stats.rows != (saved := manifest.tables[name].header.rows):
                 raise CheckpointError(

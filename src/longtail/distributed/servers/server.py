@@ -16,7 +16,7 @@ from longtail.checkpoint.parts import write_tables
 from longtail.distributed import wire
 from longtail.distributed.servers import dense
 from longtail.distributed.servers.deltas import Deltas
-from longtail.distributed.servers.updates import Gradients
+from longtail.distributed.servers.updates import TableGradients
 from longtail.errors import CheckpointError
 from longtail.files import reporting
 from longtail.optim.optimizer import step_all
@@ -27,7 +27,7 @@ from longtail.table.info import Stats
 from longtail.table.shard import Shard
 
 Update = Literal["gradient", "delta"]
-PROTOCOLS = {"gradient": Gradients, "delta": Deltas}
+PROTOCOLS = {"gradient": TableGradients, "delta": Deltas}
 
 
 class Pulled(NamedTuple):
@@ -54,7 +54,7 @@ class Push(NamedTuple):
     rate: float
     rows: Any
     texts: bytes | None
-    gradients: dense.Gradients
+    gradients: dense.DenseGradients
     statistics: dense.Statistics | None
     repeated: int = 0
 
@@ -66,7 +66,7 @@ class Counts(NamedTuple):
         updates: pushes applied.
         repeats: pushes passed over, since they had been applied before.
         missed, most_missed: the updates between a pull and its push: in all, and at most.
-        lost_inserts, dropped: see `Gradients`.
+        lost_inserts, dropped: see `TableGradients`.
     """
 
     updates: int
@@ -77,7 +77,7 @@ class Counts(NamedTuple):
     dropped: int
 
 
-class Server:
+class ParameterServer:
     """Keeps one shard of each of the model's tables, and its share of the dense parameters."""
 
     def __init__(

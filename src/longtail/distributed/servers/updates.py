@@ -8,7 +8,7 @@ from longtail.table.remote import Wanted
 from longtail.table.table import Table
 
 
-class Gradients:
+class TableGradients:
     """The worker sends gradients, and the server's optimizers apply them.
 
     A worker calls `ask`, `fill` and `take` on its working copies, with a message for each server.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from longtail.models.base import Count, Network, Width
-from longtail.models.history import Behaviours, HistoryNetwork, HistoryOptions, Reader
+from longtail.models.history import Behaviours, HistoryEncoder, HistoryNetwork, HistoryOptions
 from longtail.models.layers import Dropout
 from longtail.models.schema import Schema
 
@@ -29,7 +29,7 @@ class BSTOptions(HistoryOptions):
         )
 
 
-class Block(nn.Module):
+class TransformerBlock(nn.Module):
     """S = LN(E + Dropout(MultiHead(E))); F = LN(S + Dropout(LeakyReLU(S W_1 + b_1) W_2 + b_2))."""
 
     def __init__(self, width: int, options: BSTOptions) -> None:
@@ -62,7 +62,7 @@ class Block(nn.Module):
         return output
 
 
-class Transformer(Reader):
+class Transformer(HistoryEncoder):
     """The last block's output at the target.
 
     A token is an event's vectors joined with that of its position. The paper's position is the
@@ -74,7 +74,9 @@ class Transformer(Reader):
         self.outputs = width + dim
         self.positions = nn.Embedding(options.positions + 1, dim)
         nn.init.normal_(self.positions.weight, std=0.01)
-        self.blocks = nn.ModuleList(Block(self.outputs, options) for _ in range(options.blocks))
+        self.blocks = nn.ModuleList(
+            TransformerBlock(self.outputs, options) for _ in range(options.blocks)
+        )
 
     def forward(self, history: Behaviours) -> Tensor:
         events, real, target = history

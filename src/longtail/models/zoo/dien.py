@@ -10,9 +10,9 @@ from torch.nn.functional import softplus
 from longtail.models.base import Network, weighted_mean
 from longtail.models.history import (
     Behaviours,
+    HistoryEncoder,
     HistoryNetwork,
     HistoryOptions,
-    Reader,
     masked_softmax,
 )
 from longtail.models.recurrence import GRU
@@ -38,12 +38,12 @@ class Trace(NamedTuple):
     lengths: Tensor
 
 
-class Outputs(NamedTuple):
+class DIENOutputs(NamedTuple):
     logits: Tensor
     traces: tuple[Trace, ...]
 
 
-class InterestEvolution(Reader):
+class InterestEvolution(HistoryEncoder):
     """h = GRU(e); a_t = softmax_t(h_t W q) for the target q; v = the last state of AUGRU(h, a).
 
     It gives v and v * q, and the trace.
@@ -73,10 +73,10 @@ class DIEN(HistoryNetwork):
         super().__init__(schema, options, InterestEvolution, Dice)
         self._alpha = options.auxiliary_weight
 
-    def forward(self, inputs: Inputs) -> Outputs:
+    def forward(self, inputs: Inputs) -> DIENOutputs:
         read = [reader(history) for reader, history in self.histories(inputs)]
         summaries, traces = zip(*read, strict=True)
-        return Outputs(self.judge(inputs, list(summaries)), traces)
+        return DIENOutputs(self.judge(inputs, list(summaries)), traces)
 
     def loss(self, outputs: Any, labels: Tensor, weights: Tensor | None = None) -> Tensor:
         auxiliary = torch.stack([auxiliary_losses(*trace) for trace in outputs.traces]).sum(0)

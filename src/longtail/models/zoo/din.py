@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from longtail.models.base import Network, Width
 from longtail.models.history import (
     Behaviours,
+    HistoryEncoder,
     HistoryNetwork,
     HistoryOptions,
-    Reader,
     masked_softmax,
 )
 from longtail.models.schema import Schema
@@ -43,7 +43,7 @@ class Dice(nn.Module):
         return x * (self.alpha + p * (1 - self.alpha))
 
 
-class LocalActivation(Reader):
+class LocalActivation(HistoryEncoder):
     """v = sum_j a(e_j, q) e_j for the target q, the paper's equation 3. It gives v and v * q.
 
     a is an MLP on e, q, e - q and e * q, which is how the authors' code forms the paper's

@@ -62,7 +62,7 @@ class DSSMOptions(NetOptions):
         return DSSM(schema, self)
 
 
-class Outputs(NamedTuple):
+class DSSMOutputs(NamedTuple):
     """(B, T) logits, and each side's (B, K) unit vectors."""
 
     logits: Tensor
@@ -125,9 +125,9 @@ class DSSM(Network):
     def _towers(self) -> Mapping[str, Tower]:
         return {"user": self.user, "item": self.item}
 
-    def forward(self, inputs: Inputs) -> Outputs:
+    def forward(self, inputs: Inputs) -> DSSMOutputs:
         user, item = self.user.read(inputs), self.item.read(inputs)
-        return Outputs(self._compare(user, item), user, item)
+        return DSSMOutputs(self._compare(user, item), user, item)
 
     def match(self, user: Tensor, item: Tensor) -> Tensor:
         """(B, T), as `_logits` gives, from the towers' vectors. Either side may be a single row."""

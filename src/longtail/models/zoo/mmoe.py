@@ -38,7 +38,7 @@ class Experts(nn.Module):
         return [rest(part) for rest, part in zip(self.rest, parts, strict=True)]
 
 
-class Gate(nn.Module):
+class ExpertGate(nn.Module):
     """sum_i softmax(W x)_i f_i, over the experts' outputs f_i."""
 
     def __init__(self, inputs: Size, experts: Size) -> None:
@@ -56,7 +56,9 @@ class MMoE(Network):
     def __init__(self, schema: Schema, options: MMoEOptions) -> None:
         super().__init__(schema)
         self.experts = Experts(schema.flat, options.experts, options.expert, options.dropout)
-        self.gates = ByName((name, Gate(schema.flat, options.experts)) for name in schema.labels)
+        self.gates = ByName(
+            (name, ExpertGate(schema.flat, options.experts)) for name in schema.labels
+        )
         self.heads = TaskTowers(schema, options.expert[-1], options.tower, options.dropout)
 
     def forward(self, inputs: Inputs) -> Tensor:

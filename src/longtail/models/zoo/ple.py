@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from longtail.models.base import Count, NetOptions, Network, Share, Widths
 from longtail.models.layers import ByName, Size
 from longtail.models.schema import Inputs, Names, Schema
-from longtail.models.zoo.mmoe import Experts, Gate
+from longtail.models.zoo.mmoe import ExpertGate, Experts
 from longtail.models.zoo.simple_multitask import TaskTowers
 
 
@@ -40,9 +40,9 @@ class Extraction(nn.Module):
         own, shared = options.task_experts, options.shared_experts
         self.own = ByName((name, experts(own)) for name in labels)
         self.shared = experts(shared)
-        self.gates = ByName((name, Gate(inputs, own + shared)) for name in labels)
+        self.gates = ByName((name, ExpertGate(inputs, own + shared)) for name in labels)
         everyone = [*((name, i) for name in labels for i in range(own)), *range(shared)]
-        self.shared_gate = None if top else Gate(inputs, everyone)
+        self.shared_gate = None if top else ExpertGate(inputs, everyone)
 
     def forward(self, tasks: list[Tensor], x: Tensor) -> tuple[list[Tensor], Tensor | None]:
         shared = self.shared(x)

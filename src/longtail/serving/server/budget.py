@@ -78,7 +78,7 @@ def _varint(data: memoryview) -> tuple[int, memoryview]:
     return 0, data[:0]
 
 
-class Budget:
+class RequestBudget:
     def __init__(self, size: int) -> None:
         self.for_bodies = self.for_arrivals = size // 4
         self._for_parsing = size // 2
@@ -111,7 +111,7 @@ class Budget:
 class Claim:
     """The bytes that one request holds for its body or its answer. Leaving the block frees them."""
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: RequestBudget) -> None:
         self._budget, self._size = budget, 0
 
     def __enter__(self) -> Self:

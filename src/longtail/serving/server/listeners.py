@@ -19,7 +19,7 @@ from longtail.files import reporting
 from longtail.serving.refusals import log
 from longtail.serving.server import limits, rest, rpc
 from longtail.serving.server.connections import Connections
-from longtail.serving.server.options import Served, ServerOptions
+from longtail.serving.server.options import NamedBundle, ServerOptions
 from longtail.serving.server.rpc import Health
 from longtail.serving.server.service import Service
 
@@ -35,7 +35,7 @@ class Server:
         grpc_address: As `host:port`.
     """
 
-    def __init__(self, bundles: Sequence[Served], options: ServerOptions) -> None:
+    def __init__(self, bundles: Sequence[NamedBundle], options: ServerOptions) -> None:
         self._bundles, self._options = bundles, options
         self._stack = ExitStack()
 

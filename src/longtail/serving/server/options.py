@@ -14,7 +14,7 @@ from longtail.table import checks
 _ARGUMENT = re.compile(r"(?:(\w[\w.-]*)=)?(.+?)(?:@([0-9]{1,18}))?", re.ASCII | re.DOTALL)
 
 
-class Served(NamedTuple):
+class NamedBundle(NamedTuple):
     """A bundle under a name. With a `version` it is pinned, and otherwise followed."""
 
     path: str

@@ -39,7 +39,7 @@ def refusing(refusal: Refusal) -> Response:
     return JSONResponse({"error": refusal.message}, refusal.status, _ADVICE.get(refusal.status))
 
 
-class Exchange:
+class ScoringRequest:
     def __init__(self, service: Service, scope: Scope, receive: Receive, send: Send) -> None:
         self._service, self._scope, self._receive, self._send = service, scope, receive, send
         self._headers: dict[bytes, bytes] = dict(scope["headers"])
@@ -129,7 +129,7 @@ def application(service: Service) -> ASGIApp:
                 {"error": "scores are asked for with POST"}, 405, {"allow": "POST"}
             )
             return await wrong(scope, receive, send)
-        exchange = Exchange(service, scope, receive, send)
+        exchange = ScoringRequest(service, scope, receive, send)
         if path[1]:
             return await exchange.answer(path[1], partial(exchange.infer, path[2] or ""))
         return await exchange.answer(path[3] or service.default_model, exchange.predict)
@@ -138,7 +138,7 @@ def application(service: Service) -> ASGIApp:
 
 
 def _others(service: Service) -> Starlette:
-    api, model = _Api(service), "/v2/models/{model}"
+    api, model = _RestApi(service), "/v2/models/{model}"
     versioned = model + "/versions/{version}"
     gets = {
         "/v2/health/live": api.live,
@@ -152,7 +152,7 @@ def _others(service: Service) -> Starlette:
     return Starlette(routes=routes, exception_handlers={HTTPException: _fail, RefusedError: _fail})
 
 
-class _Api:
+class _RestApi:
     def __init__(self, service: Service) -> None:
         self._service, self._options = service, service.options
 

@@ -95,7 +95,7 @@ def _answer(status: int) -> Any:
 
 def handler(service: Service) -> grpc.GenericRpcHandler:
     """Declares each request as a stream, so that a call can be refused before it is read."""
-    api = _Api(service)
+    api = _GrpcApi(service)
     methods: dict[str, Callable[[Any, Any], Awaitable[Any]]] = {
         "ServerLive": api.live,
         "ServerReady": api.ready,
@@ -115,7 +115,7 @@ async def abort(context: Any, refusal: Refusal) -> None:
         await context.abort(_CODES.get(refusal.status, grpc.StatusCode.INTERNAL), refusal.message)
 
 
-class _Api:
+class _GrpcApi:
     def __init__(self, service: Service) -> None:
         self._service = service
         places = service.budget.for_arrivals // service.options.max_body_bytes

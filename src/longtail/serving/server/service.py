@@ -14,9 +14,9 @@ from longtail.errors import InvalidValueError
 from longtail.serving.feeding import Columns
 from longtail.serving.follower import Follower
 from longtail.serving.refusals import Refusal, RefusedError, log, refusal_for, shown
-from longtail.serving.server.budget import Budget, check_cells
+from longtail.serving.server.budget import RequestBudget, check_cells
 from longtail.serving.server.metrics import Metrics
-from longtail.serving.server.options import Served, ServerOptions
+from longtail.serving.server.options import NamedBundle, ServerOptions
 from longtail.serving.server.watcher import wait_until_published, watch, why_unpublished
 from longtail.serving.server.workers import Scores, Workers
 from longtail.serving.version import Job, Version
@@ -39,14 +39,14 @@ class Query(NamedTuple):
 class Service:
     """Holds the models and the workers. It refuses requests until `load` has returned."""
 
-    def __init__(self, bundles: Sequence[Served], options: ServerOptions) -> None:
+    def __init__(self, bundles: Sequence[NamedBundle], options: ServerOptions) -> None:
         name, count = Counter(served.name for served in bundles).most_common(1)[0]
         if count > 1:
             raise InvalidValueError(
                 f"{count} bundles are named {name!r}; name each one, as in a=BUNDLE b=OTHER"
             )
         self.options, self.default_model = options, bundles[0].name
-        self.budget = Budget(options.inflight_bytes)
+        self.budget = RequestBudget(options.inflight_bytes)
         self._loaded = self.stopping = False
         self._bundles = {served.name: served for served in bundles}
         self._followers: dict[str, Follower] = {}

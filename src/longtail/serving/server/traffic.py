@@ -47,14 +47,14 @@ class Figures(NamedTuple):
     drift: float | None
 
 
-class Window:
+class DriftWindow:
     """Its memory depends on the features alone. One thread at a time may use it.
 
     Args:
         before: that of the model which this one replaces, whose counts it takes over.
     """
 
-    def __init__(self, routes: Routes, before: "Window | None" = None) -> None:
+    def __init__(self, routes: Routes, before: "DriftWindow | None" = None) -> None:
         self.routes, layout = routes, routes.layout
         digits = digit_features(layout)
         self._features = [name for name in layout.spec.features if name not in digits]
@@ -136,7 +136,7 @@ class Window:
         measures = Measures(self.routes.layout.spec, [n for n in self._features if n in features])
         return measures, [self._places[measure] for measure in measures.each]
 
-    def _take_over(self, before: "Window") -> None:
+    def _take_over(self, before: "DriftWindow") -> None:
         for measure, place in self._places.items():
             if (old := before._places.get(measure)) is not None:
                 self._recent[place], self._times[place] = before._recent[old], before._times[old]
@@ -160,7 +160,7 @@ class Traffic:
         self._credit, self._time = _MOST_CREDIT, time.monotonic()
         self._requests: deque[tuple[Routes, Route, Columns]] = deque()
         self._answers: deque[tuple[str, NDArray[np.float32]]] = deque()
-        self._window: Window | None = None
+        self._window: DriftWindow | None = None
         self._counts: dict[str, NDArray[np.int64]] = {}
         self._totals: dict[str, float] = {}
 
@@ -221,7 +221,7 @@ class Traffic:
 
     def _read_requests(self, routes: Routes, now: float, deadline: float) -> None:
         if (window := self._window) is None or window.routes is not routes:
-            window = self._window = Window(routes, window)
+            window = self._window = DriftWindow(routes, window)
         for _ in range(len(self._requests)):
             own, route, columns = self._requests.popleft()
             if own is routes and time.thread_time() < deadline:

@@ -50,7 +50,7 @@ class View(ABC):
         """Called once, when nothing reads this view any more. Its descendants live on."""
 
 
-class Store(ABC):
+class RowStore(ABC):
     """Makes views. Those of several full versions may be alive at once."""
 
     takes_shortcuts: ClassVar[bool] = True

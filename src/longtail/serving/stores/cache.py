@@ -12,7 +12,7 @@ _OVERHEAD = 25  # Bytes an entry: key, label, heat, and whether there is a row.
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)
 
 
-class RowCache:
+class HotRows:
     """An entry is known by a key and a positive label, and may say that there is no row.
 
     It can be in one of eight places, and a new one takes that of the coldest.

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 
 from longtail.bundle.rows import Layer, Rows, TableShape, layer_of
 from longtail.checkpoint.manifest import Stamp
-from longtail.serving.stores.base import Store, View, Wanted
+from longtail.serving.stores.base import RowStore, View, Wanted
 
 
-class MemoryStore(Store):
+class MemoryStore(RowStore):
     def load(self, version: Stamp, shapes: Sequence[TableShape], rows: Iterable[Rows]) -> View:
         return _Stack(shapes, [layer_of(shapes, rows)], family=[])
 

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from longtail.bundle.rows import Layer, Rows, TableShape, layer_of
 from longtail.checkpoint.manifest import Stamp
 from longtail.errors import StorageError
-from longtail.serving.stores.base import Store, View, Wanted
-from longtail.serving.stores.cache import RowCache
+from longtail.serving.stores.base import RowStore, View, Wanted
+from longtail.serving.stores.cache import HotRows
 from longtail.serving.stores.redis_hashes import Hashes, fields_of
 from longtail.table.keys import KeyArray
 from longtail.table.storage import Memory, Redis
@@ -37,7 +37,7 @@ class _Changes(NamedTuple):
         return _Changes(keys, np.concatenate([self.deltas, older.deltas])[first])
 
 
-class RedisStore(Store):
+class RedisStore(RowStore):
     takes_shortcuts = False  # A full version lets all the earlier ones expire.
 
     def __init__(self, cache: Memory | None, where: Redis) -> None:
@@ -50,7 +50,7 @@ class RedisStore(Store):
         sizes = Counter(shape.row_bytes for shape in shapes)
         total = sum(shape.row_bytes for shape in shapes)
         caches = {
-            size: RowCache(limit * size * n // total, size, by_recency) for size, n in sizes.items()
+            size: HotRows(limit * size * n // total, size, by_recency) for size, n in sizes.items()
         }
         family = _Family(self._hashes, shapes, caches, itertools.count(1))
         return _Version(family, {0: version.id}, {})
@@ -61,7 +61,7 @@ class _Family(NamedTuple):
 
     hashes: Hashes
     shapes: Sequence[TableShape]
-    caches: Mapping[int, RowCache]
+    caches: Mapping[int, HotRows]
     numbers: Iterator[int]
 
 

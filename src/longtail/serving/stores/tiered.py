@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from longtail.bundle.rows import Layer, Rows, TableShape, layer_of
 from longtail.checkpoint.manifest import Stamp
 from longtail.errors import LongtailWarning, StorageError
-from longtail.serving.stores.base import Store, View, Wanted
+from longtail.serving.stores.base import RowStore, View, Wanted
 from longtail.table import columns
 from longtail.table.budget import Budget
 from longtail.table.keys import KeyArray
@@ -27,7 +27,7 @@ _RECORD_BYTES = 32  # Beside the row.
 _REMOVED = 1
 
 
-class TieredStore(Store):
+class TieredStore(RowStore):
     """Each of the `upper` tiers has a limit for all the tables of a version, and `last` has none.
 
     Memory at the top is the cache: it covers the indexes too, and is shared out by use. The other
@@ -130,12 +130,14 @@ class _Base(_Level):
     def share_memory(self) -> None:
         with self._sharing:
             if self._budget:
-                self._budget.keep()
+                self._budget.enforce_budget()
 
     def note_read(self) -> None:
         if self._budget and next(self._reads) % _READS_PER_SHARING == 0:
             with self._sharing:
-                self._budget.keep(strict=False)  # A request is no place to refuse a version.
+                self._budget.enforce_budget(
+                    strict=False
+                )  # A request is no place to refuse a version.
 
 
 class _Stack(View):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from longtail.errors import InvalidValueError
-from longtail.serving.stores.base import Store
+from longtail.serving.stores.base import RowStore
 from longtail.serving.stores.memory import MemoryStore
 from longtail.serving.stores.redis_store import RedisStore
 from longtail.serving.stores.tiered import TieredStore
@@ -24,7 +24,7 @@ Storage = Tier | Redis | Iterable[Tier | Redis] | None
 _KINDS: dict[str, Any] = {"memory": Memory, "mapped": Mapped, "disk": Disk}
 
 
-def store_for(storage: Storage) -> Store:
+def store_for(storage: Storage) -> RowStore:
     """Tiers as a table takes them, but each limit is for all the bundle's tables together."""
     match tiers := listed(storage):
         case [] | [Memory(limit=None, numa_node=None)]:

@@ -9,7 +9,7 @@ from longtail.data.streams.stream import Stream
 from longtail.table.ranks import Ranks
 
 
-class Relay:
+class BroadcastStream:
     """A stream as all ranks see it. Only the leader has the stream itself."""
 
     def __init__(self, stream: Stream | None, ranks: Ranks) -> None:
@@ -20,22 +20,24 @@ class Relay:
         return self._stream.skipped if self._stream else 0
 
     def next_batch(self) -> Batch | None:
-        batch = self._ranks.together(lambda: self._stream.next_batch() if self._stream else None)
-        return shared(self._ranks, batch)
+        batch = self._ranks.run_on_all(lambda: self._stream.next_batch() if self._stream else None)
+        return broadcast(self._ranks, batch)
 
     def idle_for(self, seconds: float) -> bool:
-        return bool(self._ranks.any(bool(self._stream and self._stream.idle_for(seconds))))
+        return bool(
+            self._ranks.all_reduce_or(bool(self._stream and self._stream.idle_for(seconds)))
+        )
 
     def saved(self) -> None:
         if self._stream:
             self._stream.saved()
 
 
-def shared(ranks: Ranks, batch: Batch | None) -> Batch | None:
+def broadcast(ranks: Ranks, batch: Batch | None) -> Batch | None:
     """The leader's batch, on every rank."""
     if ranks.size == 1:
         return batch
-    data = ranks.trade([b"" if batch is None else _encode(batch)] * ranks.size)[0]
+    data = ranks.all_to_all([b"" if batch is None else _encode(batch)] * ranks.size)[0]
     return _decode(data) if data else None
 
 

@@ -17,7 +17,7 @@ from longtail.data.chunk import Chunk
 from longtail.data.encoding import targets_in
 from longtail.data.epochs import Epochs, Survey, with_cache
 from longtail.data.features import Checked
-from longtail.data.holdout import Learned, Sieve
+from longtail.data.holdout import Holdout, Learned
 from longtail.data.inference.infer import Inference, resolve
 from longtail.data.inference.labels import with_rates
 from longtail.data.options import DataOptions
@@ -132,7 +132,7 @@ class Dataset:
         config, data, spec = self.config, self.config.data, self.config.spec
         self._source = self._all.without(split.copies) if split.copies else self._all
         compared = data.targets.model_copy(update={"weight": None, "group": None})
-        sieve = Sieve(
+        holdout_rule = Holdout(
             split.share,
             config.seed,
             split.since,
@@ -149,7 +149,7 @@ class Dataset:
             data.shuffle_rows,
             cache,
             data.prefetch,
-            sieve,
+            holdout_rule,
         )
 
     def epoch(self, number: int, skip: int = 0) -> Generator[Batch]:

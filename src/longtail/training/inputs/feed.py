@@ -14,7 +14,7 @@ from longtail.data.inference.labels import with_rates
 from longtail.data.streams.baseline import MOST_ROWS, Baseline, Sampled
 from longtail.data.streams.folder import FolderFeed
 from longtail.data.streams.kafka import KafkaFeed
-from longtail.data.streams.stream import Feed, Onlooker, Stream
+from longtail.data.streams.stream import Feed, RawRowObserver, Stream
 from longtail.data.streams.watch import Watch
 from longtail.errors import InvalidValueError, LongtailWarning
 
@@ -42,7 +42,7 @@ def open_feed(config: RunConfig, say: Callable[[str], None]) -> Iterator[Input]:
         yield Input(feed)
 
 
-def stream_of(source: Input, config: RunConfig, onlooker: Onlooker | None = None) -> Stream:
+def stream_of(source: Input, config: RunConfig, observer: RawRowObserver | None = None) -> Stream:
     """The batches of a resolved config."""
     assert config.train.batch_size
     return Stream(
@@ -59,7 +59,7 @@ def stream_of(source: Input, config: RunConfig, onlooker: Onlooker | None = None
             [*config.data.ignore, *config.data.unused],
             names_new=not config.data.only,
         ),
-        onlooker=onlooker,
+        observer=observer,
     )
 
 

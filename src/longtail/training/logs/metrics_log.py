@@ -19,7 +19,7 @@ _FOLDER = "tensorboard"
 _FILE = "metrics.jsonl"
 
 
-class Journal:
+class AppendOnlyFile:
     """On a disk, what is added shows at once. An object store cannot append: there, `sync` writes.
 
     Attributes:
@@ -70,12 +70,12 @@ class Journal:
             yield from file
 
 
-def installed() -> bool:
+def has_tensorboard() -> bool:
     """Whether TensorBoard is."""
     return importlib.util.find_spec("tensorboard") is not None
 
 
-def modules() -> tuple[Any, Any]:
+def tensorboard_classes() -> tuple[Any, Any]:
     """TensorBoard's classes for an event and for writing one. The first call takes a while."""
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.summary.writer.record_writer import RecordWriter
@@ -83,7 +83,7 @@ def modules() -> tuple[Any, Any]:
     return Event, RecordWriter
 
 
-class Board:
+class TensorBoardWriter:
     """One event file. Its first events tell TensorBoard to forget the steps after `step`."""
 
     def __init__(self, folder: Folder, step: int) -> None:
@@ -91,7 +91,7 @@ class Board:
 
         folder.make(_FOLDER)
         name = f"{_FOLDER}/events.out.tfevents.{time.time():.6f}.longtail"
-        self._journal = Journal(folder, name)
+        self._journal = AppendOnlyFile(folder, name)
         self._write(file_version="brain.Event:2")
         self._write(step=step + 1, session_log=SessionLog(status=SessionLog.START))
 
@@ -105,7 +105,7 @@ class Board:
         self._journal.sync()
 
     def _write(self, **fields: Any) -> None:
-        (event, writer), record = modules(), io.BytesIO()
+        (event, writer), record = tensorboard_classes(), io.BytesIO()
         writer(record).write(event(wall_time=time.time(), **fields).SerializeToString())
         self._journal.add(record.getvalue())
 
@@ -119,7 +119,7 @@ def _scalars(line: dict[str, Any]) -> Iterator[tuple[str, float | None]]:
         yield from ((f"{line['kind']}/{label}/{name}", x) for name, x in figures.items())
 
 
-class NoHistory:
+class NoMetricsLog:
     """That of a rank other than the leader."""
 
     curves = None
@@ -131,7 +131,7 @@ class NoHistory:
         pass
 
 
-class History:
+class MetricsLog:
     """A checkpoint records the file's length, and resuming cuts it back to that.
 
     So the lines of steps that are trained again are not there twice.
@@ -143,9 +143,9 @@ class History:
     def __init__(self, folder: RunFolder, state: TrainerState, *, tensorboard: bool) -> None:
         self._folder, self._state = folder, state
         with folder.writing():
-            self._journal = Journal(folder.files, _FILE, keep=state.history_bytes)
-            wanted = tensorboard and installed()
-            self._board = Board(folder.files, state.step) if wanted else None
+            self._journal = AppendOnlyFile(folder.files, _FILE, keep=state.history_bytes)
+            wanted = tensorboard and has_tensorboard()
+            self._board = TensorBoardWriter(folder.files, state.step) if wanted else None
             self.curves = Curves(self._lines())
 
     def add(self, kind: str, **facts: Any) -> None:

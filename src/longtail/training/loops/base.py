@@ -14,12 +14,12 @@ from longtail.run.folder import RunFolder
 from longtail.run.state import Stretch, TrainerState
 from longtail.signals import Interrupted, StopRequest
 from longtail.training.logs import report
-from longtail.training.logs.metrics_log import History, NoHistory
+from longtail.training.logs.metrics_log import MetricsLog, NoMetricsLog
 from longtail.training.logs.progress import Progress
-from longtail.training.loops.checkpoints import Saves
+from longtail.training.loops.checkpoints import CheckpointManager
 from longtail.training.publishing.gate import EpochGate
 from longtail.training.publishing.ranking import Objection
-from longtail.training.publishing.schedule import Publishing
+from longtail.training.publishing.schedule import PublishSchedule
 from longtail.training.step.local import Learner
 
 _SECONDS_PER_REPORT, _SECONDS_PER_OBJECTION = 30, 60
@@ -36,15 +36,17 @@ class Session:
     config: RunConfig
     folder: RunFolder
     learner: Learner
-    saves: Saves
-    publishing: Publishing
+    saves: CheckpointManager
+    publishing: PublishSchedule
     progress: Progress
     state: TrainerState
 
     def __post_init__(self) -> None:
         self.ranks, board = self.learner.ranks, self.config.train.tensorboard
         self.history = (
-            History(self.folder, self.state, tensorboard=board) if self.ranks.leads else NoHistory()
+            MetricsLog(self.folder, self.state, tensorboard=board)
+            if self.ranks.leads
+            else NoMetricsLog()
         )
         self.stopwatch = self.learner.stopwatch
         self.stopwatch.restart(self.state.phases)
@@ -57,7 +59,7 @@ class Session:
 
     @contextmanager
     def stoppable(self) -> Iterator[None]:
-        """Within the block, a signal makes the next `attend` save and raise `Interrupted`."""
+        """In the block, a signal makes the next `run_due_hooks` save and raise `Interrupted`."""
         with self._stop:
             yield
 
@@ -72,11 +74,11 @@ class Session:
         self.publishing.note_change(state.step)
         self.progress.step(len(batch), loss, state.samples / state.seconds)
 
-    def attend(self) -> None:
+    def run_due_hooks(self) -> None:
         """Call it wherever the state is whole, and often."""
         # Clocks and signals differ from rank to rank, so all do what any of them would.
         wishes = _PUBLISH * self.publishing.due() | _SAVE * self.saves.due(self.state)
-        wishes = self.ranks.any(wishes | _SIGNAL * (self._stop.number or 0))
+        wishes = self.ranks.all_reduce_or(wishes | _SIGNAL * (self._stop.number or 0))
         if number := wishes // _SIGNAL:
             self.progress.close()
             self.progress.say("Saving before stopping; a second signal stops at once")
@@ -93,7 +95,7 @@ class Session:
         self.history.sync()
         self.saves.save(self.state)
         self.stopwatch.lap("checkpoints")
-        if self.ranks.any(time.monotonic() - self._reported > _SECONDS_PER_REPORT):
+        if self.ranks.all_reduce_or(time.monotonic() - self._reported > _SECONDS_PER_REPORT):
             self.report("Training")
 
     def stop(self) -> None:

@@ -12,7 +12,7 @@ from longtail.run.state import TrainerState
 from longtail.training.step.local import Learner
 
 
-class Saves:
+class CheckpointManager:
     """Keeps the last two checkpoints, so that either alone resumes the run.
 
     Each needs the best model of its time as well, since a plateau returns to it.
@@ -39,7 +39,7 @@ class Saves:
             version = self._write(state.to_extra(self._config))
             state.saved_as(version)
             keep = before | _needs(state, version)
-            self._learner.ranks.lead(lambda: prune(path, keep=keep, written=version))
+            self._learner.ranks.run_on_leader(lambda: prune(path, keep=keep, written=version))
         self._note(state, version)
 
     def resume(self) -> TrainerState:
@@ -50,14 +50,14 @@ class Saves:
             way_out = f"Restore its checkpoints, or delete {self._folder.path} to start again."
             raise CheckpointError(f"the run cannot resume: {error}\n{way_out}") from None
         state = TrainerState.of(report.extra, report.version)
-        self._learner.storage.keep()
+        self._learner.storage.enforce_budget()
         self._note(state, report.version)
         return state
 
     def go_back(self, version: int) -> None:
         """Load the model and its optimizers. The data and the random numbers move on."""
         self._read(version)
-        self._learner.storage.keep()
+        self._learner.storage.enforce_budget()
 
     def _write(self, extra: Any) -> int:
         path, model = self._folder.checkpoints, self._learner.model

@@ -15,7 +15,7 @@ from longtail.run.state import Best, Position, Verdict
 from longtail.training.inputs.dataset import Dataset
 from longtail.training.loops.base import Session
 from longtail.training.loops.calibration import calibrate
-from longtail.training.loops.checkpoints import Saves
+from longtail.training.loops.checkpoints import CheckpointManager
 from longtail.training.publishing.gate import EpochGate
 from longtail.training.step.local import Learner
 
@@ -56,7 +56,7 @@ class Loop:
         assert every
         steps_per_line = self._steps_per_line(every)
         while state.step < state.validated_step + every:
-            self._session.attend()
+            self._session.run_due_hooks()
             if (drawn := next(batches, None)) is None:
                 break
             self._session.train(*drawn)
@@ -82,7 +82,7 @@ class Loop:
     def _validation(self) -> Iterator[Batch]:
         for batch in self._session.learner.storage.kept(self._data.validation()):
             self._session.stopwatch.lap("validation")
-            self._session.attend()
+            self._session.run_due_hooks()
             yield batch
 
     def _check(self) -> Verdict:
@@ -97,7 +97,9 @@ class Loop:
         epoch = math.ceil(self._data.split.rows / self._config.train.batch_size)
         if state.best and state.best.step < epoch <= state.step:
             state.stopping.best = None  # A model that has seen every row replaces one that has not.
-        verdict = state.stopping.judge(session.ranks.lead(lambda: valid.score(retrieval=retrieval)))
+        verdict = state.stopping.judge(
+            session.ranks.run_on_leader(lambda: valid.score(retrieval=retrieval))
+        )
         state.validated_step = state.step
         session.history.add("valid", **valid.summary(), verdict=verdict.name.lower())
         if verdict is Verdict.KEEP:
@@ -133,14 +135,14 @@ class Loop:
         session.folder.finish(result := RunResult.of(state))
         return result
 
-    def _with_the_best(self) -> tuple[Learner, Saves]:
+    def _with_the_best(self) -> tuple[Learner, CheckpointManager]:
         """A learner that holds the best model, and what saves it."""
         assert self._state.best
         if self._state.best.step != self._state.step:
             self._go_back()
         return self._session.learner, self._session.saves
 
-    def _complete(self, learner: Learner, saves: Saves) -> None:
+    def _complete(self, learner: Learner, saves: CheckpointManager) -> None:
         """Calibrate and measure the best model, and only then teach it the held-out rows."""
         session, state, data, options = self._session, self._state, self._data, self._config.train
         assert state.best

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from longtail.run.folder import RunResult
 from longtail.run.state import Best
-from longtail.training.inputs.broadcast import Relay
+from longtail.training.inputs.broadcast import BroadcastStream
 from longtail.training.loops.base import Session
-from longtail.training.loops.progressive import Recent
+from longtail.training.loops.progressive import ProgressiveMetrics
 from longtail.training.publishing.gate import StreamGate
 
 _FEWEST_STEPS_PER_LINE, _MOST_SECONDS_PER_LINE = 16, 10
@@ -22,8 +22,8 @@ class OnlineSession(Session):
     The leader's stream and `recent` must be among what `saves` saves.
     """
 
-    stream: Relay
-    recent: Recent
+    stream: BroadcastStream
+    recent: ProgressiveMetrics
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -39,11 +39,11 @@ class OnlineSession(Session):
         self._logged = time.monotonic()
         with self.stoppable():
             while True:
-                self.attend()
+                self.run_due_hooks()
                 trained = self._train_on_next()
                 if not trained and patience is not None and self.stream.idle_for(patience):
                     break
-                if self.ranks.any(self._line_is_due()):
+                if self.ranks.all_reduce_or(self._line_is_due()):
                     self._log()
             self.stop()
         return RunResult.of(self.state)

@@ -14,7 +14,7 @@ from longtail.training.publishing.gate import StreamGate
 ROWS = 50_000
 
 
-class Recent:
+class ProgressiveMetrics:
     """Keeps the last `ROWS` rows' scores and targets, and is saved with the checkpoints.
 
     It shows the gate each batch, and saves the gate's older rows too.
@@ -22,6 +22,8 @@ class Recent:
     Attributes:
         fresh: how many rows have come since the last `measure_fresh`.
     """
+
+    _saved_as = "Recent"  # Checkpoints match its state by this name.
 
     def __init__(self, model: Recommender, gate: StreamGate | None) -> None:
         self.fresh = 0

@@ -20,12 +20,12 @@ from longtail.evaluation.model import as_scores, logits_of
 from longtail.models.recommender import Recommender
 from longtail.outages import wait_out
 from longtail.table.discovery import ranks_for
-from longtail.training.inputs.broadcast import shared
+from longtail.training.inputs.broadcast import broadcast
 from longtail.training.inputs.dataset import Dataset
 from longtail.training.publishing import served as replacing
 from longtail.training.publishing.older import OlderRows
 from longtail.training.publishing.ranking import Objection, fell, moved, rankings, reordered
-from longtail.training.publishing.served import Scores, Served
+from longtail.training.publishing.served import Comparison, ServedModel
 
 Probe = Callable[[], Chunk]
 
@@ -49,14 +49,16 @@ class Gate:
         self.auc: dict[str, float] = {}
         self._config, self._model, self._spill = config, model, spill
         self._ranks, self._tasks = ranks_for(model), model.schema.tasks
-        self._served: Served | None = None  # Only the leader has it.
+        self._served: ServedModel | None = None  # Only the leader has it.
         self.follows_itself = False
         self._met: str | None = None
         self._random = np.random.default_rng(0)
 
     def meet(self, own: str | None, *, waits: bool) -> None:
         """Load the bundle's newest version, unless its id is `own` or it has been met already."""
-        self._ranks.lead(lambda: wait_out(lambda: self._load(own)) if waits else self._load(own))
+        self._ranks.run_on_leader(
+            lambda: wait_out(lambda: self._load(own)) if waits else self._load(own)
+        )
 
     def harm(self) -> Objection | None:
         """Objects if the model is clearly worse than its own run's last good one."""
@@ -71,13 +73,15 @@ class Gate:
         self.auc = self.auc | {task.name: each.auc for task, each in pairs if each.is_telling}
         if found := self._divergence(rows, unseen):
             return found
-        if not self._ranks.lead(lambda: self._served is not None):
+        if not self._ranks.run_on_leader(lambda: self._served is not None):
             return None
-        raw = self._ranks.together(lambda: probe() if self._served else None)
-        made_up = shared(self._ranks, self._config.spec.encode(raw) if raw else None)
+        raw = self._ranks.run_on_all(lambda: probe() if self._served else None)
+        made_up = broadcast(self._ranks, self._config.spec.encode(raw) if raw else None)
         assert made_up
         now = np.concatenate([self._score(each) for each in (rows, made_up) if len(each)])
-        verdict = self._ranks.lead(lambda: raw and self._against_served(rows, unseen, raw, now))
+        verdict = self._ranks.run_on_leader(
+            lambda: raw and self._against_served(rows, unseen, raw, now)
+        )
         return Objection(*verdict) if verdict else None
 
     def passed(self) -> None:
@@ -96,7 +100,7 @@ class Gate:
         """Rows, and the model's scores from before it learned them."""
         raise NotImplementedError
 
-    def _served_scores(self, served: Served) -> Floats:
+    def _served_scores(self, served: ServedModel) -> Floats:
         """Of the rows that `_latest` gave."""
         raise NotImplementedError
 
@@ -123,7 +127,7 @@ class Gate:
         # An export without figures may be good, but a trainer would have said so.
         if max(auc.values(), default=newest.origin.by != "train") > _CHANCE:
             with contextlib.suppress(CheckpointError):  # Then no server can load it either.
-                self._served = Served(self._config.publish.bundle, labels, self._spill)
+                self._served = ServedModel(self._config.publish.bundle, labels, self._spill)
         self._met = newest.id
 
     def _against_served(
@@ -132,10 +136,10 @@ class Gate:
         served, count = self._served, len(rows)
         assert served
         theirs = np.concatenate([self._served_scores(served), served.scores(raw)])
-        tasks, every = Scores(theirs, now, now, now).comparable(self._tasks)
+        tasks, every = Comparison(theirs, now, now, now).comparable(self._tasks)
         if not tasks:  # It predicts something else, or reads nothing of these rows.
             return None
-        real = Scores(theirs[:count], now[:count], unseen, rows.labels).comparable(self._tasks)
+        real = Comparison(theirs[:count], now[:count], unseen, rows.labels).comparable(self._tasks)
         if self.follows_itself:
             return fell(real[0], real[1].labels, real[1].now, real[1].served, "validation rows")
         found = replacing.objection(*real, served.auc)
@@ -194,7 +198,7 @@ class EpochGate(Gate):
     def _latest(self) -> tuple[Batch, Floats]:
         return self._rows, self._now if self._unseen is None else self._unseen
 
-    def _served_scores(self, served: Served) -> Floats:
+    def _served_scores(self, served: ServedModel) -> Floats:
         """Only the encoded rows were kept, so the raw ones are found again by their hashes."""
         if self._theirs and self._theirs[0] == served.id:
             return self._theirs[1]
@@ -282,7 +286,7 @@ class StreamGate(Gate):
         self._parts, self._rows = [(Batch.concatenate(batches)[last], ours, theirs)], len(ours)
         return self._parts[0][:2]
 
-    def _served_scores(self, served: Served) -> Floats:
+    def _served_scores(self, served: ServedModel) -> Floats:
         return self._parts[0][2] if self._parts else self._latest()[1]
 
 

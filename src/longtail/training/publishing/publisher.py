@@ -36,7 +36,7 @@ class Publisher:
         self._ranks, self._stopped = ranks_for(model), False
         self.waits = False
         self.last: str | None = None
-        self._exporter = self._ranks.together(
+        self._exporter = self._ranks.run_on_all(
             lambda: exporter_for(config, model, bundle, quantize) if self._ranks.leads else None
         )
         self._tables = self._exporter.tables if self._exporter else numbered_tables(config, model)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _ONLINE_SECONDS, _BATCH_SECONDS = 1.0, 30.0
 
 
-class Publishing:
+class PublishSchedule:
     """Does nothing for a run that names no bundle. Entering it checks the bundle's place.
 
     Args:

@@ -23,7 +23,7 @@ _FAR_BELOW = 0.04  # More than an AUC varies from day to day.
 _MOST_BYTES = 1 << 30
 
 
-class Served:
+class ServedModel:
     """A bundle's newest version, which scores raw rows by its own features. A large one is on disk.
 
     Attributes:
@@ -59,7 +59,7 @@ class Served:
         self._follower.close()
 
 
-class Scores(NamedTuple):
+class Comparison(NamedTuple):
     """Of the same rows, each as (rows, labels).
 
     Attributes:
@@ -71,15 +71,15 @@ class Scores(NamedTuple):
     unseen: Floats
     labels: Floats
 
-    def comparable(self, tasks: Sequence[Task]) -> tuple[list[Task], "Scores"]:
+    def comparable(self, tasks: Sequence[Task]) -> tuple[list[Task], "Comparison"]:
         """The labels and the rows that the served model has scores for."""
         known = ~np.isnan(self.served).all(axis=0)
         rows = ~np.isnan(self.served[:, known]).any(axis=1) & known.any()
-        some = Scores(*(each[rows][:, known] for each in self))
+        some = Comparison(*(each[rows][:, known] for each in self))
         return [tasks[label] for label in np.flatnonzero(known).tolist()], some
 
 
-def objection(tasks: Sequence[Task], scores: Scores, auc: dict[str, float]) -> Objection | None:
+def objection(tasks: Sequence[Task], scores: Comparison, auc: dict[str, float]) -> Objection | None:
     """Objects unless the labels show that a model is about as good as the served one, or better.
 
     A served model may have learned the rows, and then looks better than it is. So a model that has

@@ -14,16 +14,16 @@ from longtail.distributed.queue import WorkItem
 from longtail.distributed.servers.actors import Actor
 from longtail.distributed.servers.client import Client
 from longtail.distributed.servers.dense import Norms
-from longtail.distributed.servers.server import Push, Server, this_process
+from longtail.distributed.servers.server import ParameterServer, Push, this_process
 from longtail.errors import LongtailWarning
 from longtail.table.shard import Shard
-from longtail.training.ray.work import ItemReader, Recipe
+from longtail.training.ray.work import BatchRecipe, ItemReader
 from longtail.training.step.local import Learner
 
-_SECONDS_PER_SHIFT = 0.5  # After this long a worker reports, and leaves its other steps to others.
+_SECONDS_PER_TASK = 0.5  # After this long a worker reports, and leaves its other steps to others.
 
 
-class RunServer(Server):
+class RunServer(ParameterServer):
     """Its tables are in the config's storage tiers, and any memory budget is its own."""
 
     def __init__(self, config: RunConfig, run: str, index: int) -> None:
@@ -34,18 +34,18 @@ class RunServer(Server):
 
     def push(self, push: Push) -> None:
         super().push(push)
-        self._storage.keep()
+        self._storage.enforce_budget()
 
     def load(self, path: str, run: str | None, version: int) -> None:
         super().load(path, run, version)
-        self._storage.keep()
+        self._storage.enforce_budget()
 
     def spill_notice(self) -> str | None:
         return self._storage.spiller.notice
 
 
 class Report(NamedTuple):
-    """Of a shift, all of whose pushes have been applied.
+    """Of a task, all of whose pushes have been applied.
 
     Attributes:
         steps: the rows and the mean loss of each.
@@ -60,9 +60,9 @@ class Report(NamedTuple):
 
 
 class Worker:
-    """Trains in shifts of a few steps. Within one, it pulls a batch's rows a step ahead."""
+    """Trains in tasks of a few steps. Within one, it pulls a batch's rows a step ahead."""
 
-    def __init__(self, recipe: Recipe, servers: Sequence[Actor]) -> None:
+    def __init__(self, recipe: BatchRecipe, servers: Sequence[Actor]) -> None:
         config = self._config = recipe.config
         self._learner, self._reader = Learner(config), ItemReader(recipe)
         self._client = Client(self._learner.model, servers, config.ray.timeout, config.ray.update)
@@ -85,7 +85,7 @@ class Worker:
             warnings.simplefilter("always", LongtailWarning)
             self._seek(item)
             buffers = self._norms.other_buffers()
-            steps = self._shift(item, step, rates)
+            steps = self._task(item, step, rates)
             self._norms.check_unchanged(buffers)
         self._place = item.epoch, item.number, item.progress + len(steps)
         said = [str(one.message) for one in caught if one.category is LongtailWarning]
@@ -102,11 +102,11 @@ class Worker:
         noise = np.random.SeedSequence([self._config.seed, *place]).generate_state(1)
         torch.default_generator.manual_seed(int(noise[0]))
 
-    def _shift(self, item: WorkItem, step: int, rates: Sequence[float]) -> list[tuple[int, float]]:
+    def _task(self, item: WorkItem, step: int, rates: Sequence[float]) -> list[tuple[int, float]]:
         assert self._batches
         client, learner, lap = self._client, self._learner, self._learner.stopwatch.lap
         steps: list[tuple[int, float]] = []
-        end = time.monotonic() + _SECONDS_PER_SHIFT
+        end = time.monotonic() + _SECONDS_PER_TASK
         pull = self._coming and client.pull(learner.model.wanted(self._coming))
         while pull and (batch := self._coming):
             self._coming, done = next(self._batches, None), len(steps)

@@ -15,7 +15,7 @@ from longtail.run.folder import RunFolder, RunResult
 from longtail.training.logs.progress import Progress
 from longtail.training.ray import loop
 from longtail.training.ray.actors import RunServer, Worker
-from longtail.training.ray.pool import Crew
+from longtail.training.ray.pool import WorkerPool
 from longtail.training.ray.work import QueuedDataset
 
 
@@ -57,7 +57,7 @@ class Driver:
                 servers.append(self.cluster.spawn(f"server {n}", RunServer, config, folder.path, n))
             workers.extend(map(spawn, range(options.workers)))
             learner = loop.Overseer(config, servers)
-            for number, process in enumerate(learner.group.each("process")):
+            for number, process in enumerate(learner.group.call_all("process")):
                 self.progress.say(f"Server {number} is {process}")
             saves = loop.GroupSaves(folder, config, learner, self.data.queue)
             state = saves.resume()
@@ -66,9 +66,9 @@ class Driver:
                 self.progress.say(f"Resuming {folder.path} at {where}")
             given = (config, folder, learner, saves, self.publishing, self.progress, state)
             session = loop.CrewSession(*given, epoch_rows=self.data.split.rows)
-            session.crew = Crew(options, self.data.queue, workers, spawn, session)
+            session.pool = WorkerPool(options, self.data.queue, workers, spawn, session)
             self.publishing.checkpoint = session.checkpoint
-            session.crew.start()
+            session.pool.start()
             session.stopwatch.restart(state.phases)
             return loop.CrewLoop(self.data, session).run()
 

@@ -20,11 +20,11 @@ from longtail.signals import Interrupted
 from longtail.table.discovery import tables
 from longtail.table.info import Stats
 from longtail.training.loops.base import Session
-from longtail.training.loops.checkpoints import Saves
+from longtail.training.loops.checkpoints import CheckpointManager
 from longtail.training.loops.epochs import Loop
-from longtail.training.publishing.schedule import Publishing
+from longtail.training.publishing.schedule import PublishSchedule
 from longtail.training.ray.actors import Report
-from longtail.training.ray.pool import Crew
+from longtail.training.ray.pool import WorkerPool
 from longtail.training.ray.work import QueuedDataset
 from longtail.training.step.local import Learner
 
@@ -44,10 +44,10 @@ class Overseer(Learner):
         return self.group.stats()
 
     def _spill_notices(self) -> list[str | None]:
-        return self.group.each("spill_notice")
+        return self.group.call_all("spill_notice")
 
 
-class GroupSaves(Saves):
+class GroupSaves(CheckpointManager):
     """The queue is saved too.
 
     Attributes:
@@ -73,7 +73,7 @@ class GroupSaves(Saves):
         return report
 
 
-class Republishing(Publishing):
+class Republishing(PublishSchedule):
     """Publishes checkpoints, through a whole copy of the model in this process.
 
     Attributes:
@@ -100,17 +100,17 @@ class Republishing(Publishing):
     def publish(self) -> None:
         if self._stale:
             checkpoint.load(self._folder.checkpoints, self._model, version=self.checkpoint())
-            self._storage.keep()
+            self._storage.enforce_budget()
         super().publish()
 
 
 @dataclasses.dataclass
 class CrewSession(Session):
-    """Steps are recorded as the workers report them. The crew settles before each save."""
+    """Steps are recorded as the workers report them. The pool settles before each save."""
 
     learner: Overseer
     saves: GroupSaves
-    crew: Crew = dataclasses.field(init=False)
+    pool: WorkerPool = dataclasses.field(init=False)
     epoch_rows: int = 0
 
     def __post_init__(self) -> None:
@@ -143,7 +143,7 @@ class CrewSession(Session):
             warnings.warn(message, LongtailWarning, stacklevel=2)
 
     def save(self) -> None:
-        self.crew.settle()
+        self.pool.settle()
         super().save()
 
     def stop_if_asked(self) -> None:
@@ -153,7 +153,7 @@ class CrewSession(Session):
 
     def checkpoint(self) -> int | None:
         """The version of the model as it is now, which is saved if need be."""
-        self.crew.settle()
+        self.pool.settle()
         if self.saves.current is None:
             self.save()
         return self.saves.current
@@ -196,11 +196,11 @@ class CrewLoop(Loop):
         goal, line = state.validated_step + every, self._steps_per_line(every)
         while state.step < goal and len(self._queue):
             before = state.step
-            session.crew.work(goal)
+            session.pool.work(goal)
             if state.step // line > before // line:
                 session.log_training()
-            session.attend()
-        session.crew.settle()
+            session.run_due_hooks()
+        session.pool.settle()
         return state.step > state.validated_step
 
     def _validation(self) -> Iterator[Batch]:
@@ -209,18 +209,18 @@ class CrewLoop(Loop):
             self._session.learner.fetch(batch)
             yield batch
 
-    def _with_the_best(self) -> tuple[Learner, Saves]:
+    def _with_the_best(self) -> tuple[Learner, CheckpointManager]:
         """A whole copy in this process, in the config's storage tiers."""
         session, best = self._session, self._state.best
         assert best
         assert best.version
         learner = Learner(session.config, session.folder.path)
         learner.storage.spiller.notice = session.learner.storage.spiller.notice  # It is said once.
-        saves = Saves(session.folder, session.config, learner, self._queue)
+        saves = CheckpointManager(session.folder, session.config, learner, self._queue)
         saves.go_back(best.version)
         return learner, saves
 
-    def _complete(self, learner: Learner, saves: Saves) -> None:
+    def _complete(self, learner: Learner, saves: CheckpointManager) -> None:
         super()._complete(learner, saves)
         assert self._state.best
         self._session.saves.current = self._state.best.version

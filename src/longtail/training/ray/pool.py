@@ -13,12 +13,12 @@ from longtail.distributed.servers.actors import Actor, LostError, ServerLostErro
 from longtail.errors import StateError
 from longtail.training.ray.actors import Report
 
-_LONGEST_SHIFT = 16
-_SHIFTS_PER_WORKER = 4  # That fit in the bound, so that one worker may lag without stalling others.
+_LONGEST_TASK = 16
+_TASKS_PER_WORKER = 4  # That fit in the bound, so that one worker may lag without stalling others.
 _POLL_SECONDS = 0.2  # So that a signal or a due checkpoint is seen.
 
 
-class Employer(Protocol):
+class StepSink(Protocol):
     @property
     def step(self) -> int:
         """How many steps have been recorded."""
@@ -31,11 +31,11 @@ class Employer(Protocol):
 
 
 @dataclass
-class _Call:
-    """A shift on an `item`, or without one a worker's start.
+class _Assignment:
+    """A task on an `item`, or without one a worker's start.
 
     Attributes:
-        overlap: the steps of all the shifts that have run during it, its own included.
+        overlap: the steps of all the tasks that have run during it, its own included.
     """
 
     future: concurrent.futures.Future[Any]
@@ -45,8 +45,8 @@ class _Call:
     overlap: int = 0
 
 
-class Crew:
-    """Every update belongs to a shift, and no shift starts if it would make any overlap too long.
+class WorkerPool:
+    """Every update belongs to a task, and no task starts if it would make any overlap too long.
 
     So no step misses more updates than the bound, and none is ever thrown away for being late.
     """
@@ -57,15 +57,15 @@ class Crew:
         queue: WorkQueue,
         workers: list[Actor],
         spawn: Callable[[int], Actor],
-        employer: Employer,
+        sink: StepSink,
     ) -> None:
         """A worker that is replaced is replaced in `workers` too."""
-        self._options, self._queue, self._employer = options, queue, employer
+        self._options, self._queue, self._sink = options, queue, sink
         self._workers, self._spawn = workers, spawn
         self._room = options.most_missed + 1
-        share = self._room // (_SHIFTS_PER_WORKER * options.workers)
-        self._shift = min(max(share, 1), _LONGEST_SHIFT)
-        self._calls: dict[int, _Call] = {}
+        share = self._room // (_TASKS_PER_WORKER * options.workers)
+        self._task_steps = min(max(share, 1), _LONGEST_TASK)
+        self._calls: dict[int, _Assignment] = {}
         self._idle: list[int] = []  # The longest idle first.
         # By item, how far a dead worker may have pushed. The servers pass over those batches when
         # they come again, but a checkpoint would not remember to.
@@ -82,7 +82,7 @@ class Crew:
     def work(self, goal: int) -> None:
         """Hands out steps up to number `goal`, and waits a moment for any worker to report."""
         for worker in list(self._idle):
-            left = goal - self._employer.step - self._running
+            left = goal - self._sink.step - self._running
             self._offer(worker, -(-left // len(self._idle)))
         self._collect()
 
@@ -99,21 +99,23 @@ class Crew:
         return sum(call.steps for call in self._calls.values())
 
     def _offer(self, worker: int, most: int) -> None:
-        shifts = [call for call in self._calls.values() if call.item]
-        room = self._room - max((call.overlap for call in shifts), default=0)
-        steps = min(most, room, self._shift)
+        tasks = [call for call in self._calls.values() if call.item]
+        room = self._room - max((call.overlap for call in tasks), default=0)
+        steps = min(most, room, self._task_steps)
         if steps <= 0 or not (item := self._queue.take(worker)):
             return
-        first = self._employer.step + self._running + 1
-        rates = [self._employer.rate_factor(first + n) for n in range(steps)]
+        first = self._sink.step + self._running + 1
+        rates = [self._sink.rate_factor(first + n) for n in range(steps)]
         future = self._workers[worker].call("train", item, first, rates)
-        for call in shifts:
+        for call in tasks:
             call.overlap += steps
-        self._calls[worker] = _Call(future, self._deadline(), item, steps, self._running + steps)
+        self._calls[worker] = _Assignment(
+            future, self._deadline(), item, steps, self._running + steps
+        )
         self._idle.remove(worker)
 
     def _attach(self, worker: int) -> None:
-        self._calls[worker] = _Call(self._workers[worker].call("attach"), self._deadline())
+        self._calls[worker] = _Assignment(self._workers[worker].call("attach"), self._deadline())
 
     def _deadline(self) -> float:
         """Longer than a worker waits for a server, so that the blame goes to the right one."""
@@ -129,7 +131,7 @@ class Crew:
                 cause = silence(self._workers[worker], 2 * self._options.timeout)
                 self._replace(worker, self._calls.pop(worker), cause)
 
-    def _hear(self, worker: int, call: _Call) -> None:
+    def _hear(self, worker: int, call: _Assignment) -> None:
         error = call.future.exception()
         if isinstance(error, LostError) and not isinstance(error, ServerLostError):
             return self._replace(worker, call, str(error))
@@ -137,15 +139,15 @@ class Crew:
         self._idle.append(worker)
         if (item := call.item) is None:
             del self._deaths[worker]
-            return self._employer.say(f"Worker {worker} is {result}")
+            return self._sink.say(f"Worker {worker} is {result}")
         self._queue.advance(worker, len(result.steps))
         if result.finished:
             self._queue.done(worker)
         if result.finished or item.progress + len(result.steps) >= self._owed.get(_name(item), 0):
             self._owed.pop(_name(item), None)
-        self._employer.record(worker, item, result)
+        self._sink.record(worker, item, result)
 
-    def _replace(self, worker: int, call: _Call, cause: str) -> None:
+    def _replace(self, worker: int, call: _Assignment, cause: str) -> None:
         self._workers[worker].stop()
         self._queue.release(worker)
         if item := call.item:
@@ -155,7 +157,7 @@ class Crew:
         self._deaths[task := (*_name(item), item.progress) if item else worker] += 1
         if self._deaths[task] > self._options.restarts:
             raise StateError(_giving_up(cause, item, self._deaths[task]))
-        self._employer.say(f"{cause[0].upper()}{cause[1:]}; starting another in its place")
+        self._sink.say(f"{cause[0].upper()}{cause[1:]}; starting another in its place")
         self._workers[worker] = self._spawn(worker)
         self._attach(worker)
 

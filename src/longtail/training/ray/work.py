@@ -11,7 +11,7 @@ from longtail.config.run import RunConfig
 from longtail.data.batch import Batch
 from longtail.data.cache import RowCache
 from longtail.data.epochs import Epochs
-from longtail.data.holdout import MOST_ROWS, Sieve
+from longtail.data.holdout import MOST_ROWS, Holdout
 from longtail.data.packing import pack
 from longtail.distributed.pieces import Lot
 from longtail.distributed.queue import WorkItem, WorkQueue
@@ -23,11 +23,11 @@ _CACHED_LOTS = 8
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class BatchRecipe:
     """All that a worker needs to make batches. Each lot holds out rows of its own."""
 
     config: RunConfig
-    sieve: Sieve
+    holdout_rule: Holdout
 
     def epochs(self, number: int, lot: Lot, *, cache: bool) -> Epochs:
         data = self.config.data
@@ -39,14 +39,14 @@ class Recipe:
             shuffle_rows=data.shuffle_rows,
             cache=cache,
             prefetch=data.prefetch,
-            sieve=dataclasses.replace(self.sieve, seed=self.config.seed + number),
+            holdout_rule=dataclasses.replace(self.holdout_rule, seed=self.config.seed + number),
         )
 
 
 class ItemReader:
     """A slice is a run of its lot's shuffled batches, so a sliced lot is parsed once and cached."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: BatchRecipe) -> None:
         self._config = recipe.config
         self._epochs = functools.lru_cache(_CACHED_LOTS)(recipe.epochs)
 
@@ -72,8 +72,8 @@ class QueuedDataset(Dataset):
     _caches = False
 
     @functools.cached_property
-    def recipe(self) -> Recipe:
-        return Recipe(self.config, self._train.sieve)
+    def recipe(self) -> BatchRecipe:
+        return BatchRecipe(self.config, self._train.holdout_rule)
 
     @functools.cached_property
     def queue(self) -> WorkQueue:

@@ -59,7 +59,7 @@ class Learner:
             )
         self._config.optimizer.clip(self.model)
         step_all(self.optimizers, repeated)
-        self.storage.keep()
+        self.storage.enforce_budget()
         self.stopwatch.lap("optimizers")
         return loss.item() / share
 

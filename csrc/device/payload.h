@@ -10,7 +10,7 @@
 namespace longtail::device {
 
 // The keys whose vectors are in such a buffer, table after table. A key may repeat.
-struct Cargo {
+struct Payload {
   std::span<const int64_t> keys_of(size_t i) const {
     return {keys.data() + offsets[i], keys.data() + offsets[i + 1]};
   }
@@ -24,14 +24,14 @@ struct Cargo {
   std::vector<size_t> sizes;  // Each message's floats.
 };
 
-// In both of these, mirrors[i] is that of the working copy of cargo.tables[i].
+// In both of these, mirrors[i] is that of the working copy of payload.tables[i].
 
 // Has lookups read the copies' rows from the buffer at `address`, until the copies are written to.
 // They are locked for reading.
-void lend(const Mirrors& mirrors, const Cargo& cargo, uint64_t address);
+void lend(const Mirrors& mirrors, const Payload& payload, uint64_t address);
 
 // Writes a Job for each, which deals its pending sums to their positions in the buffer.
-void stage_sums(const Mirrors& mirrors, const Cargo& cargo, Arena arena);
-size_t words_for_sums(const Cargo& cargo);
+void stage_sums(const Mirrors& mirrors, const Payload& payload, Arena arena);
+size_t words_for_sums(const Payload& payload);
 
 }  // namespace longtail::device

@@ -18,7 +18,7 @@ def table_name(feature: str) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Blueprint:
+class TableFactory:
     """What the tables behind one lookup share. `options` are arguments of `Table`."""
 
     name: str

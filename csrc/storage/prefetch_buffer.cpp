@@ -1,4 +1,4 @@
-#include "storage/coming.h"
+#include "storage/prefetch_buffer.h"
 
 namespace longtail {
 namespace {
@@ -8,7 +8,7 @@ constexpr size_t kMostLots = 256;  // A table that many features share gets as m
 
 }  // namespace
 
-void Coming::ask(int descriptor, std::vector<size_t> offsets, size_t bytes, bool copy) {
+void PrefetchBuffer::ask(int descriptor, std::vector<size_t> offsets, size_t bytes, bool copy) {
   while (!lots_.empty() && (lots_.size() >= kMostLots || !lots_.front().fetch)) forget_oldest();
   std::erase_if(offsets, [&](size_t offset) { return entries_.contains(offset); });
   Lot& lot = lots_.emplace_back(nullptr, 0);  // Even an empty one ages the others.
@@ -26,7 +26,7 @@ void Coming::ask(int descriptor, std::vector<size_t> offsets, size_t bytes, bool
   }
 }
 
-const char* Coming::find(size_t offset) const {
+const char* PrefetchBuffer::find(size_t offset) const {
   const auto found = entries_.find(offset);
   if (found == entries_.end()) return nullptr;
   const Fetch& fetch = *found->second.lot->fetch;
@@ -34,7 +34,7 @@ const char* Coming::find(size_t offset) const {
   return fetch.data.data() + found->second.index * fetch.bytes;
 }
 
-void Coming::forget(size_t offset) {
+void PrefetchBuffer::forget(size_t offset) {
   const auto found = entries_.find(offset);
   if (found == entries_.end()) return;
   Lot& lot = *found->second.lot;
@@ -44,7 +44,7 @@ void Coming::forget(size_t offset) {
   lot.fetch = nullptr;
 }
 
-void Coming::forget_oldest() {
+void PrefetchBuffer::forget_oldest() {
   if (const std::shared_ptr<Fetch> fetch = lots_.front().fetch) {
     for (const size_t offset : fetch->offsets) {
       const auto found = entries_.find(offset);

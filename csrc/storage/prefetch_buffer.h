@@ -10,7 +10,7 @@
 namespace longtail {
 
 // Holds a copy of each until it is forgotten, or has waited too long. Calls must take turns.
-class Coming {
+class PrefetchBuffer {
  public:
   // The offsets ascend. Past a few MiB, or without `copy`, entries go to the page cache instead.
   void ask(int descriptor, std::vector<size_t> offsets, size_t bytes, bool copy);

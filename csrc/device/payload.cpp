@@ -1,4 +1,4 @@
-#include "device/cargo.h"
+#include "device/payload.h"
 
 #include <algorithm>
 #include <numeric>
@@ -10,17 +10,18 @@ namespace longtail::device {
 namespace {
 
 template <class Work>
-void for_each_table(const Cargo& cargo, const Work& work) {
+void for_each_table(const Payload& payload, const Work& work) {
   std::vector<size_t> costs;
-  for (size_t i = 0; i < cargo.tables.size(); ++i) costs.push_back(cargo.keys_of(i).size() * 16);
+  for (size_t i = 0; i < payload.tables.size(); ++i)
+    costs.push_back(payload.keys_of(i).size() * 16);
   run_jobs(costs, work);
 }
 
-std::vector<Job> jobs_for_sums(const Cargo& cargo, Layout& layout) {
-  std::vector<Job> jobs(cargo.tables.size());
+std::vector<Job> jobs_for_sums(const Payload& payload, Layout& layout) {
+  std::vector<Job> jobs(payload.tables.size());
   for (size_t i = 0; i < jobs.size(); ++i) {
-    jobs[i].dim = cargo.dims[i];
-    jobs[i].groups = cargo.keys_of(i).size();
+    jobs[i].dim = payload.dims[i];
+    jobs[i].groups = payload.keys_of(i).size();
     jobs[i].places = layout.take(jobs[i].groups);
     jobs[i].sources = layout.take(jobs[i].groups);
     jobs[i].positions = layout.take(jobs[i].groups);
@@ -30,37 +31,37 @@ std::vector<Job> jobs_for_sums(const Cargo& cargo, Layout& layout) {
 
 }  // namespace
 
-void lend(const Mirrors& mirrors, const Cargo& cargo, uint64_t address) {
-  for_each_table(cargo, [&](size_t i) {
+void lend(const Mirrors& mirrors, const Payload& payload, uint64_t address) {
+  for_each_table(payload, [&](size_t i) {
     const Rows& held = mirrors[i]->table->rows;
-    const std::span<const int64_t> keys = cargo.keys_of(i);
+    const std::span<const int64_t> keys = payload.keys_of(i);
     const Buffer<uint32_t> rows(keys.size());
     if (keys.size() - held.find(keys, rows.data()) != held.size()) {
-      throw std::invalid_argument("the copy has rows that the cargo lacks");
+      throw std::invalid_argument("the copy has rows that the payload lacks");
     }
     size_t end = 0;
     for (uint32_t row : rows) end = std::max<size_t>(end, row == kNoRow ? 0 : row + 1);
-    Loan loan = {address, held.revision(), Buffer<int32_t>(end, kNowhere)};
+    BorrowedRows borrowed = {address, held.revision(), Buffer<int32_t>(end, kNowhere)};
     for (size_t k = 0; k < rows.size(); ++k) {
-      if (rows[k] != kNoRow) loan.places[rows[k]] = cargo.positions[cargo.offsets[i] + k];
+      if (rows[k] != kNoRow) borrowed.places[rows[k]] = payload.positions[payload.offsets[i] + k];
     }
-    mirrors[i]->loan = std::move(loan);
+    mirrors[i]->borrowed = std::move(borrowed);
   });
 }
 
-size_t words_for_sums(const Cargo& cargo) {
-  Layout layout = Layout::with_jobs(cargo.tables.size());
-  jobs_for_sums(cargo, layout);
+size_t words_for_sums(const Payload& payload) {
+  Layout layout = Layout::with_jobs(payload.tables.size());
+  jobs_for_sums(payload, layout);
   return layout.size();
 }
 
-void stage_sums(const Mirrors& mirrors, const Cargo& cargo, Arena arena) {
-  Layout layout = Layout::with_jobs(cargo.tables.size());
-  std::vector<Job> jobs = jobs_for_sums(cargo, layout);
+void stage_sums(const Mirrors& mirrors, const Payload& payload, Arena arena) {
+  Layout layout = Layout::with_jobs(payload.tables.size());
+  std::vector<Job> jobs = jobs_for_sums(payload, layout);
   if (arena.size < layout.size()) throw std::invalid_argument("the arena is too small");
-  for_each_table(cargo, [&](size_t i) {
+  for_each_table(payload, [&](size_t i) {
     const Pending& pending = mirrors[i]->pending;
-    const std::span<const int64_t> keys = cargo.keys_of(i);
+    const std::span<const int64_t> keys = payload.keys_of(i);
     const size_t n = pending.size();
     if (!pending.tally || n != keys.size()) throw std::invalid_argument("the keys do not fit");
     const Buffer<int64_t> both(2 * n);
@@ -72,7 +73,7 @@ void stage_sums(const Mirrors& mirrors, const Cargo& cargo, Arena arena) {
     job.stride = job.dim;
     std::iota(arena.at<int32_t>(job.places), arena.at<int32_t>(job.places) + n, 0);
     std::copy_n(joint.slots.data() + n, n, arena.at<uint32_t>(job.sources));
-    std::copy_n(cargo.positions.data() + cargo.offsets[i], n, arena.at<int32_t>(job.positions));
+    std::copy_n(payload.positions.data() + payload.offsets[i], n, arena.at<int32_t>(job.positions));
     arena.put(i, job);
   });
 }
