@@ -32,7 +32,7 @@ def model_and_batches(name: str, count: int) -> tuple[Recommender, list[Batch]]:
     ]
     torch.manual_seed(0)
     tasks = [Task(label) for label in labels]
-    return Recommender(spec, ZOO[name](), TableOptions(dim=DIM), tasks=tasks, seed=0), batches
+    return Recommender(spec, ZOO[name](), TableOptions(dim=DIM).maker(spec, seed=0), tasks), batches
 
 
 def _one_hot(count: int, rng: np.random.Generator) -> tuple[dict, list[dict]]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType, UnionType
 from typing import Annotated, Literal, Union, get_args, get_origin
 
+import pydantic
 import typer
 from pydantic import BaseModel
 
@@ -149,7 +150,7 @@ def sections_in(key: str, annotation: object) -> list[tuple[str, type[BaseModel]
             found += sections_in(f"{key}.COL", get_args(one)[1])
         elif get_origin(one) is tuple:
             found += sections_in(f"{key}[]", get_args(one)[0])
-        elif inspect.isclass(one) and issubclass(one, BaseModel):
+        elif inspect.isclass(one) and (issubclass(one, BaseModel) or dataclasses.is_dataclass(one)):
             found.append((key, one))
     return found
 
@@ -167,11 +168,16 @@ def setting(name: str, field) -> str:
     return f"`{name}{default}`{among}".replace("|", r"\|")
 
 
+def fields_of(kind: type) -> dict:
+    checked = kind if issubclass(kind, BaseModel) else pydantic.dataclasses.dataclass(kind)
+    return checked.__pydantic_fields__
+
+
 def config_rows(key: str, kind: type[BaseModel], seen: dict[type, str]) -> list[tuple[str, ...]]:
     """A section that stands at several keys is spelled out at the first."""
     if kind in seen:
         return [] if key == seen[kind] else [(key, "", f"As `{seen[kind]}`")]
-    seen[kind], fields = key, kind.model_fields
+    seen[kind], fields = key, fields_of(kind)
     inner = {n: sections_in(f"{key}.{n}".lstrip("."), f.annotation) for n, f in fields.items()}
     tags = [n for n in ("name", "kind") if n in fields and len(get_args(fields[n].annotation)) == 1]
     plain = [setting(n, field) for n, field in fields.items() if not inner[n] and n not in tags]

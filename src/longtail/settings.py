@@ -1,5 +1,6 @@
 """The base of every group of settings, and the helpers that config sections share."""
 
+import enum
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
@@ -34,6 +35,25 @@ Location = Annotated[
     PlainSerializer(_stored, when_used="json"),
 ]
 """A path or URL in the settings. It is whole in memory, and redacted in JSON and TOML."""
+
+
+class OnResume(enum.Enum):
+    """What a resumed run may say for a key. Put one in the key's `Annotated`, or its section's.
+
+    A key with none must be as it was when the run started.
+    """
+
+    FREE = "may change, since it decides at most the last bits of what is learned"
+    FITTED = "is fitted to the data if it is left out; one that is given must be as it was"
+    KEPT = "keeps its first value if it is left out; one that is given must be as it was"
+    COMPLETED = "is completed from the data, and must then be as it was"
+
+
+_T = TypeVar("_T")
+Free = Annotated[_T, OnResume.FREE]
+Fitted = Annotated[_T, OnResume.FITTED]
+Kept = Annotated[_T, OnResume.KEPT]
+Completed = Annotated[_T, OnResume.COMPLETED]
 
 
 class Settings(BaseModel):

@@ -33,9 +33,8 @@ every_variant = pytest.mark.parametrize(
 
 
 def model(spec=SPEC, **tables):
-    return Recommender(
-        spec, DeepFMOptions(), TableOptions(dim=5, **tables), tasks=[Task("y")], seed=0
-    )
+    maker = TableOptions(dim=5, **tables).maker(spec, seed=0)
+    return Recommender(spec, DeepFMOptions(), maker, [Task("y")])
 
 
 def stepped(net):
@@ -65,7 +64,10 @@ def test_all_features_can_be_compact(settings):
 @every_variant
 def test_shared_rows_are_those_that_the_lookup_trains(settings):
     net = stepped(model(features={"tags": settings}))
-    compact, keys = net.table_options.of("tags").compact, lt.keys(["x", "y", -5]).tolist()
+    compact, keys = (
+        TableOptions(features={"tags": settings}).of("tags").compact,
+        lt.keys(["x", "y", -5]).tolist(),
+    )
     for table in net.embeddings.tables["tags"] + net.wide.tables["tags"]:
         rows = {compact.shared_row(table.name, key) for key in keys}
         assert set(table.to_arrow()["key"].to_pylist()) <= (set(keys) if rows == {None} else rows)

@@ -66,11 +66,10 @@ def tasks_for(settings):
 def recommender(settings, spec=FEATURES, tasks=None, **tables):
     torch.manual_seed(0)
     return Recommender(
-        FeatureSpec(features=spec),
+        spec := FeatureSpec(features=spec),
         TypeAdapter(ModelOptions).validate_python(settings),
-        TableOptions(**{"dim": 4, "init_std": 0.5} | tables),
-        tasks=tasks or tasks_for(settings),
-        seed=0,
+        TableOptions(**{"dim": 4, "init_std": 0.5} | tables).maker(spec, seed=0),
+        tasks or tasks_for(settings),
     )
 
 

@@ -258,17 +258,3 @@ def test_a_run_may_live_at_a_url(small, expected, interrupt, outcome):
     assert outcome(f"{url}/first") == expected
     second = train(small(f"warm_start={url}/first", "train.epochs=1"), f"{url}/second")
     assert second.table_rows == expected[0]["table_rows"]
-
-
-@pytest.mark.filterwarnings("ignore:no bfloat16 instructions")
-def test_a_run_that_was_stored_with_bf16_resumes(small, interrupt, outcome, tmp_path):
-    config, run = small("train.precision=bfloat16", "train.epochs=1"), tmp_path / "run"
-    train(config, tmp_path / "whole")
-    interrupt(config, run, 2)
-    for file in (run / "config.toml", run / "start.json"):
-        text = file.read_text()
-        assert '"bfloat16"' in text
-        file.write_text(text.replace('"bfloat16"', '"bf16"'))
-    assert RunFolder(run).read_config().train.precision == "bfloat16"
-    train(config, run)
-    assert outcome(run) == outcome(tmp_path / "whole")

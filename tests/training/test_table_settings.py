@@ -255,7 +255,10 @@ def test_kept_strings_survive_the_shuffle_and_the_holdout(configure, logs, tmp_p
         ("tables.admit.max_pending=9", "tables.admit: max_pending has no effect"),
         (f"{ITEM}.evict.idel.steps=2", f"'{ITEM}.evict.idel'; did you mean 'idle'"),
         (f"{ITEM}.evict.idle={{steps=1, evry=2}}", "idle.evry'; did you mean 'every'"),
-        (f"{ITEM}.evict.capacity.rows=0", f"{ITEM}.evict.capacity.rows cannot be 0"),
+        (
+            f"{ITEM}.evict.capacity.rows=0",
+            f"{ITEM}.evict.capacity: Capacity's rows must be at least 1",
+        ),
         (f"{ITEM}.compact.buckets=2", f"'{ITEM}.compact' needs the key 'kind'"),
         (f"{ITEM}.compact={{kind='adaptive', buckets=2}}", f"{ITEM}: .* set admit.min_count"),
         ("tables.compact={kind='dynamic_dim', threshold=2, widths=[4, 4]}", "tables: .* add up"),

@@ -25,7 +25,7 @@ def inspect(
     from longtail.evaluation.model import TrainedRun
 
     trained = TrainedRun(run)
-    entries = inspection.find(trained.model, table)
+    entries = inspection.find(trained.config, trained.model, table)
     if key is None:
         print(aligned([inspection.HEADINGS, *map(inspection.summary, entries)], "<><>>>>>"))
     else:

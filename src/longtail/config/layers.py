@@ -7,7 +7,7 @@ import os
 import re
 import tomllib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -19,8 +19,10 @@ from longtail.settings import Settings
 from longtail.wording import closest, suggest
 
 Layer = Mapping[str, Any]
+_Config = TypeVar("_Config", bound=RunConfig)
 
 _TAGS = ("name", "kind")  # Keys whose value decides which other keys their table may have.
+_UNKNOWN = ("extra_forbidden", "unexpected_keyword_argument")  # In a section, and in a dataclass.
 _RATES = ("lr", "learning_rate")
 _SEVERAL_RATES = (
     "each part has its own learning rate: 'optimizer.dense.lr' for the network, "
@@ -53,16 +55,21 @@ def merged(*layers: Layer) -> dict[str, Any]:
 
 
 def build_config(*layers: Layer) -> RunConfig:
-    """Merge the layers, and check the result."""
+    """Merges the layers, and checks the result."""
+    return validated(RunConfig, *layers)
+
+
+def validated(kind: type[_Config], *layers: Layer) -> _Config:
+    """As `build_config`, for a config of this type. A mistake is reported by its key."""
     settings = merged(*layers)
     if isinstance(model := settings.get("model"), dict):
         # Only now, or a later name would drop the keys of a section that had named no model.
         model.setdefault("name", RunConfig.model_fields["model"].default.name)
     try:
-        return RunConfig.model_validate(settings)
+        return kind.model_validate(settings)
     except ValidationError as error:
         # A mistyped key comes first, since it may be why another is missing.
-        first = min(error.errors(), key=lambda one: one["type"] != "extra_forbidden")
+        first = min(error.errors(), key=lambda one: one["type"] not in _UNKNOWN)
         raise InvalidValueError(_explain(first)) from None
 
 
@@ -155,11 +162,11 @@ def _explain(error: ErrorDetails) -> str:
     path, known, node = _follow(error["loc"])
     key, context, given = ".".join(path), error.get("ctx", {}), error["input"]
     match error["type"]:
-        case "extra_forbidden":
+        case kind if kind in _UNKNOWN:
             return f"there is no setting {key!r}; {_instead(path, known)}"
         case "tuple_type" | "list_type":
             return f"{key} cannot be {given!r}; give a list in brackets, as in {key}=[A, B]"
-        case "model_type" | "model_attributes_type" | "dict_type":
+        case "model_type" | "dataclass_type" | "model_attributes_type" | "dict_type":
             tags = [f"{tag}={given!r}" for tag in _TAGS if tag in _keys(node)]
             example = tags[0] if tags and isinstance(given, str) else "KEY=VALUE"
             return f"{key} cannot be {given!r}, since it is a section; set {key}.{example}"

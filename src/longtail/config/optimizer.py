@@ -1,18 +1,12 @@
 """The `[optimizer]` section of a run config, with its schedule of learning rates."""
 
 import math
-from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-import longtail as lt
 from longtail.config.rules import AdagradOptions, DenseAdam, DenseOptions, Rule, RuleOptions
-from longtail.models.recommender import Recommender
-from longtail.settings import ONLY_WHAT_WAS_SET, Settings, overridden
-
-_VECTOR_SHRINK, _WEIGHT_SHRINK = 0.01, 1e-5
+from longtail.settings import ONLY_WHAT_WAS_SET, Fitted, Kept, Settings, overridden
 
 
 class Schedule(Settings):
@@ -26,7 +20,7 @@ class Schedule(Settings):
 
     kind: Literal["constant", "linear", "cosine", "exponential", "inverse_sqrt"] = "constant"
     warmup: NonNegativeInt = 0
-    steps: PositiveInt | None = None
+    steps: Fitted[PositiveInt | None] = None
     floor: float = Field(default=0.01, gt=0, le=1)
 
     @model_validator(mode="after")
@@ -79,7 +73,7 @@ class OptimizerOptions(Settings):
     tables: RuleOptions = AdagradOptions()
     features: Annotated[dict[str, RuleOptions], ONLY_WHAT_WAS_SET] = Field(default_factory=dict)
     wide: RuleOptions = AdagradOptions()
-    auto_shrink: bool | None = None
+    auto_shrink: Kept[bool | None] = None
     max_grad_norm: PositiveFloat | None = None
     schedule: Schedule = Schedule()
 
@@ -96,29 +90,6 @@ class OptimizerOptions(Settings):
         """The rule for one feature's vectors."""
         own = self.features.get(feature, self.tables)
         return overridden(self.tables, own) if own.name == self.tables.name else own
-
-    def build(self, model: Recommender) -> list[torch.optim.Optimizer]:
-        """An optimizer for each kind of rule that the tables use, then the dense one."""
-        tables: dict[Rule, list[lt.Table]] = {}
-        for rule, own in self._assignments(model):
-            tables.setdefault(rule, []).extend(own)
-        optimizers: list[torch.optim.Optimizer] = [
-            kind([rule.group(own) for rule, own in tables.items() if rule.optimizer is kind])
-            for kind in dict.fromkeys(rule.optimizer for rule in tables)
-        ]
-        return [*optimizers, self.dense.build(model.parameters())]
-
-    def clip(self, model: Recommender) -> None:
-        """Called between backward and the optimizers' steps."""
-        if self.max_grad_norm is not None:
-            lt.clip_grad_norm_(model, self.max_grad_norm)
-
-    def _assignments(self, model: Recommender) -> Iterator[tuple[Rule, list[lt.Table]]]:
-        for feature, tables in model.embeddings.tables.items():
-            sweeps = self.auto_shrink and model.table_options.of(feature).starts_near_zero
-            yield self.rule_of(feature).shrinking(_VECTOR_SHRINK if sweeps else 0.0), tables
-        for tables in model.wide.tables.values() if model.wide else ():
-            yield self.wide.shrinking(_WEIGHT_SHRINK if self.auto_shrink else 0.0), tables
 
 
 def _named(name: Any, section: Any) -> Any:

@@ -1,11 +1,11 @@
-"""The settings that can be settled only once the data is known."""
+"""Fills in the settings that can be settled only once the data is known."""
 
 import math
 import warnings
 
 from longtail.config.optimizer import Schedule
-from longtail.config.run import RunConfig
-from longtail.config.sections import TrainOptions
+from longtail.config.run import ResolvedConfig, RunConfig
+from longtail.config.sections import ResolvedTrainOptions, TrainOptions
 from longtail.data.options import DataOptions
 from longtail.errors import InvalidValueError, LongtailWarning
 from longtail.wording import suggest
@@ -18,15 +18,14 @@ _SMALLEST_BATCH, _LARGEST_BATCH, _FEWEST_STEPS_PER_EPOCH = 128, 1024, 24
 _CHECKS_PER_EPOCH, _FEWEST_STEPS_PER_CHECK, _MOST_STEPS_PER_CHECK = 4, 8, 10_000
 
 
-def resolved(config: RunConfig, rows: int | None) -> RunConfig:
-    """`config`, whose features are known, completed for an epoch of about `rows` rows.
+def resolved(given: RunConfig, rows: int | None) -> ResolvedConfig:
+    """Completes a config whose features are known, for an epoch of about `rows` rows.
 
     None is for a source without an end.
     """
+    train = _online(given.train) if rows is None else _fitted(given.train, rows)
+    config = ResolvedConfig.model_construct(given.model_fields_set, **dict(given, train=train))
     _check_sections(config)
-    train = _online(config.train) if rows is None else _fitted(config.train, rows)
-    assert train.epochs
-    assert train.batch_size
     steps = None if rows is None else train.epochs * math.ceil(rows / train.batch_size)
     sweeps = config.optimizer.auto_shrink
     if sweeps is None:
@@ -36,20 +35,20 @@ def resolved(config: RunConfig, rows: int | None) -> RunConfig:
     schedule = _ended(config.optimizer.schedule, steps)
     optimizer = config.optimizer.model_copy(update={"auto_shrink": sweeps, "schedule": schedule})
     model = config.model.resolved(config.spec, config.tasks)
-    changes = {"model": model, "train": train, "optimizer": optimizer, "data": _expecting(config)}
+    changes = {"model": model, "optimizer": optimizer, "data": _expecting(config)}
     return config.model_copy(update=changes)
 
 
-def _expecting(config: RunConfig) -> DataOptions:
+def _expecting(config: ResolvedConfig) -> DataOptions:
     """Its data's summaries, which expect no id of a table that may leave common ones out."""
     summaries = dict(config.data.summaries)
-    for name, owner in config.spec.owners.items():
-        if name in summaries and not config.tables.of(owner).keeps_common_ids:
+    for name, table in config.table_settings.items():
+        if name in summaries and not table.keeps_common_ids:
             summaries[name] = summaries[name].model_copy(update={"common": 0, "lasting": 0})
     return config.data.with_summaries(summaries)
 
 
-def _fitted(given: TrainOptions, rows: int) -> TrainOptions:
+def _fitted(given: TrainOptions, rows: int) -> ResolvedTrainOptions:
     power_of_two = 2 ** int(math.log2(max(rows / _FEWEST_STEPS_PER_EPOCH, 1)))
     batch_size = given.batch_size or _within(power_of_two, _SMALLEST_BATCH, _LARGEST_BATCH)
     steps = math.ceil(rows / batch_size)
@@ -63,11 +62,12 @@ def _fitted(given: TrainOptions, rows: int) -> TrainOptions:
         # An epoch's worth, so that noise never cuts the first pass short.
         "patience": given.patience or max(_CHECKS_PER_EPOCH, math.ceil(steps / every)),
     }
-    return given.model_copy(update=fitted)
+    return ResolvedTrainOptions.model_validate(dict(given) | fitted)
 
 
-def _online(given: TrainOptions) -> TrainOptions:
-    return given.model_copy(update={"epochs": 1, "batch_size": given.batch_size or _LARGEST_BATCH})
+def _online(given: TrainOptions) -> ResolvedTrainOptions:
+    fitted = {"epochs": 1, "batch_size": given.batch_size or _LARGEST_BATCH}
+    return ResolvedTrainOptions.model_validate(dict(given) | fitted)
 
 
 def _ended(schedule: Schedule, steps: int | None) -> Schedule:
@@ -90,8 +90,8 @@ def _within(value: int, low: int, high: int) -> int:
     return min(max(value, low), high)
 
 
-def _check_sections(config: RunConfig) -> None:
-    """A warm start only warns, since it inherits the sections of features that may have gone."""
+def _check_sections(config: ResolvedConfig) -> None:
+    """Refuses sections for features that do not exist. A warm start inherits such, so it warns."""
     parts = {"tables": list(config.tables.features), "optimizer": list(config.optimizer.features)}
     for part, sections in parts.items():
         for name in sections:
@@ -102,6 +102,11 @@ def _check_sections(config: RunConfig) -> None:
                 raise InvalidValueError(f"{message}; {suggest(name, config.features)}")
             warnings.warn(f"{message}; that section has no effect", LongtailWarning, stacklevel=2)
     for name, owner in config.spec.owners.items():
+        if name in config.tables.features and config.tables.of(name) != config.tables.of(owner):
+            raise InvalidValueError(
+                f"{name!r} shares the table of {owner!r}, so it has no settings of its own; "
+                f"move tables.features.{name} to tables.features.{owner}"
+            )
         if name != owner and name in config.optimizer.features:
             raise InvalidValueError(
                 f"{name!r} shares the table of {owner!r}, and a table has one optimizer; "

@@ -3,10 +3,9 @@
 Those for tables mirror the classes of `lt.optim`, and those for the dense network `torch.optim`'s.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 import longtail as lt
@@ -27,7 +26,7 @@ class _AnyRule(Settings):
     lr: PositiveFloat = 0.02
     weight_decay: NonNegativeFloat = 0.0
 
-    def _keywords(self) -> dict[str, Any]:
+    def keywords(self) -> dict[str, Any]:
         return self.model_dump(exclude={"name"}, exclude_none=True)
 
 
@@ -57,7 +56,7 @@ class Rule(_AnyRule):
 
     def group(self, tables: list[lt.Table]) -> dict[str, Any]:
         """A parameter group for `optimizer`."""
-        return self._keywords() | {"tables": tables}
+        return self.keywords() | {"tables": tables}
 
 
 class _Sweeping(Rule):
@@ -144,38 +143,21 @@ RuleOptions = Annotated[
 ]
 
 
-class _DenseRule(_AnyRule):
-    optimizer: ClassVar[Callable[..., torch.optim.Optimizer]]
-
-    def build(self, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
-        """The optimizer. As one group, the parameters may be none."""
-        fused = {"fused": True} if isinstance(self, _Averaging) else {}
-        return self.optimizer([{"params": list(parameters)}], **self._keywords(), **fused)
-
-
-class DenseAdam(_Averaging, _DenseRule):
-    optimizer = torch.optim.Adam
-
+class DenseAdam(_Averaging):
     name: Literal["adam"] = "adam"
 
 
-class DenseAdamW(_Decoupled, _DenseRule):
-    optimizer = torch.optim.AdamW
-
+class DenseAdamW(_Decoupled):
     name: Literal["adamw"] = "adamw"
 
 
-class DenseAdagrad(_DenseRule):
-    optimizer = torch.optim.Adagrad
-
+class DenseAdagrad(_AnyRule):
     name: Literal["adagrad"] = "adagrad"
     lr: PositiveFloat = 0.01
     initial_accumulator_value: NonNegativeFloat = 0.0
 
 
-class DenseSGD(_DenseRule):
-    optimizer = torch.optim.SGD
-
+class DenseSGD(_AnyRule):
     name: Literal["sgd"] = "sgd"
     lr: PositiveFloat = 0.1
     momentum: _Fraction = 0.0

@@ -11,9 +11,14 @@ from pydantic import (
 
 from longtail.config.optimizer import OptimizerOptions
 from longtail.config.ray import RayOptions, conflicts
-from longtail.config.sections import OnlineOptions, PublishOptions, TrainOptions
+from longtail.config.sections import (
+    OnlineOptions,
+    PublishOptions,
+    ResolvedTrainOptions,
+    TrainOptions,
+)
 from longtail.config.storage import StorageOptions
-from longtail.config.tables import TableOptions
+from longtail.config.tables import FeatureTable, TableOptions
 from longtail.config.upgrade import upgraded
 from longtail.data.features import Feature, FeatureSpec
 from longtail.data.options import DataOptions
@@ -21,11 +26,11 @@ from longtail.models.recommender import Recommender
 from longtail.models.schema import Task
 from longtail.models.zoo import ModelOptions
 from longtail.models.zoo.deepfm import DeepFMOptions
-from longtail.settings import Place, Settings
+from longtail.settings import Fitted, Free, Place, Settings
 
 
 class RunConfig(Settings):
-    """A run's settings. Once resolved against the data, they repeat the run."""
+    """A run's settings, as a user gives them. `resolve.resolved` fills in the rest."""
 
     format_version: Literal[2] = 2
     seed: int = Field(default=0, ge=0, lt=2**63)
@@ -36,10 +41,10 @@ class RunConfig(Settings):
     optimizer: OptimizerOptions = OptimizerOptions()
     train: TrainOptions = TrainOptions()
     online: OnlineOptions = OnlineOptions()
-    publish: PublishOptions = PublishOptions()
-    storage: StorageOptions = StorageOptions()
-    ray: RayOptions = RayOptions()
-    features: dict[str, Feature] = Field(default_factory=dict)
+    publish: Free[PublishOptions] = PublishOptions()
+    storage: Free[StorageOptions] = StorageOptions()
+    ray: Free[RayOptions] = RayOptions()
+    features: Fitted[dict[str, Feature]] = Field(default_factory=dict)
 
     @model_validator(mode="before")
     @classmethod
@@ -88,11 +93,6 @@ class RunConfig(Settings):
         return self.online.follow or any(each.startswith("kafka://") for each in self.data.train)
 
     @property
-    def spec(self) -> FeatureSpec:
-        """The features of a resolved config."""
-        return FeatureSpec(features=self.features)
-
-    @property
     def names(self) -> set[str]:
         """The keys and texts of the sections that may name a feature."""
         return set(
@@ -100,28 +100,6 @@ class RunConfig(Settings):
                 self.model_dump(mode="json", include={"model", "tables", "optimizer", "storage"})
             )
         )
-
-    @property
-    def texts(self) -> list[str]:
-        """Those of them whose tables keep the text of their ids."""
-        spec = self.spec
-        tables = self.tables.for_features(spec)
-        return [name for name in spec.keyed if tables.of(name).keep_strings]
-
-    @property
-    def tasks(self) -> list[Task]:
-        """The labels of a resolved config."""
-        data = self.data
-        return [
-            Task(name, True, *data.scales[name])
-            if name in data.regression
-            else Task(name, rate=data.rates.get(name))
-            for name in data.labels
-        ]
-
-    def build_model(self) -> Recommender:
-        """An untrained model for a resolved config."""
-        return Recommender(self.spec, self.model, self.tables, tasks=self.tasks, seed=self.seed)
 
     def written(self) -> dict[str, object]:
         """The whole config as plain data, defaults included, less the sections that are idle."""
@@ -137,6 +115,42 @@ class RunConfig(Settings):
     def to_toml(self) -> str:
         """As `config.toml` holds it."""
         return tomli_w.dumps(self.written())
+
+
+class ResolvedConfig(RunConfig):
+    """A config with all that depends on the data filled in. It repeats its run."""
+
+    train: ResolvedTrainOptions
+
+    @property
+    def spec(self) -> FeatureSpec:
+        return FeatureSpec(features=self.features)
+
+    @property
+    def table_settings(self) -> dict[str, FeatureTable]:
+        """By feature that has ids, all the settings of its table."""
+        return {name: self.tables.of(owner) for name, owner in self.spec.owners.items()}
+
+    @property
+    def texts(self) -> list[str]:
+        """The features whose tables keep the text of their ids."""
+        return [name for name, table in self.table_settings.items() if table.keep_strings]
+
+    @property
+    def tasks(self) -> list[Task]:
+        """One for each label."""
+        data = self.data
+        return [
+            Task(name, True, *data.scales[name])
+            if name in data.regression
+            else Task(name, rate=data.rates.get(name))
+            for name in data.labels
+        ]
+
+    def build_model(self) -> Recommender:
+        """Makes an untrained model."""
+        spec = self.spec
+        return Recommender(spec, self.model, self.tables.maker(spec, self.seed), self.tasks)
 
 
 def _texts(value: object) -> Iterator[str]:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
 
-from longtail.settings import Place, Settings
+from longtail.settings import Fitted, Free, Kept, Place, Settings
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
 
@@ -29,10 +29,6 @@ def _device(value: str) -> str:
     return value
 
 
-def _precision(value: object) -> object:
-    return "bfloat16" if value == "bf16" else value  # As stored runs may spell it.
-
-
 _Time = Annotated[float, BeforeValidator(_seconds)]
 
 
@@ -43,26 +39,33 @@ class TrainOptions(Settings):
     torchrun, `timeout` is the most seconds that a rank waits for another.
     """
 
-    epochs: PositiveInt | None = None
-    batch_size: Annotated[int, Field(ge=2)] | None = None
-    micro_batches: PositiveInt = 1
-    device: Annotated[str, AfterValidator(_device)] = "cpu"
-    precision: Annotated[Literal["float32", "bfloat16"], BeforeValidator(_precision)] = "float32"
-    compile: bool | None = None
-    validate_every: PositiveInt | None = None
-    patience: PositiveInt | None = None
+    epochs: Fitted[PositiveInt | None] = None
+    batch_size: Fitted[Annotated[int, Field(ge=2)] | None] = None
+    micro_batches: Free[PositiveInt] = 1
+    device: Free[Annotated[str, AfterValidator(_device)]] = "cpu"
+    precision: Literal["float32", "bfloat16"] = "float32"
+    compile: Free[bool | None] = None
+    validate_every: Fitted[PositiveInt | None] = None
+    patience: Fitted[PositiveInt | None] = None
     lr_cuts: int = Field(default=1, ge=0)
     lr_cut_factor: float = Field(default=0.2, gt=0, lt=1)
-    calibrate: bool = True
-    learn_held_out: bool = True
-    checkpoint_every: Annotated[int | str, BeforeValidator(_interval)] = "60s"
-    tensorboard: bool = True
-    timeout: float = Field(default=600, gt=0)
+    calibrate: Kept[bool] = True
+    learn_held_out: Kept[bool] = True
+    checkpoint_every: Free[Annotated[int | str, BeforeValidator(_interval)]] = "60s"
+    tensorboard: Free[bool] = True
+    timeout: Free[float] = Field(default=600, gt=0)
 
     def checkpoint_due(self, steps: int, seconds: float) -> bool:
         """Whether to save, this long after the last save."""
         every = self.checkpoint_every
         return steps >= every if isinstance(every, int) else seconds >= _seconds(every)
+
+
+class ResolvedTrainOptions(TrainOptions):
+    """The `[train]` section once it has been fitted to the data."""
+
+    epochs: PositiveInt
+    batch_size: Annotated[int, Field(ge=2)]
 
 
 class OnlineOptions(Settings):
@@ -78,9 +81,9 @@ class OnlineOptions(Settings):
 
     follow: bool = False
     start: Literal["earliest", "latest"] = "earliest"
-    wait: _Time = 0.25
-    stop_when_idle: _Time | None = None
-    kafka_config: Place | None = None
+    wait: Free[_Time] = 0.25
+    stop_when_idle: Free[_Time | None] = None
+    kafka_config: Free[Place | None] = None
 
 
 class PublishOptions(Settings):

@@ -1,5 +1,6 @@
 """The `[tables]` section of a run config: how each feature's tables are made."""
 
+import functools
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
@@ -8,25 +9,25 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 import longtail as lt
 from longtail.config.compact import CompactOptions, PlainOptions
 from longtail.data.features import FeatureSpec
-from longtail.errors import InvalidValueError
-from longtail.models.lookups import Lookup
+from longtail.models.lookups import Lookup, TableMaker
 from longtail.models.table_factory import TableFactory, table_name
 from longtail.settings import ONLY_WHAT_WAS_SET, Location, Settings, default_tag, overridden
 from longtail.urls import redacted
 
 
-class _Policy(Settings):
+class _Filter(Settings):
+    """The arguments of one of `lt.admit`, which checks them."""
+
     def build(self) -> Any:
-        """The library's object for these settings."""
         raise NotImplementedError
 
     @model_validator(mode="after")
-    def _within_the_limits_of_the_library(self) -> Self:
+    def _checked(self) -> Self:
         self.build()
         return self
 
 
-class CounterOptions(_Policy):
+class CounterOptions(_Filter):
     """Exact counts. A `min_count` of 1 admits every id, and needs no filter."""
 
     kind: Literal["counter"] = "counter"
@@ -41,7 +42,7 @@ class CounterOptions(_Policy):
         return None
 
 
-class BloomOptions(_Policy):
+class BloomOptions(_Filter):
     """Estimated counts, in a fixed amount of memory."""
 
     kind: Literal["bloom"] = "bloom"
@@ -58,47 +59,16 @@ AdmitOptions = Annotated[
 ]
 
 
-class IdleOptions(_Policy):
-    """Rows that have not been updated for more than `steps`."""
-
-    steps: PositiveInt
-    every: PositiveInt = 1
-
-    def build(self) -> lt.evict.Idle:
-        return lt.evict.Idle(self.steps, every=self.every)
-
-
-class SmallNormOptions(_Policy):
-    """Rows whose L2 norm is below `threshold`."""
-
-    threshold: PositiveFloat
-    every: PositiveInt = 1000
-
-    def build(self) -> lt.evict.SmallNorm:
-        return lt.evict.SmallNorm(self.threshold, every=self.every)
-
-
-class CapacityOptions(_Policy):
-    """The least recent or least frequent rows beyond `rows`."""
-
-    rows: PositiveInt
-    by: Literal["recency", "frequency"] = "recency"
-    every: PositiveInt = 1
-
-    def build(self) -> lt.evict.Capacity:
-        return lt.evict.Capacity(self.rows, by=self.by, every=self.every)
-
-
 class EvictOptions(Settings):
     """Any of the policies, together."""
 
-    idle: IdleOptions | None = None
-    small_norm: SmallNormOptions | None = None
-    capacity: CapacityOptions | None = None
+    idle: lt.evict.Idle | None = None
+    small_norm: lt.evict.SmallNorm | None = None
+    capacity: lt.evict.Capacity | None = None
 
     def build(self) -> list[Any]:
-        """The library's objects for the policies that are set."""
-        return [policy.build() for policy in (self.idle, self.small_norm, self.capacity) if policy]
+        """The policies that are set."""
+        return [policy for _, policy in self if policy]
 
 
 class _Shared(Settings):
@@ -172,20 +142,18 @@ class TableOptions(_Shared):
         own = self.features.get(feature)
         return overridden(self._defaults(), own) if own else self._defaults()
 
-    def for_features(self, spec: FeatureSpec) -> Self:
-        """With the section of a shared table's owner applied to all the features that read it."""
-        sections = dict(self.features)
-        for name, owner in spec.owners.items():
-            if name in sections and self.of(name) != self.of(owner):
-                raise InvalidValueError(
-                    f"{name!r} shares the table of {owner!r}, so it has no settings of its own; "
-                    f"move tables.features.{name} to tables.features.{owner}"
-                )
-            if owner in sections:
-                sections[name] = sections[owner]
-        return self.model_copy(update={"features": sections})
+    def maker(self, spec: FeatureSpec, seed: int) -> TableMaker:
+        """What makes the tables of a model with these features."""
+        owners, names = spec.owners, spec.tables
+        owned = functools.cache(lambda owner: self._vectors(owner, names[owner], seed))
+        return TableMaker(
+            self.dim,
+            lambda name: owned(owners[name]),
+            lambda name, outputs: self._weights(name, self.of(owners[name]), seed, outputs),
+            {name: self.of(owner).compact for name, owner in owners.items()},
+        )
 
-    def embedding(self, feature: str, table: str, seed: int) -> Lookup:
+    def _vectors(self, feature: str, table: str, seed: int) -> Lookup:
         """The lookup of a feature's vectors, whose tables are named after `table`."""
         own = self.of(feature)
         # A frozen table never gains a row, so an id without one must read in training as it will
@@ -201,9 +169,8 @@ class TableOptions(_Shared):
         )
         return own.compact.vectors(factory)
 
-    def wide(self, feature: str, seed: int, outputs: int) -> Lookup:
+    def _weights(self, feature: str, own: FeatureTable, seed: int, outputs: int) -> Lookup:
         """The lookup of a feature's first-order weights, one for each output."""
-        own = self.of(feature)
         factory = TableFactory(
             name=f"{table_name(feature)}.wide",
             dim=outputs,

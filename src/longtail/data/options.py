@@ -15,7 +15,7 @@ from longtail.data.features.summaries import Summaries
 from longtail.data.features.targets import Targets
 from longtail.data.formats.options import Reading
 from longtail.data.source import Data, Source
-from longtail.settings import Location
+from longtail.settings import Completed, Fitted, Free, Location
 
 
 def _as_text(value: object) -> object:
@@ -46,25 +46,25 @@ class DataOptions(Reading):
     train: _Paths = ()
     valid: _Paths = ()
     labels: _Names = ()
-    regression: _Names = ()
-    scales: dict[str, tuple[float, PositiveFloat]] = Field(default_factory=dict)
-    rates: dict[str, Annotated[float, Field(gt=0, lt=1)]] = Field(default_factory=dict)
+    regression: Completed[_Names] = ()
+    scales: Completed[dict[str, tuple[float, PositiveFloat]]] = Field(default_factory=dict)
+    rates: Completed[dict[str, Annotated[float, Field(gt=0, lt=1)]]] = Field(default_factory=dict)
     positive: dict[str, _Value] = Field(default_factory=dict)
     weight: str | None = None
-    weight_unit: PositiveFloat | None = None
-    limits: dict[str, tuple[float, float]] = Field(default_factory=dict)
+    weight_unit: Fitted[PositiveFloat | None] = None
+    limits: Fitted[dict[str, tuple[float, float]]] = Field(default_factory=dict)
     group: str | None = None
-    time: str | Literal[False] | None = None
-    time_format: str | None = None
-    per_file: _Names = ()
+    time: Fitted[str | Literal[False] | None] = None
+    time_format: Fitted[str | None] = None
+    per_file: Completed[_Names] = ()
     ignore: _Names = ()
     only: _Names = ()
-    unused: _Names = ()
-    skip_bad_rows: bool = False
+    unused: Completed[_Names] = ()
+    skip_bad_rows: Free[bool] = False
     holdout: float = Field(default=0.1, gt=0, lt=1)
     shuffle_rows: NonNegativeInt = 262_144
-    cache: bool | None = None
-    prefetch: NonNegativeInt = 8
+    cache: Fitted[bool | None] = None
+    prefetch: Free[NonNegativeInt] = 8
     _summaries: Summaries = PrivateAttr(default_factory=dict)
 
     @model_validator(mode="after")

@@ -1,10 +1,10 @@
 """What `longtail inspect` tells of a trained model's tables, and of one id in them."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import longtail as lt
 from longtail.config.compact import DynamicDimOptions
+from longtail.config.run import ResolvedConfig
 from longtail.config.tables import FeatureTable
 from longtail.data.features import FeatureSpec
 from longtail.errors import InvalidValueError
@@ -29,9 +29,13 @@ class Entry(NamedTuple):
     settings: FeatureTable
 
 
-def find(model: Recommender, name: str | None = None) -> list[Entry]:
+def find(config: ResolvedConfig, model: Recommender, name: str | None = None) -> list[Entry]:
     """All tables, or the one of that name, or else all those of the feature of that name."""
-    entries = list(_entries(model))
+    entries = [
+        Entry(str(table.name), table, feature, settings)
+        for feature, settings in config.table_settings.items()
+        for table in model.tables_of(feature)
+    ]
     if name is None:
         return entries
     found = [e for e in entries if e.name == name] or [e for e in entries if e.feature == name]
@@ -71,12 +75,6 @@ def about_key(entry: Entry, raw: str, spec: FeatureSpec) -> dict[str, str]:
         "vector": "none" if info.vector is None else " ".join(map(str, info.vector)),
     }
     return {label: fact for label, fact in facts.items() if fact is not None}
-
-
-def _entries(model: Recommender) -> Iterator[Entry]:
-    for feature in model.features:
-        for table in model.tables_of(feature):
-            yield Entry(str(table.name), table, feature, model.table_options.of(feature))
 
 
 def _last_update(info: KeyInfo, clock: int) -> str:

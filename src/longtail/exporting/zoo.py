@@ -18,7 +18,7 @@ from longtail.bundle.layout import (
     Output,
     Vectors,
 )
-from longtail.config.run import RunConfig
+from longtail.config.run import ResolvedConfig
 from longtail.errors import InvalidValueError
 from longtail.exporting.exporter import Cut, Exporter
 from longtail.exporting.graph import UntraceableError
@@ -37,7 +37,7 @@ _SCORES = "scores"
 
 
 def exporter_for(
-    config: RunConfig,
+    config: ResolvedConfig,
     model: Recommender,
     path: PathLike,
     quantize: str | None,
@@ -64,7 +64,7 @@ def exporter_for(
     return at(max(filter(None, lengths)))
 
 
-def numbered_tables(config: RunConfig, model: Recommender) -> Tables:
+def numbered_tables(config: ResolvedConfig, model: Recommender) -> Tables:
     """As an exporter's are, with nothing traced."""
     return _RunCut(config, model, "longest").tables
 
@@ -75,7 +75,7 @@ class _RunCut(Cut):
     model: Recommender
 
     def __init__(
-        self, config: RunConfig, model: Recommender, length: int | Literal["longest"]
+        self, config: ResolvedConfig, model: Recommender, length: int | Literal["longest"]
     ) -> None:
         self.model, self.tables, self._spec = model, tables_for(model), config.spec
         self._reads = model.reads()

@@ -14,6 +14,7 @@ from longtail.models.base import NetOptions, Network, Share, Wants, Widths
 from longtail.models.layers import BatchNorm, ByName, mlp_with
 from longtail.models.roles import History, check_histories, infer_histories
 from longtail.models.schema import Inputs, Schema, Task
+from longtail.settings import Completed
 
 _Histories = Annotated[
     tuple[Annotated[History, Field(min_length=1)], ...],
@@ -25,7 +26,7 @@ _Histories = Annotated[
 class HistoryOptions(NetOptions):
     """The histories, inferred if left out, and the MLP's hidden widths and dropout."""
 
-    histories: _Histories | None = None
+    histories: Completed[_Histories | None] = None
     hidden: Widths = (256, 128)
     dropout: Share = 0.3
 

@@ -1,9 +1,9 @@
 """The lookups of all features, plain and compact, as tensors."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +20,21 @@ from longtail.table.remote import Wanted, readable
 Lookup = lt.Table | nn.Module
 """A plain table, or a module that is called as `EmbeddingBag` is."""
 Part = Literal["embeddings", "wide", "sequences"]
+
+
+class TableMaker(NamedTuple):
+    """Makes the lookups of a model's features.
+
+    Attributes:
+        vectors: gives a feature's. Features that share a table get the same one.
+        weights: gives a feature's first-order weights, this many for each id.
+        layouts: by feature, equal where a key leads to the same rows.
+    """
+
+    dim: int
+    vectors: Callable[[str], Lookup]
+    weights: Callable[[str, int], Lookup]
+    layouts: Mapping[str, Hashable]
 
 
 class Hashed(nn.Module):

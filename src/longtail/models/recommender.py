@@ -1,18 +1,16 @@
 """A whole model: the lookups, then a dense network that can also run without them."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from longtail.config.tables import TableOptions
 from longtail.data.batch import Batch
 from longtail.data.features import FeatureSpec, Number
 from longtail.errors import StateError
 from longtail.models.base import NetOptions, Wants
-from longtail.models.lookups import Lookups, Read
+from longtail.models.lookups import Lookups, Read, TableMaker
 from longtail.models.numeric import build_network
 from longtail.models.schema import Inputs, Schema, Task
 from longtail.table.remote import Wanted, fetched
@@ -30,13 +28,7 @@ class Recommender(nn.Module):
     """
 
     def __init__(
-        self,
-        spec: FeatureSpec,
-        net: NetOptions,
-        tables: TableOptions,
-        *,
-        tasks: Sequence[Task],
-        seed: int,
+        self, spec: FeatureSpec, net: NetOptions, tables: TableMaker, tasks: Sequence[Task]
     ) -> None:
         super().__init__()
         if (default := torch.get_default_dtype()) != torch.float32:
@@ -44,21 +36,15 @@ class Recommender(nn.Module):
                 f"a run's model is float32, but torch's default dtype is {default}; call "
                 "torch.set_default_dtype(torch.float32) first"
             )
-        net, tables = net.resolved(spec, tasks), tables.for_features(spec)
-        wants, owners = net.wants(spec), spec.owners
-        self.features, self.table_options = list(spec.keyed), tables
-        self.schema = _schema(spec, wants, tables, tasks)
-        names = spec.tables
-        owned = functools.cache(lambda owner: tables.embedding(owner, names[owner], seed))
-        self.embeddings = Lookups(
-            spec,
-            lambda name: owned(owners[name]),
-            tables.dim,
-            wants.fields,
-            wants.sequences,
+        net = net.resolved(spec, tasks)
+        wants, outputs = net.wants(spec), len(tasks)
+        self.features, self.schema = list(spec.keyed), _schema(spec, wants, tables, tasks)
+        self.embeddings = Lookups(spec, tables.vectors, tables.dim, wants.fields, wants.sequences)
+        self.wide = (
+            Lookups(spec, lambda name: tables.weights(name, outputs), outputs, wants.wide)
+            if wants.wide
+            else None
         )
-        weights = functools.partial(tables.wide, seed=seed, outputs=len(tasks))
-        self.wide = Lookups(spec, weights, len(tasks), wants.wide) if wants.wide else None
         self.net = build_network(net, self.schema)
         self._tables = [table for name in self.features for table in self.tables_of(name)]
 
@@ -101,7 +87,7 @@ class Recommender(nn.Module):
         return [table for part in parts for table in part.tables.get(feature, ())]
 
 
-def _schema(spec: FeatureSpec, wants: Wants, tables: TableOptions, tasks: Sequence[Task]) -> Schema:
+def _schema(spec: FeatureSpec, wants: Wants, tables: TableMaker, tasks: Sequence[Task]) -> Schema:
     features, names = spec.features, spec.tables
     return Schema(
         dim=tables.dim,
@@ -111,7 +97,7 @@ def _schema(spec: FeatureSpec, wants: Wants, tables: TableOptions, tasks: Sequen
         sequences=tuple(wants.sequences),
         numbers=tuple(name for name in spec.numbers for _ in range(features[name].width)),
         _key_meanings={
-            name: (features[name].key_meaning, names[name], tables.of(name).compact)
+            name: (features[name].key_meaning, names[name], tables.layouts[name])
             for name in spec.keyed
         },
         _number_meanings={

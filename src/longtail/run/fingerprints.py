@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from longtail import files
-from longtail.config.run import RunConfig
+from longtail.config.run import ResolvedConfig, RunConfig
 from longtail.data.cells import plain
 from longtail.errors import InvalidValueError
 from longtail.settings import Settings
@@ -55,7 +55,9 @@ def of_files(config: RunConfig) -> dict[str, Fingerprint]:
     return {path: _of_file(path, probed=large or "://" in path) for path in sizes}
 
 
-def changes(config: RunConfig, frames: Frames, before: Mapping[str, Fingerprint]) -> Iterator[str]:
+def changes(
+    config: ResolvedConfig, frames: Frames, before: Mapping[str, Fingerprint]
+) -> Iterator[str]:
     """A line for each file or frame that is gone, is new or has other bytes."""
     now = dict(of_frames(config, frames))
     paths = redacted_names(_paths(config)) if any(map(is_redacted, before)) else {}
@@ -111,7 +113,7 @@ def _of_file(path: str, probed: bool) -> Fingerprint:
     return Fingerprint(size=size, sha256=digest.hexdigest(), stamp=stamp, probed=probed)
 
 
-def of_frames(config: RunConfig, frames: Frames) -> Iterator[tuple[str, Fingerprint]]:
+def of_frames(config: ResolvedConfig, frames: Frames) -> Iterator[tuple[str, Fingerprint]]:
     """Of the columns that the resolved config reads."""
     for role, given in {"training": frames.train, "validation": frames.valid}.items():
         if not given:

@@ -15,8 +15,8 @@ from longtail.bundle.directory import is_bundle
 from longtail.checkpoint.directory import Directory, prune
 from longtail.checkpoint.files import open_folder
 from longtail.checkpoint.manifest import BadVersionError
-from longtail.config.layers import build_config, read_layer
-from longtail.config.run import RunConfig
+from longtail.config.layers import read_layer, validated
+from longtail.config.run import ResolvedConfig
 from longtail.data.census import Sketch
 from longtail.data.features.summaries import Summaries
 from longtail.data.inference.leakage import Suspect
@@ -109,7 +109,7 @@ class RunFolder:
         """Whether training got to the end of a save."""
         return self.files.exists(_CONFIG) and bool(Directory(self.checkpoints).versions())
 
-    def read_config(self) -> RunConfig:
+    def read_config(self) -> ResolvedConfig:
         """The resolved config."""
         if not self.files.exists(_CONFIG):
             why = ", but a bundle" if is_bundle(self.path) else ""
@@ -120,7 +120,7 @@ class RunFolder:
         opened_runs.add(Path(self.path).resolve())
         layer = read_layer(self.config_file)
         try:
-            config = build_config(layer)
+            config = validated(ResolvedConfig, layer)
             config.spec  # noqa: B018
         except (InvalidValueError, ValidationError) as error:
             detail = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
@@ -149,7 +149,7 @@ class RunFolder:
         return Sketch(arrays[name][:-1], arrays[name][-1]) if name in arrays else None
 
     def load_best(
-        self, config: RunConfig, model: Any, optimizers: Sequence[Any] = ()
+        self, config: ResolvedConfig, model: Any, optimizers: Sequence[Any] = ()
     ) -> checkpoint.LoadReport:
         """Load the run's best model, having made sure that it was trained on `config`'s keys."""
         version = self.read_result().version if self.finished else self._best_so_far(config)
@@ -207,7 +207,7 @@ class RunFolder:
             failure.errno = cause.errno
             raise failure from error
 
-    def write_config(self, config: RunConfig) -> None:
+    def write_config(self, config: ResolvedConfig) -> None:
         """Write `config.toml`, which makes the folder a run."""
         self._publish(_CONFIG, config.to_toml().encode())
 
@@ -233,13 +233,13 @@ class RunFolder:
                 if name.startswith(_SCRATCH):
                     self.files.remove(name)
 
-    def _with_summaries(self, config: RunConfig) -> RunConfig:
+    def _with_summaries(self, config: ResolvedConfig) -> ResolvedConfig:
         if not self.files.exists(_SUMMARIES):
             return config
         data = config.data.with_summaries(self._read(_SUMMARIES, RunSummaries).features)
         return config.model_copy(update={"data": data})
 
-    def _best_so_far(self, config: RunConfig) -> int:
+    def _best_so_far(self, config: ResolvedConfig) -> int:
         directory = Directory(self.checkpoints)
         for version in reversed(directory.versions()):
             with contextlib.suppress(BadVersionError):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from pydantic import BaseModel, Field, ValidationError
 
-from longtail.config.run import RunConfig
+from longtail.config.run import ResolvedConfig
 from longtail.data.features import FeatureSpec
 from longtail.data.inference.leakage import Suspect
 from longtail.run.results import Evaluation
@@ -117,7 +117,7 @@ class TrainerState(BaseModel):
         state.saved_as(version)
         return state
 
-    def to_extra(self, config: RunConfig) -> dict[str, Any]:
+    def to_extra(self, config: ResolvedConfig) -> dict[str, Any]:
         """The `extra` of a checkpoint."""
         return checkpoint_note(config) | {"trainer": self.model_dump(mode="json")}
 
@@ -147,13 +147,13 @@ class RandomState:
         torch.set_rng_state(state["cpu"])
 
 
-def checkpoint_note(config: RunConfig) -> dict[str, Any]:
+def checkpoint_note(config: ResolvedConfig) -> dict[str, Any]:
     """Stored in each checkpoint, so that a model is never fed other keys than it learned."""
     features = [[name, each.model_dump(mode="json")] for name, each in config.features.items()]
     return {"format_version": 1, "labels": list(config.data.labels), "features": features}
 
 
-def is_of(extra: Any, config: RunConfig) -> bool:
+def is_of(extra: Any, config: ResolvedConfig) -> bool:
     """Whether a checkpoint's note is of this config's features and labels."""
     try:
         stored = FeatureSpec(features=dict(extra["features"])).features

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
+from longtail.config.resume import differences
 from longtail.config.run import RunConfig
 from longtail.distributed import link
 from longtail.distributed.exchange import shared_exchange
@@ -55,7 +56,7 @@ def check_same_run(ranks: Ranks, start: RunStart) -> None:
         for path in start.files
         if start.files[path] != first.files.get(path)
     ]
-    own = first.changed_settings(start.config, resolved=True) or other_files
+    own = differences(first.config, start.config) or other_files
     for rank, changes in enumerate(ranks.gather(own)):
         if changes:
             raise InvalidValueError(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from longtail.config.resume import differences, with_first_choices, with_free_changes
 from longtail.config.run import RunConfig
 from longtail.config.sections import PublishOptions
 from longtail.data.holdout import Learned
@@ -78,7 +79,7 @@ def _earlier_start(config: RunConfig, folder: RunFolder) -> RunStart | None:
     folder.check_usable()
     _check_apart(config, absolute(folder.path).rstrip("/"))
     if earlier := folder.read_start():
-        _refuse(folder, "other settings", earlier.changed_settings(config, resolved=False))
+        _refuse(folder, "other settings", differences(earlier.config, config))
     return earlier
 
 
@@ -128,13 +129,13 @@ class _Launch(NamedTuple):
             self.progress.warm_start(
                 config.warm_start, warm_start.take_over(source, config, learner)
             )
-        fill_tables(learner.model, source)
+        fill_tables(config, learner.model, source)
         return self._run(config, learner, data, start, first)
 
     def resume(self, config: RunConfig, start: RunStart) -> RunResult:
         folder, data = self.folder, None
         if config.is_online:
-            config = start.continued_by(config)
+            config = with_free_changes(start.config, config)
         else:
             _refuse(folder, "data that has since changed", start.changed_data(config, self.frames))
             sketch = folder.read_sketch("source") if start.split.only_new else None
@@ -143,9 +144,11 @@ class _Launch(NamedTuple):
                 if start.source and sketch
                 else None
             )
-            data = self._dataset(start.with_its_choices(config), None, learned, start.split)
+            data = self._dataset(
+                with_first_choices(start.config, config), None, learned, start.split
+            )
             config = data.config
-        _refuse(folder, "other settings", start.changed_settings(config, resolved=True))
+        _refuse(folder, "other settings", differences(start.config, config))
         if folder.finished:
             self.progress.say(f"{folder.path} has finished this run already, and is left as it is")
             return self._finished(config)

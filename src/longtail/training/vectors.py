@@ -2,7 +2,7 @@
 
 import functools
 
-from longtail.config.run import RunConfig
+from longtail.config.run import ResolvedConfig
 from longtail.errors import InvalidValueError, LongtailError
 from longtail.models.recommender import Recommender
 from longtail.table import parquet
@@ -10,14 +10,14 @@ from longtail.table.discovery import ranks_for
 from longtail.table.table import Table
 
 
-def fill_tables(model: Recommender, source: RunConfig | None) -> None:
+def fill_tables(config: ResolvedConfig, model: Recommender, source: ResolvedConfig | None) -> None:
     """Read each feature's `vectors`, after any warm start from a run with the config `source`.
 
     A file replaces the rows of a warm start, unless those began as that same file.
     """
-    ranks = ranks_for(model)
+    ranks, every = ranks_for(model), config.table_settings
     for feature, tables in model.embeddings.tables.items():
-        settings, section = model.table_options.of(feature), f"tables.features.{feature}"
+        settings, section = every[feature], f"tables.features.{feature}"
         inherited = source and settings.has_vectors_of(source.tables.of(feature))
         if settings.vectors and not (inherited and ranks.all_reduce_or(len(tables[0]) > 0)):
             _read(settings.vectors, tables[0], f"{section}.vectors")

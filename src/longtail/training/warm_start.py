@@ -10,7 +10,7 @@ import torch
 
 from longtail.checkpoint import LoadReport
 from longtail.config.layers import Layer, build_config, merged
-from longtail.config.run import RunConfig
+from longtail.config.run import ResolvedConfig, RunConfig
 from longtail.config.storage import StorageOptions
 from longtail.data.census import Sketch
 from longtail.data.epochs import Epochs
@@ -85,7 +85,7 @@ def _with_data_of(earlier: DataOptions, own: Layer) -> Layer:
     return layer
 
 
-def learned_by(folder: RunFolder, source: RunConfig, sketch: Sketch | None) -> Learned | None:
+def learned_by(folder: RunFolder, source: ResolvedConfig, sketch: Sketch | None) -> Learned | None:
     """The rows that the source has learned: by its sketch, or else by its files that remain."""
     targets = source.data.targets.model_copy(update={"weight": None, "group": None, "limits": {}})
     if sketch is None and (start := folder.read_start()) and start.files:
@@ -96,7 +96,7 @@ def learned_by(folder: RunFolder, source: RunConfig, sketch: Sketch | None) -> L
     return Learned(sketch, source.spec, targets) if sketch else None
 
 
-def _inheritance(source: RunConfig, sections: set[str]) -> Layer:
+def _inheritance(source: ResolvedConfig, sections: set[str]) -> Layer:
     layer = source.model_dump(mode="json", include=sections)
     for fitted in ("auto_shrink", "schedule"):  # They were fitted to the source's run.
         layer.get("optimizer", {}).pop(fitted, None)
@@ -108,7 +108,7 @@ def _inheritance(source: RunConfig, sections: set[str]) -> Layer:
     return layer
 
 
-def take_over(source: RunConfig, config: RunConfig, learner: Learner) -> LoadReport:
+def take_over(source: ResolvedConfig, config: ResolvedConfig, learner: Learner) -> LoadReport:
     """Load into a new learner all that still means the same, and report what that was."""
     _check_label_order(source, config)
     old = Learner(source.model_copy(update={"storage": StorageOptions()}), config.warm_start)
@@ -130,7 +130,9 @@ def take_over(source: RunConfig, config: RunConfig, learner: Learner) -> LoadRep
     return report
 
 
-def _load(source: RunConfig, config: RunConfig, old: Learner, model: Recommender) -> LoadReport:
+def _load(
+    source: ResolvedConfig, config: ResolvedConfig, old: Learner, model: Recommender
+) -> LoadReport:
     """Rows that can be used go straight into the tables of `model`, and all the rest into `old`."""
     assert config.warm_start
     reasons, new = _unfit_tables(source, config, old.model, model), _tables(model)
@@ -158,14 +160,15 @@ def _tables_by_feature(model: Recommender) -> list[tuple[str, Table]]:
 
 
 def _unfit_tables(
-    source: RunConfig, config: RunConfig, old: Recommender, new: Recommender
+    source: ResolvedConfig, config: ResolvedConfig, old: Recommender, new: Recommender
 ) -> dict[str, str]:
     """The source's tables that cannot be used, each with the reason."""
     reasons, owners = {}, {str(table.name): name for name, table in _tables_by_feature(new)}
+    before, after = source.table_settings, config.table_settings
     for feature, table in _tables_by_feature(old):
         name, is_wide = str(table.name), table not in old.embeddings.tables.get(feature, ())
         today = owners.get(name, feature)  # A shared table outlives any one of its features.
-        was, now = old.table_options.of(feature), new.table_options.of(today)
+        was, now = before[feature], after.get(today, before[feature])
         if today not in new.features:
             reasons[name] = "its feature is gone"
         elif source.features[feature].key_meaning != config.features[today].key_meaning:
@@ -181,7 +184,7 @@ def _unfit_tables(
     return reasons
 
 
-def _changed_rules(source: RunConfig, config: RunConfig, *, wide: bool) -> list[str]:
+def _changed_rules(source: ResolvedConfig, config: ResolvedConfig, *, wide: bool) -> list[str]:
     was, now = source.optimizer, config.optimizer
     pairs = [(n, was.rule_of(n), now.rule_of(n)) for n in config.features if n in source.features]
     if wide:
@@ -193,7 +196,7 @@ def _changed_rules(source: RunConfig, config: RunConfig, *, wide: bool) -> list[
     ]
 
 
-def _check_label_order(source: RunConfig, config: RunConfig) -> None:
+def _check_label_order(source: ResolvedConfig, config: ResolvedConfig) -> None:
     was, now = source.data.labels, config.data.labels
     if was != now and set(was) == set(now):
         raise InvalidValueError(
@@ -210,7 +213,7 @@ def _check_widths(kept: Mapping[str, Table], old: Recommender, path: str) -> Non
             )
 
 
-def _shape(config: RunConfig) -> tuple[dict[str, Any], int]:
+def _shape(config: ResolvedConfig) -> tuple[dict[str, Any], int]:
     return config.model.model_dump(exclude=_NOT_SHAPE), config.tables.dim
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import field_validator
 
 from longtail.data.chunk import DecimalMark
-from longtail.settings import Settings
+from longtail.settings import Completed, Fitted, Settings
 
 Format = Literal["auto", "criteo"]
 
@@ -27,9 +27,9 @@ class Reading(Settings):
     separator: str | None = None
     encoding: str | None = None
     decimal: DecimalMark | None = None
-    default_decimal: DecimalMark | None = None
+    default_decimal: Completed[DecimalMark | None] = None
     header: tuple[str, ...] | None = None
-    backslashes: bool = True
+    backslashes: Fitted[bool] = True
 
     @property
     def mark(self) -> DecimalMark | None:

@@ -16,6 +16,7 @@ from longtail.models.base import NetOptions, Network, Share, Width, Widths, weig
 from longtail.models.layers import mlp, name_axis
 from longtail.models.roles import infer_sides
 from longtail.models.schema import Inputs, Schema, Task
+from longtail.settings import Completed
 
 _Side = Annotated[tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
@@ -31,8 +32,8 @@ class DSSMOptions(NetOptions):
     """
 
     name: Literal["dssm"] = "dssm"
-    user: _Side | None = None
-    item: _Side | None = None
+    user: Completed[_Side | None] = None
+    item: Completed[_Side | None] = None
     hidden: Widths = (256, 128)
     vector_dim: Width = 64
     dropout: Share = 0.1

@@ -129,7 +129,8 @@ class Dataset:
         return found
 
     def _arrange(self, split: Split) -> None:
-        config, data, spec = self.config, self.config.data, self.config.spec
+        config = resolved(self.config, 1)
+        data, spec = config.data, config.spec
         self._source = self._all.without(split.copies) if split.copies else self._all
         compared = data.targets.model_copy(update={"weight": None, "group": None})
         holdout_rule = Holdout(

@@ -6,7 +6,7 @@ from importlib import resources
 import tomli_w
 from rich import filesize
 
-from longtail.config.run import RunConfig
+from longtail.config.run import ResolvedConfig
 from longtail.run.results import Evaluation, shown, title
 from longtail.run.state import TrainerState
 from longtail.table.info import Stats
@@ -27,7 +27,11 @@ _GROWTH = {"rows": "first", "admitted": "second", "evicted": "third"}
 
 
 def render(
-    config: RunConfig, state: TrainerState, curves: Curves, tables: Mapping[str, Stats], status: str
+    config: ResolvedConfig,
+    state: TrainerState,
+    curves: Curves,
+    tables: Mapping[str, Stats],
+    status: str,
 ) -> str:
     """The page. `status` says in a word how the run stands."""
     name = printable(f"{config.model.name} for {', '.join(config.data.labels)}")
@@ -48,7 +52,7 @@ def render(
     return "<!doctype html>\n" + tag("html", head, tag("body", body), lang="en") + "\n"
 
 
-def _standing(config: RunConfig, state: TrainerState, status: str) -> str:
+def _standing(config: ResolvedConfig, state: TrainerState, status: str) -> str:
     if config.is_online:
         rows = state.best.valid.rows if state.best else 0
         measures = f"The figures are of the last {rows:,} rows." if rows else ""
@@ -63,7 +67,10 @@ def _standing(config: RunConfig, state: TrainerState, status: str) -> str:
 
 
 def _cards(
-    config: RunConfig, state: TrainerState, measured: Evaluation | None, tables: Mapping[str, Stats]
+    config: ResolvedConfig,
+    state: TrainerState,
+    measured: Evaluation | None,
+    tables: Mapping[str, Stats],
 ) -> Content:
     figures = {
         _caption(config, label, name): shown(value)
@@ -83,7 +90,7 @@ def _cards(
     return tag("dl", cards, class_="cards")
 
 
-def _learning(config: RunConfig, state: TrainerState, curves: Curves) -> Iterator[Content]:
+def _learning(config: ResolvedConfig, state: TrainerState, curves: Curves) -> Iterator[Content]:
     kind, charts = "online" if config.is_online else "valid", []
     best = state.best if kind == "valid" else None
     for label in config.data.labels:
@@ -162,7 +169,7 @@ def _time(phases: Mapping[str, float]) -> Iterator[Content]:
     yield table(("phase", "seconds", "share", ""), rows, "time")
 
 
-def _config(config: RunConfig) -> Iterator[Content]:
+def _config(config: ResolvedConfig) -> Iterator[Content]:
     settings = config.written()
     features = {"features": settings.pop("features")}
     yield tag("h2", "Config")
@@ -179,6 +186,6 @@ def _toml(settings: Mapping[str, object]) -> str:
     return "\n".join(map(printable, text.replace(",\n]", "]").split("\n")))
 
 
-def _caption(config: RunConfig, label: str, figure: str) -> str:
+def _caption(config: ResolvedConfig, label: str, figure: str) -> str:
     several = len(config.data.labels) > 1
     return f"{printable(label)}: {title(figure)}" if several else title(figure)

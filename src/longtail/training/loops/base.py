@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from longtail.config.run import RunConfig
+from longtail.config.run import ResolvedConfig
 from longtail.data.batch import Batch
 from longtail.errors import LongtailWarning
 from longtail.run.folder import RunFolder
@@ -33,7 +33,7 @@ class Session:
     Nothing here but `train` changes what is learned, so it may all happen at any step.
     """
 
-    config: RunConfig
+    config: ResolvedConfig
     folder: RunFolder
     learner: Learner
     saves: CheckpointManager

@@ -5,7 +5,7 @@ from typing import Any
 
 from longtail import checkpoint
 from longtail.checkpoint.directory import prune
-from longtail.config.run import RunConfig
+from longtail.config.run import ResolvedConfig
 from longtail.errors import CheckpointError
 from longtail.run.folder import RunFolder
 from longtail.run.state import TrainerState
@@ -19,7 +19,7 @@ class CheckpointManager:
     """
 
     def __init__(
-        self, folder: RunFolder, config: RunConfig, learner: Learner, *others: object
+        self, folder: RunFolder, config: ResolvedConfig, learner: Learner, *others: object
     ) -> None:
         """`others` have state dicts that belong in the checkpoints too."""
         self._folder, self._config, self._learner = folder, config, learner

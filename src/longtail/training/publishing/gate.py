@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from longtail.bundle.directory import Bundle
-from longtail.config.run import RunConfig
+from longtail.config.run import ResolvedConfig
 from longtail.data.batch import Batch, Floats, Ints
 from longtail.data.cells import taken
 from longtail.data.census import row_hashes
@@ -45,7 +45,7 @@ class Gate:
         follows_itself: whether the served version is this run's, so that nothing must be proved.
     """
 
-    def __init__(self, config: RunConfig, model: Recommender, spill: str) -> None:
+    def __init__(self, config: ResolvedConfig, model: Recommender, spill: str) -> None:
         self.auc: dict[str, float] = {}
         self._config, self._model, self._spill = config, model, spill
         self._ranks, self._tasks = ranks_for(model), model.schema.tasks
@@ -169,7 +169,9 @@ class Gate:
 class EpochGate(Gate):
     """Judges on a sample of the validation rows."""
 
-    def __init__(self, config: RunConfig, model: Recommender, spill: str, data: Dataset) -> None:
+    def __init__(
+        self, config: ResolvedConfig, model: Recommender, spill: str, data: Dataset
+    ) -> None:
         super().__init__(config, model, spill)
         self._data, self._rows = data, _sample(self._thinned(b)[0] for b in data.validation())
         self._best: tuple[float, Floats] | None = None  # Its summed lift, and its scores.
@@ -223,7 +225,7 @@ class EpochGate(Gate):
 class StreamGate(Gate):
     """Judges on older rows, and on the latest ones as they were scored before they were learned."""
 
-    def __init__(self, config: RunConfig, model: Recommender, spill: str) -> None:
+    def __init__(self, config: ResolvedConfig, model: Recommender, spill: str) -> None:
         super().__init__(config, model, spill)
         self.older = OlderRows(self._tasks, self._score)
         self._parts: list[tuple[Batch, Floats, Floats]] = []  # With its scores, and the served's.

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from longtail.bundle.directory import Origin
 from longtail.bundle.writer import SupersededError
-from longtail.config.run import RunConfig
+from longtail.config.run import ResolvedConfig
 from longtail.data.chunk import Chunk
 from longtail.errors import LongtailWarning
 from longtail.exporting.shards import led
@@ -31,7 +31,11 @@ class Publisher:
     """
 
     def __init__(
-        self, bundle: PathLike, config: RunConfig, model: Recommender, quantize: str | None = None
+        self,
+        bundle: PathLike,
+        config: ResolvedConfig,
+        model: Recommender,
+        quantize: str | None = None,
     ) -> None:
         self._ranks, self._stopped = ranks_for(model), False
         self.waits = False

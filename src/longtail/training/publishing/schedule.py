@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self
 
 from longtail.bundle.directory import Origin
 from longtail.bundle.writer import RolledBackError
-from longtail.config.run import RunConfig
+from longtail.config.run import ResolvedConfig
 from longtail.errors import LongtailError, LongtailWarning
 from longtail.training.inputs.dataset import Dataset
 from longtail.training.publishing.gate import EpochGate, Gate, StreamGate
@@ -32,7 +32,7 @@ class PublishSchedule:
         on_verdict: is told of each version: None if it is published, or else why it is held back.
     """
 
-    def __init__(self, config: RunConfig, learner: Learner, data: Dataset | None) -> None:
+    def __init__(self, config: ResolvedConfig, learner: Learner, data: Dataset | None) -> None:
         self._config, self._model, every = config, learner.model, config.publish.every
         usual = _ONLINE_SECONDS if config.is_online else _BATCH_SECONDS
         self._every = usual if every is None else every
@@ -124,7 +124,7 @@ class PublishSchedule:
         self._trouble = trouble
 
 
-def _warn_of_sweeps(config: RunConfig) -> None:
+def _warn_of_sweeps(config: ResolvedConfig) -> None:
     options = config.optimizer
     rules = [options.tables, options.wide, *options.features.values()]
     if options.auto_shrink or any(getattr(rule, "shrink", None) for rule in rules):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from longtail.config.run import RunConfig
+from longtail.config.run import ResolvedConfig
 from longtail.data.batch import Batch
 from longtail.distributed.queue import WorkItem
 from longtail.distributed.servers.actors import Actor
@@ -26,7 +26,7 @@ _SECONDS_PER_TASK = 0.5  # After this long a worker reports, and leaves its othe
 class RunServer(ParameterServer):
     """Its tables are in the config's storage tiers, and any memory budget is its own."""
 
-    def __init__(self, config: RunConfig, run: str, index: int) -> None:
+    def __init__(self, config: ResolvedConfig, run: str, index: int) -> None:
         learner = Learner(config, run)
         shard = Shard(index, config.ray.servers)
         super().__init__(learner.model, learner.optimizers, shard, config.ray.update)

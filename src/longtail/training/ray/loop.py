@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from longtail import checkpoint
-from longtail.config.run import RunConfig
+from longtail.config.run import ResolvedConfig
 from longtail.data.batch import Batch
 from longtail.distributed.queue import WorkItem, WorkQueue
 from longtail.distributed.servers.actors import Actor, ServerLostError
@@ -32,7 +32,7 @@ from longtail.training.step.local import Learner
 class Overseer(Learner):
     """It takes no step. Its tables hold only the rows that it has fetched to validate."""
 
-    def __init__(self, config: RunConfig, servers: Sequence[Actor]) -> None:
+    def __init__(self, config: ResolvedConfig, servers: Sequence[Actor]) -> None:
         super().__init__(config)
         self.group = Group(servers, self.model, self.optimizers, config.ray.timeout)
         self._client = Client(self.model, servers, config.ray.timeout, config.ray.update)
@@ -55,7 +55,7 @@ class GroupSaves(CheckpointManager):
     """
 
     def __init__(
-        self, folder: RunFolder, config: RunConfig, learner: Overseer, queue: WorkQueue
+        self, folder: RunFolder, config: ResolvedConfig, learner: Overseer, queue: WorkQueue
     ) -> None:
         super().__init__(folder, config, learner, queue)
         self._group, self._others = learner.group, [learner.random, queue]
@@ -81,7 +81,7 @@ class Republishing(PublishSchedule):
     """
 
     def __init__(
-        self, config: RunConfig, learner: Learner, folder: RunFolder, data: QueuedDataset
+        self, config: ResolvedConfig, learner: Learner, folder: RunFolder, data: QueuedDataset
     ) -> None:
         super().__init__(config, learner, data)
         self._storage, self._folder = learner.storage, folder

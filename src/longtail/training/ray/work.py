@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Generator
 
-from longtail.config.run import RunConfig
+from longtail.config.run import ResolvedConfig
 from longtail.data.batch import Batch
 from longtail.data.cache import RowCache
 from longtail.data.epochs import Epochs
@@ -26,7 +26,7 @@ _CACHED_LOTS = 8
 class BatchRecipe:
     """All that a worker needs to make batches. Each lot holds out rows of its own."""
 
-    config: RunConfig
+    config: ResolvedConfig
     holdout_rule: Holdout
 
     def epochs(self, number: int, lot: Lot, *, cache: bool) -> Epochs:
@@ -53,7 +53,6 @@ class ItemReader:
     def batches(self, item: WorkItem) -> Generator[Batch]:
         """Those after its `progress`. They are the same for any worker."""
         (share, shares), size = item.slice, self._config.train.batch_size
-        assert size
         lot = item.number // shares
         epochs, first, count = self._epochs(lot, item.pieces, cache=shares > 1), item.progress, None
         if shares > 1:
@@ -79,8 +78,6 @@ class QueuedDataset(Dataset):
     def queue(self) -> WorkQueue:
         """A lot is about as many rows as one process shuffles together."""
         config, size = self.config, self.config.train.batch_size
-        assert size
-        assert config.train.epochs
         queue = WorkQueue(
             self._source,
             epochs=config.train.epochs,

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from longtail.config.run import RunConfig
+from longtail.config.run import ResolvedConfig
 from longtail.errors import LongtailWarning
 from longtail.graph import Compiled
 from longtail.models.base import Network
@@ -24,9 +24,9 @@ _STEPS_TO_REPAY = 3000  # A capture takes about as long as compiling saves in th
 class Compiling:
     """Runs the dense network for the training step numbered `step`."""
 
-    def __init__(self, net: Network, config: RunConfig) -> None:
+    def __init__(self, net: Network, config: ResolvedConfig) -> None:
         self._net, self._train, self.step = net, config.train, 1
-        self.rows = config.train.batch_size or 0  # Of a full batch, or of this rank's slice of one.
+        self.rows = config.train.batch_size  # Of a full batch, or of this rank's slice of one.
         self._norms = [m for m in net.modules() if isinstance(m, torch.nn.BatchNorm1d)]
         # A user's own network may keep state in Python, which would change what is captured.
         chosen = config.model.name in ZOO if self._train.compile is None else self._train.compile

@@ -11,7 +11,7 @@ import torch
 
 import longtail
 from longtail import _core
-from longtail.config.run import RunConfig
+from longtail.config.run import ResolvedConfig
 from longtail.device import limit_of, require
 from longtail.distributed.link import launched_ranks
 from longtail.errors import InvalidValueError, LongtailWarning
@@ -102,7 +102,7 @@ class RandomState(state.RandomState):
             torch.cuda.set_rng_state(state["cuda"], self._device)
 
 
-def platform_of(config: RunConfig) -> dict[str, str]:
+def platform_of(config: ResolvedConfig) -> dict[str, str]:
     return {
         "longtail": longtail.__version__,
         "torch": str(torch.__version__),

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import longtail as lt
-from longtail.config.run import RunConfig
+from longtail.config.run import ResolvedConfig
 from longtail.data.batch import Batch
 from longtail.errors import InvalidValueError
 from longtail.files import PathLike
@@ -20,6 +20,7 @@ from longtail.table.ranks import ALONE, Ranks
 from longtail.training.logs.stopwatch import Stopwatch
 from longtail.training.step.compiling import Compiling
 from longtail.training.step.micro_batches import backward_in_parts
+from longtail.training.step.optimizers import build_optimizers
 
 _FEWEST_ROWS_TO_NORMALISE = 64
 
@@ -33,12 +34,12 @@ class Learner:
 
     ranks: Ranks = ALONE
 
-    def __init__(self, config: RunConfig, run: PathLike | None = None) -> None:
+    def __init__(self, config: ResolvedConfig, run: PathLike | None = None) -> None:
         """Only with the folder of a `run` are the tables put in the config's storage tiers."""
         self.model = config.build_model()
         self.storage = Storage(config.storage if run else None, self.model, run or ".")
         self.network = Compiling(self.model.net, config)
-        self.optimizers = config.optimizer.build(self.model)
+        self.optimizers = build_optimizers(config, self.model)
         self.random, self.stopwatch = RandomState(), Stopwatch()
         self._config = config
         self._norms = [m for m in self.model.modules() if isinstance(m, torch.nn.BatchNorm1d)]
@@ -57,7 +58,8 @@ class Learner:
                 f"training diverged (the loss is {loss.item()}); "
                 "lower optimizer.dense.lr or optimizer.tables.lr"
             )
-        self._config.optimizer.clip(self.model)
+        if limit := self._config.optimizer.max_grad_norm:
+            lt.clip_grad_norm_(self.model, limit)
         step_all(self.optimizers, repeated)
         self.storage.enforce_budget()
         self.stopwatch.lap("optimizers")
@@ -110,7 +112,7 @@ class Learner:
 
     def _prepare(self, rows: int) -> float:
         """Returns the share of a whole step that this many rows make."""
-        online, full = self._config.is_online, self._config.train.batch_size or rows
+        online, full = self._config.is_online, self._config.train.batch_size
         if rows < 2 and not online:
             raise InvalidValueError("there is only one row to train on; a model needs more data")
         if not self.model.training:

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 import longtail as lt
-from longtail.config.run import RunConfig
+from longtail.config.run import ResolvedConfig
 from longtail.data.batch import Batch
 from longtail.distributed.exchange import TorchExchange
 from longtail.distributed.sharding import spread
@@ -28,14 +28,14 @@ class ShardedLearner(Learner):
 
     ranks: TorchExchange
 
-    def __init__(self, config: RunConfig, run: PathLike, ranks: TorchExchange) -> None:
+    def __init__(self, config: ResolvedConfig, run: PathLike, ranks: TorchExchange) -> None:
         super().__init__(config, run)
         self.ranks = ranks
         spread(self.model, ranks)
         for tensor in self.model.net.state_dict().values():  # CPUs may round initial values apart.
             if torch.is_tensor(tensor):
                 ranks.link.broadcast(tensor)
-        own = self._slice(config.train.batch_size or 0)
+        own = self._slice(config.train.batch_size)
         self.network.rows = own.stop - own.start
         self._trained = [one for one in self.model.parameters() if one.requires_grad]
         self._flat: Tensor | None = None
