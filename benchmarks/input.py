@@ -114,22 +114,22 @@ def train(path: Path) -> None:
     """One model takes turns on batches from the reader and on others from memory."""
     from longtail.config.layers import build_config
     from longtail.training.inputs.dataset import Dataset
-    from longtail.training.step.local import Learner
+    from longtail.training.step.local import LocalBackend
 
     layer = {"data": {"train": str(path), "format": "criteo", "labels": "label"}}
     start = time.perf_counter()
     (data := Dataset(build_config(layer, {"train": {"epochs": 1}}))).check_validation()
     preparing = time.perf_counter() - start
     steps, turn = data.split.rows // data.config.train.batch_size, 256  # A window each.
-    rounds, learner = 4, Learner(data.config)
+    rounds, backend = 4, LocalBackend(data.config)
     held = list(itertools.islice(data.epoch(1, skip=steps // 2), rounds * turn))
     with contextlib.closing(data.epoch(1)) as live:
         contenders = {
-            "memory": lambda step: learner.step(held[step]),
-            "file": lambda _: learner.step(next(live)),
+            "memory": lambda step: backend.step(held[step]),
+            "file": lambda _: backend.step(next(live)),
         }
         for _ in range(40):
-            learner.step(next(live))
+            backend.step(next(live))
         ms = interleave(contenders, rounds, turn, average=statistics.mean)
     seconds = {
         "batches held in memory": steps * ms["memory"] / 1000,

@@ -10,7 +10,7 @@ from benchmarks.harness import memory, print_table, reset_peak
 from longtail.config.layers import build_config
 from longtail.data.simulate import ClickSimulator
 from longtail.training.inputs.dataset import Dataset
-from longtail.training.step.local import Learner
+from longtail.training.step.local import LocalBackend
 
 ROWS, ROUNDS, HIDDEN = 16_384, 3, [400, 400]
 VARIANTS = {
@@ -33,15 +33,15 @@ def main() -> None:
         data = Dataset(
             build_config({"data": {"labels": "click"}}, settings), train=log, valid=other
         )
-        [batch], learner = data.epoch(1), Learner(data.config)
-        learner.step(batch[:64])
-        steps[name] = learner, batch
+        [batch], backend = data.epoch(1), LocalBackend(data.config)
+        backend.step(batch[:64])
+        steps[name] = backend, batch
     seconds, peaks = {name: [] for name in steps}, {name: [] for name in steps}
     for _ in range(ROUNDS):
-        for name, (learner, batch) in steps.items():
+        for name, (backend, batch) in steps.items():
             reset_peak()
             before, start = memory(), time.process_time()
-            learner.step(batch)
+            backend.step(batch)
             seconds[name].append(time.process_time() - start)
             peaks[name].append(memory("VmHWM") - before)
     whole = statistics.median(seconds["whole"])

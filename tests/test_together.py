@@ -16,7 +16,7 @@ import longtail as lt
 from longtail.errors import LongtailWarning, StateError
 from longtail.evaluation.model import TrainedRun
 from longtail.graph import Compiled
-from longtail.training.step.local import Learner
+from longtail.training.step.local import LocalBackend
 
 pytestmark = pytest.mark.compiles
 
@@ -38,14 +38,14 @@ SETTINGS = {
 def train(rank, size, folder, killed_after=None):
     """Returns what this rank saw, or else the error that ended it."""
     seen, steps = {"compiled": set()}, itertools.count(1)
-    step, forward = Learner.step, Compiled.forward
+    step, forward = LocalBackend.step, Compiled.forward
 
-    def watched_step(learner, batch, **options):
+    def watched_step(backend, batch, **options):
         if rank == 1 and next(steps) > killed_after:
             os.kill(os.getpid(), signal.SIGKILL)
-        seen.setdefault("first step", learner.network.step)
-        seen["stats"] = learner.model.tables_of("user_id")[0].stats()
-        return step(learner, batch, **options)
+        seen.setdefault("first step", options["number"])
+        seen["stats"] = backend.model.tables_of("user_id")[0].stats()
+        return step(backend, batch, **options)
 
     def watched_forward(compiled, inputs):
         outputs = forward(compiled, inputs)
@@ -54,7 +54,7 @@ def train(rank, size, folder, killed_after=None):
 
     places = {"valid": folder / "valid.csv", "out": folder / "run", "publish": folder / "bundle"}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Learner, "step", watched_step)
+        patch.setattr(LocalBackend, "step", watched_step)
         patch.setattr(Compiled, "forward", watched_forward)
         try:
             options = {"epochs": 1, "batch_size": 256, "settings": SETTINGS}

@@ -46,14 +46,16 @@ class Run:
         data = {"train": str(place), "labels": "click", "ignore": ignore}
         online = {"follow": "kafka" not in str(place), "wait": 0.01, "stop_when_idle": 0}
         config = RunConfig(data=data, online=online)
-        self._stack, source = stack, stack.enter_context(feed.open_feed(config, print))
-        self.config = feed.resolve_against(source, config, None, print)[0]
-        self.stream, self.rows = feed.stream_of(source, self.config), 0
+        self._stack, self.config = stack, config
+        data = feed.FeedData(*feed.infer_from(self.open(), config, None, print))
+        self.config, self.stream, self.rows = data.config, data.stream(), 0
+
+    def open(self):
+        return self._stack.enter_context(contextlib.closing(feed.open_feed(self.config, print)))
 
     def restart(self):
         state = json.loads(json.dumps(self.stream.state_dict()))
-        source = self._stack.enter_context(feed.open_feed(self.config, print))
-        self.stream = feed.stream_of(source, self.config)
+        self.stream = feed.FeedData(self.config, self.open()).stream()
         self.stream.load_state_dict(state)
 
     def warnings(self):
@@ -153,7 +155,7 @@ def test_drift_sparse_keys_outliers_and_ignored_columns_are_no_news(tmp_path, st
 def test_a_run_saved_without_a_baseline_takes_one_from_its_next_rows(tmp_path, stack, add):
     add(log())
     run = Run(tmp_path, stack)
-    run.stream = feed.stream_of(stack.enter_context(feed.open_feed(run.config, print)), run.config)
+    run.stream = feed.FeedData(run.config, run.open()).stream()
     assert run.warnings() == []
     add(log(500, 1).assign(extra=1))
     assert len(run.warnings()) == 1

@@ -198,7 +198,9 @@ def run_on_one_device(rank, size, device, config, out):
     os.environ["LOCAL_RANK"] = "0"
     with joined(device) as trades, pytest.MonkeyPatch.context() as patch:
         if device.type == "cpu":
-            patch.setattr(training_device, "move", lambda learner, _: put(learner.model, device))
+            patch.setattr(
+                training_device, "move", lambda model, *_: (put(model, device), device)[1]
+            )
         return trainer.train(config, out).valid.metrics["click"].auc, len(trades)
 
 

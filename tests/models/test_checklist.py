@@ -23,7 +23,7 @@ from longtail.data.batch import Batch
 from longtail.evaluation.model import TrainedRun
 from longtail.graph import Compiled
 from longtail.models.zoo import ZOO
-from longtail.training.step.local import Learner
+from longtail.training.step.local import LocalBackend
 from longtail.training.trainer import train
 
 PERMUTING = "plain.zoo:Permuting"
@@ -81,7 +81,7 @@ def run_with(log, tmp_path_factory):
         with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "no bfloat16 instructions")
             if watched:
-                patch.setattr(Learner, "step", seen.around(Learner.step))
+                patch.setattr(LocalBackend, "step", seen.around(LocalBackend.step))
                 patch.setattr(Batch, "__init__", seen.making(Batch.__init__))
             train(build_config(base, *map(parse_assignment, settings)), folder)
         trained = TrainedRun(folder)
@@ -110,12 +110,12 @@ class Watch:
         self.makers = {}
 
     def around(self, step):
-        def watched(learner, batch, **options):
-            self.learner = learner
+        def watched(backend, batch, **options):
+            self.backend = backend
             self.threads.add(self.makers[id(batch)])
             with torch.nn.modules.module.register_module_forward_hook(self._note):
-                self.losses.append(step(learner, batch, **options))
-            tiers = learner.model.tables_of("user_id")[0].stats().tiers
+                self.losses.append(step(backend, batch, **options))
+            tiers = backend.model.tables_of("user_id")[0].stats().tiers
             self.spilled = sum(tier.rows for tier in tiers[1:])
             return self.losses[-1]
 
@@ -133,7 +133,7 @@ class Watch:
             self.lookups.append(set(module.tables))
         elif isinstance(module, torch.nn.Linear):
             self.types.add(output.dtype)
-        elif module is self.learner.model.net:
+        elif module is self.backend.model.net:
             self.rows.add(len(arguments[0].numbers))
 
 
@@ -196,7 +196,7 @@ def multi_hash(run):
 @feature()
 def fused_lookups(run):
     """A step reads all pooled vectors in one call into the core, and all weights in another."""
-    schema = run.seen.learner.model.schema
+    schema = run.seen.backend.model.schema
     assert run.seen.lookups == [set(names) for names in (schema.fields, schema.wide) if names] * 3
 
 
@@ -219,13 +219,13 @@ def micro_batches(run):
 @feature("train.precision=bfloat16", "tables.dtype=bfloat16")
 def bf16(run):
     assert run.seen.types == ({torch.bfloat16} if run.has_vectors else set())
-    assert {p.dtype for p in run.seen.learner.model.parameters()} == {torch.float32}
+    assert {p.dtype for p in run.seen.backend.model.parameters()} == {torch.float32}
     assert run.seen.losses != run.without().seen.losses
     assert run.seen.losses == pytest.approx(run.without().seen.losses, rel=0.1)
 
 
 def only_rule(run, kind):
-    assert [type(each) for each in run.seen.learner.optimizers[:-1]] == [kind]
+    assert [type(each) for each in run.seen.backend.optimizers[:-1]] == [kind]
     assert run.tables_of("user_id")[0].stats().clock == 3
     assert not torch.equal(run.logits, run.without().logits)
 
@@ -259,7 +259,7 @@ def storage_tiers(run):
 
 @feature("model.numbers.kind=periodic")
 def nets_for_numbers(run):
-    assert run.seen.learner.model.net.embedded == ["age"]
+    assert run.seen.backend.model.net.embedded == ["age"]
     assert run.seen.losses[1:] != run.without().seen.losses[1:]
 
 

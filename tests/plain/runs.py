@@ -8,7 +8,7 @@ import pyarrow.csv
 import pytest
 
 from longtail.data.simulate import ClickSimulator
-from longtail.training.step.local import Learner
+from longtail.training.step.local import LocalBackend
 
 
 def write_logs(folder, *, train, valid):
@@ -22,13 +22,13 @@ def write_logs(folder, *, train, valid):
 @contextlib.contextmanager
 def signal_in_step(nth, number=signal.SIGTERM):
     """The process signals itself as the block's `nth` step begins, or with None never."""
-    step, counter = Learner.step, itertools.count(1)
+    step, counter = LocalBackend.step, itertools.count(1)
 
-    def signal_and_step(learner, batch, **options):
+    def signal_and_step(backend, batch, **options):
         if next(counter) == nth:
             signal.raise_signal(number)
-        return step(learner, batch, **options)
+        return step(backend, batch, **options)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Learner, "step", signal_and_step)
+        patch.setattr(LocalBackend, "step", signal_and_step)
         yield

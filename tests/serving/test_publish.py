@@ -13,7 +13,7 @@ from longtail.errors import LongtailWarning, StorageError
 from longtail.serving.predictor import Predictor
 from longtail.training.inputs.dataset import Dataset
 from longtail.training.publishing.publisher import Publisher
-from longtail.training.step.local import Learner
+from longtail.training.step.local import LocalBackend
 
 TABLES = {
     "user_id": {
@@ -37,14 +37,14 @@ class Training:
     def __init__(self, folder, model, tables, quantize=None):
         layers = {"tables": {"features": tables}}, {"features": FEATURES}
         self.config = Dataset(logs.configure(logs.write(folder), model, *layers)).config
-        self.learner, self.steps = Learner(self.config), 0
-        self.model, self.path = self.learner.model, folder / "bundle"
+        self.backend, self.steps = LocalBackend(self.config), 0
+        self.model, self.path = self.backend.model, folder / "bundle"
         self.publisher = Publisher(self.path, self.config, self.model, quantize)
 
     def step(self):
         self.steps += 1
         rows = logs.draw(32, seed=self.steps, ids=60).to_batches()[0]
-        self.learner.step(self.config.spec.encode(rows, self.config.data.targets))
+        self.backend.step(self.config.spec.encode(rows, self.config.data.targets))
 
     def check(self, predictor, tolerance=1e-5):
         with torch.no_grad():
@@ -109,11 +109,11 @@ def test_publishing_changes_nothing_in_training(training, tmp_path):
 
 
 def test_going_back_to_a_checkpoint_is_published_in_full(training, tmp_path):
-    lt.save(tmp_path, training.model, training.learner.optimizers)
+    lt.save(tmp_path, training.model, training.backend.optimizers)
     training.step()
     training.publisher.publish()
     live = Predictor(training.path)
-    lt.load(tmp_path, training.model, training.learner.optimizers)
+    lt.load(tmp_path, training.model, training.backend.optimizers)
     for full in (True, False):
         training.step()
         training.publisher.publish()

@@ -8,7 +8,7 @@ import longtail as lt
 from longtail.config.layers import build_config, parse_assignment
 from longtail.errors import StorageError
 from longtail.evaluation.model import TrainedRun
-from longtail.training.step.local import Learner
+from longtail.training.step.local import LocalBackend
 from longtail.training.trainer import train
 
 
@@ -47,13 +47,13 @@ def plain_scores(plain_run):
 def test_a_budget_holds_at_every_step_and_changes_no_score(
     configure, plain_scores, tmp_path, monkeypatch
 ):
-    step, seen = Learner.step, []
+    step, seen = LocalBackend.step, []
 
-    def watched(learner, batch, **options):
-        seen.append(list(learner.table_stats().values()))
-        return step(learner, batch, **options)
+    def watched(backend, batch, **options):
+        seen.append(list(backend.table_stats().values()))
+        return step(backend, batch, **options)
 
-    monkeypatch.setattr(Learner, "step", watched)
+    monkeypatch.setattr(LocalBackend, "step", watched)
     train(configure("storage.memory=2MiB"), tmp_path / "run")
     assert max(sum(one.bytes for one in stats) for stats in seen) <= 2 << 20
     assert sum(one.tiers[1].rows for one in seen[-1]) > 1000

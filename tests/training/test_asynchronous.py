@@ -24,7 +24,7 @@ from longtail.run.folder import RunFolder
 from longtail.signals import Interrupted
 from longtail.table import snapshot
 from longtail.training.ray.actors import Worker
-from longtail.training.step.local import Learner
+from longtail.training.step.local import LocalBackend
 from longtail.training.trainer import train
 
 FEW = "data.ignore=['item_id', 'category', 'price']"
@@ -74,7 +74,9 @@ def on_call(name, method, number, action):
 
 def everything(run):
     folder = RunFolder(run)
-    folder.load_best(config := folder.read_config(), (own := Learner(config)).model, own.optimizers)
+    folder.load_best(
+        config := folder.read_config(), (own := LocalBackend(config)).model, own.optimizers
+    )
     state = {name: value.numpy() for name, value in own.model.net.state_dict().items()}
     for number, moments in own.optimizers[-1].state_dict()["state"].items():
         state |= {f"{number} {name}": value.numpy() for name, value in moments.items()}
@@ -312,7 +314,7 @@ def test_a_buffer_that_training_changes_is_refused(configure, threads, tmp_path,
     attach = Worker.attach
 
     def with_a_counter(worker):
-        where, net = attach(worker), worker._learner.model.net
+        where, net = attach(worker), worker._backend.model.net
         net.register_buffer("calls", torch.zeros(()))
         net.register_forward_pre_hook(lambda *_: net.calls.add_(1) is None or None)
         return where

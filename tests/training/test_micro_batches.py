@@ -9,10 +9,10 @@ from torch import nn
 import longtail as lt
 from longtail.errors import InvalidValueError
 from longtail.models.zoo import ZOO
-from longtail.run.state import RandomState
 from longtail.training.inputs.dataset import Dataset
 from longtail.training.step import micro_batches
-from longtail.training.step.local import Learner
+from longtail.training.step.device import RandomState
+from longtail.training.step.local import LocalBackend
 from longtail.training.step.micro_batches import backward_in_parts
 
 # SGD's update is the gradient itself, where Adam's would hide an error in its scale.
@@ -40,12 +40,12 @@ def history_log(tmp_path_factory):
 def after_two_steps(config, batches, parts):
     torch.manual_seed(0)
     train = config.train.model_copy(update={"micro_batches": parts})
-    learner = Learner(config.model_copy(update={"train": train}))
-    losses = [learner.step(batch) for batch in batches]
-    tables = {name: table.to_arrow() for name, table in lt.tables(learner.model).items()}
+    backend = LocalBackend(config.model_copy(update={"train": train}))
+    losses = [backend.step(batch) for batch in batches]
+    tables = {name: table.to_arrow() for name, table in lt.tables(backend.model).items()}
     return {
         "losses": torch.tensor(losses),
-        "network": learner.model.net.state_dict(),
+        "network": backend.model.net.state_dict(),
         "rows": {name: np.array(rows["vector"].to_pylist()) for name, rows in tables.items()},
         "counts": {name: rows["count"].to_numpy().copy() for name, rows in tables.items()},
         "random": torch.get_rng_state(),
@@ -115,7 +115,7 @@ def test_other_randomness_is_the_same_in_each_pass_and_new_in_each_step():
 def test_the_activations_of_one_part_are_held_at_a_time(configure):
     def most_bytes_saved_for_backward(parts):
         dataset = Dataset(configure("train.batch_size=2048", f"train.micro_batches={parts}"))
-        learner, held = Learner(dataset.config), {"now": 0, "most": 0}
+        backend, held = LocalBackend(dataset.config), {"now": 0, "most": 0}
 
         class Saved:
             def __init__(self, tensor):
@@ -127,7 +127,7 @@ def test_the_activations_of_one_part_are_held_at_a_time(configure):
                 held["now"] -= self.bytes
 
         with torch.autograd.graph.saved_tensors_hooks(Saved, lambda saved: saved.tensor):
-            learner.step(next(iter(dataset.epoch(1))))
+            backend.step(next(iter(dataset.epoch(1))))
         return held["most"]
 
     assert most_bytes_saved_for_backward(8) < most_bytes_saved_for_backward(1) / 6
@@ -135,7 +135,7 @@ def test_the_activations_of_one_part_are_held_at_a_time(configure):
 
 def test_divergence_is_reported(configure):
     dataset = Dataset(configure("train.micro_batches=2"))
-    learner = Learner(dataset.config)
-    next(learner.model.parameters()).data.fill_(torch.inf)
+    backend = LocalBackend(dataset.config)
+    next(backend.model.parameters()).data.fill_(torch.inf)
     with pytest.raises(InvalidValueError, match="diverged"):
-        learner.step(next(iter(dataset.epoch(1))))
+        backend.step(next(iter(dataset.epoch(1))))

@@ -16,7 +16,7 @@ import longtail as lt
 from longtail.errors import LongtailWarning, StateError, StorageError
 from longtail.evaluation.model import TrainedRun
 from longtail.training.publishing import publisher
-from longtail.training.step.local import Learner
+from longtail.training.step.local import LocalBackend
 from longtail.training.trainer import train
 
 
@@ -74,7 +74,7 @@ def published(monkeypatch):
         def __exit__(self, *_):
             pass
 
-        last = waits = None
+        last, waits = None, False
 
         def may_publish(self):
             return True
@@ -86,12 +86,14 @@ def published(monkeypatch):
             if self.steps in self.failing:
                 raise (StateError if self.steps == 2 else StorageError)("no room, or locked")
 
-    def count_and_step(learner, batch, step=Learner.step, counter=itertools.count(1), **options):  # noqa: B008
+    step, counter = LocalBackend.step, itertools.count(1)
+
+    def count_and_step(backend, batch, **options):
         Publisher.steps = next(counter)
-        return step(learner, batch, **options)
+        return step(backend, batch, **options)
 
     monkeypatch.setattr(publisher, "Publisher", Publisher)
-    monkeypatch.setattr(Learner, "step", count_and_step)
+    monkeypatch.setattr(LocalBackend, "step", count_and_step)
     return Publisher
 
 

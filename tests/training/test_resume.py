@@ -19,7 +19,7 @@ from longtail.errors import CheckpointError, InvalidValueError, LongtailWarning,
 from longtail.evaluation.model import TrainedRun
 from longtail.run.folder import RunFolder
 from longtail.signals import Interrupted
-from longtail.training.loops import epochs
+from longtail.training.loops import epochs, validating
 from longtail.training.trainer import train
 
 
@@ -133,19 +133,19 @@ def test_each_sample_counts_once(configure, interrupt, tmp_path, holdout):
 def test_resuming_reads_neither_earlier_epochs_nor_the_held_out_rows(small, stopped, monkeypatch):
     passes, jobs = [], Source.jobs
     monkeypatch.setattr(Source, "jobs", lambda *args: passes.append(1) or jobs(*args))
-    monkeypatch.setattr(epochs.Loop, "_train_until_check", lambda *_: False)
+    monkeypatch.setattr(epochs.EpochLoop, "_train_until", lambda *_: None)
     train(small(), stopped)
     assert len(passes) == 1
 
 
 def test_a_signal_cuts_a_validation_short(small, expected, outcome, tmp_path, monkeypatch):
-    def signal_and_evaluate(*arguments, real=epochs.evaluate, **options):
+    def signal_and_evaluate(*arguments, real=validating.evaluate, **options):
         signal.raise_signal(signal.SIGINT)
         real(*arguments, **options)
         pytest.fail("the validation ran to its end")
 
     with monkeypatch.context() as patch:
-        patch.setattr(epochs, "evaluate", signal_and_evaluate)
+        patch.setattr(validating, "evaluate", signal_and_evaluate)
         with pytest.raises(Interrupted, match="SIGINT, and saved at step 3"):
             train(small(), tmp_path)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

@@ -5,7 +5,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from longtail.config.optimizer import Schedule
-from longtail.training.step.local import Learner
+from longtail.training.step.local import LocalBackend
 from longtail.training.trainer import train
 
 TORCH = {
@@ -33,13 +33,14 @@ def test_inverse_sqrt_falls_to_its_floor():
 
 
 def test_the_schedule_spans_the_run_and_scales_every_optimizer(configure, tmp_path, monkeypatch):
-    rates, step = [], Learner.step
+    rates, step = [], LocalBackend.step
 
-    def note_and_step(learner, batch, **options):
-        rates.append([group["lr"] for each in learner.optimizers for group in each.param_groups])
-        return step(learner, batch, **options)
+    def note_and_step(backend, batch, **options):
+        loss = step(backend, batch, **options)
+        rates.append([group["lr"] for each in backend.optimizers for group in each.param_groups])
+        return loss
 
-    monkeypatch.setattr(Learner, "step", note_and_step)
+    monkeypatch.setattr(LocalBackend, "step", note_and_step)
     parts = ["optimizer.wide={name='ftrl',lr=0.5}", "optimizer.dense={name='adagrad',lr=0.04}"]
     train(configure("optimizer.schedule={kind='linear',warmup=2}", *parts), tmp_path)
     assert (rates[0], rates[1]) == ([0.01, 0.25, 0.02], [0.02, 0.5, 0.04])

@@ -15,7 +15,7 @@ from longtail.errors import InvalidValueError, LongtailWarning
 from longtail.evaluation.model import TrainedRun
 from longtail.run.folder import RunFolder
 from longtail.training.inputs.dataset import Dataset
-from longtail.training.step.local import Learner
+from longtail.training.step.local import LocalBackend
 from longtail.training.trainer import train
 from longtail.training.warm_start import configure as configure_warm
 
@@ -46,7 +46,7 @@ def tables_of(run):
 
 def groups_of(config):
     """By table, its optimizer's class and its group."""
-    optimizers = Learner(Dataset(config).config).optimizers[:-1]
+    optimizers = LocalBackend(Dataset(config).config).optimizers[:-1]
     return {
         table.name: (type(optimizer), group)
         for optimizer in optimizers
@@ -192,8 +192,8 @@ def test_clipping_bounds_the_step_of_the_tables(configure):
     def moved(*assignments):
         data = Dataset(configure(*plain_sgd, *assignments))
         torch.manual_seed(0)
-        (learner := Learner(data.config)).step(next(data.epoch(1)))
-        tables = [table for own in learner.model.wide.tables.values() for table in own]
+        (backend := LocalBackend(data.config)).step(next(data.epoch(1)))
+        tables = [table for own in backend.model.wide.tables.values() for table in own]
         return math.hypot(*(np.linalg.norm(t.lookup(t.to_arrow()["key"])) for t in tables))
 
     assert 0 < moved("optimizer.max_grad_norm=0.01") < 0.01 < moved()

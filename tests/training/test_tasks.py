@@ -12,7 +12,7 @@ from longtail.errors import InvalidValueError, LongtailWarning
 from longtail.evaluation.model import TrainedRun
 from longtail.training.inputs.dataset import Dataset
 from longtail.training.step import device
-from longtail.training.step.local import Learner
+from longtail.training.step.local import LocalBackend
 
 SMALL = {"model.hidden": [32], "model.dropout": 0, "tables.dim": 8, "train.tensorboard": False}
 
@@ -104,12 +104,12 @@ def test_bfloat16_computes_over_float32_weights(configure):
     def step(setting):
         dataset, seen = Dataset(configure(setting, "model.hidden=[8]")), set()
         torch.manual_seed(0)
-        learner = Learner(dataset.config)
-        for layer in learner.model.modules():
+        backend = LocalBackend(dataset.config)
+        for layer in backend.model.modules():
             if isinstance(layer, torch.nn.Linear):
                 layer.register_forward_hook(lambda _, __, output: seen.add(output.dtype))
-        loss = learner.step(next(iter(dataset.epoch(1))))
-        assert {parameter.dtype for parameter in learner.model.parameters()} == {torch.float32}
+        loss = backend.step(next(iter(dataset.epoch(1))))
+        assert {parameter.dtype for parameter in backend.model.parameters()} == {torch.float32}
         return loss, seen
 
     (half, half_types), (full, full_types) = map(step, ["train.precision=bfloat16", "seed=0"])

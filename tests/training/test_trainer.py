@@ -9,8 +9,9 @@ from longtail.evaluation.model import TrainedRun, logits_of
 from longtail.run.folder import RunFolder
 from longtail.run.state import EarlyStopping, TrainerState
 from longtail.training.inputs.dataset import Dataset
+from longtail.training.loops.base import table_rows
 from longtail.training.loops.checkpoints import CheckpointManager
-from longtail.training.step.local import Learner
+from longtail.training.step.local import LocalBackend
 from longtail.training.trainer import train
 
 
@@ -67,19 +68,18 @@ def test_each_label_gets_its_own_output(configure, logs, tmp_path):
 
 def test_going_back_restores_the_model_and_scales_the_rates(configure, tmp_path):
     data = Dataset(configure())
-    learner, (first, second, *_) = Learner(data.config), data.epoch(1)
-    saves = CheckpointManager(RunFolder(tmp_path), data.config, learner)
-    learner.step(first)
+    backend, (first, second, *_) = LocalBackend(data.config), data.epoch(1)
+    saves = CheckpointManager(RunFolder(tmp_path), data.config, backend)
+    backend.step(first)
     saves.save(TrainerState(stopping=EarlyStopping(patience=1, max_cuts=1)))
-    rows, before = learner.table_rows(), logits_of(learner.model, second)
-    learner.step(second)
+    rows, before = table_rows(backend), logits_of(backend.model, second)
+    backend.step(second)
     saves.go_back(1)
-    learner.rates.scale(0.0)
-    assert learner.table_rows() == rows
-    np.testing.assert_array_equal(logits_of(learner.model, second), before)
-    weights = [parameter.clone() for parameter in learner.model.parameters()]
-    learner.step(second)
-    assert all(map(torch.equal, weights, learner.model.parameters()))
+    assert table_rows(backend) == rows
+    np.testing.assert_array_equal(logits_of(backend.model, second), before)
+    weights = [parameter.clone() for parameter in backend.model.parameters()]
+    backend.step(second, rate=0)
+    assert all(map(torch.equal, weights, backend.model.parameters()))
 
 
 def test_one_class_in_validation_falls_back_on_log_loss(configure, logs, tmp_path):

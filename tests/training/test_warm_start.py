@@ -16,7 +16,8 @@ from longtail.evaluation.model import TrainedRun, logits_of
 from longtail.run.folder import RunFolder
 from longtail.training import warm_start
 from longtail.training.inputs.dataset import Dataset
-from longtail.training.step.local import Learner
+from longtail.training.loops.base import table_rows
+from longtail.training.step.local import LocalBackend
 from longtail.training.trainer import train
 
 
@@ -51,14 +52,14 @@ def sources(command, log, tmp_path_factory):
 
 @pytest.fixture
 def begin(command, tmp_path):
-    """A warm-started learner before its first step, its config, and the report."""
+    """A warm-started backend before its first step, its config, and the report."""
 
     def take_over(source, rows, *assignments):
         config = command(rows, tmp_path / "run", f"warm_start={source}", *assignments)
         earlier = RunFolder(source).read_config()
         config = Dataset(config, earlier).config
-        learner = Learner(config)
-        return learner, config, warm_start.take_over(earlier, config, learner)
+        backend = LocalBackend(config)
+        return backend, config, warm_start.take_over(earlier, config, backend)
 
     return take_over
 
@@ -92,9 +93,9 @@ def test_rows_are_those_of_both_days(command, log, sources, tmp_path, capsys):
 
 
 def test_another_seed_leaves_the_tables_their_own(begin, log, sources):
-    learner, _, _ = begin(sources["dlrm"], log, "seed=8")
+    backend, _, _ = begin(sources["dlrm"], log, "seed=8")
     old = lt.tables(TrainedRun(sources["dlrm"]).model)
-    assert all(table.seed == old[name].seed for name, table in lt.tables(learner.model).items())
+    assert all(table.seed == old[name].seed for name, table in lt.tables(backend.model).items())
 
 
 @pytest.mark.parametrize("model", ["deepfm", "dlrm"])
@@ -108,10 +109,10 @@ def test_each_weight_stays_with_its_feature(begin, log, sources, model, change):
         "drop": rows.drop(columns="item_id"),
         "swap": rows.rename(columns={"item_id": "other_id"}),
     }[change]
-    learner, config, _ = begin(sources[model], today)
+    backend, config, _ = begin(sources[model], today)
     old = TrainedRun(sources[model])
     expected = logits(old, old.config, rows if "item_id" in today else rows.assign(item_id=None))
-    np.testing.assert_allclose(logits(learner, config, today), expected, atol=1e-5)
+    np.testing.assert_allclose(logits(backend, config, today), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("model", ["deepfm", "dlrm"])
@@ -125,16 +126,16 @@ def test_a_new_feature_is_learned(command, log, sources, tmp_path, model):
 
 
 def test_the_optimizer_keeps_its_moments_but_takes_todays_rate(begin, log, sources):
-    learner, _, _ = begin(sources["deepfm"], log.iloc[:, ::-1], "optimizer.dense.lr=0.5")
-    dense = learner.optimizers[-1]
+    backend, _, _ = begin(sources["deepfm"], log.iloc[:, ::-1], "optimizer.dense.lr=0.5")
+    dense = backend.optimizers[-1]
     assert dense.param_groups[0]["lr"] == 0.5
-    assert all(dense.state[each]["step"] == 20 for each in learner.model.parameters())
+    assert all(dense.state[each]["step"] == 20 for each in backend.model.parameters())
 
 
 @pytest.mark.parametrize("change", ["kind='id'", "kind='number', boundaries=[10, 20]"])
 def test_a_feature_whose_keys_mean_something_else_starts_afresh(begin, log, sources, change):
-    learner, _, report = begin(sources["deepfm"], log.round(), f"features.price={{{change}}}")
-    assert learner.table_rows()["price"] == learner.table_rows()["price.wide"] == 0
+    backend, _, report = begin(sources["deepfm"], log.round(), f"features.price={{{change}}}")
+    assert table_rows(backend)["price"] == table_rows(backend)["price.wide"] == 0
     assert "another kind or other boundaries" in report.skipped["table price"]
 
 
@@ -174,8 +175,8 @@ def test_naming_a_kind_again_keeps_the_fitted_feature(begin, log, sources):
 
 @pytest.mark.parametrize("change", ["model.name=dlrm", "model.hidden=[256]"])
 def test_another_network_keeps_the_tables(begin, log, sources, change):
-    learner, _, report = begin(sources["deepfm"], log, change)
-    assert learner.table_rows()["user_id"] == log[:4000]["user_id"].nunique()
+    backend, _, report = begin(sources["deepfm"], log, change)
+    assert table_rows(backend)["user_id"] == log[:4000]["user_id"].nunique()
     assert "network" in report.new
     assert "network" in report.skipped
 
@@ -205,23 +206,23 @@ def test_roles_follow_todays_columns(begin, command, log, tmp_path, given, item)
 def test_a_users_own_network_says_what_it_cannot_carry_over(begin, command, log, tmp_path):
     source, rows = tmp_path / "source", log[:400]
     train(command(rows, source, "model.name=plain.zoo:PlainModule"), source)
-    learner, config, _ = begin(source, rows.iloc[:, ::-1])
+    backend, config, _ = begin(source, rows.iloc[:, ::-1])
     expected = logits(old := TrainedRun(source), old.config, rows)
-    np.testing.assert_allclose(logits(learner, config, rows), expected, atol=1e-5)
+    np.testing.assert_allclose(logits(backend, config, rows), expected, atol=1e-5)
     _, _, report = begin(source, rows.rename(columns={"item_id": "other_id"}))
     assert "longtail.models.Linear" in report.skipped["network, own.first.weight"]
 
 
 def test_an_output_follows_its_label(begin, log, sources):
     source, today = sources["dlrm"], log[:500].eval("dear = ~cheap")
-    learner, config, _ = begin(source, today, "data.labels=['dear', 'click']")
+    backend, config, _ = begin(source, today, "data.labels=['dear', 'click']")
     expected = logits(old := TrainedRun(source), old.config, today)
-    np.testing.assert_allclose(logits(learner, config, today)[:, 1:], expected, atol=1e-5)
+    np.testing.assert_allclose(logits(backend, config, today)[:, 1:], expected, atol=1e-5)
 
 
 def test_first_order_weights_are_not_handed_to_another_label(begin, log, sources):
-    learner, _, report = begin(sources["deepfm"], log, "data.labels=cheap")
-    assert learner.table_rows()["user_id.wide"] == 0 < learner.table_rows()["user_id"]
+    backend, _, report = begin(sources["deepfm"], log, "data.labels=cheap")
+    assert table_rows(backend)["user_id.wide"] == 0 < table_rows(backend)["user_id"]
     assert "other labels" in report.skipped["table user_id.wide"]
 
 

@@ -131,8 +131,8 @@ def train(
     from longtail.settings import WITH_SECRETS
     from longtail.signals import Interrupted
     from longtail.training import trainer
-    from longtail.training import warm_start as warm
     from longtail.training.logs.progress import describe_leaks
+    from longtail.training.warm_start import configure
     from longtail.wording import printable
 
     gc.freeze()
@@ -140,9 +140,7 @@ def train(
     atexit.register(gc.unfreeze)
 
     file = read_layer(config) if config else {}
-    settings = warm.configure(
-        out, file, flags_layer(flags), *map(parse_assignment, assignments or ())
-    )
+    settings = configure(out, file, flags_layer(flags), *map(parse_assignment, assignments or ()))
     folder = RunFolder(out)
     try:
         result = trainer.train(settings, out)

@@ -88,6 +88,11 @@ class RunConfig(Settings):
         return getattr(self.model, "negatives", None) == "in_batch"
 
     @property
+    def is_gated(self) -> bool:
+        """Whether the run publishes a model whose scores its labels can judge."""
+        return bool(self.publish.bundle) and not self.is_retrieval
+
+    @property
     def is_online(self) -> bool:
         """Whether the training data has no end."""
         return self.online.follow or any(each.startswith("kafka://") for each in self.data.train)

@@ -173,7 +173,7 @@ class TrainedRun:
 
     def _batches(self, source: Source, targets: Targets) -> Iterator[Batch]:
         batches = encoded(source, self.config.spec, targets, matching=self._matching())
-        for batch in self._storage.ahead(batches):
+        for batch in self._storage.prefetching(batches):
             yield batch
             self._storage.enforce_budget()
 

@@ -34,12 +34,14 @@ from longtail.run.results import Evaluation
 from longtail.run.start import RunStart
 from longtail.run.state import Best, TrainerState, is_of
 from longtail.settings import Settings
+from longtail.wording import printable
 
 _CONFIG, _START, _RESULT = "config.toml", "start.json", "result.json"
 _REPORT = "report.html"
 _ROWS, _SUMMARIES = "rows.safetensors", "summaries.json"
 _PUBLISHED = (_CONFIG, _START, _RESULT, _REPORT, _ROWS, _SUMMARIES)
 _SCRATCH = (".held-out", *(f".{name}." for name in _PUBLISHED))
+_SHOWN_CHANGES = 20
 
 _Record = TypeVar("_Record", bound=Settings)
 
@@ -176,6 +178,22 @@ class RunFolder:
                 )
         elif not self.has_checkpoint:
             self.read_config()
+
+    def refuse_changes(self, what: str, changes: Sequence[str]) -> None:
+        """Raises if there are `changes` that keep a command from resuming the run here."""
+        if not changes:
+            return
+        if self.finished:
+            raise InvalidValueError(
+                f"{self.path} holds a finished run with {what} ({printable(changes[0])}); "
+                "choose another --out"
+            )
+        hidden = len(changes) - _SHOWN_CHANGES
+        lines = [*map(printable, changes[:_SHOWN_CHANGES]), *[f"and {hidden} more"] * (hidden > 0)]
+        raise InvalidValueError(
+            "\n  ".join([f"{self.path} holds an unfinished run with {what}:", *lines])
+            + "\nUndo the changes to resume it, or else delete it or choose another --out."
+        )
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:

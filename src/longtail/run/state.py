@@ -4,7 +4,6 @@ import enum
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from pydantic import BaseModel, Field, ValidationError
 
 from longtail.config.run import ResolvedConfig
@@ -135,16 +134,6 @@ class TrainerState(BaseModel):
         self.logged.loss += loss * rows
         self.position.batches += 1
         self.position.rows += rows
-
-
-class RandomState:
-    """Torch's generator, which draws the dropout masks, in the form that checkpoints take."""
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"cpu": torch.get_rng_state()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        torch.set_rng_state(state["cpu"])
 
 
 def checkpoint_note(config: ResolvedConfig) -> dict[str, Any]:

@@ -51,17 +51,17 @@ class Storage:
         ]
 
     def enforce_budget(self) -> None:
-        """Spills rows until the tables fit. Call it after each load, step or scored batch."""
+        """Spills rows until the tables fit the memory limit."""
         (self._budget or self.spiller).enforce_budget()
 
-    def kept(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """As `ahead`, with the tables made to fit before each batch."""
-        for batch in self.ahead(batches):
+    def within_budget(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """As `prefetching`, with the tables made to fit before each batch."""
+        for batch in self.prefetching(batches):
             self.enforce_budget()
             yield batch
 
-    def ahead(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """The same batches, while the disk is reading the rows of the next."""
+    def prefetching(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Yields the same batches, each while the disk reads the rows of the next."""
         held: list[Batch] = []
         for coming in batches:
             on_disk = [read for read in self._reads if isinstance(read[1].storage[-1], Disk)]

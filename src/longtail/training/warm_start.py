@@ -1,6 +1,5 @@
 """Warm start: begin a run from another run's best model."""
 
-import contextlib
 import functools
 import itertools
 from collections.abc import Iterator, Mapping
@@ -12,12 +11,9 @@ from longtail.checkpoint import LoadReport
 from longtail.config.layers import Layer, build_config, merged
 from longtail.config.run import ResolvedConfig, RunConfig
 from longtail.config.storage import StorageOptions
-from longtail.data.census import Sketch
-from longtail.data.epochs import Epochs
 from longtail.data.formats.options import Reading
-from longtail.data.holdout import Learned
 from longtail.data.options import DataOptions
-from longtail.errors import InvalidValueError, LongtailError
+from longtail.errors import InvalidValueError
 from longtail.files import PathLike
 from longtail.models.base import Network
 from longtail.models.importing import note_named_model
@@ -30,7 +26,7 @@ from longtail.table.discovery import ranks_for
 from longtail.table.info import totals
 from longtail.table.table import Table
 from longtail.training.remap_weights import WeightRemap
-from longtail.training.step.local import Learner
+from longtail.training.step.local import LocalBackend
 
 _INHERITED = {"seed", "model", "tables", "optimizer"}
 _DATA_KEYS = {
@@ -85,17 +81,6 @@ def _with_data_of(earlier: DataOptions, own: Layer) -> Layer:
     return layer
 
 
-def learned_by(folder: RunFolder, source: ResolvedConfig, sketch: Sketch | None) -> Learned | None:
-    """The rows that the source has learned: by its sketch, or else by its files that remain."""
-    targets = source.data.targets.model_copy(update={"weight": None, "group": None, "limits": {}})
-    if sketch is None and (start := folder.read_start()) and start.files:
-        with contextlib.suppress(LongtailError, OSError):
-            data = source.data.open(source.data.train)
-            data = data.without([n for n, name in enumerate(data.names) if name not in start.files])
-            sketch = Epochs(data, source.spec, targets).survey().census.sketch
-    return Learned(sketch, source.spec, targets) if sketch else None
-
-
 def _inheritance(source: ResolvedConfig, sections: set[str]) -> Layer:
     layer = source.model_dump(mode="json", include=sections)
     for fitted in ("auto_shrink", "schedule"):  # They were fitted to the source's run.
@@ -108,19 +93,19 @@ def _inheritance(source: ResolvedConfig, sections: set[str]) -> Layer:
     return layer
 
 
-def take_over(source: ResolvedConfig, config: ResolvedConfig, learner: Learner) -> LoadReport:
-    """Load into a new learner all that still means the same, and report what that was."""
+def take_over(source: ResolvedConfig, config: ResolvedConfig, backend: LocalBackend) -> LoadReport:
+    """Load into a new backend all that still means the same, and report what that was."""
     _check_label_order(source, config)
-    old = Learner(source.model_copy(update={"storage": StorageOptions()}), config.warm_start)
-    report = _load(source, config, old, learner.model)
-    report.new += _changed_rules(source, config, wide=bool(old.model.wide and learner.model.wide))
+    old = LocalBackend(source.model_copy(update={"storage": StorageOptions()}), config.warm_start)
+    report = _load(source, config, old, backend.model)
+    report.new += _changed_rules(source, config, wide=bool(old.model.wide and backend.model.wide))
     if _shape(source) == _shape(config):
-        options = config.model.resolved(config.spec, learner.model.schema.tasks)
+        options = config.model.resolved(config.spec, backend.model.schema.tasks)
         build = functools.partial(build_network, options)
-        remap = WeightRemap(old.model.net, learner.model.net, build)
-        carried = _take_network(old.model.net, learner.model.net, remap, report)
-        if type(old.optimizers[-1]) is type(learner.optimizers[-1]):
-            _take_moments(old, learner, remap, carried)
+        remap = WeightRemap(old.model.net, backend.model.net, build)
+        carried = _take_network(old.model.net, backend.model.net, remap, report)
+        if type(old.optimizers[-1]) is type(backend.optimizers[-1]):
+            _take_moments(old, backend, remap, carried)
             report.loaded.append("network, with its optimizer's state")
         else:
             report.loaded.append("network")
@@ -131,7 +116,7 @@ def take_over(source: ResolvedConfig, config: ResolvedConfig, learner: Learner) 
 
 
 def _load(
-    source: ResolvedConfig, config: ResolvedConfig, old: Learner, model: Recommender
+    source: ResolvedConfig, config: ResolvedConfig, old: LocalBackend, model: Recommender
 ) -> LoadReport:
     """Rows that can be used go straight into the tables of `model`, and all the rest into `old`."""
     assert config.warm_start
@@ -244,7 +229,9 @@ def _parts_only_in(state: Mapping[str, Any], other: Mapping[str, Any]) -> list[s
     return list(dict.fromkeys(filter(None, firsts)))
 
 
-def _take_moments(old: Learner, new: Learner, remap: WeightRemap, carried: list[str]) -> None:
+def _take_moments(
+    old: LocalBackend, new: LocalBackend, remap: WeightRemap, carried: list[str]
+) -> None:
     """The state only: the rates and all other settings are the new run's own.
 
     A tensor with new positions starts afresh, since a moment of zero would make for a huge step.
@@ -256,3 +243,18 @@ def _take_moments(old: Learner, new: Learner, remap: WeightRemap, carried: list[
                 key: remap.carry(name, value, torch.zeros_like(parameter)) if value.ndim else value
                 for key, value in old.optimizers[-1].state[before[name]].items()
             }
+
+
+def with_scales_of(source: RunConfig | None, config: RunConfig) -> RunConfig:
+    """The config, with the scales in which the source's network learned its regression labels."""
+    data = config.data
+    kept = [
+        n for n in data.labels if source and n in source.data.regression and n not in data.positive
+    ]
+    if not source or not kept:
+        return config
+    changes = {
+        "regression": tuple(dict.fromkeys([*data.regression, *kept])),
+        "scales": {name: source.data.scales[name] for name in kept} | data.scales,
+    }
+    return config.model_copy(update={"data": data.model_copy(update=changes)})

@@ -1,1 +1,39 @@
-"""A run's data: files that are split and passed over in epochs, or a feed that has no end."""
+"""A run's data: files that are passed over in epochs, or a feed that has no end."""
+
+from typing import Protocol, Self
+
+from longtail.config.run import ResolvedConfig, RunConfig
+from longtail.data.census import Sketch
+from longtail.data.inference.infer import Inference
+from longtail.run.fingerprints import Fingerprint
+from longtail.run.start import RunStart, Split
+from longtail.training.launcher import Launch
+
+
+class TrainingData(Protocol):
+    """What the trainer needs of either kind.
+
+    Attributes:
+        config: the given one, resolved against the data.
+        found: for a new run, what was inferred.
+        files: for a new run, what resuming will check the data against.
+    """
+
+    config: ResolvedConfig
+    found: Inference | None
+    files: dict[str, Fingerprint]
+    split: Split
+
+    @classmethod
+    def start(cls, config: RunConfig, source: ResolvedConfig | None, launch: Launch) -> Self:
+        """Opens a new run's data. `source` is the config of the run that it warm-starts from."""
+
+    @classmethod
+    def resume(cls, config: RunConfig, start: RunStart, launch: Launch) -> Self:
+        """Opens it again, as the run first read it."""
+
+    def describe_validation(self) -> str | None:
+        """Which rows the figures are from, if any are set aside for that."""
+
+    def sketches(self) -> dict[str, Sketch]:
+        """The samples of row hashes that the run's folder keeps."""

@@ -1,14 +1,16 @@
-"""A run's data: its features, its training batches epoch by epoch, and its validation rows."""
+"""Data that has an end: its training batches, epoch by epoch, and its validation rows."""
 
 import dataclasses
 import functools
 import os
 import re
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self
 
 from longtail.config.resolve import resolved
-from longtail.config.run import RunConfig
+from longtail.config.resume import with_first_choices
+from longtail.config.run import ResolvedConfig, RunConfig
 from longtail.data import holdout
 from longtail.data.batch import Batch
 from longtail.data.cache import RowCache
@@ -24,9 +26,13 @@ from longtail.data.options import DataOptions
 from longtail.data.shuffle import drawn
 from longtail.data.source import Data, Source
 from longtail.errors import InvalidValueError
-from longtail.run.start import Split
+from longtail.run.fingerprints import Fingerprint, of_files, of_frames
+from longtail.run.folder import RunFolder
+from longtail.run.start import RunStart, Split
 from longtail.training.inputs import split as splits
 from longtail.training.inputs.split import Say
+from longtail.training.launcher import Launch
+from longtail.training.logs.metrics_log import has_tensorboard, tensorboard_classes
 from longtail.urls import redacted
 
 _RESIDENT_ROWS = holdout.MOST_ROWS  # The most validation rows that stay in memory between checks.
@@ -42,12 +48,9 @@ class Dataset:
         split: of the same run before it stopped. `config` then has its features and data.
         train, valid: frames or sources to read in place of the config's files.
         say: is told of data that is left out.
-
-    Attributes:
-        config: the given config, with everything that depends on the data filled in.
-        found: what was inferred, unless there was a `split`.
     """
 
+    config: ResolvedConfig
     _caches = True  # Whether this process keeps the encoded rows, where the config asks for that.
 
     def __init__(
@@ -62,24 +65,50 @@ class Dataset:
         say: Say = lambda _: None,
     ) -> None:
         _check_not_a_share(config.data.valid)
-        self.config, self._frames, self.learned = config, (train, valid), learned
-        self._open()
+        self._asked, self._frames, self.learned = config, (train, valid), learned
         self.found: Inference | None = None
+        self.files: dict[str, Fingerprint] = {}
+        self._open(config.data)
         if split is None:
-            split = self._decide(earlier, say)
+            self.split = self._decide(earlier, say)
+            self.config = resolved(self._asked, self.split.rows)
         else:
-            self._arrange(split := split if split.rows else self._at_random())
-        self.split, self.config = split, resolved(self.config, split.rows)
+            share = 0 if self._valid else config.data.holdout
+            self.split = split if split.rows else splits.at_random(self._all, share)
+            self.config = resolved(config, self.split.rows)
+            self._arrange(self.split)
 
-    def _open(self) -> None:
-        data, (train, valid) = self.config.data, self._frames
-        self._all = _opened(data, train, data.train) or data.open(())
-        self._valid = _opened(data, valid, data.valid)
+    @classmethod
+    def start(cls, config: RunConfig, source: ResolvedConfig | None, launch: Launch) -> Self:
+        learned, frames = None, launch.frames._asdict()
+        if config.warm_start and source:
+            folder = RunFolder(config.warm_start)
+            learned = splits.learned_by(folder, source, folder.read_sketch("own"))
+        with ThreadPoolExecutor(1) as pool:  # Inference leaves a core idle.
+            if config.train.tensorboard and has_tensorboard():
+                pool.submit(tensorboard_classes)
+            hashed = pool.submit(of_files, config)
+            data = cls(config, source, learned, **frames, say=launch.progress.say)
+        data.check_validation()
+        data.files = hashed.result() | dict(of_frames(data.config, launch.frames))
+        return data
 
-    def _at_random(self) -> Split:
-        return splits.at_random(self._all, 0 if self._valid else self.config.data.holdout)
+    @classmethod
+    def resume(cls, config: RunConfig, start: RunStart, launch: Launch) -> Self:
+        folder, source = launch.folder, start.source
+        changes = start.changed_data(config, launch.frames)
+        folder.refuse_changes("data that has since changed", changes)
+        sketch = folder.read_sketch("source") if start.split.only_new else None
+        learned = splits.learned_by(folder, source, sketch) if source and sketch else None
+        config = with_first_choices(start.config, config)
+        return cls(config, None, learned, start.split, **launch.frames._asdict())
+
+    def _open(self, data: DataOptions) -> None:
+        self._all = _opened(data, self._frames[0], data.train) or data.open(())
+        self._valid = _opened(data, self._frames[1], data.valid)
 
     def _decide(self, earlier: RunConfig | None, say: Say) -> Split:
+        """Infers the features, and then passes over the data until no row is read twice."""
         copies = splits.named_twice(self._all, self._valid, say)
         found = self._infer(self._all.without(copies) if copies else self._all, earlier)
         if self.learned and not all(map(found.source.find, self.learned.columns)):
@@ -108,7 +137,7 @@ class Dataset:
         return split.model_copy(update={"rows": max(self.survey().rows, 1)})
 
     def _infer(self, source: Source, earlier: RunConfig | None) -> Inference:
-        config = self.config
+        config = self._asked
         found = self.found = resolve(
             config.data,
             source,
@@ -122,15 +151,15 @@ class Dataset:
             data = data.model_copy(update={"time": False})
         rows = source.estimate_rows() + (self._valid.estimate_rows() if self._valid else 0)
         data = with_cache(data, found.sample, rows)
-        self.config = config.model_copy(update={"features": found.spec.features, "data": data})
-        resolved(self.config, max(source.estimate_rows(), 1))  # Its mistakes come before the pass.
+        self._asked = config.model_copy(update={"features": found.spec.features, "data": data})
+        # With an estimate for now, so that the config's mistakes are reported before the pass.
+        self.config = resolved(self._asked, max(source.estimate_rows(), 1))
         if data.reading != config.data.reading and data.default_decimal == ",":
-            self._open()
+            self._open(data)
         return found
 
     def _arrange(self, split: Split) -> None:
-        config = resolved(self.config, 1)
-        data, spec = config.data, config.spec
+        config, data, spec = self.config, self.config.data, self.config.spec
         self._source = self._all.without(split.copies) if split.copies else self._all
         compared = data.targets.model_copy(update={"weight": None, "group": None})
         holdout_rule = Holdout(
@@ -158,7 +187,6 @@ class Dataset:
 
         They are made ahead on other threads, which stop when the generator is closed.
         """
-        assert self.config.train.batch_size
         return self._train.batches(self.config.train.batch_size, (self.config.seed, number), skip)
 
     def survey(self) -> Survey:
@@ -195,7 +223,6 @@ class Dataset:
 
     def held_out(self) -> Iterator[Batch]:
         """All the rows that were held out, shuffled, as training batches."""
-        assert self.config.train.batch_size
         seed = (self.config.seed, 0)
         return drawn(self._held.windows(seed), self.config.train.batch_size, seed)
 

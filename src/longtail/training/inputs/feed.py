@@ -1,13 +1,16 @@
-"""An online run's data: its feed, and the config as resolved against the rows that are there."""
+"""Data that has no end: opens the feed, and resolves the config against its rows so far."""
 
 import contextlib
 import dataclasses
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from typing import Self
 
 from longtail.config.resolve import resolved
-from longtail.config.run import RunConfig
+from longtail.config.resume import with_free_changes
+from longtail.config.run import ResolvedConfig, RunConfig
+from longtail.data.census import Sketch
 from longtail.data.features import Cross, Feature, column_of
 from longtail.data.inference.infer import Inference, resolve
 from longtail.data.inference.labels import with_rates
@@ -17,60 +20,88 @@ from longtail.data.streams.kafka import KafkaFeed
 from longtail.data.streams.stream import Feed, RawRowObserver, Stream
 from longtail.data.streams.watch import Watch
 from longtail.errors import InvalidValueError, LongtailWarning
+from longtail.run.fingerprints import Fingerprint
+from longtail.run.start import RunStart, Split
+from longtail.settings import WITH_SECRETS
+from longtail.training.launcher import Launch
 
 _ENOUGH_ROWS = 1000
 _SECONDS_FOR_MORE = 3.0
 
 
 @dataclasses.dataclass
-class Input:
-    """A feed, and for a new run what its rows were like when the features were guessed."""
+class FeedData:
+    """An online run's data. Only the leader has the `feed`.
 
-    feed: Feed
+    Attributes:
+        baseline: for a new run, what the rows were like when the features were inferred.
+    """
+
+    config: ResolvedConfig
+    feed: Feed | None
+    found: Inference | None = None
     baseline: Baseline | None = None
+    files: dict[str, Fingerprint] = dataclasses.field(default_factory=dict)
+    split: Split = dataclasses.field(default_factory=Split)
+
+    @classmethod
+    def start(cls, config: RunConfig, source: ResolvedConfig | None, launch: Launch) -> Self:
+        feed, say = _leaders_feed(config, launch), launch.progress.say
+        own = launch.ranks.run_on_all(
+            lambda: cls(*infer_from(feed, config, source, say)) if feed else None
+        )
+        shared = launch.ranks.gather(own and own.config.model_dump_json(context=WITH_SECRETS))[0]
+        assert shared
+        return own or cls(ResolvedConfig.model_validate_json(shared), None)
+
+    @classmethod
+    def resume(cls, config: RunConfig, start: RunStart, launch: Launch) -> Self:
+        return cls(with_free_changes(start.config, config), _leaders_feed(config, launch))
+
+    def describe_validation(self) -> None:
+        return None
+
+    def sketches(self) -> dict[str, Sketch]:
+        return {}
+
+    def stream(self, observer: RawRowObserver | None = None) -> Stream | None:
+        """The feed's rows as batches."""
+        config, data = self.config, self.config.data
+        if self.feed is None:
+            return None
+        unread = [*data.ignore, *data.unused]
+        return Stream(
+            self.feed,
+            config.spec,
+            data.targets,
+            config.texts,
+            batch_size=config.train.batch_size,
+            wait=config.online.wait,
+            skip_bad_rows=data.skip_bad_rows,
+            watch=Watch(config.spec, self.baseline, unread, names_new=not data.only),
+            observer=observer,
+        )
 
 
-@contextlib.contextmanager
-def open_feed(config: RunConfig, say: Callable[[str], None]) -> Iterator[Input]:
-    """The run's source, at its oldest row."""
+def open_feed(config: RunConfig, say: Callable[[str], None]) -> Feed:
+    """Opens the run's source, at its oldest row."""
     [place] = config.data.train
     if place.startswith("kafka://"):
-        feed: Feed = KafkaFeed(place, config.online.kafka_config)
-    else:
-        feed = FolderFeed(place, config.data.reading, say)
-    with contextlib.closing(feed):
-        yield Input(feed)
+        return KafkaFeed(place, config.online.kafka_config)
+    return FolderFeed(place, config.data.reading, say)
 
 
-def stream_of(source: Input, config: RunConfig, observer: RawRowObserver | None = None) -> Stream:
-    """The batches of a resolved config."""
-    assert config.train.batch_size
-    return Stream(
-        source.feed,
-        config.spec,
-        config.data.targets,
-        config.texts,
-        batch_size=config.train.batch_size,
-        wait=config.online.wait,
-        skip_bad_rows=config.data.skip_bad_rows,
-        watch=Watch(
-            config.spec,
-            source.baseline,
-            [*config.data.ignore, *config.data.unused],
-            names_new=not config.data.only,
-        ),
-        observer=observer,
-    )
+def _leaders_feed(config: RunConfig, launch: Launch) -> Feed | None:
+    if not launch.ranks.leads:
+        return None
+    return launch.cleanup.enter_context(contextlib.closing(open_feed(config, launch.progress.say)))
 
 
-def resolve_against(
-    source: Input,
-    config: RunConfig,
-    earlier: RunConfig | None,
-    say: Callable[[str], None],
-) -> tuple[RunConfig, Inference]:
-    """The resolved config, and what was inferred. Leaves the feed where the run starts."""
-    feed, inherited = source.feed, earlier.features if earlier else None
+def infer_from(
+    feed: Feed, config: RunConfig, earlier: RunConfig | None, say: Callable[[str], None]
+) -> tuple[ResolvedConfig, Feed, Inference, Baseline]:
+    """Infers the features from a feed's rows, and leaves it where the run starts."""
+    inherited = earlier.features if earlier else None
     oldest = feed.position()
     if config.online.start == "latest":
         feed.skip_to_the_end()
@@ -93,7 +124,6 @@ def resolve_against(
         ends=False,
         optional=earlier.data.columns if earlier else (),
     )
-    source.baseline = sample.baseline(found.spec)
     settled = {*(inherited or ()), *(n for n, each in config.features.items() if each.fitted)}
     if found.spec.features.keys() - settled and (rows := len(found.sample)) < _ENOUGH_ROWS:
         warnings.warn(
@@ -104,7 +134,7 @@ def resolve_against(
         )
     data = with_rates(found.options, found.sample)
     config = config.model_copy(update={"data": data, "features": found.spec.features})
-    return resolved(config, None), found
+    return resolved(config, None), feed, found, sample.baseline(found.spec)
 
 
 def _columns_of(features: Mapping[str, Feature]) -> Iterator[str]:

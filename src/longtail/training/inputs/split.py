@@ -1,5 +1,6 @@
 """Decide which rows a run trains on and validates on, so that its figures are honest."""
 
+import contextlib
 import math
 import os
 import warnings
@@ -7,8 +8,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from longtail.config.run import ResolvedConfig
 from longtail.data import holdout
-from longtail.data.census import Census, Hashes, row_hashes
+from longtail.data.census import Census, Hashes, Sketch, row_hashes
 from longtail.data.chunk import Chunk
 from longtail.data.encoding import Tally, processed
 from longtail.data.epochs import Epochs
@@ -18,7 +20,8 @@ from longtail.data.inference.fitting import usual_value
 from longtail.data.inference.infer import Inference
 from longtail.data.inference.sample import Sample, part_to_parse
 from longtail.data.source import Source
-from longtail.errors import InvalidValueError, LongtailWarning
+from longtail.errors import InvalidValueError, LongtailError, LongtailWarning
+from longtail.run.folder import RunFolder
 from longtail.run.start import Split
 from longtail.urls import redacted
 
@@ -185,3 +188,14 @@ def rows_to_drop(
         return dropped
     theirs = whole(valid).sketch.hashes
     return {n: np.union1d(dropped[n], theirs) if n in dropped else theirs for n in train.names}
+
+
+def learned_by(folder: RunFolder, source: ResolvedConfig, sketch: Sketch | None) -> Learned | None:
+    """The rows that the source has learned: by its sketch, or else by its files that remain."""
+    targets = source.data.targets.model_copy(update={"weight": None, "group": None, "limits": {}})
+    if sketch is None and (start := folder.read_start()) and start.files:
+        with contextlib.suppress(LongtailError, OSError):
+            data = source.data.open(source.data.train)
+            data = data.without([n for n, name in enumerate(data.names) if name not in start.files])
+            sketch = Epochs(data, source.spec, targets).survey().census.sketch
+    return Learned(sketch, source.spec, targets) if sketch else None

@@ -1,121 +1,169 @@
-"""What surrounds the steps of any run: the log, checkpoints, publishing, the report, signals."""
+"""What all loops share: resuming, checkpoints, publishing, signals, the log and the report."""
 
 import math
+import signal
 import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
-from longtail.config.run import ResolvedConfig
 from longtail.data.batch import Batch
-from longtail.errors import LongtailWarning
-from longtail.run.folder import RunFolder
+from longtail.errors import InvalidValueError, LongtailWarning
+from longtail.run.folder import RunResult
+from longtail.run.start import RunStart
 from longtail.run.state import Stretch, TrainerState
 from longtail.signals import Interrupted, StopRequest
+from longtail.table.ranks import Ranks
+from longtail.training.inputs import TrainingData
+from longtail.training.launcher import Launch
 from longtail.training.logs import report
 from longtail.training.logs.metrics_log import MetricsLog, NoMetricsLog
-from longtail.training.logs.progress import Progress
 from longtail.training.loops.checkpoints import CheckpointManager
-from longtail.training.publishing.gate import EpochGate
 from longtail.training.publishing.ranking import Objection
 from longtail.training.publishing.schedule import PublishSchedule
-from longtail.training.step.local import Learner
+from longtail.training.step import Backend
+from longtail.training.step.local import LocalBackend
 
 _SECONDS_PER_REPORT, _SECONDS_PER_OBJECTION = 30, 60
-_PUBLISH, _SAVE, _SIGNAL = 1, 2, 4
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+D = TypeVar("D", bound=TrainingData)
+B = TypeVar("B", bound=Backend)
 
 
-@dataclass
-class Session:
-    """One process's part of a run, in a folder that it has claimed.
+@dataclass(frozen=True)
+class Job(Generic[D]):
+    """A run that is ready to train.
 
-    Nothing here but `train` changes what is learned, so it may all happen at any step.
+    Attributes:
+        backend: holds the model that a new run starts with.
+        first: a new run's state. Without one, a loop takes it from the newest checkpoint.
     """
 
-    config: ResolvedConfig
-    folder: RunFolder
-    learner: Learner
-    saves: CheckpointManager
-    publishing: PublishSchedule
-    progress: Progress
-    state: TrainerState
+    launch: Launch
+    data: D
+    start: RunStart
+    backend: LocalBackend
+    first: TrainerState | None
 
-    def __post_init__(self) -> None:
-        self.ranks, board = self.learner.ranks, self.config.train.tensorboard
-        self.history = (
-            MetricsLog(self.folder, self.state, tensorboard=board)
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Holds the folder, and begins a new run in it. It comes last, so a mistake leaves none."""
+        folder, earlier = self.launch.folder, self.launch.earlier
+        with folder.claim():
+            if folder.finished or folder.read_start() != earlier:
+                raise InvalidValueError(
+                    f"another process has trained in {folder.path} meanwhile; run the command again"
+                )
+            if not earlier:
+                folder.begin(self.start, self.data.sketches())
+            yield
+
+
+class Loop(Generic[D, B]):
+    """Trains a job in a folder that has been claimed.
+
+    Nothing here but `_step` changes what is learned, so it may all happen at any step.
+
+    Args:
+        others: have state dicts that belong in the checkpoints too.
+    """
+
+    data_type: type[D]
+
+    @classmethod
+    def train(cls, job: Job[D]) -> RunResult:
+        """Makes a loop and runs it. Raises `Interrupted` after a signal."""
+        raise NotImplementedError
+
+    def __init__(
+        self, job: Job[D], backend: B, publishing: PublishSchedule, *others: object
+    ) -> None:
+        self.data, self.config, self.backend = job.data, job.data.config, backend
+        self.folder, self.progress = job.launch.folder, job.launch.progress
+        self.ranks, self.stopwatch, self.publishing = backend.ranks, backend.stopwatch, publishing
+        self.checkpoints = CheckpointManager(self.folder, self.config, backend, *others)
+        self.state = state = job.first or self.checkpoints.resume()
+        if not job.first and (job.launch.earlier or state.step):
+            self.folder.write_config(self.config)
+            epoch = "" if self.config.is_online else f"epoch {state.position.epoch}, "
+            self.progress.say(f"Resuming {self.folder.path} at {epoch}step {state.step:,}")
+        board = self.config.train.tensorboard
+        self.log = (
+            MetricsLog(self.folder, state, tensorboard=board)
             if self.ranks.leads
             else NoMetricsLog()
         )
-        self.stopwatch = self.learner.stopwatch
-        self.stopwatch.restart(self.state.phases)
-        self._stop, self._reported = StopRequest(), time.monotonic()
-        self.publishing.on_verdict, self._objected = self._note_verdict, -math.inf
-        if isinstance(gate := self.publishing.gate, EpochGate):
-            gate.follows_itself = self.state.published
-        if self.state.step or self.config.warm_start:
-            self.publishing.note_change(self.state.step)
+        self.stop_request = StopRequest()  # While it is entered, a signal waits for the hooks.
+        self._reported, self._objected = time.monotonic(), -math.inf
+        self.stopwatch.restart(state.phases)
+        if state.step or self.config.warm_start:
+            publishing.note_change(state.step)
 
-    @contextmanager
-    def stoppable(self) -> Iterator[None]:
-        """In the block, a signal makes the next `run_due_hooks` save and raise `Interrupted`."""
-        with self._stop:
-            yield
-
-    def train(self, epoch: int, batch: Batch) -> None:
-        """Take a step. The time since the last lap went on reading the batch."""
-        state = self.state
+    def _step(self, backend: LocalBackend, epoch: int, batch: Batch) -> None:
+        """Takes a step. The time since the last lap went on reading the batch."""
         self.stopwatch.lap("reading")
-        self.learner.rates.scale(self.rate_factor(state.step + 1))
-        self.learner.network.step = state.step + 1
-        loss = self.learner.step(batch, repeated=epoch - 1)
-        state.advance(epoch, len(batch), loss)
-        self.publishing.note_change(state.step)
-        self.progress.step(len(batch), loss, state.samples / state.seconds)
+        number = self.state.step + 1
+        loss = backend.step(batch, number=number, rate=self.rate_factor(number), repeated=epoch - 1)
+        self._count_step(epoch, len(batch), loss)
+
+    def _count_step(self, epoch: int, rows: int, loss: float) -> None:
+        self.state.advance(epoch, rows, loss)
+        self.publishing.note_change(self.state.step)
+        self.progress.step(rows, loss, self.state.samples / self.state.seconds)
 
     def run_due_hooks(self) -> None:
-        """Call it wherever the state is whole, and often."""
+        """Stops, publishes or saves, if that is due. Call it often, wherever the state is whole."""
         # Clocks and signals differ from rank to rank, so all do what any of them would.
-        wishes = _PUBLISH * self.publishing.due() | _SAVE * self.saves.due(self.state)
-        wishes = self.ranks.all_reduce_or(wishes | _SIGNAL * (self._stop.number or 0))
-        if number := wishes // _SIGNAL:
+        publish, save, *signalled = _on_any_rank(
+            self.ranks,
+            self.publishing.due(),
+            self.checkpoints.due(self.state),
+            *(number == self.stop_request.number for number in _SIGNALS),
+        )
+        if any(signalled):
             self.progress.close()
             self.progress.say("Saving before stopping; a second signal stops at once")
             self.stop()
-            raise Interrupted(number, self.state.step)
-        if wishes & _PUBLISH:
-            self.publishing.attempt()
+            raise Interrupted(_SIGNALS[signalled.index(True)], self.state.step)
+        if publish:
+            self.publish(last=False)
             self.stopwatch.lap("publishing")
-        if wishes & _SAVE:
+        if save:
             self.save()
 
+    def publish(self, *, last: bool) -> None:
+        """Publishes the model if it has changed."""
+        self.publishing.publish(self._note_verdict, last=last)
+
     def save(self) -> None:
-        """Add a checkpoint."""
-        self.history.sync()
-        self.saves.save(self.state)
+        """Adds a checkpoint."""
+        self.log.sync()
+        self.checkpoints.save(self.state)
         self.stopwatch.lap("checkpoints")
         if self.ranks.all_reduce_or(time.monotonic() - self._reported > _SECONDS_PER_REPORT):
             self.report("Training")
 
     def stop(self) -> None:
-        """Leave the run so that it can go on."""
+        """Saves and publishes, so that the run can go on later."""
         self.save()
         self.report("Stopped")
         before = self.state.model_copy()
-        self.publishing.finish()
+        self.publish(last=True)
         if before != self.state:
             self.save()
 
     def log_training(self) -> None:
-        """A line for the steps since the last one, if there were any."""
+        """Logs a line for the steps since the last one, if there were any."""
         state = self.state
         if not (rows := state.samples - state.logged.samples):
             return
-        self.learner.announce_spilling()
+        self.backend.announce_spilling()
         counts = ("rows", "pending", "admitted", "evicted")
-        stats = self.learner.table_stats()
-        self.history.add(
+        stats = self.backend.table_stats()
+        self.log.add(
             "train",
             loss=state.logged.loss / rows,
             lr_factor=self.rate_factor(state.step),
@@ -127,8 +175,8 @@ class Session:
 
     def report(self, status: str) -> None:
         """Write `report.html`."""
-        stats = self.learner.table_stats()
-        if (curves := self.history.curves) is not None:
+        stats = self.backend.table_stats()
+        if (curves := self.log.curves) is not None:
             self.folder.write_report(report.render(self.config, self.state, curves, stats, status))
         self.stopwatch.lap("logging")
         self._reported = time.monotonic()
@@ -137,7 +185,7 @@ class Session:
         state, now = self.state, time.monotonic()
         if objection:
             state.held_back += 1
-            self.history.add(
+            self.log.add(
                 "held", count=state.held_back, reason=objection.reason, **objection.figures
             )
         if objection and now - self._objected >= _SECONDS_PER_OBJECTION:
@@ -153,6 +201,17 @@ class Session:
         state.published |= not objection
 
     def rate_factor(self, step: int) -> float:
-        """On all the learning rates, in the step with this number."""
+        """The factor on all the learning rates, in the step with this number."""
         cut = self.config.train.lr_cut_factor**self.state.stopping.cuts
         return cut * self.config.optimizer.schedule.factor(step)
+
+
+def table_rows(backend: Backend) -> dict[str, int]:
+    """How many rows each table holds."""
+    return {name: stats.rows for name, stats in backend.table_stats().items()}
+
+
+def _on_any_rank(ranks: Ranks, *flags: bool) -> list[bool]:
+    """Whether each flag is set on any rank, in one call."""
+    bits = ranks.all_reduce_or(sum(flag << place for place, flag in enumerate(flags)))
+    return [bool(bits >> place & 1) for place in range(len(flags))]

@@ -1,77 +1,66 @@
-"""A run's checkpoints: when to save, what to keep, and how to come back."""
+"""Saves a run's checkpoints when they are due, prunes them, and loads them."""
 
 import time
-from typing import Any
 
-from longtail import checkpoint
 from longtail.checkpoint.directory import prune
 from longtail.config.run import ResolvedConfig
 from longtail.errors import CheckpointError
 from longtail.run.folder import RunFolder
 from longtail.run.state import TrainerState
-from longtail.training.step.local import Learner
+from longtail.training.step import Backend
 
 
 class CheckpointManager:
     """Keeps the last two checkpoints, so that either alone resumes the run.
 
     Each needs the best model of its time as well, since a plateau returns to it.
+
+    Attributes:
+        step, version: of the checkpoint that was last saved or resumed from.
     """
 
     def __init__(
-        self, folder: RunFolder, config: ResolvedConfig, learner: Learner, *others: object
+        self, folder: RunFolder, config: ResolvedConfig, backend: Backend, *others: object
     ) -> None:
         """`others` have state dicts that belong in the checkpoints too."""
-        self._folder, self._config, self._learner = folder, config, learner
-        self._stateful = [*learner.optimizers, learner.random, *others]
+        self._folder, self._config, self._backend = folder, config, backend
+        self._others = others
         self._needed: set[int] = set()  # To resume from the last checkpoint.
-        self._step, self._time = 0, time.monotonic()
+        self.step, self.version, self._time = 0, 0, time.monotonic()
 
     def due(self, state: TrainerState) -> bool:
         """Whether the checkpoint interval has passed. Time spent on saving does not count."""
-        steps, seconds = state.step - self._step, time.monotonic() - self._time
+        steps, seconds = state.step - self.step, time.monotonic() - self._time
         return steps > 0 and self._config.train.checkpoint_due(steps, seconds)
 
     def save(self, state: TrainerState) -> None:
         """Add a checkpoint, and drop those that it makes needless."""
         path, before = self._folder.checkpoints, self._needed
         with self._folder.writing():
-            version = self._write(state.to_extra(self._config))
+            version = self._backend.save(path, self._others, state.to_extra(self._config))
             state.saved_as(version)
             keep = before | _needs(state, version)
-            self._learner.ranks.run_on_leader(lambda: prune(path, keep=keep, written=version))
+            self._backend.ranks.run_on_leader(lambda: prune(path, keep=keep, written=version))
         self._note(state, version)
 
     def resume(self) -> TrainerState:
         """Load the newest whole checkpoint."""
         try:
-            report = self._read(None)
+            report = self._backend.load(self._folder.checkpoints, self._others, None)
         except CheckpointError as error:
             way_out = f"Restore its checkpoints, or delete {self._folder.path} to start again."
             raise CheckpointError(f"the run cannot resume: {error}\n{way_out}") from None
         state = TrainerState.of(report.extra, report.version)
-        self._learner.storage.enforce_budget()
         self._note(state, report.version)
         return state
 
     def go_back(self, version: int) -> None:
         """Load the model and its optimizers. The data and the random numbers move on."""
-        self._read(version)
-        self._learner.storage.enforce_budget()
-
-    def _write(self, extra: Any) -> int:
-        path, model = self._folder.checkpoints, self._learner.model
-        return checkpoint.save(path, model, self._stateful, delta=True, extra=extra)
-
-    def _read(self, version: int | None) -> checkpoint.LoadReport:
-        """All of the newest version, or of a given one the model and its optimizers."""
-        learner = self._learner
-        stateful = learner.optimizers if version else self._stateful
-        return checkpoint.load(self._folder.checkpoints, learner.model, stateful, version=version)
+        self._backend.load(self._folder.checkpoints, (), version)
 
     def _note(self, state: TrainerState, version: int) -> None:
         self._needed = _needs(state, version)
-        self._step, self._time = state.step, time.monotonic()
+        self.step, self.version, self._time = state.step, version, time.monotonic()
 
 
 def _needs(state: TrainerState, version: int) -> set[int]:

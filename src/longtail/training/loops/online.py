@@ -1,43 +1,58 @@
 """The loop over a source that has no end."""
 
 import time
-from dataclasses import dataclass
 
 from longtail.run.folder import RunResult
 from longtail.run.state import Best
 from longtail.training.inputs.broadcast import BroadcastStream
-from longtail.training.loops.base import Session
+from longtail.training.inputs.feed import FeedData
+from longtail.training.loops.base import Job, Loop, table_rows
 from longtail.training.loops.progressive import ProgressiveMetrics
 from longtail.training.publishing.gate import StreamGate
+from longtail.training.publishing.schedule import PublishSchedule
+from longtail.training.step.local import LocalBackend
 
 _FEWEST_STEPS_PER_LINE, _MOST_SECONDS_PER_LINE = 16, 10
 
 
-@dataclass(kw_only=True)
-class OnlineSession(Session):
+class OnlineLoop(Loop[FeedData, LocalBackend]):
     """Scores each batch, then trains on it. The run never ends.
 
     Its best model is the latest one that the gate finds unharmed.
-
-    The leader's stream and `recent` must be among what `saves` saves.
     """
 
-    stream: BroadcastStream
-    recent: ProgressiveMetrics
+    data_type = FeedData
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._first_step = self.state.step
+    @classmethod
+    def train(cls, job: Job[FeedData]) -> RunResult:
+        config, model, spill = job.data.config, job.backend.model, job.backend.storage.spill
+        gate = StreamGate(config, model, spill) if config.is_gated else None
+        with PublishSchedule(config, model, gate) as publishing:
+            if gate:  # It compares the rows as they are read.
+                gate.meet(None, waits=True)
+            with job.claimed():
+                loop = cls(job, publishing, gate)
+                if job.first:
+                    loop.save()  # From here on, the feed's start is fixed.
+                return loop.run()
+
+    def __init__(
+        self, job: Job[FeedData], publishing: PublishSchedule, gate: StreamGate | None
+    ) -> None:
+        stream, self._gate = job.data.stream(gate), gate
+        self.recent = ProgressiveMetrics(job.backend.model, gate)
+        super().__init__(job, job.backend, publishing, *filter(None, [stream, self.recent]))
+        self.stream, self._first_step = BroadcastStream(stream, self.ranks), self.state.step
 
     def run(self) -> RunResult:
-        """Returns only for `online.stop_when_idle`. Raises `Interrupted` after a signal."""
+        """Trains. It returns only for `online.stop_when_idle`."""
         patience = self.config.online.stop_when_idle
         if self.config.publish.from_last_good:
             self._go_back()
         self.publishing.begin()
         self.progress.endless()
         self._logged = time.monotonic()
-        with self.stoppable():
+        with self.stop_request:
             while True:
                 self.run_due_hooks()
                 trained = self._train_on_next()
@@ -49,7 +64,7 @@ class OnlineSession(Session):
         return RunResult.of(self.state)
 
     def save(self) -> None:
-        state, rows, gate = self.state, self.learner.table_rows(), self.publishing.gate
+        state, rows, gate = self.state, table_rows(self.backend), self._gate
         harmed = gate.harm() if gate else state.objection and state.step == self._first_step
         if self.config.publish.anyway or not harmed:
             state.best = Best(
@@ -63,11 +78,11 @@ class OnlineSession(Session):
         super().stop()
 
     def _go_back(self) -> None:
-        """The rows that were read since the last good model stay read."""
-        best, gate = self.state.best, self.publishing.gate
-        if isinstance(gate, StreamGate) and best and best.version and gate.harm():
+        """Loads the last good model. The rows that were read since then stay read."""
+        best, gate = self.state.best, self._gate
+        if gate and best and best.version and gate.harm():
             self.progress.say(f"Going on from the last good model, of step {best.step:,}")
-            self.saves.go_back(best.version)
+            self.checkpoints.go_back(best.version)
             gate.older.trust()
             self.save()
 
@@ -78,11 +93,11 @@ class OnlineSession(Session):
         if batch is not None:
             self.recent.add(batch)
             self.stopwatch.lap("scoring")
-            self.train(1, batch)
+            self._step(self.backend, 1, batch)
         return batch is not None
 
     def _line_is_due(self) -> bool:
-        """Often while the run is young, and seldom enough later that the log stays small."""
+        """Whether to log: often while the run is young, and later seldom, to keep the log small."""
         step, seconds = self.state.step, time.monotonic() - self._logged
         every = self.config.train.validate_every or max(step // 20, _FEWEST_STEPS_PER_LINE)
         return step - self.state.validated_step >= every or seconds > _MOST_SECONDS_PER_LINE
@@ -93,6 +108,6 @@ class OnlineSession(Session):
             return
         self.log_training()
         evaluation, self.state.validated_step = self.recent.measure_fresh(), self.state.step
-        self.history.add("online", **evaluation.summary(), skipped=self.stream.skipped)
+        self.log.add("online", **evaluation.summary(), skipped=self.stream.skipped)
         self.progress.scored(self.state.step, evaluation, self.stream.skipped)
         self.stopwatch.lap("logging")

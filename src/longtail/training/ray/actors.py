@@ -18,7 +18,7 @@ from longtail.distributed.servers.server import ParameterServer, Push, this_proc
 from longtail.errors import LongtailWarning
 from longtail.table.shard import Shard
 from longtail.training.ray.work import BatchRecipe, ItemReader
-from longtail.training.step.local import Learner
+from longtail.training.step.local import LocalBackend
 
 _SECONDS_PER_TASK = 0.5  # After this long a worker reports, and leaves its other steps to others.
 
@@ -27,10 +27,10 @@ class RunServer(ParameterServer):
     """Its tables are in the config's storage tiers, and any memory budget is its own."""
 
     def __init__(self, config: ResolvedConfig, run: str, index: int) -> None:
-        learner = Learner(config, run)
+        backend = LocalBackend(config, run)
         shard = Shard(index, config.ray.servers)
-        super().__init__(learner.model, learner.optimizers, shard, config.ray.update)
-        self._storage = learner.storage
+        super().__init__(backend.model, backend.optimizers, shard, config.ray.update)
+        self._storage = backend.storage
 
     def push(self, push: Push) -> None:
         super().push(push)
@@ -64,10 +64,10 @@ class Worker:
 
     def __init__(self, recipe: BatchRecipe, servers: Sequence[Actor]) -> None:
         config = self._config = recipe.config
-        self._learner, self._reader = Learner(config), ItemReader(recipe)
-        self._client = Client(self._learner.model, servers, config.ray.timeout, config.ray.update)
-        _leave_to_servers(self._learner, config.ray.update == "delta")
-        self._norms = Norms(self._learner.model)
+        self._backend, self._reader = LocalBackend(config), ItemReader(recipe)
+        self._client = Client(self._backend.model, servers, config.ray.timeout, config.ray.update)
+        _leave_to_servers(self._backend, config.ray.update == "delta")
+        self._norms = Norms(self._backend.model)
         self._place: tuple[int, int, int] | None = None  # Of `_coming`.
         self._coming: Batch | None = None
         self._batches: Generator[Batch] | None = None
@@ -80,7 +80,7 @@ class Worker:
     def train(self, item: WorkItem, step: int, rates: Sequence[float]) -> Report:
         """At most a step for each rate, from the item's progress on. The first is number `step`."""
         phases: dict[str, float] = {}
-        self._learner.stopwatch.restart(phases)
+        self._backend.stopwatch.restart(phases)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", LongtailWarning)
             self._seek(item)
@@ -104,21 +104,19 @@ class Worker:
 
     def _task(self, item: WorkItem, step: int, rates: Sequence[float]) -> list[tuple[int, float]]:
         assert self._batches
-        client, learner, lap = self._client, self._learner, self._learner.stopwatch.lap
+        client, backend, lap = self._client, self._backend, self._backend.stopwatch.lap
         steps: list[tuple[int, float]] = []
         end = time.monotonic() + _SECONDS_PER_TASK
-        pull = self._coming and client.pull(learner.model.wanted(self._coming))
+        pull = self._coming and client.pull(backend.model.wanted(self._coming))
         while pull and (batch := self._coming):
             self._coming, done = next(self._batches, None), len(steps)
             lap("reading")
             client.receive(pull)
             more = done + 1 < len(rates) and time.monotonic() < end
             pull = (
-                client.pull(learner.model.wanted(self._coming)) if more and self._coming else None
+                client.pull(backend.model.wanted(self._coming)) if more and self._coming else None
             )
-            learner.rates.scale(rates[done])
-            learner.network.step = step + done
-            steps.append((len(batch), learner.step(batch)))
+            steps.append((len(batch), backend.step(batch, number=step + done, rate=rates[done])))
             client.push(
                 (item.epoch, item.number), item.progress + done, rates[done], item.epoch - 1
             )
@@ -128,9 +126,9 @@ class Worker:
         return steps
 
 
-def _leave_to_servers(learner: Learner, deltas: bool) -> None:
-    """Takes away the optimizers whose steps are the servers'. `learner.rates` keeps them alive."""
-    learner.optimizers = learner.optimizers[:-1] if deltas else []
-    for optimizer in learner.optimizers:
+def _leave_to_servers(backend: LocalBackend, deltas: bool) -> None:
+    """Takes away the optimizers whose steps are the servers'. The backend keeps them alive."""
+    backend.optimizers = backend.optimizers[:-1] if deltas else []
+    for optimizer in backend.optimizers:
         for group in optimizer.param_groups:
             group["shrink"] = 0

@@ -1,122 +1,97 @@
-"""The parts of a run whose model is on the servers. They run in the command's own process."""
+"""The loop whose steps are taken by workers on a Ray cluster. It runs in the command's process."""
 
+import contextlib
 import dataclasses
+import itertools
 import math
+import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
 
-from longtail import checkpoint
-from longtail.config.run import ResolvedConfig
-from longtail.data.batch import Batch
-from longtail.distributed.queue import WorkItem, WorkQueue
-from longtail.distributed.servers.actors import Actor, ServerLostError
-from longtail.distributed.servers.client import Client
-from longtail.distributed.servers.group import Group
-from longtail.errors import LongtailWarning
-from longtail.run.folder import RunFolder, RunResult
-from longtail.run.state import Verdict
+from longtail.checkpoint.directory import Directory
+from longtail.distributed.queue import WorkItem
+from longtail.distributed.servers import cluster
+from longtail.distributed.servers.actors import Actor, Cluster, ServerLostError
+from longtail.errors import LongtailWarning, StateError
+from longtail.run.folder import RunResult
+from longtail.run.state import Best
 from longtail.signals import Interrupted
 from longtail.table.discovery import tables
-from longtail.table.info import Stats
-from longtail.training.loops.base import Session
+from longtail.training.loops.base import Job
 from longtail.training.loops.checkpoints import CheckpointManager
-from longtail.training.loops.epochs import Loop
+from longtail.training.loops.validating import ValidatingLoop, gate_for
+from longtail.training.publishing.gate import EpochGate
 from longtail.training.publishing.schedule import PublishSchedule
-from longtail.training.ray.actors import Report
+from longtail.training.ray.actors import Report, RunServer, Worker
+from longtail.training.ray.backend import ServerBackend
 from longtail.training.ray.pool import WorkerPool
 from longtail.training.ray.work import QueuedDataset
-from longtail.training.step.local import Learner
+from longtail.training.step.local import LocalBackend
 
 
-class Overseer(Learner):
-    """It takes no step. Its tables hold only the rows that it has fetched to validate."""
+class RayLoop(ValidatingLoop[QueuedDataset, ServerBackend]):
+    """Records the steps as workers report them. They pause for each save and each validation.
 
-    def __init__(self, config: ResolvedConfig, servers: Sequence[Actor]) -> None:
-        super().__init__(config)
-        self.group = Group(servers, self.model, self.optimizers, config.ray.timeout)
-        self._client = Client(self.model, servers, config.ray.timeout, config.ray.update)
-
-    def fetch(self, batch: Batch) -> None:
-        self._client.receive(self._client.pull(self.model.wanted(batch), parameters=False))
-
-    def table_stats(self) -> dict[str, Stats]:
-        return self.group.stats()
-
-    def _spill_notices(self) -> list[str | None]:
-        return self.group.call_all("spill_notice")
-
-
-class GroupSaves(CheckpointManager):
-    """The queue is saved too.
-
-    Attributes:
-        current: the version whose model the servers hold, until they train on.
+    Publishing and the final model go through a whole copy of the model in this process.
     """
 
+    data_type = QueuedDataset
+
+    @classmethod
+    def train(cls, job: Job[QueuedDataset]) -> RunResult:
+        """The servers start from a checkpoint, and again from the last one whenever one dies."""
+        config, folder, gate = job.data.config, job.launch.folder, gate_for(job)
+        assert config.ray.address
+        with (
+            PublishSchedule(config, job.backend.model, gate) as publishing,
+            cluster.connected(config.ray.address, config.ray.threads) as actors,
+            job.claimed(),
+            contextlib.redirect_stdout(sys.stderr),  # Ray prints its news.
+        ):
+            if job.first:
+                CheckpointManager(folder, config, job.backend, job.data.queue).save(job.first)
+            for table in tables(job.backend.model).values():
+                table.clear()
+            job, saved, deaths = dataclasses.replace(job, first=None), None, 0
+            while True:
+                try:
+                    with _started(job, actors) as (backend, workers, spawn):
+                        return cls(job, backend, publishing, gate, workers, spawn).run()
+                except ServerLostError as error:
+                    before, saved = saved, Directory(folder.checkpoints).latest()
+                    deaths = deaths + 1 if saved == before else 1
+                    if deaths > config.ray.restarts:
+                        raise StateError(_giving_up(error, deaths)) from None
+                    job.launch.progress.say(f"Going back to the last checkpoint, since {error}")
+
     def __init__(
-        self, folder: RunFolder, config: ResolvedConfig, learner: Overseer, queue: WorkQueue
+        self,
+        job: Job[QueuedDataset],
+        backend: ServerBackend,
+        publishing: PublishSchedule,
+        gate: EpochGate | None,
+        workers: list[Actor],
+        spawn: Callable[[int], Actor],
     ) -> None:
-        super().__init__(folder, config, learner, queue)
-        self._group, self._others = learner.group, [learner.random, queue]
-        self.current: int | None = None
+        super().__init__(job, backend, publishing, gate, job.data.queue)
+        self._pool = WorkerPool(self.config.ray, self.data.queue, workers, spawn, self)
+        self._whole, self._warned = job.backend, set[str]()
+        self._version: int | None = self.checkpoints.version  # Of the model, until it trains on.
 
-    def _write(self, extra: Any) -> int:
-        self.current = self._group.save(self._folder.checkpoints, self._others, extra)
-        return self.current
-
-    def _read(self, version: int | None) -> checkpoint.LoadReport:
-        report = self._group.load(
-            self._folder.checkpoints, [] if version else self._others, version
-        )
-        self.current = report.version
-        return report
-
-
-class Republishing(PublishSchedule):
-    """Publishes checkpoints, through a whole copy of the model in this process.
-
-    Attributes:
-        checkpoint: gives the version of the model as it is now.
-    """
-
-    def __init__(
-        self, config: ResolvedConfig, learner: Learner, folder: RunFolder, data: QueuedDataset
-    ) -> None:
-        super().__init__(config, learner, data)
-        self._storage, self._folder = learner.storage, folder
-        self.checkpoint: Callable[[], int | None] = lambda: None
-
-    def empty_tables(self) -> None:
-        """Frees any rows that the run began with, once they are saved."""
-        for table in tables(self._model).values():
-            table.clear()
-
-    def attempt(self) -> None:
-        """A failure to save, unlike one to publish, ends the attempt at the run."""
-        self.checkpoint()
-        super().attempt()
-
-    def publish(self) -> None:
-        if self._stale:
-            checkpoint.load(self._folder.checkpoints, self._model, version=self.checkpoint())
-            self._storage.enforce_budget()
-        super().publish()
-
-
-@dataclasses.dataclass
-class CrewSession(Session):
-    """Steps are recorded as the workers report them. The pool settles before each save."""
-
-    learner: Overseer
-    saves: GroupSaves
-    pool: WorkerPool = dataclasses.field(init=False)
-    epoch_rows: int = 0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._warned: set[str] = set()
-        self.progress.epoch(self.state.position.epoch, self.epoch_rows, self.state.position.rows)
+    def run(self) -> RunResult:
+        position = self.state.position
+        self.progress.epoch(position.epoch, self.data.split.rows, position.rows)
+        self._pool.start()
+        self.stopwatch.restart(self.state.phases)
+        if not self.state.final:
+            try:
+                self._train_and_validate()
+            except ServerLostError:
+                if number := self.stop_request.number:  # It reached the servers too.
+                    raise Interrupted(number, self.checkpoints.step) from None
+                raise
+            self._log_counts()
+        return self._finish()
 
     @property
     def step(self) -> int:
@@ -126,37 +101,55 @@ class CrewSession(Session):
         self.progress.say(line)
 
     def record(self, worker: int, item: WorkItem, report: Report) -> None:
-        state = self.state
         self._share_time(report.phases)
         for rows, loss in report.steps:
-            if item.epoch > state.position.epoch:  # Epochs overlap, and the latest one counts.
-                self.progress.epoch(item.epoch, self.epoch_rows, 0)
-            state.advance(max(item.epoch, state.position.epoch), rows, loss)
-            self.progress.step(rows, loss, state.samples / state.seconds)
-            self.publishing.note_change(state.step)
-            self.saves.current = None
+            if item.epoch > self.state.position.epoch:  # Epochs overlap, and the latest one counts.
+                self.progress.epoch(item.epoch, self.data.split.rows, 0)
+            self._count_step(max(item.epoch, self.state.position.epoch), rows, loss)
+            self._version = None
         if report.finished:
             batches = item.progress + len(report.steps)
-            self.history.add("item", item=[item.epoch, item.number], worker=worker, batches=batches)
+            self.log.add("item", item=[item.epoch, item.number], worker=worker, batches=batches)
         for message in (message for message in report.warnings if message not in self._warned):
             self._warned.add(message)
             warnings.warn(message, LongtailWarning, stacklevel=2)
 
     def save(self) -> None:
-        self.pool.settle()
+        self._pool.settle()
         super().save()
+        self._version = self.checkpoints.version
 
-    def stop_if_asked(self) -> None:
-        """Without a save. A signal to a whole job ends its servers too, and they stay ended."""
-        if number := self._stop.number:
-            raise Interrupted(number, self.saves._step)
+    def publish(self, *, last: bool) -> None:
+        if self.publishing.is_stale:
+            self._pool.settle()
+            if self._version is None:
+                self.save()
+            self._whole.load(self.folder.checkpoints, (), self._version)
+        super().publish(last=last)
 
-    def checkpoint(self) -> int | None:
-        """The version of the model as it is now, which is saved if need be."""
-        self.pool.settle()
-        if self.saves.current is None:
-            self.save()
-        return self.saves.current
+    def _train_until(self, step: int) -> None:
+        state = self.state
+        while state.step < step and len(self.data.queue):
+            lines = state.step // self._steps_per_line
+            self._pool.work(step)
+            if state.step // self._steps_per_line > lines:
+                self.log_training()
+            self.run_due_hooks()
+        self._pool.settle()
+
+    def _go_back(self, best: Best) -> None:
+        super()._go_back(best)
+        self._version = best.version
+
+    def _make_final_model(self, best: Best) -> None:
+        assert best.version
+        backend = LocalBackend(self.config, self.folder.path)
+        backend.stopwatch = self.stopwatch
+        backend.storage.spiller.notice = self.backend.spiller.notice  # It is said once.
+        checkpoints = CheckpointManager(self.folder, self.config, backend, self.data.queue)
+        checkpoints.go_back(best.version)
+        self._complete(best, backend, checkpoints)
+        self._version = checkpoints.version
 
     def _share_time(self, phases: dict[str, float]) -> None:
         """Divides the time since the last lap as a worker divided its own."""
@@ -166,76 +159,50 @@ class CrewSession(Session):
         for phase, seconds in phases.items():
             totals[phase] = totals.get(phase, 0.0) + waited * seconds / worked
 
-
-class CrewLoop(Loop):
-    """The workers pause for each validation, so the model that is judged is the one saved."""
-
-    _session: CrewSession
-
-    def __init__(self, data: QueuedDataset, session: CrewSession) -> None:
-        super().__init__(data, session)
-        self._queue = data.queue
-
-    def run(self) -> RunResult:
-        if self._state.final:
-            return self._finish()
-        try:
-            with self._session.stoppable():
-                while self._train_a_stretch() and self._check() is not Verdict.STOP:
-                    pass
-        except ServerLostError:
-            self._session.stop_if_asked()
-            raise
-        self._log_counts()
-        return self._finish()
-
-    def _train_a_stretch(self) -> bool:
-        """Up to the next validation. False if there is nothing to judge."""
-        session, state, every = self._session, self._state, self._config.train.validate_every
-        assert every
-        goal, line = state.validated_step + every, self._steps_per_line(every)
-        while state.step < goal and len(self._queue):
-            before = state.step
-            session.pool.work(goal)
-            if state.step // line > before // line:
-                session.log_training()
-            session.run_due_hooks()
-        session.pool.settle()
-        return state.step > state.validated_step
-
-    def _validation(self) -> Iterator[Batch]:
-        self._session.learner.group.gather()
-        for batch in super()._validation():
-            self._session.learner.fetch(batch)
-            yield batch
-
-    def _with_the_best(self) -> tuple[Learner, CheckpointManager]:
-        """A whole copy in this process, in the config's storage tiers."""
-        session, best = self._session, self._state.best
-        assert best
-        assert best.version
-        learner = Learner(session.config, session.folder.path)
-        learner.storage.spiller.notice = session.learner.storage.spiller.notice  # It is said once.
-        saves = CheckpointManager(session.folder, session.config, learner, self._queue)
-        saves.go_back(best.version)
-        return learner, saves
-
-    def _complete(self, learner: Learner, saves: CheckpointManager) -> None:
-        super()._complete(learner, saves)
-        assert self._state.best
-        self._session.saves.current = self._state.best.version
-
     def _log_counts(self) -> None:
-        counts = self._session.learner.group.counts()
+        counts = self.backend.group.counts()
         if not counts.updates:
             return
-        self._session.history.add("servers", **counts._asdict())
-        self._session.say(
+        self.log.add("servers", **counts._asdict())
+        self.say(
             f"A step missed {counts.missed / counts.updates:.1f} other updates on average, and at "
             f"most {counts.most_missed:,}"
         )
         if counts.lost_inserts or counts.dropped:
-            self._session.say(
+            self.say(
                 f"{counts.lost_inserts:,} deltas lost the race to create a row, and "
                 f"{counts.dropped:,} came after their row was evicted"
             )
+
+
+@contextlib.contextmanager
+def _started(
+    job: Job[QueuedDataset], actors: Cluster
+) -> Iterator[tuple[ServerBackend, list[Actor], Callable[[int], Actor]]]:
+    """Starts the servers and the workers, and gives a way to replace a worker. All end with it."""
+    config, path = job.data.config, job.launch.folder.path
+    servers: list[Actor] = []
+    workers: list[Actor] = []
+
+    def spawn(number: int) -> Actor:
+        return actors.spawn(f"worker {number}", Worker, job.data.recipe, servers)
+
+    try:
+        for number in range(config.ray.servers):
+            servers.append(actors.spawn(f"server {number}", RunServer, config, path, number))
+        workers.extend(map(spawn, range(config.ray.workers)))
+        backend = ServerBackend(config, servers)
+        for number, process in enumerate(backend.group.call_all("process")):
+            job.launch.progress.say(f"Server {number} is {process}")
+        yield backend, workers, spawn
+    finally:
+        for actor in itertools.chain(workers, servers):
+            actor.stop()
+
+
+def _giving_up(error: ServerLostError, deaths: int) -> str:
+    often = f", the last of {deaths} servers lost since the last checkpoint" if deaths > 1 else ""
+    return (
+        f"{error}{often}. See that the cluster has CPUs and memory to spare, or raise ray.timeout "
+        "if it is only slow; the same command then resumes the run"
+    )

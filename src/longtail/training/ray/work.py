@@ -6,16 +6,23 @@ import functools
 import itertools
 import math
 from collections.abc import Generator
+from typing import Self
 
-from longtail.config.run import ResolvedConfig
+from longtail.config.run import ResolvedConfig, RunConfig
 from longtail.data.batch import Batch
 from longtail.data.cache import RowCache
 from longtail.data.epochs import Epochs
 from longtail.data.holdout import MOST_ROWS, Holdout
 from longtail.data.packing import pack
+from longtail.distributed import link
 from longtail.distributed.pieces import Lot
 from longtail.distributed.queue import WorkItem, WorkQueue
+from longtail.distributed.servers.cluster import library
+from longtail.errors import InvalidValueError
+from longtail.run.fingerprints import Frames
+from longtail.run.start import RunStart
 from longtail.training.inputs.dataset import Dataset
+from longtail.training.launcher import Launch
 
 _ITEMS_PER_WORKER = 4  # In an epoch, at the least, if the data allows.
 _FEWEST_BATCHES_PER_LOT, _FEWEST_BATCHES_PER_SLICE = 16, 2
@@ -70,6 +77,16 @@ class QueuedDataset(Dataset):
 
     _caches = False
 
+    @classmethod
+    def start(cls, config: RunConfig, source: ResolvedConfig | None, launch: Launch) -> Self:
+        _check_can_start(launch.frames)
+        return super().start(config, source, launch)
+
+    @classmethod
+    def resume(cls, config: RunConfig, start: RunStart, launch: Launch) -> Self:
+        _check_can_start(launch.frames)
+        return super().resume(config, start, launch)
+
     @functools.cached_property
     def recipe(self) -> BatchRecipe:
         return BatchRecipe(self.config, self._train.holdout_rule)
@@ -100,3 +117,13 @@ class QueuedDataset(Dataset):
             for window in self.recipe.epochs(*lot, cache=False).survey().held.windows(None):
                 held.add(pack(window.batch()))
         return held
+
+
+def _check_can_start(frames: Frames) -> None:
+    if frames.train:
+        raise InvalidValueError(
+            "with Ray, each worker reads the training data itself; write the frame as Parquet"
+        )
+    if link.launched_ranks() > 1:
+        raise InvalidValueError("--ray starts its own workers; run it without torchrun")
+    library()

@@ -1,4 +1,4 @@
-"""Which training steps run through `lt.compile`.
+"""Decides which training steps run through `lt.compile`.
 
 A compiled step rounds differently from an eager one. So that a resumed run repeats the original bit
 for bit, the choice depends only on the config, the step's number, the model's state and the batch,
@@ -18,15 +18,15 @@ from longtail.models.schema import Inputs
 from longtail.models.zoo import ZOO
 from longtail.training.step.micro_batches import meets_other_rows
 
+NORM_MOMENTUM = 0.1  # Once batch norm's running statistics have settled.
 _STEPS_TO_REPAY = 3000  # A capture takes about as long as compiling saves in this many steps.
 
 
-class Compiling:
-    """Runs the dense network for the training step numbered `step`."""
+class CompiledNetwork:
+    """Runs the dense network for a training step. Only full batches of `rows` are compiled."""
 
-    def __init__(self, net: Network, config: ResolvedConfig) -> None:
-        self._net, self._train, self.step = net, config.train, 1
-        self.rows = config.train.batch_size  # Of a full batch, or of this rank's slice of one.
+    def __init__(self, net: Network, config: ResolvedConfig, rows: int) -> None:
+        self._net, self._train, self._rows = net, config.train, rows
         self._norms = [m for m in net.modules() if isinstance(m, torch.nn.BatchNorm1d)]
         # A user's own network may keep state in Python, which would change what is captured.
         chosen = config.model.name in ZOO if self._train.compile is None else self._train.compile
@@ -40,8 +40,8 @@ class Compiling:
         certain = (self._train.patience or 0) * (self._train.validate_every or 0)
         self._first = 0 if self._train.compile or certain > _STEPS_TO_REPAY else _STEPS_TO_REPAY
 
-    def __call__(self, inputs: Inputs) -> Any:
-        if self._compiled is None or not self._suits(inputs):
+    def __call__(self, inputs: Inputs, step: int) -> Any:
+        if self._compiled is None or step <= self._first or not self._suits(inputs):
             return self._net(inputs)
         from torch._dynamo import exc, mark_dynamic
         from torch.fx.experimental.symbolic_shapes import ConstraintViolationError
@@ -60,9 +60,8 @@ class Compiling:
     def _suits(self, inputs: Inputs) -> bool:
         """A short batch is too rare to capture, and batch norm's momentum falls at first."""
         return (
-            self.step > self._first
-            and (inputs.embeddings.is_cpu or bool(self._train.compile))
-            and len(inputs.embeddings) == self.rows // self._train.micro_batches
+            (inputs.embeddings.is_cpu or bool(self._train.compile))
+            and len(inputs.embeddings) == self._rows // self._train.micro_batches
             and all(sequence.shape[1] > 1 for sequence in inputs.sequences)
-            and all(norm.training and norm.momentum == 0.1 for norm in self._norms)
+            and all(norm.training and norm.momentum == NORM_MOMENTUM for norm in self._norms)
         )

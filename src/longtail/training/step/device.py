@@ -15,9 +15,7 @@ from longtail.config.run import ResolvedConfig
 from longtail.device import limit_of, require
 from longtail.distributed.link import launched_ranks
 from longtail.errors import InvalidValueError, LongtailWarning
-from longtail.run import state
 from longtail.table.discovery import tables
-from longtail.training.step.local import Learner
 
 CPU_INFO = Path("/proc/cpuinfo")
 _FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}  # As Linux names them, on x86 and on ARM.
@@ -33,7 +31,7 @@ def _has_instructions() -> bool:
 
 
 def warn_if_slow() -> None:
-    """For a run on the CPU that asks for bfloat16."""
+    """Warns if this CPU would have to emulate bfloat16."""
     if not _has_instructions():
         warnings.warn(
             f"no bfloat16 instructions (AVX-512 BF16, AMX or ARM BF16) were found on this "
@@ -54,7 +52,7 @@ def _found(setting: str) -> torch.device:
 
 
 def name(setting: str) -> str:
-    """As far as it decides the last bits of the result."""
+    """The name of the device's model, such as the kind of GPU."""
     device = _found(setting)
     return "cpu" if device.type == "cpu" else torch.cuda.get_device_name(device)
 
@@ -71,38 +69,38 @@ def seeded(setting: str, seed: int) -> Iterator[None]:
         yield
 
 
-def move(learner: Learner, setting: str) -> None:
-    """Puts a learner on the run's device. It is made on the CPU, so it starts alike anywhere."""
+def move(model: torch.nn.Module, dense: torch.optim.Optimizer, setting: str) -> torch.device:
+    """Puts a model on the run's device. It is made on the CPU, so it starts alike anywhere."""
     device = _found(setting)
-    if device.type == "cpu":
-        if any(map(limit_of, tables(learner.model).values())):
-            raise InvalidValueError(
-                "the `storage` settings have a device tier, but the run is on the CPU; add "
-                "--device cuda, or remove the tier"
-            )
-        return
-    learner.model.to(device)
-    dense = learner.optimizers[-1]
-    dense.load_state_dict(dense.state_dict())  # Takes its state to where the weights are.
-    learner.random = RandomState(device)
+    if device.type != "cpu":
+        model.to(device)
+        dense.load_state_dict(dense.state_dict())  # Takes its state to where the weights are.
+    elif any(map(limit_of, tables(model).values())):
+        raise InvalidValueError(
+            "the `storage` settings have a device tier, but the run is on the CPU; add "
+            "--device cuda, or remove the tier"
+        )
+    return device
 
 
-class RandomState(state.RandomState):
-    """With the GPU's generator. Checkpoints match it by name, so a run may change its device."""
+class RandomState:
+    """The generators that draw dropout masks, as a checkpoint takes them: the CPU's and a GPU's."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device | None = None) -> None:
+        self._gpu = device if device and device.type == "cuda" else None
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"cuda": torch.cuda.get_rng_state(self._device)}
+        gpu = {"cuda": torch.cuda.get_rng_state(self._gpu)} if self._gpu else {}
+        return {"cpu": torch.get_rng_state()} | gpu
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        if "cuda" in state:
-            torch.cuda.set_rng_state(state["cuda"], self._device)
+        torch.set_rng_state(state["cpu"])
+        if self._gpu and "cuda" in state:
+            torch.cuda.set_rng_state(state["cuda"], self._gpu)
 
 
 def platform_of(config: ResolvedConfig) -> dict[str, str]:
+    """What else, besides the config and the data, decides the last bits of a run's result."""
     return {
         "longtail": longtail.__version__,
         "torch": str(torch.__version__),

@@ -1,11 +1,13 @@
-"""A model with its optimizers: the state that a step changes and a checkpoint holds."""
+"""The backend that holds a model and its optimizers in this process."""
 
 import functools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 import longtail as lt
+from longtail import checkpoint
 from longtail.config.run import ResolvedConfig
 from longtail.data.batch import Batch
 from longtail.errors import InvalidValueError
@@ -13,19 +15,19 @@ from longtail.files import PathLike
 from longtail.models.schema import Inputs
 from longtail.optim.optimizer import step_all
 from longtail.optim.rates import Rates
-from longtail.run.state import RandomState
 from longtail.run.storage import Storage
 from longtail.table.info import Stats, totals
 from longtail.table.ranks import ALONE, Ranks
 from longtail.training.logs.stopwatch import Stopwatch
-from longtail.training.step.compiling import Compiling
+from longtail.training.step import device
+from longtail.training.step.compiling import NORM_MOMENTUM, CompiledNetwork
 from longtail.training.step.micro_batches import backward_in_parts
 from longtail.training.step.optimizers import build_optimizers
 
 _FEWEST_ROWS_TO_NORMALISE = 64
 
 
-class Learner:
+class LocalBackend:
     """Trains on batches. The last of its `optimizers` is the dense network's.
 
     Online, a batch may be short. Each of its rows then counts as much as one of a full batch, and
@@ -38,19 +40,32 @@ class Learner:
         """Only with the folder of a `run` are the tables put in the config's storage tiers."""
         self.model = config.build_model()
         self.storage = Storage(config.storage if run else None, self.model, run or ".")
-        self.network = Compiling(self.model.net, config)
         self.optimizers = build_optimizers(config, self.model)
-        self.random, self.stopwatch = RandomState(), Stopwatch()
-        self._config = config
+        self.random, self.stopwatch = device.RandomState(), Stopwatch()
+        self._config, self._number = config, 1
         self._norms = [m for m in self.model.modules() if isinstance(m, torch.nn.BatchNorm1d)]
-        self.rates = Rates(self.optimizers)
+        self._rates = Rates(self.optimizers)
+        self._compiled = CompiledNetwork(self.model.net, config, self._own_rows())
 
-    def step(self, batch: Batch, *, repeated: int = 0) -> float:
-        """Take one step, and return the mean loss before it.
+    def move_to_device(self) -> None:
+        """Moves the model to the config's device, once any rows that it starts with are in."""
+        options = self._config.train
+        if options.precision == "bfloat16" and options.device == "cpu":
+            device.warn_if_slow()
+        self.random = device.RandomState(
+            device.move(self.model, self.optimizers[-1], options.device)
+        )
+
+    def step(self, batch: Batch, *, number: int = 1, rate: float = 1, repeated: int = 0) -> float:
+        """Takes one step, and returns the mean loss before it.
 
         Args:
+            number: the step's, in the whole run.
+            rate: a factor on all the learning rates.
             repeated: how many epochs have had these rows before. Only the first counts their ids.
         """
+        self._number = number
+        self._rates.scale(rate)
         share = self._prepare(len(batch))
         loss = self._gradients(batch, share)
         if not loss.isfinite():
@@ -65,26 +80,34 @@ class Learner:
         self.stopwatch.lap("optimizers")
         return loss.item() / share
 
-    def table_rows(self) -> dict[str, int]:
-        """How many rows each table holds."""
-        return {name: stats.rows for name, stats in self.table_stats().items()}
+    def save(self, path: str, others: Sequence[Any], extra: Any) -> int:
+        stateful = [*self.optimizers, self.random, *others]
+        return checkpoint.save(path, self.model, stateful, delta=True, extra=extra)
+
+    def load(self, path: str, others: Sequence[Any], version: int | None) -> checkpoint.LoadReport:
+        stateful = self.optimizers if version else [*self.optimizers, self.random, *others]
+        report = checkpoint.load(path, self.model, stateful, version=version)
+        self.storage.enforce_budget()
+        return report
+
+    def ready_to_score(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        return self.storage.within_budget(batches)
 
     def table_stats(self) -> dict[str, Stats]:
-        """Each table's counts, over all its shards."""
         return totals(
             {name: one.stats() for name, one in lt.tables(self.model).items()}, self.ranks
         )
 
     def announce_spilling(self) -> None:
-        """Warn once if the tables of another rank, or of a server, have run out of memory."""
-        for notice in filter(None, self._spill_notices()):
+        for notice in filter(None, self.ranks.gather(self.storage.spiller.notice)):
             self.storage.spiller.announce(notice)
 
-    def _spill_notices(self) -> list[str | None]:
-        return self.ranks.gather(self.storage.spiller.notice)
+    def _own_rows(self) -> int:
+        """How many rows of a full batch this process works on."""
+        return self._config.train.batch_size
 
     def _gradients(self, batch: Batch, share: float) -> torch.Tensor:
-        """Of the mean loss times `share`, which it returns."""
+        """Adds the gradients of the mean loss times `share`, and returns that product."""
         inputs = self.model.look_up(batch).to(self.model.net._device)
         self.stopwatch.lap("lookups")
         loss = self._backward(inputs, functools.partial(self._loss, batch, share))
@@ -104,7 +127,7 @@ class Learner:
     def _network(self, inputs: Inputs) -> Any:
         halved = self._config.train.precision == "bfloat16"
         with torch.autocast(self.model.net._device.type, torch.bfloat16, enabled=halved):
-            return self.network(inputs)
+            return self._compiled(inputs, self._number)
 
     def _loss(self, batch: Batch, share: float, outputs: Any) -> torch.Tensor:
         loss = self.model.loss(outputs, batch)
@@ -122,5 +145,5 @@ class Learner:
                 norm.train(not online or rows >= min(full, _FEWEST_ROWS_TO_NORMALISE))
                 # The running variance starts at 1, thousands of times that of fresh embeddings, and
                 # would spoil the first 100 steps' validations. Start it as a plain average instead.
-                norm.momentum = max(0.1, 1 / (int(norm.num_batches_tracked) + 1))
+                norm.momentum = max(NORM_MOMENTUM, 1 / (int(norm.num_batches_tracked) + 1))
         return rows / full if online else 1.0

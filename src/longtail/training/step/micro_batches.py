@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from longtail.models.layers import Dropout
-from longtail.run.state import RandomState
+from longtail.training.step.device import RandomState
 
 PIECE = 1 << 18  # Of a mask. A multiple of the four elements that one random word decides.
 _NORMS, _DROPOUTS = nn.modules.batchnorm._BatchNorm, (Dropout, nn.Dropout)

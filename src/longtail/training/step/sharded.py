@@ -1,4 +1,4 @@
-"""A learner that is one of several ranks."""
+"""The backend of one of several ranks, which each hold a shard of every table."""
 
 import numpy as np
 import torch
@@ -11,12 +11,12 @@ from longtail.distributed.exchange import TorchExchange
 from longtail.distributed.sharding import spread
 from longtail.files import PathLike
 from longtail.table.remote import fetched
-from longtail.training.step.local import Learner
+from longtail.training.step.local import LocalBackend
 
 _FEWEST_ROWS_WITH_NORMS = 16
 
 
-class ShardedLearner(Learner):
+class ShardedBackend(LocalBackend):
     """Every rank is given the whole batch, and works on a slice of it.
 
     Rows meet only within their slice: in batch norm, and as in-batch negatives. A batch too short
@@ -29,16 +29,18 @@ class ShardedLearner(Learner):
     ranks: TorchExchange
 
     def __init__(self, config: ResolvedConfig, run: PathLike, ranks: TorchExchange) -> None:
-        super().__init__(config, run)
         self.ranks = ranks
+        super().__init__(config, run)
         spread(self.model, ranks)
         for tensor in self.model.net.state_dict().values():  # CPUs may round initial values apart.
             if torch.is_tensor(tensor):
                 ranks.link.broadcast(tensor)
-        own = self._slice(config.train.batch_size)
-        self.network.rows = own.stop - own.start
         self._trained = [one for one in self.model.parameters() if one.requires_grad]
         self._flat: Tensor | None = None
+
+    def _own_rows(self) -> int:
+        own = self._slice(self._config.train.batch_size)
+        return int(own.stop - own.start)
 
     def _gradients(self, batch: Batch, share: float) -> Tensor:
         part, size = batch[self._slice(len(batch))], self.ranks.size
@@ -60,7 +62,7 @@ class ShardedLearner(Learner):
 
     def _reseed(self) -> None:
         """Each rank has dropout masks of its own, and a checkpoint needs none of their states."""
-        entropy = [self._config.seed, self.ranks.rank, self.network.step]
+        entropy = [self._config.seed, self.ranks.rank, self._number]
         seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
         torch.default_generator.manual_seed(seed)
         if self.model.net._device.type == "cuda":
