@@ -27,7 +27,7 @@ from longtail.distributed.servers.actors import Actor
 from longtail.distributed.servers.client import Client
 from longtail.distributed.servers.cluster import connected
 from longtail.distributed.servers.server import ParameterServer
-from longtail.evaluation.model import TrainedRun
+from longtail.evaluation.runs import TrainedRun
 from longtail.run.folder import RunFolder
 from longtail.table.shard import WHOLE
 

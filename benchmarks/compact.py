@@ -13,7 +13,7 @@ import torch
 
 from benchmarks import public
 from benchmarks.harness import print_table
-from longtail.evaluation.model import TrainedRun
+from longtail.evaluation.runs import TrainedRun
 
 SETS = ("criteo", "movietweetings", "amazon_beauty")
 SEEDS = (0, 1, 2)

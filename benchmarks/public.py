@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from longtail.config.layers import build_config
-from longtail.evaluation.model import TrainedRun
+from longtail.evaluation.runs import TrainedRun
 from longtail.run.folder import RunFolder, RunResult
 from longtail.training.trainer import train
 

@@ -73,7 +73,7 @@ def requests(folder: Path, rows: int, shared: list[str]) -> list[dict[str, list[
 def in_process(folder: Path) -> None:
     import torch
 
-    from longtail.evaluation.model import TrainedRun
+    from longtail.evaluation.runs import TrainedRun
 
     torch.set_num_threads(1)
     run, predictor = TrainedRun(folder / "run"), lt.Predictor(folder / "bundle")
@@ -202,7 +202,7 @@ class Feed:
 
 def quantized(folder: Path) -> None:
     from benchmarks import public
-    from longtail.evaluation.bundles import evaluate_bundle
+    from longtail.evaluation.bundles import BundleScorer
     from longtail.exporting.zoo import exporter_for
 
     if not public.at_hand("frappe"):
@@ -216,7 +216,7 @@ def quantized(folder: Path) -> None:
         with tempfile.TemporaryDirectory() as bundle:
             exporter = exporter_for(run.config, run.model, bundle, quantize)
             size = sum(file.size for file in exporter.write().rows)
-            auc = evaluate_bundle(bundle, test).metrics["label"].auc
+            auc = BundleScorer(bundle).evaluate(test).metrics["label"].auc
         shape = max(exporter.layout.tables, key=lambda one: one.dim)
         figures = [f"{size:,}", f"{auc:.6f}", f"{auc - exact:+.6f}"]
         table.append([shape.encoding, shape.dim, shape.row_bytes, *figures])

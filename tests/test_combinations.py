@@ -20,7 +20,7 @@ from plain.zoo import FEATURES, MULTI_TASK, ON_HISTORIES, VARIANTS
 from serving import logs
 
 import longtail as lt
-from longtail.evaluation.model import TrainedRun
+from longtail.evaluation.runs import TrainedRun
 from longtail.graph import Compiled
 
 RULES = [

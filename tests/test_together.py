@@ -14,7 +14,7 @@ from serving.handmade import Client, serving, until
 
 import longtail as lt
 from longtail.errors import LongtailWarning, StateError
-from longtail.evaluation.model import TrainedRun
+from longtail.evaluation.runs import TrainedRun
 from longtail.graph import Compiled
 from longtail.training.step.local import LocalBackend
 

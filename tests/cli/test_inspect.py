@@ -11,7 +11,7 @@ import longtail as lt
 from longtail.cli import app
 from longtail.config.layers import build_config
 from longtail.errors import InvalidValueError
-from longtail.evaluation.model import TrainedRun
+from longtail.evaluation.runs import TrainedRun
 from longtail.training.trainer import train
 
 ODD_NAME = "[/bold]\x1b[2J"

@@ -17,7 +17,7 @@ from plain.zoo import VARIANTS, randomised, recommender
 from training.conftest import configure, interrupt, logs, outcome  # noqa: F401
 
 import longtail as lt
-from longtail.evaluation.model import TrainedRun
+from longtail.evaluation.runs import TrainedRun
 from longtail.graph.recording import Recording
 from longtail.run.folder import RunFolder
 from longtail.training.trainer import train

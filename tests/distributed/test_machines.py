@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from serving.handmade import until
 
-from longtail.evaluation.model import TrainedRun
+from longtail.evaluation.runs import TrainedRun
 
 pytestmark = pytest.mark.slow
 

@@ -18,7 +18,7 @@ from plain.sharded import assert_same, contents
 
 import longtail as lt
 from longtail.errors import InvalidValueError, LongtailError
-from longtail.evaluation.model import TrainedRun
+from longtail.evaluation.runs import TrainedRun
 from longtail.signals import Interrupted
 
 QUICK = {"train.tensorboard": False, "model.hidden": [16], "tables.dim": 4}

@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import longtail as lt
 from longtail.config.layers import build_config, parse_assignment
 from longtail.data.batch import Batch
-from longtail.evaluation.model import TrainedRun
+from longtail.evaluation.runs import TrainedRun
 from longtail.graph import Compiled
 from longtail.models.zoo import ZOO
 from longtail.training.step.local import LocalBackend

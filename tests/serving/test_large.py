@@ -8,8 +8,8 @@ import torch
 
 import longtail as lt
 from longtail.config.layers import build_config
-from longtail.evaluation.bundles import evaluate_bundle
-from longtail.evaluation.model import TrainedRun
+from longtail.evaluation.bundles import BundleScorer
+from longtail.evaluation.runs import TrainedRun
 from longtail.exporting.zoo import exporter_for
 from longtail.training.trainer import train
 
@@ -56,4 +56,4 @@ def test_int8_loses_under_a_thousandth_of_auc_on_frappe(tmp_path):
     assert {(t.dim, t.row_bytes) for t in exporter.layout.tables} == {(16, 20), (1, 4)}
     exact = run.evaluate(test).metrics["label"].auc
     assert exact > 0.95
-    assert evaluate_bundle(tmp_path / "bundle", test).metrics["label"].auc > exact - 0.001
+    assert BundleScorer(tmp_path / "bundle").evaluate(test).metrics["label"].auc > exact - 0.001

@@ -9,7 +9,7 @@ from serving import logs
 from serving.handmade import Client, command
 
 import longtail as lt
-from longtail.evaluation.model import TrainedRun
+from longtail.evaluation.runs import TrainedRun
 from longtail.exporting.command import export_run
 from longtail.serving import sessions
 from longtail.training.trainer import train

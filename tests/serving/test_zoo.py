@@ -17,8 +17,8 @@ from serving.handmade import COMMAND, WITHOUT_TORCH, command
 from typer.testing import CliRunner
 
 from longtail.cli import app
-from longtail.evaluation.bundles import evaluate_bundle
-from longtail.evaluation.model import TrainedRun
+from longtail.evaluation.bundles import BundleScorer
+from longtail.evaluation.runs import TrainedRun
 from longtail.serving.predictor import Predictor
 from longtail.serving.sessions import Session
 from longtail.training.trainer import train
@@ -135,7 +135,7 @@ def test_item_vectors_come_from_a_catalogue_alone_without_torch(exported, folder
 
 def test_a_bundle_measures_as_its_run_does(exported, folder):
     (run, bundle), data = exported("dssm"), [folder / "test.parquet"]
-    ours = evaluate_bundle(bundle, data, group_by="user_id").summary()["metrics"]["click"]
+    ours = BundleScorer(bundle).evaluate(data, group_by="user_id").summary()["metrics"]["click"]
     theirs = TrainedRun(run).evaluate(data, group_by="user_id").summary()["metrics"]["click"]
     assert ours.keys() == theirs.keys()
     assert any("recall" in name for name in ours)
@@ -149,7 +149,7 @@ def test_export_quantizes_adds_a_version_and_reports_size_and_quality(exported, 
     report = longtail("export", run, "--out", copy, "--quantize", "int8", "--data", test)
     assert "Wrote version 2" in report
     assert "as int8, each takes 8 bytes" in report
-    was, now = (evaluate_bundle(path, [test]).metrics["click"].auc for path in (bundle, copy))
+    was, now = (BundleScorer(path).evaluate([test]).metrics["click"].auc for path in (bundle, copy))
     assert f"{now:.6f} in the bundle" in report
     assert now == pytest.approx(was, abs=2e-3)
     exact, rounded = (

@@ -7,7 +7,7 @@ import pytest
 import longtail as lt
 from longtail.config.layers import build_config, parse_assignment
 from longtail.errors import StorageError
-from longtail.evaluation.model import TrainedRun
+from longtail.evaluation.runs import TrainedRun
 from longtail.training.step.local import LocalBackend
 from longtail.training.trainer import train
 

@@ -16,7 +16,7 @@ import longtail as lt
 from longtail import cgroups
 from longtail.distributed.servers import cluster
 from longtail.errors import LongtailWarning, StorageError
-from longtail.evaluation.model import TrainedRun
+from longtail.evaluation.runs import TrainedRun
 from longtail.storage import Disk
 from longtail.table import limits, spiller
 from longtail.table.limits import Limit

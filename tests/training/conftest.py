@@ -6,7 +6,7 @@ from plain.runs import signal_in_step, write_logs
 from plain.shop import Shop
 
 from longtail.config.layers import build_config, parse_assignment
-from longtail.evaluation.model import TrainedRun
+from longtail.evaluation.runs import TrainedRun
 from longtail.files import opened
 from longtail.run.folder import RunFolder
 from longtail.signals import Interrupted

@@ -19,7 +19,7 @@ from plain.cluster import Threads
 import longtail as lt
 from longtail.distributed.servers import cluster
 from longtail.errors import InvalidValueError, LongtailWarning, StateError
-from longtail.evaluation.model import TrainedRun
+from longtail.evaluation.runs import TrainedRun
 from longtail.run.folder import RunFolder
 from longtail.signals import Interrupted
 from longtail.table import snapshot

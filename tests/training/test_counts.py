@@ -7,7 +7,7 @@ from plain.ranks import on_ranks
 from longtail.config.layers import build_config, parse_assignment
 from longtail.distributed.servers import cluster
 from longtail.evaluation import inspection
-from longtail.evaluation.model import TrainedRun
+from longtail.evaluation.runs import TrainedRun
 from longtail.training.trainer import train
 
 TWICE = "tables.admit.min_count=2"

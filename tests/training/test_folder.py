@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from longtail.errors import CheckpointError, InvalidValueError, LongtailWarning
-from longtail.evaluation.model import TrainedRun
+from longtail.evaluation.runs import TrainedRun
 from longtail.run.folder import RunFolder
 from longtail.training.trainer import train
 

@@ -15,7 +15,7 @@ from training import forking
 
 import longtail as lt
 from longtail.errors import InvalidValueError, LongtailWarning
-from longtail.evaluation.model import TrainedRun
+from longtail.evaluation.runs import TrainedRun
 
 SMALL = {"model.hidden": [16], "tables.dim": 4, "train.tensorboard": False, "online.wait": 0.05}
 FLAGS = "--label click --batch-size 50 --set model.hidden=[16] --set train.validate_every=2"

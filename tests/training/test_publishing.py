@@ -14,7 +14,7 @@ from training import forking
 
 import longtail as lt
 from longtail.errors import LongtailWarning, StateError, StorageError
-from longtail.evaluation.model import TrainedRun
+from longtail.evaluation.runs import TrainedRun
 from longtail.training.publishing import publisher
 from longtail.training.step.local import LocalBackend
 from longtail.training.trainer import train

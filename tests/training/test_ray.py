@@ -23,7 +23,7 @@ from longtail.distributed.servers import cluster
 from longtail.distributed.servers.actors import ServerLostError
 from longtail.distributed.servers.group import Group
 from longtail.errors import InvalidValueError, StateError
-from longtail.evaluation.model import TrainedRun
+from longtail.evaluation.runs import TrainedRun
 from longtail.training.logs.progress import Progress
 from longtail.training.trainer import train
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from longtail.config.layers import build_config
-from longtail.evaluation.model import TrainedRun
+from longtail.evaluation.runs import TrainedRun
 from longtail.training.trainer import train
 
 DATA = Path(__file__).resolve().parents[3] / "shared" / "data"

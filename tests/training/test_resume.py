@@ -16,7 +16,7 @@ from longtail.checkpoint.directory import Directory
 from longtail.checkpoint.files import open_folder
 from longtail.data.source import Source
 from longtail.errors import CheckpointError, InvalidValueError, LongtailWarning, StorageError
-from longtail.evaluation.model import TrainedRun
+from longtail.evaluation.runs import TrainedRun
 from longtail.run.folder import RunFolder
 from longtail.signals import Interrupted
 from longtail.training.loops import epochs, validating

@@ -15,7 +15,7 @@ import torch
 
 import longtail as lt
 from longtail.bundle.directory import Bundle
-from longtail.evaluation.model import TrainedRun
+from longtail.evaluation.runs import TrainedRun
 from longtail.run.folder import RunFolder
 
 LOG = "memory://frozen/log.csv"

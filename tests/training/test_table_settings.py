@@ -12,7 +12,7 @@ import longtail as lt
 from longtail.config.layers import build_config, parse_assignment
 from longtail.config.resolve import resolved
 from longtail.errors import InvalidValueError, LongtailWarning
-from longtail.evaluation.model import TrainedRun
+from longtail.evaluation.runs import TrainedRun
 from longtail.run.folder import RunFolder
 from longtail.training.inputs.dataset import Dataset
 from longtail.training.step.local import LocalBackend

@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score, root_mean_squared_error
 import longtail as lt
 from longtail.config.layers import build_config
 from longtail.errors import InvalidValueError, LongtailWarning
-from longtail.evaluation.model import TrainedRun
+from longtail.evaluation.runs import TrainedRun
 from longtail.training.inputs.dataset import Dataset
 from longtail.training.step import device
 from longtail.training.step.local import LocalBackend

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from longtail.errors import InvalidValueError, LongtailWarning
-from longtail.evaluation.model import TrainedRun, logits_of
+from longtail.evaluation.model import logits_of
+from longtail.evaluation.runs import TrainedRun
 from longtail.run.folder import RunFolder
 from longtail.run.state import EarlyStopping, TrainerState
 from longtail.training.inputs.dataset import Dataset

@@ -12,7 +12,8 @@ import longtail as lt
 from longtail.config.layers import parse_assignment, read_layer
 from longtail.data.chunk import Chunk
 from longtail.errors import CheckpointError, InvalidValueError
-from longtail.evaluation.model import TrainedRun, logits_of
+from longtail.evaluation.model import logits_of
+from longtail.evaluation.runs import TrainedRun
 from longtail.run.folder import RunFolder
 from longtail.training import warm_start
 from longtail.training.inputs.dataset import Dataset

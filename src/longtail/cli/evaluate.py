@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from longtail.cli.tiers import MemorySize, SpillFolder, bundle_storage
+from longtail.cli.scorers import MemorySize, SpillFolder, open_scorer
 from longtail.errors import LongtailWarning
 
 
@@ -29,24 +29,12 @@ def evaluate(
     """Measure a trained model: AUC, log loss and calibration, or RMSE."""
     import json
 
-    from longtail.bundle.directory import is_bundle
     from longtail.evaluation.recall import KS
     from longtail.run.results import describe
 
-    ks = recall_at or KS
-    if is_bundle(run):
-        from longtail.evaluation.bundles import evaluate_bundle
-
-        storage = bundle_storage(memory, spill)
-        result = evaluate_bundle(
-            run, data, group_by=group_by, ks=ks, skip_bad_rows=skip_bad_rows, storage=storage
-        )
-    else:
-        from longtail.evaluation.model import TrainedRun
-
-        result = TrainedRun(run, memory, spill).evaluate(
-            data, group_by=group_by, ks=ks, skip_bad_rows=skip_bad_rows
-        )
+    with open_scorer(run, memory, spill) as scorer:
+        ks = recall_at or KS
+        result = scorer.evaluate(data, group_by=group_by, ks=ks, skip_bad_rows=skip_bad_rows)
     if recall_at and not any(each.recall for each in result.metrics.values()):
         warnings.warn(
             "--recall-at was not used; recall needs two towers (--model dssm), and positive rows",

@@ -22,7 +22,7 @@ def inspect(
         raise InvalidValueError("--key needs --table; `longtail inspect RUN` lists the tables")
 
     from longtail.evaluation import inspection
-    from longtail.evaluation.model import TrainedRun
+    from longtail.evaluation.runs import TrainedRun
 
     trained = TrainedRun(run)
     entries = inspection.find(trained.config, trained.model, table)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from longtail.cli.tiers import MemorySize, SpillFolder, bundle_storage
+from longtail.cli.scorers import MemorySize, SpillFolder, open_scorer
 from longtail.errors import InvalidValueError
 
 
@@ -32,7 +32,6 @@ def predict(
     spill: SpillFolder = None,
 ) -> None:
     """Write each row's scores as CSV, in input order."""
-    from longtail.bundle.directory import is_bundle
     from longtail.data.formats.places import expand
     from longtail.data.formats.write import write_file, write_text
     from longtail.outputs import check_output, same_file
@@ -42,20 +41,10 @@ def predict(
         found = (place.path for given in data for place in expand(given))
         if any(same_file(out, path) for path in itertools.chain(data, found)):
             raise InvalidValueError(f"{out} is also an input; choose another --out")
-    kept, outputs = keep or (), output or ()
-    if is_bundle(model):
-        from longtail.evaluation.scorer import predict_files
-
-        storage = bundle_storage(memory, spill)
-        batches = predict_files(
-            model, data, keep=kept, outputs=outputs, skip_bad_rows=skip_bad_rows, storage=storage
-        )
-    else:
-        from longtail.evaluation.model import TrainedRun
-
-        run = TrainedRun(model, memory, spill)
-        batches = run.predict(data, keep=kept, outputs=outputs, skip_bad_rows=skip_bad_rows)
-    if out:
-        write_file(batches, out)
-    else:
-        write_text(batches, sys.stdout)
+    with open_scorer(model, memory, spill) as scorer:
+        kept, outputs = keep or (), output or ()
+        batches = scorer.predict(data, keep=kept, outputs=outputs, skip_bad_rows=skip_bad_rows)
+        if out:
+            write_file(batches, out)
+        else:
+            write_text(batches, sys.stdout)

@@ -1,69 +1,78 @@
-"""A bundle's metrics on labelled data. It needs no torch."""
+"""Scores files with a bundle. It needs no torch."""
 
-from collections.abc import Sequence
-from contextlib import closing
-from typing import Any
+from collections.abc import Collection, Iterable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from longtail.bundle.layout import Layout
+from longtail.bundle.layout import Vectors
 from longtail.cpus import cores
 from longtail.data.batch import Batch
-from longtail.data.encoding import encoded, targets_in
-from longtail.data.source import Source
-from longtail.errors import InvalidValueError
 from longtail.evaluation.evaluator import Evaluator
-from longtail.evaluation.recall import KS
-from longtail.evaluation.scorer import matching_of
+from longtail.evaluation.scorer import Scorer, Scores
 from longtail.files import PathLike
-from longtail.run.results import Evaluation
+from longtail.serving.feeding import Feeder
 from longtail.serving.follower import Follower
 from longtail.serving.routes import Route
 from longtail.serving.stores.tiers import Storage
+from longtail.table.keys import KeyArray
 
 
-def evaluate_bundle(
-    path: PathLike,
-    data: Sequence[Any],
-    *,
-    group_by: str | None = None,
-    ks: Sequence[int] = KS,
-    skip_bad_rows: bool = False,
-    version: int | None = None,
-    storage: Storage = None,
-) -> Evaluation:
-    """As a run's, by its weights and groups if the data has them."""
-    with closing(Follower(path, version=version, storage=storage, threads=cores())) as follower:
-        model, layout = follower.current, follower.current.layout
-        targets = layout.targets
-        if not targets.labels:
-            raise InvalidValueError(
-                f"{path} came from lt.export and has no labels; measure what `predict` gives"
-            )
-        source = Source(data, layout.reading, skip_bad_rows=skip_bad_rows)
-        targets = targets_in(source, targets, group_by).as_they_come()
+class BundleScorer(Scorer):
+    """One version of a bundle, by default the newest. Data needs only the outputs' columns."""
+
+    def __init__(self, path: PathLike, version: int | None = None, storage: Storage = None) -> None:
+        self._follower = Follower(path, version=version, storage=storage, threads=cores())
+        self._path, self._version = path, self._follower.current
+        layout = self._version.layout
+        super().__init__(layout.spec, layout.reading, layout.targets, layout.summaries)
+
+    def __str__(self) -> str:
+        return str(self._path)
+
+    def close(self) -> None:
+        self._follower.close()
+
+    def _choose(self, outputs: tuple[str, ...]) -> tuple[tuple[str, ...], Collection[str]]:
+        outputs = outputs or self._version.routes.defaults
+        return outputs, self._version.routes.to(outputs).features
+
+    def _score(self, batch: Batch, outputs: tuple[str, ...]) -> Scores:
+        return self._version.score_encoded(batch, self._version.routes.to(outputs))
+
+    def _measure(self, batches: Iterable[Batch], evaluator: Evaluator) -> None:
+        layout = self._version.layout
         route = Route(layout, list(layout.outputs), whole=True)
-        with Evaluator(targets.labels, targets.regression, ks=ks) as evaluator:
-            for batch in encoded(source, layout.spec, targets, matching=matching_of(model)):
-                outputs = model.score_encoded(batch, route)
-                scores = np.stack([outputs.pop(label) for label in targets.labels], axis=1)
-                evaluator.add(scores, batch, logits=False)
-                if outputs:
-                    users, items = outputs["user_vector"], outputs["item_vector"]
-                    evaluator.add_towers(
-                        users,
-                        items,
-                        _items(model.routes.to(("item_vector",)), layout, batch),
-                        batch,
-                    )
-            result = evaluator.result()
-    if not result.rows:
-        raise InvalidValueError(f"{source} has no rows; there is nothing to evaluate")
-    return result
+        for batch in batches:
+            outputs = self._version.score_encoded(batch, route)
+            scores = np.stack([outputs.pop(label) for label in layout.targets.labels], axis=1)
+            evaluator.add(scores, batch, logits=False)
+            if outputs:
+                users, items = outputs["user_vector"], outputs["item_vector"]
+                evaluator.add_towers(users, items, self._item_ids(batch), batch)
 
+    def _item_ids(self, batch: Batch) -> NDArray[np.uint64]:
+        spec, tower = self._spec, self._version.routes.to(("item_vector",))
+        keyed = [i for i, name in enumerate(spec.keyed) if name in tower.features]
+        spans = [span for name, span in spec.number_slices.items() if name in tower.features]
+        return batch.hashes(
+            keyed, batch.numbers[:, :0], *(batch.numbers[:, span] for span in spans)
+        )
 
-def _items(tower: Route, layout: Layout, batch: Batch) -> NDArray[np.uint64]:
-    keyed = [i for i, name in enumerate(layout.spec.keyed) if name in tower.features]
-    spans = [span for name, span in layout.spec.number_slices.items() if name in tower.features]
-    return batch.hashes(keyed, batch.numbers[:, :0], *(batch.numbers[:, span] for span in spans))
+    def _known(self, feature: str, keys: KeyArray) -> NDArray[np.bool_]:
+        version, layout = self._version, self._version.layout
+        tensors = (tensor for network in layout.networks for tensor in network.tensors.values())
+        every = (
+            each for tensor in tensors if isinstance(tensor, Vectors) for each in tensor.lookups
+        )
+        lookups = tuple(lookup for lookup in every if lookup.feature == feature)
+        if not lookups or not len(keys):
+            return np.ones(len(keys), np.bool_)
+        rows = np.empty((len(keys), sum(map(layout.dim_of, lookups))), np.float32)
+        feeder = Feeder(
+            layout, {"rows": Vectors(lookups=lookups, shape=rows.shape[1:])}, (feature,)
+        )
+        nothing = np.empty((len(keys), 0), np.float32)
+        batch = Batch(keys, np.arange(len(keys) + 1), nothing, nothing)
+        feeder.fill(batch, version.view, {"rows": rows}, None)
+        return np.asarray(rows.any(axis=1))

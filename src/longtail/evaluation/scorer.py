@@ -1,79 +1,113 @@
-"""Scores for whole files, as batches of a table."""
+"""Measures a trained model on files, or scores their rows. Runs and bundles share all of it."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import closing
-from functools import partial
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from longtail.bundle.layout import Vectors
-from longtail.cpus import cores
-from longtail.data.batch import Batch
-from longtail.data.encoding import with_columns
+from longtail.data.batch import Batch, Floats
+from longtail.data.encoding import encoded, targets_in, with_columns
+from longtail.data.features import FeatureSpec, Targets
 from longtail.data.features.near_duplicate_ids import Matching
+from longtail.data.features.summaries import Summaries
+from longtail.data.formats.options import Reading
 from longtail.data.source import Source
 from longtail.errors import InvalidValueError
-from longtail.files import PathLike
-from longtail.serving.feeding import Feeder, Tensors
-from longtail.serving.follower import Follower
-from longtail.serving.stores.tiers import Storage
-from longtail.serving.version import Version
+from longtail.evaluation.evaluator import Evaluator
+from longtail.evaluation.recall import KS
+from longtail.run.results import Evaluation
 from longtail.table.keys import KeyArray
 
+Scores = Mapping[str, Floats]
 
-def predict_files(
-    path: PathLike,
-    data: Sequence[Any],
-    *,
-    keep: Sequence[str] = (),
-    outputs: Sequence[str] = (),
-    skip_bad_rows: bool = False,
-    storage: Storage = None,
+
+class Scorer:
+    """Reads data as its model's training data was read. A subclass runs the model."""
+
+    def __init__(
+        self, spec: FeatureSpec, reading: Reading, targets: Targets, summaries: Summaries
+    ) -> None:
+        self._spec, self._reading, self._targets, self._summaries = (
+            spec,
+            reading,
+            targets,
+            summaries,
+        )
+
+    def evaluate(
+        self,
+        data: Sequence[Any],
+        *,
+        group_by: str | None = None,
+        ks: Sequence[int] = KS,
+        skip_bad_rows: bool = False,
+    ) -> Evaluation:
+        """The metrics on labelled data, by the run's weights and groups if the data has them."""
+        if not self._targets.labels:
+            raise InvalidValueError(
+                f"{self} came from lt.export and has no labels; measure what `predict` gives"
+            )
+        source = Source(data, self._reading, skip_bad_rows=skip_bad_rows)
+        targets = targets_in(source, self._targets, group_by).as_they_come()
+        with Evaluator(targets.labels, targets.regression, ks=ks) as evaluator:
+            self._measure(
+                encoded(source, self._spec, targets, matching=self._matching()), evaluator
+            )
+            result = evaluator.result()
+        if not result.rows:
+            raise InvalidValueError(f"{source} has no rows; there is nothing to evaluate")
+        return result
+
+    def predict(
+        self,
+        data: Sequence[Any],
+        *,
+        keep: Sequence[str] = (),
+        outputs: Sequence[str] = (),
+        skip_bad_rows: bool = False,
+    ) -> Iterator[pa.RecordBatch]:
+        """In input order, the `keep` columns and then each output (by default the labels').
+
+        A kept column that is named like an output gets `_actual` added to its name. No rows give
+        one empty batch.
+        """
+        source = Source(data, self._reading, skip_bad_rows=skip_bad_rows)
+        names, features = self._choose(tuple(outputs))
+        pairs = with_columns(source, self._spec, keep, features, self._matching(features))
+        return _with_scores(((kept, self._score(rows, names)) for kept, rows in pairs), keep, names)
+
+    def close(self) -> None:
+        """Frees the model's rows now."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _matching(self, features: Collection[str] | None = None) -> Matching:
+        return Matching(self._spec, self._known, self._summaries, features)
+
+    def _choose(self, outputs: tuple[str, ...]) -> tuple[tuple[str, ...], Collection[str] | None]:
+        """Checks some outputs, or picks the default ones. Also gives their features, if not all."""
+        raise NotImplementedError
+
+    def _score(self, batch: Batch, outputs: tuple[str, ...]) -> Scores:
+        raise NotImplementedError
+
+    def _measure(self, batches: Iterable[Batch], evaluator: Evaluator) -> None:
+        raise NotImplementedError
+
+    def _known(self, feature: str, keys: KeyArray) -> NDArray[np.bool_]:
+        """Which of an id feature's keys the model has rows for. In a compact table, all may."""
+        raise NotImplementedError
+
+
+def _with_scores(
+    scored: Iterable[tuple[pa.RecordBatch, Scores]], keep: Sequence[str], outputs: Sequence[str]
 ) -> Iterator[pa.RecordBatch]:
-    """A bundle's outputs, as `with_scores` gives them. The data needs only their columns."""
-    with closing(Follower(path, storage=storage, threads=cores())) as follower:
-        version = follower.current
-        layout, outputs = version.layout, tuple(outputs) or version.routes.defaults
-        route = version.routes.to(outputs)
-        source = Source(data, layout.reading, skip_bad_rows=skip_bad_rows)
-        matching = matching_of(version, route.features)
-        pairs = with_columns(source, layout.spec, keep, route.features, matching)
-        scored = ((kept, version.score_encoded(batch, route)) for kept, batch in pairs)
-        yield from with_scores(scored, keep, outputs)
-
-
-def matching_of(version: Version, only: Collection[str] | None = None) -> Matching:
-    """Watches for ids that a version has stopped knowing."""
-    return Matching(version.layout.spec, partial(_known, version), version.layout.summaries, only)
-
-
-def _known(version: Version, feature: str, keys: KeyArray) -> NDArray[np.bool_]:
-    """Which of an id feature's keys read as anything but zeros. In a compact table, all may."""
-    layout = version.layout
-    tensors = (tensor for network in layout.networks for tensor in network.tensors.values())
-    every = (each for tensor in tensors if isinstance(tensor, Vectors) for each in tensor.lookups)
-    lookups = tuple(lookup for lookup in every if lookup.feature == feature)
-    if not lookups or not len(keys):
-        return np.ones(len(keys), np.bool_)
-    rows = np.empty((len(keys), sum(map(layout.dim_of, lookups))), np.float32)
-    feeder = Feeder(layout, {"rows": Vectors(lookups=lookups, shape=rows.shape[1:])}, (feature,))
-    nothing = np.empty((len(keys), 0), np.float32)
-    batch = Batch(keys, np.arange(len(keys) + 1), nothing, nothing)
-    feeder.fill(batch, version.view, {"rows": rows}, None)
-    return np.asarray(rows.any(axis=1))
-
-
-def with_scores(
-    scored: Iterable[tuple[pa.RecordBatch, Tensors]], keep: Sequence[str], outputs: Sequence[str]
-) -> Iterator[pa.RecordBatch]:
-    """The `keep` columns of each batch of rows, and then its outputs.
-
-    A kept column that is named like an output gets `_actual` added to its name. No rows give one
-    empty batch.
-    """
     names = [*(f"{name}_actual" if name in outputs else name for name in keep), *outputs]
     if twice := [name for name in names if names.count(name) > 1]:
         raise InvalidValueError(f"the output would have two columns {twice[0]!r}; ask for it once")

@@ -7,8 +7,8 @@ from rich.filesize import decimal
 
 from longtail.bundle.directory import BundleManifest
 from longtail.bundle.layout import Layout
-from longtail.evaluation.bundles import evaluate_bundle
-from longtail.evaluation.model import TrainedRun
+from longtail.evaluation.bundles import BundleScorer
+from longtail.evaluation.runs import TrainedRun
 from longtail.exporting.tabulated import NumberTables
 from longtail.exporting.zoo import exporter_for
 from longtail.files import PathLike
@@ -41,7 +41,8 @@ def export_run(
     if numbers:
         yield f"  numbers  {numbers.describe()}"
     if before:
-        yield from _changes(before, evaluate_bundle(out, data, version=manifest.version))
+        with BundleScorer(out, manifest.version) as bundle:
+            yield from _changes(before, bundle.evaluate(data))
 
 
 def _sizes(manifest: BundleManifest, layout: Layout, rows: int) -> Iterator[str]:

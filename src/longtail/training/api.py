@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from longtail.config.layers import flags_layer, read_layer, settings_layer
 from longtail.errors import InvalidTypeError
-from longtail.evaluation.model import TrainedRun
+from longtail.evaluation.runs import TrainedRun
 from longtail.files import PathLike
 from longtail.run.fingerprints import Frames
 from longtail.training import trainer, warm_start

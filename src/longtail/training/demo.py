@@ -16,7 +16,7 @@ from longtail.config.layers import build_config
 from longtail.data.simulate import ClickSimulator
 from longtail.errors import InvalidValueError
 from longtail.evaluation.labels import BinaryMetrics
-from longtail.evaluation.model import TrainedRun
+from longtail.evaluation.runs import TrainedRun
 from longtail.exporting.zoo import exporter_for
 from longtail.serving.server.listeners import Server
 from longtail.serving.server.options import NamedBundle, ServerOptions

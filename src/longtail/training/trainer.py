@@ -5,7 +5,7 @@ from typing import Any
 from longtail.config.resume import differences
 from longtail.config.run import ResolvedConfig, RunConfig
 from longtail.distributed.exchange import TorchExchange
-from longtail.evaluation.model import TrainedRun
+from longtail.evaluation.runs import TrainedRun
 from longtail.files import PathLike
 from longtail.run.fingerprints import Frames
 from longtail.run.folder import RunFolder, RunResult

@@ -1,0 +1,34 @@
+"""Opens the model that `predict` or `evaluate` names, with their flags for a large one."""
+
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+if TYPE_CHECKING:
+    from longtail.evaluation.scorer import Scorer
+
+MemorySize = Annotated[
+    str | None,
+    Option("--memory", metavar="SIZE", help="For the tables. The other rows go to --spill."),
+]
+SpillFolder = Annotated[
+    str | None,
+    Option("--spill", metavar="FOLDER", help="Keep rows in a scratch file here."),
+]
+
+
+def open_scorer(path: str, memory: str | None, spill: str | None) -> "Scorer":
+    """Only a run loads torch."""
+    from longtail.bundle.directory import is_bundle
+
+    if not is_bundle(path):
+        from longtail.evaluation.runs import TrainedRun
+
+        return TrainedRun(path, memory, spill)
+    from longtail.data.cache import cache_folder
+    from longtail.evaluation.bundles import BundleScorer
+    from longtail.serving.stores.tiers import storage_from_flags
+
+    return BundleScorer(
+        path, None, storage_from_flags(memory, spill or (memory and cache_folder()))
+    )
