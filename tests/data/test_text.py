@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from longtail.data.formats.options import Reading
 from longtail.data.source import Source, open_file
-from longtail.errors import InvalidValueError, LongtailWarning
+from longtail.errors import InvalidValueError
 
 PLAIN = b"a,b\n007,18446744073709551615\nNA,\n"
 ROWS = [{"a": "007", "b": "18446744073709551615"}, {"a": "NA", "b": ""}]
@@ -27,6 +27,14 @@ def zipped(**files):
     return buffer.getvalue()
 
 
+COMPRESSORS = {
+    "gzip": gzip.compress,
+    "zstd": lambda data: pa.compress(data, "zstd", asbytes=True),
+    "bzip2": bz2.compress,
+    "xz": lzma.compress,
+    "lz4": lambda data: pa.compress(data, "lz4", asbytes=True),
+    "zip": lambda data: zipped(log=data),
+}
 VARIANTS = {
     "csv": PLAIN,
     "tsv": PLAIN.replace(b",", b"\t"),
@@ -51,13 +59,13 @@ VARIANTS = {
     **{
         name: PLAIN.decode().encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")
     },
-    "gzip": gzip.compress(PLAIN, mtime=0),
+    **{codec: compress(PLAIN) for codec, compress in COMPRESSORS.items()},
+    **{
+        f"{codec}-utf-16": pack(PLAIN.decode().encode("utf-16"))
+        for codec, pack in COMPRESSORS.items()
+    },
     "gzip-members": gzip.compress(PLAIN[:9], mtime=0) + gzip.compress(PLAIN[9:], mtime=0),
-    "gzip-utf-16": gzip.compress(PLAIN.decode().encode("utf-16"), mtime=0),
-    "zstd": pa.compress(PLAIN, "zstd", asbytes=True),
-    "bz2": bz2.compress(PLAIN),
-    "xz": lzma.compress(PLAIN),
-    "zip": zipped(log=PLAIN),
+    "pzstd": b"\x50\x2a\x4d\x18\4\0\0\0size" + COMPRESSORS["zstd"](PLAIN),
 }
 
 
@@ -73,12 +81,28 @@ def test_a_header_may_have_fewer_words_than_the_rows(write, header):
     assert (source.columns, source.estimate_rows()) == (names, 3)
 
 
-def test_utf_8_that_is_read_in_another_encoding_gets_a_warning(write, read):
-    text, reading = "a,b\ncafé,1\n", Reading(encoding="cp1252")
-    with pytest.warns(LongtailWarning, match="log.csv looks like UTF-8, but data.encoding"):
-        read(write(text), reading=reading)
-    for encoding in ("cp1252", "utf-8-sig"):
-        assert read(write(text.encode(encoding)), reading=reading) == [{"a": "café", "b": "1"}]
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8-sig", "utf-16", "utf-32"])
+def test_only_a_byte_order_mark_overrules_the_encoding_that_is_set(write, read, encoding):
+    path = write("a,b\ncafé,1\n".encode(encoding))
+    assert read(path, reading=Reading(encoding="cp1252")) == [{"a": "café", "b": "1"}]
+
+
+@pytest.mark.parametrize("name", ["имя", "一"])
+def test_unmarked_utf_16_that_starts_beyond_latin_needs_its_encoding_set(write, read, name):
+    path = write(f"{name},b\n1,2\n".encode("utf-16-le"))
+    with pytest.raises(
+        InvalidValueError, match=r"log\.csv (is not CSV.*data\.encoding|has no col)"
+    ):
+        read(path, columns=["b"])
+    assert read(path, reading=Reading(encoding="utf-16-le")) == [{name: "1", "b": "2"}]
+
+
+@pytest.mark.parametrize("codec", COMPRESSORS)
+def test_a_compressed_file_that_is_cut_or_changed_is_refused(write, read, codec):
+    whole = COMPRESSORS[codec](b"a,b\n" + b"".join(b"%d,2\n" % n for n in range(99_999)))
+    for content in (whole[:-30], whole[:40] + bytes(200) + whole[240:]):
+        with pytest.raises(InvalidValueError, match=rf"log\.csv is a damaged {codec} file"):
+            read(write(content))
 
 
 def test_details_of_an_export_above_the_header_are_passed_over(write, read):
@@ -180,7 +204,8 @@ def test_a_file_without_a_header_is_told_so(write, read):
         (b'a,b\n1,2\n3,"open\n4,"5"\n', "line 3: a quote is not closed"),
         (b"a,b,c\n1,2,3\nTotal,,3\n", "line 3: 'Total,,3' looks like a row of totals"),
         (b"a,a,b\n1,2,3\n", "2 columns named 'a'"),
-        (b"\x00\x01\x02\x00\x00\x03 binary", "is not CSV"),
+        (b"\x01\x02\x00\x00\x03 binary", "is not CSV"),
+        (b"\x00\x01\x02\x00\x00\x03 binary", "is not utf-16-be text"),
         ("a,b\n1,2\n".encode("utf-16") + b"x", "is not utf-16"),
         (gzip.compress(b"a,b\n" + b"1,2\n" * 99_999, mtime=0)[:-20], "damaged gzip"),
         (pa.compress(b"a,b\n" + b"1,2\n" * 99_999, "zstd", asbytes=True)[:-9], "damaged zstd"),

@@ -34,7 +34,7 @@ def open_file(path: PathLike, reading: Reading) -> Reader:
     """Choose the reader by the file's first bytes, not by its name."""
     name = os.fspath(path)
     with opened_data(name) as file:
-        magic = file.read(8)
+        magic = file.read(64)
     reader: Reader
     if magic.startswith(b"PAR1"):
         reader = ParquetFile(name)
@@ -67,7 +67,8 @@ def _open_text(stream: TextStream, reading: Reading) -> Reader:
         return JsonFile(stream, head, start, reading)
     if b"\0" in head.lstrip().partition(b"\n")[0][:1024]:
         raise InvalidValueError(
-            f"{stream.path} is not CSV, TSV, JSON Lines, Parquet or Arrow; convert it to one"
+            f"{stream.path} is not CSV, TSV, JSON Lines, Parquet or Arrow; convert it to one, or "
+            "set data.encoding if it is UTF-16 without a byte order mark"
         )
     return TextFile(stream, head, start, reading)
 

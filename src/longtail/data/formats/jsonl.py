@@ -82,7 +82,7 @@ class JsonFile(LineReader):
     def _find_columns(self, most_blocks: int | None, part: Part | None = None) -> None:
         keys: dict[bytes, None] = {}
         self._saw_all = part is None
-        with self._stream.open() as (stream, _):
+        with self.stream.open() as (stream, _):
             for count, (block, _line) in enumerate(self._blocks_of(stream)):
                 if count == most_blocks:
                     self._saw_all = False

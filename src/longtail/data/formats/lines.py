@@ -43,7 +43,7 @@ class LineReader(Reader):
     _splitter: core.Csv | core.Json
 
     def __init__(self, stream: TextStream) -> None:
-        self.name, self._stream = stream.path, stream
+        self.name, self.stream = stream.path, stream
 
     @abc.abstractmethod
     def _split(self, block: Block, own: list[str]) -> tuple[Any, ...]: ...
@@ -51,7 +51,7 @@ class LineReader(Reader):
     @property
     def start(self) -> int | None:
         """How many bytes come before the first row; None unless the file is plain UTF-8."""
-        plain = self._stream.compression is None and self._stream.encoding == "utf-8"
+        plain = self.stream.compression is None and self.stream.encoding == "utf-8"
         return self._start if plain else None
 
     def cut(self, data: bytes) -> tuple[int, int]:
@@ -66,7 +66,7 @@ class LineReader(Reader):
 
     def estimate_rows(self) -> int:
         """Count the rows of a small file; extrapolate from the start of a large one."""
-        with self._stream.open() as (stream, raw):
+        with self.stream.open() as (stream, raw):
             rows = size = 0
             for block, _ in self._blocks_of(stream):
                 rows, size = rows + len(self._split(block, [])[2]), size + len(block)
@@ -76,7 +76,7 @@ class LineReader(Reader):
         return rows
 
     def _jobs(self, own: list[str]) -> Generator[Job]:
-        with self._stream.open() as (stream, _):
+        with self.stream.open() as (stream, _):
             for block, line in self._blocks_of(stream):
                 yield functools.partial(self._chunk, block, own, line)
 
@@ -85,7 +85,7 @@ class LineReader(Reader):
             records, lines = self._within(block, span)
             return self._chunk(records, own, line + lines)
 
-        with self._stream.open() as (stream, _):
+        with self.stream.open() as (stream, _):
             for block, line in self._blocks_of(stream):
                 yield functools.partial(job, block, line, part(len(block)))
 

@@ -8,7 +8,6 @@ from collections.abc import Collection, Generator, Iterator, Sequence
 from typing import Any
 
 from longtail.data.chunk import BadRows, Chunk
-from longtail.data.formats.decode import TextStream
 from longtail.data.formats.dialect import JUDGED_RECORDS
 from longtail.data.formats.jsonl import JsonFile
 from longtail.data.formats.lines import BLOCK_BYTES, MAX_ROW_BYTES, LineReader
@@ -123,7 +122,7 @@ class GrowingFile:
         if not mark.seen or not (mark.offset or mark.rows or mark.passed) or self._is_replaced():
             return
         again = GrowingFile(self.path, self._root, ReadPosition(), self._reading, self._optional)
-        reader, left = self._open(mark.seen, _read(self.path, 0, _HEAD_BYTES)), mark.rows
+        reader, left = self._open(mark.seen), mark.rows
         if isinstance(reader, LineReader) and reader.start is not None:
             whole = mark.seen._replace(size=max(mark.offset, mark.passed))
             for chunk, _ in again._remaining(whole, columns) if whole.size > reader.start else ():
@@ -174,7 +173,7 @@ class GrowingFile:
         mark.seen, mark.settled, mark.head, mark.head_bytes = status, False, _hash(head), len(head)
         if self._reader and not self._reader.decimal and mark.line <= JUDGED_RECORDS:
             self._reader = None  # The new lines may tell the decimal mark.
-        reader = self._reader or self._open(status, head)
+        reader = self._reader or self._open(status)
         if not isinstance(columns, Sequence):
             with contextlib.suppress(InvalidValueError):  # It may be half-written.
                 reader.find_all_columns()
@@ -197,7 +196,7 @@ class GrowingFile:
         for chunk, taken in chunks:
             yield dataclasses.replace(chunk, offered=chunk.offered or offered), taken
 
-    def _open(self, status: Status, head: bytes) -> Reader:
+    def _open(self, status: Status) -> Reader:
         end = _read(self.path, status.size - 1, 1)  # Before the reader looks: the file only grows.
         lines = _read(self.path, 0, min(status.size, BLOCK_BYTES)).count(b"\n")
         try:
@@ -206,7 +205,7 @@ class GrowingFile:
             raise UnfinishedError(f"{self.path} cannot be read yet ({error})") from None
         if not isinstance(reader, LineReader):
             return reader
-        if reader.start is None and not TextStream(self.path, head[:8], "utf-8").compression:
+        if reader.start is None and not reader.stream.compression:
             raise InvalidValueError(
                 f"{self.path} is not UTF-8, so --follow cannot tell its whole lines; convert or "
                 "compress it"
