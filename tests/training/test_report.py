@@ -4,8 +4,8 @@ from html.parser import HTMLParser
 import pandas as pd
 import pytest
 
-from longtail.training.logs.charts import line_chart
 from longtail.training.logs.curves import Curves
+from longtail.training.logs.report import TEMPLATES, LineChart
 from longtail.training.trainer import train
 
 LABEL, COLUMN = (
@@ -65,7 +65,8 @@ def test_a_stopped_run_has_a_page(configure, interrupt, tmp_path, steps):
 
 @pytest.mark.parametrize("values", [[0.0], [5, 5], [-3e9, 7e12], [0.80001, 0.80002], [1e-9, 3e-9]])
 def test_any_values_fall_inside_a_chart_with_distinct_ticks(values):
-    chart = line_chart("title", list(enumerate(values)))
+    macros = TEMPLATES.get_template("charts.html").module
+    chart = macros.line_chart(LineChart("title", list(enumerate(values))))
     heights = [float(y) for y in re.findall(r'cy="([^"]+)"', chart)]
     assert len(heights) == len(values)
     assert all(10 <= y <= 182 for y in heights)

@@ -1,15 +1,15 @@
-"""The lines of a history that a page can show, in memory that does not grow with the run."""
+"""Thins a run's metrics log for the report, in memory that does not grow with the run."""
 
 from collections.abc import Iterable
 from typing import Any
 
-from longtail.training.logs.charts import Point
+Point = tuple[float, float]
 
 _MOST_LINES = 400
 
 
 class Curves:
-    """An even selection of each kind of line, the last one always among them."""
+    """Keeps an even selection of each kind of line, the last one always among them."""
 
     def __init__(self, lines: Iterable[dict[str, Any]] = ()) -> None:
         self._kept: dict[str, list[dict[str, Any]]] = {}
@@ -30,7 +30,7 @@ class Curves:
         self._last[kind], self._counts[kind] = line, count + 1
 
     def of(self, kind: str, *path: str) -> list[Point]:
-        """By step, the number at `path` in the lines of one kind that have one."""
+        """Return (step, number at `path`) for each line of one kind that has such a number."""
         lines = self._kept.get(kind, [])
         if lines and lines[-1] is not self._last[kind]:
             lines = [*lines, self._last[kind]]

@@ -1,8 +1,10 @@
-"""The sections of the page."""
+"""Works out the figures and charts of a run's `report.html`, which `templates/` lays out."""
 
-from collections.abc import Iterator, Mapping
-from importlib import resources
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
+import jinja2
 import tomli_w
 from rich import filesize
 
@@ -10,42 +12,97 @@ from longtail.config.run import RunConfig
 from longtail.run.results import Evaluation, shown, title
 from longtail.run.state import TrainerState
 from longtail.table.info import Stats
-from longtail.training.logs.charts import Series, line_chart, sparkline
-from longtail.training.logs.curves import Curves
-from longtail.training.logs.markup import Content, Markup, table, tag
+from longtail.training.logs.curves import Curves, Point
 from longtail.training.logs.progress import describe_leaks
 from longtail.wording import printable
 
-_HEAD = Markup(
-    '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
-    '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; '
-    "style-src 'unsafe-inline'\">"
-)
 _COUNTS = ("groups", "candidates")
 _CURVES = ("auc", "group_auc", "logloss", "rmse", "recall@10")
-_GROWTH = {"rows": "first", "admitted": "second", "evicted": "third"}
+_GROWTH_STYLES = {"evicted": "third", "admitted": "second", "rows": "first"}
 
 
 def render(
     config: RunConfig, state: TrainerState, curves: Curves, tables: Mapping[str, Stats], status: str
 ) -> str:
-    """The page. `status` says in a word how the run stands."""
-    name = printable(f"{config.model.name} for {', '.join(config.data.labels)}")
-    style = Markup(resources.files(__package__).joinpath("style.css").read_text())
-    measured = state.best.valid if state.best else None
-    body = [
-        tag("h1", name),
-        tag("p", _standing(config, state, status)),
-        [tag("p", line) for line in describe_leaks(state.suspects)],
-        _cards(config, state, measured, tables),
-        _learning(config, state, curves),
-        _calibration(measured) if measured else None,
-        _tables(curves, tables, state.step),
-        _time(state.phases),
-        _config(config),
-    ]
-    head = tag("head", _HEAD, tag("title", f"{name} · Longtail"), tag("style", style))
-    return "<!doctype html>\n" + tag("html", head, tag("body", body), lang="en") + "\n"
+    """Return the page as HTML. `status` says in a word how the run stands."""
+    measured, settings = state.best.valid if state.best else None, config.written()
+    return TEMPLATES.get_template("report.html").render(
+        name=printable(f"{config.model.name} for {', '.join(config.data.labels)}"),
+        summary=[_standing(config, state, status), *describe_leaks(state.suspects)],
+        cards=_cards(config, state, measured, tables),
+        online=config.is_online,
+        learning=_learning(config, state, curves),
+        calibration=_calibration(measured) if measured else None,
+        tables=[
+            (printable(name), stats, _growth(curves, name, stats, state.step))
+            for name, stats in sorted(tables.items(), key=lambda item: -item[1].bytes)
+        ],
+        phases=state.phases,
+        features=settings.pop("features"),
+        settings=settings,
+    )
+
+
+class _Axis(NamedTuple):
+    """Maps values from the first tick to the last onto the pixels from `start` to `end`."""
+
+    ticks: list[float]
+    start: float
+    end: float
+
+    def place(self, value: float) -> float:
+        share = (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
+        return round(self.start + share * (self.end - self.start), 1)
+
+    def labels(self) -> Iterator[tuple[float, str]]:
+        step, largest = self.ticks[1] - self.ticks[0], max(map(abs, self.ticks))
+        units = [(1e9, "B"), (1e6, "M"), (1e3, "k")]
+        unit, suffix = next(
+            (u for u in units if largest >= 2 * u[0] and step >= u[0] / 10), (1, "")
+        )
+        digits = max(-math.floor(math.log10(step / unit) + 1e-9), 0)
+        for tick in self.ticks:
+            yield self.place(tick), f"{tick / unit:.{digits}f}{suffix}" if tick else "0"
+
+
+class LineChart(NamedTuple):
+    """One line, with axes and a caption.
+
+    Attributes:
+        marked: a point to ring.
+        diagonal: give both axes one range, and draw y = x.
+    """
+
+    title: str
+    points: Sequence[Point]
+    x_label: str = "step"
+    marked: Point | None = None
+    diagonal: bool = False
+
+    def axes(self, left: int, right: int, bottom: int, top: int) -> tuple[_Axis, _Axis]:
+        xs, ys = [x for x, _ in self.points], [y for _, y in self.points]
+        xs, ys = (xs + ys, xs + ys) if self.diagonal else ([0, *xs, 4], ys)
+        return _Axis(_ticks(xs), left, right), _Axis(_ticks(ys), bottom, top)
+
+
+class _Sparkline(NamedTuple):
+    """Small lines from zero, on one scale. Each is keyed by its class in the style sheet."""
+
+    lines: Mapping[str, Sequence[Point]]
+
+    def axes(self, left: int, right: int, bottom: int, top: int) -> tuple[_Axis, _Axis]:
+        xs, ys = zip(*(point for line in self.lines.values() for point in line), strict=True)
+        return _Axis([0, max(xs) or 1], left, right), _Axis([0, max(ys) or 1], bottom, top)
+
+
+def _ticks(values: Sequence[float]) -> list[float]:
+    """Choose a few round numbers that span the values."""
+    low, high = min(values), max(values)
+    if high - low <= 1e-6 * abs(high):
+        low, high = low - (abs(low) / 100 or 1), high + (abs(high) / 100 or 1)
+    power = 10.0 ** math.floor(math.log10((high - low) / 5))
+    step = next(n * power for n in (1, 2, 5, 10) if (high - low) / (n * power) <= 5)
+    return [n * step for n in range(math.floor(low / step), math.ceil(high / step) + 1)]
 
 
 def _standing(config: RunConfig, state: TrainerState, status: str) -> str:
@@ -64,117 +121,54 @@ def _standing(config: RunConfig, state: TrainerState, status: str) -> str:
 
 def _cards(
     config: RunConfig, state: TrainerState, measured: Evaluation | None, tables: Mapping[str, Stats]
-) -> Content:
+) -> dict[str, str]:
     figures = {
         _caption(config, label, name): shown(value)
         for label, metrics in (measured.metrics if measured else {}).items()
         for name, value in metrics.figures().items()
         if name not in _COUNTS
     }
-    effort = {
+    return figures | {
         "samples": f"{state.samples:,}",
         "samples/s": f"{state.samples / (state.seconds or 1):,.0f}",
         "rows in tables": f"{sum(stats.rows for stats in tables.values()):,}",
         "table memory": filesize.decimal(sum(stats.bytes for stats in tables.values())),
     }
-    cards = (
-        tag("div", tag("dt", key), tag("dd", text)) for key, text in (figures | effort).items()
-    )
-    return tag("dl", cards, class_="cards")
 
 
-def _learning(config: RunConfig, state: TrainerState, curves: Curves) -> Iterator[Content]:
-    kind, charts = "online" if config.is_online else "valid", []
-    best = state.best if kind == "valid" else None
+def _learning(config: RunConfig, state: TrainerState, curves: Curves) -> Iterator[LineChart]:
+    kind, best = ("online", None) if config.is_online else ("valid", state.best)
     for label in config.data.labels:
         for name in _CURVES:
             if points := curves.of(kind, "metrics", label, name):
                 value = best.valid.metrics[label].figures().get(name) if best else None
                 marked = (best.step, value) if best and value is not None else None
                 points = sorted({*points, marked}) if marked else points
-                charts.append(line_chart(_caption(config, label, name), points, marked=marked))
+                yield LineChart(_caption(config, label, name), points, marked=marked)
     if losses := curves.of("train", "loss"):
-        charts.append(line_chart("training loss", losses))
+        yield LineChart("training loss", losses)
     if len({factor for _, factor in curves.of("train", "lr_factor")}) > 1:
-        charts.append(line_chart("factor on the learning rates", curves.of("train", "lr_factor")))
-    yield tag("h2", "Learning curves")
-    about = "On the validation rows; the ring marks the best model."
-    yield tag("p", about if kind == "valid" else "Each row was scored before it was trained on.")
-    yield tag("div", charts, class_="charts")
+        yield LineChart("factor on the learning rates", curves.of("train", "lr_factor"))
 
 
-def _calibration(measured: Evaluation) -> Iterator[Content]:
-    yield tag("h2", "Calibration")
-    yield tag(
-        "p",
-        "Each dot is about a tenth of the rows. On the dashed line, they came out as predicted.",
-    )
-    charts = (
-        line_chart(
-            f"{printable(label)}: mean outcome",
-            [(each.predicted, each.actual) for each in metrics.curve],
-            across="mean prediction",
-            diagonal=True,
-        )
-        for label, metrics in measured.metrics.items()
-        if metrics.curve
-    )
-    yield tag("div", charts, class_="charts")
+def _calibration(measured: Evaluation) -> Iterator[LineChart]:
+    for label, metrics in measured.metrics.items():
+        if points := [(each.predicted, each.actual) for each in metrics.curve or ()]:
+            caption = f"{printable(label)}: mean outcome"
+            yield LineChart(caption, points, "mean prediction", diagonal=True)
 
 
-def _tables(curves: Curves, tables: Mapping[str, Stats], step: int) -> Iterator[Content]:
-    yield tag("h2", "Tables")
-    held, admitted, evicted = (tag("b", name, class_=style) for name, style in _GROWTH.items())
-    yield tag(
-        "p",
-        "The counts are of the last step. The lines are of ",
-        held,
-        " held, rows ever ",
-        admitted,
-        " (dashed), and rows ever ",
-        evicted,
-        ".",
-    )
-    rows: list[list[Content]] = []
-    for name, stats in sorted(tables.items(), key=lambda item: -item[1].bytes):
-        lines = [
-            Series(curves.of("train", "tables", name, count) or [(step, stats[count])], style)
-            for count, style in reversed(_GROWTH.items())
-            if stats[count] or count == "rows"
-        ]
-        counts = (f"{stats[count]:,}" for count in ("rows", "pending", "admitted", "evicted"))
-        rows.append([printable(name), *counts, filesize.decimal(stats.bytes), sparkline(lines)])
-    yield table(("table", "rows", "pending", "admitted", "evicted", "memory", "growth"), rows)
-
-
-def _time(phases: Mapping[str, float]) -> Iterator[Content]:
-    total, longest = sum(phases.values()) or 1, max(phases.values(), default=0) or 1
-    rows = (
-        (
-            phase,
-            f"{seconds:,.2f}",
-            f"{seconds / total:.0%}",
-            tag("div", class_="bar", style=f"width:{seconds / longest:.1%}"),
-        )
-        for phase, seconds in sorted(phases.items(), key=lambda item: -item[1])
-    )
-    yield tag("h2", "Where the time went")
-    yield table(("phase", "seconds", "share", ""), rows, "time")
-
-
-def _config(config: RunConfig) -> Iterator[Content]:
-    settings = config.written()
-    features = {"features": settings.pop("features")}
-    yield tag("h2", "Config")
-    yield tag("p", "As in config.toml, which repeats the run.")
-    yield tag("pre", _toml(settings))
-    yield tag(
-        "details", tag("summary", f"{len(config.features):,} features"), tag("pre", _toml(features))
-    )
+def _growth(curves: Curves, table: str, stats: Stats, step: int) -> _Sparkline:
+    lines = {
+        style: curves.of("train", "tables", table, count) or [(step, stats[count])]
+        for count, style in _GROWTH_STYLES.items()
+        if stats[count] or count == "rows"
+    }
+    return _Sparkline(lines)
 
 
 def _toml(settings: Mapping[str, object]) -> str:
-    """With each list on one line."""
+    """Write settings as TOML, with each list on one line."""
     text = tomli_w.dumps(settings).replace("[\n    ", "[").replace(",\n    ", ", ")
     return "\n".join(map(printable, text.replace(",\n]", "]").split("\n")))
 
@@ -182,3 +176,16 @@ def _toml(settings: Mapping[str, object]) -> str:
 def _caption(config: RunConfig, label: str, figure: str) -> str:
     several = len(config.data.labels) > 1
     return f"{printable(label)}: {title(figure)}" if several else title(figure)
+
+
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+    auto_reload=False,
+)
+TEMPLATES.filters |= {"filesize": filesize.decimal, "shown": shown, "toml": _toml}
+TEMPLATES.globals["zip"] = zip
