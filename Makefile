@@ -6,7 +6,7 @@ CXX_FILES := $(filter %.h %.cpp,$(CORE))
 WERROR ?= OFF
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test test-slow lint format docs sanitize bench gpu-check clean
+.PHONY: install demo test test-slow lint format docs proto sanitize bench gpu-check clean
 
 install: .venv/core-$(WERROR).stamp
 
@@ -47,6 +47,10 @@ format: install
 
 docs: install
 	$(BIN)/python tests/reference.py
+
+proto: install
+	$(BIN)/python -m grpc_tools.protoc -I src/longtail/serving/server protocol.proto \
+		--descriptor_set_out=src/longtail/serving/server/protocol.binpb
 
 sanitize: install
 	tests/sanitize.sh address,undefined tests/table tests/nn tests/optim tests/checkpoint \

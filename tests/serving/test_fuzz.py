@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from serving.handmade import ROW, Client
 
-from longtail.serving.server.messages import SERVICE, message
+from longtail.serving.server.rpc import SERVICE, message
 
 _DATATYPES = ["BYTES", "BOOL", "INT8", "INT64", "UINT64", "FP16", "FP32", "FP64", "BF16", ""]
 _EDGES = [

@@ -18,7 +18,7 @@ import pytest
 from serving.handmade import ROW, Client, command, serving, until
 
 from longtail.serving.server import limits
-from longtail.serving.server.messages import SERVICE, message
+from longtail.serving.server.rpc import SERVICE, message
 
 INFER = f"/{SERVICE}/ModelInfer"
 LIVE = b"GET /v2/health/live HTTP/1.1\r\n"

@@ -5,22 +5,31 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from importlib import resources
 from typing import Any
 
 import grpc
 import numpy as np
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
 
 from longtail.errors import InvalidValueError
 from longtail.serving.refusals import Refusal, RefusedError, refusal_for, shown
 from longtail.serving.server.arrivals import Arrivals
 from longtail.serving.server.budget import Claim, message_cost
-from longtail.serving.server.messages import SERVICE, message, parsed
 from longtail.serving.server.metadata import describe
 from longtail.serving.server.service import SERVER, Query, Service
 from longtail.serving.server.tensors import cells_of
 from longtail.serving.server.workers import Scores
 from longtail.serving.version import Version
 
+SERVICE = "inference.GRPCInferenceService"
+DESCRIPTORS = descriptor_pb2.FileDescriptorSet.FromString(
+    resources.files(__package__).joinpath("protocol.binpb").read_bytes()
+)
+
+# A pool of their own, since clients' libraries put the same names in the default one.
+_CLASSES = message_factory.GetMessages(DESCRIPTORS.file, descriptor_pool.DescriptorPool())
 _SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = 1, 2, 3
 _READINESS, _LIVENESS = ("", "readiness", SERVICE), "liveness"
 _LOOK_SECONDS = 0.25
@@ -33,6 +42,19 @@ _CODES = {
     413: grpc.StatusCode.RESOURCE_EXHAUSTED,
     503: grpc.StatusCode.UNAVAILABLE,
 }
+
+
+def message(name: str) -> Any:
+    """Return the class of a message in protocol.proto."""
+    return _CLASSES[f"inference.{name}"]
+
+
+def _parsed(name: str, data: bytes) -> Any:
+    """Parse a client's message. Left to gRPC, a bad one would be called the server's fault."""
+    try:
+        return message(name).FromString(data)
+    except DecodeError:
+        raise InvalidValueError(f"the message is not a {name.replace('Head', 'Request')}") from None
 
 
 class Health:
@@ -81,7 +103,7 @@ class Health:
         await abort(context, refusal)
 
     async def _name(self, context: Any) -> str:
-        return str(parsed("HealthCheckRequest", await self._arrivals.read(context)).service)[:100]
+        return str(_parsed("HealthCheckRequest", await self._arrivals.read(context)).service)[:100]
 
     def _status(self, name: str) -> int:
         if name in _READINESS:
@@ -131,7 +153,7 @@ class _GrpcApi:
         self, name: str, method: Callable[[Service, Any], dict[str, Any]], _: Any, context: Any
     ) -> Any:
         try:
-            fields = method(self._service, parsed(f"{name}Request", await self._read(context)))
+            fields = method(self._service, _parsed(f"{name}Request", await self._read(context)))
             return message(f"{name}Response")(**fields).SerializeToString()
         except Exception as error:
             refusal = refusal_for(error)
@@ -158,7 +180,7 @@ class _InferCall:
         self._service, self.model, self._raw = service, "", False
 
     async def answer(self, data: bytes, claim: Claim) -> Any:
-        since, head = time.perf_counter(), parsed("ModelInferHead", data)
+        since, head = time.perf_counter(), _parsed("ModelInferHead", data)
         self.model, version, id = head.model_name, head.model_version, head.id
         del head  # It has a copy of all the rest.
         claim.resize(len(data))
@@ -171,7 +193,7 @@ class _InferCall:
         return answer
 
     def _parse(self, data: bytes, version: Version) -> Query:
-        request = parsed("ModelInferRequest", data)
+        request = _parsed("ModelInferRequest", data)
         self._raw = bool(request.raw_input_contents)
         return _query(request, self._service.options.max_rows, version)
 
