@@ -254,9 +254,9 @@ def test_the_server_and_tritonclient_share_a_process(order, bundle):
 {imports[0]}
 {imports[1]}
 import sys
-from longtail.serving.options import Served, ServerOptions
+from longtail.serving.server.options import NamedBundle, ServerOptions
 options = ServerOptions(port=0, grpc_port=0)
-with longtail.serving.server.Server([Served(sys.argv[1])], options) as one:
+with longtail.serving.server.listeners.Server([NamedBundle(sys.argv[1])], options) as one:
     assert tritonclient.grpc.InferenceServerClient(one.grpc_address).is_model_ready("model")
 """
     subprocess.run([sys.executable, "-c", script, bundle.path], check=True)

@@ -130,11 +130,11 @@ def test_a_bundle_larger_than_its_memory_stays_within_it(tmp_path):
     parts = [Rows(0, np.arange(i, i + 1000), data[i : i + 1000]) for i in range(0, n, 1000)]
     view = store_for([Memory("2MiB"), Disk(tmp_path)]).load(stamp(), [shape], parts)
     newer = view.apply(stamp(), [part._replace(data=part.data + 1) for part in parts])
-    assert newer._overlays[0].tables[0].stats().bytes < 2 << 20
+    assert newer._stack[0].tables[0].stats().bytes < 2 << 20
     view.release()
     (found,) = newer.layers(lambda: {0: np.arange(0, n, 7)})
     assert found == {(0, key): bytes(data[key] + 1) for key in range(0, n, 7)}
-    assert newer._overlays == []
+    assert newer._stack == [newer._base]
     assert 1 << 20 < newer._base.tables[0].stats().bytes <= 2 << 20
 
 

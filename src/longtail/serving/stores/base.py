@@ -4,13 +4,14 @@ One thread loads, applies and releases. Meanwhile any number of others read view
 been released.
 """
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import ClassVar, TypeAlias
+from typing import Any, ClassVar, Generic, Protocol, TypeAlias, TypeVar
 
 from longtail.bundle.rows import Layer, Rows, TableShape
 from longtail.checkpoint.manifest import Stamp
-from longtail.errors import StorageError
+from longtail.errors import LongtailWarning, StorageError
 from longtail.table.keys import KeyArray
 
 Wanted: TypeAlias = Callable[[], Mapping[int, KeyArray]]
@@ -31,14 +32,14 @@ class View(ABC):
 
     @abstractmethod
     def layers(self, wanted: Wanted) -> Sequence[Layer]:
-        """Layers, newest first, that hold at least the wanted keys' rows.
+        """Return layers, newest first, that hold at least the wanted keys' rows.
 
         A store that is not in memory fetches those rows, and returns `[layer_of(shapes, rows)]`.
         """
 
     @abstractmethod
     def apply(self, version: Stamp, changes: Iterable[Rows]) -> "View":
-        """A new view: this one with the changes made in order.
+        """Return a new view: this one with the changes made in order.
 
         If it raises, as `changes` does on a damaged file, nothing is left behind. A view may be
         applied to again after its child has been released unused. Each pass over `changes` reads
@@ -47,7 +48,46 @@ class View(ABC):
 
     @abstractmethod
     def release(self) -> None:
-        """Called once, when nothing reads this view any more. Its descendants live on."""
+        """Free the view, once nothing reads it any more. Views made from it stay usable."""
+
+
+class _Absorbing(Protocol):
+    def absorb(self, overlay: Any, /) -> object: ...
+
+
+L = TypeVar("L", bound=_Absorbing)
+
+
+class OverlayView(View, Generic[L]):
+    """A view that is a base of rows, under one overlay for each delta since.
+
+    An overlay is merged into the base once every view of that base has it.
+
+    Args:
+        stack: The overlays, newest first, and then the base.
+        family: The views that share the base. This one joins them.
+    """
+
+    def __init__(self, stack: list[L], family: list["OverlayView[L]"]) -> None:
+        self._stack, self._family = stack, family
+        family.append(self)
+
+    def release(self) -> None:
+        self._family.remove(self)
+        self._stack = []
+        while overlay := self._oldest_common_overlay():
+            base = self._family[0]._stack[-1]
+            try:  # Every reader looks through it, so none can tell how far the merge has come.
+                base.absorb(overlay)
+            except StorageError as error:
+                warnings.warn(f"a delta stays unmerged for now: {error}", LongtailWarning, 2)
+                return
+            for view in self._family:
+                view._stack = [*view._stack[:-2], base]
+
+    def _oldest_common_overlay(self) -> L | None:
+        oldest = {view._stack[-2] if len(view._stack) > 1 else None for view in self._family}
+        return oldest.pop() if len(oldest) == 1 else None
 
 
 class RowStore(ABC):
@@ -58,7 +98,7 @@ class RowStore(ABC):
 
     @abstractmethod
     def load(self, version: Stamp, shapes: Sequence[TableShape], rows: Iterable[Rows]) -> View:
-        """A view of a full version, whose keys are all distinct. If it raises, nothing is left.
+        """Load a full version, whose keys are all distinct. If it raises, nothing is left.
 
         Each pass over `rows` reads them anew.
         """

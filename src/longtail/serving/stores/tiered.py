@@ -2,7 +2,6 @@
 
 import itertools
 import threading
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -11,8 +10,8 @@ from numpy.typing import NDArray
 
 from longtail.bundle.rows import Layer, Rows, TableShape, layer_of
 from longtail.checkpoint.manifest import Stamp
-from longtail.errors import LongtailWarning, StorageError
-from longtail.serving.stores.base import RowStore, View, Wanted
+from longtail.errors import StorageError
+from longtail.serving.stores.base import OverlayView, RowStore, View, Wanted
 from longtail.table import columns
 from longtail.table.budget import Budget
 from longtail.table.keys import KeyArray
@@ -28,8 +27,9 @@ _REMOVED = 1
 
 
 class TieredStore(RowStore):
-    """Each of the `upper` tiers has a limit for all the tables of a version, and `last` has none.
+    """Holds a bundle's rows in tiers of memory, mapped files and disk.
 
+    Each of the `upper` tiers has a limit for all the tables of a version, and `last` has none.
     Memory at the top is the cache: it covers the indexes too, and is shared out by use. The other
     limits are divided by the tables' sizes, once for each full version.
     """
@@ -43,10 +43,10 @@ class TieredStore(RowStore):
         for part in rows:
             base.put(part)
             base.share_memory()
-        return _Stack(base, [], family=[])
+        return _TieredView(base, [base], family=[])
 
     def _shares(self, shapes: Sequence[TableShape], rows: Iterable[Rows]) -> list[list[Tier]]:
-        """For each table, its part of the tiers between the cache and the last."""
+        """Divide the tiers between the cache and the last among the tables, by size."""
         counts = [_SPARE_ROWS] * len(shapes)
         for part in rows if self._between and len(shapes) > 1 else ():
             counts[part.table] += len(part.keys)
@@ -61,7 +61,10 @@ class TieredStore(RowStore):
 
 
 class _Level:
-    """A table's stored bytes stand in for its vector, and a count of 1 marks a removed key."""
+    """The rows of one overlay or base, in a `Table` for each of the bundle's tables.
+
+    A row's stored bytes stand in for its vector, and a count of 1 marks a removed key.
+    """
 
     def __init__(self, store: TieredStore, shapes: Sequence[TableShape]) -> None:
         self.store, self.shapes = store, shapes
@@ -87,13 +90,20 @@ class _Level:
             core.upsert(part.keys, padded.view(np.float32), counts=marks)
 
     def get(self, number: int, keys: KeyArray) -> tuple[Rows, KeyArray]:
-        """The rows that are here, and the keys of which this level knows nothing."""
+        """Return the rows that are here, and the keys to look for in the levels below."""
         table = self.tables[number]
         known, marks = np.empty(len(keys), np.bool_), np.empty(len(keys), np.int64)
         words = np.empty((len(keys), table.dim), np.float32)
         with table._reading() as core:
             core.read(keys, known, words, counts=marks, is_lookup=True)
         return self.rows(number, keys, words, known & (marks != _REMOVED)), keys[~known]
+
+    def absorb(self, overlay: "_Level") -> None:
+        for number, table in overlay.tables.items():
+            for part in columns.scan(table, "rows", _MERGED_BYTES):
+                removed = part["count"] == _REMOVED
+                self.put(Rows(number, part["key"][removed], None))
+                self.put(self.rows(number, part["key"], part["vector"], ~removed))
 
     def rows(
         self, number: int, keys: KeyArray, words: NDArray[np.float32], which: NDArray[np.bool_]
@@ -120,13 +130,6 @@ class _Base(_Level):
         else:
             super().put(part)
 
-    def absorb(self, overlay: _Level) -> None:
-        for number, table in overlay.tables.items():
-            for part in columns.scan(table, "rows", _MERGED_BYTES):
-                removed = part["count"] == _REMOVED
-                self.put(Rows(number, part["key"][removed], None))
-                self.put(self.rows(number, part["key"], part["vector"], ~removed))
-
     def share_memory(self) -> None:
         with self._sharing:
             if self._budget:
@@ -135,20 +138,16 @@ class _Base(_Level):
     def note_read(self) -> None:
         if self._budget and next(self._reads) % _READS_PER_SHARING == 0:
             with self._sharing:
-                self._budget.enforce_budget(
-                    strict=False
-                )  # A request is no place to refuse a version.
+                self._budget.enforce_budget(strict=False)  # Only a load may refuse a version.
 
 
-class _Stack(View):
-    """Overlays, newest first, over a base that it shares with the views in `family`."""
-
-    def __init__(self, base: _Base, overlays: list[_Level], family: list["_Stack"]) -> None:
-        self._base, self._overlays, self._family = base, overlays, family
-        family.append(self)
+class _TieredView(OverlayView[_Level]):
+    def __init__(self, base: _Base, stack: list[_Level], family: list[OverlayView[_Level]]) -> None:
+        super().__init__(stack, family)
+        self._base = base
 
     def layers(self, wanted: Wanted) -> Sequence[Layer]:
-        levels, found = [*self._overlays, self._base], []
+        levels, found = self._stack, []
         for number, keys in wanted().items():
             for level in levels:
                 if len(keys) and number in level.tables:
@@ -160,7 +159,7 @@ class _Stack(View):
     @property
     def failed(self) -> bool:
         try:
-            for level in (*self._overlays, self._base):
+            for level in self._stack:
                 for table in level.tables.values():
                     table.contains([])
         except StorageError:
@@ -172,22 +171,9 @@ class _Stack(View):
         overlay = _Level(self._base.store, self._base.shapes)
         for part in changes:
             overlay.put(part)
-        return _Stack(self._base, [overlay, *self._overlays], self._family)
+        return _TieredView(self._base, [overlay, *self._stack], self._family)
 
     def release(self) -> None:
-        self._family.remove(self)
-        self._overlays = []
-        while overlay := self._oldest_common_overlay():
-            try:  # Every reader looks through it, so none can tell how far the merge has come.
-                self._base.absorb(overlay)
-            except StorageError as error:
-                warnings.warn(f"a delta stays unmerged for now: {error}", LongtailWarning, 2)
-                return
-            for view in self._family:
-                view._overlays = view._overlays[:-1]
+        super().release()
         for table in () if self._family else self._base.tables.values():
             table.close()
-
-    def _oldest_common_overlay(self) -> _Level | None:
-        oldest = {view._overlays[-1] if view._overlays else None for view in self._family}
-        return oldest.pop() if len(oldest) == 1 else None
