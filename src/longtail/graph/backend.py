@@ -5,13 +5,13 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.exc import RestartAnalysis
 from torch.fx import GraphModule
 
 from longtail.errors import LongtailWarning
 from longtail.graph.capture import Capture
 from longtail.graph.cuda import Cuda
 from longtail.graph.replay import Replay
+from longtail.torch_internals import dynamo
 
 
 class Backend:
@@ -40,7 +40,7 @@ class Backend:
         try:
             device = _device_of(module, inputs)
             return self._off(module, inputs, device) if device else self._on_cpu(module, inputs)
-        except RestartAnalysis:  # How torch asks for the capture to begin again.
+        except dynamo().exc.RestartAnalysis:  # How torch asks for the capture to begin again.
             raise
         except Exception as error:
             self.note(f"a graph could not be compiled ({type(error).__name__}: {summary(error)})")

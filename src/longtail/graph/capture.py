@@ -4,9 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-import torch
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import default_partition
 from torch.fx import Graph, GraphModule, Node
 
 from longtail.graph import fusions
@@ -15,6 +12,12 @@ from longtail.graph.liveness import Liveness
 from longtail.graph.nodes import outputs_of
 from longtail.graph.program import Program
 from longtail.graph.views import drop_idle_views
+from longtail.torch_internals import (
+    aot_autograd,
+    backward_keeps_graph,
+    default_partition,
+    forward_metadata,
+)
 
 
 class Capture:
@@ -43,7 +46,6 @@ class Capture:
             bw_compiler=lambda *_: boxed(self._run_backward),
             partition_fn=self._partition,
             decompositions=fusions.decompositions(self._without),
-            keep_inference_input_mutations=True,
         )
         return backend(module, inputs)
 
@@ -69,8 +71,7 @@ class Capture:
             drop_idle_views(modules[0].graph)
         else:
             # A retained graph keeps its saved tensors intact, so torch need not refuse one.
-            context: Any = torch._guards.TracingContext.get()
-            context.fw_metadata.bw_donated_idxs = []
+            forward_metadata().bw_donated_idxs = []
         stages = fusions.AFTER_AUTOGRAD + (() if self._backward else fusions.FOR_INFERENCE)
         for module in modules:
             self.fused += fusions.apply(stages, module.graph, self._without)
@@ -88,7 +89,7 @@ class Capture:
     def _run_backward(self, inputs: list[Any]) -> Any:
         if self.pool is None:
             take = self._allocate
-        elif torch._C._autograd._get_current_graph_task_keep_graph():
+        elif backward_keeps_graph():
             take = self.pool.fresh()
         else:
             take = self.pool.after([inputs[i] for i in self._in_arena])

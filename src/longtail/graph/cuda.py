@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from longtail.errors import StateError
+from longtail.torch_internals import clear_cublas_workspaces, current_cuda_stream
 
 
 class Cuda:
@@ -26,7 +27,7 @@ class Cuda:
         """The current one, or None while it records a graph of the caller's own."""
         if torch.cuda.is_current_stream_capturing():
             return None
-        return torch._C._cuda_getCurrentRawStream(self.device.index)
+        return current_cuda_stream(self.device)
 
     def rehearse(self, run: Callable[[], Any]) -> tuple[Any, bool]:
         """Its results, and whether it waited for the GPU, which no recording may do."""
@@ -77,14 +78,14 @@ def _apart() -> Iterator[None]:
     collects = gc.isenabled()
     torch.cuda.synchronize()
     torch.cuda.empty_cache()  # While it records, it cannot free memory to make room.
-    torch._C._cuda_clearCublasWorkspaces()
+    clear_cublas_workspaces()
     gc.disable()  # To destroy another graph meanwhile would spoil this one.
     try:
         yield
     finally:
         if collects:
             gc.enable()
-        torch._C._cuda_clearCublasWorkspaces()
+        clear_cublas_workspaces()
     torch.cuda.synchronize()
 
 

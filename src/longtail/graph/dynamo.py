@@ -6,10 +6,10 @@ from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
 
-import torch._dynamo
+from longtail.torch_internals import dynamo
 
 _SETTINGS = {"capture_dynamic_output_shape_ops": True, "specialize_float": True}
-_config: Any = torch._dynamo.config
+_config = dynamo().config
 
 
 class _Configured(ContextDecorator):

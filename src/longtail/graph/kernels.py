@@ -6,14 +6,12 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.fx import Node
 
 from longtail.graph.nodes import aten, is_contiguous, is_plain, value
+from longtail.torch_internals import OpOverload
 
 Function: TypeAlias = Callable[..., Any]
-
-capsule: Callable[[Tensor], Any] = torch._C._to_dlpack  # How the core takes a tensor.
 
 
 class Kernel:

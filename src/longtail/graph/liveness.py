@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
 from longtail.graph.kernels import may_overwrite, writer
 from longtail.graph.nodes import calls, expression, layout_of, outputs_of, value
+from longtail.torch_internals import OpOverload, pytree, storage_id
 
 _Result: TypeAlias = tuple[Node, int]
 
@@ -150,5 +150,5 @@ def _may_be_view(node: Node) -> bool:
 
 
 def _storages(values: list[Any]) -> set[int]:
-    tensors = (x for x in torch.utils._pytree.tree_leaves(values) if isinstance(x, torch.Tensor))
-    return {x.untyped_storage()._cdata for x in tensors if x.layout == torch.strided}
+    tensors = (x for x in pytree.tree_leaves(values) if isinstance(x, torch.Tensor))
+    return {storage_id(x) for x in tensors if x.layout == torch.strided}

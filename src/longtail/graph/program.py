@@ -8,13 +8,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
-from torch.utils._sympy.printers import PythonPrinter
 
 from longtail.graph.kernels import keywords, writer
 from longtail.graph.liveness import Buffer, results_of
 from longtail.graph.nodes import calls, expression, value
+from longtail.torch_internals import OpOverload, size_as_python
 
 
 class Program:
@@ -108,7 +107,7 @@ class Program:
         if hasattr(x, "free_symbols"):
             if unknown := x.free_symbols - self._symbols:
                 raise NotImplementedError(f"no tensor shows the size {unknown.pop()}")
-            return str(PythonPrinter().doprint(x))
+            return size_as_python(x)
         if x is None or type(x) in (bool, int, str) or (type(x) is float and math.isfinite(x)):
             return repr(x)
         return self._constant(x, type(x).__name__)

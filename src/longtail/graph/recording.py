@@ -11,6 +11,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from longtail.torch_internals import foreach_copy_, storage_id, storage_use_count
+
 Record: TypeAlias = Callable[[Callable[[], Any]], tuple[Any, Callable[[], None]]]
 """Notes what a function would do. Gives its results, unwritten, and what does it."""
 _Maker: TypeAlias = Callable[[Sequence[Any], Sequence[Tensor]], Any]
@@ -61,26 +63,26 @@ class Recording:
         for k in self._expanded:
             given[k] = _unexpanded(given[k])
         if given:
-            torch._foreach_copy_(self._staged, given)
+            foreach_copy_(self._staged, given)
         self._replay()
         copies = [torch.empty_like(x) for x in self._sources]
         if copies:
-            torch._foreach_copy_(copies, self._sources)
+            foreach_copy_(copies, self._sources)
         return [make(inputs, copies) for make in self._makers]
 
     def _counts(self) -> list[int]:
-        return list(map(torch._C._storage_Use_Count, self._watched))
+        return list(map(storage_use_count, self._watched))
 
     def _sort(self, results: Sequence[Any], own: Sequence[Any], visible: int) -> list[_Maker]:
         """Results share memory with inputs and with each other just as the graph's own do."""
-        shown = [_storage(x) for x in results[:visible] if _has_data(x)]
+        shown = [storage_id(x) for x in results[:visible] if _has_data(x)]
         copied: dict[int, int] = {}
         makers = []
         for place, x in enumerate(results):
             if not _has_data(x):
                 makers.append(_constant(x))
                 continue
-            storage, viewed = _storage(x), _viewed(x, own)
+            storage, viewed = storage_id(x), _viewed(x, own)
             if viewed is not None and (place < visible or viewed not in self._moving):
                 makers.append(_view_of_input(x, viewed, own[viewed]))
                 if place >= visible:
@@ -102,10 +104,6 @@ def _has_data(x: Any) -> bool:
     return isinstance(x, Tensor) and x.numel() > 0
 
 
-def _storage(x: Tensor) -> int:
-    return int(x.untyped_storage()._cdata)
-
-
 def _bytes_of(x: Tensor) -> Tensor:
     return x.new_empty(0, dtype=torch.uint8).set_(x.untyped_storage())
 
@@ -124,8 +122,8 @@ def _unexpanded(x: Tensor) -> Tensor:
 
 def _viewed(x: Tensor, inputs: Sequence[Any]) -> int | None:
     """The input whose memory this is."""
-    kind = _storage(x), x.dtype
-    found = (i for i, y in enumerate(inputs) if _has_data(y) and (_storage(y), y.dtype) == kind)
+    kind = storage_id(x), x.dtype
+    found = (i for i, y in enumerate(inputs) if _has_data(y) and (storage_id(y), y.dtype) == kind)
     return next(found, None)
 
 

@@ -6,16 +6,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import default_partition
-from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
 from longtail.graph.capture import boxed
 from longtail.graph.cuda import Cuda
 from longtail.graph.nodes import argument, aten, calls, outputs_of, value
 from longtail.graph.recording import Recording
+from longtail.torch_internals import (
+    HigherOrderOperator,
+    OpOverload,
+    aot_autograd,
+    default_partition,
+    forward_metadata,
+    pytree,
+)
 
 _MOST = 8  # Recordings of one graph. Each has memory for all of its intermediates.
 _WINDOW = 256  # One that this many calls have not used may make way for another.
@@ -44,7 +48,6 @@ class Replay:
             fw_compiler=self._compile_forward,
             bw_compiler=self._compile_backward,
             partition_fn=self._partition,
-            keep_inference_input_mutations=True,
         )
         return backend(module, inputs)
 
@@ -53,10 +56,9 @@ class Replay:
         return default_partition(joint, inputs, **options)
 
     def _compile_forward(self, module: GraphModule, _: Any) -> Callable[..., Any]:
-        context: Any = torch._guards.TracingContext.get()
         if self._visible is not None:
-            context.fw_metadata.bw_donated_idxs = []  # Backward overwrites nothing that was saved.
-        weights = context.fw_metadata.static_input_indices
+            forward_metadata().bw_donated_idxs = []  # Backward overwrites nothing that was saved.
+        weights = forward_metadata().static_input_indices
         return self._add(Player(module, self._gpu, self._note, weights, self._visible))
 
     def _compile_backward(self, module: GraphModule, _: Any) -> Callable[..., Any]:
@@ -193,7 +195,7 @@ def _written(module: GraphModule) -> list[int]:
 def _flaw(node: Node, device: torch.device) -> str | None:
     """Why no recording can hold this node."""
     target = node.target
-    if isinstance(target, torch._ops.HigherOrderOperator) or (
+    if isinstance(target, HigherOrderOperator) or (
         isinstance(target, OpOverload) and target.namespace not in ("aten", "prims")
     ):
         return f"{target} may do more than launch kernels"
@@ -207,7 +209,7 @@ def _flaw(node: Node, device: torch.device) -> str | None:
     constant = node.op == "get_attr" or calls(
         node, aten.scalar_tensor.default, aten.lift_fresh_copy.default
     )
-    for x in tree_leaves(value(node)):
+    for x in pytree.tree_leaves(value(node)):
         if isinstance(x, Tensor) and x.layout != torch.strided:
             return f"{node.name} is sparse"
         if isinstance(x, Tensor) and x.device != device and (x.ndim or not constant):

@@ -7,6 +7,7 @@ import torch
 from torch.fx import Graph, Node
 
 from longtail.graph.nodes import argument, is_plain, replace
+from longtail.torch_internals import FUNCTIONAL_MODULE
 
 _OURS = "longtail_fused"  # Marks the nodes that fusions add, none of which writes.
 _WRITING_OPERATORS = {"setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "ipow", "imod"}
@@ -29,7 +30,7 @@ def name_of(node: Any) -> str:
     if node.op == "call_method":
         return str(node.target)
     home = getattr(node.target, "__module__", None) or ""
-    known = home in ("torch", "_operator", "builtins", "torch.functional", "torch._C._nn")
+    known = home in ("torch", "_operator", "builtins", "torch.functional", FUNCTIONAL_MODULE)
     known = node.op == "call_function" and (known or home == "torch.nn.functional")
     return getattr(node.target, "__name__", "") if known else ""
 

@@ -10,8 +10,9 @@ from torch.fx import Node
 
 from longtail._core import dense
 from longtail.graph.fusions._formulas import Term, copy
-from longtail.graph.kernels import Kernel, capsule
+from longtail.graph.kernels import Kernel
 from longtail.graph.nodes import add_call, aten, calls, erase_unused, value
+from longtail.torch_internals import to_dlpack
 
 Keep = dense.Keep
 
@@ -27,7 +28,7 @@ class Chain(Kernel):
     def __call__(self, *args: Any, out: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         shape, tensors, numbers = args
         threads = torch.get_num_threads()
-        self._run(shape, [*map(capsule, tensors)], numbers, [*map(capsule, out)], threads)
+        self._run(shape, [*map(to_dlpack, tensors)], numbers, [*map(to_dlpack, out)], threads)
         return out
 
 

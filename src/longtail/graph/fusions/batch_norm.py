@@ -11,13 +11,17 @@ from torch import Tensor
 from torch.fx import Graph
 
 from longtail._core import dense
-from longtail.graph.kernels import capsule, core_operator
+from longtail.graph.kernels import core_operator
 from longtail.graph.nodes import aten, is_contiguous, is_plain
+from longtail.torch_internals import to_dlpack
 
 
 def _statistics(x: Tensor, mean: Tensor, var: Tensor, momentum: float, eps: float, out: Any) -> Any:
-    running, results = (capsule(mean.contiguous()), capsule(var.contiguous())), [*map(capsule, out)]
-    dense.batch_statistics(capsule(x), *running, momentum, eps, results, torch.get_num_threads())
+    running, results = (
+        (to_dlpack(mean.contiguous()), to_dlpack(var.contiguous())),
+        [*map(to_dlpack, out)],
+    )
+    dense.batch_statistics(to_dlpack(x), *running, momentum, eps, results, torch.get_num_threads())
     return out
 
 

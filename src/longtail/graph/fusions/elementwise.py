@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
 from longtail.graph.fusions._chain import Keep, fuse
@@ -24,6 +23,7 @@ from longtail.graph.nodes import (
     shape_of,
     value,
 )
+from longtail.torch_internals import HigherOrderOperator, OpOverload
 
 _MOST_MEMBERS = 32  # A longer chain's tiles would not fit the L1 cache.
 
@@ -145,4 +145,4 @@ def _writes(node: Node) -> bool:
     """Or may: no operation is put off until after one that changes its arguments."""
     if isinstance(node.target, OpOverload):
         return bool(node.target._schema.is_mutable)
-    return node.op == "output" or isinstance(node.target, torch._ops.HigherOrderOperator)
+    return node.op == "output" or isinstance(node.target, HigherOrderOperator)

@@ -16,17 +16,18 @@ from longtail.graph.fusions._calls import (
     substitute,
     undisturbed,
 )
-from longtail.graph.kernels import capsule, core_operator
+from longtail.graph.kernels import core_operator
+from longtail.torch_internals import to_dlpack
 
 
 def _forward(e: Tensor, *, out: Tensor) -> Tensor:
-    dense.fm(capsule(e.contiguous()), capsule(out), torch.get_num_threads())
+    dense.fm(to_dlpack(e.contiguous()), to_dlpack(out), torch.get_num_threads())
     return out
 
 
 def _backward(e: Tensor, grad: Tensor, *, out: Tensor) -> Tensor:
     threads = torch.get_num_threads()
-    dense.fm_backward(capsule(e.contiguous()), capsule(grad), capsule(out), threads)
+    dense.fm_backward(to_dlpack(e.contiguous()), to_dlpack(grad), to_dlpack(out), threads)
     return out
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from longtail._core import current_isa, dense
-from longtail.graph.kernels import Kernel, capsule
+from longtail.graph.kernels import Kernel
 from longtail.graph.nodes import (
     add_call,
     aten,
@@ -23,6 +23,7 @@ from longtail.graph.nodes import (
     shape_of,
     value,
 )
+from longtail.torch_internals import to_dlpack
 
 # Where the core's product has been measured against torch's. Elsewhere torch multiplies, and
 # `elementwise` applies the activation in place.
@@ -40,14 +41,14 @@ class Product(Kernel):
     def __call__(self, *args: Any, out: Tensor) -> Tensor:
         a, b, bias, gate = args
         dense.product(
-            capsule(a),
+            to_dlpack(a),
             self._transposed[0],
-            capsule(b),
+            to_dlpack(b),
             self._transposed[1],
-            bias if bias is None else capsule(bias),
+            bias if bias is None else to_dlpack(bias),
             self._relu,
-            gate if gate is None else capsule(gate),
-            capsule(out),
+            gate if gate is None else to_dlpack(gate),
+            to_dlpack(out),
             self.packing,
             torch.get_num_threads(),
         )

@@ -22,19 +22,22 @@ from longtail.graph.fusions._calls import (
     substitute,
     undisturbed,
 )
-from longtail.graph.kernels import capsule, core_operator
+from longtail.graph.kernels import core_operator
 from longtail.graph.nodes import aten, calls, is_plain, only_user
+from longtail.torch_internals import to_dlpack
 
 
 def _forward(v: Tensor, places: Tensor, *, out: Tensor) -> Tensor:
-    vectors, pairs = capsule(v.contiguous()), capsule(places.contiguous())
-    dense.pair_dots(vectors, pairs, capsule(out), torch.get_num_threads())
+    vectors, pairs = to_dlpack(v.contiguous()), to_dlpack(places.contiguous())
+    dense.pair_dots(vectors, pairs, to_dlpack(out), torch.get_num_threads())
     return out
 
 
 def _backward(v: Tensor, places: Tensor, grad: Tensor, *, out: Tensor) -> Tensor:
-    vectors, pairs = capsule(v.contiguous()), capsule(places.contiguous())
-    dense.pair_dots_backward(vectors, pairs, capsule(grad), capsule(out), torch.get_num_threads())
+    vectors, pairs = to_dlpack(v.contiguous()), to_dlpack(places.contiguous())
+    dense.pair_dots_backward(
+        vectors, pairs, to_dlpack(grad), to_dlpack(out), torch.get_num_threads()
+    )
     return out
 
 

@@ -1,0 +1,79 @@
+"""Every use of torch's private modules, so that a new release of torch is checked in one place.
+
+The functions import what belongs to TorchDynamo when they are called, since that takes seconds.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._higher_order_ops.scan import scan
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.utils import _pytree as pytree
+
+__all__ = ["HigherOrderOperator", "OpOverload", "pytree", "scan"]
+
+foreach_copy_ = torch._foreach_copy_
+foreach_mul_ = torch._foreach_mul_
+foreach_norm = torch._foreach_norm
+is_jit_tracing = torch._C._is_tracing
+backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+storage_use_count = torch._C._storage_Use_Count
+to_dlpack: Callable[[torch.Tensor], Any] = torch._C._to_dlpack
+
+FUNCTIONAL_MODULE = "torch._C._nn"  # The `__module__` of torch.nn.functional's built-in functions.
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Identify a tensor's storage, even a fake one. `storage_use_count` takes the result."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def current_cuda_stream(device: torch.device) -> int:
+    """Return the current stream's handle, without making a Python object for the stream."""
+    return torch._C._cuda_getCurrentRawStream(device.index)
+
+
+def clear_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
+
+
+def forward_metadata() -> Any:
+    """Return AOTAutograd's record of the forward graph that is being compiled."""
+    return torch._guards.TracingContext.get().fw_metadata
+
+
+def aot_autograd(**options: Any) -> Callable[..., Callable[..., Any]]:
+    """Make a torch.compile backend that derives a graph's backward, and compiles both."""
+    from torch._dynamo.backends.common import aot_autograd
+
+    return aot_autograd(keep_inference_input_mutations=True, **options)
+
+
+def default_partition(joint: torch.fx.GraphModule, inputs: Any, **options: Any) -> Any:
+    """Split a joint graph into a forward and a backward that recomputes nothing."""
+    from torch._functorch.partitioners import default_partition
+
+    return default_partition(joint, inputs, **options)
+
+
+def size_as_python(expression: Any) -> str:
+    """Write a symbolic size as Python source."""
+    from torch.utils._sympy.printers import PythonPrinter
+
+    return str(PythonPrinter().doprint(expression))
+
+
+def dynamo() -> Any:
+    """Return TorchDynamo, for its `config`, its `mark_dynamic` and its `exc.RestartAnalysis`."""
+    import torch._dynamo
+
+    return torch._dynamo
+
+
+def capture_errors() -> tuple[type[Exception], ...]:
+    """Return the errors that mean that TorchDynamo could not capture a call."""
+    from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
+    from torch.fx.experimental.symbolic_shapes import ConstraintViolationError
+
+    return TorchDynamoException, FailOnRecompileLimitHit, ConstraintViolationError
