@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 import longtail as lt
 from longtail.errors import LongtailWarning
-from longtail.graph.cuda import overheard
+from longtail.graph.cuda import capture_warnings
 from longtail.models.zoo import ZOO
 
 pytestmark = pytest.mark.compiles
@@ -242,9 +242,9 @@ def test_with_no_room_for_a_recording_it_runs_plainly(where, monkeypatch):
     assert_close(*(net(x) for net in nets))
 
 
-def test_an_operators_warning_is_overheard(capfd):
+def test_an_operators_warning_is_captured(capfd):
     """That is how a wait for the GPU shows."""
-    result, messages = overheard(lambda: torch.ops.aten.std.correction(torch.ones(1)))
+    result, messages = capture_warnings(lambda: torch.ops.aten.std.correction(torch.ones(1)))
     assert result.isnan()
     assert ["degrees of freedom" in message for message in messages] == [True]
     assert not capfd.readouterr().err

@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from longtail.graph.cuda import overheard
+from longtail.graph.cuda import capture_warnings
 
 
 class Pretence:
@@ -26,8 +26,8 @@ class Pretence:
     def stream(self):
         return 0
 
-    def rehearse(self, run):
-        return overheard(run)[0], False
+    def warm_up(self, run):
+        return capture_warnings(run)[0], False
 
     def record(self, run):
         with torch.random.fork_rng([]), _Tape() as tape:

@@ -8,6 +8,7 @@ are they. That one rule makes held outputs, threads and several pending forwards
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,24 +17,33 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from longtail.graph.liveness import Buffer
-from longtail.graph.plan import ALIGNMENT, Plan, plan
 
 Lease: TypeAlias = NDArray[np.uint8]
 Sizes: TypeAlias = tuple[int, ...]
 Take: TypeAlias = Callable[[int, Sizes, Sizes], Tensor]
 
+_ALIGNMENT = 64  # As torch's own. A library may round differently at another alignment.
 _HEADROOM = 1.125  # For a buffer whose size varies, so that plans soon stop growing.
 _WINDOW = 256  # Memory that this many calls have not needed is given back.
 _SMALLEST_BLOCK = 16 * 1024  # Below this, malloc has memory at hand and meets no page fault.
 _BLOCKS_KEPT = 2  # A caller usually holds one output while it asks for the next.
 
 
+@dataclass(frozen=True)
+class Plan:
+    """Where in an arena each buffer goes. It serves any call whose buffers fit its capacities."""
+
+    capacities: Sequence[int]
+    offsets: Sequence[int]
+    size: int
+
+
 class Block:
     """Aligned bytes that one holder has at a time."""
 
     def __init__(self, size: int) -> None:
-        memory = np.empty(size + ALIGNMENT, np.uint8)
-        start = -memory.ctypes.data % ALIGNMENT
+        memory = np.empty(size + _ALIGNMENT, np.uint8)
+        start = -memory.ctypes.data % _ALIGNMENT
         self.memory, self.address = memory[start : start + size], memory.ctypes.data + start
         self._lease: Callable[[], Lease | None] = lambda: None
 
@@ -59,7 +69,7 @@ class Arena(Block):
         self._inference = False
 
     def taker(self, lease: Lease) -> Take:
-        """What gives one call its buffers."""
+        """Return the function that gives one call its buffers."""
         if self._inference != torch.is_inference_mode_enabled():
             self._inference, self._views = not self._inference, {}
         views = self._views
@@ -118,7 +128,7 @@ class Pool:
         self._lock = threading.Lock()
 
     def fresh(self) -> Take:
-        """Buffers in an arena that nothing else is using."""
+        """Hand out buffers in an arena that nothing else is using."""
         with self._lock:
             self._review()
             arena = next((one for one in self.arenas if one.holder is None), None)
@@ -128,7 +138,7 @@ class Pool:
             return arena.taker(arena.lease())
 
     def after(self, saved: Sequence[Any]) -> Take:
-        """Buffers for the last backward over these saved tensors, which it may then overwrite."""
+        """Hand out buffers for the last backward over `saved`, which it may then overwrite."""
         address = next((x.data_ptr() for x in saved if x.numel()), 0)
         with self._lock:
             for arena in self.arenas:
@@ -153,12 +163,29 @@ class Pool:
             self._most_needed = 0
 
     def _replan(self, capacities: list[int]) -> None:
-        """An arena in use lives on in its tensors, and goes with them."""
+        """Make a new plan. An arena that is in use stays alive for as long as its tensors."""
         self.plan, self.arenas = plan(self.buffers, capacities), []
 
 
 def allocator(buffers: Sequence[Buffer]) -> Take:
-    """New memory for every buffer."""
+    """Hand out newly allocated memory for every buffer."""
     return lambda number, shape, strides: torch.empty_strided(
         shape, strides, dtype=buffers[number].dtype, device="cpu"
     )
+
+
+def plan(buffers: Sequence[Buffer], capacities: Sequence[int]) -> Plan:
+    """Place buffers that do not escape, largest first, each in the lowest gap of its lifetime."""
+    spans = [-(-capacity // _ALIGNMENT) * _ALIGNMENT for capacity in capacities]
+    offsets, size = [0] * len(buffers), 0
+    placed: list[Buffer] = []
+    for new in sorted((b for b in buffers if not b.escapes), key=lambda b: -spans[b.number]):
+        alive = (b.number for b in placed if b.born <= new.dies and new.born <= b.dies)
+        start = 0
+        for other in sorted(alive, key=offsets.__getitem__):
+            if offsets[other] - start >= spans[new.number]:
+                break
+            start = max(start, offsets[other] + spans[other])
+        offsets[new.number], size = start, max(size, start + spans[new.number])
+        placed.append(new)
+    return Plan(list(capacities), offsets, size)

@@ -22,7 +22,7 @@ class Backend:
         replays: those that a GPU replays.
         others: how many run anywhere but on the CPU.
         eager: why each part that runs eagerly does so.
-        untold: those of the reasons that no warning has given yet.
+        unreported: those of the reasons that no warning has given yet.
     """
 
     __name__ = "longtail"
@@ -32,14 +32,18 @@ class Backend:
         self.replays: list[Replay] = []
         self.others = 0
         self.eager: list[str] = []
-        self.untold: list[str] = []
+        self.unreported: list[str] = []
         self._owner, self._static_alloc, self._without = owner, static_alloc, without
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         self._note_break(getattr(module, "compile_subgraph_reason", None))
         try:
             device = _device_of(module, inputs)
-            return self._off(module, inputs, device) if device else self._on_cpu(module, inputs)
+            return (
+                self._on_accelerator(module, inputs, device)
+                if device
+                else self._on_cpu(module, inputs)
+            )
         except dynamo().exc.RestartAnalysis:  # How torch asks for the capture to begin again.
             raise
         except Exception as error:
@@ -50,11 +54,11 @@ class Backend:
         """Record why something runs eagerly."""
         if reason not in self.eager:
             self.eager.append(reason)
-            self.untold.append(reason)
+            self.unreported.append(reason)
 
-    def tell(self) -> None:
+    def warn(self) -> None:
         """Warn of what has been noted since the last time. Never call it during a capture."""
-        reasons, self.untold = self.untold, []
+        reasons, self.unreported = self.unreported, []
         if reasons:
             message = f"lt.compile runs part of {self._owner} eagerly: {'; '.join(reasons)}"
             warnings.warn(message, LongtailWarning, stacklevel=5)
@@ -65,7 +69,7 @@ class Backend:
         self.captures.append(capture)
         return function
 
-    def _off(
+    def _on_accelerator(
         self, module: GraphModule, inputs: Sequence[Any], device: torch.device
     ) -> Callable[..., Any]:
         self.others += 1
@@ -80,7 +84,7 @@ class Backend:
         return function
 
     def _note_break(self, cause: Any) -> None:
-        """A call that is marked as eager, as every lookup is, needs no warning."""
+        """Record a graph break, unless it is at a call that is marked as eager, as lookups are."""
         if cause is None or not cause.graph_break or "compiler.disable" in cause.reason:
             return
         frame = cause.user_stack[-1] if cause.user_stack else None
@@ -89,7 +93,7 @@ class Backend:
 
 
 def _device_of(module: GraphModule, inputs: Sequence[Any]) -> torch.device | None:
-    """The first that is not the CPU, of the inputs or of what the graph makes."""
+    """Find the first device but the CPU among the inputs and the graph's results."""
     values = [*inputs, *(node.meta.get("example_value") for node in module.graph.nodes)]
     return next((x.device for x in values if isinstance(x, torch.Tensor) and not x.is_cpu), None)
 

@@ -21,7 +21,7 @@ from longtail.torch_internals import (
 
 
 class Capture:
-    """Holds what `explain` tells of a graph.
+    """Compiles one graph for the CPU, runs it, and keeps what `explain` shows of it.
 
     Attributes:
         fused: how often each fusion was applied.
@@ -38,7 +38,7 @@ class Capture:
         self._in_arena: list[int] = []  # The backward's inputs that may lie in an arena.
 
     def compile(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        """What a backend of torch.compile returns."""
+        """Compile a graph, as a backend of torch.compile does."""
         self.fused += fusions.apply(fusions.BEFORE_AUTOGRAD, module.graph, self._without)
         module.recompile()
         backend = aot_autograd(
@@ -57,7 +57,7 @@ class Capture:
         return forward, self._backward
 
     def _compile_forward(self, forward: GraphModule, _: Any) -> Callable[..., Any]:
-        """And the backward too, since one plan covers both."""
+        """Compile the forward and the backward together, since one memory plan covers both."""
         modules = [_copied(one) for one in (forward, self._backward) if one is not None]
         inputs = modules[1].graph.find_nodes(op="placeholder") if self._backward else []
         names = self._backward.graph.find_nodes(op="placeholder") if self._backward else []
@@ -107,7 +107,7 @@ def boxed(run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
 
 
 def _copied(module: GraphModule) -> GraphModule:
-    """With a graph of its own. torch keeps using the one that it gave."""
+    """Copy a module's graph, since torch keeps using the one that it gave."""
     graph = Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     return GraphModule(module, graph)

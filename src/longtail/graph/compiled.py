@@ -67,8 +67,8 @@ class Compiled(nn.Module):
                 "no graph was captured; look up tables before a loop or an nn.Sequential, not "
                 "inside it"
             )
-        if backend.untold:
-            backend.tell()
+        if backend.unreported:
+            backend.warn()
         return result
 
     def explain(self) -> str:

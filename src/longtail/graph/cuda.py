@@ -1,4 +1,4 @@
-"""What replaying asks of CUDA."""
+"""The CUDA calls that record a function as a CUDA graph."""
 
 import functools
 import gc
@@ -24,26 +24,30 @@ class Cuda:
         return device.type == "cuda"
 
     def stream(self) -> int | None:
-        """The current one, or None while it records a graph of the caller's own."""
+        """Return the current stream, or None while the caller records a graph of its own."""
         if torch.cuda.is_current_stream_capturing():
             return None
         return current_cuda_stream(self.device)
 
-    def rehearse(self, run: Callable[[], Any]) -> tuple[Any, bool]:
-        """Its results, and whether it waited for the GPU, which no recording may do."""
+    def warm_up(self, run: Callable[[], Any]) -> tuple[Any, bool]:
+        """Call `run`, and tell whether it waited for the GPU, which no recording may do."""
         mode = torch.cuda.get_sync_debug_mode()
         with warnings.catch_warnings(action="ignore"):  # That this mode is a prototype.
             torch.cuda.set_sync_debug_mode(mode or "warn")
         try:
-            results, messages = overheard(run)
+            results, messages = capture_warnings(run)
         finally:
             torch.cuda.set_sync_debug_mode(mode)
         return results, any("called a synchronizing" in message for message in messages)
 
     def record(self, run: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
-        """As `recording.Record`. This thread must just have rehearsed `run`."""
+        """Record `run`, as `recording.Record` describes. This thread must just have warmed it up."""
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(self.device), _apart(), torch.cuda.stream(_aside(self.device)):
+        with (
+            torch.cuda.device(self.device),
+            _isolated(),
+            torch.cuda.stream(_side_stream(self.device)),
+        ):
             with torch.inference_mode(False):  # It makes tensors that all graphs write to.
                 graph.capture_begin(capture_error_mode="thread_local")
             try:
@@ -53,15 +57,15 @@ class Cuda:
         return results, graph.replay
 
 
-def overheard(run: Callable[[], Any]) -> tuple[Any, list[str]]:
-    """Its results, and the warnings of torch's operators, which are then not shown."""
+def capture_warnings(run: Callable[[], Any]) -> tuple[Any, list[str]]:
+    """Call `run`, and return its results and the warnings of torch's operators, unshown."""
     results = []
     with warnings.catch_warnings(record=True, action="always") as caught:
-        _Relay.apply(lambda: results.append(run()))  # type: ignore[no-untyped-call]
+        _WarningScope.apply(lambda: results.append(run()))  # type: ignore[no-untyped-call]
     return results[0], [str(one.message) for one in caught]
 
 
-class _Relay(torch.autograd.Function):
+class _WarningScope(torch.autograd.Function):
     """`torch.ops` prints its warnings, unless it runs within a call that hands them to Python."""
 
     @staticmethod
@@ -70,7 +74,7 @@ class _Relay(torch.autograd.Function):
 
 
 @contextmanager
-def _apart() -> Iterator[None]:
+def _isolated() -> Iterator[None]:
     """Lets a recording share nothing with the work and the graphs around it.
 
     cuBLAS's scratch memory must be its own, or it would be freed along with another graph.
@@ -90,8 +94,8 @@ def _apart() -> Iterator[None]:
 
 
 @functools.cache
-def _aside(device: torch.device) -> torch.cuda.Stream:
-    """CUDA cannot record on the default stream."""
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """Return a stream to record on, since CUDA cannot record on the default one."""
     return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 

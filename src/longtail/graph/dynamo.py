@@ -13,7 +13,7 @@ _config = dynamo().config
 
 
 class _Configured(ContextDecorator):
-    """The first call to come in changes the settings, and the last to leave puts them back.
+    """Changes the settings as the first call comes in, and restores them as the last leaves.
 
     torch 2.13 keeps them for each thread. 2.10 keeps them for the process, and its own `patch`
     cannot be entered twice.

@@ -44,7 +44,7 @@ def core_operator(schema: str, allocate: Function, write: Function) -> Any:
 
 
 def writer(node: Node) -> Function | None:
-    """What does this node's work given `out`, or None if it must allocate for itself."""
+    """Find a function that does this node's work into `out`. None if it allocates for itself."""
     target, result = node.target, value(node)
     if isinstance(target, Kernel):
         return target
@@ -69,7 +69,7 @@ def may_overwrite(node: Node) -> list[Node]:
 
 
 def keywords(node: Node) -> dict[str, Any]:
-    """Those that the node's writer takes: `out` already says what the result is like."""
+    """Return the keywords for the node's writer, less those that `out` already implies."""
     own = node.target in _WRITERS or not isinstance(node.target, OpOverload)
     skipped = _OPTIONS if own or "layout" in _names(node.target) else ()
     return {name: x for name, x in node.kwargs.items() if name not in skipped}

@@ -41,7 +41,7 @@ class Buffer:
 
 
 class Liveness:
-    """Follows every view back to the results that it looks into.
+    """Assigns each result a buffer, tracing every view back to the results that it is of.
 
     Args:
         saved: the inputs of `backward` that come from `forward`, with their places as outputs.
@@ -122,7 +122,7 @@ class Liveness:
             buffer.saved, buffer.escapes = (node, i) in self._crossing, (node, i) in self._escaping
 
     def _dying_arguments(self, node: Node, time: int) -> Iterator[Node]:
-        """Those that it may overwrite, reads last, and sees through no other view."""
+        """Yield the arguments that the node may overwrite, reads last, and has no other view of."""
         for x in may_overwrite(node):
             result = self._whole.get(x)
             if result is None or self._last_use[result] != time or result in self._escaping:
@@ -141,7 +141,7 @@ def _is_aten(node: Node) -> bool:
 
 
 def _may_be_view(node: Node) -> bool:
-    """A few operators give views without saying so in their schema."""
+    """Whether a result may share memory with an argument. Not every schema says so."""
     if not isinstance(node.target, OpOverload):
         return True
     if any(one.alias_info for one in node.target._schema.returns) or "unsafe" in str(node.target):

@@ -14,13 +14,13 @@ from torch import Tensor
 from longtail.torch_internals import foreach_copy_, storage_id, storage_use_count
 
 Record: TypeAlias = Callable[[Callable[[], Any]], tuple[Any, Callable[[], None]]]
-"""Notes what a function would do. Gives its results, unwritten, and what does it."""
+"""Records a function without running it. Returns its unwritten results, and its replay."""
 _Maker: TypeAlias = Callable[[Sequence[Any], Sequence[Tensor]], Any]
 """Gives one result, from a call's inputs and its copies."""
 
 
 class Recording:
-    """Stands for `run` on inputs that are laid out as these are.
+    """A recording of `run`, to be called in its place on inputs with the same layout.
 
     Args:
         fixed: The inputs that every replay will find at the same address.
@@ -74,7 +74,7 @@ class Recording:
         return list(map(storage_use_count, self._watched))
 
     def _sort(self, results: Sequence[Any], own: Sequence[Any], visible: int) -> list[_Maker]:
-        """Results share memory with inputs and with each other just as the graph's own do."""
+        """Choose how each result is returned, so that it shares memory as the graph's own does."""
         shown = [storage_id(x) for x in results[:visible] if _has_data(x)]
         copied: dict[int, int] = {}
         makers = []
@@ -114,7 +114,7 @@ def _fills_its_storage(x: Tensor) -> bool:
 
 
 def _unexpanded(x: Tensor) -> Tensor:
-    """Nothing can be copied to a tensor whose elements repeat."""
+    """Undo any broadcast, since nothing can be copied to a tensor whose elements repeat."""
     if 0 not in x.stride():
         return x
     return x[tuple(slice(None if stride else 1) for stride in x.stride())]

@@ -28,7 +28,7 @@ _LOCK = threading.RLock()  # Recordings share the state of torch's generator.
 
 
 class Replay:
-    """The twin of `Capture`, with no fusions: a replay launches what a plain run would.
+    """Compiles one graph for a GPU. Nothing is fused: a replay launches what a plain run would.
 
     Args:
         note: Takes the reason why a graph cannot be recorded.
@@ -43,7 +43,7 @@ class Replay:
         self._visible: int | None = None  # How many results are not there just for backward.
 
     def compile(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        """What a backend of torch.compile returns."""
+        """Compile a graph, as a backend of torch.compile does."""
         backend = aot_autograd(
             fw_compiler=self._compile_forward,
             bw_compiler=self._compile_backward,
@@ -70,7 +70,7 @@ class Replay:
 
 
 class Player:
-    """A forward or a backward. It is recorded the second time that a call has the same layout.
+    """Runs a forward or a backward, and records it the second time that a layout occurs.
 
     Args:
         weights: The inputs that are parameters or buffers, which are used where they are.
@@ -99,7 +99,9 @@ class Player:
         self._by_key: dict[Hashable, list[Recording]] = {}
         self._seen: dict[Hashable, None] = {}
         self._can_record = True
-        if reason := next(filter(None, (_flaw(n, gpu.device) for n in module.graph.nodes)), None):
+        if reason := next(
+            filter(None, (_why_unrecordable(n, gpu.device) for n in module.graph.nodes)), None
+        ):
             self._give_up(reason)
 
     def __call__(self, inputs: list[Any]) -> Any:
@@ -125,7 +127,7 @@ class Player:
         return found | self._fixed
 
     def _follows_a_replay(self, inputs: list[Any]) -> bool:
-        """Otherwise a backward would copy all that its forward saved."""
+        """Whether a backward's forward was replayed. If not, it would copy all that was saved."""
         if self._forward is None:
             return True
         addresses = {x.data_ptr() for x in inputs if isinstance(x, Tensor)}
@@ -152,9 +154,9 @@ class Player:
         return True
 
     def _record(self, key: Hashable, inputs: list[Any], fixed: set[int]) -> Any:
-        """This call itself runs plainly, which also loads whatever its kernels need."""
+        """Run this call plainly, which loads its kernels, and record it for the next."""
         run = self._module.forward
-        results, waits = self._gpu.rehearse(lambda: run(*inputs))
+        results, waits = self._gpu.warm_up(lambda: run(*inputs))
         if waits:
             self._give_up("an operation waits for the GPU")
             return results
@@ -192,7 +194,7 @@ def _written(module: GraphModule) -> list[int]:
     ]
 
 
-def _flaw(node: Node, device: torch.device) -> str | None:
+def _why_unrecordable(node: Node, device: torch.device) -> str | None:
     """Why no recording can hold this node."""
     target = node.target
     if isinstance(target, HigherOrderOperator) or (

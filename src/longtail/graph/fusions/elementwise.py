@@ -44,7 +44,7 @@ class _Group:
         return any(x in self.members for x in node.all_input_nodes)
 
     def admits(self, node: Node, like: Tensor) -> bool:
-        """A sum is whole only after the pass, so nothing in the pass can use it."""
+        """Whether the node can join. It cannot use a sum, which is whole only after the pass."""
         read = [self.members[x][1] for x in node.all_input_nodes if x in self.members]
         fits = shape_of(like) == shape_of(self.like) and len(self.members) < _MOST_MEMBERS
         return fits and all(keep == Keep.ALL for keep in read)
@@ -78,14 +78,14 @@ def rewrite(graph: Graph) -> int:
 
 
 def _put_off_views_of_sums(graph: Graph) -> None:
-    """Autograd reshapes each bias's gradient at once, which would close its group early."""
+    """Move each view of a sum down to its first use, so that it closes no group early."""
     for node in graph.find_nodes(op="call_function", target=aten.view.default):
         if calls(node.args[0], aten.sum.dim_IntList) and node.users:
             min(node.users).prepend(node)
 
 
 def _close(group: _Group, before: Node) -> None:
-    """Later sums of its results, such as a bias's gradient, need nothing else and so come along."""
+    """Fuse a group, together with any later sums of its results, such as a bias's gradient."""
     for node, (_, keep) in list(group.members.items()):
         for user in node.users if keep == Keep.ALL else ():
             if user is not before and user not in group.members and (found := _sum(user)):
@@ -142,7 +142,7 @@ def _has_shape(node: Node, like: Tensor) -> bool:
 
 
 def _writes(node: Node) -> bool:
-    """Or may: no operation is put off until after one that changes its arguments."""
+    """Whether the node may change a tensor, so that no operation can be moved past it."""
     if isinstance(node.target, OpOverload):
         return bool(node.target._schema.is_mutable)
     return node.op == "output" or isinstance(node.target, HigherOrderOperator)
