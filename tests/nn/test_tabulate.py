@@ -268,7 +268,7 @@ def test_the_form_for_other_devices_is_the_cores(order):
 def test_a_model_with_a_table_compiles_and_exports():
     from longtail.exporting.graph import Graph
     from longtail.graph import compile as lt_compile
-    from longtail.serving.sessions import Session
+    from longtail.serving.sessions import OnnxSession
 
     class Model(nn.Module):
         def __init__(self):
@@ -279,7 +279,7 @@ def test_a_model_with_a_table_compiles_and_exports():
             return (self.head(self.table(inputs[0])),)
 
     model, x = Model().eval(), 3 * torch.randn(9, 1)
-    session = Session(Graph(model, {"x": x[:5]}, ["y"]).bind(model), ["y"])
+    session = OnnxSession(Graph(model, {"x": x[:5]}, ["y"]).bind(model), ["y"])
     assert_close(torch.from_numpy(session.run({"x": x.numpy()})[0]), model((x,))[0])
     x.requires_grad_()
     assert_close(*(grad(one((x,))[0].sum(), x) for one in (lt_compile(model), model)))

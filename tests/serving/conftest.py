@@ -5,7 +5,7 @@ import threading
 import pytest
 from serving.handmade import Client, Handmade, serving
 
-from longtail.serving.sessions import Session
+from longtail.serving.sessions import OnnxSession
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def gate(monkeypatch):
     class Gate:
         open, reached = threading.Event(), threading.Event()
 
-    run = Session.run
+    run = OnnxSession.run
 
     def wait_and_run(session, inputs):
         if not Gate.open.is_set():
@@ -44,7 +44,7 @@ def gate(monkeypatch):
             assert Gate.open.wait(60)
         return run(session, inputs)
 
-    monkeypatch.setattr(Session, "run", wait_and_run)
+    monkeypatch.setattr(OnnxSession, "run", wait_and_run)
     Gate.open.set()
     yield Gate
     Gate.open.set()

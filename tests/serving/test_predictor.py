@@ -10,7 +10,7 @@ from serving.handmade import ROW
 
 import longtail as lt
 from longtail.data.features import FeatureSpec
-from longtail.serving import bounds
+from longtail.serving import routes
 from longtail.serving.predictor import Predictor
 
 COLUMNS = {
@@ -91,12 +91,12 @@ def test_a_mistake_is_named(rows, outputs, message, bundle):
 def test_a_cross_of_a_long_shared_list_is_refused_before_it_is_made():
     cross = {"kind": "cross", "columns": ["seen", "item"]}
     spec = FeatureSpec(features={"seen": {"kind": "id_list"}, "both": cross})
-    lists = bounds.multiplying(spec, ("seen", "both"))
+    lists = routes.multiplying(spec, ("seen", "both"))
     texts = "|".join("a" * 100), b"|".join([b"a"] * 100), str([1] * 100), str(np.arange(100))
     for seen in ([1] * 100, np.arange(100), *texts):
-        bounds.check_keys(lists, {"seen": [seen]}, 10, 1000)
+        routes.check_keys(lists, {"seen": [seen]}, 10, 1000)
         with pytest.raises(ValueError, match="'both' would have 1,100 ids"):
-            bounds.check_keys(lists, {"seen": [seen]}, 11, 1000)
+            routes.check_keys(lists, {"seen": [seen]}, 11, 1000)
 
 
 def test_a_closed_predictor_says_so(bundle):

@@ -20,7 +20,7 @@ from longtail.cli import app
 from longtail.evaluation.bundles import evaluate_bundle
 from longtail.evaluation.model import TrainedRun
 from longtail.serving.predictor import Predictor
-from longtail.serving.sessions import Session
+from longtail.serving.sessions import OnnxSession
 from longtail.training.trainer import train
 
 MODELS = VARIANTS | {"own-loop": {"name": "serving.logs:Looping"}}
@@ -99,7 +99,7 @@ def test_a_long_shared_history_cannot_take_unbounded_memory(exported, folder):
 
 
 def test_the_user_tower_runs_once_for_many_candidates(exported, folder, monkeypatch):
-    predictor, sizes, run = Predictor(exported("dssm")[1]), [], Session.run
+    predictor, sizes, run = Predictor(exported("dssm")[1]), [], OnnxSession.run
     columns = pq.read_table(folder / "test.parquet").to_pydict()
     user = predictor._follower.current.routes.to(("user_vector",)).columns
 
@@ -107,7 +107,7 @@ def test_the_user_tower_runs_once_for_many_candidates(exported, folder, monkeypa
         sizes.append({len(array) for array in inputs.values()})
         return run(session, inputs)
 
-    monkeypatch.setattr(Session, "run", note)
+    monkeypatch.setattr(OnnxSession, "run", note)
     found = predictor.predict(
         columns | {name: columns[name][:1] for name in user}, predictor.outputs
     )

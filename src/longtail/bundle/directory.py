@@ -22,6 +22,7 @@ from longtail.settings import Settings
 from longtail.table import checks
 
 LAYOUT = "layout.json"
+BUNDLE_HINT = "name the --out of an `export`, or the --publish of a `train`"
 
 _PINNED = re.compile(r"(.+)@([0-9]{1,18})", re.DOTALL)
 
@@ -92,7 +93,7 @@ class Bundle(Versions[BundleManifest]):
     file_names = r"layout\.json|network\d+\.onnx|(network|rows|changes)\d+\.arrow"
 
     def manifests(self) -> dict[int, BundleManifest]:
-        """By version, in order, those that can be read."""
+        """Returns the manifests that can be read, by version and in order."""
         found = {}
         for version in self.folders():
             with suppress(BadVersionError):
@@ -100,7 +101,7 @@ class Bundle(Versions[BundleManifest]):
         return found
 
     def newest(self) -> BundleManifest | None:
-        """The last that can be read."""
+        """Returns the newest manifest that can be read."""
         for version in reversed(self.folders()):
             with suppress(BadVersionError):
                 return self.manifest(version)
@@ -112,7 +113,7 @@ class Bundle(Versions[BundleManifest]):
         return newest if newest and newest.origin.by == "rollback" else None
 
     def checked(self, version: int) -> int:
-        """A number from a user. Raises unless the bundle has that version."""
+        """Returns a user's version number, or raises unless the bundle has that version."""
         versions = self.versions()
         if (number := checks.integer("version", version, 1)) not in versions:
             held = f"it has {versions[0]} to {versions[-1]}" if versions else "nor any other"
@@ -135,7 +136,7 @@ class Bundle(Versions[BundleManifest]):
     def rows(
         self, version: int, files: Sequence[File], shapes: Sequence[TableShape]
     ) -> Iterator[Rows]:
-        """In the order in which they are to be applied, with a few files in memory at a time."""
+        """Reads rows in the order in which to apply them, with a few files in memory at a time."""
         reads = [partial(self.read, version, file) for file in files]
         contents = overlapped(reads) if len(reads) > 1 else (read() for read in reads)
         for file, data in zip(files, contents, strict=True):
@@ -143,7 +144,7 @@ class Bundle(Versions[BundleManifest]):
 
 
 def is_bundle(path: PathLike) -> bool:
-    """Whether it names one, with or without `@VERSION`."""
+    """Whether the path names a bundle, with or without `@VERSION`."""
     return _is_bundle(Bundle(split_version(path)[0]))
 
 
@@ -160,10 +161,7 @@ def existing(path: PathLike, version: int | None = None) -> tuple[Bundle, int | 
     folder, pinned = split_version(path)
     if not _is_bundle(bundle := Bundle(folder)):
         why = "" if bundle.folder.exists("") else ": it does not exist"
-        raise CheckpointError(
-            f"{bundle} is not a bundle{why}; name the --out of an `export`, or the --publish of a "
-            "`train`"
-        )
+        raise CheckpointError(f"{bundle} is not a bundle{why}; {BUNDLE_HINT}")
     if None not in (pinned, version) and pinned != version:
         raise InvalidValueError(f"both version {pinned} and {version} are named; name one")
     return bundle, version if pinned is None else pinned

@@ -24,7 +24,7 @@ def _warn(version: int, reason: str) -> None:
 
 
 class Follower:
-    """Any threads may pin a version while one refreshes.
+    """Keeps a bundle's newest version loaded. Any threads may pin it while one refreshes.
 
     Args:
         version: Serve just this one.
@@ -56,13 +56,13 @@ class Follower:
 
     @property
     def current(self) -> Version:
-        """For its description. To score with it, pin it."""
+        """The version that is being served. To score with it, pin it."""
         if self._current is None:
             raise StateError(f"the predictor of {self.bundle} is closed")
         return self._current
 
     def pin(self) -> Version:
-        """The current version, which stays whole until `unpin`."""
+        """Returns the current version, and keeps it loaded until `unpin`."""
         with self._pinning:
             self._users[version := self.current] += 1
         return version
@@ -71,8 +71,8 @@ class Follower:
         with self._pinning:
             self._users[version] -= 1
 
-    def has_news(self) -> bool:
-        """A quick look for the next version. `refresh` also finds what this misses."""
+    def has_next_version(self) -> bool:
+        """Looks quickly for the next version. `refresh` also finds what this misses."""
         return self.pinned is None and self.bundle.is_finished(self._newest_seen + 1)
 
     def refresh(self) -> bool:
@@ -87,10 +87,10 @@ class Follower:
                 with self._pinning:
                     self._current = new
                 self._retired.append(old)
-        self.tidy()
+        self.release_retired()
         return changed
 
-    def tidy(self) -> None:
+    def release_retired(self) -> None:
         """Lets go of the old versions that no request uses any more."""
         with self._refreshing:
             with self._pinning:
@@ -105,7 +105,7 @@ class Follower:
         with self._refreshing, self._pinning:
             self._retired += [self._current] if self._current else []
             self._current = None
-        self.tidy()
+        self.release_retired()
 
     def _first(self) -> Version:
         report, self._refused = self._refused, lambda *_: None
@@ -123,7 +123,7 @@ class Follower:
         return version
 
     def _newest(self, current: Version | None) -> Version | None:
-        """None if no version from `current` on is whole."""
+        """Loads the newest whole version from `current` on, if there is one."""
         started = time.monotonic()
         if retrying := started >= self._retry_at:
             self._loader.broken.clear()

@@ -1,4 +1,4 @@
-"""What it takes to give some outputs: the columns, lookups and networks, and their rows."""
+"""Works out which columns, lookups and networks some outputs need, and feeds those networks."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -10,11 +10,15 @@ from numpy.typing import NDArray
 
 from longtail.bundle.layout import Layout
 from longtail.data.batch import Batch
+from longtail.data.features import Cross, FeatureSpec, IdList, column_of
+from longtail.data.features.encoder import Encoder
 from longtail.errors import InvalidValueError
-from longtail.serving.bounds import multiplying
 from longtail.serving.feeding import Allocator, Columns, Feeder, Tensors, allocator, id_features
 from longtail.serving.stores.base import View
 from longtail.wording import suggest
+
+Multiplying = dict[str, list[Encoder]]
+"""By feature, the lists whose lengths multiply in it."""
 
 _CACHED = 64
 
@@ -27,7 +31,7 @@ class _Split(NamedTuple):
 
 
 class Route:
-    """The way to one set of outputs.
+    """The plan for computing one set of outputs.
 
     Attributes:
         features: Those that it encodes: the ones that it needs, or with `whole`, all.
@@ -53,7 +57,7 @@ class Route:
         self._split = lru_cache(_CACHED)(self._make_split)
 
     def sizes(self, columns: Columns) -> tuple[int, tuple[bool, ...] | None]:
-        """The number of rows, and which columns they share, if any."""
+        """Count the rows, and flag the columns that they all share, if there are any."""
         try:
             if isinstance(columns, pa.RecordBatch) and self._needed.issubset(columns.schema.names):
                 return len(columns), None
@@ -77,7 +81,7 @@ class Route:
         return first, tuple([length == 1 for length in lengths])
 
     def encode(self, columns: Columns, shared: tuple[bool, ...] | None) -> list[Batch]:
-        """One batch of all its features, or else one of the shared and one of the others."""
+        """Encode one batch of all features, or one of the shared ones and one of the others."""
         return [feeder.encode(columns) for feeder in self._split(shared).feeders]
 
     def feed(
@@ -138,3 +142,37 @@ def _networks_for(layout: Layout, wanted: set[str]) -> list[int]:
             wanted = wanted.union(network.takes)
             needed.insert(0, number)
     return needed
+
+
+def multiplying(spec: FeatureSpec, features: tuple[str, ...]) -> Multiplying:
+    """Find the features that can make far more keys than a request holds.
+
+    They are crosses of lists, and lists that a column of weights can repeat for every row.
+    """
+    found: Multiplying = {}
+    for name in features:
+        feature = spec.features[name]
+        parts = feature.columns if isinstance(feature, Cross) else ()
+        for part in [name] if isinstance(feature, IdList) and feature.weights else parts:
+            if isinstance(one := spec.features.get(part), IdList):
+                found.setdefault(name, []).append(_alone(column_of(part, one), one))
+    return found
+
+
+def _alone(column: str, feature: IdList) -> Encoder:
+    """Make a list's encoder without its column of weights, so that a shared list is read once."""
+    unweighted = feature.model_copy(update={"weights": None})
+    return Encoder(lambda position: [unweighted.compile(position(column), position)])
+
+
+def check_keys(features: Multiplying, columns: Columns, rows: int, most: int) -> None:
+    """Refuse a request in which one of these features would have over `most` keys."""
+    for name, lists in features.items():
+        keys = np.ones(rows)
+        for encoder in lists:
+            keys *= np.diff(encoder(columns)[1])
+        if keys.sum() > most:
+            raise InvalidValueError(
+                f"the feature {name!r} would have {keys.sum():,.0f} ids, but a request may make "
+                f"{most:,}; send fewer rows or shorter lists"
+            )

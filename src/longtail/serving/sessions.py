@@ -25,7 +25,7 @@ BAD_INDEX = -(2**31)
 
 
 def encode(origins: Sequence[NDArray[Any]], coefficients: Sequence[NDArray[Any]]) -> bytes:
-    """A file, from each input's (P,) origins and (P, 6, width) coefficients."""
+    """Makes a file of polynomials, from each input's (P,) origins and (P, 6, width) coefficients."""
     schema = _schema(coefficients[0][0].size)
     inputs = np.repeat(np.arange(len(origins), dtype=np.int32), list(map(len, origins)))
     flat = np.concatenate(coefficients).ravel()
@@ -64,8 +64,8 @@ def _schema(size: int) -> pa.Schema:
     return pa.schema({"input": pa.int32(), "origin": pa.float32(), "coefficients": terms})
 
 
-class Session:
-    """One network with its weights. Any number of threads may run it at once."""
+class OnnxSession:
+    """Runs one ONNX network, from any number of threads at once."""
 
     def __init__(self, model: bytes, gives: Sequence[str], threads: int = 1) -> None:
         options = onnxruntime.SessionOptions()
@@ -90,10 +90,10 @@ class Session:
         return outputs
 
 
-AnySession = Session | Polynomials
+AnySession = OnnxSession | Polynomials
 
 
 def open_session(file: bytes, network: NetworkSpec, threads: int = 1) -> AnySession:
     if network.kind == "polynomials":
         return Polynomials(file, threads)
-    return Session(file, network.gives, threads)
+    return OnnxSession(file, network.gives, threads)

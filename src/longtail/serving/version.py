@@ -11,9 +11,8 @@ from longtail.bundle.directory import BundleManifest
 from longtail.bundle.layout import NetworkSpec
 from longtail.data.batch import Batch
 from longtail.errors import InvalidValueError
-from longtail.serving.bounds import check_keys
 from longtail.serving.feeding import Columns, Tensors
-from longtail.serving.routes import Route, Routes
+from longtail.serving.routes import Route, Routes, check_keys
 from longtail.serving.sessions import AnySession
 from longtail.serving.stores.base import View
 
@@ -29,7 +28,7 @@ class Job(NamedTuple):
 
 
 class Scorer:
-    """Rows and dense sessions. Any number of threads may score with them at once."""
+    """Scores requests with rows and dense sessions, from any number of threads at once."""
 
     def __init__(self, routes: Routes, view: View, sessions: Sequence[AnySession]) -> None:
         self.routes, self.layout, self.view, self._sessions = routes, routes.layout, view, sessions
@@ -40,12 +39,11 @@ class Scorer:
         return self.results(job)
 
     def score_encoded(self, batch: Batch, route: Route) -> Tensors:
-        """For any number of rows that were encoded with the route's features."""
+        """Scores any number of rows that were encoded with the route's features."""
         parts = []
         for some in batch.split(_ROWS_AT_ONCE):
-            self.run(
-                [job := Job(route, len(some), route.feed([some], None, self.view, None, None))]
-            )
+            job = Job(route, len(some), route.feed([some], None, self.view, None, None))
+            self.run([job])
             parts.append(self.results(job))
         parts = parts or [self.results(Job(route, 0, {}))]
         return {name: np.concatenate([part[name] for part in parts]) for name in route.outputs}
@@ -79,7 +77,7 @@ class Scorer:
                 _run_together(self._sessions[number], network, needing)
 
     def results(self, job: Job) -> Tensors:
-        """Each output as (rows,) or (rows, size) float32."""
+        """Returns each output as (rows,) or (rows, size) float32."""
         results = {}
         for name, output in job.route.outputs.items():
             if not job.rows:
@@ -126,7 +124,7 @@ def _run_together(session: AnySession, network: NetworkSpec, jobs: Sequence[Tens
 
 
 def _joined(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    """Sequences are padded to the longest."""
+    """Concatenates arrays, padding sequences to the longest."""
     shape = max(array.shape[1:] for array in arrays)
     if len(shape) < 2 or all(array.shape[1:] == shape for array in arrays):
         return np.concatenate(arrays)

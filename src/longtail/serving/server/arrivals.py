@@ -13,7 +13,7 @@ _WAIT_SECONDS = 2
 _MOST_WAITING = 128
 
 
-class Arrivals:
+class MessageGate:
     """Reads up to `places` messages at once. Flow control holds the others back at their clients.
 
     The newest call goes first, so that a crowd of stalled ones delays it only once.
@@ -44,7 +44,7 @@ class Arrivals:
             raise RefusedError(408, "the message took too long to arrive") from None
         finally:
             self._reading.discard(timeout)
-            self._hand_on()
+            self._pass_slot()
         if not isinstance(data, bytes):
             raise InvalidValueError("the call has no message")
         return data
@@ -52,38 +52,38 @@ class Arrivals:
     def _sweep(self) -> None:
         """Gives slow reads their deadline, since a timer for every call would slow them all."""
         self._loop.call_later(1, self._sweep)
-        self._hurry(limits.BODY_SECONDS)
+        self._shorten_deadlines(limits.BODY_SECONDS)
 
-    def _hurry(self, seconds: float) -> None:
+    def _shorten_deadlines(self, seconds: float) -> None:
         deadline = self._loop.time() + seconds
         for timeout in self._reading:
             if not timeout.expired() and (timeout.when() or math.inf) > deadline:
                 timeout.reschedule(deadline)
 
     async def _wait(self) -> None:
-        self._hurry(self._patience)
+        self._shorten_deadlines(self._patience)
         if len(self._waiting) == _MOST_WAITING:
-            self._turn_away(self._waiting[0])
+            self._reject(self._waiting[0])
         self._waiting.append(turn := self._loop.create_future())
-        timer = self._loop.call_later(_WAIT_SECONDS, self._turn_away, turn)
+        timer = self._loop.call_later(_WAIT_SECONDS, self._reject, turn)
         try:
             admitted = await asyncio.shield(turn)
         except asyncio.CancelledError:
-            self._turn_away(turn)
+            self._reject(turn)
             if turn.result():
-                self._hand_on()
+                self._pass_slot()
             raise
         finally:
             timer.cancel()
         if not admitted:
             raise RefusedError(503, "too many messages are arriving at once; try again shortly")
 
-    def _turn_away(self, turn: "asyncio.Future[bool]") -> None:
+    def _reject(self, turn: "asyncio.Future[bool]") -> None:
         if not turn.done():
             self._waiting.remove(turn)
             turn.set_result(False)
 
-    def _hand_on(self) -> None:
+    def _pass_slot(self) -> None:
         if self._waiting:
             self._waiting.pop().set_result(True)
         else:

@@ -25,7 +25,7 @@ _SPARE = 64  # A claim leaves room for this many like it, so small ones fit when
 
 
 def json_cost(body: bytes, end: int | None = None) -> int:
-    """Estimates for JSON, which binary tensors follow from `end` on."""
+    """Estimates the memory to parse a JSON body, in which binary tensors follow from `end` on."""
     if len(body) <= _SMALL:
         return 0
     text = np.frombuffer(body, np.uint8)[:end]
@@ -34,7 +34,7 @@ def json_cost(body: bytes, end: int | None = None) -> int:
 
 
 def message_cost(data: bytes) -> int:
-    """Estimates for a `ModelInferRequest`."""
+    """Estimates the memory to parse a `ModelInferRequest`."""
     if len(data) <= _SMALL:
         return 0
     raw = _raw_bytes(memoryview(data), _RAW_FIELDS, _MOST_FIELDS)
@@ -108,7 +108,7 @@ class RequestBudget:
             self._parsed.set()
 
 
-class Claim:
+class MemoryClaim:
     """The bytes that one request holds for its body or its answer. Leaving the block frees them."""
 
     def __init__(self, budget: RequestBudget) -> None:

@@ -18,10 +18,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from longtail.errors import InvalidValueError
 from longtail.serving.refusals import Refusal, RefusedError, refusal_for, shown
 from longtail.serving.server.bodies import HEADER_LENGTH, InferCall, answer_rows, parse_rows
-from longtail.serving.server.budget import Claim, json_cost
-from longtail.serving.server.metadata import describe
+from longtail.serving.server.budget import MemoryClaim, json_cost
 from longtail.serving.server.service import SERVER, Service
-from longtail.serving.version import Version
+from longtail.serving.server.tensors import describe
 
 _PIECE = 256 << 10  # Inflated in one turn of the loop.
 _BUFFERED = 64 << 10  # The loop takes this much of an answer without waiting for the client.
@@ -35,19 +34,21 @@ _Answer = tuple[bytes, list[tuple[bytes, bytes]]]
 _SCORING = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer|/predict(?:/([^/]+))?")
 
 
-def refusing(refusal: Refusal) -> Response:
+def _error_response(refusal: Refusal) -> Response:
     return JSONResponse({"error": refusal.message}, refusal.status, _ADVICE.get(refusal.status))
 
 
 class ScoringRequest:
+    """One HTTP request for scores."""
+
     def __init__(self, service: Service, scope: Scope, receive: Receive, send: Send) -> None:
         self._service, self._scope, self._receive, self._send = service, scope, receive, send
         self._headers: dict[bytes, bytes] = dict(scope["headers"])
         self._options, self._since = service.options, time.perf_counter()
 
     async def answer(self, model: str, score: Callable[[str, bytes], Awaitable[_Answer]]) -> None:
-        """Whatever can be refused without the body is, before that is read."""
-        with Claim(self._service.budget) as claim:
+        """Reads the body, scores it and replies. What it can refuse unread, it does."""
+        with MemoryClaim(self._service.budget) as claim:
             try:
                 self._service.authorize(self._headers.get(b"authorization", b""))
                 self._service.admit(model)
@@ -57,7 +58,7 @@ class ScoringRequest:
                 refusal = self._service.failure(model, "http", error)
             else:
                 return await self._reply(body, headers)
-        return await refusing(refusal)(self._scope, self._receive, self._send)
+        return await _error_response(refusal)(self._scope, self._receive, self._send)
 
     async def infer(self, version: str, model: str, body: bytes) -> _Answer:
         call = InferCall(body, self._headers.get(_LENGTH), self._options.max_rows)
@@ -80,7 +81,7 @@ class ScoringRequest:
         if large:  # This waits for the client to read, and so keeps the claim until it has.
             await self._send({"type": "http.response.body"})
 
-    async def _body(self, claim: Claim) -> bytes:
+    async def _body(self, claim: MemoryClaim) -> bytes:
         """Receives the body and inflates it. `claim` grows with what has really come."""
         self._check_size(int(self._headers.get(b"content-length", 0)))
         encoding = self._headers.get(b"content-encoding", b"identity").decode("latin-1").lower()
@@ -118,26 +119,26 @@ class ScoringRequest:
 
 
 def application(service: Service) -> ASGIApp:
-    """Requests for scores pass Starlette by, as its layers cost as much as parsing one does."""
-    others = _others(service)
+    """Makes the ASGI app. Scoring bypasses Starlette, whose layers cost as much as parsing."""
+    status_app = _status_app(service)
 
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
         if not (path := _SCORING.fullmatch(scope["path"])):
-            return await others(scope, receive, send)
+            return await status_app(scope, receive, send)
         if scope["method"] != "POST":
             wrong = JSONResponse(
                 {"error": "scores are asked for with POST"}, 405, {"allow": "POST"}
             )
             return await wrong(scope, receive, send)
-        exchange = ScoringRequest(service, scope, receive, send)
+        request = ScoringRequest(service, scope, receive, send)
         if path[1]:
-            return await exchange.answer(path[1], partial(exchange.infer, path[2] or ""))
-        return await exchange.answer(path[3] or service.default_model, exchange.predict)
+            return await request.answer(path[1], partial(request.infer, path[2] or ""))
+        return await request.answer(path[3] or service.default_model, request.predict)
 
     return dispatch
 
 
-def _others(service: Service) -> Starlette:
+def _status_app(service: Service) -> Starlette:
     api, model = _RestApi(service), "/v2/models/{model}"
     versioned = model + "/versions/{version}"
     gets = {
@@ -149,7 +150,10 @@ def _others(service: Service) -> Starlette:
         **dict.fromkeys([f"{model}/ready", f"{versioned}/ready"], api.model_ready),
     }
     routes = [Route(path, handler, methods=["GET"]) for path, handler in gets.items()]
-    return Starlette(routes=routes, exception_handlers={HTTPException: _fail, RefusedError: _fail})
+    return Starlette(
+        routes=routes,
+        exception_handlers={HTTPException: _handle_error, RefusedError: _handle_error},
+    )
 
 
 class _RestApi:
@@ -173,7 +177,9 @@ class _RestApi:
         return Response(text, headers={"content-type": CONTENT_TYPE_LATEST})
 
     async def model(self, request: Request) -> Response:
-        return JSONResponse(describe(request.path_params["model"], self._version(request)))
+        self._authorize(request)
+        name, version = request.path_params["model"], request.path_params.get("version", "")
+        return JSONResponse(describe(name, self._service.serving(name, version)))
 
     async def model_ready(self, request: Request) -> Response:
         self._authorize(request)
@@ -181,19 +187,14 @@ class _RestApi:
         self._service.check_ready(place["model"], place.get("version", ""))
         return JSONResponse({"name": place["model"], "ready": True})
 
-    def _version(self, request: Request) -> Version:
-        self._authorize(request)
-        place = request.path_params
-        return self._service.serving(place["model"], place.get("version", ""))
-
     def _authorize(self, request: Request) -> None:
         if self._options.token:
             self._service.authorize(request.headers.get("authorization", "").encode("latin-1"))
 
 
-async def _fail(request: Request, error: Exception) -> Response:
+async def _handle_error(request: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
-        return refusing(refusal_for(error))
+        return _error_response(refusal_for(error))
     message = f"{error.detail}: {request.method} {shown(request.scope['path'])}"
     if error.status_code == 404:
         message += "; try POST /predict, GET /v2/models/NAME or GET /v2/health/ready"

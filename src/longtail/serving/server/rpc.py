@@ -15,11 +15,10 @@ from google.protobuf.message import DecodeError
 
 from longtail.errors import InvalidValueError
 from longtail.serving.refusals import Refusal, RefusedError, refusal_for, shown
-from longtail.serving.server.arrivals import Arrivals
-from longtail.serving.server.budget import Claim, message_cost
-from longtail.serving.server.metadata import describe
+from longtail.serving.server.arrivals import MessageGate
+from longtail.serving.server.budget import MemoryClaim, message_cost
 from longtail.serving.server.service import SERVER, Query, Service
-from longtail.serving.server.tensors import cells_of
+from longtail.serving.server.tensors import cells_of, describe
 from longtail.serving.server.workers import Scores
 from longtail.serving.version import Version
 
@@ -61,7 +60,7 @@ class Health:
     def __init__(self, service: Service) -> None:
         self._service, self._watches = service, 0
         # Its own, so that no caller without a token can delay calls for scores.
-        self._arrivals = Arrivals(2, patience=0.25)
+        self._arrivals = MessageGate(2, patience=0.25)
 
     def handler(self) -> grpc.GenericRpcHandler:
         methods: dict[str, Any] = {
@@ -116,7 +115,7 @@ def _answer(status: int) -> Any:
 
 
 def handler(service: Service) -> grpc.GenericRpcHandler:
-    """Declares each request as a stream, so that a call can be refused before it is read."""
+    """Makes the inference service. Requests are streams, so that they can be refused unread."""
     api = _GrpcApi(service)
     methods: dict[str, Callable[[Any, Any], Awaitable[Any]]] = {
         "ServerLive": api.live,
@@ -141,7 +140,7 @@ class _GrpcApi:
     def __init__(self, service: Service) -> None:
         self._service = service
         places = service.budget.for_arrivals // service.options.max_body_bytes
-        self._arrivals = Arrivals(places - 2, patience=1)  # The health check has two.
+        self._arrivals = MessageGate(places - 2, patience=1)  # The health check has two.
 
     async def live(self, _: Any, context: Any) -> Any:
         return message("ServerLiveResponse")(live=True).SerializeToString()
@@ -160,7 +159,7 @@ class _GrpcApi:
         await abort(context, refusal)
 
     async def infer(self, _: Any, context: Any) -> Any:
-        call, claim = _InferCall(self._service), Claim(self._service.budget)
+        call, claim = _InferCall(self._service), MemoryClaim(self._service.budget)
         context.add_done_callback(lambda _: claim.resize(0))  # Once the answer has been sent.
         try:
             return await call.answer(await self._read(context), claim)
@@ -179,7 +178,7 @@ class _InferCall:
     def __init__(self, service: Service) -> None:
         self._service, self.model, self._raw = service, "", False
 
-    async def answer(self, data: bytes, claim: Claim) -> Any:
+    async def answer(self, data: bytes, claim: MemoryClaim) -> Any:
         since, head = time.perf_counter(), _parsed("ModelInferHead", data)
         self.model, version, id = head.model_name, head.model_version, head.id
         del head  # It has a copy of all the rest.
@@ -231,7 +230,7 @@ def _query(request: Any, max_rows: int, version: Version) -> Query:
 
 
 def _typed(tensor: Any) -> Any:
-    """FP32 stays FP32, so that an id which it has rounded is refused."""
+    """Returns a tensor's typed contents. FP32 stays FP32, so that a rounded id is refused."""
     contents = tensor.contents
     if tensor.datatype == "FP32":
         return np.array(contents.fp32_contents, "<f4").tobytes()
@@ -239,7 +238,7 @@ def _typed(tensor: Any) -> Any:
 
 
 def _outputs(scores: Scores, raw: bool) -> dict[str, Any]:
-    """In the form that the inputs came in."""
+    """Returns the answer's output fields, raw or typed as the inputs were."""
     arrays = scores.outputs
     outputs: list[dict[str, Any]] = [
         {"name": n, "datatype": "FP32", "shape": array.shape} for n, array in arrays.items()

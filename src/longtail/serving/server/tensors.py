@@ -1,4 +1,4 @@
-"""The Open Inference Protocol's tensors, as the cells of raw columns."""
+"""Reads the Open Inference Protocol's tensors as raw columns, and describes a model's."""
 
 from types import NoneType
 from typing import Any
@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 
 from longtail import _core
+from longtail.bundle.layout import Integers
+from longtail.data.features import Number, Vector
 from longtail.errors import InvalidValueError
 from longtail.serving.refusals import shown
+from longtail.serving.version import Version
 
 _NUMERIC: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype("?"),
@@ -26,7 +29,7 @@ _PYTHON_TYPES: dict[str, set[type]] = {
 
 
 def cells_of(name: str, datatype: Any, shape: Any, contents: Any, max_rows: int) -> Any:
-    """A list or an array with one cell for each row. With shape [B, L], a cell is a list.
+    """Reads a tensor as one cell for each row. With shape [B, L], a cell is a list.
 
     Args:
         contents: Raw little-endian bytes, or a list of values, flat or nested by row.
@@ -76,7 +79,7 @@ def _from_bytes(datatype: str, count: int, raw: bytes) -> Any:
 
 
 def _from_values(datatype: str, rows: int, width: int, values: Any) -> list[Any]:
-    """Python's own values, so that an integer never passes through a float."""
+    """Checks and flattens values. They stay Python's, so no integer passes through a float."""
     if type(values) is not list:
         raise ValueError("needs a list as its `data`, or else a `binary_data_size`")
     kinds = set(map(type, values))
@@ -104,3 +107,38 @@ def _check_range(datatype: str, values: list[int]) -> None:
     for value in (min(values), max(values)) if values else ():
         if not low <= value < low + span:
             raise ValueError(f"is {datatype}, which cannot hold {shown(value)}")
+
+
+def describe(name: str, version: Version) -> dict[str, Any]:
+    """Returns a model's metadata.
+
+    Each input has the datatype that can carry any of its values. Others are accepted too.
+    """
+    spec = version.layout.spec
+    inputs = {column: _tensor(column, "BYTES") for column in spec.columns}
+    texts: set[str] = set()
+    for feature_name, feature in spec.features.items():
+        columns = spec.columns_of(feature_name)
+        if isinstance(feature, Vector) or (isinstance(feature, Number) and not feature.separator):
+            size = feature.size if isinstance(feature, Vector) else None
+            wide = isinstance(feature, Number) and (feature.float64 or feature.codes)
+            if columns[0] not in texts:
+                inputs[columns[0]] = _tensor(columns[0], "FP64" if wide else "FP32", size)
+        else:
+            texts.update(columns)
+            inputs |= {column: _tensor(column, "BYTES") for column in columns}
+    for network in version.layout.networks:
+        for one in (one for one in network.tensors.values() if isinstance(one, Integers)):
+            [column] = spec.columns_of(one.feature)
+            inputs[column] = _tensor(column, "INT64", spec.features[one.feature].width)
+    return {
+        "name": name,
+        "versions": [str(version.number)],
+        "platform": "longtail",
+        "inputs": list(inputs.values()),
+        "outputs": [_tensor(n, "FP32", one.size) for n, one in version.layout.outputs.items()],
+    }
+
+
+def _tensor(name: str, datatype: str, size: int | None = None) -> dict[str, Any]:
+    return {"name": name, "datatype": datatype, "shape": [-1, size] if size else [-1]}

@@ -4,7 +4,7 @@ import os
 import threading
 import time
 
-from longtail.bundle.directory import Bundle, is_bundle
+from longtail.bundle.directory import BUNDLE_HINT, Bundle, is_bundle
 from longtail.checkpoint.files import RemoteFolder
 from longtail.errors import CheckpointError
 from longtail.serving.follower import Follower
@@ -12,7 +12,6 @@ from longtail.serving.refusals import log
 from longtail.urls import redacted
 
 _RETRY_SECONDS, _REMIND_SECONDS = 0.25, 30
-_HINT = "name the --out of an `export`, or the --publish of a `train`"
 _LOOK_SECONDS = 0.05  # For the next version: one `stat`.
 _LIST_SECONDS = 1.0  # For gaps, repairs and a folder made anew: a listing.
 _REMOTE_FACTOR = 10
@@ -42,13 +41,13 @@ def why_unpublished(path: str, wait: bool) -> str | None:
                 if wait:
                     return "it does not exist"
                 raise CheckpointError(
-                    f"{bundle} is not a bundle: it does not exist; {_HINT}, and add --wait if "
+                    f"{bundle} is not a bundle: it does not exist; {BUNDLE_HINT}, and add --wait if "
                     "that is yet to come"
                 )
             if _is_empty(bundle):
                 return "it is empty"
             if not is_bundle(path):  # A writer may have begun meanwhile.
-                raise CheckpointError(f"{bundle} is not a bundle; {_HINT}")
+                raise CheckpointError(f"{bundle} is not a bundle; {BUNDLE_HINT}")
         return None if bundle.latest() else "it has no version yet"
     except OSError as error:
         if wait:
@@ -64,16 +63,16 @@ def _is_empty(bundle: Bundle) -> bool:
 
 
 def watch(name: str, follower: Follower, closing: threading.Event) -> None:
-    """Returns once `closing` is set. Whatever goes wrong, the loaded model keeps serving."""
+    """Loads new versions until `closing` is set. On any error, the loaded one keeps serving."""
     slower = _REMOTE_FACTOR if isinstance(follower.bundle.folder, RemoteFolder) else 1
     listed, trouble = time.monotonic(), ""
     while not closing.wait(_LOOK_SECONDS * slower):
         try:
-            if follower.has_news() or time.monotonic() > listed + _LIST_SECONDS * slower:
+            if follower.has_next_version() or time.monotonic() > listed + _LIST_SECONDS * slower:
                 listed = time.monotonic()
                 _refresh(name, follower)
                 trouble = ""
-            follower.tidy()
+            follower.release_retired()
         except Exception as error:
             if trouble != (trouble := redacted(repr(error))):
                 log.error("%s: cannot follow its bundle: %s", name, trouble)

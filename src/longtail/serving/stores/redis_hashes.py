@@ -58,8 +58,8 @@ def fields_of(tables: Any, keys: KeyArray) -> NDArray[np.void]:
     return fields.view(f"V{_FIELD.itemsize}")
 
 
-class Hashes:
-    """Any threads may share it. Every failure of Redis is a `StorageError`.
+class RedisHashes:
+    """Writes and reads versions, from any threads. Every failure of Redis is a `StorageError`.
 
     Attributes:
         lost: The versions that are held, but were not whole at the last look.
@@ -90,15 +90,15 @@ class Hashes:
         self._renewed = time.monotonic()
 
     def hold(self, versions: Sequence[str]) -> None:
-        """Keeps the versions from expiring, and looks out for their loss, until `let_go`."""
+        """Keeps the versions from expiring, and looks out for their loss, until `release`."""
         with self._lock:
             if not self._held:
                 self._idle = threading.Event()
-                arguments = WeakMethod(self._tend), self._idle
+                arguments = WeakMethod(self._maintain), self._idle
                 threading.Thread(target=_repeat, args=arguments, daemon=True).start()
             self._held.update(versions)
 
-    def let_go(self, versions: Sequence[str]) -> None:
+    def release(self, versions: Sequence[str]) -> None:
         with self._lock:
             self._held -= Counter(versions)
             if not self._held:
@@ -106,7 +106,7 @@ class Hashes:
                 self._client.connection_pool.disconnect(inuse_connections=False)
 
     def write(self, version: str, rows: Iterable[Rows]) -> None:
-        """Returns once the version is whole. After a short outage or a loss, it starts again."""
+        """Writes a version whole. After a short outage or a loss, it starts again."""
         assert not isinstance(rows, Iterator)
         mark, deadline = f"writer {uuid.uuid4().hex}", math.inf
         while True:
@@ -125,7 +125,7 @@ class Hashes:
             self.lost -= {version}
 
     def _write_once(self, name: str, mark: str, rows: Iterable[Rows]) -> None:
-        """Of a fleet, one server writes and the others wait."""
+        """Fills a hash, or waits for the server of the fleet that has claimed it."""
         client, claim = self._client, f"{name}:claim"
         while not (client.expire(name, LIFE_SECONDS) and client.hexists(name, _WHOLE)):
             # The claim only saves work: two writers would write the same.
@@ -153,7 +153,7 @@ class Hashes:
             raise self._loss()
 
     def read(self, wanted: Mapping[str, NDArray[np.void]]) -> list[list[bytes | None]]:
-        """For each version, its fields' values, in one round trip."""
+        """Fetches the values of some fields of each version, in one round trip."""
         with self._reporting():
             batch = self._client.pipeline(transaction=False)
             for version, fields in wanted.items():
@@ -161,13 +161,13 @@ class Hashes:
             answers: list[list[bytes | None]] = batch.execute()
             if any(answer.pop() is None for answer in answers):
                 if self.lost.isdisjoint(wanted):
-                    self._look()
+                    self._check_for_loss()
                 raise self._loss()
         return answers
 
-    def _tend(self) -> None:
+    def _maintain(self) -> None:
         with suppress(StorageError), self._reporting():  # The next turn tries again.
-            self._look()
+            self._check_for_loss()
             if time.monotonic() > self._renewed + LIFE_SECONDS / 10:
                 batch = self._client.pipeline(transaction=False)
                 for version in self._versions():
@@ -175,7 +175,7 @@ class Hashes:
                 batch.execute()
                 self._renewed = time.monotonic()
 
-    def _look(self) -> None:
+    def _check_for_loss(self) -> None:
         with self._looking:  # So that a late answer cannot undo a refill.
             versions = self._versions()
             places = self._client.eval(_NOT_WHOLE, len(versions), *map(_name, versions), _WHOLE)

@@ -16,8 +16,8 @@ from longtail.bundle.rows import Layer, Rows, TableShape, layer_of
 from longtail.checkpoint.manifest import Stamp
 from longtail.errors import StorageError
 from longtail.serving.stores.base import RowStore, View, Wanted
-from longtail.serving.stores.cache import HotRows
-from longtail.serving.stores.redis_hashes import Hashes, fields_of
+from longtail.serving.stores.cache import SetAssociativeCache
+from longtail.serving.stores.redis_hashes import RedisHashes, fields_of
 from longtail.table.keys import KeyArray
 from longtail.table.storage import Memory, Redis
 
@@ -41,7 +41,7 @@ class RedisStore(RowStore):
     takes_shortcuts = False  # A full version lets all the earlier ones expire.
 
     def __init__(self, cache: Memory | None, where: Redis) -> None:
-        self._cache, self._hashes = cache, Hashes(where)
+        self._cache, self._hashes = cache, RedisHashes(where)
 
     def load(self, version: Stamp, shapes: Sequence[TableShape], rows: Iterable[Rows]) -> View:
         self._hashes.write(version.id, rows)
@@ -50,23 +50,24 @@ class RedisStore(RowStore):
         sizes = Counter(shape.row_bytes for shape in shapes)
         total = sum(shape.row_bytes for shape in shapes)
         caches = {
-            size: HotRows(limit * size * n // total, size, by_recency) for size, n in sizes.items()
+            size: SetAssociativeCache(limit * size * n // total, size, by_recency)
+            for size, n in sizes.items()
         }
         family = _Family(self._hashes, shapes, caches, itertools.count(1))
-        return _Version(family, {0: version.id}, {})
+        return _RedisView(family, {0: version.id}, {})
 
 
 class _Family(NamedTuple):
     """What a full version shares with its descendants. A delta's number is never used again."""
 
-    hashes: Hashes
+    hashes: RedisHashes
     shapes: Sequence[TableShape]
-    caches: Mapping[int, HotRows]
+    caches: Mapping[int, SetAssociativeCache]
     numbers: Iterator[int]
 
 
-class _Version(View):
-    """`ids` are the versions' by number, and `changes` each table's runs, oldest first."""
+class _RedisView(View):
+    """One version in Redis. `ids` are its chain's, and `changes` are runs, oldest first."""
 
     def __init__(
         self, family: _Family, ids: dict[int, str], changes: dict[int, list[_Changes]]
@@ -88,10 +89,10 @@ class _Version(View):
                 run = run.over(runs.pop())
             noted[part.table] = [*runs, run] if len(run.keys) else runs
         self._family.hashes.write(version.id, changes)
-        return _Version(self._family, self._ids | {number: version.id}, noted)
+        return _RedisView(self._family, self._ids | {number: version.id}, noted)
 
     def release(self) -> None:
-        self._family.hashes.let_go(list(self._ids.values()))
+        self._family.hashes.release(list(self._ids.values()))
 
     def layers(self, wanted: Wanted) -> Sequence[Layer]:
         by_size: dict[int, dict[int, KeyArray]] = {}
@@ -101,7 +102,7 @@ class _Version(View):
         return [layer_of(self._family.shapes, found)]
 
     def _fetch(self, size: int, wanted: Mapping[int, KeyArray]) -> Iterator[Rows]:
-        """From tables whose rows have one size."""
+        """Reads rows from the cache or else from Redis, for tables whose rows have one size."""
         lengths = [len(keys) for keys in wanted.values()]
         tables, keys = np.repeat(list(wanted), lengths), np.concatenate(list(wanted.values()))
         deltas = np.concatenate([self._writers(*pair) for pair in wanted.items()])
