@@ -97,10 +97,10 @@ def test_the_wheel_needs_no_compiler_and_its_server_no_torch(wheel, environment)
     command = "longtail", "predict", demo / "bundle", demo / "test.csv"
     assert server.run(*command) == trainer.run(*command)
     code = (
-        "from longtail.serving.server import Server; from urllib.request import urlopen\n"
-        "from longtail.serving.options import Served, ServerOptions\n"
-        f"with Server([Served({str(demo / 'bundle')!r})], ServerOptions(port=0, grpc_port=0)) as s:"
-        " print(urlopen(s.url + '/v2/models/model').read().decode())"
+        "from longtail.serving.server.listeners import Server; from urllib.request import urlopen\n"
+        "from longtail.serving.server.options import NamedBundle, ServerOptions\n"
+        f"with Server([NamedBundle({str(demo / 'bundle')!r})], ServerOptions(port=0, grpc_port=0))"
+        " as s: print(urlopen(s.url + '/v2/models/model').read().decode())"
     )
     assert json.loads(server.run("python", "-c", code))["outputs"][0]["name"] == "click"
 
@@ -132,8 +132,8 @@ import pyarrow as pa, pyarrow.parquet as pq
 from longtail.checkpoint.files import open_folder
 from longtail.data.cells import plain
 from longtail.data.source import Source
-from longtail.serving.options import Served, ServerOptions
-from longtail.serving.server import Server
+from longtail.serving.server.options import NamedBundle, ServerOptions
+from longtail.serving.server.listeners import Server
 
 table = pa.table({"id": pa.array([uuid.UUID(int=1).bytes], pa.uuid())})
 pq.write_table(table, "ids.parquet", store_schema=False)
@@ -141,7 +141,7 @@ pq.write_table(table, "ids.parquet", store_schema=False)
 assert plain(chunk.cells["id"]).to_pylist() == [str(uuid.UUID(int=1))]
 with open_folder("memory://saves").locked():
     pass
-with Server([Served(sys.argv[1])], ServerOptions(port=0, grpc_port=0)) as server:
+with Server([NamedBundle(sys.argv[1])], ServerOptions(port=0, grpc_port=0)) as server:
     print(urllib.request.urlopen(server.url + "/v2/models/model").read().decode())
 """
 

@@ -17,7 +17,7 @@ from data.test_follow import FORMATS, _quick, append, csv, drain, jsonl, stream_
 from longtail.data.features import FeatureSpec, Id, IdList, Number, Targets, Timestamp
 from longtail.data.formats import places
 from longtail.data.formats.options import Reading
-from longtail.data.streams import growing, trails
+from longtail.data.streams import digests, growing
 from longtail.data.streams.folder import FolderFeed
 from longtail.data.streams.stream import Stream
 from longtail.errors import LongtailWarning
@@ -262,7 +262,7 @@ def test_a_position_of_the_first_format_resumes_and_then_knows_copies(tmp_path):
 def test_the_state_is_bounded_but_holds_all_files_that_are_compressed_at_once(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(trails, "MOST_GONE", 3)
+    monkeypatch.setattr(digests, "MOST_GONE", 3)
     stream = stream_of(tmp_path, size=500)
     for n in range(10):
         (tmp_path / f"{n}.csv").write_bytes(csv(range(n, 50)))

@@ -249,7 +249,10 @@ def test_a_large_body_is_refused_before_it_is_sent(client):
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_the_server_and_tritonclient_share_a_process(order, bundle):
-    imports = ["import longtail.serving.server", "import tritonclient.grpc"][::order]
+    imports = [
+        "import longtail.serving.server.listeners",
+        "import tritonclient.grpc, grpc_health.v1.health_pb2",
+    ][::order]
     script = f"""
 {imports[0]}
 {imports[1]}

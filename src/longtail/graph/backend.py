@@ -39,11 +39,7 @@ class Backend:
         self._note_break(getattr(module, "compile_subgraph_reason", None))
         try:
             device = _device_of(module, inputs)
-            return (
-                self._on_accelerator(module, inputs, device)
-                if device
-                else self._on_cpu(module, inputs)
-            )
+            return self._on_gpu(module, inputs, device) if device else self._on_cpu(module, inputs)
         except dynamo().exc.RestartAnalysis:  # How torch asks for the capture to begin again.
             raise
         except Exception as error:
@@ -69,7 +65,7 @@ class Backend:
         self.captures.append(capture)
         return function
 
-    def _on_accelerator(
+    def _on_gpu(
         self, module: GraphModule, inputs: Sequence[Any], device: torch.device
     ) -> Callable[..., Any]:
         self.others += 1

@@ -41,13 +41,10 @@ class Cuda:
         return results, any("called a synchronizing" in message for message in messages)
 
     def record(self, run: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
-        """Record `run`, as `recording.Record` describes. This thread must just have warmed it up."""
+        """Record `run`, as a `recording.Record`. This thread must just have warmed it up."""
         graph = torch.cuda.CUDAGraph()
-        with (
-            torch.cuda.device(self.device),
-            _isolated(),
-            torch.cuda.stream(_side_stream(self.device)),
-        ):
+        device = self.device
+        with torch.cuda.device(device), _isolated(), torch.cuda.stream(_side_stream(device)):
             with torch.inference_mode(False):  # It makes tensors that all graphs write to.
                 graph.capture_begin(capture_error_mode="thread_local")
             try:

@@ -100,7 +100,7 @@ class Player:
         self._seen: dict[Hashable, None] = {}
         self._can_record = True
         if reason := next(
-            filter(None, (_why_unrecordable(n, gpu.device) for n in module.graph.nodes)), None
+            filter(None, (_obstacle(n, gpu.device) for n in module.graph.nodes)), None
         ):
             self._give_up(reason)
 
@@ -194,7 +194,7 @@ def _written(module: GraphModule) -> list[int]:
     ]
 
 
-def _why_unrecordable(node: Node, device: torch.device) -> str | None:
+def _obstacle(node: Node, device: torch.device) -> str | None:
     """Why no recording can hold this node."""
     target = node.target
     if isinstance(target, HigherOrderOperator) or (

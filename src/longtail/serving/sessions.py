@@ -25,7 +25,7 @@ BAD_INDEX = -(2**31)
 
 
 def encode(origins: Sequence[NDArray[Any]], coefficients: Sequence[NDArray[Any]]) -> bytes:
-    """Makes a file of polynomials, from each input's (P,) origins and (P, 6, width) coefficients."""
+    """Makes a polynomials file from each input's (P,) origins and (P, 6, width) coefficients."""
     schema = _schema(coefficients[0][0].size)
     inputs = np.repeat(np.arange(len(origins), dtype=np.int32), list(map(len, origins)))
     flat = np.concatenate(coefficients).ravel()

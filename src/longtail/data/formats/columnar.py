@@ -52,7 +52,7 @@ def rows_of_group(
 
 
 def joined(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """Small batches as chunks of the usual size, where their cells turn out to be short."""
+    """Join small batches into chunks of the usual size, where their cells turn out to be short."""
     parts: list[pa.RecordBatch] = []
     rows = size = 0
     for batch in batches:
@@ -60,7 +60,8 @@ def joined(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         if rows >= CHUNK_ROWS or size >= _CHUNK_BYTES // 2:
             yield from pa.Table.from_batches(parts).combine_chunks().to_batches()
             parts, rows, size = [], 0, 0
-    yield from pa.Table.from_batches(parts).combine_chunks().to_batches() if parts else ()
+    if parts:
+        yield from pa.Table.from_batches(parts).combine_chunks().to_batches()
 
 
 def _rows_within(row_bytes: int) -> int:
@@ -68,7 +69,10 @@ def _rows_within(row_bytes: int) -> int:
 
 
 def _may_hide_long_text(column: pq.ColumnChunkMetaData) -> bool:
-    """Looking into every dictionary would slow the reading of ordinary files by a third."""
+    """Whether a column's statistics suggest long entries in its dictionary.
+
+    Looking into every dictionary would slow the reading of ordinary files by a third.
+    """
     if column.physical_type != "BYTE_ARRAY" or not column.has_dictionary_page:
         return False
     bounds = column.statistics
@@ -81,7 +85,7 @@ def _may_hide_long_text(column: pq.ColumnChunkMetaData) -> bool:
 
 
 def _longest_entry(cells: pa.Array) -> int:
-    """Of the dictionaries of text within it."""
+    """Find the length of the longest entry in an array's dictionaries of text."""
     kind = cells.type
     if pa.types.is_struct(kind):
         return sum(map(_longest_entry, cells.flatten()))
@@ -93,7 +97,7 @@ def _longest_entry(cells: pa.Array) -> int:
 
 
 def flattened(name: str, cells: pa.Array) -> Iterator[tuple[str, pa.Array]]:
-    """The field b of a struct a is the column "a.b". A map is the lists "a" and "a.value"."""
+    """Split nested cells into columns: "a.b" for a struct, "a" and "a.value" for a map."""
     kind = cells.type
     if pa.types.is_struct(kind):
         for field, values in zip(kind, cells.flatten(), strict=True):

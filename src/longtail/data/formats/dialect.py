@@ -13,7 +13,7 @@ from longtail.data.formats.options import Reading
 
 CURRENCY = "[$€£¥￥₹₩₽₺₪₫₱฿₴]"  # As `kCurrencies` in csrc/features/values.cpp.
 _MARK = f"(?:{CURRENCY}|[-+()% \u00a0\u202f\u2212\u2013])"
-DRESS = f"^{_MARK}+|{_MARK}+$"
+SIGN_AND_UNIT = f"^{_MARK}+|{_MARK}+$"
 """What the core takes off a number before it reads the digits. For `re`, and for Arrow too."""
 
 _CODE = r"(?:[A-Z]{3} ?|[A-Z]{1,2}\$ ?|(?:kr|Rs|Fr)\.? ?|[<>~≈≤≥]=? ?)"
@@ -22,7 +22,7 @@ _DIGITS = r"\d(?:[\d.,' \x{a0}\x{202f}]*\d)?"
 WITH_UNIT = f"^{_MARK}*{_CODE}?{_MARK}*{_DIGITS}{_UNIT}?{_MARK}*$"
 """For Arrow: a number, perhaps with what the core does not read, as in `USD 5`, `5 kg` or `<5`."""
 
-_DRESS = re.compile(DRESS)
+_SIGN_AND_UNIT = re.compile(SIGN_AND_UNIT)
 _SEPARATORS = "\t,;|\x01"
 JUDGED_RECORDS = 200
 _PREAMBLE = 30  # The most records that may stand above the header.
@@ -34,9 +34,9 @@ _MAYBE_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _ZERO_LED = re.compile(r"-|0,|.*,0\d")
 
 
-def undressed(cell: str) -> str:
-    """`-$1,5` and `(1,5)` give `-1,5` and `1,5`: only a leading minus is kept."""
-    return "-" * cell.startswith("-") + _DRESS.sub("", cell)
+def strip_sign_and_unit(cell: str) -> str:
+    """Remove all around a number's digits but a leading minus: `-$1,5` gives `-1,5`."""
+    return "-" * cell.startswith("-") + _SIGN_AND_UNIT.sub("", cell)
 
 
 class Record(NamedTuple):
@@ -109,7 +109,7 @@ def find_decimal(columns: Iterable[Sequence[str]], separator: str | None) -> Dec
     commas: list[str] = []
     points = False
     for column in columns:
-        cells = [cell for cell in map(undressed, column) if cell[-1:].isdigit()]
+        cells = [cell for cell in map(strip_sign_and_unit, column) if cell[-1:].isdigit()]
         telling = [c for c in cells if ("," in c or "." in c) and not _MAYBE_GROUPED.fullmatch(c)]
         points = points or any(map(_WITH_POINT.fullmatch, telling))
         if telling and all(map(_WITH_COMMA.fullmatch, cells)):
@@ -134,7 +134,7 @@ def _split(lines: list[str], separator: str, escape: str | None) -> Dialect:
 
 
 def _names_every_column(fields: list[str], width: int) -> bool:
-    """Also where most names are numbers, as in pandas' `,0,1,label`, and the rows are all words."""
+    """Whether the fields could name every column, even mostly by numbers, as `,0,1,label` does."""
     distinct = len(fields) == len(set(fields)) == width > 2
     return distinct and all(fields[1:]) and not all(map(_NO_NAME.fullmatch, fields))
 

@@ -4,10 +4,8 @@ import re
 from collections.abc import Collection, Mapping
 
 import numpy as np
-import pyarrow as pa
 
 from longtail.data.batch import Doubles
-from longtail.data.cells import as_text
 from longtail.data.features import Feature, Id, Timestamp, column_of
 from longtail.data.inference.guess import guess_feature
 from longtail.data.inference.profile import words_of
@@ -40,7 +38,7 @@ def could_be_a_time(column: str) -> bool:
 
 
 def with_time(options: DataOptions, sample: Sample, features: Mapping[str, Feature]) -> DataOptions:
-    """With `time` and its format settled.
+    """Return the options with the time column and its format filled in.
 
     Args:
         features: what the sample's columns are, whether the model uses them or not.
@@ -101,9 +99,7 @@ def _belongs_to_an_id(column: str, seconds: Doubles, ids: list[str], sample: Sam
     for name in ids:
         if {"session", "request", "impression", "order", "query"} & set(words_of(name)):
             continue
-        try:
-            cells = pa.concat_arrays([*map(as_text, sample.cells(name))]).fill_null("")
-        except pa.ArrowInvalid:  # Bytes that are not text.
+        if (cells := sample.text(name)) is None:
             continue
         order = np.argsort(codes := cells.dictionary_encode().indices.to_numpy(), kind="stable")
         again = np.diff(codes[order]) == 0

@@ -13,7 +13,7 @@ from longtail._core import features as core
 from longtail.data.cells import as_text
 from longtail.data.chunk import Chunk, DecimalMark, shown
 from longtail.data.features.encoder import Encoder, as_texts
-from longtail.data.formats.dialect import DRESS
+from longtail.data.formats.dialect import SIGN_AND_UNIT
 from longtail.data.kinds import NO_LIMITS, IdList
 
 _MOST_DISTINCT = 20_000
@@ -62,7 +62,7 @@ class Profile:
 
     def digits_match(self, pattern: str) -> NDArray[np.bool_]:
         """As `matches`, without the signs and units that a number may have around it."""
-        return _matches(self._undressed, pattern)
+        return _matches(self._bare_digits, pattern)
 
     def example(self, chosen: NDArray[np.bool_]) -> str:
         """The first of the chosen cells, for a message."""
@@ -74,8 +74,8 @@ class Profile:
         return float(self.counts[mask].sum() / max(self.counts.sum(), 1))
 
     @functools.cached_property
-    def _undressed(self) -> pa.Array:
-        return pc.replace_substring_regex(self.text, DRESS, "")
+    def _bare_digits(self) -> pa.Array:
+        return pc.replace_substring_regex(self.text, SIGN_AND_UNIT, "")
 
     @functools.cached_property
     def numeric_share(self) -> float:

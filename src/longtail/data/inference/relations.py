@@ -5,10 +5,9 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
-import pyarrow as pa
 
 from longtail.data.batch import Batch, Doubles, Ints
-from longtail.data.cells import as_text, is_text, plain
+from longtail.data.cells import is_text, plain
 from longtail.data.features import FeatureSpec, Id, IdList, Number
 from longtail.data.inference.evidence import has_trend, values_differ
 from longtail.data.inference.guess import Guess
@@ -26,7 +25,7 @@ _LENGTHS = (50, 200)
 
 
 def reconsidered(name: str, guess: Guess, sample: Sample, labels: Doubles) -> Guess:
-    """A guess from a column's own cells, unless the labels refute it."""
+    """Change a guess that was made from a column's cells alone, if the labels refute it."""
     if guess.by_spread and has_trend(sample.numbers(name), labels):
         return Guess(Number(), "integers whose size tells the label", guess.profile)
     cells = guess.profile
@@ -35,9 +34,8 @@ def reconsidered(name: str, guess: Guess, sample: Sample, labels: Doubles) -> Gu
     if guess.feature.separator or not all(is_text(plain(p).type) for p in sample.cells(name)):
         return guess
     numbers = cells.numbers[cells.matches(r"\d\.\d*[1-9]0*$")]
-    if len(np.unique(numbers)) == len(numbers):
+    if len(np.unique(numbers)) == len(numbers) or (spellings := sample.text(name)) is None:
         return guess
-    spellings = pa.concat_arrays([*map(as_text, sample.cells(name))]).fill_null("")
     codes, named = spellings.dictionary_encode().indices.to_numpy(), words_of(name)[-1:]
     if any(map(_VERSION.fullmatch, named)) or values_differ(codes, sample.numbers(name), labels):
         return Guess(Id(), "spellings such as 1.1 and 1.10 differ", cells)
@@ -45,7 +43,7 @@ def reconsidered(name: str, guess: Guess, sample: Sample, labels: Doubles) -> Gu
 
 
 def find_codes(guesses: Mapping[str, Guess]) -> dict[str, Guess]:
-    """Columns whose integers take up where another's leave off were numbered by one vocabulary."""
+    """Find columns of ids from one vocabulary: each one's integers start where another's end."""
     ranges = sorted(
         (cells.numbers.min(), cells.numbers.max(), name)
         for name, (feature, _, cells, _) in guesses.items()
@@ -76,12 +74,12 @@ def find_weights(guesses: Mapping[str, Guess], sample: Sample) -> Iterator[tuple
 
 
 def _mostly_equal(one: Ints, other: Ints) -> bool:
-    """A missing id or weight does not count towards a length."""
+    """Whether two columns' lists are mostly as long. A missing item shortens its list."""
     return len(one) == len(other) and bool((one == other).mean() >= 0.9)
 
 
 def _are_weights(name: str, guess: Guess, separator: str) -> bool:
-    """Only if they are named so, and none is negative."""
+    """Whether a column of lists is named like weights, and has no negative number."""
     if not any(map(_WEIGHT.fullmatch, words_of(name)[-1:])) or not guess.profile:
         return False
     items = guess.profile.items(separator)[0]
@@ -91,7 +89,7 @@ def _are_weights(name: str, guess: Guess, separator: str) -> bool:
 def find_histories(
     spec: FeatureSpec, lists: list[str], sample: Batch, kept: Collection[str]
 ) -> dict[str, Guess]:
-    """A list that holds the ids of another, `kept` feature shares its table and keeps its order."""
+    """Make each list of a `kept` feature's ids a sequence on that feature's table."""
     found: dict[str, Guess] = {}
     ids = [name for name in kept if isinstance(spec.features[name], Id)]
     names, tables = spec.keyed, spec.tables
@@ -110,7 +108,7 @@ def find_histories(
 
 
 def find_aligned(chosen: Mapping[str, Guess], spec: FeatureSpec, sample: Batch) -> dict[str, Guess]:
-    """Sequences that are about as long as each other in every row tell of the same events."""
+    """Group the sequences of the same events: those that are about as long in every row."""
     lists = {n: g.feature for n, g in chosen.items() if isinstance(g.feature, IdList)}
     lengths = {
         name: np.diff(sample.bounds(spec.keyed.index(name)))
@@ -137,7 +135,7 @@ def _shares(keys: Ints) -> tuple[Ints, np.ndarray]:
 def _match(
     name: str, other: str, ours: tuple[Ints, np.ndarray], theirs: tuple[Ints, np.ndarray]
 ) -> float:
-    """0 unless both the values and something else speak for a match; higher is better."""
+    """Score how likely a list holds a column's ids. Shared small integers alone score 0."""
     common, i, j = np.intersect1d(ours[0], theirs[0], assume_unique=True, return_indices=True)
     overlap = float(np.sqrt(ours[1][i] * theirs[1][j]).sum())  # Bhattacharyya's coefficient.
     if overlap >= 0.15 and _named_alike(name, other):
@@ -149,7 +147,7 @@ def _match(
 
 
 def _named_alike(one: str, other: str) -> bool:
-    """As `hist_cates` and `category_id` are."""
+    """Whether two names share a stem, as `hist_cates` and `category_id` do."""
     ours, theirs = (
         {w[:4].rstrip("s") for w in words_of(n) if w not in _GENERIC} for n in (one, other)
     )

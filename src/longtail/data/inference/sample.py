@@ -57,7 +57,7 @@ def part_to_parse(source: Source) -> Part | None:
 
 
 class Sample:
-    """Some columns of up to `ROWS` rows, in their order. Each row of the source is as likely.
+    """A uniform sample of up to `ROWS` rows of some columns, in the source's order.
 
     Attributes:
         is_whole: whether these are all the rows.
@@ -106,6 +106,12 @@ class Sample:
     def cells(self, column: str) -> list[pa.Array]:
         return [chunk.cells.column(column) for chunk in self.chunks]
 
+    def text(self, column: str) -> pa.Array | None:
+        """Return a column as text, empty where it is missing. None for bytes that are not text."""
+        with contextlib.suppress(pa.ArrowInvalid):
+            return pa.concat_arrays([*map(as_text, self.cells(column))]).fill_null("")
+        return None
+
     def is_per_input(self, column: str) -> bool:
         """Whether it tells only which input a row is from, as an export's name does."""
         starts = np.diff(self._origins) != 0
@@ -113,9 +119,7 @@ class Sample:
             return False
         if any(pa.types.is_nested(part.type) for part in self.cells(column)):
             return False
-        try:
-            cells = pa.concat_arrays([*map(as_text, self.cells(column))]).fill_null("")
-        except pa.ArrowInvalid:  # Bytes that are not text.
+        if (cells := self.text(column)) is None:
             return False
         changes = pc.not_equal(cells[1:], cells[:-1]).to_numpy(zero_copy_only=False)
         return bool(changes.any() and starts[changes].all())
@@ -154,7 +158,7 @@ class Sample:
         return np.concatenate(parts)
 
     def encode(self, spec: FeatureSpec, labels: Labels) -> Batch:
-        """A bad row is an error, unless the source skips those and some are good."""
+        """Encode the rows. A bad one is an error, unless those are skipped and some are good."""
         parts = [spec.encode_good(chunk, labels) for chunk in self.chunks]
         batch = Batch.concatenate([part.batch for part in parts])
         bad = sum((part.bad for part in parts), BadRows())
@@ -174,7 +178,7 @@ class Sample:
 
 
 def _joined(parts: list[_Drawn]) -> list[_Drawn]:
-    """With neighbours of one type as one, since most of the work is done once for each."""
+    """Concatenate neighbouring parts of one type, since most work is done once for each part."""
     joined = []
     filled = (part for part in parts if len(part.tickets))
     for (_, decimal), run in itertools.groupby(filled, lambda p: (p.cells.schema, p.decimal)):
@@ -184,7 +188,7 @@ def _joined(parts: list[_Drawn]) -> list[_Drawn]:
 
 
 def _thinned(parts: list[_Drawn], bound: float) -> tuple[list[_Drawn], float]:
-    """Within the limits on rows and bytes, and the bound on tickets that this takes."""
+    """Drop rows down to the limits on rows and bytes, and return the new bound on tickets."""
     tickets = np.concatenate([np.empty(0), *(part.tickets for part in parts)])
     size = sum(part.cells.nbytes for part in parts)
     most = min(ROWS, max(len(tickets) * _MOST_BYTES // max(size, 1), 1))

@@ -52,7 +52,7 @@ class Column(NamedTuple):
 
     @classmethod
     def of(cls, name: str, chunks: Sequence[Chunk]) -> "Column | None":
-        """None if its cells cannot be written as text."""
+        """Take a column from chunks. None if its cells cannot be written as text."""
         cells = [plain(chunk.cells.column(name)) for chunk in chunks]
         try:
             return cls([*map(as_text, cells)], chunks, any(is_list(c.type) for c in cells))
@@ -68,7 +68,7 @@ class Column(NamedTuple):
         return Profile(self.parts, self.chunks[-1].decimal)
 
 
-class Usual(Settings):
+class ColumnStats(Settings):
     """What one column held.
 
     Attributes:
@@ -85,7 +85,7 @@ class Usual(Settings):
 
 
 class Baseline(Settings):
-    """It is stored in a run's checkpoints.
+    """What a stream's columns were like when its features were chosen. Checkpoints store it.
 
     Attributes:
         offered: every column that there was, used or not.
@@ -94,7 +94,7 @@ class Baseline(Settings):
 
     offered: tuple[str, ...]
     optional: tuple[str, ...]
-    usual: dict[str, Usual]
+    usual: dict[str, ColumnStats]
 
     @classmethod
     def of(
@@ -105,7 +105,7 @@ class Baseline(Settings):
         optional: Iterable[str] = (),
         share: float = 1,
     ) -> "Baseline":
-        """From chunks that have the spec's columns, and that are a `share` of the rows."""
+        """Measure chunks that have the spec's columns, and that are a `share` of the rows."""
         kinds = features_by_column(spec)
         columns = {name: Column.of(name, chunks) for name in spec.columns}
         usual = {n: _usual(n, c, kinds.get(n), share) for n, c in columns.items() if c}
@@ -113,17 +113,19 @@ class Baseline(Settings):
 
 
 def features_by_column(spec: FeatureSpec) -> dict[str, Id | IdList | Number]:
-    """Those that read any cell without complaint, however unlike the earlier ones it is."""
+    """Return, by column, the features that accept any cell, however unlike the earlier ones."""
     features = spec.features.items()
     return {column_of(n, f): f for n, f in features if isinstance(f, Id | IdList | Number)}
 
 
-def _usual(name: str, column: Column, feature: Id | IdList | Number | None, share: float) -> Usual:
+def _usual(
+    name: str, column: Column, feature: Id | IdList | Number | None, share: float
+) -> ColumnStats:
     filled, rows = column.filled(), sum(map(len, column.parts))
     longest = np.diff(filled, prepend=-1, append=rows).max() - 1
     gap = round(longest / share) if len(filled) else None
     if feature is None:
-        return Usual(gap=gap)
+        return ColumnStats(gap=gap)
     cells = column.profile()
     if isinstance(feature, Number):
         return _usual_numbers(cells, feature, gap)
@@ -133,29 +135,29 @@ def _usual(name: str, column: Column, feature: Id | IdList | Number | None, shar
     elif not len(cells):  # Ids are what it was taken for.
         expected = (TEXT, WHOLE) if words_of(name)[-1:] == ["id"] else (TEXT,)
         new = [form for form in new if form not in expected]
-    return Usual(gap=gap, new_forms=tuple(new))
+    return ColumnStats(gap=gap, new_forms=tuple(new))
 
 
 def _is_rare(cells: Profile, pattern: str) -> bool:
     return bool(cells.matches(pattern).sum() <= _USUAL_SHARE * len(cells))
 
 
-def _usual_numbers(cells: Profile, feature: Number, gap: int | None) -> Usual:
+def _usual_numbers(cells: Profile, feature: Number, gap: int | None) -> ColumnStats:
     finite = np.isfinite(cells.numbers)
     values = np.repeat(cells.numbers[finite], cells.counts[finite])
     if not len(values):
-        return Usual(gap=gap)
+        return ColumnStats(gap=gap)
     if feature.boundaries == ():  # It was fitted to a constant, perhaps by an earlier run.
         values = np.quantile(values, [0.5], method="lower")
     span = float(values.min()), float(values.max())
     low, high = np.quantile(np.unique(values), [0.01, 0.99]).tolist()
     reach = _SPANS * (high - low)
     lowest = max(low - reach, low / 10) if low > 0 else low - reach
-    return Usual(gap=gap, span=span, far=(min(lowest, span[0]), max(high + reach, span[1])))
+    return ColumnStats(gap=gap, span=span, far=(min(lowest, span[0]), max(high + reach, span[1])))
 
 
 class Sampled(Reader):
-    """Each row that is added has the same chance to stay. A column that a chunk lacks is null.
+    """A uniform sample of the rows that are added. A column that a chunk lacks is null.
 
     Args:
         left_out: columns, or objects, that are not even read unless they are `needed`.
@@ -244,7 +246,7 @@ class Sampled(Reader):
 
 
 def _taken(chunk: Chunk, rows: NDArray[np.intp]) -> Chunk:
-    """Some of its rows, which hold on to none of the others."""
+    """Copy some of a chunk's rows, so that the others can be freed."""
     places = [chunk.locate(row) for row in rows.tolist()]
     lists = {name: np.flatnonzero(np.isin(rows, found)) for name, found in chunk.lists.items()}
     return Chunk(taken(chunk.cells, rows), places.__getitem__, chunk.decimal, lists=lists)

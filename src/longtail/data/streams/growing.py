@@ -15,7 +15,7 @@ from longtail.data.formats.options import Reading
 from longtail.data.formats.places import Place, Status, opened_data, partitions_of
 from longtail.data.formats.reader import Columns, Reader, picked
 from longtail.data.source import open_file
-from longtail.data.streams.trails import Trail
+from longtail.data.streams.digests import RowDigest
 from longtail.errors import InvalidValueError
 
 _HEAD_BYTES = 4096
@@ -27,7 +27,7 @@ class UnfinishedError(Exception):
 
 
 @dataclasses.dataclass
-class ReadPosition:
+class FileCursor:
     """How far a file has been read. Checkpoints store the fields in this order.
 
     Attributes:
@@ -39,7 +39,7 @@ class ReadPosition:
         block: that block's bytes.
         rows: those taken from that block, or from the whole of any other kind of file.
         passed: the bytes that were there before a run that starts at the latest rows.
-        trail: hashes of all the rows before this place, once they have been worked out.
+        digest: hashes of all the rows before this place, once they have been worked out.
     """
 
     seen: Status | None = None
@@ -52,22 +52,22 @@ class ReadPosition:
     block: int = 0
     rows: int = 0
     passed: int = 0
-    trail: Trail | None = None
+    digest: RowDigest | None = None
 
     def stored(self) -> tuple[Any, ...]:
-        return (*dataclasses.astuple(self)[:-1], self.trail and self.trail.stored())
+        return (*dataclasses.astuple(self)[:-1], self.digest and self.digest.stored())
 
     @classmethod
-    def of(cls, fields: Sequence[Any]) -> "ReadPosition":
-        """From what a checkpoint stores."""
-        mark = cls(*fields)
-        mark.seen = mark.seen and Status(*mark.seen)
-        mark.trail = mark.trail and Trail(*fields[-1])
-        return mark
+    def of(cls, fields: Sequence[Any]) -> "FileCursor":
+        """Rebuild a cursor from what a checkpoint stores."""
+        cursor = cls(*fields)
+        cursor.seen = cursor.seen and Status(*cursor.seen)
+        cursor.digest = cursor.digest and RowDigest(*fields[-1])
+        return cursor
 
 
 class GrowingFile:
-    """Moves its `ReadPosition` on by exactly the rows that it hands out.
+    """Reads a file that may grow, and advances its cursor by just the rows that it returns.
 
     Args:
         optional: the columns that are empty in a file that lacks them.
@@ -77,11 +77,11 @@ class GrowingFile:
         self,
         path: str,
         root: str,
-        mark: ReadPosition,
+        cursor: FileCursor,
         reading: Reading,
         optional: Collection[str] = (),
     ) -> None:
-        self.path, self.mark = path, mark
+        self.path, self.cursor = path, cursor
         self._root, self._reading, self._optional = root, reading, optional
         self._reader: Reader | None = None
         self._chunks: Generator[tuple[Chunk, int]] | None = None
@@ -89,12 +89,10 @@ class GrowingFile:
         self._taken = 0  # Of that chunk's rows.
 
     @staticmethod
-    def mark_at_the_end(path: str, status: Status) -> ReadPosition:
-        """For a file whose present rows are not wanted."""
+    def cursor_at_the_end(path: str, status: Status) -> FileCursor:
+        """Return the cursor after all of a file's present rows."""
         head = _read(path, 0, _HEAD_BYTES)
-        return ReadPosition(
-            status, True, head=_hash(head), head_bytes=len(head), passed=status.size
-        )
+        return FileCursor(status, True, head=_hash(head), head_bytes=len(head), passed=status.size)
 
     @property
     def begun(self) -> bool:
@@ -102,11 +100,11 @@ class GrowingFile:
         return self._chunks is not None
 
     def take(self, status: Status, rows: int, columns: Columns) -> Chunk | None:
-        """At most `rows` rows, or None at the end. An unclean end is an `UnfinishedError`."""
+        """Return at most `rows` rows, or None at the end. A ragged end is an `UnfinishedError`."""
         if (chunk := self._load(status, columns)) is None:
             return None
         piece = _slice(chunk, self._taken, rows)
-        self.mark.rows, self._taken = self.mark.rows + len(piece), self._taken + len(piece)
+        self.cursor.rows, self._taken = self.cursor.rows + len(piece), self._taken + len(piece)
         if self._taken == len(chunk):
             self._chunk = None
         return piece
@@ -117,25 +115,26 @@ class GrowingFile:
         return None if chunk is None else _slice(chunk, self._taken, 1)
 
     def earlier_rows(self, columns: Sequence[str]) -> Iterator[Chunk]:
-        """The rows before the mark, whether they were taken or passed over."""
-        mark = self.mark
-        if not mark.seen or not (mark.offset or mark.rows or mark.passed) or self._is_replaced():
+        """The rows before the cursor, whether they were taken or passed over."""
+        cursor = self.cursor
+        moved = cursor.offset or cursor.rows or cursor.passed
+        if not cursor.seen or not moved or self._is_replaced():
             return
-        again = GrowingFile(self.path, self._root, ReadPosition(), self._reading, self._optional)
-        reader, left = self._open(mark.seen), mark.rows
+        again = GrowingFile(self.path, self._root, FileCursor(), self._reading, self._optional)
+        reader, left = self._open(cursor.seen), cursor.rows
         if isinstance(reader, LineReader) and reader.start is not None:
-            whole = mark.seen._replace(size=max(mark.offset, mark.passed))
+            whole = cursor.seen._replace(size=max(cursor.offset, cursor.passed))
             for chunk, _ in again._remaining(whole, columns) if whole.size > reader.start else ():
                 yield chunk
-        elif mark.seen.size == mark.passed:
+        elif cursor.seen.size == cursor.passed:
             left = sys.maxsize
-        for chunk, _ in again._remaining(mark.seen, columns) if left else ():
+        for chunk, _ in again._remaining(cursor.seen, columns) if left else ():
             yield chunk.head(left)
             if (left := left - len(chunk)) <= 0:
                 return
 
-    def go_on_as(self, other: "GrowingFile") -> None:
-        """Take the place, and the mark, of another reader of the same file."""
+    def take_over(self, other: "GrowingFile") -> None:
+        """Continue from where another reader of the same file has got to."""
         self.close()
         vars(self).update(vars(other))
 
@@ -151,8 +150,9 @@ class GrowingFile:
             try:
                 self._chunk, self._taken = next(self._chunks)
             except (StopIteration, UnfinishedError) as end:
-                self._chunks, self.mark.settled, self.mark.held_back = None, True, bool(end.args)
-                if self.mark.held_back:
+                self._chunks = None
+                self.cursor.settled, self.cursor.held_back = True, bool(end.args)
+                if self.cursor.held_back:
                     raise
                 return None
             except OSError:
@@ -161,17 +161,18 @@ class GrowingFile:
         return self._chunk
 
     def _is_replaced(self) -> bool:
-        mark = self.mark
-        return bool(mark.head) and _hash(_read(self.path, 0, mark.head_bytes)) != mark.head
+        cursor = self.cursor
+        return bool(cursor.head) and _hash(_read(self.path, 0, cursor.head_bytes)) != cursor.head
 
     def _remaining(self, status: Status, columns: Columns) -> Generator[tuple[Chunk, int]]:
         """Each chunk that has rows still to take, and how many of its rows were taken before."""
-        mark, head = self.mark, _read(self.path, 0, min(status.size, _HEAD_BYTES))
-        if mark.head and _hash(head[: mark.head_bytes]) != mark.head:
-            vars(mark).update(vars(ReadPosition()))
+        cursor, head = self.cursor, _read(self.path, 0, min(status.size, _HEAD_BYTES))
+        if cursor.head and _hash(head[: cursor.head_bytes]) != cursor.head:
+            vars(cursor).update(vars(FileCursor()))
             self._reader = None
-        mark.seen, mark.settled, mark.head, mark.head_bytes = status, False, _hash(head), len(head)
-        if self._reader and not self._reader.decimal and mark.line <= JUDGED_RECORDS:
+        cursor.seen, cursor.settled = status, False
+        cursor.head, cursor.head_bytes = _hash(head), len(head)
+        if self._reader and not self._reader.decimal and cursor.line <= JUDGED_RECORDS:
             self._reader = None  # The new lines may tell the decimal mark.
         reader = self._reader or self._open(status)
         if not isinstance(columns, Sequence):
@@ -192,7 +193,7 @@ class GrowingFile:
         if isinstance(reader, LineReader) and reader.start is not None:
             chunks = self._new_lines(reader, status.size, names)
         else:
-            chunks = self._new_rows(reader, names) if status.size != mark.passed else iter(())
+            chunks = self._new_rows(reader, names) if status.size != cursor.passed else iter(())
         for chunk, taken in chunks:
             yield dataclasses.replace(chunk, offered=chunk.offered or offered), taken
 
@@ -218,47 +219,47 @@ class GrowingFile:
     def _new_lines(
         self, reader: LineReader, size: int, columns: Sequence[str]
     ) -> Iterator[tuple[Chunk, int]]:
-        mark = self.mark
-        if size < mark.offset + mark.block:
+        cursor = self.cursor
+        if size < cursor.offset + cursor.block:
             raise UnfinishedError(f"{self.path} is shorter than what has been read of it")
-        offset, line = mark.offset or reader.start or 0, mark.line or reader.first_line
+        offset, line = cursor.offset or reader.start or 0, cursor.line or reader.first_line
         first = offset
         while offset < size:
-            end = mark.passed if offset < mark.passed else size
-            data, lines = self._whole_records(reader, offset, mark.block or end - offset)
+            end = cursor.passed if offset < cursor.passed else size
+            data, lines = self._whole_records(reader, offset, cursor.block or end - offset)
             if offset != first and self._is_replaced():  # Emptied in place, as by logrotate.
                 return
-            if not data and offset >= mark.passed:
+            if not data and offset >= cursor.passed:
                 raise UnfinishedError(
                     f"{self.path}, line {line} has no end yet, or has an open quote"
                 )
-            if offset >= mark.passed:
-                self._reader, begun = reader, bool(mark.block)
-                mark.offset, mark.line, mark.block = offset, line, len(data)
+            if offset >= cursor.passed:
+                self._reader, begun = reader, bool(cursor.block)
+                cursor.offset, cursor.line, cursor.block = offset, line, len(data)
                 chunk = reader.parse(data, columns, line)
-                if not begun or mark.rows < len(chunk):
-                    yield chunk, mark.rows
+                if not begun or cursor.rows < len(chunk):
+                    yield chunk, cursor.rows
             offset, line = offset + len(data), line + lines
-            mark.offset, mark.line, mark.block, mark.rows = offset, line, 0, 0
-            mark.passed = mark.passed if data else 0
+            cursor.offset, cursor.line, cursor.block, cursor.rows = offset, line, 0, 0
+            cursor.passed = cursor.passed if data else 0
 
     def _whole_records(self, reader: LineReader, start: int, within: int) -> tuple[bytes, int]:
-        """About a block of them, and how many lines they have."""
-        for most in (self.mark.block or BLOCK_BYTES, MAX_ROW_BYTES):
+        """Read about a block of whole records, and count their lines."""
+        for most in (self.cursor.block or BLOCK_BYTES, MAX_ROW_BYTES):
             data = _read(self.path, start, min(most, within))
             size, lines = reader.cut(data)
-            if size or (len(data) == within < MAX_ROW_BYTES and not self.mark.block):
+            if size or (len(data) == within < MAX_ROW_BYTES and not self.cursor.block):
                 return data[:size], lines
         # A record that never ends has a stray quote. Its first line is then a bad row.
         return data[: data.find(b"\n") + 1], 1
 
     def _new_rows(self, reader: Reader, columns: Sequence[str]) -> Iterator[tuple[Chunk, int]]:
-        first, trail = 0, self.mark.trail
-        self.mark.rows = max(self.mark.rows, trail.rows if trail else 0)  # Passed over, too.
+        first, digest = 0, self.cursor.digest
+        self.cursor.rows = max(self.cursor.rows, digest.rows if digest else 0)  # Passed over, too.
         try:
             for chunk in reader.chunks(columns):
-                if first + max(len(chunk), 1) > self.mark.rows:
-                    yield chunk, self.mark.rows - first
+                if first + max(len(chunk), 1) > self.cursor.rows:
+                    yield chunk, self.cursor.rows - first
                 first += len(chunk)
         except InvalidValueError as error:
             raise UnfinishedError(f"{self.path} cannot be read to its end yet ({error})") from None

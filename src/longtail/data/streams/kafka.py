@@ -15,9 +15,9 @@ from typing import Any
 from longtail.data.chunk import BadRows, Chunk
 from longtail.data.formats.jsonl import parse_messages
 from longtail.data.formats.reader import Columns
+from longtail.data.streams.digests import Digests
 from longtail.data.streams.kafka_cluster import KafkaCluster, Partition
 from longtail.data.streams.stream import POLL_SECONDS
-from longtail.data.streams.trails import Trails
 from longtail.errors import InvalidValueError
 
 CONNECT_SECONDS = 15.0
@@ -33,7 +33,7 @@ _Message = tuple[Partition, int, bytes]  # With its offset and its value.
 
 
 class KafkaFeed:
-    """Every partition of a URL's topics. Once it is made, it waits out any outage."""
+    """Reads every partition of a URL's topics. Once it is made, it waits out any outage."""
 
     def __init__(self, url: str, properties: str | None = None) -> None:
         self._cluster = cluster = KafkaCluster(url, properties)
@@ -41,7 +41,7 @@ class KafkaFeed:
         self._short = False  # Whether the last `take` got all that there was.
         try:
             first = partial(cluster.first_listing, CONNECT_SECONDS)
-            self._listing, self._listed = cluster.insist(first, CONNECT_SECONDS), time.monotonic()
+            self._listing, self._listed = cluster.retry(first, CONNECT_SECONDS), time.monotonic()
             self.seek([[*each, span.start] for each, span in self._spans(CONNECT_SECONDS).items()])
         except BaseException:
             self.close()
@@ -51,7 +51,7 @@ class KafkaFeed:
         return self._cluster.url
 
     def backlog(self, columns: Columns) -> Iterator[tuple[Chunk, float]]:
-        """Of long topics, only evenly spaced stretches of each partition."""
+        """Read every message, or of long topics only evenly spaced stretches of each partition."""
         spans = self._spans()
         share = min(_BACKLOG_ROWS / max(sum(map(len, spans.values())), 1), 1)
         count = 1 if share == 1 else _STRETCHES
@@ -62,7 +62,7 @@ class KafkaFeed:
             }
             yield from ((chunk, share) for chunk in self._read(stretches, columns))
 
-    def prepare(self, columns: Sequence[str], optional: Collection[str], trails: Trails) -> None:
+    def prepare(self, columns: Sequence[str], optional: Collection[str], digests: Digests) -> None:
         pass  # Offsets tell messages apart, and any key may be left out.
 
     def take(self, rows: int, columns: Columns) -> Chunk | None:
@@ -87,7 +87,7 @@ class KafkaFeed:
         ]
 
     def seek(self, position: Any) -> None:
-        """The ids may be left out."""
+        """Go to a position, in which the topics' ids may be left out."""
         self._offsets = {(topic, number): offset for topic, *_, number, offset in position}
         self._ids = {topic: known[0] for topic, *known, _, _ in position if any(known)}
         self._ended: set[Partition] = set()
@@ -110,7 +110,7 @@ class KafkaFeed:
     def _spans(self, seconds: float = math.inf) -> dict[Partition, range]:
         cluster = self._cluster
         return {
-            each: cluster.insist(partial(cluster.bounds, each, CONNECT_SECONDS), seconds)
+            each: cluster.retry(partial(cluster.bounds, each, CONNECT_SECONDS), seconds)
             for each in self._listing.partitions
         }
 
@@ -153,7 +153,7 @@ class KafkaFeed:
 
     def _refresh(self) -> None:
         if time.monotonic() - self._listed > REFRESH_SECONDS:
-            listing = self._cluster.attempt(partial(self._cluster.listing, _ANSWER_SECONDS))
+            listing = self._cluster.try_once(partial(self._cluster.listing, _ANSWER_SECONDS))
             self._listed = time.monotonic()
             if listing and listing != self._listing:
                 self._listing, self._assigned = listing, False
@@ -181,7 +181,7 @@ class KafkaFeed:
 
     def _cross_gap(self, partition: Partition) -> BadRows:
         """Moves to the oldest offset that is left, if the broker answers, and counts the others."""
-        span = self._cluster.attempt(partial(self._cluster.bounds, partition, _ANSWER_SECONDS))
+        span = self._cluster.try_once(partial(self._cluster.bounds, partition, _ANSWER_SECONDS))
         if span is None:
             return BadRows()
         offset, where = self._offsets[partition], _named(partition)
@@ -200,7 +200,7 @@ class KafkaFeed:
 
 
 def _parsed(messages: list[_Message], columns: Columns) -> Chunk:
-    """Reads JSON in a schema registry's frame too. Any other format in one is a bad row."""
+    """Parse JSON, even in a schema registry's frame. Any other format in one is a bad row."""
     values, places, binary = [], [], []
     for partition, offset, value in messages:
         if value[0] == 0 and len(value) > _FRAME_BYTES:

@@ -64,7 +64,7 @@ def read_settings(url: str, file: str | None) -> KafkaSettings:
 
 
 def client() -> Any:
-    """The module `confluent_kafka`."""
+    """Imports `confluent_kafka`, or says how to install it."""
     try:
         import confluent_kafka.admin
     except ImportError:
@@ -115,11 +115,11 @@ class KafkaCluster:
         self.trouble, self._warned = "", False
         silent = logging.Logger("librdkafka")  # What matters of its log also comes to `error_cb`.
         silent.addHandler(logging.NullHandler())
-        self._heard: list[Any] = []
+        self._reported: list[Any] = []
         try:
             self._admin = self.kafka.admin.AdminClient(settings | {"logger": silent})
             self.consumer = self.kafka.Consumer(
-                settings, logger=silent, error_cb=self._heard.append
+                settings, logger=silent, error_cb=self._reported.append
             )
         except self.kafka.KafkaException as error:
             raise InvalidValueError(f"online.kafka_config: {error.args[0].str()}") from None
@@ -162,31 +162,31 @@ class KafkaCluster:
         """Messages, the ends of partitions, and refusals of an offset. Other errors are judged."""
         events = []
         arrived = self.consumer.consume(most, seconds)
-        self._judge_what_was_heard()
+        self._classify_reported()
         for message in arrived:
             if (error := message.error()) is None or error.name() in _OF_OFFSETS:
                 events.append(message)
             else:
-                self._judge(error)
+                self._classify(error)
         if events:
             self.trouble, self._warned = "", False
         self._warn_of_trouble()
         return events
 
-    def attempt(self, ask: Callable[[], T]) -> T | None:
-        """The answer to a question, or None after an error that may pass."""
+    def try_once(self, ask: Callable[[], T]) -> T | None:
+        """Calls `ask`, and returns None after an error that may pass."""
         try:
             return ask()
         except self.kafka.KafkaException as error:
-            self._judge(error.args[0])
+            self._classify(error.args[0])
             return None
 
-    def insist(self, ask: Callable[[], T], seconds: float = math.inf) -> T:
-        """Asks until there is an answer. It drops any message that arrives meanwhile."""
+    def retry(self, ask: Callable[[], T], seconds: float = math.inf) -> T:
+        """Calls `ask` until it answers. It drops any message that arrives meanwhile."""
         deadline = time.monotonic() + seconds
-        while (answer := self.attempt(ask)) is None:
+        while (answer := self.try_once(ask)) is None:
             self.consumer.poll(_PAUSE_SECONDS)  # Brings the cause, of which `ask` saw a timeout.
-            self._judge_what_was_heard()
+            self._classify_reported()
             if time.monotonic() > deadline:
                 raise StorageError(
                     f"cannot read {self.url}: {self.trouble}; check the address, and any settings "
@@ -205,11 +205,11 @@ class KafkaCluster:
         self._admin.poll(0)  # Empties its log.
         return {topic: found for topic, found in ids.items() if found != _NO_ID}
 
-    def _judge_what_was_heard(self) -> None:
-        while self._heard:
-            self._judge(self._heard.pop(0))
+    def _classify_reported(self) -> None:
+        while self._reported:
+            self._classify(self._reported.pop(0))
 
-    def _judge(self, error: Any) -> None:
+    def _classify(self, error: Any) -> None:
         """Raises for a permanent error, and notes any other that could hold messages up."""
         name = error.name()
         if name in ("_ALL_BROKERS_DOWN", "_MAX_POLL_EXCEEDED"):

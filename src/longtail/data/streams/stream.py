@@ -11,7 +11,7 @@ from longtail.data.batch import Batch
 from longtail.data.chunk import BadRowError, BadRows, Chunk
 from longtail.data.features import Checked, FeatureSpec, Targets
 from longtail.data.formats.reader import Columns
-from longtail.data.streams.trails import Trail, Trails
+from longtail.data.streams.digests import Digests, RowDigest
 from longtail.data.streams.watch import Watch
 from longtail.errors import CheckpointError, LongtailWarning
 
@@ -21,19 +21,19 @@ _MOST_WARNINGS = 5
 
 
 class Feed(Protocol):
-    """Rows as they arrive. It never reads past what `take` returned, as far as `position` shows."""
+    """A source of rows that has no end. Its `position` is just after what `take` has returned."""
 
     def backlog(self, columns: Columns) -> Iterator[tuple[Chunk, float]]:
-        """Rows from all over those that there are, each time with the share that it gives.
+        """Sample the rows that there are now, as chunks, each with the share of rows sampled.
 
         It leaves the position anywhere.
         """
 
-    def prepare(self, columns: Sequence[str], optional: Collection[str], trails: Trails) -> None:
-        """Hear which columns training takes, which of them a file may lack, and what it has had."""
+    def prepare(self, columns: Sequence[str], optional: Collection[str], digests: Digests) -> None:
+        """Set the columns to read, those that a file may lack, and the digests of rows read."""
 
     def take(self, rows: int, columns: Columns) -> Chunk | None:
-        """At most `rows` more rows. None each time it has caught up.
+        """Return at most `rows` more rows, or None each time it has caught up.
 
         It waits for no longer than about `POLL_SECONDS`.
         """
@@ -51,7 +51,7 @@ class Feed(Protocol):
         """Pass over all the rows that there are now."""
 
     def saved(self) -> None:
-        """Hear that the present position is in a checkpoint."""
+        """Acknowledge the present position, which is now in a checkpoint."""
 
     def close(self) -> None:
         """Let go of files and connections."""
@@ -96,12 +96,12 @@ class Stream:
         self._size, self._wait, self._skips = batch_size, wait, skip_bad_rows
         self._warnings = 0
         self._last_row: float | None = None
-        self._watch, self._trails = watch, Trails(self._encode)
+        self._watch, self._digests = watch, Digests(self._encode)
         self._latest: tuple[Chunk, Checked] | None = None
         self._prepare()
 
     def next_batch(self) -> Batch | None:
-        """A full batch; or once the first row has waited `wait` seconds, a short one; or None.
+        """Return a full batch, a short one once its first row has waited `wait` seconds, or None.
 
         Rows that have already arrived always go into full batches.
         """
@@ -126,14 +126,14 @@ class Stream:
         return self._feed.drained() and time.monotonic() - self._last_row >= seconds
 
     def saved(self) -> None:
-        """Hear that the state dict is in a checkpoint."""
+        """Tell the feed that the state dict is now in a checkpoint."""
         self._feed.saved()
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "format_version": 2,
             "position": json.dumps(self._feed.position()),
-            "gone": json.dumps([trail.stored() for trail in self._trails.gone]),
+            "gone": json.dumps([digest.stored() for digest in self._digests.gone]),
             "watch": json.dumps(self._watch and self._watch.state_dict()),
             "skipped": self.skipped,
         }
@@ -144,33 +144,33 @@ class Stream:
         if self._watch and (watch := json.loads(state.get("watch", "null"))):
             self._watch.load_state_dict(watch)
         self._prepare()
-        self._trails.reset(Trail(*fields) for fields in json.loads(state.get("gone", "[]")))
+        self._digests.reset(RowDigest(*fields) for fields in json.loads(state.get("gone", "[]")))
         self._feed.seek(json.loads(state["position"]))
         self.skipped = state["skipped"]
 
     def _prepare(self) -> None:
         baseline = self._watch and self._watch.baseline
         optional = {*(baseline.optional if baseline else ())} - {*self._targets.columns}
-        self._feed.prepare(self._columns, {*optional, *self._others}, self._trails)
+        self._feed.prepare(self._columns, {*optional, *self._others}, self._digests)
 
     def _encode(self, chunk: Chunk) -> Checked:
-        """Only once for a chunk whose hashes the feed has just asked for."""
+        """Encode a chunk, or reuse the result if the feed has just had it hashed."""
         if not self._latest or self._latest[0] is not chunk:
             self._latest = chunk, self._spec.encode_good(chunk, self._targets, self._texts)
         return self._latest[1]
 
     def _encoded(self, chunk: Chunk) -> Batch | None:
         if not len(chunk):
-            self._pass_over(chunk.malformed)
+            self._skip_bad_rows(chunk.malformed)
             return None
         if self._watch:
             self._watch.see(chunk)
-        self._pass_over((checked := self._encode(chunk)).bad)
+        self._skip_bad_rows((checked := self._encode(chunk)).bad)
         if self._observer:
             self._observer.see_raw(chunk, checked)
         return checked.batch
 
-    def _pass_over(self, bad: BadRows) -> None:
+    def _skip_bad_rows(self, bad: BadRows) -> None:
         if bad.count and not self._skips:
             raise BadRowError(
                 f"{bad.examples[0]}. To leave such rows out, run again with --skip-bad-rows"

@@ -12,7 +12,7 @@ from longtail.data.chunk import Chunk, shown
 from longtail.data.features import FeatureSpec, Id, IdList, Number
 from longtail.data.formats.reader import enclosing, folded
 from longtail.data.inference.profile import Profile
-from longtail.data.streams.baseline import FORMS, Baseline, Column, Usual, features_by_column
+from longtail.data.streams.baseline import FORMS, Baseline, Column, ColumnStats, features_by_column
 from longtail.errors import LongtailWarning
 from longtail.wording import listed
 
@@ -27,7 +27,7 @@ _WAY_OUT = "features stay as they were guessed, so to change them start a new ru
 
 
 class Watch:
-    """Sees the names of all columns, and as many of their cells as 1% of the time allows.
+    """Warns of columns that change. It checks all names, and cells for 1% of the time.
 
     Args:
         baseline: if None, the first rows that it sees make one.
@@ -57,7 +57,7 @@ class Watch:
         self._credit, self._time = _MOST_CREDIT, time.monotonic()
 
     def see(self, chunk: Chunk) -> None:
-        """The next rows."""
+        """Check the next rows."""
         self._window.append(chunk)
         self._rows += len(chunk)
         if self.baseline is None:
@@ -91,13 +91,8 @@ class Watch:
         if len(self._new) >= MOST_NEW_COLUMNS:
             return
         known = {*baseline.offered, *self._new, *chunk.cells.schema.names}
-        if not (
-            new := [
-                n
-                for n in chunk.offered
-                if n not in known and not n.startswith(self._unread_objects)
-            ]
-        ):
+        unread = self._unread_objects
+        if not (new := [n for n in chunk.offered if n not in known and not n.startswith(unread)]):
             return
         # A null in place of an object is no column of its own.
         parents = {folded(n[:at]) for n in known for at, each in enumerate(n) if each == "."}
@@ -126,7 +121,7 @@ class Watch:
         self._time = time.monotonic()
         self._credit -= self._time - start
 
-    def _changes(self, name: str, usual: Usual, column: Column) -> Iterator[tuple[str, str]]:
+    def _changes(self, name: str, usual: ColumnStats, column: Column) -> Iterator[tuple[str, str]]:
         feature = self._kinds.get(name)
         if len(filled := column.filled()):
             self._gaps[name] = max(self._gaps[name], self._empty_rows[name] + int(filled[0]))
@@ -148,7 +143,7 @@ class Watch:
             yield "cells", news
 
 
-def _far_numbers(usual: Usual, cells: Profile) -> str | None:
+def _far_numbers(usual: ColumnStats, cells: Profile) -> str | None:
     low, high = usual.far or (0, 0)
     # The same number may have been through float32.
     far = (cells.numbers < low - abs(low) / 1e6) | (cells.numbers > high + abs(high) / 1e6)
@@ -165,7 +160,7 @@ def _far_numbers(usual: Usual, cells: Profile) -> str | None:
     return None
 
 
-def _new_form(usual: Usual, cells: Profile, feature: Id | IdList) -> str | None:
+def _new_form(usual: ColumnStats, cells: Profile, feature: Id | IdList) -> str | None:
     for form in usual.new_forms:
         found = cells.matches(FORMS[form])
         if found.sum() >= _FEWEST_IDS and found.mean() >= _TELLING_SHARE:

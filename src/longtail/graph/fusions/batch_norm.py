@@ -17,10 +17,8 @@ from longtail.torch_internals import to_dlpack
 
 
 def _statistics(x: Tensor, mean: Tensor, var: Tensor, momentum: float, eps: float, out: Any) -> Any:
-    running, results = (
-        (to_dlpack(mean.contiguous()), to_dlpack(var.contiguous())),
-        [*map(to_dlpack, out)],
-    )
+    running = to_dlpack(mean.contiguous()), to_dlpack(var.contiguous())
+    results = [*map(to_dlpack, out)]
     dense.batch_statistics(to_dlpack(x), *running, momentum, eps, results, torch.get_num_threads())
     return out
 

@@ -150,10 +150,7 @@ def _status_app(service: Service) -> Starlette:
         **dict.fromkeys([f"{model}/ready", f"{versioned}/ready"], api.model_ready),
     }
     routes = [Route(path, handler, methods=["GET"]) for path, handler in gets.items()]
-    return Starlette(
-        routes=routes,
-        exception_handlers={HTTPException: _handle_error, RefusedError: _handle_error},
-    )
+    return Starlette(routes=routes, exception_handlers={HTTPException: _fail, RefusedError: _fail})
 
 
 class _RestApi:
@@ -192,7 +189,7 @@ class _RestApi:
             self._service.authorize(request.headers.get("authorization", "").encode("latin-1"))
 
 
-async def _handle_error(request: Request, error: Exception) -> Response:
+async def _fail(request: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
         return _error_response(refusal_for(error))
     message = f"{error.detail}: {request.method} {shown(request.scope['path'])}"

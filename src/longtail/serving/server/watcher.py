@@ -41,8 +41,8 @@ def why_unpublished(path: str, wait: bool) -> str | None:
                 if wait:
                     return "it does not exist"
                 raise CheckpointError(
-                    f"{bundle} is not a bundle: it does not exist; {BUNDLE_HINT}, and add --wait if "
-                    "that is yet to come"
+                    f"{bundle} is not a bundle: it does not exist; {BUNDLE_HINT}, and add --wait "
+                    "if that is yet to come"
                 )
             if _is_empty(bundle):
                 return "it is empty"

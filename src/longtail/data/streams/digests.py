@@ -30,8 +30,8 @@ _FORMAT = re.compile(r"\.(csv|tsv|txt|log|(nd)?jsonl?|parquet|pq|arrows?|feather
 
 
 @dataclasses.dataclass(eq=False)
-class Trail:
-    """The first `rows` rows of a file. Checkpoints store the fields in this order.
+class RowDigest:
+    """Hashes of the first `rows` rows of a file. Checkpoints store the fields in this order.
 
     Attributes:
         origin, path: the name under which they were read, and the file's latest name.
@@ -66,30 +66,30 @@ class Trail:
         self.probes += totals[due - start - 1].astype(">u2").tobytes().hex()
         self.total = int(totals[-1])
 
-    def may_lead_to(self, other: "Trail") -> bool:
+    def may_prefix(self, other: "RowDigest") -> bool:
         """Whether these rows are the first of `other`'s, as far as the hashes tell."""
         if self.rows == other.rows:
             return self.total == other.total
         return self.rows < other.rows and other.probes.startswith(self.probes)
 
-    def vouches_for(self, path: str) -> bool:
+    def proves_copy(self, path: str) -> bool:
         """Whether a file at `path` with these rows is a copy. For a few rows, its name decides."""
         if self.varied >= FEWEST_ROWS or (self.just_left and path != self.path):
             return True
         return _is_named_after(path, self.origin) or _is_named_after(path, self.path)
 
 
-class Trails:
-    """Those of the files in a folder, and of the last `MOST_GONE` files that were there."""
+class Digests:
+    """The digests of a folder's files, and of the last `MOST_GONE` files that were there."""
 
     def __init__(self, encode: Callable[[Chunk], Checked]) -> None:
         self._encode = encode
-        self._by_first: defaultdict[int, dict[Trail, None]] = defaultdict(dict)
-        self.gone: dict[Trail, None] = {}  # The latest last.
-        self._recent: dict[Trail, bytearray] = {}  # Each file's last rows, as `short_hashes`.
+        self._by_first: defaultdict[int, dict[RowDigest, None]] = defaultdict(dict)
+        self.gone: dict[RowDigest, None] = {}  # The latest last.
+        self._recent: dict[RowDigest, bytearray] = {}  # Each file's last rows, as `short_hashes`.
 
     def hashes(self, chunk: Chunk) -> Hashes:
-        """One for each row. A row that cannot be read has 0."""
+        """Hash each row as it is encoded. A row that cannot be read has 0."""
         hashes = np.zeros(len(chunk), np.uint64)
         if len(chunk) and len(batch := (encoded := self._encode(chunk)).batch):
             keys = _mixed(batch.keys.view(np.uint64))
@@ -104,14 +104,14 @@ class Trails:
             hashes[slice(None) if encoded.kept is None else encoded.kept] = factors @ cells
         return hashes
 
-    def ahead_of(self, trail: Trail) -> list[Trail]:
-        """Those that a file which begins with these rows may be a copy of, the longest first."""
-        found = (each for each in self._by_first.get(trail.first, ()) if trail.may_lead_to(each))
-        return sorted((t for t in found if t.vouches_for(trail.path)), key=lambda t: -t.rows)
+    def extending(self, digest: RowDigest) -> list[RowDigest]:
+        """Find the digests whose rows may begin with this one's, the longest first."""
+        found = (each for each in self._by_first.get(digest.first, ()) if digest.may_prefix(each))
+        return sorted((t for t in found if t.proves_copy(digest.path)), key=lambda t: -t.rows)
 
-    def remember(self, trail: Trail, rows: bytes) -> None:
+    def remember(self, digest: RowDigest, rows: bytes) -> None:
         """Keep the `short_hashes` of a file's latest rows, in memory only."""
-        own = self._recent[trail] = self._recent.pop(trail, bytearray())
+        own = self._recent[digest] = self._recent.pop(digest, bytearray())
         own += rows
         del own[:-_RECENT_BYTES]
         while (
@@ -130,34 +130,34 @@ class Trails:
         ends = (each[each.find(rows) :] for each in self._recent.values() if each.count(rows) == 1)
         return bytes(max(ends, key=len, default=b""))
 
-    def keep(self, trail: Trail) -> None:
-        if trail.rows:
-            self._by_first[trail.first][trail] = None
+    def keep(self, digest: RowDigest) -> None:
+        if digest.rows:
+            self._by_first[digest.first][digest] = None
 
-    def retire(self, trail: Trail | None) -> None:
-        """Keep the trail of a file that has gone."""
-        if trail and trail.rows:
-            self.gone[trail] = None
+    def retire(self, digest: RowDigest | None) -> None:
+        """Keep the digest of a file that has gone."""
+        if digest and digest.rows:
+            self.gone[digest] = None
 
-    def drop(self, trail: Trail) -> None:
-        self.gone.pop(trail, None)
-        self._by_first[trail.first].pop(trail, None)
-        if not self._by_first[trail.first]:
-            del self._by_first[trail.first]
+    def drop(self, digest: RowDigest) -> None:
+        self.gone.pop(digest, None)
+        self._by_first[digest.first].pop(digest, None)
+        if not self._by_first[digest.first]:
+            del self._by_first[digest.first]
 
     def prune(self) -> None:
         """Forget the oldest files that have gone, once every file that came has been looked at."""
-        for trail in list(self.gone)[:-MOST_GONE]:
-            self.drop(trail)
-        for trail in self.gone:
-            trail.just_left = False
+        for digest in list(self.gone)[:-MOST_GONE]:
+            self.drop(digest)
+        for digest in self.gone:
+            digest.just_left = False
 
-    def reset(self, gone: Iterable[Trail]) -> None:
+    def reset(self, gone: Iterable[RowDigest]) -> None:
         self._by_first.clear()
         self._recent.clear()
         self.gone = dict.fromkeys(gone)
-        for trail in self.gone:
-            self.keep(trail)
+        for digest in self.gone:
+            self.keep(digest)
 
 
 def short_hashes(hashes: Hashes) -> bytes:
@@ -166,7 +166,7 @@ def short_hashes(hashes: Hashes) -> bytes:
 
 
 def _is_named_after(path: str, other: str) -> bool:
-    """As `a.csv.gz`, `a.csv.1`, `a.csv-20240101` and `a.parquet` are after `a.csv`."""
+    """Whether a name derives from another, as `a.csv.gz`, `a.csv.1` and `a.parquet` do."""
     (name, stem), (other_name, other_stem) = _bare(path), _bare(other)
     longer = name.startswith(other_name) and name[len(other_name) :][:1] in (".", "-")
     return path != other and (longer or stem == other_stem)
@@ -178,7 +178,7 @@ def _bare(path: str) -> tuple[str, str]:
 
 
 def _mixed(values: Hashes) -> Hashes:
-    """Hashes that reach checkpoints depend on it, so it must never change."""
+    """Scramble 64-bit values. Checkpoints hold the results, so this must never change."""
     mixed = (values + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     mixed ^= mixed >> np.uint64(32)
     mixed *= np.uint64(0xD6E8FEB86659FD93)
