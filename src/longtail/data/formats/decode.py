@@ -19,7 +19,15 @@ from longtail.errors import InvalidValueError, LongtailError
 # Rows are estimated from how far the raw file has been read, which a long read-ahead would skew.
 igzip.READ_BUFFER_SIZE = 64 << 10
 
-_CODEC_ERRORS = (pa.ArrowException, isal_zlib.error, lzma.LZMAError, zlib.error, zipfile.BadZipFile)
+_DAMAGE = (
+    OSError,
+    EOFError,
+    pa.ArrowException,
+    zipfile.BadZipFile,
+    isal_zlib.error,
+    lzma.LZMAError,
+    zlib.error,
+)
 _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     "gzip": igzip.open,
     "xz": lzma.open,
@@ -85,7 +93,7 @@ class TextStream:
                 f"{self.path} is not {self.encoding} text ({error}); set data.encoding, or convert "
                 "the file to UTF-8"
             ) from None
-        except (OSError, EOFError, *_CODEC_ERRORS) as error:
+        except _DAMAGE as error:
             from_system = getattr(error, "errno", None) is not None
             if self.compression is None or from_system or isinstance(error, LongtailError):
                 raise

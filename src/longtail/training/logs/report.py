@@ -159,7 +159,7 @@ def _calibration(measured: Evaluation) -> Iterator[LineChart]:
 
 
 def _growth(curves: Curves, table: str, stats: Stats, step: int) -> _Sparkline:
-    lines = {
+    lines: dict[str, list[Point]] = {
         style: curves.of("train", "tables", table, count) or [(step, stats[count])]
         for count, style in _GROWTH_STYLES.items()
         if stats[count] or count == "rows"
