@@ -144,7 +144,7 @@ def test_as_process_1_a_trainer_ends_on_sigterm_while_it_starts(tmp_path):
 def test_as_process_1_a_second_signal_ends_it_at_once():
     script = """
 import signal, time
-from longtail.training.signals import StopRequest
+from longtail.signals import StopRequest
 with StopRequest():
     for _ in range(2):
         signal.raise_signal(signal.SIGTERM)

@@ -46,7 +46,7 @@ def test_a_request_keeps_its_version_and_the_overlay_merges_when_it_ends(bundle)
     assert old.score(columns)["score"] == 111.5
     assert len(following.current.view.layers(None)) == 2
     following.unpin(old)
-    following.tidy()
+    following.release_retired()
     assert len(following.current.view.layers(None)) == 1
     assert following.current.score(columns)["score"] == 1013.5
 

@@ -93,7 +93,7 @@ class TextStream:
                 f"{self.path} is not {self.encoding} text ({error}); set data.encoding, or convert "
                 "the file to UTF-8"
             ) from None
-        except _DAMAGE as error:
+        except _DAMAGE as error:  # type: ignore[misc]  # isal declares its error as an instance.
             from_system = getattr(error, "errno", None) is not None
             if self.compression is None or from_system or isinstance(error, LongtailError):
                 raise
