@@ -1,6 +1,6 @@
 """The `longtail` command. Each subcommand imports what it needs when it runs, so help is quick."""
 
-# First, since the others take 0.2 s.
+from longtail.cli import pid1  # noqa: F401  # First, since the others take 0.2 s.
 
 # isort: split
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from longtail import _core
 from longtail.errors import StateError
+from longtail.torch_internals import current_cuda_stream
 
 _LARGE = 1 << 18  # Words. A smaller copy is over sooner than a change of stream.
 
@@ -55,7 +56,7 @@ class DeviceLink:
                     "a CUDA graph cannot hold a table's lookup or step, since the host finds the "
                     "rows; capture only the dense network"
                 )
-            if torch._C._cuda_getCurrentRawStream(self.device.index) != self._stream.cuda_stream:
+            if current_cuda_stream(self.device) != self._stream.cuda_stream:
                 stream = torch.cuda.current_stream(self.device)
                 stream.wait_stream(self._stream)
                 self._stream, self.has_many_streams = stream, True

@@ -8,7 +8,6 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 
 from longtail.bundle.layout import Integers
 from longtail.data.batch import Batch
@@ -16,6 +15,7 @@ from longtail.data.features import FeatureSpec
 from longtail.errors import InvalidTypeError, InvalidValueError
 from longtail.nn.jagged import Jagged
 from longtail.serving.feeding import exact_integers, lay_out_keys
+from longtail.torch_internals import pytree
 
 Role = Literal[
     "keys", "flat keys", "offsets", "weights", "lengths", "numbers", "all numbers", "jagged", "text"

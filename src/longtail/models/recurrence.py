@@ -2,8 +2,9 @@
 
 import torch
 from torch import Tensor, nn
-from torch._higher_order_ops.scan import scan
 from torch.nn.functional import linear
+
+from longtail.torch_internals import scan
 
 
 class GRU(nn.Module):

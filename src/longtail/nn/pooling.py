@@ -20,6 +20,7 @@ from longtail.table.keys import KeyArray, KeysLike, keys
 from longtail.table.remote import Wanted, exchange_of, fetched, readable
 from longtail.table.strings import texts_of
 from longtail.table.table import Table
+from longtail.torch_internals import is_jit_tracing
 
 Strings: TypeAlias = tuple[KeyArray, list[Any]]
 
@@ -68,7 +69,7 @@ class Pooler:
         """
         if weights is not None and self.mode == "max":
             raise InvalidValueError("mode 'max' takes no weights; drop them or use another mode")
-        if torch._C._is_tracing():
+        if is_jit_tracing():
             raise StateError(
                 "torch.jit.trace cannot record a lookup in a table; trace only the dense part of "
                 "the model, or use torch.compile"

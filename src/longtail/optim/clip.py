@@ -11,6 +11,7 @@ from longtail.table.discovery import tables
 from longtail.table.faults import explain
 from longtail.table.remote import exchange_of
 from longtail.table.table import Table
+from longtail.torch_internals import foreach_mul_, foreach_norm
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -34,7 +35,7 @@ def clip_grad_norm_(model: torch.nn.Module, max_norm: float) -> torch.Tensor:
         norm = joint_norm([dense, squared_norm(held)])
         scale(held, factor_for(norm, limit))
     if (factor := factor_for(norm, limit)) < 1 and grads:
-        torch._foreach_mul_(grads, factor)
+        foreach_mul_(grads, factor)
     return torch.tensor(norm)
 
 
@@ -82,6 +83,6 @@ def _squared_norms(scaled: list[tuple[torch.Tensor, float]]) -> list[float]:
     for device in {grad.device for grad, _ in scaled}:
         own = [(grad, factor) for grad, factor in scaled if grad.device == device]
         values = [grad.coalesce().values() if grad.is_sparse else grad for grad, _ in own]
-        norms = torch.stack(torch._foreach_norm(values, 2, dtype=torch.float64)).tolist()
+        norms = torch.stack(foreach_norm(values, 2, dtype=torch.float64)).tolist()
         squares += [(norm * factor) ** 2 for norm, (_, factor) in zip(norms, own, strict=True)]
     return squares

@@ -1,4 +1,4 @@
-"""Columns that are allowed, but that will spoil a model: leaks of the label, and row numbers."""
+"""Finds columns that would spoil a model: leaks of the label, and row numbers."""
 
 from collections.abc import Collection, Iterator
 
@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from longtail.data.batch import Batch
 from longtail.data.features import FeatureSpec, Id, Targets
+from longtail.data.rank_statistics import auc_terms, rank_correlation
 from longtail.settings import Settings
 
 _FEWEST_ROWS = 200
@@ -47,9 +48,10 @@ def suspects(
         values = some.numbers[:, slices[name].start] if name in slices else None
         for label, truth in zip(targets.labels, some.labels.T, strict=True):
             if label in targets.regression:
-                measure, figure, pure = "a rank correlation", _correlation(values, truth), False
+                figure = 0.0 if values is None else abs(rank_correlation(values, truth))
+                measure, pure = "a rank correlation", False
             else:
-                measure, (figure, pure) = "an AUC", _telling(keys, values, truth)
+                measure, (figure, pure) = "an AUC", _column_auc(keys, values, truth)
             if figure >= _SUSPECT or pure:
                 found.append(Suspect(column=name, label=label, measure=measure, figure=figure))
     return sorted(found, key=lambda each: -each.figure)
@@ -81,17 +83,17 @@ def _is_unique(sample: Batch, position: int) -> bool:
 
 
 def _first_keys(batch: Batch, position: int) -> np.ndarray:
-    """A missing value can leak too, so it gets a key."""
+    """Return each row's first key. A missing value can leak too, so it gets one."""
     keys, offsets, _ = batch.bag(position)
     return np.append(keys, np.iinfo(np.int64).min)[np.where(np.diff(offsets), offsets[:-1], -1)]
 
 
-def _telling(
+def _column_auc(
     keys: np.ndarray | None, values: np.ndarray | None, truth: np.ndarray
 ) -> tuple[float, bool]:
-    """The AUC, and whether some values give a class away.
+    """Measure a column's own AUC, and whether some of its values give a class away.
 
-    That is by the values' order, or by each key's rate in one half of the rows, on the other half.
+    Half of the rows are ranked, by their values or by their keys' label rates in the other half.
     """
     half = len(truth) // 2
     if min(truth[half:].sum(), (1 - truth[half:]).sum()) < _FEWEST_OF_A_CLASS:
@@ -103,7 +105,8 @@ def _telling(
         rankings.append(((hits + truth.mean()) / (seen + 1))[codes[half:]])
     truth = truth[half:]
     pure = any(_is_pure(each, truth) or _is_pure(-each, 1 - truth) for each in rankings)
-    return max(_auc(scores, truth) for scores in rankings), pure
+    lift = max(auc_terms(scores, truth).mean() for scores in rankings)
+    return round(0.5 + float(lift), 12), pure  # Rounded, so that equal AUCs tie.
 
 
 def _is_pure(scores: np.ndarray, truth: np.ndarray) -> bool:
@@ -112,21 +115,3 @@ def _is_pure(scores: np.ndarray, truth: np.ndarray) -> bool:
     return bool(
         truth.mean() < 0.6 and top.mean() >= _ALMOST_PERFECT and len(top) >= _FEWEST_OF_A_CLASS
     )
-
-
-def _correlation(values: np.ndarray | None, truth: np.ndarray) -> float:
-    if values is None or np.ptp(values) == 0 or np.ptp(truth) == 0:
-        return 0.0
-    return float(abs(np.corrcoef(ranks(values), ranks(truth))[0, 1]))
-
-
-def ranks(values: np.ndarray) -> np.ndarray:
-    """From 1; ties share their mean rank."""
-    _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return np.asarray((counts.cumsum() - (counts - 1) / 2)[which])
-
-
-def _auc(scores: np.ndarray, truth: np.ndarray) -> float:
-    positives = int(truth.sum())
-    wins = ranks(scores)[truth > 0].sum() - positives * (positives + 1) / 2
-    return float(wins / (positives * (len(truth) - positives)))

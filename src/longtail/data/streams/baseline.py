@@ -156,7 +156,7 @@ def _usual_numbers(cells: Profile, feature: Number, gap: int | None) -> ColumnSt
     return ColumnStats(gap=gap, span=span, far=(min(lowest, span[0]), max(high + reach, span[1])))
 
 
-class Sampled(Reader):
+class StreamSample(Reader):
     """A uniform sample of the rows that are added. A column that a chunk lacks is null.
 
     Args:

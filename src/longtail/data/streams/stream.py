@@ -12,7 +12,7 @@ from longtail.data.chunk import BadRowError, BadRows, Chunk
 from longtail.data.features import Checked, FeatureSpec, Targets
 from longtail.data.formats.reader import Columns
 from longtail.data.streams.digests import Digests, RowDigest
-from longtail.data.streams.watch import Watch
+from longtail.data.streams.watch import ColumnMonitor
 from longtail.errors import CheckpointError, LongtailWarning
 
 POLL_SECONDS = 0.05
@@ -85,7 +85,7 @@ class Stream:
         batch_size: int,
         wait: float,
         skip_bad_rows: bool,
-        watch: Watch | None = None,
+        watch: ColumnMonitor | None = None,
         observer: RawRowObserver | None = None,
     ) -> None:
         self.skipped = 0

@@ -26,7 +26,7 @@ _FEWEST_CELLS, _FEWEST_IDS, _TELLING_SHARE = 10, 5, 0.25
 _WAY_OUT = "features stay as they were guessed, so to change them start a new run"
 
 
-class Watch:
+class ColumnMonitor:
     """Warns of columns that change. It checks all names, and cells for 1% of the time.
 
     Args:

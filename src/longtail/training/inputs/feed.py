@@ -11,11 +11,11 @@ from longtail.config.run import RunConfig
 from longtail.data.features import Cross, Feature, column_of
 from longtail.data.inference.infer import Inference, resolve
 from longtail.data.inference.labels import with_rates
-from longtail.data.streams.baseline import MOST_ROWS, Baseline, Sampled
+from longtail.data.streams.baseline import MOST_ROWS, Baseline, StreamSample
 from longtail.data.streams.folder import FolderFeed
 from longtail.data.streams.kafka import KafkaFeed
 from longtail.data.streams.stream import Feed, RawRowObserver, Stream
-from longtail.data.streams.watch import Watch
+from longtail.data.streams.watch import ColumnMonitor
 from longtail.errors import InvalidValueError, LongtailWarning
 
 _ENOUGH_ROWS = 1000
@@ -53,7 +53,7 @@ def stream_of(source: Input, config: RunConfig, observer: RawRowObserver | None 
         batch_size=config.train.batch_size,
         wait=config.online.wait,
         skip_bad_rows=config.data.skip_bad_rows,
-        watch=Watch(
+        watch=ColumnMonitor(
             config.spec,
             source.baseline,
             [*config.data.ignore, *config.data.unused],
@@ -76,13 +76,13 @@ def resolve_against(
         feed.skip_to_the_end()
     start = feed.position()
     needed = [*config.data.targets.columns, *_columns_of({**(inherited or {}), **config.features})]
-    sample = Sampled(str(feed), config.data.ignore, needed, config.data.only)
+    sample = StreamSample(str(feed), config.data.ignore, needed, config.data.only)
     for chunk, share in feed.backlog(sample.pick):
         sample.add(chunk, share)
     sample.trim()
     if sample.rows < _ENOUGH_ROWS:
         feed.seek(oldest)
-        sample = Sampled(str(feed), config.data.ignore, needed, config.data.only)
+        sample = StreamSample(str(feed), config.data.ignore, needed, config.data.only)
         _wait_for_rows(feed, sample, config, say)
     feed.seek(start)
     found = resolve(
@@ -114,7 +114,7 @@ def _columns_of(features: Mapping[str, Feature]) -> Iterator[str]:
 
 
 def _wait_for_rows(
-    feed: Feed, sample: Sampled, config: RunConfig, say: Callable[[str], None]
+    feed: Feed, sample: StreamSample, config: RunConfig, say: Callable[[str], None]
 ) -> None:
     """Add the few rows that are there, and those that come in the seconds after the first."""
     rows, since, announced, skipped = 0, time.monotonic(), False, ""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from longtail.data.batch import Doubles, Floats
-from longtail.data.inference.leakage import ranks
+from longtail.data.rank_statistics import auc_terms, rank_correlation
 from longtail.models.schema import Task
 
 TOLERANCE = 0.01  # Of AUC.
@@ -37,8 +37,7 @@ class Ranking:
         self._terms: Doubles | None = None
         self.lift = 0.0
         if np.count_nonzero(labels != np.median(labels)) >= _FEWEST_OF_A_CLASS:
-            ours, theirs = (ranks(each) - (len(each) + 1) / 2 for each in (scores, labels))
-            self._terms = ours * theirs / (2 * np.mean(theirs**2))
+            self._terms = auc_terms(scores, labels)
             self.lift = float(self._terms.mean())
 
     @property
@@ -86,8 +85,7 @@ def moved(tasks: Sequence[Task], now: Floats, served: Floats, rows: str) -> Obje
 def reordered(tasks: Sequence[Task], now: Floats, served: Floats, rows: str) -> Objection | None:
     """Objects unless the scores move so little that no label is needed to judge them."""
     for task, ours, theirs in zip(tasks, now.T, served.T, strict=True):
-        varied = np.ptp(ours) and np.ptp(theirs)
-        if (alike := np.corrcoef(ranks(ours), ranks(theirs))[0, 1] if varied else 0) < _ALIKE:
+        if (alike := rank_correlation(ours, theirs)) < _ALIKE:
             return Objection(
                 f"its scores for {task.name!r} on {len(now):,} {rows} have a rank correlation of "
                 f"only {alike:.3f} with the served model's",

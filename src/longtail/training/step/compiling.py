@@ -16,6 +16,7 @@ from longtail.graph import Compiled
 from longtail.models.base import Network
 from longtail.models.schema import Inputs
 from longtail.models.zoo import ZOO
+from longtail.torch_internals import capture_errors, dynamo
 from longtail.training.step.micro_batches import meets_other_rows
 
 _STEPS_TO_REPAY = 3000  # A capture takes about as long as compiling saves in this many steps.
@@ -43,14 +44,11 @@ class Compiling:
     def __call__(self, inputs: Inputs) -> Any:
         if self._compiled is None or not self._suits(inputs):
             return self._net(inputs)
-        from torch._dynamo import exc, mark_dynamic
-        from torch.fx.experimental.symbolic_shapes import ConstraintViolationError
-
         for sequence in inputs.sequences:
-            mark_dynamic(sequence, 1)
+            dynamo().mark_dynamic(sequence, 1)
         try:
             return self._compiled(inputs)
-        except (exc.TorchDynamoException, exc.FailOnRecompileLimitHit, ConstraintViolationError):
+        except capture_errors():
             self._compiled = None  # The capture failed, so nothing has run.
         if self._train.compile:
             message = "the network cannot be captured as one graph, so it trains without compiling"

@@ -20,10 +20,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from longtail.models.layers import Dropout
 from longtail.run.state import RandomState
+from longtail.torch_internals import pytree
 
 PIECE = 1 << 18  # Of a mask. A multiple of the four elements that one random word decides.
 _NORMS, _DROPOUTS = nn.modules.batchnorm._BatchNorm, (Dropout, nn.Dropout)
@@ -143,7 +143,7 @@ def backward_in_parts(
     """
     replay = _Replay(net, run, inputs, parts, random)
     with replay.intercepting():
-        outputs = tree_map_only(Tensor, _as_leaf, replay.settle())
+        outputs = pytree.tree_map_only(Tensor, _as_leaf, replay.settle())
         loss = loss_of(outputs)
         torch.autograd.backward(loss)
         if loss.isfinite():
@@ -197,7 +197,7 @@ class _Replay:
             self._depth += any(isinstance(site, Norm) for site in settled)
             if not settled:  # If some are left, the network has diverged, and the loss will tell.
                 self._random.load_state_dict(after)
-                return tree_map(_joined, *outputs)
+                return pytree.tree_map(_joined, *outputs)
 
     def backward(self, grads: list[Tensor | None]) -> None:
         """Take the outputs' gradients back to the parameters, and on through the inputs."""
@@ -224,7 +224,7 @@ class _Replay:
             piece = tensor.detach()[self._parts[part]]
             return piece.requires_grad_(tracked and tensor.requires_grad)
 
-        return tree_map_only(Tensor, cut, self._inputs)
+        return pytree.tree_map_only(Tensor, cut, self._inputs)
 
     def _forward(self, part: int, inputs: Any) -> Any:
         self._random.load_state_dict(self._draws.setdefault(part, self._random.state_dict()))
@@ -259,7 +259,7 @@ def meets_other_rows(module: nn.Module) -> bool:
 
 
 def _tensors(nest: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in pytree.tree_leaves(nest) if isinstance(leaf, Tensor)]
 
 
 def _joined(*pieces: Any) -> Any:
