@@ -4,9 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-import torch
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import default_partition
 from torch.fx import Graph, GraphModule, Node
 
 from longtail.graph import fusions
@@ -15,10 +12,16 @@ from longtail.graph.liveness import Liveness
 from longtail.graph.nodes import outputs_of
 from longtail.graph.program import Program
 from longtail.graph.views import drop_idle_views
+from longtail.torch_internals import (
+    aot_autograd,
+    backward_keeps_graph,
+    default_partition,
+    forward_metadata,
+)
 
 
 class Capture:
-    """Holds what `explain` tells of a graph.
+    """Compiles one graph for the CPU, runs it, and keeps what `explain` shows of it.
 
     Attributes:
         fused: how often each fusion was applied.
@@ -35,7 +38,7 @@ class Capture:
         self._in_arena: list[int] = []  # The backward's inputs that may lie in an arena.
 
     def compile(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        """What a backend of torch.compile returns."""
+        """Compile a graph, as a backend of torch.compile does."""
         self.fused += fusions.apply(fusions.BEFORE_AUTOGRAD, module.graph, self._without)
         module.recompile()
         backend = aot_autograd(
@@ -43,7 +46,6 @@ class Capture:
             bw_compiler=lambda *_: boxed(self._run_backward),
             partition_fn=self._partition,
             decompositions=fusions.decompositions(self._without),
-            keep_inference_input_mutations=True,
         )
         return backend(module, inputs)
 
@@ -55,7 +57,7 @@ class Capture:
         return forward, self._backward
 
     def _compile_forward(self, forward: GraphModule, _: Any) -> Callable[..., Any]:
-        """And the backward too, since one plan covers both."""
+        """Compile the forward and the backward together, since one memory plan covers both."""
         modules = [_copied(one) for one in (forward, self._backward) if one is not None]
         inputs = modules[1].graph.find_nodes(op="placeholder") if self._backward else []
         names = self._backward.graph.find_nodes(op="placeholder") if self._backward else []
@@ -69,8 +71,7 @@ class Capture:
             drop_idle_views(modules[0].graph)
         else:
             # A retained graph keeps its saved tensors intact, so torch need not refuse one.
-            context: Any = torch._guards.TracingContext.get()
-            context.fw_metadata.bw_donated_idxs = []
+            forward_metadata().bw_donated_idxs = []
         stages = fusions.AFTER_AUTOGRAD + (() if self._backward else fusions.FOR_INFERENCE)
         for module in modules:
             self.fused += fusions.apply(stages, module.graph, self._without)
@@ -88,7 +89,7 @@ class Capture:
     def _run_backward(self, inputs: list[Any]) -> Any:
         if self.pool is None:
             take = self._allocate
-        elif torch._C._autograd._get_current_graph_task_keep_graph():
+        elif backward_keeps_graph():
             take = self.pool.fresh()
         else:
             take = self.pool.after([inputs[i] for i in self._in_arena])
@@ -106,7 +107,7 @@ def boxed(run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
 
 
 def _copied(module: GraphModule) -> GraphModule:
-    """With a graph of its own. torch keeps using the one that it gave."""
+    """Copy a module's graph, since torch keeps using the one that it gave."""
     graph = Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     return GraphModule(module, graph)

@@ -6,14 +6,14 @@ from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
 
-import torch._dynamo
+from longtail.torch_internals import dynamo
 
 _SETTINGS = {"capture_dynamic_output_shape_ops": True, "specialize_float": True}
-_config: Any = torch._dynamo.config
+_config = dynamo().config
 
 
 class _Configured(ContextDecorator):
-    """The first call to come in changes the settings, and the last to leave puts them back.
+    """Changes the settings as the first call comes in, and restores them as the last leaves.
 
     torch 2.13 keeps them for each thread. 2.10 keeps them for the process, and its own `patch`
     cannot be entered twice.

@@ -6,16 +6,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import default_partition
-from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
 from longtail.graph.capture import boxed
 from longtail.graph.cuda import Cuda
 from longtail.graph.nodes import argument, aten, calls, outputs_of, value
 from longtail.graph.recording import Recording
+from longtail.torch_internals import (
+    HigherOrderOperator,
+    OpOverload,
+    aot_autograd,
+    default_partition,
+    forward_metadata,
+    pytree,
+)
 
 _MOST = 8  # Recordings of one graph. Each has memory for all of its intermediates.
 _WINDOW = 256  # One that this many calls have not used may make way for another.
@@ -24,7 +28,7 @@ _LOCK = threading.RLock()  # Recordings share the state of torch's generator.
 
 
 class Replay:
-    """The twin of `Capture`, with no fusions: a replay launches what a plain run would.
+    """Compiles one graph for a GPU. Nothing is fused: a replay launches what a plain run would.
 
     Args:
         note: Takes the reason why a graph cannot be recorded.
@@ -39,12 +43,11 @@ class Replay:
         self._visible: int | None = None  # How many results are not there just for backward.
 
     def compile(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        """What a backend of torch.compile returns."""
+        """Compile a graph, as a backend of torch.compile does."""
         backend = aot_autograd(
             fw_compiler=self._compile_forward,
             bw_compiler=self._compile_backward,
             partition_fn=self._partition,
-            keep_inference_input_mutations=True,
         )
         return backend(module, inputs)
 
@@ -53,10 +56,9 @@ class Replay:
         return default_partition(joint, inputs, **options)
 
     def _compile_forward(self, module: GraphModule, _: Any) -> Callable[..., Any]:
-        context: Any = torch._guards.TracingContext.get()
         if self._visible is not None:
-            context.fw_metadata.bw_donated_idxs = []  # Backward overwrites nothing that was saved.
-        weights = context.fw_metadata.static_input_indices
+            forward_metadata().bw_donated_idxs = []  # Backward overwrites nothing that was saved.
+        weights = forward_metadata().static_input_indices
         return self._add(Player(module, self._gpu, self._note, weights, self._visible))
 
     def _compile_backward(self, module: GraphModule, _: Any) -> Callable[..., Any]:
@@ -68,7 +70,7 @@ class Replay:
 
 
 class Player:
-    """A forward or a backward. It is recorded the second time that a call has the same layout.
+    """Runs a forward or a backward, and records it the second time that a layout occurs.
 
     Args:
         weights: The inputs that are parameters or buffers, which are used where they are.
@@ -97,7 +99,9 @@ class Player:
         self._by_key: dict[Hashable, list[Recording]] = {}
         self._seen: dict[Hashable, None] = {}
         self._can_record = True
-        if reason := next(filter(None, (_flaw(n, gpu.device) for n in module.graph.nodes)), None):
+        if reason := next(
+            filter(None, (_obstacle(n, gpu.device) for n in module.graph.nodes)), None
+        ):
             self._give_up(reason)
 
     def __call__(self, inputs: list[Any]) -> Any:
@@ -123,7 +127,7 @@ class Player:
         return found | self._fixed
 
     def _follows_a_replay(self, inputs: list[Any]) -> bool:
-        """Otherwise a backward would copy all that its forward saved."""
+        """Whether a backward's forward was replayed. If not, it would copy all that was saved."""
         if self._forward is None:
             return True
         addresses = {x.data_ptr() for x in inputs if isinstance(x, Tensor)}
@@ -150,9 +154,9 @@ class Player:
         return True
 
     def _record(self, key: Hashable, inputs: list[Any], fixed: set[int]) -> Any:
-        """This call itself runs plainly, which also loads whatever its kernels need."""
+        """Run this call plainly, which loads its kernels, and record it for the next."""
         run = self._module.forward
-        results, waits = self._gpu.rehearse(lambda: run(*inputs))
+        results, waits = self._gpu.warm_up(lambda: run(*inputs))
         if waits:
             self._give_up("an operation waits for the GPU")
             return results
@@ -190,10 +194,10 @@ def _written(module: GraphModule) -> list[int]:
     ]
 
 
-def _flaw(node: Node, device: torch.device) -> str | None:
+def _obstacle(node: Node, device: torch.device) -> str | None:
     """Why no recording can hold this node."""
     target = node.target
-    if isinstance(target, torch._ops.HigherOrderOperator) or (
+    if isinstance(target, HigherOrderOperator) or (
         isinstance(target, OpOverload) and target.namespace not in ("aten", "prims")
     ):
         return f"{target} may do more than launch kernels"
@@ -207,7 +211,7 @@ def _flaw(node: Node, device: torch.device) -> str | None:
     constant = node.op == "get_attr" or calls(
         node, aten.scalar_tensor.default, aten.lift_fresh_copy.default
     )
-    for x in tree_leaves(value(node)):
+    for x in pytree.tree_leaves(value(node)):
         if isinstance(x, Tensor) and x.layout != torch.strided:
             return f"{node.name} is sparse"
         if isinstance(x, Tensor) and x.device != device and (x.ndim or not constant):

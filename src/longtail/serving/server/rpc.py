@@ -5,22 +5,30 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from importlib import resources
 from typing import Any
 
 import grpc
 import numpy as np
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
 
 from longtail.errors import InvalidValueError
 from longtail.serving.refusals import Refusal, RefusedError, refusal_for, shown
-from longtail.serving.server.arrivals import Arrivals
-from longtail.serving.server.budget import Claim, message_cost
-from longtail.serving.server.messages import SERVICE, message, parsed
-from longtail.serving.server.metadata import describe
+from longtail.serving.server.arrivals import MessageGate
+from longtail.serving.server.budget import MemoryClaim, message_cost
 from longtail.serving.server.service import SERVER, Query, Service
-from longtail.serving.server.tensors import cells_of
+from longtail.serving.server.tensors import cells_of, describe
 from longtail.serving.server.workers import Scores
 from longtail.serving.version import Version
 
+SERVICE = "inference.GRPCInferenceService"
+DESCRIPTORS = descriptor_pb2.FileDescriptorSet.FromString(
+    resources.files(__package__).joinpath("protocol.binpb").read_bytes()
+)
+
+# A pool of their own, since clients' libraries put the same names in the default one.
+_CLASSES = message_factory.GetMessages(DESCRIPTORS.file, descriptor_pool.DescriptorPool())
 _SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = 1, 2, 3
 _READINESS, _LIVENESS = ("", "readiness", SERVICE), "liveness"
 _LOOK_SECONDS = 0.25
@@ -35,11 +43,24 @@ _CODES = {
 }
 
 
+def message(name: str) -> Any:
+    """Return the class of a message in protocol.proto."""
+    return _CLASSES[f"inference.{name}"]
+
+
+def _parsed(name: str, data: bytes) -> Any:
+    """Parse a client's message. Left to gRPC, a bad one would be called the server's fault."""
+    try:
+        return message(name).FromString(data)
+    except DecodeError:
+        raise InvalidValueError(f"the message is not a {name.replace('Head', 'Request')}") from None
+
+
 class Health:
     def __init__(self, service: Service) -> None:
         self._service, self._watches = service, 0
         # Its own, so that no caller without a token can delay calls for scores.
-        self._arrivals = Arrivals(2, patience=0.25)
+        self._arrivals = MessageGate(2, patience=0.25)
 
     def handler(self) -> grpc.GenericRpcHandler:
         methods: dict[str, Any] = {
@@ -81,7 +102,7 @@ class Health:
         await abort(context, refusal)
 
     async def _name(self, context: Any) -> str:
-        return str(parsed("HealthCheckRequest", await self._arrivals.read(context)).service)[:100]
+        return str(_parsed("HealthCheckRequest", await self._arrivals.read(context)).service)[:100]
 
     def _status(self, name: str) -> int:
         if name in _READINESS:
@@ -94,7 +115,7 @@ def _answer(status: int) -> Any:
 
 
 def handler(service: Service) -> grpc.GenericRpcHandler:
-    """Declares each request as a stream, so that a call can be refused before it is read."""
+    """Makes the inference service. Requests are streams, so that they can be refused unread."""
     api = _GrpcApi(service)
     methods: dict[str, Callable[[Any, Any], Awaitable[Any]]] = {
         "ServerLive": api.live,
@@ -119,7 +140,7 @@ class _GrpcApi:
     def __init__(self, service: Service) -> None:
         self._service = service
         places = service.budget.for_arrivals // service.options.max_body_bytes
-        self._arrivals = Arrivals(places - 2, patience=1)  # The health check has two.
+        self._arrivals = MessageGate(places - 2, patience=1)  # The health check has two.
 
     async def live(self, _: Any, context: Any) -> Any:
         return message("ServerLiveResponse")(live=True).SerializeToString()
@@ -131,14 +152,14 @@ class _GrpcApi:
         self, name: str, method: Callable[[Service, Any], dict[str, Any]], _: Any, context: Any
     ) -> Any:
         try:
-            fields = method(self._service, parsed(f"{name}Request", await self._read(context)))
+            fields = method(self._service, _parsed(f"{name}Request", await self._read(context)))
             return message(f"{name}Response")(**fields).SerializeToString()
         except Exception as error:
             refusal = refusal_for(error)
         await abort(context, refusal)
 
     async def infer(self, _: Any, context: Any) -> Any:
-        call, claim = _InferCall(self._service), Claim(self._service.budget)
+        call, claim = _InferCall(self._service), MemoryClaim(self._service.budget)
         context.add_done_callback(lambda _: claim.resize(0))  # Once the answer has been sent.
         try:
             return await call.answer(await self._read(context), claim)
@@ -157,8 +178,8 @@ class _InferCall:
     def __init__(self, service: Service) -> None:
         self._service, self.model, self._raw = service, "", False
 
-    async def answer(self, data: bytes, claim: Claim) -> Any:
-        since, head = time.perf_counter(), parsed("ModelInferHead", data)
+    async def answer(self, data: bytes, claim: MemoryClaim) -> Any:
+        since, head = time.perf_counter(), _parsed("ModelInferHead", data)
         self.model, version, id = head.model_name, head.model_version, head.id
         del head  # It has a copy of all the rest.
         claim.resize(len(data))
@@ -171,7 +192,7 @@ class _InferCall:
         return answer
 
     def _parse(self, data: bytes, version: Version) -> Query:
-        request = parsed("ModelInferRequest", data)
+        request = _parsed("ModelInferRequest", data)
         self._raw = bool(request.raw_input_contents)
         return _query(request, self._service.options.max_rows, version)
 
@@ -209,7 +230,7 @@ def _query(request: Any, max_rows: int, version: Version) -> Query:
 
 
 def _typed(tensor: Any) -> Any:
-    """FP32 stays FP32, so that an id which it has rounded is refused."""
+    """Returns a tensor's typed contents. FP32 stays FP32, so that a rounded id is refused."""
     contents = tensor.contents
     if tensor.datatype == "FP32":
         return np.array(contents.fp32_contents, "<f4").tobytes()
@@ -217,7 +238,7 @@ def _typed(tensor: Any) -> Any:
 
 
 def _outputs(scores: Scores, raw: bool) -> dict[str, Any]:
-    """In the form that the inputs came in."""
+    """Returns the answer's output fields, raw or typed as the inputs were."""
     arrays = scores.outputs
     outputs: list[dict[str, Any]] = [
         {"name": n, "datatype": "FP32", "shape": array.shape} for n, array in arrays.items()
