@@ -7,7 +7,7 @@
 namespace longtail {
 
 struct Fault {
-  const char* kind;        // A key of `_MESSAGES` in longtail/table/faults.py.
+  const char* kind;        // A key of `_MESSAGES` in longtail/table/runtime.py.
   int64_t item = 0;        // Which of the call's tables or features.
   int64_t index = 0;       // Which element of the input.
   int64_t value = 0;       // What was found there.

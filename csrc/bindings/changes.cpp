@@ -1,4 +1,6 @@
 // Following a table's changes for deltas, and saving and loading its Bloom filter.
+#include <nanobind/stl/map.h>
+
 #include <algorithm>
 
 #include "bindings/common.h"
@@ -21,17 +23,19 @@ void forget(Table& table, uint64_t consumer) {
   }
 }
 
-// How many rows, counters and filter lines were written, and how many rows and counters removed.
+// By section: how many rows, counters and filter lines were written, and how many keys removed.
 // Nothing if the consumer needs the whole table.
-std::optional<std::tuple<size_t, size_t, size_t, size_t>> changed(Table& table, uint64_t consumer) {
+std::optional<std::map<std::string, size_t>> changed(Table& table, uint64_t consumer) {
   const Reading reading(table);
   table.rows.store.check();
   const Changes* rows = table.rows.changes.find(consumer);
   const Changes* pending = table.pending.changes.find(consumer);
   const Changes* lines = table.bloom.changes.find(consumer);
   if (!rows || !pending || !lines) return std::nullopt;
-  return std::tuple(rows->written.count(), pending->written.count(), lines->written.count(),
-                    rows->removed.size() + pending->removed.size());
+  return std::map<std::string, size_t>{{"rows", rows->written.count()},
+                                       {"pending", pending->written.count()},
+                                       {"bloom", lines->written.count()},
+                                       {"removed", rows->removed.size() + pending->removed.size()}};
 }
 
 // Fills `keys` with the removed ones from `first` on: those of rows, then those of counters.

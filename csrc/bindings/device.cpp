@@ -109,16 +109,15 @@ void bind_mirror(nb::module_& module) {
 
 std::unique_ptr<Batch> new_batch(Mirrors mirrors, const std::vector<size_t>& features, Keys keys,
                                  Maybe<const int64_t> offsets, Maybe<const float> weights,
-                                 size_t bags, const std::vector<int>& modes,
+                                 size_t bags, const std::vector<Mode>& modes,
                                  std::optional<int64_t> padding, bool training, bool record,
                                  int threads, const DistinctKeys* distinct) {
   require_tables(mirrors);
   require(!mirrors.empty() && mirrors.size() == features.size() && mirrors.size() == modes.size(),
           "each table needs a feature and a mode");
   const Jagged input = checked_input(features, keys, offsets, weights, bags, distinct);
-  const std::vector<Mode> checked = checked_modes(modes);
   const Outside outside(threads);
-  return std::make_unique<Batch>(std::move(mirrors), features, checked, input, padding,
+  return std::make_unique<Batch>(std::move(mirrors), features, modes, input, padding,
                                  training ? Staging::kReadInitial : Staging::kRead, record);
 }
 

@@ -5,6 +5,7 @@
 #include "base/fault.h"
 #include "bindings/cells.h"
 #include "features/kinds.h"
+#include "features/values.h"
 
 namespace longtail::bindings {
 namespace {
@@ -40,11 +41,10 @@ class Encoder {
     }
   }
 
-  nb::tuple operator()(nb::handle rows, int decimal) const {
-    require(decimal >= 0 && decimal <= 2, "there is no such decimal mark");
+  nb::tuple operator()(nb::handle rows, Decimal decimal) const {
     ColumnReader reader;
     const std::vector<Column> columns = reader.read(rows, names_);
-    const Input input{columns, count_rows(columns), static_cast<Decimal>(decimal)};
+    const Input input{columns, count_rows(columns), decimal};
     Encoded all;
     {
       // Getting the GIL back can take far longer than a small request's work.
@@ -54,7 +54,7 @@ class Encoder {
     }
     nb::list bad;
     for (const BadCell& cell : all.bad) {
-      bad.append(nb::make_tuple(cell.row, cell.column, static_cast<int>(cell.problem), cell.item));
+      bad.append(nb::make_tuple(cell.row, cell.column, cell.problem, cell.item));
     }
     nb::object texts = nb::none();
     if (!keeps_text_.empty()) {
@@ -102,11 +102,6 @@ FeaturePtr checked_cross(std::vector<FeaturePtr> parts) {
   return cross(std::move(parts));
 }
 
-FeaturePtr checked_timestamp(size_t column, std::vector<int> parts, std::string format) {
-  for (int part : parts) require(part >= 0 && part <= 4, "there is no such part of a time");
-  return timestamp(column, std::move(parts), std::move(format));
-}
-
 FeaturePtr checked_vector(size_t column, size_t size, std::string separator,
                           std::vector<std::pair<double, double>> scales) {
   require(!separator.empty() && size <= kMaxList, "the separator is empty or the size too large");
@@ -114,13 +109,46 @@ FeaturePtr checked_vector(size_t column, size_t size, std::string separator,
   return vector(column, size, std::move(separator), std::move(scales));
 }
 
+void bind_enums(nb::module_& module) {
+  nb::enum_<Decimal>(module, "Decimal")
+      .value("UNKNOWN", Decimal::kUnknown)
+      .value("POINT", Decimal::kPoint)
+      .value("COMMA", Decimal::kComma);
+  nb::enum_<TimePart>(module, "TimePart")
+      .value("hour", kHour)
+      .value("weekday", kWeekday)
+      .value("day", kDay)
+      .value("month", kMonth)
+      .value("hour_of_week", kHourOfWeek);
+  nb::enum_<Problem>(module, "Problem")
+      .value("TYPE", Problem::kType)
+      .value("FRACTION", Problem::kFraction)
+      .value("INEXACT", Problem::kInexact)
+      .value("NOT_NUMBER", Problem::kNotNumber)
+      .value("AMBIGUOUS_NUMBER", Problem::kAmbiguousNumber)
+      .value("TOO_LARGE", Problem::kTooLarge)
+      .value("NOT_TIME", Problem::kNotTime)
+      .value("NOT_LABEL", Problem::kNotLabel)
+      .value("MIXED_LABELS", Problem::kMixedLabels)
+      .value("MISSING", Problem::kMissing)
+      .value("NEGATIVE", Problem::kNegative)
+      .value("LONG_LIST", Problem::kLongList)
+      .value("CUT_LIST", Problem::kCutList)
+      .value("WEIGHT_COUNT", Problem::kWeightCount)
+      .value("VECTOR_SIZE", Problem::kVectorSize)
+      .value("OUTLIER", Problem::kOutlier);
+}
+
 }  // namespace
 
 void bind_features(nb::module_ module) {
+  bind_enums(module);
   bind_records(module);
   bind_packing(module);
   bind_regroup(module);
   module.attr("MAX_LIST") = kMaxList;
+  module.attr("CURRENCIES") =
+      std::vector<std::string>(std::begin(kCurrencies), std::end(kCurrencies));
   nb::class_<Feature>(module, "Feature");
   const auto any = nb::arg();
   const auto or_none = nb::arg().none();
@@ -129,7 +157,7 @@ void bind_features(nb::module_ module) {
   module.def("aligned", checked_aligned);
   module.def("cross", checked_cross);
   module.def("number", any_number, any, or_none, or_none, any, any, any, any, or_none);
-  module.def("timestamp", checked_timestamp);
+  module.def("timestamp", timestamp);
   module.def("vector", checked_vector);
   module.def("value", value);
   module.def("exact", exact, any, or_none, any);

@@ -21,7 +21,7 @@ std::unique_ptr<Pooling> pool(std::vector<std::shared_ptr<Table>> tables,
                               std::vector<size_t> features, Array<const int64_t> keys,
                               std::optional<Array<const int64_t>> offsets,
                               std::optional<Array<const float>> weights, Array<float, 2> out,
-                              const std::vector<int>& modes, std::optional<float> max_norm,
+                              std::vector<Mode> modes, std::optional<float> max_norm,
                               std::optional<int64_t> padding, bool training, bool weight_grads,
                               int threads, const DistinctKeys* distinct) {
   require_tables(tables);
@@ -30,7 +30,7 @@ std::unique_ptr<Pooling> pool(std::vector<std::shared_ptr<Table>> tables,
   require(weights || !weight_grads, "there are no weights");
   const Jagged input = checked_input(features, keys, offsets, weights, out.shape(0), distinct);
   auto pooling = std::make_unique<Pooling>(
-      std::move(tables), std::move(features), checked_modes(modes),
+      std::move(tables), std::move(features), std::move(modes),
       LookupOptions{Mode::kSum, max_norm, padding, training, weight_grads});
   require(out.shape(1) == pooling->width(), "the output needs the tables' total width");
   {
@@ -58,6 +58,11 @@ void weight_backward(const Pooling& pooling, Grads grads, Array<float> out, int 
 }  // namespace
 
 void bind_pooling(nb::module_ module) {
+  nb::enum_<Mode>(module, "Mode")
+      .value("sum", Mode::kSum)
+      .value("mean", Mode::kMean)
+      .value("sqrtn", Mode::kSqrtn)
+      .value("max", Mode::kMax);
   nb::class_<Pooling>(module, "Pooling")
       .def("backward", backward, nb::arg("grads").noconvert(), nb::arg("trainable"),
            nb::arg("threads"))

@@ -24,15 +24,6 @@ struct DistinctKeys {
   std::vector<Distinct> features;
 };
 
-inline std::vector<Mode> checked_modes(const std::vector<int>& modes) {
-  std::vector<Mode> checked;
-  for (int mode : modes) {
-    require(mode >= 0 && mode <= static_cast<int>(Mode::kMax), "there is no such mode");
-    checked.push_back(static_cast<Mode>(mode));
-  }
-  return checked;
-}
-
 inline Jagged checked_input(const std::vector<size_t>& features, const Keys& keys,
                             const Maybe<const int64_t>& offsets, const Maybe<const float>& weights,
                             size_t bags, const DistinctKeys* distinct) {

@@ -15,7 +15,7 @@ std::string_view block_of(const Bytes& bytes) {
 nb::tuple to_python(Records records) {
   nb::list bad;
   for (const auto& [line, flaw, detail, text] : records.bad) {
-    bad.append(nb::make_tuple(line, int(flaw), detail, nb::bytes(text.data(), text.size())));
+    bad.append(nb::make_tuple(line, flaw, detail, nb::bytes(text.data(), text.size())));
   }
   return nb::make_tuple(to_numpy(std::move(records.offsets)), to_numpy(std::move(records.text)),
                         to_numpy(std::move(records.lines)), to_numpy(std::move(records.nested)),
@@ -96,6 +96,11 @@ void bind_json(nb::module_& module) {
 }  // namespace
 
 void bind_records(nb::module_& module) {
+  nb::enum_<Flaw>(module, "Flaw", nb::is_arithmetic())
+      .value("FIELD_COUNT", Flaw::kFieldCount)
+      .value("OPEN_QUOTE", Flaw::kOpenQuote)
+      .value("NOT_UTF8", Flaw::kNotUtf8)
+      .value("NOT_JSON", Flaw::kNotJson);
   bind_csv(module);
   bind_json(module);
   module.def("borrow", [](size_t size) {

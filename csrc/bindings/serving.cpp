@@ -10,21 +10,15 @@ namespace {
 
 using serving::Layer;
 using serving::Plan;
-using Shapes = std::vector<std::pair<size_t, int>>;
+using Shapes = std::vector<std::pair<size_t, serving::Encoding>>;
 using Sources = std::vector<std::tuple<size_t, bool, uint64_t, uint64_t>>;
 using Floats = nb::ndarray<float, nb::c_contig, nb::device::cpu>;
-
-template <class Enum>
-Enum member(int number, Enum last) {
-  require(number >= 0 && number <= static_cast<int>(last), "no such choice");
-  return static_cast<Enum>(number);
-}
 
 std::vector<serving::Shape> shapes_of(const Shapes& given) {
   std::vector<serving::Shape> shapes;
   for (const auto& [dim, encoding] : given) {
     require(dim > 0 && dim < (1 << 24), "a dim is out of range");
-    shapes.push_back({dim, member(encoding, serving::Encoding::kInt8)});
+    shapes.push_back({dim, encoding});
   }
   return shapes;
 }
@@ -52,24 +46,17 @@ size_t nbytes(const Layer& layer) {
   return layer.bytes();
 }
 
-void new_lookup(serving::Lookup* lookup, size_t feature, const Sources& given, int combine,
-                int reduce, bool weighted, float max_norm, std::optional<int64_t> padding,
-                size_t output, size_t column, size_t step, std::optional<size_t> tally) {
+void new_lookup(serving::Lookup* lookup, size_t feature, const Sources& given,
+                serving::Combine combine, Mode mode, bool weighted, float max_norm,
+                std::optional<int64_t> padding, size_t output, size_t column, size_t step,
+                std::optional<size_t> tally) {
   std::vector<serving::Source> sources;
   for (const auto& [table, mixed, divisor, modulus] : given) {
-    sources.push_back({table, mixed, divisor, modulus});
+    sources.push_back({table, {mixed, divisor, modulus}});
   }
-  new (lookup) serving::Lookup{feature,
-                               std::move(sources),
-                               member(combine, serving::Combine::kFirst),
-                               member(reduce, serving::Reduce::kMax),
-                               weighted,
-                               max_norm,
-                               padding,
-                               output,
-                               column,
-                               step,
-                               tally};
+  new (lookup) serving::Lookup{
+      feature, std::move(sources), combine, mode, weighted, max_norm, padding, output, column, step,
+      tally};
 }
 
 void run(const Plan& plan, const std::vector<const Layer*>& layers, Keys keys, Keys offsets,
@@ -131,7 +118,16 @@ std::optional<nb::list> split_bytes(nb::bytes raw, size_t count) {
 }  // namespace
 
 void bind_serving(nb::module_ module) {
-  using nb::arg;
+  using nb::arg, serving::Combine, serving::Encoding;
+  nb::enum_<Encoding>(module, "Encoding")
+      .value("float32", Encoding::kFloat32)
+      .value("float16", Encoding::kFloat16)
+      .value("int8", Encoding::kInt8);
+  nb::enum_<Combine>(module, "Combine")
+      .value("concat", Combine::kConcat)
+      .value("add", Combine::kAdd)
+      .value("mul", Combine::kMul)
+      .value("first", Combine::kFirst);
   module.def("all_finite", all_finite);
   module.def("split_bytes", split_bytes);
   nb::class_<Layer>(module, "Layer")
@@ -146,7 +142,7 @@ void bind_serving(nb::module_ module) {
       .def("size", size)
       .def("nbytes", nbytes);
   nb::class_<serving::Lookup>(module, "Lookup")
-      .def("__init__", new_lookup, arg("feature"), arg("sources"), arg("combine"), arg("reduce"),
+      .def("__init__", new_lookup, arg("feature"), arg("sources"), arg("combine"), arg("mode"),
            arg("weighted"), arg("max_norm"), arg("padding").none(), arg("output"), arg("column"),
            arg("step"), arg("tally").none());
   nb::class_<Plan>(module, "Plan")

@@ -72,6 +72,7 @@ void propose(Table& table, Keys keys, Array<const float, 2> values, bool forced)
 }  // namespace
 
 void bind_step(nb::module_& module) {
+  module.attr("LARGEST_TO_SQUARE") = kLargestToSquare;
   module.def("squared_norms", squared_norms);
   module.def("scale_gradients", scale_gradients);
   module.def("propose", propose);

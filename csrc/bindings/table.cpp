@@ -9,26 +9,23 @@ namespace {
 
 constexpr size_t kMaxDim = size_t{1} << 24;
 
-using Policy = std::tuple<int, int64_t, float, int64_t>;
-using CounterValues = std::tuple<uint64_t, int64_t, int64_t, int64_t, int64_t, int64_t>;
-using TierValues = std::tuple<int, std::optional<size_t>, bool, int, nb::bytes>;
+using Policy = std::tuple<EvictionPolicy::Kind, int64_t, float, int64_t>;
+using TierValues = std::tuple<TierSpec::Kind, std::optional<size_t>, bool, int, nb::bytes>;
 
 std::vector<TierSpec> checked_tiers(const std::vector<TierValues>& tiers) {
   require(tiers.size() <= Tiers::kMostTiers, "there are too many tiers");
   std::vector<TierSpec> specs;
   for (const auto& [kind, limit, by_recency, node, folder] : tiers) {
-    require(kind >= 0 && kind <= TierSpec::kDisk, "there is no such tier");
     require(specs.empty() || specs.back().kind != TierSpec::kDisk, "a disk comes last");
-    specs.push_back({static_cast<TierSpec::Kind>(kind), limit.value_or(SIZE_MAX), by_recency, node,
+    specs.push_back({kind, limit.value_or(SIZE_MAX), by_recency, node,
                      std::string(folder.c_str(), folder.size())});
   }
   return specs;
 }
 
-void construct(Table* table, size_t dim, int dtype, const std::vector<TierValues>& tiers) {
+void construct(Table* table, size_t dim, Dtype dtype, const std::vector<TierValues>& tiers) {
   require(dim >= 1 && dim <= kMaxDim, "dim is out of range");
-  require(dtype >= 0 && dtype <= static_cast<int>(Dtype::kFloat16), "there is no such dtype");
-  new (table) Table(dim, static_cast<Dtype>(dtype), checked_tiers(tiers));
+  new (table) Table(dim, dtype, checked_tiers(tiers));
 }
 
 void move_to(Table& table, const std::vector<TierValues>& tiers) {
@@ -44,9 +41,8 @@ void configure(Table& table, std::tuple<bool, float, float> init, int64_t min_co
   require(min_count >= 0, "min_count is negative");
   Settings settings = {{normal, offset, scale}, min_count, max_pending.value_or(SIZE_MAX), {}};
   for (const auto& [kind, limit, threshold, every] : policies) {
-    require(kind >= 0 && kind <= EvictionPolicy::kFrequency && limit >= 0 && every >= 1,
-            "a policy is out of range");
-    settings.policies.push_back({static_cast<EvictionPolicy::Kind>(kind), limit, threshold, every});
+    require(limit >= 0 && every >= 1, "a policy is out of range");
+    settings.policies.push_back({kind, limit, threshold, every});
   }
   const Writing writing(table);
   table.settings = std::move(settings);
@@ -74,9 +70,20 @@ auto get_state(Table& table) {
   return std::tuple(name, shape.vectors, shape.scalars, shape.initial);
 }
 
-CounterValues get_counters(Table& t) {
-  const Reading reading(t);
-  return {t.seed, t.clock, t.updates, t.admitted, t.evicted, t.overflowed};
+nb::dict get_counters(Table& table) {
+  Counters counters;
+  {
+    const Reading reading(table);
+    counters = table;
+  }
+  nb::dict named;
+  named["seed"] = counters.seed;
+  named["clock"] = counters.clock;
+  named["updates"] = counters.updates;
+  named["admitted"] = counters.admitted;
+  named["evicted"] = counters.evicted;
+  named["overflowed"] = counters.overflowed;
+  return named;
 }
 
 void set_counters(Table& table, uint64_t seed, int64_t clock, int64_t updates, int64_t admitted,
@@ -113,17 +120,33 @@ auto replacer(void (Table::*change)()) {
 
 nb::class_<Table> bind_table(nb::module_& module) {
   module.attr("MAX_DIM") = kMaxDim;
+  nb::enum_<Dtype>(module, "Dtype")
+      .value("float32", Dtype::kFloat32)
+      .value("bfloat16", Dtype::kBfloat16)
+      .value("float16", Dtype::kFloat16);
+  nb::enum_<EvictionPolicy::Kind>(module, "Eviction")
+      .value("idle", EvictionPolicy::kIdle)
+      .value("small_norm", EvictionPolicy::kSmallNorm)
+      .value("recency", EvictionPolicy::kRecency)
+      .value("frequency", EvictionPolicy::kFrequency);
+  nb::enum_<TierSpec::Kind>(module, "Tier")
+      .value("memory", TierSpec::kMemory)
+      .value("mapped", TierSpec::kMapped)
+      .value("disk", TierSpec::kDisk);
   module.def("swap_contents", swap_contents);
   return nb::class_<Table>(module, "Table")
       .def("__init__", construct, nb::arg("dim"), nb::arg("dtype"), nb::arg("tiers"))
       .def("configure", configure, nb::arg("init"), nb::arg("min_count"),
            nb::arg("max_pending").none(), nb::arg("policies"))
       .def("move_to", move_to)
-      .def("set_bloom", set_bloom)
+      .def("set_bloom", set_bloom, nb::arg("bits"), nb::arg("hashes"), nb::arg("lines"),
+           nb::arg("ids"))
       .def("state", get_state)
       .def("set_state", set_state)
       .def("counters", get_counters)
-      .def("set_counters", set_counters)
+      .def("set_counters", set_counters, nb::kw_only(), nb::arg("seed"), nb::arg("clock") = 0,
+           nb::arg("updates") = 0, nb::arg("admitted") = 0, nb::arg("evicted") = 0,
+           nb::arg("overflowed") = 0)
       .def("nbytes",
            [](Table& table) {
              const Reading reading(table);

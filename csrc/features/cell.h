@@ -10,7 +10,7 @@ namespace longtail::features {
 
 struct Column;
 
-// In the order of `_PROBLEMS` in longtail/data/encoder.py, which words them.
+// What is wrong with a cell. longtail/data/features/encoder.py words each.
 enum class Problem : uint8_t {
   kNone,
   kType,

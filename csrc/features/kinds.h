@@ -42,8 +42,9 @@ struct NumberRules {
 };
 FeaturePtr number(size_t column, NumberRules rules);
 
-// Parts index hour, weekday, day, month and hour of the week. Part p's value v has key 1000p + v.
-FeaturePtr timestamp(size_t column, std::vector<int> parts, std::string format);
+// Part p's value v has the key 1000p + v, so this order reaches users' disks and can never change.
+enum TimePart { kHour, kWeekday, kDay, kMonth, kHourOfWeek };
+FeaturePtr timestamp(size_t column, std::vector<TimePart> parts, std::string format);
 
 // `scales` is empty, or has a mean and a deviation for each position.
 FeaturePtr vector(size_t column, size_t size, std::string separator,

@@ -164,13 +164,13 @@ struct Timestamp : Feature {
         const int64_t day_of_week = weekday(today).iso_encoding() - 1;
         const int64_t values[] = {hour, day_of_week, unsigned{date.day()}, unsigned{date.month()},
                                   24 * day_of_week + hour};
-        for (const int part : parts) out.add(1000 * part + values[part]);
+        for (const TimePart part : parts) out.add(1000 * part + values[part]);
       }
       out.end_bag(row);
     }
   }
 
-  std::vector<int> parts;
+  std::vector<TimePart> parts;
   std::string format;
 };
 
@@ -266,7 +266,7 @@ FeaturePtr number(size_t column, NumberRules rules) {
   return feature;
 }
 
-FeaturePtr timestamp(size_t column, std::vector<int> parts, std::string format) {
+FeaturePtr timestamp(size_t column, std::vector<TimePart> parts, std::string format) {
   auto feature = make<Timestamp>(column, true, 0);
   feature->parts = std::move(parts);
   feature->format = std::move(format);

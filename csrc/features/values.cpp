@@ -14,9 +14,6 @@ constexpr std::string_view kMissingWords[] = {
 constexpr std::string_view kGroupMarks[] = {" ", "'", "\u00a0", "\u202f", "\u2019"};
 constexpr std::string_view kMinuses[] = {"-", "\u2212", "\u2013"};
 constexpr std::string_view kSpaces[] = {" ", "\t", "\u00a0", "\u202f"};
-// As `CURRENCY` in longtail/data/numerals.py.
-constexpr std::string_view kCurrencies[] = {"$", "€", "£", "¥", "￥", "₹", "₩",
-                                            "₽", "₺", "₪", "₫", "₱",  "฿", "₴"};
 
 // What stands around a number's digits.
 struct Dress {
@@ -142,16 +139,11 @@ bool is_missing_word(std::string_view text) {
 
 Problem rarer_key(const Cell& cell, int64_t& key) {
   if (cell.kind == Cell::kBool) {
-    key = text_key(cell.real ? "true" : "false");
+    key = boolean_key(cell.real != 0);
     return Problem::kNone;
   }
   if (cell.kind != Cell::kFloat && cell.kind != Cell::kDouble) return Problem::kType;
-  // The bound itself is refused too: it is what the next integer rounds to.
-  if (std::abs(cell.real) >= (cell.kind == Cell::kFloat ? 0x1p24 : 0x1p53)) {
-    return Problem::kInexact;
-  }
-  key = static_cast<int64_t>(cell.real);
-  return static_cast<double>(key) == cell.real ? Problem::kNone : Problem::kFraction;
+  return float_key(cell.real, cell.kind == Cell::kFloat ? 0x1p24 : 0x1p53, key);
 }
 
 Problem rarer_number(const Cell& cell, Decimal decimal, double& value) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cfloat>
+#include <cmath>
 #include <string>
 
 #include "features/cell.h"
@@ -11,6 +12,20 @@ namespace longtail::features {
 
 // A file's decimal mark. Where it is not known, "1.234" has a point and "1,234" is refused.
 enum class Decimal { kUnknown, kPoint, kComma };
+
+inline constexpr std::string_view kCurrencies[] = {"$", "€", "£", "¥", "￥", "₹", "₩",
+                                                   "₽", "₺", "₪", "₫", "₱",  "฿", "₴"};
+
+inline int64_t boolean_key(bool value) { return text_key(value ? "true" : "false"); }
+
+// A whole number is its own key below `bound`, the power of two where its type stops being exact.
+// The bound itself is refused too: it is what the next integer rounds to.
+template <class Float>
+Problem float_key(Float value, Float bound, int64_t& key) {
+  if (std::abs(value) >= bound) return Problem::kInexact;
+  key = static_cast<int64_t>(value);
+  return static_cast<Float>(key) == value ? Problem::kNone : Problem::kFraction;
+}
 
 Problem rarer_key(const Cell& cell, int64_t& key);
 Problem rarer_number(const Cell& cell, Decimal decimal, double& value);

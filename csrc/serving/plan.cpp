@@ -43,15 +43,15 @@ void pool(const Lookup& lookup, const Feature& feature, size_t bag, Reader& read
     if (feature.keys[t] == lookup.padding) continue;
     reader.read(t, vector.data());
     const float weight = feature.weights ? feature.weights[t] : 1.0f;
-    if (lookup.reduce == Reduce::kMax && total != 0) {
+    if (lookup.mode == Mode::kMax && total != 0) {
       for (size_t j = 0; j < vector.size(); ++j) out[j] = std::max(out[j], vector[j]);
     } else {
       for (size_t j = 0; j < vector.size(); ++j) out[j] += vector[j] * weight;
     }
-    total += lookup.reduce == Reduce::kSqrtn ? double{weight} * weight : weight;
+    total += lookup.mode == Mode::kSqrtn ? double{weight} * weight : weight;
   }
-  if (lookup.reduce != Reduce::kMean && lookup.reduce != Reduce::kSqrtn) return;
-  const double divisor = lookup.reduce == Reduce::kMean ? total : std::sqrt(total);
+  if (lookup.mode != Mode::kMean && lookup.mode != Mode::kSqrtn) return;
+  const double divisor = lookup.mode == Mode::kMean ? total : std::sqrt(total);
   const float factor = divisor == 0 ? 0 : 1 / divisor;
   for (size_t j = 0; j < vector.size(); ++j) out[j] *= factor;
 }
@@ -107,11 +107,6 @@ void count(const Lookup& lookup, const Feature& feature, const Reader& reader, i
 
 }  // namespace
 
-int64_t Source::row_key(int64_t key) const {
-  if (modulus == 0) return key;
-  return (mixed ? mix64(key) : static_cast<uint64_t>(key)) / divisor % modulus;
-}
-
 Plan::Plan(std::vector<Shape> shapes, std::vector<Lookup> lookups)
     : shapes_(std::move(shapes)), lookups_(std::move(lookups)) {
   for (const Lookup& lookup : lookups_) {
@@ -120,7 +115,8 @@ Plan::Plan(std::vector<Shape> shapes, std::vector<Lookup> lookups)
             "a lookup is too large");
     size_t dim = 0;
     for (const Source& source : lookup.sources) {
-      require(source.table < shapes_.size() && source.divisor > 0, "a lookup has a wrong source");
+      require(source.table < shapes_.size() && source.sharing.divisor > 0,
+              "a lookup has a wrong source");
       const size_t own = shapes_[source.table].dim;
       require(lookup.combine == Combine::kConcat || dim == 0 || dim == own, "the dims differ");
       dim = lookup.combine == Combine::kConcat ? dim + own : own;
@@ -177,7 +173,7 @@ std::vector<std::vector<int64_t>> Plan::wanted(const Bags& bags) const {
   for (const Lookup& lookup : lookups_) {
     for (const Source& source : lookup.sources) {
       for (const int64_t key : Feature(bags, lookup).keys) {
-        tables[source.table].push_back(source.row_key(key));
+        tables[source.table].push_back(source.sharing.row_key(key));
       }
     }
   }

@@ -6,6 +6,8 @@
 #include <span>
 #include <vector>
 
+#include "keys/sharing.h"
+#include "lookup/bags.h"
 #include "serving/layer.h"
 
 namespace longtail::serving {
@@ -13,22 +15,17 @@ namespace longtail::serving {
 // Which row of a table stands for a key.
 struct Source {
   size_t table;
-  bool mixed;        // The key, read as unsigned, goes through mix64 first,
-  uint64_t divisor;  // is divided by this,
-  uint64_t modulus;  // and is taken modulo this. 0 leaves the key as it is.
-
-  int64_t row_key(int64_t key) const;
+  Sharing sharing;
 };
 
 enum class Combine { kConcat, kAdd, kMul, kFirst };  // kFirst: the first source that has a row.
-enum class Reduce { kSum, kMean, kSqrtn, kMax };
 
 // One feature's bags, as some columns of one output. A key with no row reads as zeros.
 struct Lookup {
   size_t feature;
   std::vector<Source> sources;
   Combine combine;
-  Reduce reduce;
+  Mode mode;
   bool weighted;   // Whether the keys' weights count in pooling.
   float max_norm;  // Longer vectors are scaled down to it. 0 for none.
   std::optional<int64_t> padding;

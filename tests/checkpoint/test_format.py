@@ -14,6 +14,7 @@ import pytest
 import safetensors.torch
 import torch
 import xxhash
+from plain.hashes import mix
 from plain.state import model_state
 
 import longtail as lt
@@ -84,12 +85,6 @@ def read(path, version, name):
                     table[section][row.get("key", row.get("line"))] = row
     dense = safetensors.torch.load(checked(folder, manifest["dense"]))
     return table | {"header": saved["header"], "dense": dense}
-
-
-def mix(x):
-    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-    x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
-    return x ^ x >> 31
 
 
 def estimate(table, key):

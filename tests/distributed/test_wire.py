@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch
+from plain.hashes import mix
 
 import longtail as lt
 from longtail.distributed import wire
 from longtail.errors import NonFiniteGradientError, StateError
-from longtail.nn.adaptive import bucket_of
 from longtail.table import snapshot
 from longtail.table.shard import Shard, owners
 
@@ -30,7 +30,7 @@ def pull(copy, shards, *keys):
 @pytest.mark.parametrize("count", [1, 2, 3, 7, 1024])
 def test_a_key_belongs_to_the_shard_that_has_its_bucket(count):
     keys = np.random.default_rng(0).integers(-(2**63), 2**63, 20_000)
-    buckets = bucket_of(keys, 2**64 - 1).view(np.uint64) >> np.uint64(54)
+    buckets = [mix(key % 2**64) >> 54 for key in keys.tolist()]
     shards = [Shard(index, count) for index in range(count)]
     by_bucket = np.array([one.index for one in shards for _ in one.buckets])
     np.testing.assert_array_equal(owners(keys, count), by_bucket[buckets])

@@ -8,14 +8,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from longtail import LongtailError, _core
+from longtail._core.lookup import Mode
 from longtail.bundle import rows as stored
 from longtail.bundle.rows import Rows, core_shapes, layer_of, shape_for
 from longtail.serving.stores.memory import MemoryStore
 
+CONCAT = _core.serving.Combine.concat
+
 
 def read(shape, layers, keys):
     keys = np.asarray(keys, np.int64)
-    lookup = _core.serving.Lookup(0, [(0, False, 1, 0)], 0, 0, True, 0, None, 0, 0, 0, None)
+    lookup = _core.serving.Lookup(
+        0, [(0, False, 1, 0)], CONCAT, Mode.sum, True, 0, None, 0, 0, 0, None
+    )
     out = np.full((len(keys), shape.dim), np.nan, np.float32)
     plan = _core.serving.Plan(core_shapes([shape]), [lookup])
     plan.run(layers, keys, np.arange(len(keys) + 1), None, len(keys), [out], None)
@@ -121,7 +126,9 @@ def test_bags_of_one_key_or_none_are_copied_to_their_columns(dim):
     vectors = random.normal(size=(50, dim)).astype(np.float32)
     layer = layer_of([shape], [Rows(0, np.arange(50), stored.encode(shape, vectors))])
     sizes, keys = random.integers(0, 2, 100), random.integers(0, 70, 100)
-    lookup = _core.serving.Lookup(0, [(0, False, 1, 0)], 0, 1, True, 0, None, 0, 2, 0, None)
+    lookup = _core.serving.Lookup(
+        0, [(0, False, 1, 0)], CONCAT, Mode.mean, True, 0, None, 0, 2, 0, None
+    )
     out, offsets = np.full((100, dim + 3), 7, np.float32), np.cumsum([0, *sizes])
     plan = _core.serving.Plan(core_shapes([shape]), [lookup])
     plan.run([layer], keys[sizes > 0], offsets, None, 100, [out], None)

@@ -10,10 +10,11 @@ import torch
 import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
+from plain.hashes import mix
 
 import longtail as lt
 from longtail import _core
-from longtail.table.keys import BadKeyError, keys_from_arrow
+from longtail.table.keys import BadKeyError, bucket_of, keys_from_arrow, quotient_and_remainder
 
 
 def signed(number):
@@ -107,6 +108,26 @@ def test_every_numeric_type_gives_the_same_keys(dtype):
     for values in (array, pa.array(array), torch.from_numpy(array), array.tolist(), list(array)):
         assert lt.keys(values).dtype == np.int64
         assert lt.keys(values).tolist() == [0, 5, 100]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", ">f8", "longdouble"])
+def test_a_float_is_a_key_up_to_where_its_type_stops_being_exact(dtype):
+    bits = min(np.finfo(dtype).nmant + 1, 63)
+    bound = np.array([2**bits, 0, -(2**bits)]).astype(dtype)[::2]
+    assert lt.keys((bound - np.sign(bound)).astype(dtype)).tolist() == [2**bits - 1, 1 - 2**bits]
+    for value in bound:
+        with pytest.raises(BadKeyError, match=rf"position 1.*below 2\^{bits}"):
+            lt.keys(np.array([1, value], dtype))
+
+
+@pytest.mark.parametrize(("high", "low"), [(1, 1), (7, 1), (1, 7), (1000, 2**40 + 1), (2**62, 3)])
+def test_shared_rows_follow_the_written_rules(high, low):
+    keys = np.random.default_rng(0).integers(-(2**63), 2**63, 200)[::2]
+    unsigned = [key % 2**64 for key in keys.tolist()]
+    quotients, remainders = quotient_and_remainder(keys, (high, low))
+    assert quotients.tolist() == [key // low % high for key in unsigned]
+    assert remainders.tolist() == [key % low for key in unsigned]
+    assert bucket_of(keys, high).tolist() == [mix(key) % high for key in unsigned]
 
 
 def test_a_mixed_list_is_not_rounded_or_turned_into_text():

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longtail._core import Table
-from longtail._core.lookup import DistinctKeys
+from longtail._core.lookup import DistinctKeys, Mode
 
 FIELDS: dict[str, int]
 JOB_SIZE: int
@@ -56,7 +56,7 @@ def batch(
     offsets: NDArray[np.int64] | None,
     weights: NDArray[np.float32] | None,
     bags: int,
-    modes: Sequence[int],
+    modes: Sequence[Mode],
     padding: int | None,
     training: bool,
     record: bool,

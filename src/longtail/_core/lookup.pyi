@@ -1,11 +1,18 @@
 """Pooled lookups and their backward pass: csrc/bindings/pooling.cpp."""
 
 from collections.abc import Sequence
+from enum import Enum
 
 import numpy as np
 from numpy.typing import NDArray
 
 from longtail._core import Table
+
+class Mode(Enum):
+    sum = ...
+    mean = ...
+    sqrtn = ...
+    max = ...
 
 class Pooling:
     def backward(
@@ -27,7 +34,7 @@ def pool(
     offsets: NDArray[np.int64] | None,
     weights: NDArray[np.float32] | None,
     out: NDArray[np.float32],
-    modes: Sequence[int],
+    modes: Sequence[Mode],
     max_norm: float | None,
     padding: int | None,
     training: bool,

@@ -1,12 +1,26 @@
 """Lookups in a bundle's rows: csrc/bindings/serving.cpp."""
 
 from collections.abc import Sequence
+from enum import Enum
 
 import numpy as np
 from numpy.typing import NDArray
 
+from longtail._core.lookup import Mode
+
+class Encoding(Enum):
+    float32 = ...
+    float16 = ...
+    int8 = ...
+
+class Combine(Enum):
+    concat = ...
+    add = ...
+    mul = ...
+    first = ...
+
 class Layer:
-    def __init__(self, shapes: Sequence[tuple[int, int]], overlay: bool) -> None: ...
+    def __init__(self, shapes: Sequence[tuple[int, Encoding]], overlay: bool) -> None: ...
     def put(self, table: int, keys: NDArray[np.int64], rows: NDArray[np.uint8] | None) -> None: ...
     def absorb(self, overlay: Layer, /) -> None: ...
     def size(self, table: int, /) -> int: ...
@@ -17,8 +31,8 @@ class Lookup:
         self,
         feature: int,
         sources: Sequence[tuple[int, bool, int, int]],
-        combine: int,
-        reduce: int,
+        combine: Combine,
+        mode: Mode,
         weighted: bool,
         max_norm: float,
         padding: int | None,
@@ -29,7 +43,9 @@ class Lookup:
     ) -> None: ...
 
 class Plan:
-    def __init__(self, shapes: Sequence[tuple[int, int]], lookups: Sequence[Lookup], /) -> None: ...
+    def __init__(
+        self, shapes: Sequence[tuple[int, Encoding]], lookups: Sequence[Lookup], /
+    ) -> None: ...
     def run(
         self,
         layers: Sequence[Layer],

@@ -1,7 +1,7 @@
 """Rows as a bundle stores them, which is also how they are held and read."""
 
 from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple, TypeAlias, get_args
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,7 @@ from longtail.settings import Settings
 from longtail.wording import suggest
 
 Encoding: TypeAlias = Literal["float32", "float16", "int8"]
-_ENCODINGS: tuple[Encoding, ...] = get_args(Encoding)  # In the order of the core's.
+_ENCODINGS = dict(_core.serving.Encoding.__members__)
 _SCALE_BYTES = 4
 
 Layer: TypeAlias = _core.serving.Layer
@@ -75,8 +75,8 @@ def _to_int8(vectors: NDArray[np.float32]) -> NDArray[np.uint8]:
     return np.concatenate([steps.astype(np.int8).view(np.uint8), scales.view(np.uint8)], axis=1)
 
 
-def core_shapes(shapes: Sequence[TableShape]) -> list[tuple[int, int]]:
-    return [(shape.dim, _ENCODINGS.index(shape.encoding)) for shape in shapes]
+def core_shapes(shapes: Sequence[TableShape]) -> list[tuple[int, _core.serving.Encoding]]:
+    return [(shape.dim, _ENCODINGS[shape.encoding]) for shape in shapes]
 
 
 def layer_of(shapes: Sequence[TableShape], rows: Iterable[Rows], *, overlay: bool = False) -> Layer:

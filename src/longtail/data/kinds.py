@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Hashable
-from typing import Annotated, Literal, Self, TypeAlias, get_args
+from typing import Annotated, Literal, Self, TypeAlias
 
 from pydantic import (
     Field,
@@ -23,7 +23,7 @@ Position: TypeAlias = Callable[[str], int]
 """Gives a raw column the number by which the core knows it."""
 MAX_LIST = _core.features.MAX_LIST
 Mode = Literal["sum", "mean", "sqrtn", "max"]
-TimePart = Literal["hour", "weekday", "day", "month", "hour_of_week"]  # In the core's order.
+TimePart = Literal["hour", "weekday", "day", "month", "hour_of_week"]
 _Text = Annotated[str, Field(min_length=1)]
 _Length = Annotated[int, Field(ge=1, le=MAX_LIST)]
 
@@ -237,7 +237,7 @@ class Timestamp(_Kind):
         return "times"
 
     def compile(self, column: int, position: Position) -> core.Feature:
-        parts = [get_args(TimePart).index(part) for part in self.parts]
+        parts = [core.TimePart[part] for part in self.parts]
         return core.timestamp(column, parts, self.format or "")
 
 

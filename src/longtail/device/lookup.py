@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from longtail import _core
+from longtail._core.lookup import Mode
 from longtail.device import launch
-from longtail.device.kernels.job import MAX_MODE
 from longtail.device.link import link_to
 from longtail.device.mirror import LOCK
 from longtail.device.staged import StagedBatch
@@ -31,7 +31,7 @@ class DeviceLookup(StagedBatch):
         offsets: NDArray[np.int64] | None,
         weights: NDArray[np.float32] | None,
         out: Tensor,
-        modes: Sequence[int],
+        modes: Sequence[Mode],
         max_norm: float | None,
         padding: int | None,
         training: bool,
@@ -44,7 +44,7 @@ class DeviceLookup(StagedBatch):
         options = (padding, training, torch.is_grad_enabled(), threads, distinct)
         with LOCK.mutex, link.using():
             super().__init__(tables, link, lambda cores: _core.device.batch(cores, *bags, *options))
-            self._pool(out, MAX_MODE.value in modes, max_norm is not None or weight_grads)
+            self._pool(out, Mode.max in modes, max_norm is not None or weight_grads)
 
     def _pool(self, out: Tensor, has_max: bool, keeps_copies: bool) -> None:
         self._winners = torch.full_like(out, -1, dtype=torch.int32) if has_max else None

@@ -11,7 +11,7 @@ from longtail.nn.compact import CompactEmbedding
 from longtail.nn.module import checked_table
 from longtail.nn.pooling import strings_for
 from longtail.table import checks
-from longtail.table.keys import KeyArray, KeysLike
+from longtail.table.keys import KeyArray, KeysLike, bucket_of
 from longtail.table.keys import keys as to_keys
 from longtail.table.remote import Wanted, readable
 from longtail.table.table import Table
@@ -84,11 +84,3 @@ class AdaptiveEmbedding(CompactEmbedding):
 def _propose(table: Table, keys: KeyArray, start: Any, forced: bool) -> None:
     with table._reading(vectors=False) as core:
         _core.propose(core, keys, start, forced)
-
-
-def bucket_of(keys: KeyArray, buckets: int) -> KeyArray:
-    """The SplitMix64 finaliser, modulo `buckets`. Saved tables depend on it."""
-    x = keys.view(np.uint64)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return ((x ^ (x >> np.uint64(31))) % np.uint64(buckets)).astype(np.int64)

@@ -1,7 +1,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,7 +8,7 @@ from longtail.errors import InvalidValueError
 from longtail.nn.compact import CompactEmbedding
 from longtail.nn.module import checked_table
 from longtail.table import checks
-from longtail.table.keys import KeyArray, KeysLike
+from longtail.table.keys import KeyArray, KeysLike, quotient_and_remainder
 from longtail.table.keys import keys as to_keys
 from longtail.table.remote import Wanted
 from longtail.table.table import Table
@@ -54,9 +53,8 @@ class MultiHashEmbedding(CompactEmbedding):
         return {"quotient": self.quotient, "remainder": self.remainder}
 
     def _wanted(self, keys: KeyArray) -> Wanted:
-        high, low = np.divmod(keys.view(np.uint64), np.uint64(self.buckets[1]))
-        high %= np.uint64(self.buckets[0])
-        return [(self.quotient, high.view(np.int64)), (self.remainder, low.view(np.int64))]
+        high, low = quotient_and_remainder(keys, self.buckets)
+        return [(self.quotient, high), (self.remainder, low)]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(

@@ -23,7 +23,7 @@ from longtail.table.table import Table
 
 Strings: TypeAlias = tuple[KeyArray, list[Any]]
 
-_MODES = ("sum", "mean", "sqrtn", "max")  # In the order of the core's `Mode`.
+_MODES = dict(_core.lookup.Mode.__members__)
 
 # A table is no tensor, so this leaf stands in for it and gives backward a reason to come.
 with torch.inference_mode(False):
@@ -90,7 +90,7 @@ class Pooler:
                 offsets,
                 None if weights is None else weights.numpy(force=True),
                 (out if device else out.numpy()).reshape(-1, shape[-1]),
-                self._mode_numbers(len(tables)),
+                self._modes(len(tables)),
                 self.max_norm,
                 self.padding,
                 training,
@@ -109,14 +109,14 @@ class Pooler:
             out = _WeightGradient.apply(out, weights, pooling)  # type: ignore[no-untyped-call]
         return out
 
-    def _mode_numbers(self, tables: int) -> list[int]:
+    def _modes(self, tables: int) -> list[_core.lookup.Mode]:
         if isinstance(self.mode, str):
-            return [_MODES.index(self.mode)] * tables
-        return list(map(_MODES.index, self.mode))
+            return [_MODES[self.mode]] * tables
+        return [_MODES[mode] for mode in self.mode]
 
 
 def checked_mode(mode: str) -> str:
-    if mode not in _MODES:
+    if mode not in list(_MODES):
         raise InvalidValueError(f"mode must be one of {', '.join(_MODES)}, not {mode!r}")
     return mode
 

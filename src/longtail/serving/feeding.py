@@ -2,21 +2,19 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias, get_args
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from longtail import _core
 from longtail.bundle.layout import (
-    Combine,
     Integers,
     Keys,
     Layout,
     Lengths,
     LookupSpec,
     Numbers,
-    Pooling,
     Tensor,
     Vectors,
 )
@@ -187,8 +185,8 @@ class Feeder:
 def _settings(lookup: LookupSpec) -> dict[str, Any]:
     return {
         "sources": [(one.table, one.mixed, one.divisor, one.modulus) for one in lookup.sources],
-        "combine": get_args(Combine).index(lookup.combine),
-        "reduce": get_args(Pooling).index(lookup.pooling),
+        "combine": _core.serving.Combine[lookup.combine],
+        "mode": _core.lookup.Mode[lookup.pooling],
         "weighted": lookup.weighted,
         "max_norm": lookup.max_norm or 0.0,
         "padding": lookup.padding,

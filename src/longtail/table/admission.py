@@ -65,7 +65,7 @@ def waiting_counts(stored: NDArray[np.int64]) -> NDArray[np.int64]:
 
 
 class BloomShape(NamedTuple):
-    """As `BloomShape` in csrc/table/bloom.h."""
+    """The size of a Bloom filter. csrc/table/bloom.h says what each field means."""
 
     bits: int
     hashes: int

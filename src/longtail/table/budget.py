@@ -80,7 +80,7 @@ class Budget:
         weights, needs = [], []
         for i, (row_bytes, tiers) in enumerate(states):
             rows = sum(held for held, *_ in tiers)
-            admitted = self._tables[i]._host.counters()[3]  # A lookup does not count a new id.
+            admitted = self._tables[i]._host.counters()["admitted"]  # No lookup counts a new id.
             gains = lookups[i] - self._lookups[i], admitted - self._admitted[i]
             self._uses[i] = self._uses[i] / 2 + sum(max(gain, 0) for gain in gains)
             self._admitted[i] = admitted

@@ -97,7 +97,7 @@ def _length(table: Table, section: Section, consumer: int) -> int:
     """At most how many entries a scan will give."""
     core = table._core
     if counts := core.changed(consumer):
-        return counts[("rows", "pending", "bloom", "removed").index(section)]
+        return counts[section]
     if section == "bloom":
         return BUCKETS * (1 + 2 * table._bloom_shape.lines) if table._bloom_shape else 0
     return 0 if section == "removed" else core.size(section == "pending")

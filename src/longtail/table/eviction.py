@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from longtail._core import Eviction
 from longtail.errors import InvalidTypeError, InvalidValueError
 from longtail.table import checks
 from longtail.table.shard import Shard
@@ -56,7 +57,7 @@ Policy: TypeAlias = Idle | SmallNorm | Capacity
 
 
 def as_policies(evict: Policy | Iterable[Policy] | None) -> tuple[Policy, ...]:
-    """With capacities last, so that they remove no row whose place another policy frees."""
+    """Checks an `evict` argument. Capacities go last, so that other policies free places first."""
     listed = list(evict) if isinstance(evict, Iterable) else [] if evict is None else [evict]
     if not all(isinstance(policy, Policy) for policy in listed):
         raise InvalidTypeError(
@@ -65,10 +66,10 @@ def as_policies(evict: Policy | Iterable[Policy] | None) -> tuple[Policy, ...]:
     return tuple(sorted(listed, key=lambda policy: isinstance(policy, Capacity)))
 
 
-def core_policy(policy: Policy, shard: Shard) -> tuple[int, int, float, int]:
-    """As `EvictionPolicy` in csrc/table/table.h."""
+def core_policy(policy: Policy, shard: Shard) -> tuple[Eviction, int, float, int]:
+    """Converts a policy for the core: its kind, its limit, its threshold and how often it runs."""
     if isinstance(policy, Idle):
-        return 0, policy.steps, 0, policy.every
+        return Eviction.idle, policy.steps, 0, policy.every
     if isinstance(policy, SmallNorm):
-        return 1, 0, policy.threshold, policy.every
-    return 2 if policy.by == "recency" else 3, shard.share(policy.rows), 0, policy.every
+        return Eviction.small_norm, 0, policy.threshold, policy.every
+    return Eviction[policy.by], shard.share(policy.rows), 0, policy.every

@@ -64,10 +64,6 @@ class Header(_HeaderPart):
     layout: dict[str, Any]
 
     @property
-    def counters(self) -> list[int]:
-        return [getattr(self, name) for name in _COUNTERS]
-
-    @property
     def nbytes(self) -> int:
         """About how much plain memory the rows and counters take."""
         vector = self.dim * (4 if self.dtype == "float32" else 2)
@@ -75,7 +71,6 @@ class Header(_HeaderPart):
         return self.rows * (vector + state) + (self.rows + self.pending) * _BYTES_PER_KEY
 
 
-_COUNTERS = ("seed", "clock", "updates", "admitted", "evicted", "overflowed")  # The core's order.
 _TOTALS = ("rows", "pending", "admitted", "evicted", "overflowed")
 
 
@@ -100,5 +95,5 @@ def header_of(table: Table) -> Header:
             state=State(name=name, vectors=vectors, scalars=scalars, initial=initial),
             bloom=bloom,
             layout=table._layout,
-            **dict(zip(_COUNTERS, core.counters(), strict=True)),
+            **core.counters(),
         )

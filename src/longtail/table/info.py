@@ -103,7 +103,8 @@ class KeyInfo:
 
 
 def stats_of(core: _core.Table, storage: Sequence[Tier], device: Any) -> Stats:
-    _, clock, _, admitted, evicted, overflowed = core.counters()
+    counters = core.counters()
+    del counters["seed"], counters["updates"]
     rows, memory = core.size(), core.nbytes()
     counts = core.tier_stats()[1] or [(rows, memory, 1)]
     found = max(sum(hits for *_, hits in counts), 1)
@@ -112,7 +113,7 @@ def stats_of(core: _core.Table, storage: Sequence[Tier], device: Any) -> Stats:
         TierStats(type(tier).__name__.lower(), held, size, (1 - top.hit_rate) * hits / found)
         for tier, (held, size, hits) in zip(host_tiers(storage), counts, strict=True)
     )
-    return Stats(rows, core.size(True), memory, admitted, evicted, overflowed, clock, tiers)
+    return Stats(rows, core.size(True), memory, **counters, tiers=tiers)
 
 
 def describe(core: _core.Table, dim: int, key: int, text: str | None, bloom_cap: int) -> KeyInfo:

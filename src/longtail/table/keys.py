@@ -1,7 +1,7 @@
 """The one path from a raw value to a key. These rules reach users' disks and can never change."""
 
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, TypeAlias
 
@@ -19,10 +19,7 @@ KeysLike: TypeAlias = Any
 """A list, or a NumPy, Arrow or torch array, of integers or strings."""
 _Cells: TypeAlias = tuple[KeyArray, NDArray[np.bool_] | None]
 
-_TRUE, _FALSE = (
-    np.uint64(_core.xxh64(np.frombuffer(text, np.uint8))).astype(np.int64)
-    for text in (b"true", b"false")
-)
+_TRUE, _FALSE = (np.int64(_core.boolean_key(value)) for value in (True, False))
 
 
 class BadKeyError(InvalidValueError):
@@ -60,7 +57,7 @@ def keys(values: KeysLike) -> KeyArray:
 
 
 def keys_from_arrow(array: Any) -> _Cells:
-    """The keys of a flat Arrow array, and which cells have one (None if all do)."""
+    """Returns the keys of a flat Arrow array, and which cells have one (None if all do)."""
     if isinstance(array, pa.ChunkedArray):
         return _from_chunks(array.chunks)
     kind, types = array.type, pa.types
@@ -82,6 +79,23 @@ def keys_from_arrow(array: Any) -> _Cells:
     else:
         raise InvalidTypeError(f"ids must be integers or strings, not Arrow's {kind}")
     return flat, _without_nulls(array, present)
+
+
+def bucket_of(keys: KeyArray, buckets: int) -> KeyArray:
+    """Hashes flat keys to the rows that they share: the SplitMix64 finaliser, modulo `buckets`."""
+    return _row_keys(keys, True, 1, buckets)
+
+
+def quotient_and_remainder(keys: KeyArray, buckets: Sequence[int]) -> tuple[KeyArray, KeyArray]:
+    """Returns the rows `key // R % Q` and `key % R` of flat unsigned keys, given (Q, R)."""
+    quotients, remainders = buckets
+    return _row_keys(keys, False, remainders, quotients), _row_keys(keys, False, 1, remainders)
+
+
+def _row_keys(keys: KeyArray, mixed: bool, divisor: int, modulus: int) -> KeyArray:
+    rows = np.empty(len(keys), np.int64)
+    _core.row_keys(keys, mixed, divisor, modulus, rows)
+    return rows
 
 
 def _from_tensor(tensor: Any) -> NDArray[Any]:
@@ -136,12 +150,10 @@ def _from_numpy(array: NDArray[Any]) -> _Cells:
 
 
 def _from_floats(array: NDArray[Any], exact_bits: int | None = None) -> _Cells:
-    # 2**bits itself is refused too: it is what 2**bits + 1 rounds to.
     bits = exact_bits or min(np.finfo(array.dtype).nmant + 1, 63)
-    present = ~np.isnan(array)
-    bad = present & ((np.abs(array) >= 2.0**bits) | (array != np.trunc(array)))
-    if bad.any():
-        index = int(bad.argmax())
+    data = np.ascontiguousarray(array, np.promote_types(array.dtype, np.float32)).view(np.uint8)
+    flat, present = np.empty(len(array), np.int64), np.empty(len(array), np.bool_)
+    if (index := _core.float_keys(data, 2.0**bits, flat, present)) is not None:
         value = float(array[index])
         reason = (
             f"this float type holds integers exactly only below 2^{bits}; pass integers or text"
@@ -149,7 +161,7 @@ def _from_floats(array: NDArray[Any], exact_bits: int | None = None) -> _Cells:
             else "it is not a whole number; pass it as text if it really is an id"
         )
         raise BadKeyError(index, value, reason)
-    return np.where(present, array, 0).astype(np.int64), _or_none(present)
+    return flat, _or_none(present)
 
 
 def _from_objects(values: list[Any]) -> _Cells:
@@ -163,7 +175,7 @@ def _from_objects(values: list[Any]) -> _Cells:
 
 
 def _as_text(index: int, value: Any) -> str | bytes | None:
-    """The text that has the same key as `value`."""
+    """Returns a text that has the same key as `value`."""
     if is_tensor(value) and value.ndim == 0:
         value = _from_tensor(value)
     if isinstance(value, np.ndarray) and value.ndim == 0:
@@ -171,7 +183,7 @@ def _as_text(index: int, value: Any) -> str | bytes | None:
     if value is None or isinstance(value, str | bytes):
         return value
     if isinstance(value, bool | np.bool_):
-        return "true" if value else "false"
+        return str(_TRUE if value else _FALSE)
     if isinstance(value, float | np.floating):
         try:
             flat, present = _from_floats(np.array([value]))

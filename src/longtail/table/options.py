@@ -11,7 +11,7 @@ from longtail.table.init import Init
 from longtail.table.shard import WHOLE, Shard
 from longtail.table.storage import Tier, core_tiers
 
-# The largest value of each, in the order of the core's `Dtype`.
+# The largest value that each dtype holds.
 LARGEST = {"float32": (2 - 2**-23) * 2**127, "bfloat16": (2 - 2**-7) * 2**127, "float16": 65504.0}
 _PENDING_PER_ROW = 4
 
@@ -55,11 +55,11 @@ class Options:
         return _PENDING_PER_ROW * min(capacities) if capacities else None
 
     def new_core(self, seed: int, bloom: BloomShape | None) -> _core.Table:
-        core = _core.Table(self.dim, list(LARGEST).index(self.dtype), core_tiers(self.storage))
+        core = _core.Table(self.dim, _core.Dtype[self.dtype], core_tiers(self.storage))
         self.configure(core, WHOLE)
-        core.set_counters(seed, 0, 0, 0, 0, 0)
+        core.set_counters(seed=seed)
         if bloom:
-            core.set_bloom(*bloom)
+            core.set_bloom(**bloom._asdict())
         return core
 
     def configure(self, core: _core.Table, shard: Shard) -> None:

@@ -82,7 +82,7 @@ def _start_clock(table: Table, source: pq.ParquetFile) -> None:
     """At the last step in the file, so that its rows age from there."""
     parts = source.iter_batches(columns=["last_step"])
     clock = max((int(_counts(part, "last_step").max(initial=0)) for part in parts), default=0)
-    table._core.set_counters(table.seed, clock, 0, 0, 0, 0)
+    table._core.set_counters(seed=table.seed, clock=clock)
 
 
 def _counts(batch: pa.RecordBatch, name: str) -> NDArray[np.int64]:

@@ -78,9 +78,10 @@ class StagedContents:
         self.bloom_shape = self._saved_shape or table._options.bloom_shape
         self.strings = Strings() if table._options.keep_strings else None
         self.core = table._options.new_core(header.seed, self.bloom_shape)
-        seed, clock, updates, *totals = header.counters
-        totals = [0] * len(totals) if table._shard.index else totals  # Shards' totals add up.
-        self.core.set_counters(seed, clock, updates, *totals)
+        counters = {name: getattr(header, name) for name in self.core.counters()}
+        if table._shard.index:  # The shards' totals add up, so only the first takes the saved ones.
+            counters |= {"admitted": 0, "evicted": 0, "overflowed": 0}
+        self.core.set_counters(**counters)
         state = header.state
         self.core.set_state(state.name, state.vectors, state.scalars, state.initial)
 
@@ -178,7 +179,7 @@ def commit(staged: Sequence[StagedContents]) -> None:
             one.table._followers.clear()
             one.core.close()
             if copy := one.table._copy:
-                copy._host.set_counters(one.header.seed, 0, 0, 0, 0, 0)
+                copy._host.set_counters(seed=one.header.seed)
         if exchange := exchange_of(tables):
             exchange.discarded(tables)
 

@@ -19,14 +19,14 @@ from longtail.urls import redacted
 
 Size: TypeAlias = int | str
 """Bytes, or text such as "2GiB" or "1.5 GB"."""
-CoreTier: TypeAlias = tuple[int, int | None, bool, int, bytes]
+CoreTier: TypeAlias = tuple[_core.Tier, int | None, bool, int, bytes]
 
 _SIZE = re.compile(r"(\d+(?:\.\d*)?) *(?:([kmgt])(i?)b|b)?", re.ASCII | re.IGNORECASE)
 _NODES = Path("/sys/devices/system/node")
 
 
 def size(name: str, value: object) -> int:
-    """`value` as a positive number of bytes."""
+    """Reads `value` as a positive number of bytes."""
     if isinstance(value, str):
         if not (match := _SIZE.fullmatch(value.strip())):
             raise InvalidValueError(
@@ -114,7 +114,7 @@ Tier: TypeAlias = Device | Memory | Mapped | Disk
 
 
 def listed(storage: object) -> list[Any]:
-    """A `storage` argument's tiers."""
+    """Checks a `storage` argument, and lists its tiers."""
     tiers = list(storage) if isinstance(storage, Iterable) else [storage] * (storage is not None)
     if not all(isinstance(tier, Tier | Redis) for tier in tiers):
         raise InvalidTypeError(
@@ -125,7 +125,7 @@ def listed(storage: object) -> list[Any]:
 
 
 def as_tiers(storage: Tier | Iterable[Tier] | None) -> tuple[Tier, ...]:
-    """A table's tiers from the top down. There is always one on the host."""
+    """Checks and lists a table's tiers from the top down. There is always one on the host."""
     tiers = listed(storage)
     if any(isinstance(tier, Redis) for tier in tiers):
         raise InvalidValueError("Redis holds rows for serving only; a table can spill to Disk")
@@ -147,7 +147,7 @@ def host_tiers(tiers: Iterable[Tier]) -> list[Memory | Mapped | Disk]:
 
 
 def core_tiers(tiers: Iterable[Tier]) -> list[CoreTier]:
-    """As `TierSpec` in csrc/storage/record.h; none for plain memory. Makes the folders."""
+    """Converts the host's tiers for the core, and makes their folders. Plain memory needs none."""
     match host := host_tiers(tiers):
         case [Memory(limit=None, numa_node=None)]:
             return []
@@ -157,11 +157,13 @@ def core_tiers(tiers: Iterable[Tier]) -> list[CoreTier]:
 def _core_tier(tier: Memory | Mapped | Disk) -> CoreTier:
     limit = None if isinstance(tier, Disk) or tier.limit is None else int(tier.limit)
     if isinstance(tier, Memory):
-        return 0, limit, tier.policy == "lru", -1 if tier.numa_node is None else tier.numa_node, b""
+        node = -1 if tier.numa_node is None else tier.numa_node
+        return _core.Tier.memory, limit, tier.policy == "lru", node, b""
     with reporting("keep rows in", tier.path):  # Now, not hours later when memory is full.
         os.makedirs(tier.path, exist_ok=True)
         tempfile.TemporaryFile(dir=tier.path).close()
-    return 1 if isinstance(tier, Mapped) else 2, limit, False, -1, os.fsencode(tier.path)
+    kind = _core.Tier.mapped if isinstance(tier, Mapped) else _core.Tier.disk
+    return kind, limit, False, -1, os.fsencode(tier.path)
 
 
 def _local_folder(name: str, path: PathLike) -> str:

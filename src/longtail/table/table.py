@@ -128,7 +128,7 @@ class Table:
     def seed(self) -> int:
         """Loading a checkpoint replaces it with the saved one."""
         with self._reading(vectors=False) as core:
-            return core.counters()[0]
+            return core.counters()["seed"]
 
     def __len__(self) -> int:
         with self._reading(vectors=False) as core:

@@ -9,6 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from longtail import _core
+from longtail._core.features import Decimal, Problem
 from longtail.data.cells import is_list, is_scalar, is_time, plain
 from longtail.data.chunk import BadRows, Chunk, DecimalMark, numbered, shown
 from longtail.data.kinds import MAX_LIST, Position
@@ -18,33 +19,50 @@ from longtail.wording import suggest
 Rows: TypeAlias = Any
 """A Chunk, an Arrow record batch, or a dict of lists, NumPy arrays or Arrow arrays."""
 
-WRONG_TYPE = 1
+WRONG_TYPE = Problem.TYPE
 
-_DECIMALS: dict[DecimalMark | None, int] = {None: 0, ".": 1, ",": 2}
-_PROBLEMS = (  # In the order of the core's `Problem`.
-    "",
-    "has a type that this column cannot take; fix it, change the feature's kind, or --ignore it",
-    "cannot be an id: it is not a whole number; pass it as text, or change the feature's kind",
-    "cannot be an id: this float type cannot hold so large an integer exactly; pass integers "
-    "or text",
-    "is not a number; fix it, or make the feature an id",
-    "could have a decimal comma or a thousands separator; write it with neither, or set "
-    "data.decimal to ',' or '.'",
-    "is infinite or too large; fix or empty it",
-    "is not a time; write it as 2024-12-31 23:59:00 or as seconds since 1970, or set the "
-    "feature's format",
-    "is not a label; use 0 and 1, -1 and 1, true and false or yes and no, or else pass "
-    "--positive VALUE, or --regression COLUMN for a number",
-    "is among labels of 0 and 1; fix it, or pass --positive 1 to count it as a 0",
-    "is missing; every row needs a value here",
-    "is a negative weight; weights must be 0 or more",
-    f"gives more than {MAX_LIST:,} ids; set the feature's max_length",
-    "is a list that was cut short with '...' when it was written; write the file as Parquet",
-    "does not have one weight for each id of its list; fix or empty it",
-    "does not have as many numbers as the feature's size; fix or empty it",
-    "is so far beyond all the others that it alone would decide the model; fix it, or widen the "
-    "column's data.limits",
-)
+_DECIMALS = {None: Decimal.UNKNOWN, ".": Decimal.POINT, ",": Decimal.COMMA}
+_PROBLEMS = {
+    Problem.TYPE: (
+        "has a type that this column cannot take; fix it, change the feature's kind, or --ignore it"
+    ),
+    Problem.FRACTION: (
+        "cannot be an id: it is not a whole number; pass it as text, or change the feature's kind"
+    ),
+    Problem.INEXACT: (
+        "cannot be an id: this float type cannot hold so large an integer exactly; pass integers "
+        "or text"
+    ),
+    Problem.NOT_NUMBER: "is not a number; fix it, or make the feature an id",
+    Problem.AMBIGUOUS_NUMBER: (
+        "could have a decimal comma or a thousands separator; write it with neither, or set "
+        "data.decimal to ',' or '.'"
+    ),
+    Problem.TOO_LARGE: "is infinite or too large; fix or empty it",
+    Problem.NOT_TIME: (
+        "is not a time; write it as 2024-12-31 23:59:00 or as seconds since 1970, or set the "
+        "feature's format"
+    ),
+    Problem.NOT_LABEL: (
+        "is not a label; use 0 and 1, -1 and 1, true and false or yes and no, or else pass "
+        "--positive VALUE, or --regression COLUMN for a number"
+    ),
+    Problem.MIXED_LABELS: (
+        "is among labels of 0 and 1; fix it, or pass --positive 1 to count it as a 0"
+    ),
+    Problem.MISSING: "is missing; every row needs a value here",
+    Problem.NEGATIVE: "is a negative weight; weights must be 0 or more",
+    Problem.LONG_LIST: f"gives more than {MAX_LIST:,} ids; set the feature's max_length",
+    Problem.CUT_LIST: (
+        "is a list that was cut short with '...' when it was written; write the file as Parquet"
+    ),
+    Problem.WEIGHT_COUNT: "does not have one weight for each id of its list; fix or empty it",
+    Problem.VECTOR_SIZE: "does not have as many numbers as the feature's size; fix or empty it",
+    Problem.OUTLIER: (
+        "is so far beyond all the others that it alone would decide the model; fix it, or widen "
+        "the column's data.limits"
+    ),
+}
 
 
 class BadCell(NamedTuple):
@@ -52,7 +70,7 @@ class BadCell(NamedTuple):
 
     row: int
     column: int
-    problem: int
+    problem: Problem
     item: int
 
 
@@ -89,7 +107,7 @@ class Encoder:
             raise self._explain(fault, rows) from None
 
     def describe(self, rows: Rows, cell: BadCell) -> str:
-        """The place, the value, what is wrong with it, and the way out."""
+        """Words a bad cell: its place, its value, what is wrong with it, and the way out."""
         name = self.columns[cell.column]
         column = _columns_of(rows)[name]
         column = column if isinstance(column, list | tuple | np.ndarray) else plain(column)

@@ -4,9 +4,10 @@
 import triton
 import triton.language as tl
 
+from longtail._core import LARGEST_TO_SQUARE
 from longtail.device.kernels import job as J
 
-_SAFE = tl.constexpr(1e18)  # What any rule can square: see csrc/table/step.cpp.
+_SAFE = tl.constexpr(LARGEST_TO_SQUARE)
 
 
 @triton.jit

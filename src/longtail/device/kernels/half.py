@@ -4,7 +4,9 @@
 import triton
 import triton.language as tl
 
-_BFLOAT16 = tl.constexpr(1)
+from longtail._core import Dtype
+
+FLOAT32, _BFLOAT16 = tl.constexpr(Dtype.float32.value), tl.constexpr(Dtype.bfloat16.value)
 _REBIAS = tl.constexpr((127 - 15) << 23)
 _LEAST_NORMAL = tl.constexpr((127 - 14) << 23)
 

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from longtail._core.device import FIELDS, JOB_SIZE
+from longtail._core.lookup import Mode
 
 
 def _fields(names: str) -> list[tl.constexpr]:
@@ -25,7 +26,7 @@ SWEPT, COEFFICIENTS = _fields("swept coefficients")
 COLUMNS = tl.constexpr(16)
 """A tile's width: as many as the partial sums of the host's dot product."""
 NOWHERE = tl.constexpr(-(2**31))
-MAX_MODE = tl.constexpr(3)
+MAX_MODE = tl.constexpr(Mode.max.value)
 
 _SIZE = tl.constexpr(JOB_SIZE)
 _VERSION = tl.constexpr(zlib.crc32(repr(FIELDS).encode()))

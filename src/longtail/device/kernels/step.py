@@ -83,7 +83,7 @@ def update(arena, NUMBER: tl.constexpr, RULE: tl.constexpr, ROWS: tl.constexpr):
             w, a, b = _read(row, state, dim, vectors, c, mask)
             g = tl.load(sums + c, mask, other=0.0) * scale + w * decay
             w, a, b = rules.apply(RULE, k, g, w, a, b, s, next_s, squares)
-            if dtype != 0:
+            if dtype != half.FLOAT32:
                 w = half.rounded(w, dtype, noise, c)
             tl.debug_barrier()  # Another thread may hold the same element.
             tl.store(row + c, w, mask)
@@ -116,7 +116,7 @@ def shrink(arena, NUMBER: tl.constexpr, RULE: tl.constexpr, ROWS: tl.constexpr):
             steps //= 2
         w = tl.where(excess < 1e-2, w - w * tl.div_rn(excess, 1 + excess), tl.div_rn(w, 1 + excess))
         w = tl.where(w * w > 0, w, 0.0)
-        if dtype != 0:
+        if dtype != half.FLOAT32:
             w = half.rounded(w, dtype, noise, c)
         tl.debug_barrier()  # Another thread may hold the same element.
         tl.store(row + c, w, live & (c < dim))

@@ -53,7 +53,7 @@ class Client:
         calls = [first.call("seeds", repeatable=True), first.call("dense_state", repeatable=True)]
         seeds, state = answers([first] * 2, calls, self._timeout)
         for table, seed in zip(self._tables, seeds, strict=True):
-            table._host.set_counters(seed, 0, 0, 0, 0, 0)
+            table._host.set_counters(seed=seed)
         with saved_dense.Restoration(state, self._model, [], LoadReport(0, None)).applied():
             pass
 

@@ -88,13 +88,13 @@ class Deltas(TableGradients):
         with table._writing() as core:
             if core.state()[:3] != change.layout[:3]:
                 core.set_state(*change.layout)
-            seed, clock, updates, admitted, *others = core.counters()
+            counters = core.counters()
             # The rows are written in the step to come, and must not seem idle to it.
-            core.set_counters(seed, clock + 1, updates, admitted, *others)
+            core.set_counters(**counters | {"clock": counters["clock"] + 1})
             try:
-                admitted += self._accumulate(table, change)
+                counters["admitted"] += self._accumulate(table, change)
             finally:
-                core.set_counters(seed, clock, updates, admitted, *others)
+                core.set_counters(**counters)
 
     def _accumulate(self, table: Table, change: PulledRows) -> int:
         """Returns how many rows it made."""
