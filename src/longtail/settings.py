@@ -41,6 +41,14 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """Unpickles it. A field that is newer than the pickle takes its default."""
+        values = dict(state["__dict__"])
+        for name, field in type(self).model_fields.items():
+            if name not in values:
+                values[name] = field.get_default(call_default_factory=True)
+        super().__setstate__(state | {"__dict__": values})
+
 
 S = TypeVar("S", bound=Settings)
 

@@ -1,5 +1,7 @@
 """The kinds of feature: what each reads, and what it gives the model."""
 
+# Pickled models name this module, so its classes must not move.
+
 import itertools
 import math
 from collections.abc import Callable, Hashable

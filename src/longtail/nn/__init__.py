@@ -1,5 +1,7 @@
 """torch modules over tables."""
 
+# Users' pickles name these modules, their classes and their attributes, so none may move.
+
 from longtail.nn.adaptive import AdaptiveEmbedding
 from longtail.nn.collection import EmbeddingBagCollection
 from longtail.nn.dynamic_dim import DynamicDimEmbedding

@@ -1,5 +1,7 @@
 """The feature spec: the one path from a raw value to a key, stored with the model."""
 
+# Pickled models name `FeatureSpec` and `_Plans` here, so neither may move.
+
 import functools
 import itertools
 from collections.abc import Collection, Iterator, Sequence
