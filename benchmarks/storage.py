@@ -20,6 +20,7 @@ from benchmarks.harness import interleave, memory, print_table, reset_peak
 from benchmarks.networks import DLRM, NUMBERS
 from benchmarks.workloads import BATCH, LR, ONE_HOT, THREADS, as_keys
 from longtail.table.budget import Budget
+from longtail.table.state import state_of
 
 KEYS = sum(ONE_HOT.sizes)
 ROW_BYTES = 160  # Key, counters, vector and Adagrad's state.
@@ -72,7 +73,8 @@ class Trainer:
 
     def tiers(self) -> np.ndarray:
         """Rows, bytes and hits, of memory and then of the disk."""
-        return np.sum([table._core.tier_stats()[1] for table in self.tables.values()], axis=0)
+        cores = (state_of(table).synced() for table in self.tables.values())
+        return np.sum([core.tier_stats()[1] for core in cores], axis=0)
 
 
 def spill_files(folder: str) -> list[int]:

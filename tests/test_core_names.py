@@ -8,7 +8,7 @@ from longtail import _core
 from longtail.bundle import layout, rows
 from longtail.data import kinds
 from longtail.data.features import encoder
-from longtail.table.options import LARGEST
+from longtail.table.state import LARGEST
 
 
 @pytest.mark.parametrize(

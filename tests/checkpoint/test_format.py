@@ -18,6 +18,7 @@ from plain.hashes import mix
 from plain.state import model_state
 
 import longtail as lt
+from longtail.table.state import state_of
 
 SAMPLE = Path(__file__).parent / "format1"
 
@@ -146,7 +147,7 @@ def test_a_pickled_table_has_a_format_and_names_only_its_public_class(tmp_path):
     names = {name for op, name, _ in pickletools.genops(data) if op.name == "GLOBAL"}
     assert {name for name in names if "longtail" in name} == {"longtail Table"}
     copy = pickle.loads(data)
-    assert copy._options == table._options
+    assert state_of(copy).options == state_of(table).options
     assert (copy.name, copy.seed, copy.trainable, copy.local) == ("user", table.seed, False, True)
     with pytest.raises(lt.LongtailError, match=r"format 2.*upgrade"):
         copy.__setstate__(table.__getstate__() | {"format": 2})

@@ -16,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import longtail as lt
+from longtail._core.features import Problem
 from longtail.data.chunk import Chunk
 from longtail.data.features import (
     Cross,
@@ -90,7 +91,8 @@ def test_offsets_that_leave_an_array_are_refused():
     offsets = pa.py_buffer(np.array([0, 99, 2], np.int32))
     cells = pa.Array.from_buffers(pa.string(), 2, [None, offsets, pa.py_buffer(b"ab")])
     spec = FeatureSpec(features={"x": Id()})
-    assert spec._plan((), (), None).encoder({"x": cells})[-1] == [(0, 0, 1, -1), (1, 0, 1, -1)]
+    bad = spec._plan((), (), None).encoder({"x": cells})[-1]
+    assert bad == [(0, 0, Problem.TYPE, -1), (1, 0, Problem.TYPE, -1)]
 
 
 def test_a_default_stands_in_for_what_is_missing():

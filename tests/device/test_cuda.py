@@ -12,6 +12,7 @@ from plain.state import random_keys, state
 import longtail as lt
 from longtail.errors import StateError
 from longtail.storage import Device
+from longtail.table.state import state_of
 
 pytestmark = pytest.mark.cuda
 TIERS = pytest.mark.parametrize("tier", [None, Device("2MiB"), Device("1GiB")], ids=str)
@@ -57,7 +58,7 @@ def test_a_model_moves_there_and_back_with_its_gradient(device, tier):
     expected.sum().backward()
     assert expected.is_cuda
     torch.testing.assert_close(model.cpu()(*batch(9)), expected.cpu())
-    assert [table._device for table in lt.tables(model).values()] == [None] * 3
+    assert [state_of(table).device for table in lt.tables(model).values()] == [None] * 3
     assert lt.clip_grad_norm_(model.user, 99) > 0
 
 

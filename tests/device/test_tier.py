@@ -14,6 +14,7 @@ import longtail as lt
 from longtail.errors import LongtailWarning, NonFiniteGradientError, StateError
 from longtail.optim.optimizer import step_all
 from longtail.storage import Device, Disk, Memory
+from longtail.table.state import state_of
 
 
 class Counting:
@@ -293,7 +294,7 @@ def test_the_host_may_spill_under_rows_that_the_device_has_changed(device, tmp_p
     counting, keys = Counting(device, 4096), np.arange(50)
     for step in range(6):
         if step == 3:
-            counting.table._store_in([Device(4096), Memory(400), Disk(tmp_path)])
+            state_of(counting.table).store_in([Device(4096), Memory(400), Disk(tmp_path)])
         counting.see(keys)
     assert counting.counts(keys) == [6] * 50
     assert [tier.rows > 0 for tier in counting.table.stats().tiers] == [True] * 3

@@ -14,6 +14,8 @@ from longtail.distributed.servers.actors import ServerLostError
 from longtail.distributed.servers.client import Client
 from longtail.distributed.servers.group import Group
 from longtail.errors import CheckpointError, LongtailWarning
+from longtail.table import snapshot
+from longtail.table.state import state_of
 
 UPDATES = pytest.mark.parametrize("update", ["gradient", "delta"])
 
@@ -97,7 +99,7 @@ def test_deltas_add_up_with_their_state_and_a_lost_first_insert_is_counted(clust
     a.send("a", 1), b.send("b", 0)
     table = whole(servers, tmp_path, rule="Adagrad")
     assert table.lookup([1, 2]).ravel() == pytest.approx([-1 - 2**-0.5 - 2 / 5**0.5, -1])
-    assert lt.table.snapshot.dump(table)["state"].ravel().tolist() == [1 + 1 + 4, 1]
+    assert snapshot.dump(state_of(table))["state"].ravel().tolist() == [1 + 1 + 4, 1]
     assert column(table, "count") == {1: 4, 2: 1}
     assert group_of(servers).counts()[-2:] == (1, 0)
 

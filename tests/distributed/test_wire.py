@@ -10,16 +10,24 @@ from longtail.distributed import wire
 from longtail.errors import NonFiniteGradientError, StateError
 from longtail.table import snapshot
 from longtail.table.shard import Shard, owners
+from longtail.table.state import state_of
 
 
 def shards_of(count, dim=3, **options):
     tables = [lt.Table(dim, seed=1, **options) for _ in range(count)]
     for index, table in enumerate(tables):
-        snapshot.narrow(table, Shard(index, count), 1)
+        snapshot.narrow(state_of(table), Shard(index, count), 1)
     return tables
 
 
+def working_copy(dim=3, **options):
+    copy = lt.Table(dim, seed=1, **options)
+    state_of(copy).become_working_copy()
+    return copy
+
+
 def pull(copy, shards, *keys):
+    copy, shards = state_of(copy), list(map(state_of, shards))
     asked = wire.ask({copy: 0}, [(copy, some) for some in keys], len(shards)).messages()
     answers = [wire.answer([shard], [one]).data for shard, one in zip(shards, asked, strict=True)]
     assert [len(one) for one in answers] == list(map(wire.answer_bytes, asked))
@@ -49,7 +57,7 @@ def test_patterned_ids_spread_evenly(step, count):
 def test_a_copy_over_shards_trains_to_the_bits_of_one_table(dim, dtype):
     options = {"dtype": dtype, "admit": lt.admit.Counter(2), "evict": lt.evict.Idle(3)}
     plain, shards = lt.Table(dim, seed=1, **options), shards_of(3, dim, **options)
-    copy, rng = wire.working_copy(shards[0]), np.random.default_rng(dim)
+    copy, rng = working_copy(dim, **options), np.random.default_rng(dim)
     optimizer = lt.optim.Adam([plain, copy, *shards], lr=0.1)
     for size in (50, 0, 1, 200, 30, 80):
         keys = rng.integers(-60, 60, size)
@@ -57,8 +65,10 @@ def test_a_copy_over_shards_trains_to_the_bits_of_one_table(dim, dtype):
         read = [lt.nn.Embedding(table)(keys) for table in (plain, copy)]
         assert torch.equal(*read)
         (sum(read) * torch.randn(size, dim)).sum().backward()
-        for shard, message in zip(shards, wire.take({0: copy}, 3).messages(), strict=True):
-            wire.give([shard], [message])
+        for shard, message in zip(
+            shards, wire.take({0: state_of(copy)}, 3).messages(), strict=True
+        ):
+            wire.give([state_of(shard)], [message])
         optimizer.step()
     for listed in (lt.Table.to_arrow, lt.Table.pending):
         rows = [row for shard in shards for row in listed(shard).to_pylist()]
@@ -68,19 +78,19 @@ def test_a_copy_over_shards_trains_to_the_bits_of_one_table(dim, dtype):
 
 def test_each_key_is_asked_for_once():
     shards = shards_of(2)
-    asked = pull(wire.working_copy(shards[0]), shards, np.arange(100) % 10, np.arange(12))
+    asked = pull(working_copy(), shards, np.arange(100) % 10, np.arange(12))
     assert sum(map(len, asked)) == 2 * 16 + 12 * 8
 
 
 def test_one_bad_gradient_stops_every_shard():
     shards = shards_of(3)
-    copy = wire.working_copy(shards[0])
+    copy = working_copy()
     optimizers = [lt.optim.SGD([table], lr=1) for table in (*shards, copy)]
     weights = torch.ones(50, 1).index_fill(0, torch.tensor(7), torch.nan)
     (lt.nn.Embedding(copy)(np.arange(50)) * weights).sum().backward()
-    messages = wire.take({0: copy}, 3).messages()
+    messages = wire.take({0: state_of(copy)}, 3).messages()
     for shard, optimizer, message in zip(shards, optimizers, messages, strict=False):
-        wire.give([shard], [message])
+        wire.give([state_of(shard)], [message])
         with pytest.raises(NonFiniteGradientError):
             optimizer.step()
         assert len(shard) == shard.stats().clock == 0
@@ -89,10 +99,11 @@ def test_one_bad_gradient_stops_every_shard():
 def test_damaged_messages_are_refused_or_harmless():
     [shard], rng = shards_of(1), np.random.default_rng(0)
     shard.upsert(range(9), np.ones((9, 3)))
-    copy = wire.working_copy(shard)
+    copy = working_copy()
     _ = lt.optim.SGD([copy], lr=1)
     [asked] = pull(copy, [shard], np.arange(20))
     lt.nn.Embedding(copy)(np.arange(20)).sum().backward()
+    shard, copy = state_of(shard), state_of(copy)
     uses = [
         (asked, lambda message: wire.answer([shard], [message])),
         (wire.answer([shard], [asked]).data, lambda message: wire.fill([copy], [asked], [message])),

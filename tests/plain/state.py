@@ -4,13 +4,14 @@ import numpy as np
 
 import longtail as lt
 from longtail.table import snapshot
+from longtail.table.state import state_of
 
 DIMS = [1, 3, 15, 16, 17, 127, 128, 129, 1024, 1025]
 
 
 def state(table):
     """Equal only for tables that are the same bit for bit."""
-    return {name: array.tobytes() for name, array in snapshot.dump(table).items()}
+    return {name: array.tobytes() for name, array in snapshot.dump(state_of(table)).items()}
 
 
 def model_state(model):

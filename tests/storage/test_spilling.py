@@ -18,9 +18,8 @@ from longtail.distributed.servers import cluster
 from longtail.errors import LongtailWarning, StorageError
 from longtail.evaluation.model import TrainedRun
 from longtail.storage import Disk
-from longtail.table import limits, spiller
-from longtail.table.limits import Limit
-from longtail.table.spiller import Spiller
+from longtail.table import spiller
+from longtail.table.spiller import Limit, Spiller
 from longtail.training.trainer import train
 
 # ruff: noqa: F811
@@ -72,7 +71,7 @@ def test_limits_are_read_from_both_versions_of_cgroups(
         (tmp_path / name).write_text(f"{text}\n")
     monkeypatch.setattr(cgroups, "PROC", tmp_path)
     monkeypatch.setattr(cgroups, "MOUNTS", tmp_path / "groups")
-    assert [(one.total, one.free) for one in limits.limits()] == [(8192, 2048), (1000, 400)]
+    assert [(one.total, one.free) for one in spiller.limits()] == [(8192, 2048), (1000, 400)]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -168,7 +167,7 @@ def outgrow_the_address_space(rank, size, folder):
         return len(table)
 
     round_trip(20, folder / "small")  # Threads map their stacks and heaps on first use.
-    most = limits._figures(Path("/proc/self/status"))["VmSize"] + 400 * MIB
+    most = spiller._figures(Path("/proc/self/status"))["VmSize"] + 400 * MIB
     resource.setrlimit(resource.RLIMIT_AS, (most, most))
     spiller._SECONDS_PER_LOOK = 0
     with pytest.warns(LongtailWarning, match="address space") as caught:

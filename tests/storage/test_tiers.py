@@ -7,6 +7,7 @@ from plain.state import random_keys, see, state
 import longtail as lt
 from longtail.errors import StorageError
 from longtail.storage import Device, Disk, Mapped, Memory
+from longtail.table.state import state_of
 
 ROW_BYTES = 32 + 64  # At dim 16 with no optimizer state.
 
@@ -18,9 +19,9 @@ def filled(n, storage):
 
 
 def disk_reads(table, keys):
-    before = table._core.tier_stats()[1][-1][2]
+    before = state_of(table).synced().tier_stats()[1][-1][2]
     table.lookup(keys)
-    return table._core.tier_stats()[1][-1][2] - before
+    return state_of(table).synced().tier_stats()[1][-1][2] - before
 
 
 def test_the_limit_is_hard_and_counts_optimizer_state(tmp_path):
@@ -86,11 +87,11 @@ def test_the_cache_can_be_resized_and_keeps_its_hot_rows(tmp_path):
     for _ in range(3):
         table.lookup(keys[1900:2000])
     for rows in (300, 4000, 200):
-        table._core.set_top_limit(rows * ROW_BYTES)
+        state_of(table).synced().set_top_limit(rows * ROW_BYTES)
         assert disk_reads(table, keys[1900:2000]) < 5
         assert table.stats().tiers[0].bytes <= rows * ROW_BYTES
         assert state(table) == before
-    table._core.set_top_limit(0)
+    state_of(table).synced().set_top_limit(0)
     assert (table.stats().tiers[0].rows, state(table)) == (0, before)
 
 

@@ -11,6 +11,7 @@ from plain.state import column, random_keys, see
 
 import longtail as lt
 from longtail.table import snapshot
+from longtail.table.state import state_of
 
 
 def while_running(work, *watchers):
@@ -161,7 +162,7 @@ def test_every_save_during_training_is_at_a_step_boundary(tmp_path):
         lt.load(tmp_path, loaded := build(), version=version)
         n = loaded.tables["a"].stats().clock
         for table in loaded.tables.values():
-            saved = snapshot.dump(table)
+            saved = snapshot.dump(state_of(table))
             assert saved["key"].tolist() == list(range(n + 1 if n else 0))
             assert saved["pending_key"].tolist() == list(range(-n, 0))
             if n:

@@ -6,6 +6,7 @@ import pytest
 from plain.state import see
 
 import longtail as lt
+from longtail.table.state import state_of
 
 WORDS = ["a"] * 5 + ["b"] * 2 + ["猫"]
 
@@ -60,5 +61,5 @@ def test_texts_of_evicted_and_merely_read_ids_do_not_pile_up():
     for step in range(100):
         see(table, optimizer, [f"{step}-{n}" for n in range(100)])
     lt.nn.Embedding(table)([f"read-{n}" for n in range(5000)])
-    assert len(table._strings._texts) < 1400
+    assert len(state_of(table).strings._texts) < 1400
     assert set(listing(table.to_arrow())) == {f"99-{n}" for n in range(100)}

@@ -23,6 +23,7 @@ from longtail.evaluation.model import TrainedRun
 from longtail.run.folder import RunFolder
 from longtail.signals import Interrupted
 from longtail.table import snapshot
+from longtail.table.state import state_of
 from longtail.training.ray.actors import Worker
 from longtail.training.step.local import Learner
 from longtail.training.trainer import train
@@ -79,7 +80,7 @@ def everything(run):
     for number, moments in own.optimizers[-1].state_dict()["state"].items():
         state |= {f"{number} {name}": value.numpy() for name, value in moments.items()}
     for name, table in lt.tables(own.model).items():
-        state |= {f"{name} {part}": array for part, array in snapshot.dump(table).items()}
+        state |= {f"{name} {part}": array for part, array in snapshot.dump(state_of(table)).items()}
     return state
 
 

@@ -1,17 +1,18 @@
-"""What a delta can build on: each table follows its changes for each directory on its own."""
+"""Finds what a delta can build on. A table tracks its changes for each directory on its own."""
 
 import itertools
 from collections.abc import Mapping
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from longtail.checkpoint.directory import Directory
 from longtail.checkpoint.manifest import Manifest
 from longtail.table.ranks import ALONE, Ranks
-from longtail.table.table import Table
+from longtail.table.state import TableState
 
 MAX_DELTAS = 64
 _SMALL_BYTES = 1 << 20  # A chain this small is quick to load, whatever its base.
-_MAX_FOLLOWERS = 8  # Each costs every step a little, so the least recently saved to is let go.
+_MAX_CURSORS = 8  # Each costs every step a little, so the least recently saved to is let go.
 
 new_consumer = itertools.count(1).__next__
 
@@ -34,22 +35,26 @@ class Base(NamedTuple):
     consumers: Mapping[str, int] = {}
 
 
-def follow(tables: Mapping[str, Table], chain: Chain) -> None:
+# For each table, by run, the most recently used last. A load leaves older ones without a record.
+_cursors: WeakKeyDictionary[TableState, dict[str, ChangeCursor]] = WeakKeyDictionary()
+
+
+def follow(tables: Mapping[str, TableState], chain: Chain) -> None:
     """Notes that the tables now equal the chain's version. Hold their write locks."""
     run = chain[0].run
     for name, table in tables.items():
-        followers: dict[str, ChangeCursor] = table._followers
-        stale = [run] if run in followers else list(followers)[: 1 - _MAX_FOLLOWERS]
+        cursors = _cursors.setdefault(table, {})
+        stale = [run] if run in cursors else list(cursors)[: 1 - _MAX_CURSORS]
         for key in stale:
-            table._core.forget(followers.pop(key).consumer)
-        table._core.follow(consumer := new_consumer())
-        followers[run] = ChangeCursor(consumer, name, chain)
+            table.forget_changes(cursors.pop(key).consumer)
+        table.follow_changes(consumer := new_consumer())
+        cursors[run] = ChangeCursor(consumer, name, chain)
 
 
 def choose_base(
-    directory: Directory, run: str, tables: Mapping[str, Table], ranks: Ranks = ALONE
+    directory: Directory, run: str, tables: Mapping[str, TableState], ranks: Ranks = ALONE
 ) -> Base:
-    """The version that the tables were last saved to or loaded from, if a delta is worth it."""
+    """Picks the version that the tables were last saved to or loaded from, if a delta pays."""
     chain, consumers = ranks.run_on_all(lambda: _own_base(directory, run, tables))
     proposals = ranks.gather((chain[0].id if chain else "", list(consumers)))
     versions, names = zip(*proposals, strict=True)
@@ -58,12 +63,12 @@ def choose_base(
     return Base(chain, {n: c for n, c in consumers.items() if all(n in some for some in names)})
 
 
-def _own_base(directory: Directory, run: str, tables: Mapping[str, Table]) -> Base:
+def _own_base(directory: Directory, run: str, tables: Mapping[str, TableState]) -> Base:
     ready: dict[str, ChangeCursor] = {}
     for name, table in tables.items():
-        follower = table._followers.get(run)
-        if follower and follower.name == name and table._core.changed(follower.consumer):
-            ready[name] = follower
+        cursor = _cursors.get(table, {}).get(run)
+        if cursor and cursor.name == name and table.knows_changes(cursor.consumer):
+            ready[name] = cursor
     chain = max((one.chain for one in ready.values()), key=lambda c: c[0].version, default=())
     if not chain or _is_long(chain) or not directory.holds(chain):
         return Base()
@@ -73,7 +78,7 @@ def _own_base(directory: Directory, run: str, tables: Mapping[str, Table]) -> Ba
 
 
 def _is_long(chain: Chain) -> bool:
-    """Past this, loading the deltas would take longer than loading their base."""
+    """Whether loading the deltas would take longer than loading their base."""
     *deltas, base = (
         sum(file.size for table in manifest.tables.values() for file in table.files)
         for manifest in chain

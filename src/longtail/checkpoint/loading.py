@@ -1,24 +1,21 @@
 """Loads a version into a model, wholly or not at all."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from longtail import _core
 from longtail.checkpoint import chain as chains
 from longtail.checkpoint import writers
 from longtail.checkpoint.directory import Directory
 from longtail.checkpoint.manifest import BadVersionError
-from longtail.checkpoint.parts import Part, parts_of, read_table, verify
+from longtail.checkpoint.parts import parts_of, read_table, verify
 from longtail.checkpoint.report import LoadReport
 from longtail.errors import CheckpointError, LongtailWarning
 from longtail.files import PathLike
 from longtail.table import checks, snapshot
-from longtail.table.discovery import ranks_for, tables
-from longtail.table.header import Header
-from longtail.table.locks import holding
-from longtail.table.ranks import Ranks
-from longtail.table.table import Table
+from longtail.table.discovery import ranks_for, table_states
+from longtail.table.snapshot import Header, StagedContents
+from longtail.table.state import TableState, write_locked
 
 if TYPE_CHECKING:
     from longtail.checkpoint.dense import Restoration
@@ -93,26 +90,40 @@ def _load(
     strict: bool,
     refusals: list[str],
 ) -> LoadReport:
-    named, ranks = tables(model), ranks_for(model)
-    with holding(table._write_lock for table in named.values()):
+    named, ranks = table_states(model), ranks_for(model)
+    with write_locked(named.values()):
         chain, report, restoration = ranks.run_on_all(
             lambda: _matched(directory, version, model, optimizers, strict)
         )
         saved = {name: one.header for name, one in chain[0].tables.items() if name in named}
-        parts = {name: parts_of(chain, name, named[name]._shard) for name in saved}
+        parts = {name: parts_of(chain, name, named[name].shard) for name in saved}
         staged = ranks.run_on_all(lambda: _staged(named, saved))
-        if in_place := ranks.all_reduce_or(
-            sum(_bytes(named[name]) for name in saved) > SPARE_BYTES
-        ):
-            ranks.gather_results(lambda: _verify(directory, parts, staged))
+
+        def read(name: str) -> tuple[int, int]:
+            read_table(directory, parts[name], staged[name])
+            return staged[name].sizes()
+
+        def verify_all() -> None:
+            for name, one in staged.items():
+                verify(directory, parts[name], one)
+
+        def fill() -> None:
+            found = ranks.gather_results(lambda: {name: read(name) for name in staged})
+            for name, one in staged.items():
+                shards = found if one.table.exchange else found[:1]
+                one.check_complete([sizes[name] for sizes in shards])
+
+        held = sum(named[name].held_bytes() for name in saved)
+        if in_place := ranks.all_reduce_or(held > SPARE_BYTES):
+            ranks.gather_results(verify_all)
         else:
-            _fill(directory, parts, staged, ranks)
+            fill()
         if refusals:  # Before the change, since a warning may be set to raise.
             message = "\n  ".join([f"loading version {version}, the newest whole one:", *refusals])
             warnings.warn(message, LongtailWarning, stacklevel=3)
         with restoration.applied():
             if in_place:
-                _refill(directory, parts, staged, ranks)
+                _refill(directory, staged.values(), fill)
             snapshot.commit(list(staged.values()))
         chains.follow({name: one.table for name, one in staged.items() if one.is_exact}, chain)
         writers.note(model, chain[0].run, max(latest, version))
@@ -125,7 +136,7 @@ def _matched(
     """Reads all but the tables' rows, and raises unless the version fits."""
     from longtail.checkpoint import dense  # Loads torch.
 
-    named, listed = tables(model), dense.as_list(optimizers)
+    named, listed = table_states(model), dense.as_list(optimizers)
     chain = directory.chain(version)
     manifest = chain[0]
     report = LoadReport(version, manifest.extra)
@@ -146,59 +157,25 @@ def _matched(
 
 
 def _staged(
-    named: Mapping[str, Table], saved: Mapping[str, Header]
-) -> dict[str, snapshot.StagedContents]:
-    """Empty contents to load into. A run's tables spill first, if the saved ones would not fit."""
-    spillers = {name: named[name]._spiller() for name in saved}
+    named: Mapping[str, TableState], saved: Mapping[str, Header]
+) -> dict[str, StagedContents]:
+    """Makes empty contents to load into. Tables spill first, if the saved ones would not fit."""
+    spillers = {name: named[name].spiller() for name in saved}
     for spiller in filter(None, set(spillers.values())):
         names = [name for name in saved if spillers[name] is spiller]
-        size = sum(named[name]._shard.share(saved[name].nbytes) for name in names)
-        spiller.expect(size, held=sum(_bytes(named[name]) for name in names))
-    return {name: snapshot.StagedContents(named[name], header) for name, header in saved.items()}
-
-
-def _bytes(table: Table) -> int:
-    try:
-        return table._host.nbytes()
-    except _core.Fault:  # It is emptied, or else closed, which the swap will report.
-        return 0
-
-
-def _verify(
-    directory: Directory,
-    parts: Mapping[str, list[Part]],
-    staged: Mapping[str, snapshot.StagedContents],
-) -> None:
-    for name, one in staged.items():
-        verify(directory, parts[name], one)
-
-
-def _fill(
-    directory: Directory,
-    parts: Mapping[str, list[Part]],
-    staged: Mapping[str, snapshot.StagedContents],
-    ranks: Ranks,
-) -> None:
-    def fill() -> dict[str, tuple[int, int]]:
-        for name, one in staged.items():
-            read_table(directory, parts[name], one)
-        return {name: one.sizes() for name, one in staged.items()}
-
-    found = ranks.gather_results(fill)
-    for name, one in staged.items():
-        one.check_complete([sizes[name] for sizes in (found if one.table._exchange else found[:1])])
+        size = sum(named[name].shard.share(saved[name].nbytes) for name in names)
+        spiller.expect(size, held=sum(named[name].held_bytes() for name in names))
+    return {name: StagedContents(named[name], header) for name, header in saved.items()}
 
 
 def _refill(
-    directory: Directory,
-    parts: Mapping[str, list[Part]],
-    staged: Mapping[str, snapshot.StagedContents],
-    ranks: Ranks,
+    directory: Directory, staged: Iterable[StagedContents], fill: Callable[[], None]
 ) -> None:
-    for one in staged.values():
+    """Empties the tables to make room, and then has `fill` read the new contents."""
+    for one in staged:
         one.make_room()
     try:
-        _fill(directory, parts, staged, ranks)
+        fill()
     except Exception as error:
         kind = BadVersionError if isinstance(error, BadVersionError) else CheckpointError
         raise kind(

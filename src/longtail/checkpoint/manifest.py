@@ -9,8 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from longtail import _core
 from longtail.errors import CheckpointError
-from longtail.table.header import Header
 from longtail.table.shard import BUCKETS
+from longtail.table.snapshot import Header
 
 FORMAT = 1
 

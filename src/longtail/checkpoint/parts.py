@@ -14,10 +14,9 @@ from longtail.checkpoint.directory import Directory
 from longtail.checkpoint.manifest import BadVersionError, Manifest, SavedTable, TableFile
 from longtail.table import columns
 from longtail.table.columns import SECTIONS, Columns, Section
-from longtail.table.header import header_of, joined
 from longtail.table.shard import WHOLE, Shard
-from longtail.table.snapshot import StagedContents
-from longtail.table.table import Table
+from longtail.table.snapshot import StagedContents, header_of, joined
+from longtail.table.state import TableState
 
 PART_BYTES = 16 << 20
 _IN_FLIGHT = 4
@@ -34,7 +33,10 @@ class Part(NamedTuple):
 
 
 def write_tables(
-    directory: Directory, version: int, tables: Mapping[str, Table], consumers: Mapping[str, int]
+    directory: Directory,
+    version: int,
+    tables: Mapping[str, TableState],
+    consumers: Mapping[str, int],
 ) -> dict[str, SavedTable]:
     """Writes a delta of each table that has a consumer, and the others whole.
 
@@ -42,7 +44,7 @@ def write_tables(
     """
 
     def write(name: str, section: Section, file: str, data: pa.Buffer) -> _Written:
-        written, own = directory.write(version, file, data), tables[name]._shard.buckets
+        written, own = directory.write(version, file, data), tables[name].shard.buckets
         return name, section, TableFile(**dict(written), buckets=(own.start, own.stop))
 
     def jobs() -> Iterator[Callable[[], _Written]]:
@@ -50,7 +52,7 @@ def write_tables(
         for number, (name, table) in enumerate(tables.items()):
             for section in SECTIONS:
                 parts = columns.scan(table, section, PART_BYTES, consumers.get(name, 0))
-                indexes = itertools.count(table._shard.index, table._shard.count)
+                indexes = itertools.count(table.shard.index, table.shard.count)
                 for index, part in zip(indexes, parts, strict=False):
                     file = f"table{number}-{section}{index}.arrow"
                     yield partial(write, name, section, file, _encode(part))
@@ -66,7 +68,7 @@ def write_tables(
 
 
 def merged(shards: Sequence[Mapping[str, SavedTable]]) -> dict[str, SavedTable]:
-    """The first one's tables, each with what the others wrote of it."""
+    """Adds to each of the first shard's tables what the other shards wrote of it."""
     whole = {}
     for name, first in shards[0].items():
         pieces = [shard[name] for shard in shards if name in shard]
@@ -77,7 +79,7 @@ def merged(shards: Sequence[Mapping[str, SavedTable]]) -> dict[str, SavedTable]:
 
 
 def parts_of(chain: Sequence[Manifest], name: str, shard: Shard = WHOLE) -> list[Part]:
-    """What rebuilds a shard, in order. `chain` is a version and its ancestors, newest first."""
+    """Lists the parts that rebuild a shard, in order. `chain` has the newest version first."""
     own = shard.buckets
     parts: list[Part] = []
     for manifest in chain:

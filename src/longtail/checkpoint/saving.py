@@ -16,10 +16,9 @@ from longtail.checkpoint.parts import merged, write_tables
 from longtail.errors import CheckpointError, InvalidTypeError, InvalidValueError, LongtailError
 from longtail.files import PathLike, reporting
 from longtail.table import checks
-from longtail.table.discovery import ranks_for, tables
-from longtail.table.locks import holding
+from longtail.table.discovery import ranks_for, table_states, tables
 from longtail.table.ranks import Ranks
-from longtail.table.table import Table
+from longtail.table.state import TableState, write_locked
 
 _DENSE = "dense.safetensors"
 _SAVED = TypeAdapter(dict[str, SavedTable])
@@ -51,7 +50,7 @@ def save(
     """
     from longtail.checkpoint import dense, groups  # Loads torch.
 
-    named, listed = tables(model), dense.as_list(optimizers)
+    named, listed = table_states(model), dense.as_list(optimizers)
     groups.check_held(model, listed)
     keep = None if keep is None else checks.integer("keep", keep, 1)
     extra = _as_json(extra)
@@ -64,7 +63,7 @@ def save(
             return directory.begin()
 
         run, version = ranks.run_on_leader(begin)
-        with holding(table._write_lock for table in named.values()):
+        with write_locked(named.values()):
 
             def finish(written: list[dict[str, Any]]) -> dict[str, Any]:
                 shards, state = map(_SAVED.validate_python, written), dense.capture(model, listed)
@@ -116,15 +115,15 @@ def finish_version(
     return manifest
 
 
-def _own_tables(named: dict[str, Table], ranks: Ranks) -> dict[str, Table]:
-    """Those that this rank writes. Sharded ones come first, so all ranks number them alike."""
+def _own_tables(named: dict[str, TableState], ranks: Ranks) -> dict[str, TableState]:
+    """Picks the tables that this rank writes: sharded ones first, so all number them alike."""
     for table in named.values():
-        if ranks.size > 1 and table.trainable and not table._exchange:
+        if ranks.size > 1 and table.trainable and not table.exchange:
             raise InvalidValueError(
                 f"{table} has other rows on each rank, and a checkpoint holds one set; freeze or "
                 "shard it, or save it to a directory for each rank, apart from the rest"
             )
-    sharded = {name: table for name, table in named.items() if table._exchange}
+    sharded = {name: table for name, table in named.items() if table.exchange}
     return sharded | named if ranks.leads else sharded
 
 
@@ -140,7 +139,7 @@ def _check(model: Any, directory: Directory, run: str, version: int, prunes: boo
 
 
 def _write(
-    directory: Directory, version: int, own: dict[str, Table], base: chain.Base
+    directory: Directory, version: int, own: dict[str, TableState], base: chain.Base
 ) -> dict[str, Any]:
     with reporting("write to", f"the checkpoint directory {directory}"):
         saved = write_tables(directory, version, own, base.consumers)

@@ -6,13 +6,17 @@ The host does all the work on keys, and the device all the work on floats. docs/
 import functools
 from collections.abc import Iterable
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
 from longtail.errors import StateError
+from longtail.table.state import TableState
 from longtail.table.storage import Device
 from longtail.table.table import Table
+
+if TYPE_CHECKING:
+    from longtail.device.mirror import Mirror
 
 
 def require(what: str, gpu: int | None = None) -> None:
@@ -29,15 +33,20 @@ def require(what: str, gpu: int | None = None) -> None:
         raise StateError(f"{what} names no GPU; torch finds {count}, numbered from 0")
 
 
-def limit_of(table: Table) -> int:
-    """The bytes of its device tier; 0 if it has none."""
+def limit_of(table: Table | TableState) -> int:
+    """Returns the bytes of a table's device tier, or 0 if it has none."""
     top = table.storage[0]
     return int(top.limit) if isinstance(top, Device) else 0
 
 
-def fetch_gradients(tables: Iterable[Table]) -> None:
+def mirrors_in(tables: Iterable[TableState]) -> list["Mirror"]:
+    """Lists what devices hold of these tables, passing over those that are on none."""
+    return cast("list[Mirror]", [table.device for table in tables if table.device])
+
+
+def fetch_gradients(tables: Iterable[TableState]) -> None:
     """Brings to the host whatever part of their pending gradients is on a device."""
-    if mirrors := [table._device for table in tables if table._device]:
+    if mirrors := mirrors_in(tables):
         from longtail.device.mirror import LOCK, hand_down
 
         with LOCK.mutex:
@@ -45,7 +54,7 @@ def fetch_gradients(tables: Iterable[Table]) -> None:
 
 
 def pool(*arguments: Any) -> Any:
-    """As the core's `lookup.pool`, for an output on a device."""
+    """Does what the core's `lookup.pool` does, for an output on a device."""
     return _lookup()(*arguments)
 
 

@@ -14,7 +14,7 @@ from longtail.device.link import link_to
 from longtail.device.mirror import LOCK
 from longtail.device.staged import StagedBatch
 from longtail.table.keys import KeyArray
-from longtail.table.table import Table
+from longtail.table.state import TableState
 
 
 class DeviceLookup(StagedBatch):
@@ -25,7 +25,7 @@ class DeviceLookup(StagedBatch):
 
     def __init__(
         self,
-        tables: Sequence[Table],
+        tables: Sequence[TableState],
         features: Sequence[int],
         keys: KeyArray,
         offsets: NDArray[np.int64] | None,

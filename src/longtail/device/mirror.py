@@ -4,10 +4,9 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -18,8 +17,8 @@ from longtail import _core
 from longtail.device import limit_of
 from longtail.device.link import DeviceLink, Download, StagingArena
 from longtail.errors import StateError
-from longtail.table.faults import explain
-from longtail.table.table import Table
+from longtail.table.runtime import explaining
+from longtail.table.state import TableState
 
 _LEAST = 1 << 14  # Words: a tier starts at about this size, and doubles.
 _PIECE = 1 << 23  # Words written back at a time.
@@ -81,12 +80,12 @@ class Transit:
 
 
 class Mirror:
-    """A table's `_device`. The core's half says which rows are where: csrc/device/mirror.h."""
+    """A table's `DevicePart`. The core's half says which rows are where: csrc/device/mirror.h."""
 
-    def __init__(self, table: Table, link: DeviceLink) -> None:
+    def __init__(self, table: TableState, link: DeviceLink) -> None:
         self.link, self._table, self._dim = link, weakref.ref(table), table.dim
         self.limit = limit_of(table) and max(limit_of(table) // 4, 1)  # In words.
-        self.core = _core.device.Mirror(table._host, self.limit)
+        self.core = _core.device.Mirror(table.host, self.limit)
         self.memory: Tensor | None = None
         self.borrowed: Tensor | None = None  # Where a working copy's vectors are.
         self.sums: Sums | None = None
@@ -171,6 +170,10 @@ class Mirror:
             self.core.discard()
             self.sums = None
 
+    def discard_gradient(self) -> None:
+        if self.sums:
+            self.discard()
+
     def scale(self, factor: float) -> None:
         """Scales the pending gradient."""
         with LOCK.mutex:
@@ -181,8 +184,8 @@ class Mirror:
         with LOCK.mutex:
             self.write_back()
             hand_down([self])
-            if (table := self._table()) and table._device is self:
-                table._device = None
+            if (table := self._table()) and table.device is self:
+                table.device = None
 
     def tier_stats(self) -> tuple[int, int, float]:
         """Rows, bytes and hit rate."""
@@ -193,20 +196,20 @@ class Mirror:
         return str(self._table() or "a table")
 
 
-def mirrors_of(tables: Iterable[Table], link: DeviceLink) -> list[Mirror]:
-    """Makes those that are missing. A table is on one device at a time, so it may have to move."""
+def mirrors_of(tables: Iterable[TableState], link: DeviceLink) -> list[Mirror]:
+    """Returns each table's mirror on this device, making it or moving it from another."""
     mirrors = []
     for table in tables:
-        if (mirror := table._device) is None or mirror.link is not link:
+        if (mirror := cast("Mirror | None", table.device)) is None or mirror.link is not link:
             if mirror:
                 mirror.release()
-            mirror = table._device = Mirror(table, link)
+            mirror = table.device = Mirror(table, link)
         mirrors.append(mirror)
     return mirrors
 
 
-def has_host_gradient(table: Table) -> bool:
-    return _core.device.Mirror(table._host, 0).has_host_gradient()
+def has_host_gradient(table: TableState) -> bool:
+    return _core.device.Mirror(table.host, 0).has_host_gradient()
 
 
 def make_ready(mirrors: Iterable[Mirror], link: DeviceLink) -> None:
@@ -242,11 +245,3 @@ def grouped(mirrors: Iterable[Mirror], attribute: str) -> dict[Any, list[Mirror]
     for key, run in itertools.groupby(mirrors, attrgetter(attribute)):
         groups.setdefault(key, []).extend(run)
     return groups
-
-
-@contextmanager
-def explaining(mirrors: Sequence[Mirror]) -> Iterator[None]:
-    try:
-        yield
-    except _core.Fault as fault:
-        raise explain(fault, mirrors) from None

@@ -11,21 +11,21 @@ from torch import Tensor
 
 from longtail import _core
 from longtail._core.device import Payload
-from longtail.device import launch
+from longtail.device import launch, mirrors_in
 from longtail.device.link import DeviceLink, StagingArena
 from longtail.device.mirror import (
     LOCK,
     Mirror,
-    explaining,
     has_host_gradient,
     make_ready,
     mirrors_of,
 )
 from longtail.device.staged import StagedBatch
-from longtail.table.table import Table
+from longtail.table.runtime import explaining
+from longtail.table.state import TableState
 
 
-def rows_of(shards: Sequence[Table], payload: Payload, link: DeviceLink) -> Tensor:
+def rows_of(shards: Sequence[TableState], payload: Payload, link: DeviceLink) -> Tensor:
     """The rows that were asked for. Those that the device lacks move into their tiers."""
     with _using(shards, payload, link) as mirrors:
         floats = link.empty(sum(payload.sizes))
@@ -34,7 +34,7 @@ def rows_of(shards: Sequence[Table], payload: Payload, link: DeviceLink) -> Tens
     return floats
 
 
-def lend(copies: Sequence[Table], payload: Payload, link: DeviceLink, floats: Tensor) -> None:
+def lend(copies: Sequence[TableState], payload: Payload, link: DeviceLink, floats: Tensor) -> None:
     """Has lookups read the rows where they arrived. The copies must have their keys already."""
     with _using(copies, payload, link) as mirrors:
         if mirrors:
@@ -44,27 +44,24 @@ def lend(copies: Sequence[Table], payload: Payload, link: DeviceLink, floats: Te
             mirror.borrowed = floats
 
 
-def can_take_sums(copies: Sequence[Table], link: DeviceLink) -> bool:
+def can_take_sums(copies: Sequence[TableState], link: DeviceLink) -> bool:
     """Whether all their gradients are on this device, and numbers that any rule can take."""
     with LOCK.mutex:
-        return all(
-            not has_host_gradient(copy)
-            and (not (mirror := copy._device) or _has_safe_sums(mirror, link))
-            for copy in copies
+        return not any(map(has_host_gradient, copies)) and all(
+            mirror.sums is None or (mirror.link is link and mirror.sums.is_safe())
+            for mirror in mirrors_in(copies)
         )
 
 
-def take_sums(copies: Sequence[Table], payload: Payload, link: DeviceLink) -> Tensor:
+def take_sums(copies: Sequence[TableState], payload: Payload, link: DeviceLink) -> Tensor:
     """Consumes the copies' pending gradients."""
     with _using(copies, payload, link) as mirrors:
         floats = link.empty(sum(payload.sizes))
         if not mirrors:
             return floats
         make_ready(mirrors, link)
-        arena, cores = (
-            StagingArena(link, payload.words_for_sums, len(mirrors)),
-            [m.core for m in mirrors],
-        )
+        arena = StagingArena(link, payload.words_for_sums, len(mirrors))
+        cores = [mirror.core for mirror in mirrors]
         _core.device.stage_sums(cores, payload, arena.array, torch.get_num_threads())
         arena.send()
         launch.deal(arena.jobs, 0, arena.device, floats)
@@ -74,7 +71,7 @@ def take_sums(copies: Sequence[Table], payload: Payload, link: DeviceLink) -> Te
 
 
 def give_sums(
-    shards: Sequence[Table], payload: Payload, link: DeviceLink, floats: Tensor, scale: float
+    shards: Sequence[TableState], payload: Payload, link: DeviceLink, floats: Tensor, scale: float
 ) -> None:
     """Adds the sums, each times `scale` and in their order, to the shards' pending gradients."""
     with _using(shards, payload, link) as mirrors:
@@ -84,7 +81,9 @@ def give_sums(
 
 
 @contextmanager
-def _using(tables: Sequence[Table], payload: Payload, link: DeviceLink) -> Iterator[list[Mirror]]:
+def _using(
+    tables: Sequence[TableState], payload: Payload, link: DeviceLink
+) -> Iterator[list[Mirror]]:
     with LOCK.mutex, link.using():
         mirrors = mirrors_of([tables[number] for number in payload.tables], link)
         with explaining(mirrors):
@@ -92,13 +91,9 @@ def _using(tables: Sequence[Table], payload: Payload, link: DeviceLink) -> Itera
 
 
 def _staged(
-    shards: Sequence[Table], payload: Payload, link: DeviceLink, is_gradient: bool
+    shards: Sequence[TableState], payload: Payload, link: DeviceLink, is_gradient: bool
 ) -> StagedBatch:
     tables, threads = [shards[number] for number in payload.tables], torch.get_num_threads()
     return StagedBatch(
         tables, link, lambda cores: _core.device.payload_batch(cores, payload, is_gradient, threads)
     )
-
-
-def _has_safe_sums(mirror: Mirror, link: DeviceLink) -> bool:
-    return mirror.sums is None or (mirror.link is link and mirror.sums.is_safe())

@@ -11,7 +11,7 @@ from longtail.device import launch
 from longtail.device.link import DeviceLink, StagingArena
 from longtail.device.mirror import LOCK, Mirror, Sums, make_ready, mirrors_of
 from longtail.device.moves import carry_out, uninterrupted
-from longtail.table.table import Table
+from longtail.table.state import TableState
 
 
 class StagedBatch:
@@ -19,7 +19,7 @@ class StagedBatch:
 
     def __init__(
         self,
-        tables: Sequence[Table],
+        tables: Sequence[TableState],
         link: DeviceLink,
         batch_of: Callable[[list[_core.device.Mirror]], _core.device.Batch],
     ) -> None:

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from longtail import _core
-from longtail.device import launch, limit_of
+from longtail.device import launch, limit_of, mirrors_in
 from longtail.device.link import DeviceLink, StagingArena
 from longtail.device.mirror import (
     LOCK,
     Mirror,
-    explaining,
     grouped,
     hand_down,
     has_host_gradient,
@@ -22,10 +21,10 @@ from longtail.device.mirror import (
 )
 from longtail.device.moves import carry_out, uninterrupted
 from longtail.errors import LongtailWarning
-from longtail.table.remote import readable
-from longtail.table.table import Table
+from longtail.table.runtime import explaining
+from longtail.table.state import TableState
 
-Group: TypeAlias = tuple[Sequence[Table], str, Sequence[float]]
+Group: TypeAlias = tuple[Sequence[TableState], str, Sequence[float]]
 """Tables, and their rule's name and settings."""
 
 
@@ -60,7 +59,7 @@ def _divide(groups: Sequence[Group]) -> tuple[list[Mirror], list[Mirror]]:
     able: list[Mirror] = []
     on_host: list[Mirror] = []
     for tables, rule, settings in groups:
-        mirrors: list[Mirror] = [table._device for table in tables if table._device]
+        mirrors = mirrors_in(tables)
         with explaining(mirrors):
             verdicts = _core.device.can_update([one.core for one in mirrors], rule, settings)
         for mirror, can in zip(mirrors, verdicts, strict=True):
@@ -83,9 +82,9 @@ def _unsafe(mirrors: list[Mirror]) -> list[Mirror]:
     return [one for sums, members in by_sums if not (sums and sums.is_safe()) for one in members]
 
 
-def warn_of_unused_tiers(tables: Sequence[Table]) -> None:
+def warn_of_unused_tiers(tables: Sequence[TableState]) -> None:
     for table in tables:
-        if limit_of(table) and not (read := readable(table))._device and has_host_gradient(read):
+        if limit_of(table) and not (read := table.readable).device and has_host_gradient(read):
             warnings.warn(
                 f"{table} has a Device tier, but is training on the host since its module is on "
                 'the CPU; call model.to("cuda")',
@@ -129,10 +128,10 @@ class _Update:
                 mirror.core.evict(torch.get_num_threads())
 
 
-def pending_sums(tables: Sequence[Table]) -> list[tuple[Tensor, float]]:
+def pending_sums(tables: Sequence[TableState]) -> list[tuple[Tensor, float]]:
     """The gradients that are on a device, each with the factor that it is still to be scaled by."""
     with LOCK.mutex:
-        mirrors: list[Mirror] = [t._device for t in tables if t._device and t._device.sums]
+        mirrors = [mirror for mirror in mirrors_in(tables) if mirror.sums]
         with explaining(mirrors):  # A key with a gradient on both sides must count once.
             hand_down([mirror for mirror in mirrors if mirror.core.has_host_gradient()])
         for link, members in grouped(mirrors, "link").items():

@@ -17,14 +17,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import distributed
 
+from longtail.device import mirrors_in
 from longtail.distributed import wire
 from longtail.distributed.link import Link
-from longtail.distributed.routes import DeviceRoute, HostRoute
+from longtail.distributed.routes import DeviceRoute, HostRoute, copies_of
 from longtail.distributed.wire import Parcel
 from longtail.errors import NonFiniteGradientError, StateError
 from longtail.optim import clip, stepping
-from longtail.table import gradients
-from longtail.table.remote import Exchange, Wanted, readable
+from longtail.table.keys import KeyArray
+from longtail.table.state import Exchange, TableState, discard_gradients, state_of
 from longtail.table.table import Table
 
 
@@ -77,12 +78,12 @@ class TorchExchange(Exchange):
         self.link, self.counts_the_idle = Link(timeout), True
         self.rank, self.size = self.link.rank, self.link.size
         self._nothing = Parcel(np.empty(0, np.uint8), [0] * self.size)
-        self._numbers: weakref.WeakKeyDictionary[Table, int] = weakref.WeakKeyDictionary()
-        self._stand_ins: list[Table] = []  # For tables that are closed or collected.
+        self._numbers: weakref.WeakKeyDictionary[TableState, int] = weakref.WeakKeyDictionary()
+        self._stand_ins: list[TableState] = []  # For tables that are closed or collected.
         self._clipped: set[int] = set()  # Tables whose shards have a gradient, awaiting its step.
         self._apart: list[int] = []  # Each table's dim if it may take the device route, or else 0.
 
-    def add(self, table: Table, is_tiered: bool) -> None:
+    def add(self, table: TableState, is_tiered: bool) -> None:
         """Takes on a table that holds this rank's shard. Ranks must add theirs in one order.
 
         Args:
@@ -92,11 +93,11 @@ class TorchExchange(Exchange):
             self.link.connect_devices()
         self._apart.append(table.dim * is_tiered)
         self._numbers[table] = len(self._stand_ins)
-        self._stand_ins.append(Table(1, seed=0))
-        table._exchange, table._copy = self, wire.working_copy(table)
+        self._stand_ins.append(state_of(Table(1, seed=0)))
+        table.exchange, table.copy = self, table.new_working_copy()
 
-    def pull(self, wanted: Wanted) -> frozenset[Table]:
-        sharded = [(table, keys) for table, keys in wanted if table._exchange]
+    def pull(self, wanted: Iterable[tuple[TableState, KeyArray]]) -> frozenset[TableState]:
+        sharded = [(table, keys) for table, keys in wanted if table.exchange]
         asked = wire.ask(self._numbers, sharded, self.size)
         vote = self._vote(table for table, _ in sharded)
         self._serve(self._begin(_Call.PULL, asked.sizes, vote=vote), asked)
@@ -108,15 +109,15 @@ class TorchExchange(Exchange):
         self._push(_Call.STEP, numbers, numbered)
         self._clipped.difference_update(numbers)
 
-    def clip(self, tables: Sequence[Table], dense: float, limit: float) -> float:
+    def clip(self, tables: Sequence[TableState], dense: float, limit: float) -> float:
         numbers = self._numbered(tables)
         self._push(_Call.CLIP, numbers, [dense, limit])
         self._clipped.update(numbers)
         return self._clip(tables, dense, limit)
 
-    def discarded(self, tables: Iterable[Table]) -> None:
-        sharded = [table for table in tables if table._exchange]
-        gradients.discard(list(map(readable, sharded)))
+    def discarded(self, tables: Iterable[TableState]) -> None:
+        sharded = [table for table in tables if table.exchange]
+        discard_gradients(copies_of(sharded))
         self._clipped.difference_update(self._numbered(sharded))
 
     def all_to_all(self, messages: Sequence[bytes]) -> list[bytes]:
@@ -143,15 +144,15 @@ class TorchExchange(Exchange):
     def leave_device(self) -> None:
         """Brings all to the host, where it stays until this rank's next lookup."""
         for table in self._tables():
-            for mirror in {table._device, readable(table)._device} - {None}:
+            for mirror in mirrors_in({table, table.readable}):
                 mirror.release()
 
     def _device(self) -> Any:
         """The link to the device where this rank's lookups run, if any table has a tier."""
-        copies = map(readable, self._tables()) if any(self._apart) else ()
-        return next((copy._device.link for copy in copies if copy._device), None)
+        mirrors = mirrors_in(copies_of(self._tables())) if any(self._apart) else []
+        return mirrors[0].link if mirrors else None
 
-    def _vote(self, tables: Iterable[Table] = ()) -> _Vote:
+    def _vote(self, tables: Iterable[TableState] = ()) -> _Vote:
         if self._device() is None:
             return _Vote.UNABLE
         return _Vote.WANTED if any(self._apart[n] for n in self._numbered(tables)) else _Vote.ABLE
@@ -161,15 +162,15 @@ class TorchExchange(Exchange):
             return DeviceRoute(self.link, self._apart, self._device())
         return HostRoute(self.link)
 
-    def _tables(self) -> list[Table]:
+    def _tables(self) -> list[TableState]:
         tables = list(self._stand_ins)
         for table, number in self._numbers.items():
-            if table._exchange:
+            if table.exchange:
                 tables[number] = table
         return tables
 
-    def _numbered(self, tables: Iterable[Table]) -> list[int]:
-        return [self._numbers[table] for table in tables if table._exchange]
+    def _numbered(self, tables: Iterable[TableState]) -> list[int]:
+        return [self._numbers[table] for table in tables if table.exchange]
 
     def _begin(
         self, call: _Call, sizes: Sequence[int] | int = 0, flags: int = 0, vote: _Vote | None = None
@@ -194,11 +195,11 @@ class TorchExchange(Exchange):
     def _serve(self, said: _Round, asked: Parcel) -> None:
         sizes = [n * (call == _Call.PULL) for call, n in zip(said.calls, said.sizes, strict=True)]
         tables, received = self._tables(), self.link.all_to_all(asked, sizes)
-        self._route(said).pull(tables, list(map(readable, tables)), asked, received)
+        self._route(said).pull(tables, asked, received)
 
     def _push(self, call: _Call, numbers: list[int], settings: Any) -> None:
         tables = self._tables()
-        copies = {number: readable(tables[number]) for number in numbers}
+        copies = {number: tables[number].readable for number in numbers}
         if any(self._apart):  # The messages' sizes depend on the route, so that is settled first.
             said = self._begin(call, vote=self._vote_on_sums([tables[n] for n in numbers]))
             taken = self._route(said).take(copies)
@@ -210,11 +211,11 @@ class TorchExchange(Exchange):
             self.gather([numbers, settings, sorted(self._clipped)])
         self._receive(taken, received, said, numbers)
 
-    def _vote_on_sums(self, tables: list[Table]) -> _Vote:
+    def _vote_on_sums(self, tables: list[TableState]) -> _Vote:
         from longtail.device import payload, step  # They load Triton.
 
         step.warn_of_unused_tiers(tables)
-        tiered = [readable(table) for table in tables if self._apart[self._numbers[table]]]
+        tiered = [table.readable for table in tables if self._apart[self._numbers[table]]]
         return self._vote(tables) if payload.can_take_sums(tiered, self._device()) else _Vote.UNABLE
 
     def _send_gradients(self, taken: Parcel, said: _Round) -> Parcel:
@@ -226,11 +227,11 @@ class TorchExchange(Exchange):
     def _receive(self, taken: Parcel, received: Parcel, said: _Round, numbers: list[int]) -> None:
         tables = self._tables()
         senders = self.size - (0 if self.counts_the_idle else said.calls.count(_Call.IDLE))
-        self._route(said).give(tables, list(map(readable, tables)), taken, received, 1 / senders)
-        if texts := {n: readable(tables[n]) for n in numbers if tables[n]._strings}:
+        self._route(said).give(tables, taken, received, 1 / senders)
+        if texts := {n: tables[n].readable for n in numbers if tables[n].strings}:
             wire.give_texts(tables, self.all_to_all(wire.take_texts(texts, self.size)))
 
-    def _clip(self, tables: Sequence[Table], dense: float, limit: float) -> float:
+    def _clip(self, tables: Sequence[TableState], dense: float, limit: float) -> float:
         norm = clip.joint_norm([dense, *self.gather(clip.squared_norm(tables))])
         clip.scale(tables, clip.factor_for(norm, limit))
         return norm
@@ -254,14 +255,14 @@ class TorchExchange(Exchange):
 
     def _drop_all_but(self, numbers: Iterable[int]) -> None:
         tables = self._tables()
-        gradients.discard([tables[number] for number in self._clipped.difference(numbers)])
+        discard_gradients([tables[number] for number in self._clipped.difference(numbers)])
 
 
 _exchanges: weakref.WeakKeyDictionary[Any, TorchExchange] = weakref.WeakKeyDictionary()
 
 
 def shared_exchange(timeout: float) -> TorchExchange:
-    """That of the default process group. The first call makes it, and sets its timeout."""
+    """Returns the default process group's exchange. The first call sets its timeout."""
     if (world := distributed.group.WORLD) not in _exchanges:
         _exchanges[world] = TorchExchange(timeout)
     return _exchanges[world]

@@ -4,15 +4,16 @@ from typing import Any
 
 from torch import nn
 
-from longtail.device import limit_of
+from longtail.device import limit_of, mirrors_in
 from longtail.distributed import link
 from longtail.distributed.exchange import TorchExchange, shared_exchange
 from longtail.distributed.parallel import Sharded, TablesOnly
 from longtail.errors import InvalidValueError
 from longtail.table import checks, snapshot
-from longtail.table.discovery import Wrapper, enlist, ranks_for, tables
+from longtail.table.discovery import Wrapper, enlist, ranks_for, table_states, tables
+from longtail.table.info import stats_of
 from longtail.table.shard import Shard
-from longtail.table.table import Table
+from longtail.table.state import TableState
 
 
 def shard(model: nn.Module, *, timeout: float = 600, **options: Any) -> Any:
@@ -48,7 +49,7 @@ def barrier(model: nn.Module) -> None:
 
 def spread(model: nn.Module, exchange: TorchExchange) -> None:
     """Shards the tables that are neither sharded already nor local."""
-    whole = {name: one for name, one in tables(model).items() if not (one._exchange or one.local)}
+    whole = {n: one for n, one in table_states(model).items() if not (one.exchange or one.local)}
     described = exchange.gather_results(
         lambda: {name: _facts(table) for name, table in whole.items()}
     )
@@ -56,18 +57,18 @@ def spread(model: nn.Module, exchange: TorchExchange) -> None:
         _check_alike(described[0], theirs, rank)
     own = Shard(exchange.rank, exchange.size)
     for name, facts in described[0].items():
-        if mirror := whole[name]._device:  # Most of its rows are about to go.
+        for mirror in mirrors_in([whole[name]]):  # Most of its rows are about to go.
             mirror.release()
         snapshot.narrow(whole[name], own, facts["seed"])
         exchange.add(whole[name], all(theirs[name]["tiered"] for theirs in described))
     enlist(model, exchange)
 
 
-def _facts(table: Table) -> dict[str, Any]:
-    settings = {name: repr(value) for name, value in vars(table._options).items()}
+def _facts(table: TableState) -> dict[str, Any]:
+    settings = {name: repr(value) for name, value in vars(table.options).items()}
     del settings["storage"]
-    stats = table.stats()
-    contents = {"rows": stats.rows, "clock": stats.clock, "layout": repr(table._layout)}
+    stats = stats_of(table)
+    contents = {"rows": stats.rows, "clock": stats.clock, "layout": repr(table.layout)}
     own = {"seed": table.seed, "tiered": limit_of(table) > 0}  # These may differ between ranks.
     return settings | contents | own | {"trainable": bool(table.trainable)}
 

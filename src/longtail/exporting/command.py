@@ -37,7 +37,7 @@ def export_run(
     yield f"Wrote version {manifest.version} of {where}: {decimal(manifest.size)}"
     if rollback:
         yield f"  That ends the rollback to version {rollback.origin.same_as}"
-    yield from _sizes(manifest, exporter.layout, sum(map(len, exporter.tables.sources)))
+    yield from _sizes(manifest, exporter.layout, sum(t.size() for t in exporter.tables.sources))
     if numbers:
         yield f"  numbers  {numbers.describe()}"
     if before:

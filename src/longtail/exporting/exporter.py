@@ -21,7 +21,7 @@ from longtail.serving.feeding import Columns, Tensors
 from longtail.serving.routes import Routes
 from longtail.serving.sessions import open_session
 from longtail.serving.version import Scorer
-from longtail.table.locks import holding
+from longtail.table.state import write_locked
 
 _TRACED = (5, 4)  # Rows, and the longest list.
 _CHECKED = ((1, 1), (9, 7))
@@ -83,7 +83,7 @@ class Exporter:
     def write(self, origin: Origin | None = None, *, follow: bool = False) -> BundleManifest:
         """Adds a version, of one step boundary. With `follow`, the next one may be a delta."""
         tables, shapes = self.tables, self.layout.tables
-        with holding(table._write_lock for table in tables.sources), evaluating(self._cut.model):
+        with write_locked(tables.sources), evaluating(self._cut.model):
             networks = [g.bind(m) for g, m in zip(self._graphs, self._cut.modules(), strict=True)]
             self._check(networks)
             rows, changes = partial(tables.rows, shapes), tables.changes(shapes)

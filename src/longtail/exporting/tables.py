@@ -21,7 +21,8 @@ from longtail.nn.embedding import OneTable
 from longtail.serving.stores.base import View, Wanted
 from longtail.table import columns
 from longtail.table.keys import KeyArray
-from longtail.table.remote import fetched, readable
+from longtail.table.remote import fetched
+from longtail.table.state import TableState, state_of
 from longtail.table.table import Table
 
 
@@ -31,28 +32,26 @@ class _Feed(NamedTuple):
     table: Table
     gate: Table | None = None
     threshold: int = 0
+    from_copies: bool = False  # Whether to read the working copies of sharded tables.
 
     @property
     def tables(self) -> list[Table]:
         return [self.table, *([self.gate] if self.gate else [])]
 
-    def copy(self) -> "_Feed":
-        """Over the working copies, where there are any."""
-        return _Feed(readable(self.table), self.gate and readable(self.gate), self.threshold)
-
     def passing(self, keys: KeyArray) -> NDArray[np.bool_]:
         if self.gate is None:
             return np.ones(len(keys), np.bool_)
-        counts = np.empty(len(keys), np.int64)
-        with self.gate._reading() as core:
-            core.read(keys, counts=counts)
-        return counts >= self.threshold
+        return self._state(self.gate).counts(keys) >= self.threshold
 
     def read(self, number: int, shape: TableShape, keys: KeyArray) -> Iterator[Rows]:
-        """The keys that have no row, as removed, and then the others' rows."""
-        held = self.table.contains(keys) & self.passing(keys)
+        """Gives the keys that have no row, as removed, and then the others' rows."""
+        table = self._state(self.table)
+        held = table.contains(keys) & self.passing(keys)
         yield Rows(number, keys[~held], None)
-        yield Rows(number, keys[held], encode(shape, self.table.lookup(keys[held])))
+        yield Rows(number, keys[held], encode(shape, table.lookup(keys[held])))
+
+    def _state(self, table: Table) -> TableState:
+        return state_of(table).readable if self.from_copies else state_of(table)
 
 
 class Tables:
@@ -62,7 +61,7 @@ class Tables:
 
     def __init__(self, model: nn.Module) -> None:
         for table in lt.tables(model).values():  # That names them too.
-            if table._exchange and not self.sharded:
+            if state_of(table).exchange and not self.sharded:
                 raise StateError(
                     f"{table} is sharded, so this rank cannot export it; call lt.save on every "
                     "rank, then load and export in one process"
@@ -71,9 +70,9 @@ class Tables:
         self._consumer = new_consumer()
 
     @property
-    def sources(self) -> list[Table]:
-        """All that are read."""
-        every = (table for feed in self._feeds for table in feed.tables)
+    def sources(self) -> list[TableState]:
+        """All the tables that are read."""
+        every = (state_of(table) for feed in self._feeds for table in feed.tables)
         return list(dict.fromkeys(every))
 
     def lookup(self, feature: str, module: Table | nn.Module, **settings: Any) -> LookupSpec:
@@ -85,8 +84,8 @@ class Tables:
         return tuple(shape_for(str(f.table.name), f.table.dim, quantize) for f in self._feeds)
 
     def some_keys(self, number: int, count: int) -> KeyArray:
-        table = list(self._feeds)[number].table
-        with table._writing():
+        table = state_of(list(self._feeds)[number].table)
+        with table.writing():
             first = next(columns.scan(table, "rows", count * (8 * table.dim + 32)), None)
         return np.empty(0, np.int64) if first is None else first["key"][:count]
 
@@ -97,36 +96,35 @@ class Tables:
     def follow(self) -> None:
         """Starts the record of changes anew."""
         for table in self.sources:
-            with table._writing() as core:
-                core.follow(self._consumer)
+            table.follow_changes(self._consumer)
 
     def forget(self) -> None:
         for table in self.sources:
-            with suppress(LongtailError), table._writing() as core:  # It may be closed.
-                core.forget(self._consumer)
+            with suppress(LongtailError):  # It may be closed.
+                table.forget_changes(self._consumer)
 
     def changes(self, shapes: Sequence[TableShape]) -> Callable[[], Iterator[Rows]] | None:
         """What has changed since `follow`. None if a table does not know, as after a load."""
-        for table in self.sources:
-            with table._writing() as core:
-                if core.changed(self._consumer) is None:
-                    return None
+        if not all(table.knows_changes(self._consumer) for table in self.sources):
+            return None
         each = list(zip(self._feeds, itertools.count(), shapes))
         return lambda: (rows for feed in each for rows in self._changed(*feed))
 
     def view(self) -> View:
         """The rows as they are at each moment, in float32."""
-        return _LiveView(list(self._feeds), self.shapes(None))
+        return _LiveView(
+            [feed._replace(from_copies=True) for feed in self._feeds], self.shapes(None)
+        )
 
     def _changed(self, feed: _Feed, number: int, shape: TableShape) -> Iterator[Rows]:
         if feed.gate is None:
-            for part in columns.scan(feed.table, "removed", PART_BYTES, self._consumer):
+            for part in columns.scan(state_of(feed.table), "removed", PART_BYTES, self._consumer):
                 yield Rows(number, np.unique(part["key"]), None)
             yield from _scan(feed, number, shape, self._consumer)
             return
         for table, section in itertools.product((feed.gate, feed.table), columns.SECTIONS[:2]):
             part_bytes = PART_BYTES // feed.table.dim
-            for part in columns.scan(table, section, part_bytes, self._consumer):
+            for part in columns.scan(state_of(table), section, part_bytes, self._consumer):
                 yield from feed.read(number, shape, np.unique(part["key"]))
 
     def _describe(self, module: Table | nn.Module) -> tuple[Any, list[TensorSource]]:
@@ -157,7 +155,7 @@ class Tables:
 
 
 def _scan(feed: _Feed, number: int, shape: TableShape, consumer: int = 0) -> Iterator[Rows]:
-    for part in columns.scan(feed.table, "rows", PART_BYTES, consumer):
+    for part in columns.scan(state_of(feed.table), "rows", PART_BYTES, consumer):
         kept = feed.passing(part["key"]) if feed.gate else slice(None)
         yield Rows(number, part["key"][kept].copy(), encode(shape, part["vector"][kept]))
 
@@ -170,9 +168,7 @@ class _LiveView(View):
         asked = {n: (self._feeds[n], keys) for n, keys in wanted().items()}
         rows = [(table, keys) for feed, keys in asked.values() for table in feed.tables]
         with fetched([table for table, _ in rows], lambda: rows):
-            reads = (
-                feed.copy().read(n, self._shapes[n], keys) for n, (feed, keys) in asked.items()
-            )
+            reads = (feed.read(n, self._shapes[n], keys) for n, (feed, keys) in asked.items())
             return [layer_of(self._shapes, itertools.chain.from_iterable(reads))]
 
     def apply(self, version: Stamp, changes: Iterable[Rows]) -> View:

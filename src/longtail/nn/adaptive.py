@@ -1,3 +1,5 @@
+"""An embedding whose rare ids share rows."""
+
 from collections.abc import Mapping
 from typing import Any
 
@@ -5,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from longtail import _core
 from longtail.errors import InvalidValueError
 from longtail.nn.compact import CompactEmbedding
 from longtail.nn.module import checked_table
@@ -13,7 +14,8 @@ from longtail.nn.pooling import strings_for
 from longtail.table import checks
 from longtail.table.keys import KeyArray, KeysLike, bucket_of
 from longtail.table.keys import keys as to_keys
-from longtail.table.remote import Wanted, readable
+from longtail.table.remote import Wanted
+from longtail.table.state import state_of
 from longtail.table.table import Table
 
 
@@ -29,14 +31,15 @@ class AdaptiveEmbedding(CompactEmbedding):
     def __init__(self, table: Table, buckets: int, mode: str = "mean") -> None:
         super().__init__(checked_table(self, table).dim, mode)
         self.table, self.buckets = table, checks.integer("buckets", buckets, 1)
+        state = state_of(table)
         self.shared = Table(
             table.dim,
-            name=table._name and f"{table._name}.shared",
-            init=table._options.init,
+            name=state.given_name and f"{state.given_name}.shared",
+            init=state.options.init,
             seed=table.seed ^ 0x5EED,
             dtype=table.dtype,
         )
-        self.shared._layout = {"buckets": self.buckets}
+        state_of(self.shared).layout = {"buckets": self.buckets}
 
     def _held_tables(self) -> Mapping[str, Table]:
         return {"": self.table, "shared": self.shared}
@@ -55,7 +58,7 @@ class AdaptiveEmbedding(CompactEmbedding):
     ) -> Tensor:
         """`own`, in the shape of `keys`, says which use their own row, in place of the filter."""
         values = to_keys(keys)
-        flat = values.ravel()
+        flat, table = values.ravel(), state_of(self.table).readable
         if own is not None:
             asked = checks.flags("own", own, values.shape).ravel()
         elif self.table.admit is not None:
@@ -66,7 +69,7 @@ class AdaptiveEmbedding(CompactEmbedding):
                 "give it one, such as admit=lt.admit.Counter(10), or pass own="
             )
         with self._fetched(flat):
-            held = readable(self.table).contains(flat)
+            held = table.contains(flat)
             sharing, new = ~(asked & held), asked & ~held
             shared = self._read(self.shared, bucket_of(flat, self.buckets), sharing)
             # An id with no row yet is looked up too, so that it is counted and has a gradient.
@@ -74,13 +77,8 @@ class AdaptiveEmbedding(CompactEmbedding):
             mine = self._read(self.table, flat, asked, strings, initial=False)
         if mine.requires_grad:
             start = shared.numpy(force=True)[new]
-            proposal = (readable(self.table), flat[new], start, own is not None)
-            mine.register_hook(lambda _: _propose(*proposal))  # type: ignore[no-untyped-call]
+            proposal = (flat[new], start, own is not None)
+            mine.register_hook(lambda _: table.propose_rows(*proposal))  # type: ignore[no-untyped-call]
         # Zeros, unless another thread's step has just made the row: never add it to the shared one.
         mine = mine - mine.detach() * torch.from_numpy(new).to(mine.device)[:, None]
         return self._pool(shared + mine, values.shape, offsets, per_sample_weights)
-
-
-def _propose(table: Table, keys: KeyArray, start: Any, forced: bool) -> None:
-    with table._reading(vectors=False) as core:
-        _core.propose(core, keys, start, forced)

@@ -1,3 +1,5 @@
+"""An embedding whose rare ids get short vectors."""
+
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +15,7 @@ from longtail.nn.pooling import strings_for
 from longtail.table import checks
 from longtail.table.keys import KeyArray, KeysLike
 from longtail.table.keys import keys as to_keys
-from longtail.table.remote import readable
+from longtail.table.state import state_of
 from longtail.table.table import Table
 
 
@@ -44,7 +46,7 @@ class DynamicDimEmbedding(CompactEmbedding):
         self.blocks = tables
         self._thresholds = None if threshold is None else _thresholds(threshold, len(tables) - 1)
         for table in tables[1:]:
-            table._layout = {"threshold": self._thresholds}
+            state_of(table).layout = {"threshold": self._thresholds}
 
     def _held_tables(self) -> Mapping[str, Table]:
         return {f"block{number}": table for number, table in enumerate(self.blocks)}
@@ -69,9 +71,7 @@ class DynamicDimEmbedding(CompactEmbedding):
     def _earned(self, keys: KeyArray) -> NDArray[Any]:
         if self._thresholds is None:
             raise InvalidValueError("this DynamicDimEmbedding has no threshold; pass blocks=")
-        counts = np.empty(len(keys), np.int64)
-        with readable(self.blocks[0])._reading(vectors=False) as core:
-            core.read(keys, counts=counts, threads=torch.get_num_threads())
+        counts = state_of(self.blocks[0]).readable.counts(keys)
         return 1 + np.searchsorted(self._thresholds, counts, side="right")
 
     def _chosen(self, blocks: Any, shape: tuple[int, ...]) -> NDArray[Any]:

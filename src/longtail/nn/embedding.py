@@ -9,15 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from longtail import _core
 from longtail._core import features as core
 from longtail.errors import InvalidValueError
 from longtail.nn.inputs import as_coordinates, as_offsets, as_weights, check_last_offset
 from longtail.nn.module import TableModule, checked_table
 from longtail.nn.pooling import Pooler, one_key, strings_for
-from longtail.table.faults import explain
 from longtail.table.keys import KeyArray, KeysLike
 from longtail.table.keys import keys as to_keys
+from longtail.table.runtime import explaining
 from longtail.table.table import Table
 
 
@@ -128,10 +127,8 @@ class EmbeddingBag(OneTable):
         bags = (len(bounds) - 1,)
         if self._default is None:
             return self._pool(keys, values, bounds, weights, bags)
-        try:
+        with explaining():
             filled = core.fill_empty(values.ravel(), bounds, self._default, self._pooler.padding)
-        except _core.Fault as fault:
-            raise explain(fault) from None
         return self._pool(keys, *filled[:2], _moved(weights, filled[2]), bags, values)
 
     def _pool_sparse(self, ids: Tensor, offsets: Any, per_sample_weights: Any) -> Tensor:

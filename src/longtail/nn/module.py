@@ -8,11 +8,11 @@ import torch
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim.swa_utils import AveragedModel
 
-from longtail.device import limit_of, require
+from longtail.device import limit_of, mirrors_in, require
 from longtail.errors import CheckpointError, InvalidTypeError, StateError
-from longtail.table import gradients, snapshot
+from longtail.table import snapshot
 from longtail.table.discovery import TableHolder, dense_only
-from longtail.table.remote import readable
+from longtail.table.state import TableState, discard_gradients, state_of
 from longtail.table.table import Table
 
 
@@ -45,7 +45,7 @@ class TableModule(torch.nn.Module, TableHolder):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards its tables' pending gradients too."""
         super().zero_grad(set_to_none)
-        gradients.discard(_tables_in(self))
+        discard_gradients(_tables_in(self))
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Sets its tables' `trainable` too."""
@@ -72,21 +72,21 @@ class TableModule(torch.nn.Module, TableHolder):
             )
         if moved.device != (self._device or torch.device("cpu")):
             self._device = _checked_device(moved)
-            for table in self._held_tables().values():
-                for mirror in {table._device, readable(table)._device} - {None}:
+            for table in map(state_of, self._held_tables().values()):
+                for mirror in mirrors_in({table, table.readable}):
                     if mirror.link.device != self._device:
                         mirror.release()
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
-    def _prefixed_tables(self, prefix: str) -> Iterator[tuple[str, Table]]:
+    def _prefixed_tables(self, prefix: str) -> Iterator[tuple[str, TableState]]:
         """Each distinct table, with the prefix of its entries."""
         if dense_only.get():
             return
         first: dict[Table, str] = {}
         for suffix, table in self._held_tables().items():
             first.setdefault(table, f"{prefix}tables.{suffix}." if suffix else f"{prefix}table.")
-        yield from ((start, table) for table, start in first.items())
+        yield from ((start, state_of(table)) for table, start in first.items())
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -121,9 +121,10 @@ class TableModule(torch.nn.Module, TableHolder):
         )
 
 
-def _tables_in(module: torch.nn.Module) -> list[Table]:
+def _tables_in(module: torch.nn.Module) -> list[TableState]:
     holders = (one for one in module.modules() if isinstance(one, TableHolder))
-    return list(dict.fromkeys(table for one in holders for table in one._held_tables().values()))
+    tables = (table for one in holders for table in one._held_tables().values())
+    return list(map(state_of, dict.fromkeys(tables)))
 
 
 def _refuse_averaging(parent: torch.nn.Module, _: str, child: torch.nn.Module | None) -> None:

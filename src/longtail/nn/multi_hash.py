@@ -1,3 +1,5 @@
+"""An embedding that combines the rows of two small tables."""
+
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +13,7 @@ from longtail.table import checks
 from longtail.table.keys import KeyArray, KeysLike, quotient_and_remainder
 from longtail.table.keys import keys as to_keys
 from longtail.table.remote import Wanted
+from longtail.table.state import state_of
 from longtail.table.table import Table
 
 
@@ -47,7 +50,8 @@ class MultiHashEmbedding(CompactEmbedding):
         super().__init__(sum(dims) if combine == "concat" else dims[0], mode)
         self.quotient, self.remainder, self.combine = quotient, remainder, combine
         self.buckets = tuple(checks.integer("buckets", size, 1) for size in sizes)
-        quotient._layout = remainder._layout = {"buckets": list(self.buckets), "combine": combine}
+        for table in (quotient, remainder):
+            state_of(table).layout = {"buckets": list(self.buckets), "combine": combine}
 
     def _held_tables(self) -> Mapping[str, Table]:
         return {"quotient": self.quotient, "remainder": self.remainder}

@@ -15,14 +15,15 @@ from longtail import _core
 from longtail.device import pool as device_pool
 from longtail.errors import InvalidValueError, LongtailWarning, StateError
 from longtail.table import checks
-from longtail.table.faults import explain
-from longtail.table.keys import KeyArray, KeysLike, keys
-from longtail.table.remote import Wanted, exchange_of, fetched, readable
-from longtail.table.strings import texts_of
+from longtail.table.keys import KeyArray, KeysLike, keys, texts_of
+from longtail.table.remote import Wanted, fetched
+from longtail.table.runtime import explaining
+from longtail.table.state import TableState, exchange_of, state_of
 from longtail.table.table import Table
 
 Strings: TypeAlias = tuple[KeyArray, list[Any]]
 
+_CPU = torch.device("cpu")  # Parsing the name would add to every lookup.
 _MODES = dict(_core.lookup.Mode.__members__)
 
 # A table is no tensor, so this leaf stands in for it and gives backward a reason to come.
@@ -73,18 +74,18 @@ class Pooler:
                 "torch.jit.trace cannot record a lookup in a table; trace only the dense part of "
                 "the model, or use torch.compile"
             )
-        read = tables
-        if exchange_of(tables):
+        read = states = list(map(state_of, tables))
+        if exchange_of(states):
             bags = math.prod(shape[:-1])
             with fetched(tables, lambda: _wanted(tables, features, values, offsets, bags)):
-                read = list(map(readable, tables))
+                read = [state.readable for state in states]
         record = torch.is_grad_enabled()
         weight_grads = record and weights is not None and weights.requires_grad
-        out = torch.empty(shape, dtype=torch.float32, device=device or "cpu")
+        out = torch.empty(shape, dtype=torch.float32, device=device or _CPU)
         pool: Any = _core.lookup.pool if device is None else device_pool
-        try:
+        with explaining(tables):
             pooling = pool(
-                [table._core for table in read] if device is None else read,
+                [state.synced() for state in read] if device is None else read,
                 features,
                 values,
                 offsets,
@@ -98,13 +99,11 @@ class Pooler:
                 torch.get_num_threads(),
                 distinct,
             )
-        except _core.Fault as fault:
-            raise explain(fault, tables) from None
         # Two nodes, so that asking for the weights' gradient alone leaves the tables untouched.
-        if record and any(table.trainable for table in tables):
-            out = _TableGradient.apply(out, _ANCHOR, pooling, tables)  # type: ignore[no-untyped-call]
+        if record and any(state.trainable for state in states):
+            out = _TableGradient.apply(out, _ANCHOR, pooling, states)  # type: ignore[no-untyped-call]
             if strings:
-                out.register_hook(lambda _: _remember(tables, *strings))
+                out.register_hook(lambda _: _remember(states, *strings))
         if weight_grads:
             out = _WeightGradient.apply(out, weights, pooling)  # type: ignore[no-untyped-call]
         return out
@@ -122,7 +121,7 @@ def checked_mode(mode: str) -> str:
 
 
 def one_key(name: str, value: object) -> int | None:
-    """The key of an argument that is one id or None."""
+    """Returns the key of an argument that is one id or None."""
     if value is None:
         return None
     if (found := keys([value])).size != 1:
@@ -131,10 +130,10 @@ def one_key(name: str, value: object) -> int | None:
 
 
 def strings_for(tables: Iterable[Table], values: KeyArray, raw: KeysLike) -> Strings | None:
-    """The keys with their raw ids, if training may show them to a table that keeps those."""
-    if raw is None or not torch.is_grad_enabled() or not any(table._strings for table in tables):
+    """Pairs the keys with their raw ids, if training may show them to a table that keeps those."""
+    if raw is None or not torch.is_grad_enabled():
         return None
-    texts = texts_of(raw)
+    texts = texts_of(raw) if any(state_of(table).strings for table in tables) else None
     return None if texts is None else (values.flatten(), texts)
 
 
@@ -150,10 +149,10 @@ def _wanted(
         yield table, values[first:end] if offsets is None else values[offsets[first] : offsets[end]]
 
 
-def _remember(tables: Sequence[Table], values: KeyArray, texts: list[Any]) -> None:
+def _remember(tables: Sequence[TableState], values: KeyArray, texts: list[Any]) -> None:
     for table in set(tables):
         if table.trainable:
-            readable(table)._remember(values, texts)
+            table.readable.remember_texts(values, texts)
 
 
 def _as_rows(grad: Tensor, pooling: object) -> NDArray[np.float32] | Tensor:
@@ -173,7 +172,7 @@ class _TableGradient(torch.autograd.Function):
         out: Tensor,
         anchor: Tensor,
         pooling: _core.lookup.Pooling,
-        tables: Sequence[Table],
+        tables: Sequence[TableState],
     ) -> Tensor:
         ctx.mark_dirty(out)
         ctx.save_for_backward(anchor)
@@ -184,15 +183,13 @@ class _TableGradient(torch.autograd.Function):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None, None]:
         _ = ctx.saved_tensors  # Raises on a second backward without retain_graph, as torch does.
-        tables: Sequence[Table] = ctx.tables
+        tables: Sequence[TableState] = ctx.tables
         for table in tables:
-            if table._optimizer is None or table._optimizer() is None:
+            if table.optimizer() is None:
                 _warn_of_no_optimizer(table)
         trainable = [bool(table.trainable) for table in tables]
-        try:
+        with explaining(tables):
             ctx.pooling.backward(_as_rows(grad, ctx.pooling), trainable, torch.get_num_threads())
-        except _core.Fault as fault:
-            raise explain(fault, tables) from None
         return None, None, None, None
 
 
@@ -214,9 +211,9 @@ class _WeightGradient(torch.autograd.Function):
         return grad, torch.from_numpy(result), None
 
 
-def _warn_of_no_optimizer(table: Table) -> None:
-    if table.trainable and not table._warned_of_no_optimizer:
-        table._warned_of_no_optimizer = True
+def _warn_of_no_optimizer(table: TableState) -> None:
+    if table.trainable and not table.warned_of_no_optimizer:
+        table.warned_of_no_optimizer = True
         warnings.warn(
             f"{table} is gathering gradients, but has no optimizer and will not learn. Tables are "
             "not in model.parameters(): use lt.optim.Adagrad(lt.tables(model)), or freeze this one "

@@ -12,6 +12,7 @@ from longtail.errors import InvalidTypeError
 from longtail.nn.embedding import OneTable
 from longtail.nn.pooling import Pooler, checked_mode
 from longtail.settings import checked
+from longtail.table.state import state_of
 from longtail.table.table import Table
 
 _COLUMN = "input"
@@ -53,7 +54,7 @@ class DelimitedEmbeddingBag(OneTable):
         """B strings, in a list, a NumPy or Arrow array or a frame's column, give (B, dim)."""
         if isinstance(strings, str | bytes) or torch.is_tensor(strings):
             raise InvalidTypeError(f"pass a list of strings, not a {type(strings).__name__}")
-        texts = [_COLUMN] if self.table._strings and torch.is_grad_enabled() else []
+        texts = [_COLUMN] if state_of(self.table).strings and torch.is_grad_enabled() else []
         batch = self._spec.encode({_COLUMN: strings}, texts=texts)
         weights = None if batch.weights is None else torch.from_numpy(batch.weights)
         return self._pool(batch.texts, batch.keys, batch.offsets, weights, (len(batch),))
@@ -73,7 +74,8 @@ class BucketizedEmbedding(OneTable):
         super().__init__(table, Pooler())
         edges = boundaries.tolist() if hasattr(boundaries, "tolist") else boundaries
         self.feature = checked(Number, normalize=False, boundaries=edges or ())
-        table._layout = {"boundaries": np.array(self.feature.boundaries, np.float32).tolist()}
+        rounded = np.array(self.feature.boundaries, np.float32).tolist()
+        state_of(table).layout = {"boundaries": rounded}
         self._spec = FeatureSpec(features={_COLUMN: self.feature})
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

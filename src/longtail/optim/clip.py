@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 
 from longtail import _core
+from longtail.device import mirrors_in
 from longtail.table.checks import number
-from longtail.table.discovery import tables
-from longtail.table.faults import explain
-from longtail.table.remote import exchange_of
-from longtail.table.table import Table
+from longtail.table.discovery import table_states
+from longtail.table.runtime import explaining
+from longtail.table.state import TableState, exchange_of
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -25,7 +25,7 @@ def clip_grad_norm_(model: torch.nn.Module, max_norm: float) -> torch.Tensor:
         The norm before clipping.
     """
     limit = max_norm if max_norm == math.inf else number("max_norm", max_norm, at_least=0)
-    held = [table for table in tables(model).values() if table.trainable]
+    held = [table for table in table_states(model).values() if table.trainable]
     grads = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
     dense = math.fsum(_squared_norms([(grad, 1.0) for grad in grads]))
     if exchange := exchange_of(held):
@@ -38,13 +38,11 @@ def clip_grad_norm_(model: torch.nn.Module, max_norm: float) -> torch.Tensor:
     return torch.tensor(norm)
 
 
-def squared_norm(held: Sequence[Table]) -> float:
-    """Of the pending gradients in this process."""
-    on_devices = _squared_norms(_on_devices(list(held)))  # First: it may move some to the host.
-    try:
-        squares = _core.squared_norms([table._host for table in held], torch.get_num_threads())
-    except _core.Fault as fault:
-        raise explain(fault, held) from None
+def squared_norm(held: Sequence[TableState]) -> float:
+    """Returns the squared norm of the tables' pending gradients in this process."""
+    on_devices = _squared_norms(_on_devices(held))  # First: it may move some to the host.
+    with explaining(held):
+        squares = _core.squared_norms([table.host for table in held], torch.get_num_threads())
     return math.fsum(squares + on_devices)
 
 
@@ -56,20 +54,17 @@ def factor_for(norm: float, limit: float) -> float:
     return min(1.0, limit / (norm + 1e-6)) if math.isfinite(norm) else math.nan
 
 
-def scale(held: Sequence[Table], factor: float) -> None:
+def scale(held: Sequence[TableState], factor: float) -> None:
     if factor == 1:
         return
-    try:
-        _core.scale_gradients([table._host for table in held], factor)
-    except _core.Fault as fault:
-        raise explain(fault, held) from None
-    for table in held:
-        if table._device:
-            table._device.scale(factor)
+    with explaining(held):
+        _core.scale_gradients([table.host for table in held], factor)
+    for mirror in mirrors_in(held):
+        mirror.scale(factor)
 
 
-def _on_devices(held: list[Table]) -> list[tuple[torch.Tensor, float]]:
-    if not any(table._device for table in held):
+def _on_devices(held: Sequence[TableState]) -> list[tuple[torch.Tensor, float]]:
+    if not mirrors_in(held):
         return []
     from longtail.device.step import pending_sums
 
@@ -77,7 +72,7 @@ def _on_devices(held: list[Table]) -> list[tuple[torch.Tensor, float]]:
 
 
 def _squared_norms(scaled: list[tuple[torch.Tensor, float]]) -> list[float]:
-    """Of each tensor times its factor, with a few launches and one wait for each GPU."""
+    """Returns the squared norm of each tensor times its factor. It waits once for each GPU."""
     squares = []
     for device in {grad.device for grad, _ in scaled}:
         own = [(grad, factor) for grad, factor in scaled if grad.device == device]

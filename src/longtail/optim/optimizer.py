@@ -9,8 +9,8 @@ import torch
 from longtail.device import limit_of
 from longtail.errors import InvalidTypeError, InvalidValueError, StateError
 from longtail.optim import stepping
-from longtail.table import checks, gradients
-from longtail.table.remote import exchange_of
+from longtail.table import checks
+from longtail.table.state import TableState, discard_gradients, exchange_of, state_of
 from longtail.table.table import Table
 
 Tables: TypeAlias = Mapping[str, Table] | Iterable[Table] | Iterable[dict[str, Any]]
@@ -129,14 +129,14 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def _claim(self, tables: Iterable[Table]) -> None:
         for table in tables:
-            table._optimizer = weakref.ref(self)
+            state_of(table).optimizer = weakref.ref(self)
             if limit_of(table):
                 self._has_device_tiers = True
 
-    def _own_tables(self) -> list[Table]:
-        tables = [table for group in self._tables for table in group]
+    def _own_tables(self) -> list[TableState]:
+        tables = [state_of(table) for group in self._tables for table in group]
         for table in tables:
-            if table._optimizer is None or table._optimizer() is not self:
+            if table.optimizer() is not self:
                 raise StateError(
                     f"{table} now belongs to a newer optimizer, and a table has one at a time; "
                     "use that one, or give each optimizer tables of its own"
@@ -164,11 +164,11 @@ class TableOptimizer(torch.optim.Optimizer):
         tables = self._own_tables()
         _check_ranks(tables)
         groups = [
-            ([table for table in members if table.trainable], *self._arguments(group))
+            ([one for one in map(state_of, members) if one.trainable], *self._arguments(group))
             for members, group in zip(self._tables, self.param_groups, strict=True)
         ]
         if frozen := [table for table in tables if not table.trainable]:
-            gradients.discard(frozen)
+            discard_gradients(frozen)
         if exchange := exchange_of(tables):
             exchange.before_step(groups)
         stepping.apply(groups, self._has_device_tiers)
@@ -177,7 +177,7 @@ class TableOptimizer(torch.optim.Optimizer):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards the pending gradients. After `step()` there are none, so this is optional."""
-        gradients.discard(self._own_tables())
+        discard_gradients(self._own_tables())
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_tables": self._tables, "_constructed": True}
@@ -200,12 +200,12 @@ def step_all(optimizers: Iterable[torch.optim.Optimizer], repeated: int = 0) -> 
         optimizer.zero_grad()
 
 
-def _check_ranks(tables: Iterable[Table]) -> None:
+def _check_ranks(tables: Iterable[TableState]) -> None:
     ranks = torch.distributed
     if not (ranks.is_available() and ranks.is_initialized() and ranks.get_world_size() > 1):
         return
     for table in tables:
-        if table.trainable and not (table._exchange or table.local):
+        if table.trainable and not (table.exchange or table.local):
             raise StateError(
                 f"{table} is not shared among the {ranks.get_world_size()} torch.distributed "
                 "ranks, so their copies would drift apart; call lt.distributed.shard(model), or "

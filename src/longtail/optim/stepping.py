@@ -7,23 +7,21 @@ from typing import Any
 import torch
 
 from longtail import _core
-from longtail.table.faults import explain
-from longtail.table.locks import holding
+from longtail.table.runtime import explaining
+from longtail.table.state import TableState, write_locked
 
 
 def apply(groups: Sequence[tuple[Any, ...]], device_tiers: bool) -> None:
-    """Each group is its tables, then the rest of a group of `_core.step`."""
-    tables = [table for group in groups for table in group[0]]
-    cores: Any = [([table._host for table in group[0]], *group[1:]) for group in groups]
-    with holding([table._write_lock for table in tables]):
-        try:
-            with _device_part(groups, device_tiers or any(table._device for table in tables)):
-                _core.step(cores, torch.get_num_threads())
-        except _core.Fault as fault:
-            raise explain(fault, tables) from None
+    """Takes the step. Each group is its tables' states, then the rest of one of `_core.step`."""
+    tables: list[TableState] = [table for group in groups for table in group[0]]
+    cores: Any = [([table.host for table in group[0]], *group[1:]) for group in groups]
+    with write_locked(tables):
+        on_devices = device_tiers or any(table.device for table in tables)
+        with explaining(tables), _device_part(groups, on_devices):
+            _core.step(cores, torch.get_num_threads())
         for table in tables:
-            if table._strings:
-                table._strings.sweep(table._host)
+            if table.strings:
+                table.strings.sweep(table.host)
 
 
 def _device_part(groups: Sequence[Any], needed: bool) -> AbstractContextManager[None]:

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from longtail.errors import StorageError
+from longtail.table.runtime import explaining
+from longtail.table.state import state_of
 from longtail.table.storage import Device, Memory, Tier
 from longtail.table.table import Table
 
@@ -21,7 +23,7 @@ class Budget:
     tiers in `between`, if any. Indexes and counters cannot spill, so they are paid for first.
 
     Attributes:
-        fixed: the bytes of those, at the last `keep`.
+        fixed: the bytes of those, at the last `enforce_budget`.
     """
 
     def __init__(
@@ -32,14 +34,14 @@ class Budget:
         between: Sequence[Sequence[Tier]] = (),
     ) -> None:
         assert cache.limit
-        self._tables, self._limit = list(tables), int(cache.limit)
+        self._tables, self._limit = list(map(state_of, tables)), int(cache.limit)
         # Until their use is known, which includes loading, leave most of it to the indexes.
         first_share = replace(cache, limit=max(1, self._limit // (4 * len(self._tables) or 1)))
         self._in_memory: list[list[bool]] = []  # By table and host tier.
         for table, middle in itertools.zip_longest(self._tables, between):
             above = [tier for tier in table.storage if isinstance(tier, Device)]
             host = [first_share, *(middle or ()), below]
-            table._store_in([*above, *host])
+            table.store_in([*above, *host])
             self._in_memory.append([isinstance(tier, Memory) for tier in host])
         self._uses, self._lookups = [0.0] * len(self._tables), [0] * len(self._tables)
         self._admitted = [0] * len(self._tables)
@@ -47,19 +49,21 @@ class Budget:
         self._shared_out = 0  # What the limit left for rows, at the last sharing.
 
     def set_limit(self, limit: int) -> None:
-        """Changes the limit, from the next `keep` on."""
+        """Changes the limit, from the next `enforce_budget` on."""
         self._limit = limit
 
     def enforce_budget(self, strict: bool = True) -> None:
-        """Call it after each step or load. It is cheap unless the shares have to change.
+        """Spills rows until the tables fit the limit.
+
+        Call it after each step or load. It is cheap unless the shares have to change.
 
         Raises:
             StorageError: With `strict`, if the indexes and counters alone are over the limit.
         """
         self._calls += 1
-        states = [table._host.tier_stats() for table in self._tables]
+        states = [table.host.tier_stats() for table in self._tables]
         caches = [tiers[0][1] for _, tiers in states]
-        fixed = sum(table._host.nbytes() for table in self._tables)
+        fixed = sum(table.host.nbytes() for table in self._tables)
         for (_, tiers), in_memory in zip(states, self._in_memory, strict=True):
             fixed -= sum(size for _, size, _ in itertools.compress(tiers, in_memory))
         self.fixed = fixed
@@ -80,7 +84,7 @@ class Budget:
         weights, needs = [], []
         for i, (row_bytes, tiers) in enumerate(states):
             rows = sum(held for held, *_ in tiers)
-            admitted = self._tables[i]._host.counters()["admitted"]  # No lookup counts a new id.
+            admitted = self._tables[i].host.counters()["admitted"]  # No lookup counts a new id.
             gains = lookups[i] - self._lookups[i], admitted - self._admitted[i]
             self._uses[i] = self._uses[i] / 2 + sum(max(gain, 0) for gain in gains)
             self._admitted[i] = admitted
@@ -89,12 +93,12 @@ class Budget:
         self._lookups = lookups
         shares = _divide(max(self._limit * (1 - _HEADROOM) - fixed, 0), weights, needs)
         for i in sorted(range(len(shares)), key=lambda i: shares[i] - caches[i]):  # Shrink first.
-            with self._tables[i]._reading(vectors=False) as core:
-                core.set_top_limit(shares[i])
+            with explaining([self._tables[i]]):
+                self._tables[i].host.set_top_limit(shares[i])
 
 
 def _divide(total: float, weights: Sequence[float], needs: Sequence[float]) -> list[int]:
-    """In proportion to the weights, but what one does not need goes to the others."""
+    """Divides `total` by the weights. What one does not need goes to the others."""
     shares, weight_left = [0] * len(weights), sum(weights)
     for i in sorted(range(len(weights)), key=lambda i: needs[i] / weights[i]):
         shares[i] = int(min(needs[i], total * weights[i] / max(weight_left, weights[i])))

@@ -1,13 +1,11 @@
-"""A table's contents as NumPy columns, whole or in parts. Callers hold the table's write lock.
+"""Reads a table's contents as NumPy columns, whole or in parts. Callers hold its write lock.
 
 The contents have four sections: `rows`; `pending`, the exact counters of unadmitted ids; `bloom`,
 the lines of a Bloom filter; and, in a delta, the `removed` keys.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -15,11 +13,10 @@ from numpy.typing import NDArray
 
 from longtail import _core
 from longtail.errors import StorageError
+from longtail.table.keys import KeyArray
 from longtail.table.runtime import threads
 from longtail.table.shard import BUCKETS
-
-if TYPE_CHECKING:
-    from longtail.table.table import Table
+from longtail.table.state import TableState
 
 Columns: TypeAlias = dict[str, NDArray[Any]]
 Section: TypeAlias = Literal["removed", "rows", "pending", "bloom"]
@@ -37,7 +34,7 @@ _CORE_NAMES = {
 def allocate(
     core: _core.Table, dim: int, section: Section, n: int, with_state: bool = True
 ) -> Columns:
-    """Uninitialised columns for n entries of a section, `text` aside."""
+    """Makes uninitialised columns for n entries of a section, `text` aside."""
     if section == "bloom":
         return {"line": np.empty(n, np.int64), "words": np.empty((n, 8), np.uint64)}
     columns: Columns = {"key": np.empty(n, np.int64)}
@@ -56,12 +53,14 @@ def core_arguments(columns: Columns, section: Section) -> dict[str, Any]:
     return arrays | {"pending": section == "pending", "threads": threads()}
 
 
-def scan(table: Table, section: Section, part_bytes: int, consumer: int = 0) -> Iterator[Columns]:
-    """A section in no set order, in parts that reuse one buffer.
+def scan(
+    table: TableState, section: Section, part_bytes: int, consumer: int = 0
+) -> Iterator[Columns]:
+    """Reads a section in no set order, in parts that reuse one buffer.
 
     With a consumer that has a record, only what has changed since that began.
     """
-    with table._reading() as core:
+    with table.reading() as core:
         core.pin(True)  # Other threads' lookups must not move rows between tiers meanwhile.
         try:
             yield from _scan(table, section, part_bytes, consumer)
@@ -69,10 +68,10 @@ def scan(table: Table, section: Section, part_bytes: int, consumer: int = 0) -> 
             core.pin(False)
 
 
-def _scan(table: Table, section: Section, part_bytes: int, consumer: int) -> Iterator[Columns]:
-    core, left = table._core, _length(table, section, consumer)
+def _scan(table: TableState, section: Section, part_bytes: int, consumer: int) -> Iterator[Columns]:
+    core, left = table.synced(), _length(table, section, consumer)
     one = allocate(core, table.dim, section, 1)
-    entry_bytes = sum(column.nbytes for column in one.values()) + (256 if table._strings else 0)
+    entry_bytes = sum(column.nbytes for column in one.values()) + (256 if table.strings else 0)
     buffer = allocate(core, table.dim, section, min(left, max(1, part_bytes // entry_bytes)))
     cursor = 0
     while left > 0:
@@ -93,44 +92,45 @@ def _scan(table: Table, section: Section, part_bytes: int, consumer: int) -> Ite
         yield _with_text(table, section, {name: part[:filled] for name, part in buffer.items()})
 
 
-def _length(table: Table, section: Section, consumer: int) -> int:
-    """At most how many entries a scan will give."""
-    core = table._core
+def _length(table: TableState, section: Section, consumer: int) -> int:
+    """Says at most how many entries a scan will give."""
+    core = table.synced()
     if counts := core.changed(consumer):
         return counts[section]
     if section == "bloom":
-        return BUCKETS * (1 + 2 * table._bloom_shape.lines) if table._bloom_shape else 0
+        return BUCKETS * (1 + 2 * table.bloom_shape.lines) if table.bloom_shape else 0
     return 0 if section == "removed" else core.size(section == "pending")
 
 
-def sorted_keys(table: Table, section: Section) -> NDArray[np.int64]:
-    keys = np.empty(table._core.size(section == "pending"), np.int64)
-    table._core.scan(0, keys, pending=section == "pending")
+def sorted_keys(table: TableState, section: Section) -> KeyArray:
+    core = table.synced()
+    keys = np.empty(core.size(section == "pending"), np.int64)
+    core.scan(0, keys, pending=section == "pending")
     keys.sort()
     return keys
 
 
-def read(table: Table, section: Section, keys: NDArray[np.int64], with_state: bool) -> Columns:
-    columns = allocate(table._core, table.dim, section, len(keys), with_state) | {"key": keys}
-    table._core.read(**core_arguments(columns, section))
+def read(table: TableState, section: Section, keys: KeyArray, with_state: bool) -> Columns:
+    columns = allocate(table.synced(), table.dim, section, len(keys), with_state) | {"key": keys}
+    table.synced().read(**core_arguments(columns, section))
     return _with_text(table, section, columns)
 
 
-def read_all(table: Table, section: Section, *, with_state: bool = True) -> Columns:
-    """A whole section, sorted."""
+def read_all(table: TableState, section: Section, *, with_state: bool = True) -> Columns:
+    """Reads a whole section, sorted."""
     if section == "bloom":
-        return next(scan(table, section, 2**62), allocate(table._core, table.dim, section, 0))
+        return next(scan(table, section, 2**62), allocate(table.synced(), table.dim, section, 0))
     return read(table, section, sorted_keys(table, section), with_state)
 
 
-def _with_text(table: Table, section: Section, columns: Columns) -> Columns:
-    if table._strings and section in ("rows", "pending"):
-        columns["text"] = table._strings.of(columns["key"])
+def _with_text(table: TableState, section: Section, columns: Columns) -> Columns:
+    if table.strings and section in ("rows", "pending"):
+        columns["text"] = table.strings.of(columns["key"])
     return columns
 
 
 def to_arrow(columns: Columns) -> pa.Table:
-    """Shares the columns' memory. A matrix becomes a column of fixed-size lists."""
+    """Converts columns to Arrow, sharing their memory. A matrix becomes fixed-size lists."""
 
     def convert(column: NDArray[Any]) -> pa.Array:
         flat = pa.array(column.ravel(), pa.large_string() if column.dtype == object else None)

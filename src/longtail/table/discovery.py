@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from longtail.errors import InvalidTypeError, InvalidValueError
 from longtail.table.ranks import ALONE, Ranks
-from longtail.table.remote import Exchange, exchange_of
+from longtail.table.state import Exchange, TableState, exchange_of, state_of
 from longtail.table.table import Table
 
 dense_only: ContextVar[bool] = ContextVar("dense_only", default=False)
@@ -40,11 +40,17 @@ def tables(model: Any) -> dict[str, Table]:
         if table in seen:
             continue
         seen.add(table)
-        table._path = plain_path(path) or "table"
-        name = table._name or table._path
+        state = state_of(table)
+        state.path = plain_path(path) or "table"
+        name = state.given_name or state.path
         if found.setdefault(name, table) is not table:
             raise InvalidValueError(f"two tables are named {name!r}; give one another name=")
     return found
+
+
+def table_states(model: Any) -> dict[str, TableState]:
+    """Maps the same names as `tables` does to the tables' insides."""
+    return {name: state_of(table) for name, table in tables(model).items()}
 
 
 def enlist(model: Any, exchange: Exchange) -> None:
@@ -53,8 +59,8 @@ def enlist(model: Any, exchange: Exchange) -> None:
 
 
 def ranks_for(model: Any) -> Ranks:
-    """Those that save, load and score the model together."""
-    return exchange_of(tables(model).values()) or _enlisted.get(unwrapped(model), ALONE)
+    """Finds the ranks that save, load and score the model together."""
+    return exchange_of(table_states(model).values()) or _enlisted.get(unwrapped(model), ALONE)
 
 
 def unwrapped(model: Any) -> Any:

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from longtail import _core
-from longtail.table.admission import waiting_counts
+from longtail.table.admission import Bloom, waiting_counts
+from longtail.table.keys import KeyArray
 from longtail.table.ranks import Ranks
-from longtail.table.storage import Device, Tier, host_tiers
+from longtail.table.runtime import explaining
+from longtail.table.state import TableState
+from longtail.table.storage import Device, host_tiers
 
 _SUMMED = ("rows", "pending", "bytes", "admitted", "evicted", "overflowed")
 
@@ -68,13 +70,13 @@ class Stats(Mapping[str, Any]):
 
 
 def total(own: Stats, shards: Sequence[Mapping[str, Any]]) -> Stats:
-    """A whole table's stats, from those of all its shards. `tiers` stay those of `own`."""
+    """Adds up the stats of all a table's shards. `tiers` stay those of `own`."""
     sums: dict[str, Any] = {key: sum(shard[key] for shard in shards) for key in _SUMMED}
     return replace(own, **sums)
 
 
 def totals(own: Mapping[str, Stats], ranks: Ranks) -> dict[str, Stats]:
-    """The `total` of each table, given this rank's shards."""
+    """Gathers the `total` of each table, given this rank's shards."""
     every = ranks.gather({name: {key: own[name][key] for key in _SUMMED} for name in own})
     return {name: total(own[name], [theirs[name] for theirs in every]) for name in own}
 
@@ -102,31 +104,36 @@ class KeyInfo:
     text: str | None = None
 
 
-def stats_of(core: _core.Table, storage: Sequence[Tier], device: Any) -> Stats:
-    counters = core.counters()
+def stats_of(table: TableState) -> Stats:
+    core, storage, device = table.host, table.storage, table.device
+    with explaining([table]):
+        counters, rows, pending = core.counters(), core.size(), core.size(True)
+        memory = core.nbytes()
+        counts = core.tier_stats()[1] or [(rows, memory, 1)]
     del counters["seed"], counters["updates"]
-    rows, memory = core.size(), core.nbytes()
-    counts = core.tier_stats()[1] or [(rows, memory, 1)]
     found = max(sum(hits for *_, hits in counts), 1)
     top = TierStats("device", *(device.tier_stats() if device else (0, 0, 0.0)))
     tiers = (top,) * isinstance(storage[0], Device) + tuple(
         TierStats(type(tier).__name__.lower(), held, size, (1 - top.hit_rate) * hits / found)
         for tier, (held, size, hits) in zip(host_tiers(storage), counts, strict=True)
     )
-    return Stats(rows, core.size(True), memory, **counters, tiers=tiers)
+    return Stats(rows, pending, memory, **counters, tiers=tiers)
 
 
-def describe(core: _core.Table, dim: int, key: int, text: str | None, bloom_cap: int) -> KeyInfo:
-    """`bloom_cap` is the highest estimate that means anything; 0 without a Bloom filter."""
-    keys, found = np.array([key], np.int64), np.empty(1, np.bool_)
+def describe(table: TableState, keys: KeyArray) -> KeyInfo:
+    """Tells the standing of the one key in `keys`."""
+    key, found, vector = keys.item(), np.empty(1, np.bool_), np.empty((1, table.dim), np.float32)
     count, step = np.empty(1, np.int64), np.empty(1, np.int64)
-    vector = np.empty((1, dim), np.float32)
-    core.read(keys, found, vector, counts=count, last_steps=step)
-    if found[0]:
-        return KeyInfo(key, True, count.item(), False, step.item(), vector[0], text)
-    core.read(keys, found, counts=count, last_steps=step, pending=True)
-    if found[0]:
-        return KeyInfo(key, False, waiting_counts(count).item(), False, step.item(), None, text)
-    if bloom_cap:
-        core.estimate(keys, count)
-    return KeyInfo(key, False, min(count.item(), bloom_cap), estimated=bloom_cap > 0)
+    admit = table.options.admit
+    cap = admit.min_count - 1 if isinstance(admit, Bloom) else 0  # No estimate means more.
+    with table.writing() as core:
+        text = table.strings.of(keys)[0] if table.strings else None
+        core.read(keys, found, vector, counts=count, last_steps=step)
+        if found[0]:
+            return KeyInfo(key, True, count.item(), False, step.item(), vector[0], text)
+        core.read(keys, found, counts=count, last_steps=step, pending=True)
+        if found[0]:
+            return KeyInfo(key, False, waiting_counts(count).item(), False, step.item(), None, text)
+        if cap:
+            core.estimate(keys, count)
+    return KeyInfo(key, False, min(count.item(), cap), estimated=cap > 0)

@@ -1,7 +1,7 @@
 """The one path from a raw value to a key. These rules reach users' disks and can never change."""
 
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, TypeAlias
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from longtail import _core
 from longtail.errors import InvalidTypeError, InvalidValueError
 from longtail.table.checks import is_tensor
-from longtail.table.faults import explain
+from longtail.table.runtime import explaining
 
 KeyArray: TypeAlias = NDArray[np.int64]
 KeysLike: TypeAlias = Any
@@ -96,6 +96,57 @@ def _row_keys(keys: KeyArray, mixed: bool, divisor: int, modulus: int) -> KeyArr
     rows = np.empty(len(keys), np.int64)
     _core.row_keys(keys, mixed, divisor, modulus, rows)
     return rows
+
+
+def texts_of(values: Any) -> list[Any] | None:
+    """Lists the raw ids, flat, unless their type cannot hold text."""
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return None if pa.types.is_primitive(values.type) else list(values.to_pylist())
+    if is_tensor(values) or getattr(getattr(values, "dtype", None), "kind", "O") in "iufb":
+        return None
+    if isinstance(values, Iterator):
+        raise InvalidTypeError("with keep_strings, pass ids as a list or an array, not an iterator")
+    listed = (
+        values
+        if isinstance(values, str | bytes) or not isinstance(values, Iterable)
+        else list(values)
+    )
+    return list(np.array(listed, dtype=object).ravel())
+
+
+class Strings:
+    """Keeps the text behind hashed keys, for a table with `keep_strings`."""
+
+    def __init__(self) -> None:
+        self._texts: dict[int, str] = {}
+
+    def remember(self, keys: KeyArray, texts: Any) -> None:
+        """Notes each key's text. Cells that are not text are passed over."""
+        for key, text in zip(keys.ravel().tolist(), texts, strict=True):
+            if isinstance(text, str):
+                self._texts.setdefault(key, str(text))
+            elif isinstance(text, bytes):
+                self._texts.setdefault(key, text.decode(errors="backslashreplace"))
+
+    def keys(self) -> KeyArray:
+        return np.fromiter(self._texts, np.int64, len(self._texts))
+
+    def of(self, keys: KeyArray) -> NDArray[np.object_]:
+        """Returns each key's text, or None for one that came as a number."""
+        return np.array(list(map(self._texts.get, keys.tolist())), dtype=object)
+
+    def sweep(self, core: _core.Table) -> None:
+        """Drops the texts of keys that are gone, once those are half of all.
+
+        Call it only when no gradient is pending: that may be about to bring a key in.
+        """
+        if len(self._texts) <= 2 * (core.size() + core.size(True)) + 1024:
+            return
+        keys = self.keys()
+        held, counted = np.empty(len(keys), np.bool_), np.empty(len(keys), np.bool_)
+        core.read(keys, found=held)
+        core.read(keys, found=counted, pending=True)
+        self._texts = {key: self._texts[key] for key in keys[held | counted].tolist()}
 
 
 def _from_tensor(tensor: Any) -> NDArray[Any]:
@@ -206,10 +257,8 @@ def _from_text(array: Any) -> _Cells:
     bounds = np.frombuffer(offsets, np.int64 if wide else np.int32, array.offset + len(array) + 1)
     flat, present = np.empty(len(array), np.int64), np.empty(len(array), np.bool_)
     text = np.frombuffer(data or b"", np.uint8)
-    try:
+    with explaining():
         empty = _core.text_keys(np.require(bounds[array.offset :], None, "A"), text, flat, present)
-    except _core.Fault as fault:
-        raise explain(fault) from None
     return flat, present if empty else None
 
 

@@ -1,9 +1,7 @@
-"""Tables to and from Parquet, a part at a time."""
-
-from __future__ import annotations
+"""Writes and reads tables as Parquet, a part at a time."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -18,18 +16,17 @@ from longtail.table import columns
 from longtail.table.keys import KeyArray
 from longtail.table.keys import keys as to_keys
 from longtail.table.runtime import threads
-
-if TYPE_CHECKING:
-    from longtail.table.table import Table
+from longtail.table.state import HasState, TableState, state_of
 
 PART_BYTES = 16 << 20
 _COLUMNS = ("key", "vector", "count", "last_step", "text")
+_Table = TypeVar("_Table", bound=HasState)
 
 
-def write(table: Table, path: files.PathLike) -> None:
+def write(table: TableState, path: files.PathLike) -> None:
     check_output(path)
     size = _part_rows(table.dim)
-    with files.reporting("write", path), table._writing(), files.publishing(path) as file:
+    with files.reporting("write", path), table.writing(), files.publishing(path) as file:
         keys = columns.sorted_keys(table, "rows")
 
         def part(start: int) -> pa.Table:
@@ -41,23 +38,24 @@ def write(table: Table, path: files.PathLike) -> None:
                 writer.write_table(part(start))
 
 
-def read(path: files.PathLike, make: Callable[[int], Table]) -> Table:
+def read(path: files.PathLike, make: Callable[[int], _Table]) -> _Table:
+    """Fills the table that `make` gives for the file's dim."""
     with files.reporting("read", path), files.opened(path) as file:
         try:
             source = pq.ParquetFile(file, buffer_size=1 << 20, page_checksum_verification=True)
             names = [name for name in _COLUMNS if name in source.schema_arrow.names]
-            table = make(_dim(source))
+            table = state_of(made := make(_dim(source)))
             if "last_step" in names:
                 _start_clock(table, source)
             first = 0
             for batch in source.iter_batches(_part_rows(table.dim), columns=names):
                 _add(table, batch, first)
                 first += len(batch)
-                if spiller := table._spiller():
+                if spiller := table.spiller():
                     spiller.enforce_budget()
         except (pa.ArrowException, LongtailError) as error:
             raise InvalidValueError(f"cannot make a table from {path}: {error}") from None
-    return table
+    return made
 
 
 def _part_rows(dim: int) -> int:
@@ -78,11 +76,11 @@ def _dim(source: pq.ParquetFile) -> int:
     raise InvalidValueError("it has no rows, so the width of its vectors is unknown")
 
 
-def _start_clock(table: Table, source: pq.ParquetFile) -> None:
-    """At the last step in the file, so that its rows age from there."""
+def _start_clock(table: TableState, source: pq.ParquetFile) -> None:
+    """Starts the clock at the last step in the file, so that its rows age from there."""
     parts = source.iter_batches(columns=["last_step"])
     clock = max((int(_counts(part, "last_step").max(initial=0)) for part in parts), default=0)
-    table._core.set_counters(seed=table.seed, clock=clock)
+    table.synced().set_counters(seed=table.seed, clock=clock)
 
 
 def _counts(batch: pa.RecordBatch, name: str) -> NDArray[np.int64]:
@@ -92,21 +90,21 @@ def _counts(batch: pa.RecordBatch, name: str) -> NDArray[np.int64]:
     return values
 
 
-def _add(table: Table, batch: pa.RecordBatch, first: int) -> None:
+def _add(table: TableState, batch: pa.RecordBatch, first: int) -> None:
     try:
         keys = to_keys(batch["key"])
-        vectors = table._checked_rows("vectors", _vectors(batch, table.dim), keys)
+        vectors = table.checked_rows("vectors", _vectors(batch, table.dim), keys.shape)
     except LongtailError as error:
         raise InvalidValueError(f"counting from row {first}, {error}") from None
     _refuse_repeats(table, batch, keys, first)
-    own = table._own(keys)
+    own = table.own(keys)
     usage: dict[str, Any] = {
         f"{name}s": _counts(batch, name)[own]
         for name in ("count", "last_step")
         if name in batch.schema.names
     }
-    table._core.upsert(keys[own], vectors[own], **usage, threads=threads())
-    table._remember_raw(keys, batch["text" if "text" in batch.schema.names else "key"])
+    table.synced().upsert(keys[own], vectors[own], **usage, threads=threads())
+    table.remember_ids(keys, batch["text" if "text" in batch.schema.names else "key"])
 
 
 def _vectors(batch: pa.RecordBatch, dim: int) -> NDArray[Any]:
@@ -119,7 +117,7 @@ def _vectors(batch: pa.RecordBatch, dim: int) -> NDArray[Any]:
     return np.asarray(batch["vector"].flatten().to_numpy(zero_copy_only=False)).reshape(-1, dim)
 
 
-def _refuse_repeats(table: Table, batch: pa.RecordBatch, keys: KeyArray, first: int) -> None:
+def _refuse_repeats(table: TableState, batch: pa.RecordBatch, keys: KeyArray, first: int) -> None:
     order = keys.argsort(kind="stable")
     repeats = table.contains(keys)
     repeats[order[1:]] |= keys[order[1:]] == keys[order[:-1]]

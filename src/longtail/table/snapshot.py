@@ -1,19 +1,19 @@
-"""Replaces a table's contents all at once: for checkpoints, state dicts and copies."""
-
-from __future__ import annotations
+"""Copies and replaces a table's whole contents: for checkpoints, state dicts and pickles."""
 
 import json
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field
 
 from longtail import _core
 from longtail.errors import CheckpointError, LongtailWarning, StateError
 from longtail.table import checks
+from longtail.table.admission import Bloom, BloomShape, Counter
 from longtail.table.columns import (
     SECTIONS,
     Columns,
@@ -23,33 +23,120 @@ from longtail.table.columns import (
     read_all,
     scan,
 )
-from longtail.table.faults import explain
-from longtail.table.header import Header, header_of
-from longtail.table.locks import holding
-from longtail.table.options import LARGEST
-from longtail.table.remote import exchange_of
+from longtail.table.eviction import Capacity, Idle, SmallNorm
+from longtail.table.init import Constant, Normal, Uniform
+from longtail.table.keys import Strings
+from longtail.table.runtime import explaining
 from longtail.table.shard import WHOLE, Shard
-from longtail.table.strings import Strings
-
-if TYPE_CHECKING:
-    from longtail.table.table import Table
+from longtail.table.state import LARGEST, TableState, exchange_of, write_locked
+from longtail.table.storage import Device, Disk, Mapped, Memory
 
 _FORMAT = 1  # Of a dump.
+_PICKLE_FORMAT = 1
 _PART_BYTES = 16 << 20
 # How each section's columns are prefixed in a flat dump.
 _PREFIXES: dict[Section, str] = {"pending": "pending_", "bloom": "bloom_", "rows": ""}
+_TOTALS = ("admitted", "evicted", "overflowed")  # The counters that add up over shards.
+_BYTES_PER_KEY = 48  # With its count, its last step and its place in the index.
+_POLICIES = (Normal, Uniform, Constant, Counter, Bloom, Idle, SmallNorm, Capacity)
+_KINDS: dict[str, Any] = {k.__name__: k for k in (*_POLICIES, Device, Memory, Mapped, Disk)}
+_Count = Annotated[int, Field(ge=0, lt=2**62)]
 
 
-def check_fits(table: Table, header: Header) -> None:
+class _HeaderPart(BaseModel):
+    model_config = ConfigDict(frozen=True)  # Unknown fields are ignored: see docs/format.md.
+
+
+class State(_HeaderPart):
+    """The optimizer state that each row carries: `vectors` times dim floats, then `scalars`."""
+
+    name: str
+    vectors: int = Field(ge=0, le=16)
+    scalars: int = Field(ge=0, le=16)
+    initial: float
+
+
+class SavedBloom(_HeaderPart):
+    """The filter's settings, and the shape that they were given."""
+
+    min_count: int
+    capacity: int
+    error_rate: float
+    bits: int
+    hashes: int
+    lines: int
+    ids: int
+
+    def shape_for(self, admit: object) -> BloomShape | None:
+        """Returns its shape, if `admit` is the same filter."""
+        same = isinstance(admit, Bloom) and asdict(admit).items() <= self.model_dump().items()
+        return BloomShape(self.bits, self.hashes, self.lines, self.ids) if same else None
+
+
+class Header(_HeaderPart):
+    """All that a saved table holds apart from its columns."""
+
+    dim: int
+    dtype: str
+    keep_strings: bool
+    rows: _Count
+    pending: _Count
+    seed: int = Field(ge=0, lt=2**64)
+    clock: _Count
+    updates: _Count
+    admitted: _Count
+    evicted: _Count
+    overflowed: _Count
+    state: State
+    bloom: SavedBloom | None
+    layout: dict[str, Any]
+
+    @property
+    def nbytes(self) -> int:
+        """About how much plain memory the rows and counters take."""
+        vector = self.dim * (4 if self.dtype == "float32" else 2)
+        state = 4 * (self.state.vectors * self.dim + self.state.scalars)
+        return self.rows * (vector + state) + (self.rows + self.pending) * _BYTES_PER_KEY
+
+
+def joined(shards: Sequence[Header]) -> Header:
+    """Makes the whole table's header from those of its shards."""
+    totals = {
+        name: sum(getattr(header, name) for header in shards)
+        for name in ("rows", "pending", *_TOTALS)
+    }
+    return shards[0].model_copy(update=totals)
+
+
+def header_of(table: TableState) -> Header:
+    bloom = None
+    if table.bloom_shape and table.options.admit:
+        bloom = SavedBloom(**asdict(table.options.admit), **table.bloom_shape._asdict())
+    with table.writing() as core:
+        name, vectors, scalars, initial = core.state()
+        return Header(
+            dim=table.dim,
+            dtype=table.options.dtype,
+            keep_strings=table.options.keep_strings,
+            rows=core.size(),
+            pending=core.size(True),
+            state=State(name=name, vectors=vectors, scalars=scalars, initial=initial),
+            bloom=bloom,
+            layout=table.layout,
+            **core.counters(),
+        )
+
+
+def check_fits(table: TableState, header: Header) -> None:
     if header.dim != table.dim:
         raise CheckpointError(
             f"{table} has dim {table.dim}, but was saved with dim {header.dim}; "
             f"set dim={header.dim}, or give the new table another name"
         )
-    if header.layout and table._layout and header.layout != table._layout:
+    if header.layout and table.layout and header.layout != table.layout:
         own, saved = (
             ", ".join(f"{name}={value!r}" for name, value in layout.items())
-            for layout in (table._layout, header.layout)
+            for layout in (table.layout, header.layout)
         )
         raise CheckpointError(
             f"{table} is used with {own}, but was saved with {saved}, and its rows would mean "
@@ -64,10 +151,10 @@ class StagedContents:
     the present filter when their ids next come. A shard passes over what is not its own.
     """
 
-    def __init__(self, table: Table, header: Header) -> None:
+    def __init__(self, table: TableState, header: Header) -> None:
         check_fits(table, header)
         self.table, self.header = table, header
-        self._saved_shape = header.bloom.shape_for(table.admit) if header.bloom else None
+        self._saved_shape = header.bloom.shape_for(table.options.admit) if header.bloom else None
         if header.bloom and not self._saved_shape:
             warnings.warn(
                 f"{table} was saved with another Bloom filter, whose counts cannot carry over; "
@@ -75,12 +162,12 @@ class StagedContents:
                 LongtailWarning,
                 stacklevel=2,
             )
-        self.bloom_shape = self._saved_shape or table._options.bloom_shape
-        self.strings = Strings() if table._options.keep_strings else None
-        self.core = table._options.new_core(header.seed, self.bloom_shape)
+        self.bloom_shape = self._saved_shape or table.options.bloom_shape
+        self.strings = Strings() if table.options.keep_strings else None
+        self.core = table.options.new_core(header.seed, self.bloom_shape)
         counters = {name: getattr(header, name) for name in self.core.counters()}
-        if table._shard.index:  # The shards' totals add up, so only the first takes the saved ones.
-            counters |= {"admitted": 0, "evicted": 0, "overflowed": 0}
+        if table.shard.index:  # The shards' totals add up, so only the first takes the saved ones.
+            counters |= dict.fromkeys(_TOTALS, 0)
         self.core.set_counters(**counters)
         state = header.state
         self.core.set_state(state.name, state.vectors, state.scalars, state.initial)
@@ -88,16 +175,16 @@ class StagedContents:
     @property
     def is_exact(self) -> bool:
         """Whether the table will hold just what was saved, so that a delta can build on that."""
-        options, header = self.table._options, self.header
+        options, header = self.table.options, self.header
         same_filter = bool(self._saved_shape) or not (header.bloom or self.bloom_shape)
         same_rows = (options.dtype, options.keep_strings) == (header.dtype, header.keep_strings)
         return same_filter and same_rows
 
     def add(self, section: Section, columns: Columns, *, delta: bool = False) -> None:
-        """Only a delta may have keys that are here already."""
+        """Adds a part of a section. Only a delta may have keys that are here already."""
         self.check(section, columns)
         columns = self._own_part(columns)
-        with self._explained():
+        with explaining([self.table]):
             if section == "removed":
                 self.core.remove(columns["key"])
             elif section != "bloom":
@@ -108,7 +195,7 @@ class StagedContents:
                 self.core.write_bloom(columns["line"], columns["words"])
 
     def _own_part(self, columns: Columns) -> Columns:
-        if (shard := self.table._shard) == WHOLE:
+        if (shard := self.table.shard) == WHOLE:
             return columns
         if "key" in columns:
             own = shard.owns(columns["key"])
@@ -121,22 +208,15 @@ class StagedContents:
 
     def make_room(self) -> None:
         """Frees the table's present rows. It refuses use until a commit or a `clear()`."""
-        with self._explained():
-            self.table._host.empty_for_load()
-        self.table._device = None
+        with explaining([self.table]):
+            self.table.host.empty_for_load()
+        self.table.device = None
 
     def reserve(self) -> None:
         """Makes room for all that the header promises."""
-        with self._explained():
-            sizes = map(self.table._shard.share, (self.header.rows, self.header.pending))
+        with explaining([self.table]):
+            sizes = map(self.table.shard.share, (self.header.rows, self.header.pending))
             self.core.reserve(*(min(size, 2**32 - 1) for size in sizes))
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except _core.Fault as fault:
-            raise explain(fault, [self.table]) from None
 
     def check(self, section: Section, columns: Columns) -> None:
         """Raises unless the table can hold these."""
@@ -146,19 +226,19 @@ class StagedContents:
         found = {name: (c.dtype, c.shape) for name, c in columns.items() if name != "text"}
         if found != wanted:
             raise CheckpointError(f"the saved {section} of {self.table} are {found}, not {wanted}")
-        if section == "rows" and self.header.dtype != self.table.dtype:
-            vectors, largest = columns["vector"], LARGEST[self.table.dtype]
+        if section == "rows" and self.header.dtype != self.table.options.dtype:
+            vectors, largest = columns["vector"], LARGEST[self.table.options.dtype]
             checks.float_rows(f"the saved rows of {self.table}", vectors, vectors.shape, largest)
 
     def sizes(self) -> tuple[int, int]:
-        """Its rows and counters so far."""
+        """Counts its rows and counters so far."""
         return self.core.size(), self.core.size(True)
 
     def check_complete(self, shards: Sequence[Sequence[int]]) -> None:
-        """Given the `sizes` of all its shards. With only some, there is nothing to compare."""
+        """Raises unless its shards' `sizes` add up to the saved ones. It needs those of all."""
         found = tuple(map(sum, zip(*shards, strict=True)))
         saved = self.header.rows, self.header.pending
-        if len(shards) == self.table._shard.count and found != saved:
+        if len(shards) == self.table.shard.count and found != saved:
             raise CheckpointError(
                 f"{self.table} was saved with {self.header.rows:,} rows and "
                 f"{self.header.pending:,} counters, but {found[0]:,} and {found[1]:,} were found"
@@ -168,27 +248,24 @@ class StagedContents:
 def commit(staged: Sequence[StagedContents]) -> None:
     """Swaps the new contents into all the tables at once, dropping any pending gradient."""
     tables = [one.table for one in staged]
-    with holding(table._write_lock for table in tables):
-        try:
-            _core.swap_contents([table._host for table in tables], [one.core for one in staged])
-        except _core.Fault as fault:
-            raise explain(fault, tables) from None
+    with write_locked(tables):
+        with explaining(tables):
+            _core.swap_contents([table.host for table in tables], [one.core for one in staged])
         for one in staged:
-            one.table._strings, one.table._bloom_shape = one.strings, one.bloom_shape
-            one.table._device = None
-            one.table._followers.clear()
+            one.table.strings, one.table.bloom_shape = one.strings, one.bloom_shape
+            one.table.device = None
             one.core.close()
-            if copy := one.table._copy:
-                copy._host.set_counters(seed=one.header.seed)
+            if copy := one.table.copy:
+                copy.reseed(one.header.seed)
         if exchange := exchange_of(tables):
             exchange.discarded(tables)
 
 
-def narrow(table: Table, shard: Shard, seed: int) -> None:
+def narrow(table: TableState, shard: Shard, seed: int) -> None:
     """Makes a whole table one shard, which takes `seed` and keeps its own rows and counts."""
-    with table._writing():
+    with table.writing():
         header = header_of(table).model_copy(update={"seed": seed})
-        table._shard = shard
+        table.shard = shard
         try:
             staged = StagedContents(table, header)
             for section in SECTIONS:
@@ -196,30 +273,34 @@ def narrow(table: Table, shard: Shard, seed: int) -> None:
                     staged.add(section, part)
             commit([staged])
         except BaseException:
-            table._shard = WHOLE
+            table.shard = WHOLE
             raise
-        table._options.configure(table._host, shard)
+        table.options.configure(table.host, shard)
 
 
-def dump(table: Table) -> Columns:
-    """The whole table as arrays of numbers. The header and any texts are the bytes of JSON."""
-    if table._shard != WHOLE:
+def dump(table: TableState) -> Columns:
+    """Copies the whole table to arrays of numbers. The header and any texts are bytes of JSON."""
+    if table.shard != WHOLE:
         raise StateError(
             f"{table} is sharded, so a state dict or a copy made here would lack the other ranks' "
             "rows; call lt.save on every rank, which any number of processes can load"
         )
-    with table._writing():
+    with table.writing():
         header = header_of(table)
         arrays = {"header": _json_bytes({"format": _FORMAT} | header.model_dump())}
-        wanted = {"rows": True, "pending": table.admit or header.pending, "bloom": header.bloom}
+        wanted = {
+            "rows": True,
+            "pending": table.options.admit or header.pending,
+            "bloom": header.bloom,
+        }
         for section, prefix in _PREFIXES.items():
             for name, column in read_all(table, section).items() if wanted[section] else ():
                 arrays[prefix + name] = _portable(column)
     return arrays
 
 
-def restore(table: Table, arrays: Mapping[str, NDArray[Any]]) -> StagedContents:
-    """The inverse of `dump`."""
+def restore(table: TableState, arrays: Mapping[str, NDArray[Any]]) -> StagedContents:
+    """Stages the contents that `dump` gave."""
     left = dict(arrays)
     staged = StagedContents(table, _dumped_header(table, left.pop("header", np.empty(0))))
     for section, prefix in _PREFIXES.items():
@@ -235,7 +316,7 @@ def restore(table: Table, arrays: Mapping[str, NDArray[Any]]) -> StagedContents:
     return staged
 
 
-def _dumped_header(table: Table, data: NDArray[Any]) -> Header:
+def _dumped_header(table: TableState, data: NDArray[Any]) -> Header:
     try:
         fields = json.loads(data.tobytes())
         if fields["format"] <= _FORMAT:
@@ -249,7 +330,7 @@ def _dumped_header(table: Table, data: NDArray[Any]) -> Header:
 
 
 def _portable(column: NDArray[Any]) -> NDArray[Any]:
-    """In a type that every version of torch can save."""
+    """Converts a column to a type that every version of torch can save."""
     if column.dtype == object:
         return _json_bytes(column.tolist())
     return column.view(np.int64) if column.dtype == np.uint64 else column
@@ -257,3 +338,50 @@ def _portable(column: NDArray[Any]) -> NDArray[Any]:
 
 def _json_bytes(value: object) -> NDArray[np.uint8]:
     return np.frombuffer(bytearray(json.dumps(value), "ascii"), np.uint8)
+
+
+def to_pickle(table: TableState) -> dict[str, Any]:
+    """Converts a table to a versioned dict of plain values and arrays, with no class of ours."""
+    settings = {name: _plain(value) for name, value in vars(table.options).items()}
+    return {
+        "format": _PICKLE_FORMAT,
+        "settings": settings | {"name": table.given_name},
+        "path": table.path,
+        "trainable": table.trainable,
+        "local": table.local,
+        "layout": dict(table.layout),
+        "arrays": dump(table),
+    }
+
+
+def arguments_of(state: dict[str, Any]) -> dict[str, Any]:
+    """Returns the constructor's arguments for a pickled table. `refill` comes next."""
+    if state["format"] > _PICKLE_FORMAT:
+        raise CheckpointError(
+            f"a table was pickled in format {state['format']}, but this release reads up to "
+            f"{_PICKLE_FORMAT}; upgrade Longtail"
+        )
+    return {name: _rebuilt(value) for name, value in state["settings"].items()}
+
+
+def refill(table: TableState, state: dict[str, Any]) -> None:
+    table.path, table.layout = state["path"], state["layout"]
+    table.trainable, table.local = state["trainable"], state["local"]
+    commit([restore(table, state["arrays"])])
+
+
+def _plain(setting: Any) -> Any:
+    if isinstance(setting, tuple):
+        return [_plain(one) for one in setting]
+    for name, kind in _KINDS.items():
+        if isinstance(setting, kind):
+            return {"kind": name} | asdict(setting)
+    return setting
+
+
+def _rebuilt(plain: Any) -> Any:
+    if isinstance(plain, list):
+        return [_rebuilt(one) for one in plain]
+    if isinstance(plain, dict):
+        return _KINDS[plain["kind"]](**{key: plain[key] for key in plain if key != "kind"})
+    return plain

@@ -1,13 +1,19 @@
 """Moves tables out of plain memory when the process nears a limit on it."""
 
+import contextlib
+import re
+import resource
 import time
 import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
 
+from longtail import cgroups
 from longtail.errors import LongtailWarning, StorageError
 from longtail.table.budget import Budget, shown
-from longtail.table.limits import Limit, limits
+from longtail.table.state import state_of
 from longtail.table.storage import Disk, Memory
 from longtail.table.table import Table
 
@@ -15,6 +21,47 @@ _SECONDS_PER_LOOK = 0.1  # And as long again for each GiB to spare, up to 10.
 # What stays free, for a step's, a save's or a load's buffers: so many bytes, and of the limit.
 _HEADROOM_BYTES, _HEADROOM_SHARE = 256 << 20, 0.05
 _LEAST_BYTES = 32 << 20  # Smaller tables have too little to give back. No budget is below this.
+_NO_LIMIT = 2**62  # Version 1 of cgroups writes a number above this.
+
+
+class Limit(NamedTuple):
+    """A limit on this process's memory, and how much is left under it, in bytes.
+
+    Files that the system has cached count as free, since it drops them when it must.
+
+    Attributes:
+        virtual: whether memory counts as soon as it is mapped, before any of it is used.
+    """
+
+    name: str
+    total: int
+    free: int
+    virtual: bool = False
+
+
+class _Cgroups(NamedTuple):
+    """The names that one version of cgroups has for things."""
+
+    controller: str
+    limits: tuple[str, ...]
+    usage: str
+    cached: tuple[str, ...]
+
+
+_VERSIONS = (
+    _Cgroups(
+        "memory",
+        ("memory.limit_in_bytes",),
+        "memory.usage_in_bytes",
+        ("total_active_file", "total_inactive_file"),
+    ),
+    _Cgroups(
+        "",
+        ("memory.max", "memory.high"),
+        "memory.current",
+        ("active_file", "inactive_file", "slab_reclaimable"),
+    ),
+)
 
 
 class Spiller:
@@ -32,7 +79,7 @@ class Spiller:
         self._next_look = 0.0
         self.notice: str | None = None
         for table in self._tables:
-            table._spiller = weakref.ref(self)
+            state_of(table).spiller = weakref.ref(self)
 
     def enforce_budget(self) -> None:
         """Spills rows until the tables fit. It is cheap enough to call after every step.
@@ -42,7 +89,7 @@ class Spiller:
         """
         if time.monotonic() >= self._next_look:
             self._next_look = time.monotonic() + _SECONDS_PER_LOOK
-            self._look(sum(table._host.nbytes() for table in self._tables))
+            self._look(sum(state_of(table).host.nbytes() for table in self._tables))
         if self._budget:
             self._budget.enforce_budget(strict=False)
 
@@ -79,8 +126,39 @@ class Spiller:
             )
 
 
+def limits() -> Iterator[Limit]:
+    """Lists the limits of the machine, each cgroup and the address space. Only Linux tells."""
+    with contextlib.suppress(OSError, KeyError):
+        machine = _figures(cgroups.PROC / "meminfo")
+        yield Limit("the machine's memory", machine["MemTotal"], machine["MemAvailable"])
+    for version in _VERSIONS:
+        for folder in cgroups.folders(version.controller):
+            with contextlib.suppress(OSError, ValueError):
+                yield from _cgroup_limit(version, folder)
+    if (most := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        with contextlib.suppress(OSError, KeyError):
+            free = most - _figures(cgroups.PROC / "self/status")["VmSize"]
+            yield Limit("the process's address space", most, free, virtual=True)
+
+
+def _cgroup_limit(version: _Cgroups, folder: Path) -> Iterator[Limit]:
+    texts = ((folder / name).read_text().strip() for name in version.limits)
+    total = min(_NO_LIMIT if text == "max" else int(text) for text in texts)
+    if total < _NO_LIMIT:
+        stats = _figures(folder / "memory.stat")
+        cached = sum(stats.get(name, 0) for name in version.cached)
+        used = int((folder / version.usage).read_text()) - cached
+        yield Limit("the container's memory", total, total - used)
+
+
+def _figures(path: Path) -> dict[str, int]:
+    """Reads lines such as `MemTotal: 16 kB` and `active_file 4096`."""
+    lines = re.findall(r"^(\w+):?\s+(\d+)( kB)?$", path.read_text(errors="replace"), re.MULTILINE)
+    return {name: int(number) * (1024 if unit else 1) for name, number, unit in lines}
+
+
 def _spare(limit: Limit, growing: int) -> int:
-    """An array that grows maps twice its size anew, before it lets go of its old place."""
+    """Returns the bytes to spare. An array that grows first maps twice its size anew."""
     headroom = _HEADROOM_BYTES + int(limit.total * _HEADROOM_SHARE)
     return limit.free - headroom - 2 * growing * limit.virtual
 

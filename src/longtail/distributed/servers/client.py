@@ -12,7 +12,7 @@ from longtail.distributed import wire
 from longtail.distributed.servers import dense
 from longtail.distributed.servers.actors import Actor, answers
 from longtail.distributed.servers.server import PROTOCOLS, Pulled, Push, Update
-from longtail.table.discovery import tables
+from longtail.table.discovery import table_states
 from longtail.table.remote import Wanted
 
 
@@ -38,9 +38,9 @@ class Client:
         update: Update = "gradient",
     ) -> None:
         self._model, self._servers, self._timeout = model, servers, timeout
-        self._tables = list(tables(model).values())
+        self._tables = list(table_states(model).values())
         for table in self._tables:
-            table._host = wire.working_copy(table)._host
+            table.become_working_copy()
         self._protocol = PROTOCOLS[update](self._tables, len(servers))
         self._parameters = dense.dealt(model, len(servers))
         self._norms = dense.Norms(model)
@@ -53,7 +53,7 @@ class Client:
         calls = [first.call("seeds", repeatable=True), first.call("dense_state", repeatable=True)]
         seeds, state = answers([first] * 2, calls, self._timeout)
         for table, seed in zip(self._tables, seeds, strict=True):
-            table._host.set_counters(seed=seed)
+            table.reseed(seed)
         with saved_dense.Restoration(state, self._model, [], LoadReport(0, None)).applied():
             pass
 
@@ -78,7 +78,7 @@ class Client:
 
     def push(self, stream: Hashable, number: int, rate: float = 1.0, repeated: int = 0) -> None:
         """Sends the step's news. It waits only for the push before, so that none overtakes."""
-        noted = {n: table for n, table in enumerate(self._tables) if table._strings}
+        noted = {n: table for n, table in enumerate(self._tables) if table.strings}
         texts = wire.take_texts(noted, len(self._servers)) if noted else None
         pushes = [
             Push(

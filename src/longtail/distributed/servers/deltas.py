@@ -14,6 +14,7 @@ from longtail.nn.embedding import Embedding
 from longtail.table.keys import KeyArray
 from longtail.table.remote import Wanted
 from longtail.table.shard import owners
+from longtail.table.state import TableState, state_of
 from longtail.table.table import Table
 
 Layout = tuple[str, int, int, float]
@@ -40,14 +41,14 @@ class Deltas(TableGradients):
     The step that the server then takes has no gradient, but it moves the clock, sweeps and evicts.
     """
 
-    def __init__(self, tables: Sequence[Table], shards: int) -> None:
+    def __init__(self, tables: Sequence[TableState], shards: int) -> None:
         super().__init__(tables, shards)
         self._read: list[dict[int, PulledRows]] = []
 
     def ask(self, wanted: Wanted) -> list[dict[int, KeyArray]]:
         listed: dict[int, list[KeyArray]] = {}
         for table, keys in wanted:
-            listed.setdefault(self._numbers[table], []).append(keys)
+            listed.setdefault(self._numbers[state_of(table)], []).append(keys)
         asked: list[dict[int, KeyArray]] = [{} for _ in range(self._shards)]
         for number, arrays in listed.items():
             owner = owners(keys := np.unique(np.concatenate(arrays)), self._shards)
@@ -61,7 +62,7 @@ class Deltas(TableGradients):
     def fill(self, asked: Sequence[Any], answers: Sequence[dict[int, PulledRows]]) -> None:
         self._read = list(answers)
         for number, first in answers[0].items():
-            with self._tables[number]._writing() as core:
+            with self._tables[number].writing() as core:
                 core.clear()
                 # Until its first push has reached every server, they may differ in their state.
                 core.set_state(*first.layout)
@@ -84,32 +85,26 @@ class Deltas(TableGradients):
             self._add(self._tables[number], change._replace(counts=change.counts * (not repeated)))
         wire.give(self._tables, [_no_gradient(n, self._tables[n].dim) for n in taken])
 
-    def _add(self, table: Table, change: PulledRows) -> None:
-        with table._writing() as core:
+    def _add(self, table: TableState, change: PulledRows) -> None:
+        with table.writing() as core:
             if core.state()[:3] != change.layout[:3]:
                 core.set_state(*change.layout)
-            counters = core.counters()
-            # The rows are written in the step to come, and must not seem idle to it.
-            core.set_counters(**counters | {"clock": counters["clock"] + 1})
-            try:
-                counters["admitted"] += self._accumulate(table, change)
-            finally:
-                core.set_counters(**counters)
+            table.write_in_next_step(lambda: self._accumulate(table, change))
 
-    def _accumulate(self, table: Table, change: PulledRows) -> int:
-        """Returns how many rows it made."""
+    def _accumulate(self, table: TableState, change: PulledRows) -> int:
+        """Adds the changes to the rows, and returns how many rows it made."""
         applied = table.accumulate(change.keys, change.values, change.found)
         self.lost_inserts += int((~applied & ~change.found).sum())
         self.dropped += int((~applied & change.found).sum())
         change = change.where(applied)
         now = _read(table, change.keys)
         states = _unless_empty(now.states + change.states)
-        table._core.upsert(now.keys, now.values, states, now.counts + change.counts)
+        table.synced().upsert(now.keys, now.values, states, now.counts + change.counts)
         return int((~change.found).sum())
 
 
-def _read(table: Table, keys: KeyArray) -> PulledRows:
-    with table._reading() as core:
+def _read(table: TableState, keys: KeyArray) -> PulledRows:
+    with table.reading() as core:
         layout, n = core.state(), len(keys)
         values, states = (
             np.empty((n, width), np.float32)
@@ -121,7 +116,7 @@ def _read(table: Table, keys: KeyArray) -> PulledRows:
 
 
 def _change(before: PulledRows, after: PulledRows, filled_as: PulledRows) -> PulledRows:
-    """Of the rows that the step reached. State that was not read began at its initial value."""
+    """Finds how the step changed its rows. State that was not read began at its initial value."""
     began: Any = np.float32(after.layout[3])
     if before.layout == filled_as.layout == after.layout:
         began = np.where(before.found[:, None], before.states, began)
@@ -143,4 +138,4 @@ def _no_gradient(number: int, dim: int) -> wire.Message:
     _optimizer = SGD([copy])  # Or backward warns that the table has none.
     with torch.enable_grad():
         Embedding(copy)(np.empty(0, np.int64)).sum().backward()
-    return wire.take({number: copy}, 1).data
+    return wire.take({number: state_of(copy)}, 1).data

@@ -22,8 +22,8 @@ from longtail.files import reporting
 from longtail.optim.optimizer import step_all
 from longtail.optim.rates import Rates
 from longtail.table import snapshot
-from longtail.table.discovery import tables
-from longtail.table.info import Stats
+from longtail.table.discovery import table_states
+from longtail.table.info import Stats, stats_of
 from longtail.table.shard import Shard
 
 Update = Literal["gradient", "delta"]
@@ -87,7 +87,7 @@ class ParameterServer:
         shard: Shard,
         update: Update = "gradient",
     ) -> None:
-        self._model, self._optimizers, self._named = model, optimizers, tables(model)
+        self._model, self._optimizers, self._named = model, optimizers, table_states(model)
         self._tables = list(self._named.values())
         for table in self._tables:
             snapshot.narrow(table, shard, table.seed)
@@ -128,7 +128,7 @@ class ParameterServer:
         return Counts(*own, self._protocol.lost_inserts, self._protocol.dropped)
 
     def stats(self) -> dict[str, Stats]:
-        return {name: table.stats() for name, table in self._named.items()}
+        return {name: stats_of(table) for name, table in self._named.items()}
 
     def seeds(self) -> list[int]:
         return [table.seed for table in self._tables]

@@ -1,11 +1,11 @@
 """What a worker and a server say to each other about tables, when gradients travel."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from longtail.distributed import wire
 from longtail.table.remote import Wanted
-from longtail.table.table import Table
+from longtail.table.state import TableState, state_of
 
 
 class TableGradients:
@@ -19,13 +19,14 @@ class TableGradients:
         dropped: on a server, the changes to rows that had been evicted since they were read.
     """
 
-    def __init__(self, tables: Sequence[Table], shards: int) -> None:
+    def __init__(self, tables: Sequence[TableState], shards: int) -> None:
         self._tables, self._shards = tables, shards
-        self._numbers: Mapping[Table, int] = {table: n for n, table in enumerate(tables)}
+        self._numbers = {table: n for n, table in enumerate(tables)}
         self.lost_inserts = self.dropped = 0
 
     def ask(self, wanted: Wanted) -> list[Any]:
-        return wire.ask(self._numbers, wanted, self._shards).messages()
+        pairs = ((state_of(table), keys) for table, keys in wanted)
+        return wire.ask(self._numbers, pairs, self._shards).messages()
 
     def answer(self, asked: Any) -> Any:
         return wire.answer(self._tables, [asked]).data
