@@ -47,11 +47,11 @@ std::optional<size_t> float_keys(Array<const uint8_t> bytes, double bound, Array
 }
 
 void row_keys(Keys keys, bool mixed, uint64_t divisor, uint64_t modulus, Array<int64_t> rows) {
-  require(rows.size() == keys.size(), "each key needs one row");
+  require(rows.size() == keys.size() && divisor > 0, "the rows or the divisor do not fit");
   const Sharing sharing = {mixed, divisor, modulus};
   const WithoutGil release;
   std::ranges::transform(span_of(keys), rows.data(),
-                         [&](int64_t key) { return sharing.row_key(key); });
+                         [sharing](int64_t key) { return sharing.row_key(key); });
 }
 
 uint64_t checksum(Array<const uint8_t> bytes) {

@@ -115,7 +115,7 @@ Plan::Plan(std::vector<Shape> shapes, std::vector<Lookup> lookups)
             "a lookup is too large");
     size_t dim = 0;
     for (const Source& source : lookup.sources) {
-      require(source.table < shapes_.size() && source.sharing.divisor > 0,
+      require(source.table < shapes_.size() && source.sharing.divisor.value > 0,
               "a lookup has a wrong source");
       const size_t own = shapes_[source.table].dim;
       require(lookup.combine == Combine::kConcat || dim == 0 || dim == own, "the dims differ");

@@ -18,7 +18,7 @@ void Reader::seek(const Lookup& lookup, size_t dim, std::span<const int64_t> key
   for (size_t s = 0; s < lookup.sources.size(); ++s) {
     const Source& source = lookup.sources[s];
     std::span<const int64_t> wanted = keys;
-    if (source.sharing.modulus != 0) {
+    if (source.sharing.modulus.value != 0) {
       row_keys_.resize(count_);
       std::ranges::transform(keys, row_keys_.begin(),
                              [&](auto key) { return source.sharing.row_key(key); });

@@ -120,10 +120,13 @@ def test_a_float_is_a_key_up_to_where_its_type_stops_being_exact(dtype):
             lt.keys(np.array([1, value], dtype))
 
 
-@pytest.mark.parametrize(("high", "low"), [(1, 1), (7, 1), (1, 7), (1000, 2**40 + 1), (2**62, 3)])
+@pytest.mark.parametrize("high", [1, 2, 7, 2**32, 2**40 + 1, 2**63 - 1])
+@pytest.mark.parametrize("low", [1, 2, 3, 1000, 2**32 + 1, 2**62, 2**63 - 1])
 def test_shared_rows_follow_the_written_rules(high, low):
-    keys = np.random.default_rng(0).integers(-(2**63), 2**63, 200)[::2]
-    unsigned = [key % 2**64 for key in keys.tolist()]
+    edges = [0, 2**63, low, high * low, 2**64 // low * low, 2**64 // high * high]
+    unsigned = [(edge + step) % 2**64 for edge in edges for step in (-1, 0, 1)]
+    unsigned += np.random.default_rng(0).integers(0, 2**64, 100, np.uint64).tolist()
+    keys = np.array(unsigned, np.uint64).view(np.int64).repeat(2)[::2]
     quotients, remainders = quotient_and_remainder(keys, (high, low))
     assert quotients.tolist() == [key // low % high for key in unsigned]
     assert remainders.tolist() == [key % low for key in unsigned]
