@@ -55,7 +55,7 @@ _HOMES = {
     "Table": "table.table",
     "clip_grad_norm_": "optim.clip",
     "compile": "graph",
-    "export": "training.export",
+    "export": "exporting",
     "keys": "table.keys",
     "load": "checkpoint",
     "save": "checkpoint",

@@ -11,7 +11,7 @@ from longtail.data.features.targets import Targets
 from longtail.data.formats.options import Reading
 from longtail.settings import Settings
 
-Combine = Literal["concat", "add", "mul", "first"]  # These two are in the order of the core's.
+Combine = Literal["concat", "add", "mul", "first"]
 Pooling = Literal["sum", "mean", "sqrtn", "max"]
 _Key = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 

@@ -8,8 +8,8 @@ from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 import longtail as lt
 from longtail.models.lookups import Hashed, Lookup
 from longtail.models.table_factory import TableFactory
-from longtail.nn.adaptive import bucket_of
 from longtail.settings import Settings
+from longtail.table.keys import bucket_of, quotient_and_remainder
 
 _Count = Annotated[int, Field(ge=1, lt=2**63)]
 _Counts = Annotated[
@@ -103,8 +103,9 @@ class MultiHashOptions(_Layout):
         return "combine='concat' needs a tables.dim of 2 or more" if halves and dim < 2 else None
 
     def shared_row(self, table: str, key: int) -> int:
-        quotient, remainder = divmod(key % 2**64, self.buckets[-1])
-        return quotient % self.buckets[0] if table.endswith(".quotient") else remainder
+        buckets = self.buckets[0], self.buckets[-1]
+        quotient, remainder = quotient_and_remainder(np.array([key], np.int64), buckets)
+        return int((quotient if table.endswith(".quotient") else remainder)[0])
 
 
 class DynamicDimOptions(_Layout):

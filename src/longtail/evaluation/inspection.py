@@ -10,6 +10,7 @@ from longtail.data.features import FeatureSpec
 from longtail.errors import InvalidValueError
 from longtail.models.recommender import Recommender
 from longtail.table.info import KeyInfo
+from longtail.table.state import state_of
 from longtail.wording import suggest
 
 HEADINGS = ("table", "dim", "dtype", "rows", "pending", "admitted", "evicted", "bytes")
@@ -105,9 +106,9 @@ def _why_not(entry: Entry, info: KeyInfo) -> str:
 
 def _or_gone(table: lt.Table) -> str:
     """A table keeps no record of what it drops, so these cannot be told from never having come."""
-    admit, others = table.admit, []
+    admit, evict, others = table.admit, state_of(table).options.evict, []
     if table.stats().evicted:
         others.append(", or its row was evicted")
-    if admit and (isinstance(admit, lt.admit.Bloom) or admit.max_pending or table._options.evict):
+    if admit and (isinstance(admit, lt.admit.Bloom) or admit.max_pending or evict):
         others.append(", or the filter has forgotten its count")
     return "".join(others)

@@ -1,5 +1,7 @@
 """What a network is written with. The built-in ones are in `zoo`."""
 
+# Users' pickles name the classes of `base`, `layers` and `schema`, so those must not move.
+
 from longtail.models.base import Network
 from longtail.models.layers import Linear, mlp
 from longtail.models.schema import Inputs, Schema

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 import longtail as lt
 from longtail.data.batch import Batch
 from longtail.data.features import FeatureSpec
-from longtail.nn.adaptive import bucket_of
 from longtail.nn.compact import CompactEmbedding
-from longtail.table.keys import KeyArray
-from longtail.table.remote import Wanted, readable
+from longtail.table.keys import KeyArray, bucket_of
+from longtail.table.remote import Wanted
+from longtail.table.state import state_of
 
 Lookup = lt.Table | nn.Module
 """A plain table, or a module that is called as `EmbeddingBag` is."""
@@ -116,7 +116,7 @@ class Lookups(nn.Module):
             (self._keyed.index(name), table)
             for name, tables in self._behind.items()
             for table in tables
-            if table._options.keep_strings and table.trainable
+            if state_of(table).options.keep_strings and table.trainable
         ]
 
     def forward(self, batch: Batch) -> Tensor:
@@ -185,7 +185,8 @@ class Lookups(nn.Module):
         for position, table in self._keeping_text:
             start, end = batch.bounds(position)[[0, -1]]
             keys, first = np.unique(batch.keys[start:end], return_index=True)
-            readable(table)._remember(keys, batch.texts.take(start + first).to_pylist())
+            texts = batch.texts.take(start + first).to_pylist()
+            state_of(table).readable.remember_texts(keys, texts)
 
 
 def _tables_behind(lookup: Lookup) -> list[lt.Table]:

@@ -12,6 +12,7 @@ from longtail.files import PathLike, locate
 from longtail.models.recommender import Recommender
 from longtail.table.budget import Budget
 from longtail.table.spiller import Spiller
+from longtail.table.state import state_of
 from longtail.table.storage import Disk, Memory
 from longtail.wording import suggest
 
@@ -37,7 +38,7 @@ class Storage:
         for name, table in behind:
             tiers = options.features.get(name, options.tiers)
             if tiers:
-                table._store_in(tier.build(spill) for tier in tiers)
+                state_of(table).store_in(tier.build(spill) for tier in tiers)
             if all(tier.kind == "device" for tier in tiers):
                 shared.append(table)
         self._budget = (

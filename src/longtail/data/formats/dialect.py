@@ -8,10 +8,11 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from longtail._core.features import CURRENCIES
 from longtail.data.chunk import DecimalMark
 from longtail.data.formats.options import Reading
 
-CURRENCY = "[$€£¥￥₹₩₽₺₪₫₱฿₴]"  # As `kCurrencies` in csrc/features/values.cpp.
+CURRENCY = f"[{''.join(CURRENCIES)}]"
 _MARK = f"(?:{CURRENCY}|[-+()% \u00a0\u202f\u2212\u2013])"
 DRESS = f"^{_MARK}+|{_MARK}+$"
 """What the core takes off a number before it reads the digits. For `re`, and for Arrow too."""

@@ -22,13 +22,20 @@ MAX_ROW_BYTES = 32 << 20
 BLOCK_BYTES = 1 << 20
 
 _PROBE_BYTES = 16 << 20
-_FLAWS = (  # In the order of the core's `Flaw`.
-    ": expected {expected} fields but found {detail} in {text}; fix or remove the row",
-    ": a quote is not closed in {text}, or the row is longer than {limit}; fix or remove the row",
-    ", column {column!r}: {text} is not UTF-8; convert the file, or set data.encoding, to "
-    "'cp1252' for example",
-    ": this is not a JSON object, from {text} on; fix or remove the row",
-)
+_FLAWS = {
+    core.Flaw.FIELD_COUNT: (
+        ": expected {expected} fields but found {detail} in {text}; fix or remove the row"
+    ),
+    core.Flaw.OPEN_QUOTE: (
+        ": a quote is not closed in {text}, or the row is longer than {limit}; fix or remove "
+        "the row"
+    ),
+    core.Flaw.NOT_UTF8: (
+        ", column {column!r}: {text} is not UTF-8; convert the file, or set data.encoding, to "
+        "'cp1252' for example"
+    ),
+    core.Flaw.NOT_JSON: ": this is not a JSON object, from {text} on; fix or remove the row",
+}
 
 
 class LineReader(Reader):
@@ -143,7 +150,7 @@ def as_chunk(
     columns = [cells.slice(i * (rows + 1), rows) for i in range(len(names))]
     flags = nested.reshape(-1, len(names))
 
-    def describe(line: int, flaw: int, detail: int, found: bytes) -> str:
+    def describe(line: int, flaw: core.Flaw, detail: int, found: bytes) -> str:
         return place(line) + _FLAWS[flaw].format(
             expected=fields,
             detail=detail,

@@ -87,7 +87,8 @@ class Profile:
         return bool((values != np.floor(values)).any())
 
     def are_times(self, format: str | None) -> NDArray[np.bool_]:
-        return ~self._run(lambda column: core.timestamp(column, [0], format or ""))[1]
+        parts = [core.TimePart.hour]
+        return ~self._run(lambda column: core.timestamp(column, parts, format or ""))[1]
 
     def items(self, separator: str) -> "tuple[Profile, NDArray[np.int64]]":
         """What some of the cells hold as lists, and how long each of those is."""

@@ -16,6 +16,7 @@ from longtail.serving.stores.base import RowStore, View, Wanted
 from longtail.table import columns
 from longtail.table.budget import Budget
 from longtail.table.keys import KeyArray
+from longtail.table.state import state_of
 from longtail.table.storage import Disk, Mapped, Memory, Tier
 from longtail.table.table import Table
 
@@ -69,7 +70,7 @@ class _Level:
 
     def table(self, number: int) -> Table:
         if number not in self.tables:
-            self._add(number)._store_in([Memory(_OVERLAY_BYTES), self.store.last])
+            state_of(self._add(number)).store_in([Memory(_OVERLAY_BYTES), self.store.last])
         return self.tables[number]
 
     def _add(self, number: int) -> Table:
@@ -83,7 +84,7 @@ class _Level:
         if part.data is not None:
             padded[:, : part.data.shape[1]] = part.data
         marks = np.full(len(part.keys), _REMOVED * (part.data is None), np.int64)
-        with table._writing() as core:
+        with state_of(table).writing() as core:
             core.upsert(part.keys, padded.view(np.float32), counts=marks)
 
     def get(self, number: int, keys: KeyArray) -> tuple[Rows, KeyArray]:
@@ -91,7 +92,7 @@ class _Level:
         table = self.tables[number]
         known, marks = np.empty(len(keys), np.bool_), np.empty(len(keys), np.int64)
         words = np.empty((len(keys), table.dim), np.float32)
-        with table._reading() as core:
+        with state_of(table).reading() as core:
             core.read(keys, known, words, counts=marks, is_lookup=True)
         return self.rows(number, keys, words, known & (marks != _REMOVED)), keys[~known]
 
@@ -111,7 +112,7 @@ class _Base(_Level):
         tables = [self._add(number) for number in range(len(shapes))]
         self._budget = store.cache and Budget(tables, store.cache, store.last, between)
         for table, tiers in () if store.cache else zip(tables, between, strict=True):
-            table._store_in([*tiers, store.last])
+            state_of(table).store_in([*tiers, store.last])
         self._sharing, self._reads = threading.Lock(), itertools.count(1)
 
     def put(self, part: Rows) -> None:
@@ -122,7 +123,7 @@ class _Base(_Level):
 
     def absorb(self, overlay: _Level) -> None:
         for number, table in overlay.tables.items():
-            for part in columns.scan(table, "rows", _MERGED_BYTES):
+            for part in columns.scan(state_of(table), "rows", _MERGED_BYTES):
                 removed = part["count"] == _REMOVED
                 self.put(Rows(number, part["key"][removed], None))
                 self.put(self.rows(number, part["key"], part["vector"], ~removed))
