@@ -14,9 +14,11 @@ import pytest
 import safetensors.torch
 import torch
 import xxhash
+from plain.hashes import mix
 from plain.state import model_state
 
 import longtail as lt
+from longtail.table.state import state_of
 
 SAMPLE = Path(__file__).parent / "format1"
 
@@ -86,12 +88,6 @@ def read(path, version, name):
     return table | {"header": saved["header"], "dense": dense}
 
 
-def mix(x):
-    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-    x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
-    return x ^ x >> 31
-
-
 def estimate(table, key):
     shape, key = table["header"]["bloom"], key % 2**64
     h = mix(mix(0x9E3779B97F4A7C15) ^ key)
@@ -151,7 +147,7 @@ def test_a_pickled_table_has_a_format_and_names_only_its_public_class(tmp_path):
     names = {name for op, name, _ in pickletools.genops(data) if op.name == "GLOBAL"}
     assert {name for name in names if "longtail" in name} == {"longtail Table"}
     copy = pickle.loads(data)
-    assert copy._options == table._options
+    assert state_of(copy).options == state_of(table).options
     assert (copy.name, copy.seed, copy.trainable, copy.local) == ("user", table.seed, False, True)
     with pytest.raises(lt.LongtailError, match=r"format 2.*upgrade"):
         copy.__setstate__(table.__getstate__() | {"format": 2})

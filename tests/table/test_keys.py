@@ -10,10 +10,11 @@ import torch
 import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
+from plain.hashes import mix
 
 import longtail as lt
 from longtail import _core
-from longtail.table.keys import BadKeyError, keys_from_arrow
+from longtail.table.keys import BadKeyError, bucket_of, keys_from_arrow, quotient_and_remainder
 
 
 def signed(number):
@@ -107,6 +108,29 @@ def test_every_numeric_type_gives_the_same_keys(dtype):
     for values in (array, pa.array(array), torch.from_numpy(array), array.tolist(), list(array)):
         assert lt.keys(values).dtype == np.int64
         assert lt.keys(values).tolist() == [0, 5, 100]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", ">f8", "longdouble"])
+def test_a_float_is_a_key_up_to_where_its_type_stops_being_exact(dtype):
+    bits = min(np.finfo(dtype).nmant + 1, 63)
+    bound = np.array([2**bits, 0, -(2**bits)]).astype(dtype)[::2]
+    assert lt.keys((bound - np.sign(bound)).astype(dtype)).tolist() == [2**bits - 1, 1 - 2**bits]
+    for value in bound:
+        with pytest.raises(BadKeyError, match=rf"position 1.*below 2\^{bits}"):
+            lt.keys(np.array([1, value], dtype))
+
+
+@pytest.mark.parametrize("high", [1, 2, 7, 2**32, 2**40 + 1, 2**63 - 1])
+@pytest.mark.parametrize("low", [1, 2, 3, 1000, 2**32 + 1, 2**62, 2**63 - 1])
+def test_shared_rows_follow_the_written_rules(high, low):
+    edges = [0, 2**63, low, high * low, 2**64 // low * low, 2**64 // high * high]
+    unsigned = [(edge + step) % 2**64 for edge in edges for step in (-1, 0, 1)]
+    unsigned += np.random.default_rng(0).integers(0, 2**64, 100, np.uint64).tolist()
+    keys = np.array(unsigned, np.uint64).view(np.int64).repeat(2)[::2]
+    quotients, remainders = quotient_and_remainder(keys, (high, low))
+    assert quotients.tolist() == [key // low % high for key in unsigned]
+    assert remainders.tolist() == [key % low for key in unsigned]
+    assert bucket_of(keys, high).tolist() == [mix(key) % high for key in unsigned]
 
 
 def test_a_mixed_list_is_not_rounded_or_turned_into_text():

@@ -1,7 +1,8 @@
+"""An embedding that combines the rows of two small tables."""
+
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,9 +10,10 @@ from longtail.errors import InvalidValueError
 from longtail.nn.compact import CompactEmbedding
 from longtail.nn.module import checked_table
 from longtail.table import checks
-from longtail.table.keys import KeyArray, KeysLike
+from longtail.table.keys import KeyArray, KeysLike, quotient_and_remainder
 from longtail.table.keys import keys as to_keys
 from longtail.table.remote import Wanted
+from longtail.table.state import state_of
 from longtail.table.table import Table
 
 
@@ -48,15 +50,15 @@ class MultiHashEmbedding(CompactEmbedding):
         super().__init__(sum(dims) if combine == "concat" else dims[0], mode)
         self.quotient, self.remainder, self.combine = quotient, remainder, combine
         self.buckets = tuple(checks.integer("buckets", size, 1) for size in sizes)
-        quotient._layout = remainder._layout = {"buckets": list(self.buckets), "combine": combine}
+        for table in (quotient, remainder):
+            state_of(table).layout = {"buckets": list(self.buckets), "combine": combine}
 
     def _held_tables(self) -> Mapping[str, Table]:
         return {"quotient": self.quotient, "remainder": self.remainder}
 
     def _wanted(self, keys: KeyArray) -> Wanted:
-        high, low = np.divmod(keys.view(np.uint64), np.uint64(self.buckets[1]))
-        high %= np.uint64(self.buckets[0])
-        return [(self.quotient, high.view(np.int64)), (self.remainder, low.view(np.int64))]
+        high, low = quotient_and_remainder(keys, self.buckets)
+        return [(self.quotient, high), (self.remainder, low)]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(

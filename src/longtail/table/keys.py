@@ -1,7 +1,7 @@
 """The one path from a raw value to a key. These rules reach users' disks and can never change."""
 
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, TypeAlias
 
@@ -12,17 +12,14 @@ from numpy.typing import NDArray
 from longtail import _core
 from longtail.errors import InvalidTypeError, InvalidValueError
 from longtail.table.checks import is_tensor
-from longtail.table.faults import explain
+from longtail.table.runtime import explaining
 
 KeyArray: TypeAlias = NDArray[np.int64]
 KeysLike: TypeAlias = Any
 """A list, or a NumPy, Arrow or torch array, of integers or strings."""
 _Cells: TypeAlias = tuple[KeyArray, NDArray[np.bool_] | None]
 
-_TRUE, _FALSE = (
-    np.uint64(_core.xxh64(np.frombuffer(text, np.uint8))).astype(np.int64)
-    for text in (b"true", b"false")
-)
+_TRUE, _FALSE = (np.int64(_core.boolean_key(value)) for value in (True, False))
 
 
 class BadKeyError(InvalidValueError):
@@ -60,7 +57,7 @@ def keys(values: KeysLike) -> KeyArray:
 
 
 def keys_from_arrow(array: Any) -> _Cells:
-    """The keys of a flat Arrow array, and which cells have one (None if all do)."""
+    """Returns the keys of a flat Arrow array, and which cells have one (None if all do)."""
     if isinstance(array, pa.ChunkedArray):
         return _from_chunks(array.chunks)
     kind, types = array.type, pa.types
@@ -82,6 +79,74 @@ def keys_from_arrow(array: Any) -> _Cells:
     else:
         raise InvalidTypeError(f"ids must be integers or strings, not Arrow's {kind}")
     return flat, _without_nulls(array, present)
+
+
+def bucket_of(keys: KeyArray, buckets: int) -> KeyArray:
+    """Hashes flat keys to the rows that they share: the SplitMix64 finaliser, modulo `buckets`."""
+    return _row_keys(keys, True, 1, buckets)
+
+
+def quotient_and_remainder(keys: KeyArray, buckets: Sequence[int]) -> tuple[KeyArray, KeyArray]:
+    """Returns the rows `key // R % Q` and `key % R` of flat unsigned keys, given (Q, R)."""
+    quotients, remainders = buckets
+    return _row_keys(keys, False, remainders, quotients), _row_keys(keys, False, 1, remainders)
+
+
+def _row_keys(keys: KeyArray, mixed: bool, divisor: int, modulus: int) -> KeyArray:
+    rows = np.empty(len(keys), np.int64)
+    _core.row_keys(keys, mixed, divisor, modulus, rows)
+    return rows
+
+
+def texts_of(values: Any) -> list[Any] | None:
+    """Lists the raw ids, flat, unless their type cannot hold text."""
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return None if pa.types.is_primitive(values.type) else list(values.to_pylist())
+    if is_tensor(values) or getattr(getattr(values, "dtype", None), "kind", "O") in "iufb":
+        return None
+    if isinstance(values, Iterator):
+        raise InvalidTypeError("with keep_strings, pass ids as a list or an array, not an iterator")
+    listed = (
+        values
+        if isinstance(values, str | bytes) or not isinstance(values, Iterable)
+        else list(values)
+    )
+    return list(np.array(listed, dtype=object).ravel())
+
+
+class Strings:
+    """Keeps the text behind hashed keys, for a table with `keep_strings`."""
+
+    def __init__(self) -> None:
+        self._texts: dict[int, str] = {}
+
+    def remember(self, keys: KeyArray, texts: Any) -> None:
+        """Notes each key's text. Cells that are not text are passed over."""
+        for key, text in zip(keys.ravel().tolist(), texts, strict=True):
+            if isinstance(text, str):
+                self._texts.setdefault(key, str(text))
+            elif isinstance(text, bytes):
+                self._texts.setdefault(key, text.decode(errors="backslashreplace"))
+
+    def keys(self) -> KeyArray:
+        return np.fromiter(self._texts, np.int64, len(self._texts))
+
+    def of(self, keys: KeyArray) -> NDArray[np.object_]:
+        """Returns each key's text, or None for one that came as a number."""
+        return np.array(list(map(self._texts.get, keys.tolist())), dtype=object)
+
+    def sweep(self, core: _core.Table) -> None:
+        """Drops the texts of keys that are gone, once those are half of all.
+
+        Call it only when no gradient is pending: that may be about to bring a key in.
+        """
+        if len(self._texts) <= 2 * (core.size() + core.size(True)) + 1024:
+            return
+        keys = self.keys()
+        held, counted = np.empty(len(keys), np.bool_), np.empty(len(keys), np.bool_)
+        core.read(keys, found=held)
+        core.read(keys, found=counted, pending=True)
+        self._texts = {key: self._texts[key] for key in keys[held | counted].tolist()}
 
 
 def _from_tensor(tensor: Any) -> NDArray[Any]:
@@ -136,12 +201,10 @@ def _from_numpy(array: NDArray[Any]) -> _Cells:
 
 
 def _from_floats(array: NDArray[Any], exact_bits: int | None = None) -> _Cells:
-    # 2**bits itself is refused too: it is what 2**bits + 1 rounds to.
     bits = exact_bits or min(np.finfo(array.dtype).nmant + 1, 63)
-    present = ~np.isnan(array)
-    bad = present & ((np.abs(array) >= 2.0**bits) | (array != np.trunc(array)))
-    if bad.any():
-        index = int(bad.argmax())
+    data = np.ascontiguousarray(array, np.promote_types(array.dtype, np.float32)).view(np.uint8)
+    flat, present = np.empty(len(array), np.int64), np.empty(len(array), np.bool_)
+    if (index := _core.float_keys(data, 2.0**bits, flat, present)) is not None:
         value = float(array[index])
         reason = (
             f"this float type holds integers exactly only below 2^{bits}; pass integers or text"
@@ -149,7 +212,7 @@ def _from_floats(array: NDArray[Any], exact_bits: int | None = None) -> _Cells:
             else "it is not a whole number; pass it as text if it really is an id"
         )
         raise BadKeyError(index, value, reason)
-    return np.where(present, array, 0).astype(np.int64), _or_none(present)
+    return flat, _or_none(present)
 
 
 def _from_objects(values: list[Any]) -> _Cells:
@@ -163,7 +226,7 @@ def _from_objects(values: list[Any]) -> _Cells:
 
 
 def _as_text(index: int, value: Any) -> str | bytes | None:
-    """The text that has the same key as `value`."""
+    """Returns a text that has the same key as `value`."""
     if is_tensor(value) and value.ndim == 0:
         value = _from_tensor(value)
     if isinstance(value, np.ndarray) and value.ndim == 0:
@@ -171,7 +234,7 @@ def _as_text(index: int, value: Any) -> str | bytes | None:
     if value is None or isinstance(value, str | bytes):
         return value
     if isinstance(value, bool | np.bool_):
-        return "true" if value else "false"
+        return str(_TRUE if value else _FALSE)
     if isinstance(value, float | np.floating):
         try:
             flat, present = _from_floats(np.array([value]))
@@ -194,10 +257,8 @@ def _from_text(array: Any) -> _Cells:
     bounds = np.frombuffer(offsets, np.int64 if wide else np.int32, array.offset + len(array) + 1)
     flat, present = np.empty(len(array), np.int64), np.empty(len(array), np.bool_)
     text = np.frombuffer(data or b"", np.uint8)
-    try:
+    with explaining():
         empty = _core.text_keys(np.require(bounds[array.offset :], None, "A"), text, flat, present)
-    except _core.Fault as fault:
-        raise explain(fault) from None
     return flat, present if empty else None
 
 
