@@ -22,7 +22,7 @@ import numpy as np
 import longtail as lt
 from benchmarks import public
 from benchmarks.harness import print_table
-from longtail.distributed.servers import deltas
+from longtail.distributed.servers import updates
 from longtail.distributed.servers.actors import Actor
 from longtail.distributed.servers.client import Client
 from longtail.distributed.servers.cluster import connected
@@ -44,11 +44,11 @@ def _counting() -> tuple[lt.nn.Embedding, lt.optim.SGD]:
     return lt.nn.Embedding(table), lt.optim.SGD([table], lr=1)
 
 
-class _WriteBack(deltas.Deltas):
+class _WriteBack(updates.Deltas):
     """The baseline: a worker sends its new rows, and the last to arrive stand."""
 
     def take(self) -> Any:
-        return [deltas._read(self._tables[0], read[0].keys) for read in self._read]
+        return [updates._read(self._tables[0], read[0].keys) for read in self._read]
 
     def give(self, taken: Any) -> None:
         self._tables[0].upsert(taken.keys, taken.values)

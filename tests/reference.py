@@ -20,6 +20,7 @@ from longtail.cli import app
 from longtail.config.run import RunConfig
 from longtail.graph import Compiled
 from longtail.nn.tabulated.module import Tabulated
+from longtail.settings import OnResume
 from longtail.table.info import KeyInfo, Stats, TierStats
 from longtail.training.api import Run
 from longtail.training.batches import Example
@@ -46,6 +47,7 @@ CONFIG = """\
 
 Every key of a run's config, for `--config FILE`, `--set KEY=VALUE` and `lt.train(settings=...)`.
 A key with no default is off, inferred or fitted to the data, and one marked * must be given.
+One marked † may change when a run resumes, as may all of `publish`, `storage` and `ray`.
 Their meanings are on the pages for [training](training.md), [data](data.md), [models](models.md),
 [tables and optimizers](config.md), [storage](storage.md), [Ray](ray.md) and
 [online training](online.md).
@@ -165,7 +167,8 @@ def setting(name: str, field) -> str:
         w for one in choices(field.annotation) if get_origin(one) is Literal for w in get_args(one)
     ]
     among = f" ({' or '.join(f'`{word}`' for word in words)})" if len(words) > 1 else ""
-    return f"`{name}{default}`{among}".replace("|", r"\|")
+    free = " †" if OnResume.FREE in field.metadata else ""
+    return f"`{name}{default}`{among}{free}".replace("|", r"\|")
 
 
 def fields_of(kind: type) -> dict:

@@ -14,7 +14,7 @@ namespace longtail::features {
 
 constexpr size_t kMaxBlock = size_t{1} << 30;
 
-// In the order of `_FLAWS` in longtail/data/lines.py, which words them.
+// In the order of `_FLAWS` in longtail/data/formats/lines.py, which words them.
 enum class Flaw { kFieldCount, kOpenQuote, kNotUtf8, kNotJson };
 
 struct BadLine {

@@ -11,7 +11,7 @@ from plain.runs import write_logs
 
 import longtail as lt
 from longtail import cli
-from longtail.models import importing
+from longtail.models import custom
 from longtail.training.api import Run
 
 MODEL = """
@@ -48,8 +48,8 @@ def longtail(made, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
 
     def forget():
-        importing._named_models.clear()
-        importing.opened_runs.clear()
+        custom._named_models.clear()
+        custom.opened_runs.clear()
         for name in ("their_net", "theirs", "theirs.their_net"):
             sys.modules.pop(name, None)
 

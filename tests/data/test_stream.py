@@ -158,7 +158,7 @@ def test_text_is_parsed_once_for_any_number_of_epochs(write):
 
 
 def test_a_cache_that_cannot_be_written_says_how_to_do_without(monkeypatch, tmp_path):
-    monkeypatch.setattr("longtail.data.cache.cache_folder", lambda: str(tmp_path / "absent"))
+    monkeypatch.setattr("longtail.data.shuffle.cache_folder", lambda: str(tmp_path / "absent"))
     with pytest.raises(StorageError, match=r"TMPDIR.*data\.cache"):
         epochs(table([1]), cache=True).prepare()
 

@@ -7,7 +7,7 @@ import pytest
 from serving.handmade import ROW, Handmade
 from typer.testing import CliRunner
 
-from longtail.bundle import retention
+from longtail.bundle import writer
 from longtail.bundle.directory import Bundle, BundleManifest, Origin, Shortcut
 from longtail.bundle.writer import RolledBackError
 from longtail.checkpoint.manifest import File, Parent
@@ -116,7 +116,7 @@ def month_of_chains(size):
                 shortcut=None if parent else Shortcut(parent=Parent(version=0, id=""), rows=[]),
                 origin=Origin(by="export" if version == 5 else "train"),
             )
-        for version in retention.needless(kept):
+        for version in writer.needless(kept):
             del kept[version]
     assert kept.pop(5)
     assert list(kept)[-4:] == list(range(number - 2, number + 2))
@@ -132,7 +132,7 @@ def test_a_version_stays_for_each_hour_of_a_day_and_each_day_of_a_week():
 
 def test_large_versions_are_thinned_but_still_reach_back_days():
     ages = month_of_chains(10_000 * MIB)
-    assert len(ages) == retention.MOST_COPIES
+    assert len(ages) == writer.MOST_COPIES
     assert ages[0] > 4 * 24
     assert ages[-1] < 1
     assert any(2 < age < 24 for age in ages)

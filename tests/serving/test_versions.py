@@ -8,7 +8,7 @@ import pytest
 from serving.handmade import ROW, Handmade, damage
 
 import longtail as lt
-from longtail.bundle import parts, retention, writer
+from longtail.bundle import parts, writer
 from longtail.bundle.directory import Bundle, Origin
 from longtail.bundle.writer import SupersededError
 from longtail.errors import CheckpointError, LongtailWarning, StorageError
@@ -202,7 +202,7 @@ def test_rows_that_are_lost_are_loaded_again_in_full(bundle, pinned, monkeypatch
 
 def test_long_chains_are_cut_short_without_a_reload_and_an_export_stays(tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "MAX_DELTAS", 2)
-    monkeypatch.setattr(retention, "PERIODS", ())
+    monkeypatch.setattr(writer, "PERIODS", ())
     Handmade(tmp_path).publish()
     made = Handmade(tmp_path, origin=Origin(by="train"))
     made.publish()

@@ -8,8 +8,7 @@ from sklearn import metrics as sk
 from longtail.data.batch import Batch
 from longtail.data.features.targets import NO_GROUP
 from longtail.errors import InvalidValueError
-from longtail.evaluation.evaluator import Evaluator
-from longtail.evaluation.labels import BinaryMetrics, probabilities
+from longtail.evaluation.evaluator import BinaryMetrics, Evaluator, probabilities
 from longtail.evaluation.recall import Recall
 
 

@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 import pandas as pd
 import pytest
 
-from longtail.training.logs.curves import Curves
+from longtail.training.logs.metrics_log import Curves
 from longtail.training.logs.report import TEMPLATES, LineChart
 from longtail.training.trainer import train
 

@@ -16,8 +16,8 @@ from longtail.cli.demo import demo
 from longtail.cli.evaluate import evaluate
 from longtail.cli.export import export
 from longtail.cli.inspect import inspect
+from longtail.cli.output import let_the_leader_speak
 from longtail.cli.predict import predict
-from longtail.cli.ranks import let_the_leader_speak
 from longtail.cli.serve import serve
 from longtail.cli.train import train
 from longtail.cli.versions import rollback, versions

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from longtail.cli.scorers import MemorySize, SpillFolder, open_scorer
+from longtail.cli.flags import MemorySize, SpillFolder, open_scorer
 from longtail.errors import LongtailWarning
 
 

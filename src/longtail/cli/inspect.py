@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from longtail.cli.tables import aligned
+from longtail.cli.output import aligned
 from longtail.errors import InvalidValueError
 
 

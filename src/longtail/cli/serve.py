@@ -12,7 +12,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from longtail.cli.cores import CacheWays, Cpus
+from longtail.cli.flags import CacheWays, Cpus
 from longtail.cpus import confine
 
 _TOKEN = "LONGTAIL_TOKEN"

@@ -8,8 +8,8 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from longtail.cli.cores import CacheWays, Cpus
-from longtail.cli.ranks import is_follower
+from longtail.cli.flags import CacheWays, Cpus
+from longtail.cli.output import is_follower
 from longtail.cpus import confine
 from longtail.urls import redacted
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from longtail.cli.tables import aligned
+from longtail.cli.output import aligned
 
 if TYPE_CHECKING:
     from longtail.bundle.directory import BundleManifest

@@ -6,8 +6,7 @@ import numpy as np
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 import longtail as lt
-from longtail.models.lookups import Hashed, Lookup
-from longtail.models.table_factory import TableFactory
+from longtail.models.lookups import Hashed, Lookup, TableFactory
 from longtail.settings import Settings
 from longtail.table.keys import bucket_of, quotient_and_remainder
 

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from longtail import _core
 from longtail.settings import Place, Settings
-from longtail.table.storage import Device, Disk, Mapped, Memory, Tier, size
+from longtail.table.storage import KINDS, Tier, size
 
 
 def _checked_size(value: int | str) -> int | str:
@@ -17,7 +17,6 @@ def _checked_size(value: int | str) -> int | str:
 
 
 Size = Annotated[int | str, AfterValidator(_checked_size)]
-_KINDS: dict[str, Any] = {"device": Device, "memory": Memory, "mapped": Mapped, "disk": Disk}
 
 
 class TierOptions(Settings):
@@ -31,7 +30,7 @@ class TierOptions(Settings):
 
     @model_validator(mode="after")
     def _suits_its_kind(self) -> Self:
-        if unknown := self._given().keys() - _KINDS[self.kind].__dataclass_fields__.keys():
+        if unknown := self._given().keys() - KINDS[self.kind].__dataclass_fields__.keys():
             raise ValueError(f"a {self.kind} tier takes no {unknown.pop()}")
         if self.kind == "device" and self.limit is None:
             raise ValueError("a device tier needs a limit")
@@ -39,7 +38,7 @@ class TierOptions(Settings):
 
     def build(self, spill: str) -> Tier:
         path = {"path": spill} if self.kind in ("mapped", "disk") else {}
-        tier: Tier = _KINDS[self.kind](**path | self._given())
+        tier: Tier = KINDS[self.kind](**path | self._given())
         return tier
 
     def usable_here(self) -> Self:

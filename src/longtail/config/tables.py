@@ -9,8 +9,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 import longtail as lt
 from longtail.config.compact import CompactOptions, PlainOptions
 from longtail.data.features import FeatureSpec
-from longtail.models.lookups import Lookup, TableMaker
-from longtail.models.table_factory import TableFactory, table_name
+from longtail.models.lookups import Lookup, TableFactory, TableMaker, table_name
 from longtail.settings import ONLY_WHAT_WAS_SET, Location, Settings, default_tag, overridden
 from longtail.urls import redacted
 

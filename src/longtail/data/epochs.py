@@ -10,7 +10,6 @@ import numpy as np
 
 from longtail import _core
 from longtail.data.batch import Batch, Doubles
-from longtail.data.cache import RowCache, has_room_for
 from longtail.data.census import Census, Hashes, row_hashes
 from longtail.data.chunk import Chunk
 from longtail.data.encoding import Tally, processed
@@ -19,7 +18,14 @@ from longtail.data.holdout import MOST_ROWS, Holdout, Mask
 from longtail.data.options import DataOptions
 from longtail.data.packing import Packed, filtered, joined, pack, unpack
 from longtail.data.prefetch import ahead
-from longtail.data.shuffle import Window, consecutive_windows, drawn, first_row_needed
+from longtail.data.shuffle import (
+    RowCache,
+    Window,
+    consecutive_windows,
+    drawn,
+    first_row_needed,
+    has_room_for,
+)
 from longtail.data.source import Source
 from longtail.errors import LongtailWarning
 

@@ -1,19 +1,24 @@
-"""Seeded shuffling in bounded memory. Rows come in windows, and each window is shuffled whole.
+"""Shuffles in bounded memory, a window of rows at a time, from a stream or from a cache on disk."""
 
-The order depends on the seed and the rows alone: not on threads, formats or where a run resumed.
-"""
-
+import functools
 import itertools
+import os
+import shutil
+import tempfile
+import weakref
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
 from longtail._core import features as core
-from longtail.data.batch import Batch
+from longtail.data.batch import Batch, Ints
 from longtail.data.packing import Bytes, Packed, Rooms, Shape, unpack
+from longtail.errors import StorageError
+from longtail.files import reporting
 
 WINDOW_KEYS = 16 << 20  # With long lists, a window has fewer rows than it is allowed.
+_BLOCK_ROWS = 256
 
 
 class Window(NamedTuple):
@@ -104,3 +109,95 @@ def _evened(batches: Iterator[Batch], size: int) -> Iterator[Batch]:
         previous = batch
     if previous is not None:
         yield previous
+
+
+def cache_folder() -> str:
+    """TMPDIR, or else /var/tmp, since /tmp is often memory."""
+    on_disk = not os.environ.get("TMPDIR") and os.access("/var/tmp", os.W_OK)
+    return "/var/tmp" if on_disk else tempfile.gettempdir()
+
+
+def has_room_for(size: float) -> bool:
+    """Whether a cache of `size` bytes would leave half of the free space."""
+    return 2 * size < shutil.disk_usage(cache_folder()).free
+
+
+class RowCache:
+    """Blocks of a fixed number of rows. The file has no name, so it goes however the process ends.
+
+    Args:
+        window_rows: the most rows that are in memory together.
+    """
+
+    def __init__(self, window_rows: int) -> None:
+        self.rows, self._window_rows = 0, window_rows
+        self._block_rows = min(max(window_rows // _BLOCK_ROWS, 1), _BLOCK_ROWS)
+        self._shape: Shape | None = None
+        self._file: IO[bytes] | None = None
+        self._starts: list[Ints] = []
+        self._size = self._keys = 0
+
+    def add(self, piece: Packed) -> None:
+        """Append rows, before any are read."""
+        try:
+            if self._file is None:
+                self._file = tempfile.TemporaryFile(prefix="longtail-", dir=cache_folder())  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
+            firsts = piece.starts[-self.rows % self._block_rows : -1 : self._block_rows]
+            self._starts.append(self._size + firsts)
+            self._size += self._file.write(piece.slice(0, piece.rows).data)
+            self._file.flush()
+        except OSError as error:
+            raise StorageError(
+                f"cannot keep the parsed rows in {cache_folder()}: {error}; point TMPDIR at a "
+                "larger disk, or set data.cache to false"
+            ) from error
+        self.rows, self._shape = self.rows + piece.rows, piece.shape
+        self._keys += piece.keys
+
+    def sample(self, seed: int) -> list[Batch]:
+        """One window: all the rows, or if they are more, an even sample of them."""
+        return [window.batch() for window in itertools.islice(self.windows([seed]), 1)]
+
+    @functools.cached_property
+    def _bounds(self) -> Ints:
+        return np.concatenate([*self._starts, [self._size]])
+
+    @property
+    def _window_blocks(self) -> int:
+        rows = min(self._window_rows, WINDOW_KEYS * self.rows // max(self._keys, 1))
+        return max(rows // self._block_rows, 1)
+
+    def windows(self, seed: Sequence[int] | None, start: int = 0) -> Generator[Window]:
+        """Every row once, but for the windows that end before row `start`.
+
+        With a seed, each window has one random block from each stretch of the file, so it is a
+        fair sample even of a file that is sorted by label. Without one, the rows are in order.
+        """
+        first, rooms = 0, Rooms()
+        for number, blocks in enumerate(self._plan(seed)):
+            rows = int(np.minimum(self.rows - blocks * self._block_rows, self._block_rows).sum())
+            if first + rows > start:
+                assert self._shape
+                yield Window(number, first, rows, self._read(blocks, rooms), self._shape)
+            first += rows
+
+    def _plan(self, seed: Sequence[int] | None) -> Iterable[Ints]:
+        blocks = len(self._bounds) - 1
+        count = -(-blocks // self._window_blocks)
+        if seed is None or count <= 1:
+            return np.array_split(np.arange(blocks), count) if blocks else []
+        stretches = np.arange(-(-blocks // count) * count).reshape(-1, count)
+        np.random.default_rng([*seed, blocks]).permuted(stretches, axis=1, out=stretches)
+        return (column[column < blocks] for column in stretches.T)
+
+    def _read(self, blocks: Ints, rooms: Rooms) -> Bytes:
+        starts, sizes = self._bounds[blocks], self._bounds[blocks + 1] - self._bounds[blocks]
+        data, at = rooms.room_for(int(sizes.sum())), 0
+        assert self._file
+        with reporting("read the parsed rows in", cache_folder()):
+            for start, size in zip(starts.tolist(), sizes.tolist(), strict=True):
+                if os.preadv(self._file.fileno(), [data.data[at : at + size]], start) != size:
+                    raise OSError("the file is shorter than was written")
+                at += size
+        return rooms.turn()

@@ -13,6 +13,7 @@ from longtail import _core
 from longtail._core.device import Payload
 from longtail.device import launch, mirrors_in
 from longtail.device.link import DeviceLink, StagingArena
+from longtail.device.lookup import StagedBatch
 from longtail.device.mirror import (
     LOCK,
     Mirror,
@@ -20,7 +21,6 @@ from longtail.device.mirror import (
     make_ready,
     mirrors_of,
 )
-from longtail.device.staged import StagedBatch
 from longtail.table.runtime import explaining
 from longtail.table.state import TableState
 

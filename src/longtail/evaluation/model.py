@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from longtail.data.batch import Batch
 from longtail.errors import InvalidValueError
-from longtail.evaluation.evaluator import Evaluator
-from longtail.evaluation.labels import probabilities
+from longtail.evaluation.evaluator import Evaluator, probabilities
 from longtail.models.recommender import Recommender
 from longtail.run.results import Evaluation
 from longtail.table.discovery import ranks_for

@@ -20,7 +20,7 @@ from longtail.files import PathLike
 from longtail.serving.feeding import Columns, Tensors
 from longtail.serving.routes import Routes
 from longtail.serving.sessions import open_session
-from longtail.serving.version import Scorer
+from longtail.serving.version import RequestScorer
 from longtail.table.state import write_locked
 
 _TRACED = (5, 4)  # Rows, and the longest list.
@@ -95,7 +95,7 @@ class Exporter:
 
     def _trace(self) -> Iterator[Graph | Finished]:
         cut = self._cut
-        scorer = Scorer(Routes(cut.layout), cut.tables.view(), [])
+        scorer = RequestScorer(Routes(cut.layout), cut.tables.view(), [])
         fed = scorer.prepare(cut.probe(*_TRACED), tuple(cut.layout.outputs)).tensors
         tensors = {name: torch.from_numpy(array) for name, array in fed.items()}
         for network, module in zip(cut.layout.networks, cut.modules(), strict=True):
@@ -117,7 +117,7 @@ class Exporter:
         layout = self._routes.layout
         with _running():
             sessions = list(map(open_session, networks, layout.networks))
-        scorer = Scorer(self._routes, self._cut.tables.view(), sessions)
+        scorer = RequestScorer(self._routes, self._cut.tables.view(), sessions)
         tolerance = _LIVE_TOLERANCE if self._written else _TOLERANCE
         for columns, expected in self._cases():
             if not all(np.isfinite(values).all() for values in expected.values()):

@@ -10,11 +10,10 @@ from longtail.bundle.layout import Keys, Layout, Lengths, NetworkSpec, Numbers, 
 from longtail.data.features import FeatureSpec
 from longtail.errors import InvalidTypeError, InvalidValueError
 from longtail.exporting.calls import Call, copied, intercepting, watch
-from longtail.exporting.example import raw_columns
 from longtail.exporting.exporter import Cut, Exporter, evaluating
 from longtail.exporting.precision import check_precision
 from longtail.exporting.probes import probe
-from longtail.exporting.roles import assign
+from longtail.exporting.roles import assign, raw_columns
 from longtail.exporting.signature import Argument, Signature, Withheld
 from longtail.exporting.tables import Tables
 from longtail.files import PathLike

@@ -14,7 +14,7 @@ from longtail.graph.replay import Replay
 from longtail.torch_internals import dynamo
 
 
-class Backend:
+class CompilerBackend:
     """Compiles each graph for its device, and keeps the record that `explain` prints.
 
     Attributes:

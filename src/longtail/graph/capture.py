@@ -9,9 +9,8 @@ from torch.fx import Graph, GraphModule, Node
 from longtail.graph import fusions
 from longtail.graph.arena import Pool, allocator
 from longtail.graph.liveness import Liveness
-from longtail.graph.nodes import outputs_of
+from longtail.graph.nodes import drop_idle_views, outputs_of
 from longtail.graph.program import Program
-from longtail.graph.views import drop_idle_views
 from longtail.torch_internals import (
     aot_autograd,
     backward_keeps_graph,

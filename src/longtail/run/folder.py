@@ -28,7 +28,7 @@ from longtail.errors import (
     StorageError,
 )
 from longtail.files import PathLike
-from longtail.models.importing import opened_runs
+from longtail.models.custom import opened_runs
 from longtail.outputs import check_output
 from longtail.run.results import Evaluation
 from longtail.run.start import RunStart

@@ -27,7 +27,7 @@ class Job(NamedTuple):
     tensors: Tensors
 
 
-class Scorer:
+class RequestScorer:
     """Scores requests with rows and dense sessions, from any number of threads at once."""
 
     def __init__(self, routes: Routes, view: View, sessions: Sequence[AnySession]) -> None:
@@ -98,7 +98,7 @@ class Scorer:
         self.run([self.prepare(columns, tuple(self.layout.outputs), count=False)])
 
 
-class Version(Scorer):
+class Version(RequestScorer):
     def __init__(
         self, manifest: BundleManifest, routes: Routes, view: View, sessions: Sequence[AnySession]
     ) -> None:

@@ -29,7 +29,7 @@ from longtail.table.keys import Strings
 from longtail.table.runtime import explaining
 from longtail.table.shard import WHOLE, Shard
 from longtail.table.state import LARGEST, TableState, exchange_of, write_locked
-from longtail.table.storage import Device, Disk, Mapped, Memory
+from longtail.table.storage import KINDS
 
 _FORMAT = 1  # Of a dump.
 _PICKLE_FORMAT = 1
@@ -39,7 +39,7 @@ _PREFIXES: dict[Section, str] = {"pending": "pending_", "bloom": "bloom_", "rows
 _TOTALS = ("admitted", "evicted", "overflowed")  # The counters that add up over shards.
 _BYTES_PER_KEY = 48  # With its count, its last step and its place in the index.
 _POLICIES = (Normal, Uniform, Constant, Counter, Bloom, Idle, SmallNorm, Capacity)
-_KINDS: dict[str, Any] = {k.__name__: k for k in (*_POLICIES, Device, Memory, Mapped, Disk)}
+_KINDS: dict[str, Any] = {k.__name__: k for k in (*_POLICIES, *KINDS.values())}
 _Count = Annotated[int, Field(ge=0, lt=2**62)]
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 from longtail import _core
 from longtail.errors import InvalidTypeError, InvalidValueError
@@ -111,6 +111,8 @@ class Redis:
 
 
 Tier: TypeAlias = Device | Memory | Mapped | Disk
+KINDS: dict[str, Any] = {kind.__name__.lower(): kind for kind in get_args(Tier)}
+"""The tiers, by the names that configs and flags use."""
 
 
 def listed(storage: object) -> list[Any]:

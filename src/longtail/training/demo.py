@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from longtail.config.layers import build_config
 from longtail.data.simulate import ClickSimulator
 from longtail.errors import InvalidValueError
-from longtail.evaluation.labels import BinaryMetrics
+from longtail.evaluation.evaluator import BinaryMetrics
 from longtail.evaluation.runs import TrainedRun
 from longtail.exporting.zoo import exporter_for
 from longtail.serving.server.listeners import Server

@@ -14,7 +14,7 @@ from longtail.run.state import EarlyStopping, TrainerState
 from longtail.training import warm_start
 from longtail.training.inputs import TrainingData
 from longtail.training.launcher import Launch, check_same_run, launched
-from longtail.training.loops.base import D, Job, Loop
+from longtail.training.loops.base import D, Loop, TrainingJob
 from longtail.training.loops.epochs import EpochLoop
 from longtail.training.loops.online import OnlineLoop
 from longtail.training.ray.loop import RayLoop
@@ -50,12 +50,12 @@ def train(config: RunConfig, out: PathLike, frames: Frames = _NO_FRAMES) -> RunR
             if launch.folder.finished:
                 return _finished(data.config, launch)
             start.warn_of_another_platform(platform_of(data.config))
-            job = Job(launch, data, start, _backend(data.config, launch), first=None)
+            job = TrainingJob(launch, data, start, _backend(data.config, launch), first=None)
         job.backend.move_to_device()
         return loop.train(job)
 
 
-def _new_job(config: RunConfig, data_type: type[D], launch: Launch) -> Job[D]:
+def _new_job(config: RunConfig, data_type: type[D], launch: Launch) -> TrainingJob[D]:
     """Resolves the config against the data, and makes the model that the run starts with."""
     source = RunFolder(config.warm_start).read_config() if config.warm_start else None
     asked = warm_start.with_scales_of(source, config)
@@ -73,7 +73,7 @@ def _new_job(config: RunConfig, data_type: type[D], launch: Launch) -> Job[D]:
     if config.warm_start and source:
         launch.progress.warm_start(config.warm_start, warm_start.take_over(source, config, backend))
     fill_tables(config, backend.model, source)
-    return Job(launch, data, start, backend, first)
+    return TrainingJob(launch, data, start, backend, first)
 
 
 def _first_state(asked: RunConfig, data: TrainingData, launch: Launch) -> TrainerState:

@@ -16,7 +16,7 @@ from longtail.data.options import DataOptions
 from longtail.errors import InvalidValueError
 from longtail.files import PathLike
 from longtail.models.base import Network
-from longtail.models.importing import note_named_model
+from longtail.models.custom import note_named_model
 from longtail.models.numeric import build_network
 from longtail.models.recommender import Recommender
 from longtail.nn import EmbeddingBagCollection

@@ -15,8 +15,7 @@ from longtail.checkpoint.manifest import SavedTable
 from longtail.checkpoint.parts import write_tables
 from longtail.distributed import wire
 from longtail.distributed.servers import dense
-from longtail.distributed.servers.deltas import Deltas
-from longtail.distributed.servers.updates import TableGradients
+from longtail.distributed.servers.updates import Deltas, TableGradients
 from longtail.errors import CheckpointError
 from longtail.files import reporting
 from longtail.optim.optimizer import step_all

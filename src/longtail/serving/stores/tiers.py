@@ -9,9 +9,9 @@ from longtail.serving.stores.memory import MemoryStore
 from longtail.serving.stores.redis_store import RedisStore
 from longtail.serving.stores.tiered import TieredStore
 from longtail.table.storage import (
+    KINDS,
     Device,
     Disk,
-    Mapped,
     Memory,
     Redis,
     Tier,
@@ -21,7 +21,6 @@ from longtail.table.storage import (
 )
 
 Storage = Tier | Redis | Iterable[Tier | Redis] | None
-_KINDS: dict[str, Any] = {"memory": Memory, "mapped": Mapped, "disk": Disk}
 
 
 def store_for(storage: Storage) -> RowStore:
@@ -67,11 +66,11 @@ def storage_from_flags(
 def _parse_tier(text: str) -> Tier:
     """`mapped,path=/pmem,limit=64GiB` is `Mapped(path="/pmem", limit="64GiB")`."""
     kind, *pairs = (part.strip() for part in text.split(","))
-    if kind not in _KINDS:
+    if kind not in KINDS or kind == "device":
         raise InvalidValueError(
             f"--tier {text!r} must start with memory, mapped or disk, as in mapped,path=/pmem"
         )
-    known, given = _KINDS[kind].__dataclass_fields__, dict[str, Any]()
+    known, given = KINDS[kind].__dataclass_fields__, dict[str, Any]()
     for pair in pairs:
         key, _, value = pair.partition("=")
         if key not in known or not value:
@@ -80,5 +79,5 @@ def _parse_tier(text: str) -> Tier:
         given[key] = int(value) if key == "numa_node" and value.isdecimal() else value
     if "path" in known and "path" not in given:
         raise InvalidValueError(f"--tier {text!r} needs a folder, as in {kind},path=/ssd/spill")
-    tier: Tier = _KINDS[kind](**given)
+    tier: Tier = KINDS[kind](**given)
     return tier

@@ -13,7 +13,6 @@ from longtail.config.resume import with_first_choices
 from longtail.config.run import ResolvedConfig, RunConfig
 from longtail.data import holdout
 from longtail.data.batch import Batch
-from longtail.data.cache import RowCache
 from longtail.data.census import Sketch
 from longtail.data.chunk import Chunk
 from longtail.data.encoding import targets_in
@@ -23,7 +22,7 @@ from longtail.data.holdout import Holdout, Learned
 from longtail.data.inference.infer import Inference, resolve
 from longtail.data.inference.labels import with_rates
 from longtail.data.options import DataOptions
-from longtail.data.shuffle import drawn
+from longtail.data.shuffle import RowCache, drawn
 from longtail.data.source import Data, Source
 from longtail.errors import InvalidValueError
 from longtail.run.fingerprints import Fingerprint, of_files, of_frames

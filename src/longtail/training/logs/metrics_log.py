@@ -6,17 +6,55 @@ import io
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from longtail import files
 from longtail.checkpoint.files import Folder, RemoteFolder
 from longtail.run.folder import RunFolder
 from longtail.run.state import TrainerState
-from longtail.training.logs.curves import Curves
 
+Point = tuple[float, float]
+
+_MOST_LINES = 400
 _FOLDER = "tensorboard"
 _FILE = "metrics.jsonl"
+
+
+class Curves:
+    """Keeps an even selection of each kind of line, the last one always among them."""
+
+    def __init__(self, lines: Iterable[dict[str, Any]] = ()) -> None:
+        self._kept: dict[str, list[dict[str, Any]]] = {}
+        self._last: dict[str, dict[str, Any]] = {}
+        self._counts: dict[str, int] = {}
+        for line in lines:
+            self.add(line)
+
+    def add(self, line: dict[str, Any]) -> None:
+        """Take the next line."""
+        kind = line["kind"]
+        kept, count = self._kept.setdefault(kind, []), self._counts.get(kind, 0)
+        stride = 1 << (count // _MOST_LINES).bit_length()
+        if count % stride == 0:
+            if len(kept) == _MOST_LINES:
+                del kept[1::2]
+            kept.append(line)
+        self._last[kind], self._counts[kind] = line, count + 1
+
+    def of(self, kind: str, *path: str) -> list[Point]:
+        """Return (step, number at `path`) for each line of one kind that has such a number."""
+        lines = self._kept.get(kind, [])
+        if lines and lines[-1] is not self._last[kind]:
+            lines = [*lines, self._last[kind]]
+        found = ((line["step"], _at(line, path)) for line in lines)
+        return [(step, value) for step, value in found if isinstance(value, int | float)]
+
+
+def _at(value: Any, path: Iterable[str]) -> Any:
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
 
 
 class AppendOnlyFile:

@@ -12,7 +12,7 @@ from longtail.config.run import ResolvedConfig
 from longtail.run.results import Evaluation, shown, title
 from longtail.run.state import TrainerState
 from longtail.table.info import Stats
-from longtail.training.logs.curves import Curves, Point
+from longtail.training.logs.metrics_log import Curves, Point
 from longtail.training.logs.progress import describe_leaks
 from longtail.wording import printable
 

@@ -34,7 +34,7 @@ B = TypeVar("B", bound=Backend)
 
 
 @dataclass(frozen=True)
-class Job(Generic[D]):
+class TrainingJob(Generic[D]):
     """A run that is ready to train.
 
     Attributes:
@@ -74,12 +74,12 @@ class Loop(Generic[D, B]):
     data_type: type[D]
 
     @classmethod
-    def train(cls, job: Job[D]) -> RunResult:
+    def train(cls, job: TrainingJob[D]) -> RunResult:
         """Makes a loop and runs it. Raises `Interrupted` after a signal."""
         raise NotImplementedError
 
     def __init__(
-        self, job: Job[D], backend: B, publishing: PublishSchedule, *others: object
+        self, job: TrainingJob[D], backend: B, publishing: PublishSchedule, *others: object
     ) -> None:
         self.data, self.config, self.backend = job.data, job.data.config, backend
         self.folder, self.progress = job.launch.folder, job.launch.progress

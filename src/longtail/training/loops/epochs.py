@@ -8,7 +8,7 @@ from longtail.data.batch import Batch
 from longtail.run.folder import RunResult
 from longtail.run.state import Best, Position
 from longtail.training.inputs.dataset import Dataset
-from longtail.training.loops.base import Job
+from longtail.training.loops.base import TrainingJob
 from longtail.training.loops.validating import ValidatingLoop, gate_for
 from longtail.training.publishing.schedule import PublishSchedule
 from longtail.training.step.local import LocalBackend
@@ -21,7 +21,7 @@ class EpochLoop(ValidatingLoop[Dataset, LocalBackend]):
     _batches: Iterator[tuple[int, Batch]]
 
     @classmethod
-    def train(cls, job: Job[Dataset]) -> RunResult:
+    def train(cls, job: TrainingJob[Dataset]) -> RunResult:
         config, gate = job.data.config, gate_for(job)
         with PublishSchedule(config, job.backend.model, gate) as publishing, job.claimed():
             loop = cls(job, job.backend, publishing, gate)

@@ -12,7 +12,7 @@ from longtail.run.folder import RunResult
 from longtail.run.results import Evaluation
 from longtail.run.state import Best, Verdict
 from longtail.training.inputs.dataset import Dataset
-from longtail.training.loops.base import B, Job, Loop, table_rows
+from longtail.training.loops.base import B, Loop, TrainingJob, table_rows
 from longtail.training.loops.calibration import calibrate
 from longtail.training.loops.checkpoints import CheckpointManager
 from longtail.training.publishing.gate import EpochGate
@@ -28,7 +28,7 @@ _RECALL_QUERIES = 5000  # Each is scored against every item, so more would rival
 D = TypeVar("D", bound=Dataset)
 
 
-def gate_for(job: Job[D]) -> EpochGate | None:
+def gate_for(job: TrainingJob[D]) -> EpochGate | None:
     """The gate that judges a job's versions on its validation rows, if it needs one."""
     config, backend = job.data.config, job.backend
     if not config.is_gated:
@@ -45,7 +45,7 @@ class ValidatingLoop(Loop[D, B]):
 
     def __init__(
         self,
-        job: Job[D],
+        job: TrainingJob[D],
         backend: B,
         publishing: PublishSchedule,
         gate: EpochGate | None,

@@ -17,7 +17,7 @@ from longtail.run.folder import RunResult
 from longtail.run.state import Best
 from longtail.signals import Interrupted
 from longtail.table.discovery import tables
-from longtail.training.loops.base import Job
+from longtail.training.loops.base import TrainingJob
 from longtail.training.loops.checkpoints import CheckpointManager
 from longtail.training.loops.validating import ValidatingLoop, gate_for
 from longtail.training.publishing.gate import EpochGate
@@ -38,7 +38,7 @@ class RayLoop(ValidatingLoop[QueuedDataset, ServerBackend]):
     data_type = QueuedDataset
 
     @classmethod
-    def train(cls, job: Job[QueuedDataset]) -> RunResult:
+    def train(cls, job: TrainingJob[QueuedDataset]) -> RunResult:
         """The servers start from a checkpoint, and again from the last one whenever one dies."""
         config, folder, gate = job.data.config, job.launch.folder, gate_for(job)
         assert config.ray.address
@@ -66,7 +66,7 @@ class RayLoop(ValidatingLoop[QueuedDataset, ServerBackend]):
 
     def __init__(
         self,
-        job: Job[QueuedDataset],
+        job: TrainingJob[QueuedDataset],
         backend: ServerBackend,
         publishing: PublishSchedule,
         gate: EpochGate | None,
@@ -177,7 +177,7 @@ class RayLoop(ValidatingLoop[QueuedDataset, ServerBackend]):
 
 @contextlib.contextmanager
 def _started(
-    job: Job[QueuedDataset], actors: Cluster
+    job: TrainingJob[QueuedDataset], actors: Cluster
 ) -> Iterator[tuple[ServerBackend, list[Actor], Callable[[int], Actor]]]:
     """Starts the servers and the workers, and gives a way to replace a worker. All end with it."""
     config, path = job.data.config, job.launch.folder.path

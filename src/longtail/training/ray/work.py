@@ -10,13 +10,12 @@ from typing import Self
 
 from longtail.config.run import ResolvedConfig, RunConfig
 from longtail.data.batch import Batch
-from longtail.data.cache import RowCache
 from longtail.data.epochs import Epochs
 from longtail.data.holdout import MOST_ROWS, Holdout
 from longtail.data.packing import pack
+from longtail.data.shuffle import RowCache
 from longtail.distributed import link
-from longtail.distributed.pieces import Lot
-from longtail.distributed.queue import WorkItem, WorkQueue
+from longtail.distributed.queue import Lot, WorkItem, WorkQueue
 from longtail.distributed.servers.cluster import library
 from longtail.errors import InvalidValueError
 from longtail.run.fingerprints import Frames

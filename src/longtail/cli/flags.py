@@ -1,4 +1,4 @@
-"""Opens the model that `predict` or `evaluate` names, with their flags for a large one."""
+"""The flags that several commands share, and the model that `predict` or `evaluate` opens."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -7,6 +7,11 @@ from typer import Option
 if TYPE_CHECKING:
     from longtail.evaluation.scorer import Scorer
 
+Cpus = Annotated[str | None, Option(metavar="LIST", help="Run only on these CPUs, such as 0-3,8.")]
+CacheWays = Annotated[
+    int | None,
+    Option(metavar="N", help="Reserve N ways of the last-level cache, through Linux resctrl."),
+]
 MemorySize = Annotated[
     str | None,
     Option("--memory", metavar="SIZE", help="For the tables. The other rows go to --spill."),
@@ -25,7 +30,7 @@ def open_scorer(path: str, memory: str | None, spill: str | None) -> "Scorer":
         from longtail.evaluation.runs import TrainedRun
 
         return TrainedRun(path, memory, spill)
-    from longtail.data.cache import cache_folder
+    from longtail.data.shuffle import cache_folder
     from longtail.evaluation.bundles import BundleScorer
     from longtail.serving.stores.tiers import storage_from_flags
 
