@@ -172,7 +172,9 @@ def setting(name: str, field) -> str:
 
 
 def fields_of(kind: type) -> dict:
-    checked = kind if issubclass(kind, BaseModel) else pydantic.dataclasses.dataclass(kind)
+    checked = (
+        kind if issubclass(kind, BaseModel) else pydantic.dataclasses.dataclass(kind, frozen=True)
+    )
     return checked.__pydantic_fields__
 
 

@@ -3,63 +3,20 @@
 import functools
 import inspect
 import itertools
-import threading
 import types
 from collections.abc import Callable, Collection
-from contextlib import ContextDecorator
-from contextvars import ContextVar
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from longtail.errors import InvalidTypeError
-from longtail.torch_internals import dynamo
 
 if TYPE_CHECKING:
     from longtail.graph.backend import CompilerBackend
 
-_SETTINGS = {"capture_dynamic_output_shape_ops": True, "specialize_float": True}
-_config = dynamo().config
 _INNER = "_orig_mod"  # As torch.compile names it, so that whatever unwraps one unwraps the other.
 _numbers = itertools.count()
-
-
-class _Configured(ContextDecorator):
-    """Changes the settings as the first call comes in, and restores them as the last leaves.
-
-    torch 2.13 keeps them for each thread. 2.10 keeps them for the process, and its own `patch`
-    cannot be entered twice.
-    """
-
-    def __init__(self) -> None:
-        by_thread = isinstance(_config._config["specialize_float"].user_override, ContextVar)
-        self._scope: Any = threading.local() if by_thread else SimpleNamespace()
-        self._lock = threading.Lock()
-
-    def __enter__(self) -> None:
-        scope = self._scope
-        with self._lock:
-            scope.calls = getattr(scope, "calls", 0) + 1
-            if scope.calls == 1:
-                scope.before = _exchange(_SETTINGS)
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._scope.calls -= 1
-            if not self._scope.calls:
-                _exchange(self._scope.before)
-
-
-def _exchange(settings: dict[str, Any]) -> dict[str, Any]:
-    before = {name: getattr(_config, name) for name in settings}
-    for name, value in settings.items():
-        setattr(_config, name, value)
-    return before
-
-
-configured = _Configured()
 
 
 def compile(module: nn.Module, static_alloc: bool = True) -> "Compiled":
@@ -135,15 +92,13 @@ class Compiled(nn.Module):
 
     @functools.cached_property
     def _backend(self) -> "CompilerBackend":
-        from longtail.graph.backend import (
-            CompilerBackend,  # It takes seconds to import torch's compiler.
-        )
+        from longtail.graph.backend import CompilerBackend  # Loads torch's compiler.
 
         return CompilerBackend(type(self._orig_mod).__name__, *self._settings[:2])
 
     @functools.cached_property
     def _captured(self) -> Callable[..., Any]:
-        pass
+        from longtail.graph.dynamo import configured
 
         options: dict[str, Any] = {"fullgraph": True, "dynamic": False} if self._settings[2] else {}
         if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
