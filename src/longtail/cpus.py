@@ -1,4 +1,4 @@
-"""Where this process's threads run: its cores, its part of the last-level cache, their turns."""
+"""Controls this process's threads: their cores, their part of the cache, and their scheduling."""
 
 import atexit
 import contextlib
@@ -21,7 +21,7 @@ def cores() -> int:
 
 
 def confine(cpus: str | None = None, cache_ways: int | None = None) -> None:
-    """Keeps to `--cpus`, `--cache-ways` and any CPU quota. Call it before torch is imported."""
+    """Applies `--cpus`, `--cache-ways` and any CPU quota. Call it before torch is imported."""
     chosen = None if cpus is None else _available(cpus)
     if cache_ways is not None:
         from longtail.resctrl import Reservation
@@ -91,7 +91,7 @@ def _listed(cpus: set[int]) -> str:
 
 
 def _core_of(cpu: int) -> str:
-    """The same for the hardware threads of one core, which matrix products cannot share."""
+    """Identifies a CPU's physical core, whose hardware threads matrix products cannot share."""
     try:
         return Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()
     except OSError:
@@ -99,7 +99,8 @@ def _core_of(cpu: int) -> str:
 
 
 def _for_each_thread(apply: Callable[[int], None]) -> None:
-    """Linux keeps both settings by thread. One that starts later takes those of its parent."""
+    """Calls `apply` on every thread of the process."""
+    # Linux keeps these settings by thread. One that starts later takes those of its parent.
     done: set[int] = set()
     while new := set(_threads()) - done:
         for thread in new:

@@ -15,7 +15,7 @@ __all__ = [
 
 
 class _Redacted(Exception):
-    """Its message holds no URL's password or signature."""
+    """An exception that masks any URL's password or signature in its message."""
 
     def __init__(self, *args: object) -> None:
         super().__init__(*(redacted(arg) if isinstance(arg, str) else arg for arg in args))

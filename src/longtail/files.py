@@ -1,4 +1,4 @@
-"""Reading a file, and publishing one whole, at a local path or an fsspec URL."""
+"""Reads files, and writes them atomically, at a local path or an fsspec URL."""
 
 import os
 import uuid
@@ -15,7 +15,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 
 def locate(path: PathLike) -> tuple[RemoteStore | None, str]:
-    """The store, or None for the local file system, and the path within it."""
+    """Returns a path's store, or None for the local file system, and the path within it."""
     text = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not isinstance(text, str) or not text:
         raise InvalidTypeError(f"a path must be text or a Path, not {path!r}")
@@ -33,13 +33,13 @@ def locate(path: PathLike) -> tuple[RemoteStore | None, str]:
 
 
 def bare(path: str) -> str:
-    """A URL without its host or chain, as a stored run may name a file of a folder."""
+    """Strips a URL's host and chain, as a stored run may do for a file of a folder."""
     store, inner = locate(path)
     return redacted(store.system.unstrip_protocol(inner)) if store else path
 
 
 def absolute(place: str) -> str:
-    """A path that means the same from any working directory. A URL already does."""
+    """Makes a local path absolute. A URL is returned as it is."""
     return place if "://" in place else os.path.abspath(os.path.expanduser(place))
 
 
@@ -63,7 +63,7 @@ def opened(path: PathLike) -> IO[bytes]:
 
 @contextmanager
 def publishing(path: PathLike) -> Iterator[IO[bytes]]:
-    """A file that appears at `path`, whole and durable, only if the block succeeds."""
+    """Opens a file that appears at `path`, whole and durable, only if the block succeeds."""
     store, inner = locate(path)
     if store:
         with store.publishing(inner) as file:
@@ -91,7 +91,7 @@ def _publishing_locally(path: Path) -> Iterator[IO[bytes]]:
 
 
 def make_directory(path: Path) -> None:
-    """With its parents, durably."""
+    """Creates a directory and its parents, durably."""
     if not path.is_dir():
         make_directory(path.parent)
         path.mkdir(exist_ok=True)

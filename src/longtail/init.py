@@ -1,4 +1,4 @@
-"""How a table's rows start."""
+"""Initializers, which give a table's new rows their first values."""
 
 from longtail.table.init import Constant, Normal, Uniform
 

@@ -46,7 +46,7 @@ class StoreError(StorageError):
 
 
 def store_error(url: str, error: BaseException, *, known: bool) -> StoreError:
-    """A client's error as ours. Only a store that is `known` to have answered is waited for."""
+    """Wraps a client's error. Only a store that is `known` to have answered is waited for."""
     failure = StoreError(f"cannot use {url}: {type(error).__name__}: {error}")
     failure.outage = is_outage(error)
     if known and failure.outage:
@@ -68,7 +68,7 @@ def is_outage(error: BaseException) -> bool:
 
 
 def http_status(error: BaseException) -> int | None:
-    """The HTTP status of a failure, as botocore, aiohttp, Azure's client and gcsfs keep it."""
+    """Finds the HTTP status in an error of botocore, aiohttp, Azure's client or gcsfs."""
     for cause in _causes(error):
         if isinstance(response := getattr(cause, "response", None), dict):
             return int(response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
@@ -136,7 +136,7 @@ def started(call: Callable[[], T]) -> Future[T]:
 
 
 def ends(call: Future[Any], seconds: float | None) -> bool:
-    """Whether a call that was `started` ends within so long."""
+    """Waits up to `seconds` for a `started` call, and returns whether it has ended."""
     return bool(wait([call], seconds).done)
 
 

@@ -59,6 +59,6 @@ def _is(kind: str, system: Any, folder: str) -> bool:
 
 
 def _steps(system: Any, path: str) -> Iterator[tuple[str, str]]:
-    """Each folder on the way to `path`, with the name that is taken in it."""
+    """Yields each folder on the way to `path`, with the next name on the path."""
     parts = (path if system else os.path.realpath(path)).split("/")
     return (("/".join(parts[:end]), parts[end]) for end in range(1, len(parts)))

@@ -25,7 +25,7 @@ _Masks = dict[tuple[str, str], int]
 
 
 class Reservation:
-    """This many ways of every last-level cache, which no other group may fill."""
+    """A reservation of some ways of every last-level cache, which no other group may fill."""
 
     def __init__(self, ways: int) -> None:
         if ways < 1:
@@ -86,7 +86,7 @@ class Reservation:
         return group
 
     def _choose(self, ways: int, default: int, others: dict[str, int]) -> int:
-        """From either end of the default group's, since Intel wants each mask in one run."""
+        """Picks ways at either end of the default mask, since Intel wants contiguous masks."""
         most = default.bit_count() - self._fewest
         if not self._fewest <= ways <= most:
             allowed = f"from {self._fewest} to {most}" if self._fewest <= most else "none"
@@ -106,7 +106,8 @@ class Reservation:
         )
 
     def _adopt(self, ways: int) -> Path | None:
-        """Or else processes that restart in turn would strand ever more ways behind each other."""
+        """Finds an abandoned group with this many ways, to reuse."""
+        # Otherwise processes that restart in turn would strand ever more ways behind each other.
         for group in self._abandoned():
             if {mask.bit_count() for mask in _masks(group).values()} == {ways}:
                 return group
@@ -117,7 +118,7 @@ class Reservation:
             pass
 
     def _hand_back(self, group: Path) -> bool:
-        """Not while another group's ways lie between its own and the default group's."""
+        """Returns a group's ways to the default group, unless another's lie between them."""
         default, own = _masks(self._root), _masks(group)
         joined = {key: mask | own.get(key, 0) for key, mask in default.items()}
         if any(_runs(joined[key]) > _runs(mask) for key, mask in default.items()):
@@ -140,7 +141,7 @@ class Reservation:
                 yield group
 
     def _reason(self, error: OSError) -> str:
-        """The kernel's own words, where it has left some."""
+        """Returns the kernel's own explanation of a failure, or else the error's text."""
         with contextlib.suppress(OSError):
             status = (self._root / "info" / "last_cmd_status").read_text().strip()
             if status != "ok" and error.errno in (errno.EINVAL, errno.ENOSPC):
@@ -170,7 +171,7 @@ def _masks(group: Path) -> _Masks:
 
 
 def _set_masks(group: Path, masks: _Masks) -> None:
-    """In one write, which the kernel takes whole or not at all. Other resources are left be."""
+    """Sets a group's cache masks in one atomic write. Its other resources are left as they are."""
     lines: dict[str, list[str]] = {}
     for (resource, cache), mask in masks.items():
         lines.setdefault(resource, []).append(f"{cache}={mask:x}")
@@ -207,7 +208,7 @@ def _lock(folder: Path, flags: int = 0) -> int:
 
 @contextlib.contextmanager
 def _locked(root: Path) -> Iterator[None]:
-    """As the kernel's documentation asks of every program that changes groups."""
+    """Locks resctrl, as the kernel's documentation asks of every program that changes groups."""
     descriptor = _lock(root)
     try:
         yield

@@ -38,9 +38,9 @@ Location = Annotated[
 
 
 class OnResume(enum.Enum):
-    """What a resumed run may say for a key. Put one in the key's `Annotated`, or its section's.
+    """A mark that says whether a key may change when a run resumes.
 
-    A key with none must be as it was when the run started.
+    Put one in the key's `Annotated`, or its section's. A key with none must not change.
     """
 
     FREE = "may change, since it decides at most the last bits of what is learned"
@@ -57,7 +57,7 @@ Completed = Annotated[_T, OnResume.COMPLETED]
 
 
 class Settings(BaseModel):
-    """Immutable and checked on construction. An unknown key is an error."""
+    """A group of settings, immutable and checked on construction. An unknown key is an error."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -74,7 +74,7 @@ S = TypeVar("S", bound=Settings)
 
 
 def checked(kind: type[S], **values: Any) -> S:
-    """Settings from a caller's arguments, with the first complaint as one of Longtail's errors."""
+    """Builds settings from a caller's arguments. The first mistake raises `InvalidValueError`."""
     try:
         return kind(**values)
     except ValidationError as invalid:
@@ -86,7 +86,7 @@ def checked(kind: type[S], **values: Any) -> S:
 
 
 def absolute(place: str) -> str:
-    """One spelling for a folder, from any working directory."""
+    """Makes a folder's path absolute, with no trailing slash, so that it has one spelling."""
     return files.absolute(place).rstrip("/") or "/"
 
 
@@ -97,7 +97,7 @@ _Section = TypeVar("_Section", bound=Settings)
 
 
 def overridden(defaults: _Section, changes: _Section) -> _Section:
-    """`defaults`, with each key that was written in `changes` replaced as a whole."""
+    """Copies `defaults`, with each key that was written in `changes` replaced as a whole."""
     written = {key: getattr(changes, key) for key in changes.model_fields_set}
     return defaults.model_copy(update=written)
 

@@ -20,9 +20,10 @@ class Interrupted(KeyboardInterrupt):
 
 
 class StopRequest:
-    """Within the block, the first signal only sets `number`. A second one ends the process.
+    """A context that defers the first Ctrl-C or SIGTERM, and only records it in `number`.
 
-    Outside the main thread, which alone may handle signals, it does nothing.
+    A second signal ends the process. Only the main thread may handle signals, so on any other it
+    does nothing.
     """
 
     def __init__(self) -> None:

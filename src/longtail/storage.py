@@ -1,4 +1,4 @@
-"""Where a table's rows live: a list of these, from the fastest down."""
+"""Storage tiers, where a table's rows live. A table takes a list of them, the fastest first."""
 
 from longtail.table.storage import Device, Disk, Mapped, Memory, Redis
 

@@ -1,4 +1,4 @@
-"""A file system behind a URL. Every call to one goes through here, and outlasts an outage."""
+"""Remote file systems behind URLs. Every call to one goes through here, and outlasts an outage."""
 
 import contextlib
 import copy
@@ -50,7 +50,7 @@ _healths: dict[str, _Health] = {}
 
 
 class RemoteStore:
-    """Once a store has answered, its outages are waited out, unless this is a `hurried` copy.
+    """A remote file system. Once it has answered, outages are waited out, unless it is `hurried`.
 
     Attributes:
         root: the path that the URL names.
@@ -73,7 +73,7 @@ class RemoteStore:
         return isinstance(other, RemoteStore) and self.system == other.system
 
     def hurried(self) -> "RemoteStore":
-        """A copy whose calls raise within seconds of an outage, and at once while it lasts."""
+        """Makes a copy that raises within seconds of an outage, and at once while it lasts."""
         other = copy.copy(self)
         other._waits = False
         return other
@@ -88,7 +88,7 @@ class RemoteStore:
         return dict(self.call(path, lambda: self.system.info(path)))
 
     def exists(self, path: str) -> bool:
-        """For a look at a place that may be none of the user's, so a refusal counts as no."""
+        """Whether a path exists. A refusal counts as no, since the place may not be the user's."""
 
         def look() -> bool:
             try:
@@ -101,7 +101,7 @@ class RemoteStore:
         return self.retrying(look)
 
     def entries(self, folder: str) -> dict[str, Info]:
-        """What is in a folder, by name. The marker that a console leaves for it is not."""
+        """Lists a folder's entries by name, without the marker that a console leaves for it."""
         listing = self.call(folder, lambda: self.system.ls(folder, detail=True))
         own = f"{folder.rstrip('/')}/"
         return {
@@ -111,7 +111,7 @@ class RemoteStore:
         }
 
     def files(self, folder: str) -> dict[str, Info]:
-        """The files at any depth, by path."""
+        """Lists the files under a folder at any depth, by path."""
         if not self.has_folders:
             return dict(self.call(folder, lambda: self.system.find(folder, detail=True)))
         found, entries = {}, dict[str, Info]()
@@ -131,7 +131,7 @@ class RemoteStore:
         self.call(path, lambda: self.system.pipe_file(path, data, **options))
 
     def remove(self, path: str) -> None:
-        """A file, if it is there."""
+        """Removes a file, if it is there."""
         with contextlib.suppress(FileNotFoundError):
             self.call(path, lambda: self.system.rm_file(path))
 
@@ -140,7 +140,7 @@ class RemoteStore:
             self.call(path, lambda: self.system.makedirs(path, exist_ok=True))
 
     def remove_folder(self, path: str) -> None:
-        """An empty one."""
+        """Removes an empty folder."""
         if self.has_folders:
             self.call(path, lambda: self.system.rmdir(path))
         else:
@@ -148,7 +148,7 @@ class RemoteStore:
 
     @contextlib.contextmanager
     def publishing(self, path: str) -> Iterator[IO[bytes]]:
-        """A file that appears only if the block succeeds. It streams, so it cannot be retried."""
+        """Opens a file that appears only if the block succeeds. It streams, so is not retried."""
         draft = f"{path}.{uuid.uuid4().hex}.tmp"
         try:
             with self.call(draft, lambda: self.system.open(draft, "wb")) as file:
@@ -200,7 +200,7 @@ class RemoteStore:
         return result
 
     def _watched(self, call: Callable[[], T]) -> T:
-        """Leaves the call behind if the store is silent, and this is hurried or has to stop."""
+        """Makes a call. If hurried or stopping, it abandons the call when the store is silent."""
         health = self._health
         hurried = not self._waits and health.answered
         if hurried and not self._has_recovered():
@@ -228,7 +228,7 @@ class RemoteStore:
         return look is None or (look.done() and look.result())
 
     def _answers(self) -> bool:
-        """Whether the store is up, be it to refuse."""
+        """Whether the store is up. A refusal counts as an answer."""
         try:
             self.system.info(self.root)
         except Exception as error:
@@ -259,8 +259,9 @@ class RemoteStore:
 
 
 class StoreFile(io.BufferedIOBase):
-    """Fetches what is asked for, and beyond it as many bytes as have just been read in a row.
+    """A remote file that is open for reading.
 
+    It fetches what is asked for, and reads ahead by as many bytes as have just been read in a row.
     So a look at a file costs only its bytes, and a long read takes few requests.
     """
 
@@ -274,7 +275,7 @@ class StoreFile(io.BufferedIOBase):
         self._call(self._opened)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        """A parser may take a failed read for damage to the file. The failure is raised instead."""
+        """Closes the file, and raises any failed read that a parser took for damage to it."""
         self.close()
         if self._failure and isinstance(error, Exception) and error is not self._failure:
             raise self._failure from None
@@ -310,7 +311,7 @@ class StoreFile(io.BufferedIOBase):
         return data
 
     def peek(self, size: int = 0) -> bytes:
-        """For `readline`, which would otherwise read byte by byte."""
+        """Returns bytes that are already fetched, so that `readline` need not go byte by byte."""
         return self._slice(_PEEKED) if self._position >= self._start else b""
 
     def close(self) -> None:

@@ -25,7 +25,7 @@ _WRAPPER = re.compile(r"(\w*cached?|dir)(://)?")  # A link of a chain with no pa
 
 
 def redacted(text: str) -> str:
-    """`text`, with `***` for each URL's `user:password`, and for a query that may hold a secret.
+    """Masks with `***` each URL's `user:password` in `text`, and a query that may hold a secret.
 
     The whole query goes, so a file has one redacted URL however often it is signed again.
     """
@@ -36,12 +36,12 @@ def redacted(text: str) -> str:
 
 
 def is_redacted(url: str) -> bool:
-    """Whether it has lost a secret, and so opens nothing."""
+    """Whether a URL has had a secret masked, and so opens nothing."""
     return f"://{_MASK}@" in url or any(mark + _MASK in url for mark in "?&#")
 
 
 def redacted_names(paths: Iterable[str]) -> dict[str, str]:
-    """Each path by its redacted name. Paths that differ only in their secrets are numbered."""
+    """Maps redacted names to their paths. Paths that differ only in their secrets are numbered."""
     names, seen = {}, Counter[str]()
     for path in paths:
         seen[name := redacted(path)] += 1
@@ -50,12 +50,13 @@ def redacted_names(paths: Iterable[str]) -> dict[str, str]:
 
 
 def link_with_the_path(url: str) -> str:
-    """Of a chain such as `simplecache::zip://day/a.csv::s3://b/c.zip`, here `zip://day/a.csv`."""
+    """Finds the link of a chained URL that names the file."""
+    # In `simplecache::zip://day/a.csv::s3://b/c.zip`, that is `zip://day/a.csv`.
     return next((link for link in url.split("::") if not _WRAPPER.fullmatch(link)), url)
 
 
 def with_path(url: str, path: str, other: str) -> str:
-    """`url`, whose file system calls it `path`, changed to name `other` and in nothing else."""
+    """Changes `url`, whose file system calls it `path`, to name `other`. The rest is kept."""
     link = link_with_the_path(url)
     if "://" in other:  # On the web, a path is a whole URL.
         return url.replace(link, other, 1)
@@ -69,7 +70,8 @@ def with_path(url: str, path: str, other: str) -> str:
 
 
 def _is_secret(query: str) -> bool:
-    """Only short words and numbers under harmless names are not, as in `?day=3&format=csv`."""
+    """Whether a query may hold a secret."""
+    # Only short words and numbers under harmless names are safe, as in `?day=3&format=csv`.
     for name, equals, value in (pair.partition("=") for pair in re.split("[?&#]", query)):
         if not re.fullmatch(r"[\w.%\[\]-]+", name):
             continue  # The `?` is a glob's.

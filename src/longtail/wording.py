@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 
 def suggest(name: str, known: Iterable[str], shown: int = 20) -> str:
-    """The end of a message about an unknown name: the closest known one, or else the list."""
+    """Words a hint for an unknown name: the closest known one, or else the list."""
     names = list(known)
     return joined(name, names) or closest(name, names) or f"choose from {listed(names, shown)}"
 
@@ -28,5 +28,5 @@ def listed(names: Sequence[str], shown: int = 20) -> str:
 
 
 def printable(text: str) -> str:
-    """A user's text, with control characters spelled out so that they cannot drive a terminal."""
+    """Escapes the control characters in a user's text, so that they cannot drive a terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

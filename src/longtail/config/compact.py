@@ -20,15 +20,15 @@ class _Layout(Settings):
     shares_all_rows: ClassVar[bool] = False
 
     def vectors(self, factory: TableFactory) -> Lookup:
-        """The lookup of a feature's vectors."""
+        """Builds the lookup of a feature's vectors."""
         raise NotImplementedError
 
     def of_weights(self) -> "_Layout":
-        """The layout of its first-order weights, which must not undo the saving."""
+        """Returns the layout for first-order weights, which must not undo the saving."""
         return self
 
     def conflict(self, dim: int) -> str | None:
-        """Why it cannot make vectors of this width, if it cannot."""
+        """Says why the layout cannot make vectors of this width, or returns None if it can."""
         return None
 
     def shared_row(self, table: str, key: int) -> int | None:
@@ -37,7 +37,7 @@ class _Layout(Settings):
 
 
 class PlainOptions(_Layout):
-    """A row for each id."""
+    """The plain layout, with a row for each id."""
 
     kind: Literal["none"] = "none"
 
@@ -61,7 +61,7 @@ class HashedOptions(_Layout):
 
 
 class AdaptiveOptions(_Layout):
-    """Ids share `buckets` rows until the admission filter gives them their own."""
+    """A layout in which ids share `buckets` rows until they are admitted to their own."""
 
     kind: Literal["adaptive"] = "adaptive"
     buckets: _Count
@@ -76,7 +76,7 @@ class AdaptiveOptions(_Layout):
 
 
 class MultiHashOptions(_Layout):
-    """A row of a quotient table combined with one of a remainder table."""
+    """A layout that combines a row of a quotient table with one of a remainder table."""
 
     shares_all_rows = True
 
@@ -108,7 +108,7 @@ class MultiHashOptions(_Layout):
 
 
 class DynamicDimOptions(_Layout):
-    """Blocks of the given `widths`. An id uses each further one from a count of `threshold`."""
+    """A layout in blocks of `widths`. An id gains each further block at a count of `threshold`."""
 
     kind: Literal["dynamic_dim"] = "dynamic_dim"
     threshold: _Counts = Field(min_length=1)

@@ -50,7 +50,7 @@ _FLAGS = {
 
 
 def merged(*layers: Layer) -> dict[str, Any]:
-    """Later over earlier. None sets nothing."""
+    """Merges layers, with later ones overriding earlier ones. A value of None sets nothing."""
     return functools.reduce(_merge, layers, {"data": {}})
 
 
@@ -60,7 +60,7 @@ def build_config(*layers: Layer) -> RunConfig:
 
 
 def validated(kind: type[_Config], *layers: Layer) -> _Config:
-    """As `build_config`, for a config of this type. A mistake is reported by its key."""
+    """Merges the layers into a checked config of type `kind`. A mistake is reported by its key."""
     settings = merged(*layers)
     if isinstance(model := settings.get("model"), dict):
         # Only now, or a later name would drop the keys of a section that had named no model.
@@ -74,7 +74,7 @@ def validated(kind: type[_Config], *layers: Layer) -> _Config:
 
 
 def read_layer(path: PathLike) -> Layer:
-    """The settings in a TOML file, which may be at a URL."""
+    """Reads the settings in a TOML file, which may be at a URL."""
     try:
         with opened(path) as file:
             return tomllib.loads(file.read().decode("utf-8-sig"))
@@ -86,7 +86,7 @@ def read_layer(path: PathLike) -> Layer:
 
 
 def parse_assignment(text: str) -> Layer:
-    """`a.b=value`, as a line of TOML. A value that is not TOML is taken as a string."""
+    """Parses `a.b=value` as a line of TOML. A value that is not TOML is taken as a string."""
     key, equals, value = text.partition("=")
     for literal in (value, json.dumps(value, ensure_ascii=False)) if equals else ():
         try:
@@ -100,7 +100,7 @@ def parse_assignment(text: str) -> Layer:
 
 
 def flags_layer(flags: Mapping[str, Any]) -> Layer:
-    """The settings that flags of `longtail train` stand for, given by their names in Python."""
+    """Turns flags of `longtail train`, given by their names in Python, into a layer."""
     for name in flags.keys() - _FLAGS.keys():
         hint = f"did you mean settings={{{key!r}: ...}}?" if (key := _elsewhere(name)) else None
         hint = f"in settings, {_SEVERAL_RATES}" if name in _RATES else hint
@@ -114,7 +114,7 @@ def flags_layer(flags: Mapping[str, Any]) -> Layer:
 
 
 def settings_layer(settings: Mapping[str, Any]) -> Layer:
-    """Settings whose outermost keys may be dotted, as in `{"tables.dim": 32}`."""
+    """Makes a layer of settings whose outermost keys may be dotted, as in `{"tables.dim": 32}`."""
     if not isinstance(settings, Mapping):
         raise InvalidTypeError(
             f"settings must be a dict such as {{'tables.dim': 32}}, not {settings!r}"
@@ -133,7 +133,7 @@ def settings_layer(settings: Mapping[str, Any]) -> Layer:
 
 
 def _positive_values(given: Any, labels: Any) -> dict[str, Any]:
-    """`VALUE` stands for every label, and `LABEL=VALUE` for one."""
+    """Parses `--positive` by label. `VALUE` stands for every label, and `LABEL=VALUE` for one."""
     labels = [labels] if isinstance(labels, str) else list(labels or ())
     if not labels:
         raise InvalidValueError("--positive needs --label; in a config, set data.positive.LABEL")
@@ -189,7 +189,7 @@ def _explain(error: ErrorDetails) -> str:
 
 
 def _instead(path: list[str], known: list[str]) -> str:
-    """What was meant by a key that its section, which has the `known` ones, lacks."""
+    """Suggests what an unknown key was meant to be. `known` has the keys of its section."""
     section, name = ".".join(path[:-1]), path[-1]
     if name in _RATES:
         return "did you mean 'lr'?" if "lr" in known else _SEVERAL_RATES
@@ -199,7 +199,7 @@ def _instead(path: list[str], known: list[str]) -> str:
 
 
 def _elsewhere(name: str, *, near: bool = False) -> str | None:
-    """The whole key of a setting with this name, or one `near` it, in any plain section."""
+    """Finds the dotted key of a setting with this name, or one `near` it, in any plain section."""
     keys = {
         key: f"{section}.{key}"
         for section, field in RunConfig.model_fields.items()
@@ -213,7 +213,7 @@ def _elsewhere(name: str, *, near: bool = False) -> str | None:
 
 
 def _follow(location: tuple[int | str, ...]) -> tuple[list[str], list[str], Layer]:
-    """The path as a user writes it, without union tags; the keys beside its end; and its schema."""
+    """Resolves an error's location to its path without union tags, sibling keys and schema."""
     schema = RunConfig.model_json_schema()
     node, path, known = schema, [], []
     for step in map(str, location):
@@ -230,6 +230,6 @@ def _follow(location: tuple[int | str, ...]) -> tuple[list[str], list[str], Laye
 
 
 def _keys(node: Layer) -> list[str]:
-    """Those that a section has whatever its kind."""
+    """Lists the keys that a section has whatever its kind."""
     union = node.get("discriminator")
     return [union["propertyName"]] if union else list(node.get("properties", ()))

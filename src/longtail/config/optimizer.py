@@ -43,7 +43,7 @@ class Schedule(Settings):
         return self.kind in ("linear", "cosine", "exponential")
 
     def factor(self, step: int) -> float:
-        """For the step with this number, the first being 1."""
+        """Returns the factor for the step with this number, the first being 1."""
         if step <= self.warmup:
             return step / self.warmup
         if self.kind == "constant":

@@ -28,7 +28,7 @@ def _address(value: str) -> str:
 
 
 class RayOptions(Settings):
-    """Asynchronous training. Without an `address` there is none.
+    """The settings of asynchronous training, which is off without an `address`.
 
     Attributes:
         threads: for each worker and each server.
@@ -53,7 +53,7 @@ class RayOptions(Settings):
 
 
 def conflicts(config: RunConfig) -> Iterator[str]:
-    """Each reason why the section cannot work with the rest."""
+    """Yields each reason why the `[ray]` section cannot work with the rest of the config."""
     if not config.ray.address:
         if config.ray != RayOptions():
             yield "--workers, --servers and the `ray` settings need --ray ADDRESS or --ray local"

@@ -40,7 +40,7 @@ def resolved(given: RunConfig, rows: int | None) -> ResolvedConfig:
 
 
 def _expecting(config: ResolvedConfig) -> DataOptions:
-    """Its data's summaries, which expect no id of a table that may leave common ones out."""
+    """Returns the data options, with no id expected of a table that may leave common ones out."""
     summaries = dict(config.data.summaries)
     for name, table in config.table_settings.items():
         if name in summaries and not table.keeps_common_ids:
@@ -91,7 +91,8 @@ def _within(value: int, low: int, high: int) -> int:
 
 
 def _check_sections(config: ResolvedConfig) -> None:
-    """Refuses sections for features that do not exist. A warm start inherits such, so it warns."""
+    """Refuses sections for unknown features, and for features that share another's table."""
+    # A warm start may inherit sections for unknown features, so it only warns of those.
     parts = {"tables": list(config.tables.features), "optimizer": list(config.optimizer.features)}
     for part, sections in parts.items():
         for name in sections:

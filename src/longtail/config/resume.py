@@ -16,7 +16,7 @@ _SHORT.maxstring = 200
 
 
 def differences(stored: ResolvedConfig, config: RunConfig) -> list[str]:
-    """A line for each key that stops `config` from resuming the run.
+    """Lists the keys that stop `config` from resuming the run, a line each.
 
     Until `config` is resolved, the keys that it has left to the data are not compared.
     """
@@ -41,7 +41,7 @@ def differences(stored: ResolvedConfig, config: RunConfig) -> list[str]:
 
 
 def with_free_changes(stored: ResolvedConfig, config: RunConfig) -> ResolvedConfig:
-    """The stored config, with `config`'s free keys and what it adds to the completed ones."""
+    """Updates the stored config with `config`'s free keys and its additions to completed ones."""
     stored = _taking(stored, config, OnResume.FREE)
     was, now = stored.data, config.data
     completed = {
@@ -54,14 +54,14 @@ def with_free_changes(stored: ResolvedConfig, config: RunConfig) -> ResolvedConf
 
 
 def with_first_choices(stored: ResolvedConfig, config: RunConfig) -> RunConfig:
-    """`config`, with the features, the reading of the data and the kept keys of the stored one."""
+    """Gives `config` the features, the data options and the kept keys of the stored one."""
     stored = with_urls_of(config, with_free_changes(stored, config))
     changes = {"features": stored.features, "data": stored.data}
     return _taking(config, stored, OnResume.KEPT).model_copy(update=changes)
 
 
 def with_urls_of(config: RunConfig, stored: ResolvedConfig) -> ResolvedConfig:
-    """The stored config with `config`'s paths of data, since stored URLs lack their secrets."""
+    """Gives the stored config `config`'s paths of data, since stored URLs lack their secrets."""
     data = stored.data.model_copy(update=config.data.model_dump(include={"train", "valid"}))
     return stored.model_copy(update={"data": data})
 
@@ -75,7 +75,7 @@ def _rule_of(settings: object, key: _Key) -> OnResume | None:
 
 
 def _taking(into: _Section, other: Settings, rule: OnResume) -> _Section:
-    """`into`, with the values that `other` has for all the keys with this rule."""
+    """Copies `into`, with the values that `other` has for all the keys with this rule."""
     changes = {}
     for name, value in into:
         theirs = getattr(other, name, value)
@@ -95,7 +95,7 @@ def _flat(settings: Mapping[str, Any], above: _Key = ()) -> Iterator[tuple[_Key,
 
 
 def _difference(was: Any, now: Any) -> str:
-    """Long lists are shown from their first difference on."""
+    """Words a change of value. Long lists are shown from their first difference on."""
     if isinstance(was, list) and isinstance(now, list):
         same = next(i for i in range(len(was) + 1) if was[i : i + 1] != now[i : i + 1])
         if same >= _SHORT.maxlist:

@@ -20,7 +20,7 @@ _Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
 class _AnyRule(Settings):
-    """Its fields other than `name` are the keywords of an optimizer."""
+    """The base of all rules. Its fields other than `name` are the keywords of an optimizer."""
 
     name: str
     lr: PositiveFloat = 0.02
@@ -51,11 +51,11 @@ class Rule(_AnyRule):
         return self
 
     def shrinking(self, shrink: float) -> Self:
-        """With a default `shrink`. Only the Adagrads take one: it is known to suit them."""
+        """Returns the rule with a default `shrink`. Only the Adagrads, which it suits, take one."""
         return self
 
     def group(self, tables: list[lt.Table]) -> dict[str, Any]:
-        """A parameter group for `optimizer`."""
+        """Makes a parameter group for `optimizer`."""
         return self.keywords() | {"tables": tables}
 
 

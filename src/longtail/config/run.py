@@ -99,7 +99,7 @@ class RunConfig(Settings):
 
     @property
     def names(self) -> set[str]:
-        """The keys and texts of the sections that may name a feature."""
+        """All keys and strings in the sections that may name a feature."""
         return set(
             _texts(
                 self.model_dump(mode="json", include={"model", "tables", "optimizer", "storage"})
@@ -107,7 +107,7 @@ class RunConfig(Settings):
         )
 
     def written(self) -> dict[str, object]:
-        """The whole config as plain data, defaults included, less the sections that are idle."""
+        """Returns the whole config as plain data, with defaults, and without unused sections."""
         used = {
             "online": self.is_online,
             "ray": self.ray.address,
@@ -118,12 +118,12 @@ class RunConfig(Settings):
         return self.model_dump(mode="json", exclude_none=True, exclude=idle)
 
     def to_toml(self) -> str:
-        """As `config.toml` holds it."""
+        """Returns the text of `config.toml`."""
         return tomli_w.dumps(self.written())
 
 
 class ResolvedConfig(RunConfig):
-    """A config with all that depends on the data filled in. It repeats its run."""
+    """A config with all that depends on the data filled in. Training from it repeats its run."""
 
     train: ResolvedTrainOptions
 
@@ -133,7 +133,7 @@ class ResolvedConfig(RunConfig):
 
     @property
     def table_settings(self) -> dict[str, FeatureTable]:
-        """By feature that has ids, all the settings of its table."""
+        """The settings of each feature's table, for the features that have ids."""
         return {name: self.tables.of(owner) for name, owner in self.spec.owners.items()}
 
     @property
@@ -143,7 +143,7 @@ class ResolvedConfig(RunConfig):
 
     @property
     def tasks(self) -> list[Task]:
-        """One for each label."""
+        """The model's tasks, one for each label."""
         data = self.data
         return [
             Task(name, True, *data.scales[name])

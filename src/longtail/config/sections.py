@@ -33,7 +33,7 @@ _Time = Annotated[float, BeforeValidator(_seconds)]
 
 
 class TrainOptions(Settings):
-    """The steps of training, when to save, and when to give up. See `EarlyStopping`.
+    """The `[train]` section: the steps, when to save, and when to give up (see `EarlyStopping`).
 
     What is None is fitted when the config is resolved against the data, except `compile`. Under
     torchrun, `timeout` is the most seconds that a rank waits for another.
@@ -56,7 +56,7 @@ class TrainOptions(Settings):
     timeout: Free[float] = Field(default=600, gt=0)
 
     def checkpoint_due(self, steps: int, seconds: float) -> bool:
-        """Whether to save, this long after the last save."""
+        """Whether a checkpoint is due, this many steps and seconds after the last one."""
         every = self.checkpoint_every
         return steps >= every if isinstance(every, int) else seconds >= _seconds(every)
 
@@ -69,7 +69,7 @@ class ResolvedTrainOptions(TrainOptions):
 
 
 class OnlineOptions(Settings):
-    """Training on a source that has no end.
+    """The `[online]` section, for training on a source that has no end.
 
     Attributes:
         follow: whether the training data is folders that grow. A Kafka topic needs no flag.

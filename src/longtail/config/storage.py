@@ -1,4 +1,4 @@
-"""Where a run's tables keep their rows. No result depends on it, so it may change on resuming."""
+"""The `[storage]` section of a run config. No result depends on it, so resuming may change it."""
 
 import os
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ Size = Annotated[int | str, AfterValidator(_checked_size)]
 
 
 class TierOptions(Settings):
-    """The arguments of one of `lt.storage`. `path` defaults to the run's spill folder."""
+    """The arguments of one tier of `lt.storage`. `path` defaults to the run's spill folder."""
 
     kind: Literal["device", "memory", "mapped", "disk"]
     limit: Size | None = None
@@ -72,7 +72,7 @@ class StorageOptions(Settings):
         return self
 
     def usable_here(self) -> Self:
-        """For reading a run on any machine: without the GPU, and the folders and nodes it lacks."""
+        """Drops GPU tiers, and folders and nodes that this machine lacks, to read a run on it."""
 
         def host(tiers: Iterable[TierOptions]) -> tuple[TierOptions, ...]:
             return tuple(tier.usable_here() for tier in tiers if tier.kind != "device")
@@ -82,7 +82,7 @@ class StorageOptions(Settings):
         return self.model_copy(update=changes | {"features": features})
 
     def with_flags(self, memory: str | None, spill: str | None) -> "StorageOptions":
-        """--memory takes the place of all tiers. With --spill alone, every row is on disk."""
+        """Applies --memory, which replaces all tiers, and --spill. Alone, that puts all on disk."""
         if memory:
             return StorageOptions(memory=size("--memory", memory), spill=spill or self.spill)
         return StorageOptions(spill=spill, tiers=(TierOptions(kind="disk"),)) if spill else self

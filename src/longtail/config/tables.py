@@ -15,7 +15,7 @@ from longtail.urls import redacted
 
 
 class _Filter(Settings):
-    """The arguments of one of `lt.admit`, which checks them."""
+    """The arguments of one filter of `lt.admit`, which checks them."""
 
     def build(self) -> Any:
         raise NotImplementedError
@@ -27,7 +27,7 @@ class _Filter(Settings):
 
 
 class CounterOptions(_Filter):
-    """Exact counts. A `min_count` of 1 admits every id, and needs no filter."""
+    """A filter with exact counts. A `min_count` of 1 admits every id, and builds no filter."""
 
     kind: Literal["counter"] = "counter"
     min_count: PositiveInt = 1
@@ -42,7 +42,7 @@ class CounterOptions(_Filter):
 
 
 class BloomOptions(_Filter):
-    """Estimated counts, in a fixed amount of memory."""
+    """A filter with estimated counts, in a fixed amount of memory."""
 
     kind: Literal["bloom"] = "bloom"
     min_count: int = Field(ge=2)
@@ -59,19 +59,19 @@ AdmitOptions = Annotated[
 
 
 class EvictOptions(Settings):
-    """Any of the policies, together."""
+    """A table's eviction policies. Any of them may be set together."""
 
     idle: lt.evict.Idle | None = None
     small_norm: lt.evict.SmallNorm | None = None
     capacity: lt.evict.Capacity | None = None
 
     def build(self) -> list[Any]:
-        """The policies that are set."""
+        """Lists the policies that are set."""
         return [policy for _, policy in self if policy]
 
 
 class _Shared(Settings):
-    """What can be set for all features, and for one."""
+    """The table settings that can be given for all features, or for one."""
 
     init_std: PositiveFloat = 0.01
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
@@ -110,7 +110,7 @@ class FeatureTable(_Shared):
         return redacted(self.vectors or "") == redacted(other.vectors or "")
 
     def conflicts(self, dim: int) -> Iterator[str]:
-        """Each reason why these settings cannot work together."""
+        """Yields each reason why these settings cannot work together."""
         kind = f"compact.kind={self.compact.kind!r}"
         if reason := self.compact.conflict(dim):
             yield f"compact does not fit: {reason}"
@@ -137,12 +137,12 @@ class TableOptions(_Shared):
         return self
 
     def of(self, feature: str) -> FeatureTable:
-        """All the settings of one feature."""
+        """Returns all the settings of one feature, with the defaults filled in."""
         own = self.features.get(feature)
         return overridden(self._defaults(), own) if own else self._defaults()
 
     def maker(self, spec: FeatureSpec, seed: int) -> TableMaker:
-        """What makes the tables of a model with these features."""
+        """Builds the `TableMaker` for a model with these features."""
         owners, names = spec.owners, spec.tables
         owned = functools.cache(lambda owner: self._vectors(owner, names[owner], seed))
         return TableMaker(
@@ -153,7 +153,7 @@ class TableOptions(_Shared):
         )
 
     def _vectors(self, feature: str, table: str, seed: int) -> Lookup:
-        """The lookup of a feature's vectors, whose tables are named after `table`."""
+        """Builds the lookup of a feature's vectors, whose tables are named after `table`."""
         own = self.of(feature)
         # A frozen table never gains a row, so an id without one must read in training as it will
         # afterwards.
@@ -169,7 +169,7 @@ class TableOptions(_Shared):
         return own.compact.vectors(factory)
 
     def _weights(self, feature: str, own: FeatureTable, seed: int, outputs: int) -> Lookup:
-        """The lookup of a feature's first-order weights, one for each output."""
+        """Builds the lookup of a feature's first-order weights, one for each output."""
         factory = TableFactory(
             name=f"{table_name(feature)}.wide",
             dim=outputs,

@@ -19,7 +19,8 @@ _TRAIN = {"calibrate": False, "learn_held_out": False}
 
 
 def upgraded(config: Any) -> Any:
-    """A run's config still repeats that run. One that a person wrote gets today's defaults."""
+    """Upgrades a config of version 1, and returns any other as it is."""
+    # A run's config still repeats that run. One that a person wrote gets today's defaults.
     if not isinstance(config, Mapping) or config.get("format_version") != 1:
         return config
     data, train, features = (config.get(key, {}) for key in ("data", "train", "features"))

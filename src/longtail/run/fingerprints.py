@@ -26,7 +26,7 @@ class Frames(NamedTuple):
     valid: Sequence[Any] = ()
 
     def replacing_files_of(self, config: RunConfig) -> RunConfig:
-        """The config, without the files that these frames stand in for."""
+        """Returns the config without the files that these frames stand in for."""
         if config.is_online and (self.train or self.valid):
             raise InvalidValueError("online training reads a folder or Kafka, not a frame")
         if not self.train and not config.data.train:
@@ -36,7 +36,7 @@ class Frames(NamedTuple):
 
 
 class Fingerprint(Settings):
-    """A file's or frame's contents. While a `stamp` (inode and times) holds, it need not be read.
+    """The size and hash of a file or frame. While its `stamp` (inode, times) holds, it is not read.
 
     Attributes:
         probed: whether `sha256` is only of its start, middle and end.
@@ -49,7 +49,7 @@ class Fingerprint(Settings):
 
 
 def of_files(config: RunConfig) -> dict[str, Fingerprint]:
-    """By path, of all the files of a run that has an end."""
+    """Fingerprints all the data files of a run that is not online, by path."""
     sizes = {path: _status(path)[0] for path in _paths(config)}
     large = sum(sizes.values()) > MOST_BYTES_TO_HASH
     return {path: _of_file(path, probed=large or "://" in path) for path in sizes}
@@ -58,7 +58,7 @@ def of_files(config: RunConfig) -> dict[str, Fingerprint]:
 def changes(
     config: ResolvedConfig, frames: Frames, before: Mapping[str, Fingerprint]
 ) -> Iterator[str]:
-    """A line for each file or frame that is gone, is new or has other bytes."""
+    """Yields a line for each file or frame that is gone, is new or has other bytes."""
     now = dict(of_frames(config, frames))
     paths = redacted_names(_paths(config)) if any(map(is_redacted, before)) else {}
     for name, was in before.items():
@@ -114,7 +114,7 @@ def _of_file(path: str, probed: bool) -> Fingerprint:
 
 
 def of_frames(config: ResolvedConfig, frames: Frames) -> Iterator[tuple[str, Fingerprint]]:
-    """Of the columns that the resolved config reads."""
+    """Fingerprints each frame, by the columns that the resolved config reads."""
     for role, given in {"training": frames.train, "validation": frames.valid}.items():
         if not given:
             continue
@@ -128,6 +128,7 @@ def of_frames(config: ResolvedConfig, frames: Frames) -> Iterator[tuple[str, Fin
 
 
 def _contents(cells: pa.Array) -> pa.Buffer:
-    """Arrow would give only a categorical's codes, and with a slice some of its surroundings."""
+    """Serializes a column's values."""
+    # Arrow would give only a categorical's codes, and with a slice some of its surroundings.
     values = plain(cells) if "dictionary<" in str(cells.type) else cells
     return pa.record_batch([pa.concat_arrays([values])], ["x"]).serialize()

@@ -78,7 +78,7 @@ class RunResult(Settings):
 
     @staticmethod
     def of(state: TrainerState) -> "RunResult":
-        """Of a saved state that has a best model."""
+        """Builds the result from a saved state that has a best model."""
         assert state.best
         names = RunResult.model_fields.keys() - Best.model_fields.keys() - {"format_version"}
         return RunResult(**dict(state.best), **{name: getattr(state, name) for name in names})
@@ -112,7 +112,7 @@ class RunFolder:
         return self.files.exists(_CONFIG) and bool(Directory(self.checkpoints).versions())
 
     def read_config(self) -> ResolvedConfig:
-        """The resolved config."""
+        """Reads the run's resolved config."""
         if not self.files.exists(_CONFIG):
             why = ", but a bundle" if is_bundle(self.path) else ""
             why = why if why or self.files.exists("") else ": it does not exist"
@@ -130,18 +130,18 @@ class RunFolder:
         return self._with_summaries(config)
 
     def read_start(self) -> RunStart | None:
-        """How the run here started, or None if it has saved nothing that could be lost."""
+        """Reads how the run started, or returns None if it has saved nothing that could be lost."""
         if not self.finished and not self.has_checkpoint:
             return None
         start = self._read(_START, RunStart)
         return start.model_copy(update={"config": self._with_summaries(start.config)})
 
     def read_result(self) -> RunResult:
-        """What a finished run achieved."""
+        """Reads the result of a finished run."""
         return self._read(_RESULT, RunResult)
 
     def read_sketch(self, name: Literal["own", "source"]) -> Sketch | None:
-        """Of the rows that the run learns, or of those that its warm start had, if it is here."""
+        """Reads the sketch of the rows that the run or its warm start learned, if it is here."""
         if not self.files.exists(_ROWS):
             return None
         try:
@@ -292,7 +292,7 @@ class RunFolder:
 
 
 class FollowerFolder(RunFolder):
-    """The folder as ranks other than the leader have it: they write only their tables' rows."""
+    """A run's folder on a rank other than the leader, which writes only its tables' rows."""
 
     def claim(self) -> Any:
         return contextlib.nullcontext()

@@ -21,7 +21,7 @@ _DETAILS = ("groups", "mae", "calibration", "candidates", "recall@1", "recall@10
 
 
 class Bin(NamedTuple):
-    """Rows with similar predictions: their share of all rows, and their means."""
+    """One bin of a calibration curve: its share of all rows, its mean prediction and mean label."""
 
     share: float
     predicted: float
@@ -57,12 +57,12 @@ class LabelMetrics(Settings):
         return {key: value for key, value in dump(self).items() if key in self.model_fields_set}
 
     def figures(self) -> dict[str, float | None]:
-        """The single numbers, by names such as "auc" and "recall@10"."""
+        """Returns the metrics that are single numbers, by names such as "auc" and "recall@10"."""
         recalls = {f"recall@{k}": share for k, share in (self.recall or {}).items()}
         return self.model_dump(exclude={"curve", "recall"}) | recalls
 
     def score(self, *, retrieval: bool = False) -> float:
-        """Higher is better: AUC or R², or where that is undefined, minus the loss."""
+        """Returns AUC or R², or where that is undefined, minus the loss. Higher is better."""
         if retrieval and self.recall:
             return float(np.mean(list(self.recall.values())))
         if (main := self.auc if self.rmse is None else self.r2) is not None:
@@ -77,21 +77,21 @@ class Evaluation(Settings):
     metrics: dict[str, LabelMetrics]
 
     def score(self, *, retrieval: bool = False) -> float:
-        """Higher is better: the mean over the labels. With `retrieval`, recall decides."""
+        """Returns the labels' mean score. Higher is better. With `retrieval`, recall decides."""
         return float(np.mean([each.score(retrieval=retrieval) for each in self.metrics.values()]))
 
     def summary(self) -> dict[str, Any]:
-        """The form that `evaluate --json` prints and `metrics.jsonl` holds."""
+        """Returns the metrics as `evaluate --json` prints them and `metrics.jsonl` holds them."""
         return {"rows": self.rows, "metrics": {n: m.figures() for n, m in self.metrics.items()}}
 
 
 def title(figure: str) -> str:
-    """A figure's name for a person."""
+    """Returns a figure's name for display."""
     return _TITLES.get(figure, figure)
 
 
 def shown(value: float | None) -> str:
-    """A figure's value for a person."""
+    """Formats a figure's value for display."""
     if value is None:
         return "undefined"
     if isinstance(value, int) or abs(value) >= 10_000:
@@ -100,7 +100,7 @@ def shown(value: float | None) -> str:
 
 
 def describe(evaluation: Evaluation, *, brief: bool = False) -> list[str]:
-    """One line for each label."""
+    """Formats the metrics as one line for each label."""
     return [
         f"{printable(label)}: "
         + ", ".join(

@@ -15,7 +15,7 @@ from longtail.urls import redacted_names
 
 
 class Split(Settings):
-    """What was decided as a run started. A resumed run keeps to it.
+    """Which rows a run trains on and holds out. It is decided at the start, and kept on resuming.
 
     Attributes:
         share, since: as a `Holdout` has them.
@@ -63,11 +63,11 @@ class RunStart(Settings):
         return {name: files[path] for name, path in redacted_names(files).items()}
 
     def changed_data(self, config: RunConfig, frames: Frames) -> list[str]:
-        """A line for each file or frame that is not as it was."""
+        """Lists the files and frames that have changed since the run started, a line each."""
         return list(fingerprints.changes(with_urls_of(config, self.config), frames, self.files))
 
     def warn_of_another_platform(self, platform: dict[str, str]) -> None:
-        """Resuming is right anywhere, but exact only where the run started."""
+        """Warns if the platform has changed, since resuming there is right but not exact."""
         changes = [
             f"{key} was {self.platform.get(key)}, is now {now}"
             for key, now in platform.items()

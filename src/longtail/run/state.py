@@ -26,7 +26,10 @@ class Verdict(enum.Enum):
 
 @dataclass(kw_only=True)
 class EarlyStopping:
-    """After `patience` checks without a gain, cut the rates; after `max_cuts` of those, stop."""
+    """The early-stopping rule, and its state.
+
+    After `patience` checks without a gain it cuts the rates, and after `max_cuts` cuts it stops.
+    """
 
     patience: int
     max_cuts: int
@@ -111,17 +114,17 @@ class TrainerState(BaseModel):
 
     @staticmethod
     def of(extra: Any, version: int) -> "TrainerState":
-        """The state in a checkpoint's `extra`."""
+        """Reads the state from a checkpoint's `extra`."""
         state = TrainerState.model_validate(extra["trainer"])
         state.saved_as(version)
         return state
 
     def to_extra(self, config: ResolvedConfig) -> dict[str, Any]:
-        """The `extra` of a checkpoint."""
+        """Returns the state as a checkpoint's `extra`."""
         return checkpoint_note(config) | {"trainer": self.model_dump(mode="json")}
 
     def saved_as(self, version: int) -> None:
-        """Take note of the number that the checkpoint of this state has."""
+        """Records the version under which this state was saved."""
         if self.best and self.best.version is None:
             self.best = self.best.model_copy(update={"version": version})
 
@@ -137,7 +140,7 @@ class TrainerState(BaseModel):
 
 
 def checkpoint_note(config: ResolvedConfig) -> dict[str, Any]:
-    """Stored in each checkpoint, so that a model is never fed other keys than it learned."""
+    """Notes the features and labels for a checkpoint, so that a model is never fed other keys."""
     features = [[name, each.model_dump(mode="json")] for name, each in config.features.items()]
     return {"format_version": 1, "labels": list(config.data.labels), "features": features}
 

@@ -56,7 +56,7 @@ class Storage:
         (self._budget or self.spiller).enforce_budget()
 
     def within_budget(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """As `prefetching`, with the tables made to fit before each batch."""
+        """Yields the batches through `prefetching`, and enforces the budget before each."""
         for batch in self.prefetching(batches):
             self.enforce_budget()
             yield batch
@@ -79,7 +79,7 @@ def _tables_of(lookup: object) -> Iterable[lt.Table]:
 
 
 def _scratch_folder(run: PathLike) -> str:
-    """The run's own, unless it is at a URL or may only be read."""
+    """Returns the run's folder, or the temporary one if that is at a URL or is read-only."""
     system, path = locate(run)
     usable = not system and (os.access(path, os.W_OK) or not os.path.exists(path))
     return path if usable else tempfile.gettempdir()
