@@ -47,7 +47,7 @@ class Batch:
         return len(self.labels)
 
     def __getitem__(self, rows: slice) -> "Batch":
-        """Consecutive rows. Only the keys are copied."""
+        """Slices out consecutive rows. Only the keys are copied."""
         start, stop, step = rows.indices(len(self))
         if step != 1 or stop <= start:
             return self.take(np.arange(start, stop, step))
@@ -61,7 +61,7 @@ class Batch:
         return self._select(offsets, rows, lambda values: _join([values[run] for run in runs]))
 
     def take(self, rows: Ints) -> "Batch":
-        """The given rows, in the given order."""
+        """Selects the given rows, in the given order."""
         first_bags = np.arange(0, len(self.offsets) - 1, max(len(self), 1))
         bags = (first_bags[:, None] + rows).ravel()
         starts = self.offsets[bags]
@@ -76,7 +76,7 @@ class Batch:
         return Batch(offsets=offsets, **fields)
 
     def fields(self, names: Sequence[str]) -> Iterator[tuple[str, Any]]:
-        """Those of the named fields that it has."""
+        """Yields the name and value of each named field that is not None."""
         return ((name, getattr(self, name)) for name in names if getattr(self, name) is not None)
 
     def bounds(self, feature: int) -> Ints:
@@ -84,14 +84,14 @@ class Batch:
         return self.offsets[feature * len(self) : (feature + 1) * len(self) + 1]
 
     def bag(self, feature: int) -> tuple[Ints, Ints, Floats | None]:
-        """One feature's keys, its B + 1 offsets from 0, and its weights."""
+        """Returns one feature's keys, its B + 1 offsets from 0, and its weights."""
         bounds = self.bounds(feature)
         run = slice(bounds[0], bounds[-1])
         weights = None if self.weights is None else self.weights[run]
         return self.keys[run], bounds - bounds[0], weights
 
     def positions(self, feature: int, length: int) -> tuple[Ints, Ints, Floats | None, Ints]:
-        """As `bag`, but with B * `length` bags of one key or none, and then the (B,) lengths.
+        """Returns `bag`'s arrays for B * `length` bags of one key or none, and (B,) lengths.
 
         Pooling them gives a (B * length, D) sequence with zeros at each row's end. A row with more
         keys keeps its last.
@@ -106,18 +106,18 @@ class Batch:
         return keys, np.append(starts, len(keys)), weights, lengths
 
     def hashes(self, features: Iterable[int], *columns: np.ndarray) -> NDArray[np.uint64]:
-        """(B,) hashes of the rows' bags of some features, and of their part of some arrays."""
+        """Hashes each row's bags of some features, with its part of some arrays. Returns (B,)."""
         words = [np.ascontiguousarray(np.c_[each]).view(np.uint32) for each in columns]
         found = core.hash_rows(self.keys, self.offsets, list(features), np.hstack(words))
         return found.view(np.uint64)
 
     def split(self, size: int) -> Iterator["Batch"]:
-        """Consecutive batches of at most `size` rows."""
+        """Cuts it into consecutive batches of at most `size` rows."""
         return (self[start : start + size] for start in range(0, len(self), size))
 
     @staticmethod
     def concatenate(batches: Sequence["Batch"]) -> "Batch":
-        """The rows of one or more batches, one after another."""
+        """Joins the rows of one or more batches, one after another."""
         first, batches = batches[0], [batch for batch in batches if len(batch)]
         if len(batches) <= 1:
             return batches[0] if batches else first
@@ -147,7 +147,7 @@ def _join(parts: list[Any]) -> Any:
 
 
 def offsets_of(lengths: Ints) -> Ints:
-    """[2, 0, 1] gives [0, 2, 2, 3]."""
+    """Turns bags' lengths into offsets: [2, 0, 1] gives [0, 2, 2, 3]."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets

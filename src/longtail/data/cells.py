@@ -1,4 +1,4 @@
-"""Arrow's types, as far as features care about them."""
+"""Classifies Arrow's types, and converts cells to the layouts that features read."""
 
 from typing import Any
 
@@ -34,12 +34,12 @@ def is_scalar(kind: pa.DataType) -> bool:
 
 
 def taken(cells: pa.RecordBatch, rows: Any) -> pa.RecordBatch:
-    """Some rows, in plain layouts, since Arrow cannot take from all others."""
+    """Selects some rows, in plain layouts, since Arrow cannot take from all others."""
     return pa.record_batch([plain(each).take(rows) for each in cells.columns], cells.schema.names)
 
 
 def plain(cells: Any) -> pa.Array:
-    """The same cells as one Arrow array, in the commonest layout that holds them."""
+    """Converts cells to one Arrow array, in the commonest layout that holds them."""
     if not isinstance(cells, pa.Array | pa.ChunkedArray):
         streams = hasattr(cells, "__arrow_c_stream__")
         cells = pa.chunked_array(cells) if streams else pa.array(cells, from_pandas=True)
@@ -84,7 +84,7 @@ def _plain_list(cells: pa.Array) -> pa.Array:
 
 
 def as_text(cells: pa.Array) -> pa.Array:
-    """Scalars as they would be written, and lists with a bar between their items."""
+    """Converts cells to text. A list gets a bar between its items."""
     cells = plain(cells)
     if is_list(cells.type):
         lists = pa.LargeListArray.from_arrays(cells.offsets, as_text(cells.values).fill_null(""))

@@ -22,7 +22,7 @@ _ALL = np.uint64(2**64 - 1)
 
 
 def row_hashes(batch: Batch, spec: FeatureSpec, targets: Targets) -> Hashes:
-    """Equal for rows with the same features, labels and time, whichever file they are in."""
+    """Hashes each row's features, labels and time. Equal rows hash alike in any file."""
     left_out = set(targets.per_file)
     names = {n for n, f in spec.features.items() if (getattr(f, "column", 0) or n) not in left_out}
     bags = [position for position, name in enumerate(spec.keyed) if name in names]
@@ -33,7 +33,7 @@ def row_hashes(batch: Batch, spec: FeatureSpec, targets: Targets) -> Hashes:
 
 
 def among(hashes: Hashes, ordered: Hashes) -> NDArray[np.bool_]:
-    """Which are in a sorted array."""
+    """Marks the hashes that are in a sorted array."""
     if not len(ordered):
         return np.zeros(len(hashes), np.bool_)
     return np.asarray(ordered.take(ordered.searchsorted(hashes), mode="clip") == hashes)
@@ -56,11 +56,11 @@ class Sketch:
         return float(1 - unique / max(len(self.hashes), 1))
 
     def lacks(self, hashes: Hashes) -> NDArray[np.bool_]:
-        """Which rows are sure not to be in the data."""
+        """Marks the rows that are sure not to be in the data."""
         return (hashes <= self.bound) & ~among(hashes, self.hashes)
 
     def overlap(self, hashes: Hashes) -> float:
-        """The share of some rows that are from this data, and do not merely look like it."""
+        """Estimates the share of some rows that are from this data, and not alike by chance."""
         hashes = hashes[hashes <= self.bound]
         if min(len(hashes), len(self.hashes)) < _FEWEST_ROWS:
             return 0.0
@@ -71,7 +71,7 @@ class Sketch:
         return float(excess / (1 - chance)) if chance < 1 and excess > _DEVIATIONS * noise else 0.0
 
     def joined(self, older: "Sketch", *, overlapping: bool) -> "Sketch":
-        """With older data too, unless that would make it much larger or coarser."""
+        """Adds the sketch of older data, unless that would make this much larger or coarser."""
         bound = min(self.bound, older.bound)
         others = older.hashes[~among(older.hashes, self.hashes)] if overlapping else older.hashes
         both = np.append(self.hashes, others)
@@ -111,11 +111,11 @@ class Census:
 
     @property
     def sketch(self) -> Sketch:
-        """Of all the inputs."""
+        """The sketch of all the inputs together."""
         return Sketch(np.sort(self._arrays()[0]), self._bound)
 
     def copies(self, other: "Census") -> dict[int, int]:
-        """By input, the first of `other`'s that has exactly its rows, in any order."""
+        """Maps each input to the first of `other`'s that has exactly its rows, in any order."""
         firsts = {(other.rows[n], other._sums[n]): n for n in sorted(other.rows, reverse=True)}
         found = ((n, firsts.get((rows, self._sums[n]))) for n, rows in self.rows.items())
         return {
@@ -123,7 +123,7 @@ class Census:
         }
 
     def repeated(self, inputs: Sequence[int]) -> dict[int, tuple[float, int, Hashes]]:
-        """For those of the inputs that repeat larger ones: the share, one of those, and the rows.
+        """Finds the inputs that repeat larger ones: the share, one of those, and the rows' hashes.
 
         By chance, rows have no more twins in other inputs than in as many rows of their own.
         """

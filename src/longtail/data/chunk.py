@@ -20,7 +20,7 @@ _SHORT.maxstring = _SHORT.maxother = 80
 
 
 def shown(value: object) -> str:
-    """A user's value, short and printable enough for a message."""
+    """Formats a user's value, short and printable enough for a message."""
     if isinstance(value, bytes) and value.decode(errors="replace").encode() == value:
         value = value.decode()
     return _SHORT.repr(value)
@@ -39,20 +39,20 @@ class BadRows:
 
     @classmethod
     def of(cls, count: int, messages: Iterable[str]) -> "BadRows":
-        """Draws only as many messages as it keeps."""
+        """Makes one from a count and messages, of which it draws only as many as it keeps."""
         return cls(count, tuple(islice(messages, _EXAMPLES)))
 
     def __add__(self, other: "BadRows") -> "BadRows":
         return BadRows.of(self.count + other.count, self.examples + other.examples)
 
     def refuse(self) -> None:
-        """Raise for the first, if there is one."""
+        """Raises `BadRowError` for the first bad row, if there is one."""
         if self.count:
             raise BadRowError(self.examples[0])
 
 
 def numbered(row: int) -> str:
-    """The place of a row that is in no file."""
+    """Words the place of a row that is in no file."""
     return f"row {row + 1}"
 
 
@@ -84,6 +84,6 @@ class Chunk:
         return int(self.cells.num_rows)
 
     def head(self, rows: int) -> "Chunk":
-        """Its first rows."""
+        """Returns a chunk of the first `rows` rows."""
         lists = {name: found[found < rows] for name, found in self.lists.items()}
         return replace(self, cells=self.cells.slice(0, rows), lists=lists)

@@ -1,4 +1,4 @@
-"""From a source to encoded rows in their own order, on background threads."""
+"""Encodes a source's rows in their own order, on background threads."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 class Tally:
-    """The rows of one pass over a source."""
+    """The counts of good and bad rows in one pass over a source."""
 
     def __init__(self) -> None:
         self.good, self.bad = 0, BadRows()
@@ -40,7 +40,7 @@ class Tally:
 
 
 def targets_in(source: Source, targets: Targets, group_by: str | None = None) -> Targets:
-    """For measuring a model: without a weight, group or time that the source lacks."""
+    """Drops the weight, group or time that a source lacks, so as to measure a model on it."""
     named = {key: getattr(targets, key) for key in ("weight", "group", "time")}
     found = {key: name if name and source.find(name) else None for key, name in named.items()}
     return targets.model_copy(update=found | {"group": group_by or found["group"]})
@@ -53,7 +53,7 @@ def encoded(
     texts: Collection[str] = (),
     matching: Matching | None = None,
 ) -> Generator[Batch]:
-    """Every row in order, in batches of whatever size the readers deliver."""
+    """Yields every row encoded, in order, in batches of whatever size the readers deliver."""
     with contextlib.closing(_watched(source, spec, labels, texts, (), None, matching)) as pairs:
         yield from (checked.batch for _, checked in pairs)
 
@@ -65,7 +65,7 @@ def with_columns(
     only: Collection[str] | None = None,
     matching: Matching | None = None,
 ) -> Generator[tuple[pa.RecordBatch, Batch]]:
-    """The raw `keep` columns beside each batch of the same rows, of all or `only` some features."""
+    """Yields the raw `keep` columns beside each encoded batch, of all or `only` some features."""
     with contextlib.closing(_watched(source, spec, (), (), keep, only, matching)) as pairs:
         for chunk, (batch, kept, _) in pairs:
             cells = chunk.cells.select(list(keep))
@@ -81,7 +81,7 @@ def _watched(
     only: Collection[str] | None,
     matching: Matching | None,
 ) -> Generator[tuple[Chunk, Checked]]:
-    """Each chunk with its encoding, and then warnings of skipped rows and of unknown ids."""
+    """Yields each chunk with its encoding, and warns of skipped rows and of unknown ids."""
     read = spec.columns if only is None else [c for name in only for c in spec.columns_of(name)]
     targets, tally = as_targets(labels), Tally()
 
@@ -110,7 +110,7 @@ def processed(
     *,
     threaded: bool = True,
 ) -> Generator[T]:
-    """What `encode` makes of each chunk that has good rows. Several are parsed at a time."""
+    """Yields what `encode` makes of each chunk that has good rows. Several are parsed at a time."""
 
     def work(job: Job) -> tuple[int, BadRows, T | None]:
         checked, result = encode(job())

@@ -87,7 +87,7 @@ class Survey:
 
     @property
     def means(self) -> Doubles:
-        """Each label's weighted mean over all of those."""
+        """Each label's weighted mean over all the rows that are trained on."""
         return np.asarray(self._sums / (self._weight or 1))
 
 
@@ -120,7 +120,7 @@ class Epochs:
     def batches(
         self, batch_size: int, seed: Sequence[int], skip: int = 0, pick: Pick = iter
     ) -> Generator[Batch]:
-        """One pass from batch `skip` on, or what `pick` takes of it. The seed decides the order."""
+        """Yields a pass from batch `skip` on, or what `pick` takes of it. `seed` sets the order."""
         self.prepare()
         order = seed if self.shuffle_rows else None
         if self._cached:
@@ -142,7 +142,7 @@ class Epochs:
             self._report()
 
     def survey(self) -> Survey:
-        """The first call may take a pass."""
+        """Returns what the first pass finds. The first call may have to make that pass."""
         self.prepare()
         if self._survey is None:
             for _ in self._pieces():
@@ -193,14 +193,14 @@ class Epochs:
         self._survey, self._unreported = self._survey or survey, tally
 
     def _report(self) -> None:
-        """On the caller's thread, and once, since every pass skips the same rows."""
+        """Warns of skipped rows on the caller's thread, once, since every pass skips the same."""
         if self._unreported and not self._reported:
             self._reported = True
             self._unreported.report(self.source)
 
 
 def with_cache(options: DataOptions, sample: Batch, rows: int) -> DataOptions:
-    """Cache unless told not to or short of disk. Without it, shuffling is only local."""
+    """Settles `cache`: on unless told not to or short of disk. Without it, shuffling is local."""
     cache = options.cache
     if cache is None:
         cache = has_room_for(len(pack(sample).data) / len(sample) * rows)

@@ -32,7 +32,7 @@ class Learned(NamedTuple):
         return [*self.spec.columns, *self.targets.columns]
 
     def hashes(self, chunk: Chunk) -> Hashes:
-        """One for each row. A row that the earlier model could not have read gets 0."""
+        """Hashes each row as the earlier model read it. A row that it could not read gets 0."""
         batch, kept, _ = self.spec.encode_good(chunk, self.targets)
         hashes = np.zeros(len(chunk), np.uint64)
         hashes[slice(None) if kept is None else kept] = row_hashes(batch, self.spec, self.targets)
@@ -58,13 +58,13 @@ class Holdout:
     by_features: bool = False
 
     def lots(self, batch: Batch, rng: np.random.Generator) -> Doubles:
-        """From 0 to 1 for each row. Those below `share` are held out."""
+        """Draws a number from 0 to 1 for each row. Those below `share` are held out."""
         if self.by_features:
             return feature_hashes(batch, self.seed) / 2.0**64
         return rng.random(len(batch))
 
     def eligible(self, chunk: Chunk, checked: Checked) -> Mask:
-        """Of a chunk's good rows."""
+        """Marks those of a chunk's good rows that may be held out."""
         batch, kept, _ = checked
         found = np.ones(len(batch), np.bool_)
         if self.since is not None:
@@ -81,13 +81,13 @@ class Holdout:
 
 
 def feature_hashes(batch: Batch, seed: int = 0) -> Hashes:
-    """Equal for rows that differ in no feature."""
+    """Hashes each row by its features alone."""
     bags = range((len(batch.offsets) - 1) // max(len(batch), 1))
     return batch.hashes(bags, batch.numbers, np.full(len(batch), seed % 2**63, np.int64))
 
 
 def choose(times: Doubles | None, eligible: Mask, wanted: float) -> tuple[float, float | None]:
-    """The `share` and `since` that hold out about the `wanted` share of rows like a sample's.
+    """Chooses `share` and `since` to hold out about the `wanted` share of rows like a sample's.
 
     Rows of one time stay together, unless that would hold out most rows, or very few.
     """
@@ -106,7 +106,7 @@ def choose(times: Doubles | None, eligible: Mask, wanted: float) -> tuple[float,
 
 
 def times_of(rows: Batch, format: str | None) -> str:
-    """The first and last time of some rows, for people."""
+    """Formats the first and last time of some rows for display."""
     assert rows.times is not None
     ends = [float(np.nanmin(rows.times)), float(np.nanmax(rows.times))]
     start = datetime.datetime(1970, 1, 1)

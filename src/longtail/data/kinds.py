@@ -36,7 +36,7 @@ GAP = int(keys(["<gap>"])[0])
 
 
 class _Kind(Settings):
-    """A feature gives a bag of keys if it is `keyed`, and `width` numbers."""
+    """The base of all kinds. A feature gives a bag of keys if `keyed`, and `width` numbers."""
 
     @property
     def keyed(self) -> bool:
@@ -58,7 +58,7 @@ class _Kind(Settings):
 
     @property
     def key_meaning(self) -> Hashable:
-        """Equal for two features if a key of one stands for the same thing in the other."""
+        """A value that is equal for two features whose keys stand for the same things."""
         return "ids"
 
 

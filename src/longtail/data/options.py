@@ -109,5 +109,5 @@ class DataOptions(Reading):
         return options
 
     def open(self, data: Data) -> Source:
-        """A source that is read as the training data is."""
+        """Opens data as a source that is read as the training data is."""
         return Source(data, self.reading, skip_bad_rows=self.skip_bad_rows)

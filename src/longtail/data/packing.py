@@ -22,7 +22,7 @@ class Shape(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """Row i is `data[starts[i]:starts[i + 1]]`. Some slack follows the last."""
+    """Packed rows. Row i is `data[starts[i]:starts[i + 1]]`, and some slack follows the last."""
 
     data: Bytes
     starts: Ints
@@ -59,7 +59,7 @@ def pack(batch: Batch) -> Packed:
 
 
 def unpack(data: Bytes, starts: Ints, shape: Shape) -> Batch:
-    """The rows that begin at `starts`, in that order."""
+    """Unpacks the rows that begin at `starts`, in that order."""
     empty, rows = shape.empty, len(starts)
     fields = {name: np.empty((rows, *v.shape[1:]), v.dtype) for name, v in empty.fields(BY_ROW)}
     keys, offsets, weights, texts = core.unpack(
@@ -74,7 +74,7 @@ def unpack(data: Bytes, starts: Ints, shape: Shape) -> Batch:
 
 
 def filtered(packed: Packed, kept: NDArray[np.bool_]) -> Packed:
-    """The rows that are marked."""
+    """Keeps only the rows that `kept` marks."""
     if kept.all():
         return packed
     edges = packed.starts[np.flatnonzero(np.diff(kept, prepend=False, append=False))]
@@ -87,7 +87,7 @@ def filtered(packed: Packed, kept: NDArray[np.bool_]) -> Packed:
 
 
 def joined(parts: Sequence[Packed]) -> Packed:
-    """The rows of at least one part, in order."""
+    """Joins the rows of at least one part, in order."""
     runs = [part.slice(0, part.rows) for part in parts]
     sizes = np.concatenate([np.diff(part.starts) for part in parts])
     return _of_runs(runs, sizes, sum(part.keys for part in parts), parts[0].shape)
@@ -105,14 +105,14 @@ class Rooms:
         self._arrays = [np.empty(0, np.uint8)] * 2
 
     def room_for(self, size: int, keep: int = 0) -> Bytes:
-        """The present array, with room for `size` bytes and still holding the first `keep`."""
+        """Returns the present array, grown to fit `size` bytes, with its first `keep` intact."""
         if len(old := self._arrays[0]) < size + core.SLACK:
             self._arrays[0] = np.empty(2 * size + core.SLACK, np.uint8)  # Resident only if used.
             self._arrays[0][:keep] = old[:keep]
         return self._arrays[0]
 
     def turn(self) -> Bytes:
-        """The present array, which is then left alone until the next turn."""
+        """Switches arrays, and returns the filled one, which is left alone until the next turn."""
         self._arrays.reverse()
         return self._arrays[1]
 

@@ -22,7 +22,7 @@ _running: set["_Producer"] = set()
 
 
 def ahead(items: Iterable[T], depth: int) -> Generator[T]:
-    """The same items, drawn on another thread up to `depth` before they are asked for."""
+    """Yields the items, which another thread draws up to `depth` before they are asked for."""
     if depth == 0:
         yield from items
         return
@@ -35,7 +35,7 @@ def ahead(items: Iterable[T], depth: int) -> Generator[T]:
 
 
 def in_parallel(jobs: Iterable[Callable[[], T]]) -> Generator[T]:
-    """The result of each job. The jobs are drawn on another thread, and run on a few more."""
+    """Yields each job's result. The jobs are drawn on another thread, and run on a few more."""
     threads = min(cores(), _MOST_THREADS)
     with ThreadPoolExecutor(threads, "longtail-parse") as pool:
         yield from _results(ahead(_submitted(pool, jobs), 2 * threads))
@@ -102,6 +102,6 @@ class _Producer:
 
 @atexit.register
 def _stop_all() -> None:
-    """A thread that is inside the core when Python shuts down would abort the process."""
+    # A thread that is inside the core when Python shuts down would abort the process.
     for producer in list(_running):
         producer.stop()

@@ -34,12 +34,12 @@ class Window(NamedTuple):
     shape: Shape
 
     def batch(self) -> Batch:
-        """All its rows, in order."""
+        """Unpacks all its rows, in order."""
         return unpack(self.data, core.find_rows(self.data, self.rows), self.shape)
 
 
 def consecutive_windows(pieces: Iterable[Packed], size: int) -> Generator[Window]:
-    """Windows of `size` rows, in the order in which the rows come."""
+    """Groups rows into windows of `size`, in the order in which they come."""
     rooms = Rooms()
     number = first = rows = keys = used = 0
     for piece in pieces:
@@ -60,14 +60,14 @@ def consecutive_windows(pieces: Iterable[Packed], size: int) -> Generator[Window
 
 
 def first_row_needed(batch_size: int, skip: int) -> int:
-    """`drawn` does without the windows that end before this row."""
+    """Returns the first row that `drawn` reads. It needs no window that ends before that."""
     return max(skip - 1, 0) * batch_size  # The last batch may share rows with the one before it.
 
 
 def drawn(
     windows: Iterable[Window], batch_size: int, seed: Sequence[int] | None, skip: int = 0
 ) -> Iterator[Batch]:
-    """Batches of `batch_size` rows, unshuffled if there is no seed.
+    """Cuts windows into batches of `batch_size` rows, shuffled if there is a seed.
 
     A short last batch is evened out with the one before, so that no step rests on a handful of
     rows. The first `skip` batches are left out, and the rest are as they would have been.
@@ -112,7 +112,7 @@ def _evened(batches: Iterator[Batch], size: int) -> Iterator[Batch]:
 
 
 def cache_folder() -> str:
-    """TMPDIR, or else /var/tmp, since /tmp is often memory."""
+    """Returns the folder for caches: TMPDIR, or else /var/tmp, since /tmp is often memory."""
     on_disk = not os.environ.get("TMPDIR") and os.access("/var/tmp", os.W_OK)
     return "/var/tmp" if on_disk else tempfile.gettempdir()
 
@@ -123,7 +123,7 @@ def has_room_for(size: float) -> bool:
 
 
 class RowCache:
-    """Blocks of a fixed number of rows. The file has no name, so it goes however the process ends.
+    """Packed rows in a temporary file, in blocks. It has no name, so it goes with the process.
 
     Args:
         window_rows: the most rows that are in memory together.
@@ -156,7 +156,7 @@ class RowCache:
         self._keys += piece.keys
 
     def sample(self, seed: int) -> list[Batch]:
-        """One window: all the rows, or if they are more, an even sample of them."""
+        """Reads one window: all the rows, or if they are more, an even sample of them."""
         return [window.batch() for window in itertools.islice(self.windows([seed]), 1)]
 
     @functools.cached_property
@@ -169,7 +169,7 @@ class RowCache:
         return max(rows // self._block_rows, 1)
 
     def windows(self, seed: Sequence[int] | None, start: int = 0) -> Generator[Window]:
-        """Every row once, but for the windows that end before row `start`.
+        """Yields every row once, in windows, but for those that end before row `start`.
 
         With a seed, each window has one random block from each stretch of the file, so it is a
         fair sample even of a file that is sorted by label. Without one, the rows are in order.

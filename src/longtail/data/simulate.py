@@ -30,7 +30,7 @@ class ClickSimulator:
         self._item_bias = rng.normal(0, 0.6, _ITEMS) + [tag_bias[each].mean() for each in tags]
 
     def draw(self, rows: int) -> tuple[pa.Table, NDArray[np.float64]]:
-        """New impressions labelled `click`, and the probability behind each label."""
+        """Draws new impressions labelled `click`, with the probability behind each label."""
         user, item = self._zipf(_USERS, rows), self._zipf(_ITEMS, rows)
         device = self._rng.integers(len(_DEVICES), size=rows)
         probability = 1 / (1 + np.exp(-self._log_odds(user, item, device)))

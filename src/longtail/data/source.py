@@ -47,7 +47,8 @@ def open_file(path: PathLike, reading: Reading) -> Reader:
 
 
 def _with_decimal(reader: Reader, reading: Reading) -> Reader:
-    """Inputs with types have numbers as text too, but no head to tell their mark from."""
+    """Gives a typed reader the config's decimal mark."""
+    # Such inputs have numbers as text too, but no head to tell their mark from.
     if isinstance(reader, Columnar):
         reader.decimal = reading.mark
     return reader
@@ -117,11 +118,11 @@ class Source:
         return names
 
     def find(self, name: str) -> str | None:
-        """How `columns` spells a name, or None if it has no such column."""
+        """Returns a name as `columns` spells it, or None if there is no such column."""
         return name if name in self.columns else self._spellings.get(folded(name))
 
     def without(self, numbers: Collection[int], reading: Reading | None = None) -> "Source":
-        """A source of its other inputs, perhaps read another way."""
+        """Makes a source without the inputs with these numbers, perhaps read another way."""
         kept = [each for number, each in enumerate(self._inputs) if number not in numbers]
         other = Source(kept, reading or self.reading, skip_bad_rows=self.skip_bad_rows)
         other._partitions = self._partitions
@@ -146,7 +147,7 @@ class Source:
             self._reader(each, columns).resolve(columns)
 
     def jobs(self, columns: Sequence[str], part: Part | None = None) -> Generator[Job]:
-        """The chunks of the named columns, or a part of each, still to be made by a call."""
+        """Yields calls that each make a chunk of the named columns, or a `part` of one."""
 
         def numbered(job: Job, origin: int) -> Chunk:
             return dataclasses.replace(job(), origin=origin)
@@ -184,7 +185,7 @@ class Source:
 
     @functools.cached_property
     def _partitions(self) -> list[str]:
-        """Not those that only happen to be in the path of everything that was named."""
+        """The partition keys, less those that only happen to be in every path that was named."""
         values: dict[str, set[str | None]] = {}
         for place in self._places:
             outer = partitions_of(place.root)
@@ -193,7 +194,7 @@ class Source:
         return [key for key, found in values.items() if len(found) > 1]
 
     def _reader(self, each: Place | Reader, columns: Sequence[str]) -> Reader:
-        """In JSON, a key that only other inputs have is a missing value."""
+        """Returns an input's reader. In JSON, a key that only other inputs have is missing."""
         reader = self._opened.get(each) or self._open(each)
         if isinstance(reader, JsonFile):
             reader.columns += [n for n in columns if self.find(n) and not reader.spellings(n)]

@@ -40,19 +40,19 @@ class Run:
         return f"Run(path={redacted(self.path)!r}, step={self.step}, metrics={self.metrics})"
 
     def evaluate(self, data: Any, *, group_by: str | None = None) -> dict[str, Any]:
-        """What `longtail evaluate --json` prints. `data` is as for `train`."""
+        """Measures the model as `longtail evaluate --json` does. `data` is as for `train`."""
         _check_names("group_by", [] if group_by is None else [group_by])
         return self._trained.evaluate(_listed(data), group_by=group_by).summary()
 
     def predict(self, data: Any, *, keep: Names = ()) -> pa.Table:
-        """In input order, the `keep` columns and a column of scores for each label."""
+        """Scores `data` in input order, giving the `keep` columns and a column for each label."""
         _check_names("keep", _listed(keep))
         batches = self._trained.predict(_listed(data), keep=_listed(keep))
         tables = [pa.Table.from_batches([batch]) for batch in batches]
         return pa.concat_tables(tables, promote_options="permissive")
 
     def export(self, out: PathLike, *, quantize: str | None = None) -> int:
-        """As `longtail export`: adds a version to the bundle `out`, and returns its number."""
+        """Adds a version to the bundle `out`, as `longtail export` does, and returns its number."""
         from longtail.exporting.zoo import exporter_for  # Loads onnx.
 
         trained = self._trained
@@ -111,7 +111,7 @@ def _check_names(argument: str, names: list[Any]) -> None:
 
 
 def _sorted(name: str, given: Any) -> tuple[list[str] | None, list[Any]]:
-    """The paths, which go into the config, and the frames, which cannot."""
+    """Splits data into paths, which go into the config, and frames, which cannot."""
     if given is None:
         return None, []
     parts = _listed(given)

@@ -24,7 +24,7 @@ _FOR_THE_TRAINER = ("train", "valid", "holdout", "labels", "time")
 
 
 class Example(NamedTuple):
-    """B rows.
+    """One batch of B rows, as tensors.
 
     Attributes:
         bags: the keys of the features in `spec.keyed`; None if there are none.
@@ -131,7 +131,7 @@ class Batches(IterableDataset[Example]):
         return map(self._example, batches)
 
     def __getstate__(self) -> dict[str, Any]:
-        """The cache cannot go to a spawned process, which makes its own."""
+        """Pickles it without the cache, which a spawned process has to make for itself."""
         epochs = dataclasses.replace(self._epochs, _cached=None, _survey=None)
         return vars(self) | {"_epochs": epochs, "_shard": self._shard or _own_shard()}
 
@@ -149,7 +149,8 @@ class Batches(IterableDataset[Example]):
 
 
 def _own_shard() -> tuple[int, int]:
-    """Asked at each pass: a model needs the `spec`, so `shard` often starts the group later."""
+    """Returns this process's (rank, ranks) in torch.distributed, or (0, 1)."""
+    # Asked at each pass: a model needs the `spec`, so `shard` often starts the group later.
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     return 0, 1

@@ -34,7 +34,7 @@ class DemoRequest(NamedTuple):
 
 
 class DemoResult(NamedTuple):
-    """`best_auc` is what the true click probabilities score on the same test rows."""
+    """The demo's figures. `best_auc` is what the true click probabilities score in the test."""
 
     test_rows: int
     auc: float | None

@@ -62,7 +62,7 @@ def launched(config: RunConfig, out: PathLike, frames: Frames) -> Iterator[Launc
 
 @contextmanager
 def _joined(config: RunConfig) -> Iterator[Ranks]:
-    """The ranks that were launched with this process. Only the leader warns."""
+    """Joins the ranks that were launched with this process. Only the leader shows warnings."""
     if link.launched_ranks() == 1:
         yield ALONE
         return

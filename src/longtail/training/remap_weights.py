@@ -17,7 +17,7 @@ from longtail.models.schema import Schema, Task
 
 
 class WeightRemap:
-    """Between two networks that were built with the same settings.
+    """Maps weights between two networks that were built with the same settings.
 
     Args:
         build: makes such a network for a schema.
@@ -39,7 +39,7 @@ class WeightRemap:
         }
 
     def additions(self, name: str) -> list[str]:
-        """In words, those of a tensor's inputs or outputs that have no earlier weights."""
+        """Describes those of a tensor's inputs or outputs that have no earlier weights."""
         return [
             f"{count:,} of the {len(new.names):,} {'in' if new.feeds_in else 'out'}puts of {name}"
             for old, new in self._axes(name)
@@ -47,7 +47,7 @@ class WeightRemap:
         ]
 
     def carry(self, name: str, old: Tensor, new: Tensor) -> Tensor:
-        """`old` in the layout of `new`.
+        """Rearranges the tensor `old` into the layout of `new`.
 
         A new input gets zero weights, so it starts without effect and is learned from there. New
         outputs stay as in `new`, and so does a layer all of whose inputs are new.
@@ -76,9 +76,10 @@ class WeightRemap:
 
 
 def _enlarged(old: Schema, new: Schema) -> list[Schema]:
-    """`new` with one more of whatever has changed. A tensor that grows with it depends on it.
+    """Makes variants of `new`, each with one more of something that has changed.
 
-    Equal shapes prove nothing by themselves: a feature may have taken the place of another.
+    A tensor that grows with it depends on it. Equal shapes prove nothing by themselves: a feature
+    may have taken the place of another.
     """
     more = "\0"
     variants = [

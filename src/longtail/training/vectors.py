@@ -1,4 +1,4 @@
-"""The rows that a new run starts with: vectors from Parquet files."""
+"""Fills a new run's tables with vectors from Parquet files."""
 
 import functools
 

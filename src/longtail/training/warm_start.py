@@ -43,7 +43,7 @@ _NOT_SHAPE = {"dropout", "histories", "user", "item", "parents", "auxiliary_weig
 
 
 def configure(out: PathLike, file: Layer, *flags: Layer) -> RunConfig:
-    """The config of a command. A warm start fills in the sections that its config file lacks."""
+    """Builds a command's config. A warm start fills in the sections that its config file lacks."""
     note_named_model(flags)
     named = [layer["warm_start"] for layer in (file, *flags) if layer.get("warm_start") is not None]
     if not named or not isinstance(named[-1], str) or not named[-1]:
@@ -60,7 +60,7 @@ def configure(out: PathLike, file: Layer, *flags: Layer) -> RunConfig:
 
 
 def _with_data_of(earlier: DataOptions, own: Layer) -> Layer:
-    """How the source read its files and labels and what it left out, where `own` is silent."""
+    """Returns the source's settings for reading, labels and columns, where `own` gives none."""
     said, features = own["data"], own.get("features", {})
     if not isinstance(said, Mapping) or not isinstance(features, Mapping) or "rates" in said:
         return {}  # It is a mistake that is reported later, or the whole config of a run.
@@ -118,7 +118,7 @@ def take_over(source: ResolvedConfig, config: ResolvedConfig, backend: LocalBack
 def _load(
     source: ResolvedConfig, config: ResolvedConfig, old: LocalBackend, model: Recommender
 ) -> LoadReport:
-    """Rows that can be used go straight into the tables of `model`, and all the rest into `old`."""
+    """Loads the source's usable rows into the tables of `model`, and all the rest into `old`."""
     assert config.warm_start
     reasons, new = _unfit_tables(source, config, old.model, model), _tables(model)
     kept = {name: new[name] for name in _tables(old.model) if name not in reasons}
@@ -147,7 +147,7 @@ def _tables_by_feature(model: Recommender) -> list[tuple[str, Table]]:
 def _unfit_tables(
     source: ResolvedConfig, config: ResolvedConfig, old: Recommender, new: Recommender
 ) -> dict[str, str]:
-    """The source's tables that cannot be used, each with the reason."""
+    """Finds the source's tables that cannot be used, each with the reason."""
     reasons, owners = {}, {str(table.name): name for name, table in _tables_by_feature(new)}
     before, after = source.table_settings, config.table_settings
     for feature, table in _tables_by_feature(old):
@@ -203,7 +203,7 @@ def _shape(config: ResolvedConfig) -> tuple[dict[str, Any], int]:
 
 
 def _take_network(old: Network, new: Network, remap: WeightRemap, report: LoadReport) -> list[str]:
-    """Returns the names of the tensors that were carried over."""
+    """Carries the network's tensors over, and returns the names of those that it could."""
     was, now = old.state_dict(), new.state_dict()
     carried = [name for name in now if name in was and name not in remap.unplaced]
     new.load_state_dict(now | {name: remap.carry(name, was[name], now[name]) for name in carried})
@@ -219,7 +219,7 @@ def _take_network(old: Network, new: Network, remap: WeightRemap, report: LoadRe
 
 
 def _parts_only_in(state: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
-    """The largest modules, or else tensors, that `other` lacks."""
+    """Lists the largest modules, or else tensors, that `state` has and `other` lacks."""
 
     def paths(name: str) -> Iterator[str]:
         return itertools.accumulate(name.split("."), "{}.{}".format)
@@ -232,7 +232,7 @@ def _parts_only_in(state: Mapping[str, Any], other: Mapping[str, Any]) -> list[s
 def _take_moments(
     old: LocalBackend, new: LocalBackend, remap: WeightRemap, carried: list[str]
 ) -> None:
-    """The state only: the rates and all other settings are the new run's own.
+    """Carries the dense optimizer's state over. The rates and other settings stay the new run's.
 
     A tensor with new positions starts afresh, since a moment of zero would make for a huge step.
     """
@@ -246,7 +246,7 @@ def _take_moments(
 
 
 def with_scales_of(source: RunConfig | None, config: RunConfig) -> RunConfig:
-    """The config, with the scales in which the source's network learned its regression labels."""
+    """Gives the config the scales in which the source's network learned its regression labels."""
     data = config.data
     kept = [
         n for n in data.labels if source and n in source.data.regression and n not in data.positive

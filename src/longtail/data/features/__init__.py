@@ -58,7 +58,7 @@ def as_targets(labels: Labels) -> Targets:
 
 
 class Checked(NamedTuple):
-    """The good rows, their positions in the input (None if all are good), and the others."""
+    """Encoded rows: the good ones, their positions in the input (None if all), and the bad ones."""
 
     batch: Batch
     kept: NDArray[np.int64] | None
@@ -138,7 +138,7 @@ class FeatureSpec(Settings):
 
     @property
     def owners(self) -> dict[str, str]:
-        """By feature, whose settings its table has: its namesake's, or else its first user's."""
+        """The owner of each feature's table, whose settings it has: its namesake or first user."""
         users = self.tables
         first = {table: name for name, table in reversed(users.items())}
         return {name: t if users.get(t) == t else first[t] for name, t in users.items()}
@@ -155,13 +155,13 @@ class FeatureSpec(Settings):
         return any(isinstance(f, IdList) and f.weighted for f in self.features.values())
 
     def target_of(self, name: str) -> str | None:
-        """The id feature that shares a list's table: what the list is a history of."""
+        """Finds the id feature that shares a list's table, which the list is a history of."""
         tables = self.tables
         ids = (other for other, feature in self.features.items() if isinstance(feature, Id))
         return next((each for each in ids if each != name and tables[each] == tables[name]), None)
 
     def hashes_of(self, name: str, batch: Batch) -> NDArray[np.uint64]:
-        """Equal for the rows of a batch that give one feature the same keys and numbers."""
+        """Hashes each row of a batch by one feature's keys and numbers."""
         bags = [self.keyed.index(name)] if self.features[name].keyed else []
         return batch.hashes(bags, batch.numbers[:, self.number_slices.get(name, slice(0))])
 
@@ -193,7 +193,7 @@ class FeatureSpec(Settings):
         only: Collection[str] | None = None,
         decimal: DecimalMark | None = None,
     ) -> Checked:
-        """As `encode`, but leave out the rows that have a bad cell, and tell of them."""
+        """Encode the good rows as `encode` does, and report those that have a bad cell."""
         plan = self._plan(labels, texts, only)
         keys, offsets, numbers, weights, text, faults = plan.encoder(rows, decimal)
         if type(rows) is Chunk and rows.lists:
@@ -266,7 +266,7 @@ def column_of(name: str, feature: Id | IdList | Number | Timestamp | Vector) -> 
 
 
 def _lists_as_ids(chunk: Chunk, plan: _Plan) -> Iterator[BadCell]:
-    """The core would hash the text of a JSON array as it does any other."""
+    """Yields a bad cell for each JSON array in a column of ids, whose text the core would hash."""
     for name in plan.names:
         if isinstance(feature := plan.features[name], Id):
             column = column_of(name, feature)

@@ -93,7 +93,7 @@ class Encoder:
         self._core = _core.features.Encoder(features, self.columns, keeps_text)
 
     def __call__(self, rows: Rows, decimal: DecimalMark | None = None) -> tuple[Any, ...]:
-        """Keys, offsets, numbers, weights, texts, and the bad cells as plain tuples."""
+        """Encodes rows as keys, offsets, numbers, weights, texts, and bad cells in plain tuples."""
         cells, decimal = (rows.cells, rows.decimal) if type(rows) is Chunk else (rows, decimal)
         if type(cells) is dict or type(cells) is pa.RecordBatch:
             try:
@@ -121,7 +121,7 @@ class Encoder:
         return f"{_locate(rows)(cell.row)}, column {name!r}: {subject} {_PROBLEMS[cell.problem]}"
 
     def _converted(self, rows: Rows) -> dict[str, Any]:
-        """The slow way in, for columns in a form that the core does not read."""
+        """Converts columns to a form that the core reads. This is the slow path."""
         columns = _columns_of(rows)
         present = [name for name in self.columns if name in columns]
         return {name: _readable(name, columns[name], _locate(rows)) for name in present}
@@ -144,7 +144,7 @@ class Encoder:
 def sort_out(
     rows: Rows, count: int, found: Sequence[tuple[Encoder, list[Any]]]
 ) -> tuple[NDArray[np.int64], BadRows]:
-    """The positions of the good rows, and all the others in order, each by its first bad cell."""
+    """Returns the good rows' positions, and the bad rows in order, each by its first bad cell."""
     first = {cell[0]: (encoder, cell) for encoder, cells in found[::-1] for cell in cells[::-1]}
     described = (
         (row, first[row][0].describe(rows, BadCell(*first[row][1]))) for row in sorted(first)
@@ -158,7 +158,7 @@ def sort_out(
 
 
 def as_texts(offsets: NDArray[np.int64], data: NDArray[np.uint8]) -> pa.Array:
-    """The core's texts as bytes, null where a key came from no text."""
+    """Wraps the core's texts as an Arrow array of bytes, null where a key came from no text."""
     valid = np.packbits(offsets[1:] > offsets[:-1], bitorder="little")
     buffers = [pa.py_buffer(each) for each in (valid, offsets, data)]
     return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)

@@ -1,4 +1,4 @@
-"""Raw rows as numbers whose distributions tell whether a feature is sent as it was in training."""
+"""Measures raw rows, so that distributions tell whether a feature is sent as in training."""
 
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -55,7 +55,7 @@ class Measures:
         self.each, self._order = list(places), list(places.values())
 
     def __call__(self, rows: Rows, decimal: DecimalMark | None = None) -> Floats:
-        """(len(each), B). It draws random numbers, so one thread at a time may call it."""
+        """Measures rows as (len(each), B). It draws random numbers, so it is not thread-safe."""
         keys, offsets, elements, weights, _, _ = self._encoder(rows, decimal)
         count, keyed = len(elements), len(self._keyed)
         lengths = (offsets[1:] - offsets[:-1]).reshape(-1, count)
@@ -82,7 +82,7 @@ class Measures:
             yield self._spec._compile(name, position)
 
     def _places(self) -> Iterator[tuple[Measure, int]]:
-        """Each measure, with its row among all those that `__call__` works out."""
+        """Yields each measure, with its row among all those that `__call__` works out."""
         names = [*self._keyed, *self._numeric]
         bins, quantities = len(names), len(names) + len(self._keyed)
         elements = quantities + len(names)
@@ -108,5 +108,5 @@ class Measures:
 
 
 def is_constant(values: Floats) -> NDArray[np.bool_]:
-    """Which measures are the same in every row, or absent from all."""
+    """Marks the measures that are the same in every row, or absent from all."""
     return np.asarray((values == values[:, :1]).all(axis=1) | np.isnan(values).all(axis=1))

@@ -1,4 +1,4 @@
-"""Ids that are written otherwise than a model learned them, which is easily missed."""
+"""Warns of ids that are spelt differently from how a model learned them."""
 
 import unicodedata
 from collections.abc import Callable, Collection, Iterator
@@ -47,7 +47,7 @@ class Matching:
         self._steps = dict.fromkeys(self._positions, 1)
 
     def add(self, batch: Batch) -> None:
-        """Keep an even sample of its ids."""
+        """Adds a batch's ids to an even sample."""
         for name, position in self._positions.items():
             seen = np.append(self._seen[name], batch.bag(position)[0][:: self._steps[name]])
             while len(seen) > _MOST_IDS:
@@ -55,7 +55,7 @@ class Matching:
             self._seen[name] = seen
 
     def lost(self) -> Iterator[str]:
-        """A warning for each feature that matches far less than it did."""
+        """Yields a warning for each feature whose ids the model knows far less than it did."""
         for name, seen in self._seen.items():
             expected = self._expected[name]
             if len(seen) * expected >= _FEWEST_IDS:
@@ -68,7 +68,7 @@ class Matching:
 
 
 def twins(name: str, distinct: pa.Array) -> Iterator[str]:
-    """A warning if two of a column's distinct values look alike."""
+    """Yields a warning if two of a column's distinct values look alike."""
     seen: dict[str, str] = {}
     for value in _texts(distinct) if len(distinct) <= _MOST_VALUES else ():
         if (other := seen.setdefault(_tidy(value).casefold(), value)) != value:
@@ -77,7 +77,7 @@ def twins(name: str, distinct: pa.Array) -> Iterator[str]:
 
 
 def near_misses(chunk: Chunk, spec: FeatureSpec, known: Known) -> Iterator[str]:
-    """A warning for each column with an id that the model knows only in another spelling."""
+    """Yields a warning for each column with an id that the model knows only in another spelling."""
     for name, feature in spec.features.items():
         if not isinstance(feature, Id) or column_of(name, feature) not in chunk.cells.schema.names:
             continue
@@ -113,5 +113,5 @@ def _spellings(value: str) -> list[str]:
 
 
 def _spelt(value: str) -> str:
-    """With escapes where the difference would not show."""
+    """Quotes an id, with escapes where the difference would not show."""
     return shown(value) if unicodedata.is_normalized("NFC", value) else ascii(value[:80])

@@ -45,7 +45,7 @@ class Histogram(Settings):
 
 
 class Histograms:
-    """One for each of several measures, worked on all at once."""
+    """The histograms of several measures, worked on all at once."""
 
     def __init__(self, each: Sequence[Histogram]) -> None:
         self.each = each
@@ -57,7 +57,7 @@ class Histograms:
         self._knows_absent = np.array([one.absent is not None for one in each])
 
     def count(self, values: Floats, places: Sequence[int] | slice = slice(None)) -> Doubles:
-        """The counts of some rows' values, of all the measures or of those at `places`."""
+        """Counts some rows' values by bin, for all the measures or for those at `places`."""
         bins = (values[:, None, :] >= self._edges[places][:, :, None]).sum(axis=1, dtype=np.uint8)
         bins[np.isnan(values)] = BINS
         cells = bins + np.arange(len(bins))[:, None] * (BINS + 1)
@@ -65,7 +65,7 @@ class Histograms:
         return counts.reshape(-1, BINS + 1).astype(np.float64)
 
     def drift(self, counts: Doubles, evidence: Doubles | float) -> Doubles:
-        """For each measure, from 0 to 1, given counts that are worth `evidence` independent rows.
+        """Rates each measure's drift from 0 to 1, for counts worth `evidence` independent rows.
 
         It is the largest of the divergence of the values, that of whether there is one, and the
         shortfall of rows that have one.
@@ -78,7 +78,7 @@ class Histograms:
 
 
 def divergence(trained: Doubles, counts: Doubles, evidence: Doubles | float) -> Doubles:
-    """Jensen-Shannon's, in bits, less what chance may give with so few rows.
+    """Returns the Jensen-Shannon divergence in bits, less what chance may give with so few rows.
 
     By chance it averages (bins - 1) / (8 ln 2) * (1/n + 1/m), and about twice that is allowed.
     """
@@ -90,13 +90,14 @@ def divergence(trained: Doubles, counts: Doubles, evidence: Doubles | float) -> 
 
 
 def shortfall(expected: Doubles, share: Doubles, evidence: Doubles | float) -> Doubles:
-    """0 down to `STOPPED` of the expected share, and 1 at none, less what chance may give."""
+    """Rates how far a share falls short of the expected, less what chance may give."""
+    # It is 0 down to `STOPPED` of the expected share, and 1 at none.
     enough = STOPPED * expected * evidence
     return np.asarray(np.maximum(1 - (share * evidence + _SPARE_ROWS) / (enough + _TINY), 0))
 
 
 def moved(counts: Doubles, old: Histogram, new: Histogram) -> Doubles:
-    """One measure's counts in other bins. Within an old bin, rows are taken to lie as in `new`."""
+    """Moves a measure's counts to `new`'s bins. Within an old bin, rows are spread as in `new`."""
     if old.edges == new.edges:
         return counts
     bounds = np.append(0, np.cumsum(np.add(new.counts, _TINY)))
@@ -119,7 +120,7 @@ def _entropy(shares: Doubles) -> Doubles:
 
 
 class Summary(Settings):
-    """Of one feature.
+    """What one feature was like in the training data.
 
     Attributes:
         histograms: one for each of its measures.
@@ -133,7 +134,7 @@ class Summary(Settings):
 
     @property
     def missing(self) -> float:
-        """The share of rows that lack it."""
+        """The share of rows that lack the feature."""
         absent = self.histograms[0].absent or 0
         return absent / max(absent + sum(self.histograms[0].counts), 1)
 

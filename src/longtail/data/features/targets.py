@@ -14,7 +14,7 @@ NO_GROUP = np.iinfo(np.int64).min
 
 
 class Targets(Settings):
-    """Columns, by name.
+    """The names of the columns that fill a batch besides the features.
 
     Attributes:
         labels: in the order of `Batch.labels`. Each is binary unless it is in `regression`.
@@ -47,7 +47,8 @@ class Targets(Settings):
         return list(dict.fromkeys(name for name in named if name is not None))
 
     def as_they_come(self) -> "Targets":
-        """For test data, whose values may be in other units and cannot spoil a model."""
+        """Drops the limits, weight unit and time, for test data."""
+        # Its values may be in other units, and cannot spoil a model.
         return self.model_copy(update={"limits": {}, "weight_unit": None, "time": None})
 
     def compile(self, position: Position) -> Iterator[core.Feature]:
@@ -67,7 +68,7 @@ class Targets(Settings):
             yield core.id(position(self.group), None, False, None)
 
     def fields(self, encoded: tuple[Any, ...], rows: int) -> dict[str, Any]:
-        """A batch's fields, from what the compiled features gave."""
+        """Turns the output of the compiled targets into a batch's fields."""
         keys, offsets, numbers = encoded[:3]
         shared = np.zeros(rows, np.intp) if len(numbers) != rows else slice(None)
         fields = {"labels": np.ascontiguousarray(numbers[shared, : len(self.labels)])}

@@ -11,7 +11,7 @@ from longtail.training.launcher import Launch
 
 
 class TrainingData(Protocol):
-    """What the trainer needs of either kind.
+    """What the trainer needs of a run's data, be it files or a feed.
 
     Attributes:
         config: the given one, resolved against the data.
@@ -30,10 +30,10 @@ class TrainingData(Protocol):
 
     @classmethod
     def resume(cls, config: RunConfig, start: RunStart, launch: Launch) -> Self:
-        """Opens it again, as the run first read it."""
+        """Opens a resumed run's data, as the run first read it."""
 
     def describe_validation(self) -> str | None:
-        """Which rows the figures are from, if any are set aside for that."""
+        """Says which rows the run validates on, if any are set aside for that."""
 
     def sketches(self) -> dict[str, Sketch]:
-        """The samples of row hashes that the run's folder keeps."""
+        """Returns the samples of row hashes that the run's folder keeps."""

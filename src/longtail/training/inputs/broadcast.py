@@ -34,7 +34,7 @@ class BroadcastStream:
 
 
 def broadcast(ranks: Ranks, batch: Batch | None) -> Batch | None:
-    """The leader's batch, on every rank."""
+    """Sends the leader's batch to every rank."""
     if ranks.size == 1:
         return batch
     data = ranks.all_to_all([b"" if batch is None else _encode(batch)] * ranks.size)[0]

@@ -182,18 +182,18 @@ class Dataset:
         )
 
     def epoch(self, number: int, skip: int = 0) -> Generator[Batch]:
-        """The training batches after the first `skip`. The seed and `number` decide the order.
+        """Yields an epoch's batches after the first `skip`. The seed and `number` set the order.
 
         They are made ahead on other threads, which stop when the generator is closed.
         """
         return self._train.batches(self.config.train.batch_size, (self.config.seed, number), skip)
 
     def survey(self) -> Survey:
-        """What a pass over the training data tells."""
+        """Returns the findings of a pass over the training data."""
         return self._train.survey()
 
     def sketches(self) -> dict[str, Sketch]:
-        """Of the rows that the run learns, and if it is needed to resume, of its warm start's."""
+        """Returns sketches of the run's rows, and of its warm start's if resuming needs them."""
         own, learned = self.survey().census.sketch, self.learned
         if not learned:
             return {"own": own}
@@ -206,13 +206,13 @@ class Dataset:
         return found | ({"source": learned.sketch} if self.split.only_new else {})
 
     def validation(self) -> Iterable[Batch]:
-        """The rows of the validation files, or else those held out of training."""
+        """Returns the rows of the validation files, or else those held out of training."""
         if self._validation and self._is_large:
             return self._validation.batches(_VALIDATION_BATCH, ())
         return self._in_memory
 
     def raw_validation(self, columns: Sequence[str]) -> Iterator[tuple[Chunk, Checked]]:
-        """The data that the validation rows are among, with those other columns that it has."""
+        """Yields raw and encoded chunks that include the validation rows, with any of `columns`."""
         source, spec = self._valid or self._source, self.config.spec
         targets = targets_in(source, self.config.data.targets)
         read = [*spec.columns, *targets.columns, *filter(source.find, columns)]
@@ -221,12 +221,12 @@ class Dataset:
                 yield chunk, checked
 
     def held_out(self) -> Iterator[Batch]:
-        """All the rows that were held out, shuffled, as training batches."""
+        """Yields all the rows that were held out, shuffled, as training batches."""
         seed = (self.config.seed, 0)
         return drawn(self._held.windows(seed), self.config.train.batch_size, seed)
 
     def describe_validation(self) -> str:
-        """Which rows the figures are from, as it follows their number."""
+        """Says which rows the run validates on, in words that can follow their number."""
         data, split = self.config.data, self.split
         if self._valid:
             rows = redacted(f"rows of {self._valid}")
@@ -241,7 +241,7 @@ class Dataset:
         return rows + ", and new to the warm start" * split.only_new
 
     def check_validation(self) -> None:
-        """Fail now, not a quarter of an epoch into the run."""
+        """Raises if there are no validation rows, now and not a quarter of an epoch later."""
         if next(iter(self.validation()), None) is not None:
             return
         if self._valid:
@@ -266,7 +266,7 @@ class Dataset:
 
     @functools.cached_property
     def _in_memory(self) -> list[Batch]:
-        """Of more held-out rows than fit, an even sample."""
+        """The validation rows that stay in memory: an even sample, if too many are held out."""
         if self._validation:
             parts = list(self._validation.batches(_VALIDATION_BATCH, ()))
         else:

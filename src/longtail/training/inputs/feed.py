@@ -65,7 +65,7 @@ class FeedData:
         return {}
 
     def stream(self, observer: RawRowObserver | None = None) -> Stream | None:
-        """The feed's rows as batches."""
+        """Makes the stream that batches the feed's rows. Ranks other than the leader get None."""
         config, data = self.config, self.config.data
         if self.feed is None:
             return None

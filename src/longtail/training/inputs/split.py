@@ -43,7 +43,7 @@ def at_random(source: Source, share: float) -> Split:
 
 
 def named_twice(source: Source, valid: Source | None, say: Say) -> list[int]:
-    """The training files that are validation files too, or that came before."""
+    """Finds the numbers of the training files that are validation files too, or are named twice."""
     seen = dict.fromkeys(map(_identity, valid.files if valid else ()), "it is validation data")
     found, files = [], set(source.files)
     for number, name in enumerate(source.names):
@@ -69,7 +69,7 @@ def _identity(path: str) -> str:
 
 
 def held_out(found: Inference, learned: Learned | None) -> Split:
-    """The latest rows if there is a time, and only rows that are new to a warm start."""
+    """Chooses the rows to hold out: the latest if there is a time, and new to any warm start."""
     wanted, rows = at_random(found.source, found.options.holdout).share, found.sample
     share, since = holdout.choose(rows.times, every := np.ones(len(rows), np.bool_), wanted)
     if since is not None and wanted < _MUCH and _starts_late(found, since):
@@ -123,7 +123,7 @@ def has_learned(learned: Learned, valid: Source) -> bool:
 
 
 def repeats(train: Epochs, valid: Epochs | None, say: Say) -> tuple[list[str], list[str], bool]:
-    """By their rows: the inputs that are copies, those that overlap, and whether `valid` does."""
+    """Finds, by their rows, the inputs that are copies, those that overlap, and if `valid` does."""
     census, names = train.survey().census, train.source.names
     copies = {n: names[first] for n, first in census.copies(census).items() if first != n}
     if valid:
@@ -165,7 +165,8 @@ def _warn(fact: str) -> None:
 def rows_to_drop(
     split: Split, train: Source, valid: Source | None, spec: FeatureSpec, targets: Targets
 ) -> dict[str, Hashes]:
-    """As a `Sieve` takes them. Only data that does repeat itself needs all its hashes in memory."""
+    """Returns a `Holdout`'s `repeats`: by input, the hashes of the rows to drop."""
+    # Only data that does repeat itself needs all its hashes in memory.
 
     def whole(source: Source) -> Census:
         def hashed(chunk: Chunk) -> tuple[Checked, tuple[int, Hashes]]:
@@ -191,7 +192,7 @@ def rows_to_drop(
 
 
 def learned_by(folder: RunFolder, source: ResolvedConfig, sketch: Sketch | None) -> Learned | None:
-    """The rows that the source has learned: by its sketch, or else by its files that remain."""
+    """Finds the rows that the source has learned, from its sketch or else its remaining files."""
     targets = source.data.targets.model_copy(update={"weight": None, "group": None, "limits": {}})
     if sketch is None and (start := folder.read_start()) and start.files:
         with contextlib.suppress(LongtailError, OSError):

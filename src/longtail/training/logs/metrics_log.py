@@ -22,7 +22,7 @@ _FILE = "metrics.jsonl"
 
 
 class Curves:
-    """Keeps an even selection of each kind of line, the last one always among them."""
+    """An even selection of the log's lines of each kind, the last one always among them."""
 
     def __init__(self, lines: Iterable[dict[str, Any]] = ()) -> None:
         self._kept: dict[str, list[dict[str, Any]]] = {}
@@ -32,7 +32,7 @@ class Curves:
             self.add(line)
 
     def add(self, line: dict[str, Any]) -> None:
-        """Take the next line."""
+        """Take the log's next line, and keep it if it falls in the selection."""
         kind = line["kind"]
         kept, count = self._kept.setdefault(kind, []), self._counts.get(kind, 0)
         stride = 1 << (count // _MOST_LINES).bit_length()
@@ -58,14 +58,14 @@ def _at(value: Any, path: Iterable[str]) -> Any:
 
 
 class AppendOnlyFile:
-    """On a disk, what is added shows at once. An object store cannot append: there, `sync` writes.
+    """A file that only grows. On a disk each `add` is written; in an object store, only at `sync`.
 
     Attributes:
         length: its bytes, written or not.
     """
 
     def __init__(self, folder: Folder, name: str, keep: int = 0) -> None:
-        """Goes on from the whole lines among the file's first `keep` bytes, and drops the rest."""
+        """Opens the file, and cuts it back to the whole lines among its first `keep` bytes."""
         self._folder, self._name, self._path = folder, name, folder.where(name)
         self._remote = isinstance(folder, RemoteFolder)
         self._held = bytearray()  # All of a remote file.
@@ -82,7 +82,7 @@ class AppendOnlyFile:
                 file.truncate(self.length)
 
     def add(self, data: bytes) -> None:
-        """Append."""
+        """Appends to the file."""
         if self._remote:
             self._held += data
         else:
@@ -98,7 +98,7 @@ class AppendOnlyFile:
             files.sync(self._path)
 
     def lines(self) -> Iterator[bytes]:
-        """From the first."""
+        """Iterates over the file's lines, from the first."""
         if self._remote:
             return iter(bytes(self._held).splitlines())
         return self._stored_lines() if os.path.exists(self._path) else iter(())
@@ -109,12 +109,12 @@ class AppendOnlyFile:
 
 
 def has_tensorboard() -> bool:
-    """Whether TensorBoard is."""
+    """Whether TensorBoard is installed."""
     return importlib.util.find_spec("tensorboard") is not None
 
 
 def tensorboard_classes() -> tuple[Any, Any]:
-    """TensorBoard's classes for an event and for writing one. The first call takes a while."""
+    """Imports TensorBoard's event and record writer classes. The first call takes a while."""
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.summary.writer.record_writer import RecordWriter
 
@@ -134,7 +134,7 @@ class TensorBoardWriter:
         self._write(step=step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def add(self, line: dict[str, Any]) -> None:
-        """The scalars of a line of `metrics.jsonl`."""
+        """Writes the scalars of a line of `metrics.jsonl` as one event."""
         values = [{"tag": tag, "simple_value": x} for tag, x in _scalars(line) if x is not None]
         self._write(step=line["step"], summary={"value": values})
 
@@ -158,7 +158,7 @@ def _scalars(line: dict[str, Any]) -> Iterator[tuple[str, float | None]]:
 
 
 class NoMetricsLog:
-    """That of a rank other than the leader."""
+    """A metrics log that writes nothing, for ranks other than the leader."""
 
     curves = None
 
@@ -170,9 +170,9 @@ class NoMetricsLog:
 
 
 class MetricsLog:
-    """A checkpoint records the file's length, and resuming cuts it back to that.
+    """Writes `metrics.jsonl`, and the same figures for TensorBoard.
 
-    So the lines of steps that are trained again are not there twice.
+    A checkpoint records the file's length. Resuming cuts it back to that, so no step is in twice.
 
     Attributes:
         curves: a selection of the lines, for the report.
@@ -187,7 +187,7 @@ class MetricsLog:
             self.curves = Curves(self._lines())
 
     def add(self, kind: str, **facts: Any) -> None:
-        """A line about the present step."""
+        """Logs a line about the present step."""
         state = self._state
         line = {
             "format_version": 1,
@@ -213,7 +213,7 @@ class MetricsLog:
         self._state.history_bytes = self._journal.length
 
     def _lines(self) -> Iterator[dict[str, Any]]:
-        """From the first. One that an edit has spoiled is passed over."""
+        """Yields the log's lines as dicts, and skips any that an edit has spoiled."""
         for text in self._journal.lines():
             with contextlib.suppress(ValueError):
                 if isinstance(line := json.loads(text), dict) and {"kind", "step"} <= line.keys():

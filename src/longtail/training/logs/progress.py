@@ -1,4 +1,4 @@
-"""What a person sees of a run while it trains. All of it goes to stderr."""
+"""Shows a run's progress while it trains. All of it goes to stderr."""
 
 from collections.abc import Iterable, Sequence
 from typing import Self
@@ -17,7 +17,7 @@ from longtail.wording import printable
 
 
 def describe_leaks(suspects: Sequence[Suspect]) -> list[str]:
-    """A heading and a line for each, or nothing."""
+    """Words the possible leaks as a heading and a line for each. No leak gives no lines."""
     heading = "Possible leaks; --ignore any that is not known before the event:"
     return [heading, *(f"  {printable(str(each))}" for each in suspects)] if suspects else []
 

@@ -50,7 +50,7 @@ class TrainingJob(Generic[D]):
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Holds the folder, and begins a new run in it. It comes last, so a mistake leaves none."""
+        """Claims the folder, and begins any new run in it. Do it last, so a mistake leaves none."""
         folder, earlier = self.launch.folder, self.launch.earlier
         with folder.claim():
             if folder.finished or folder.read_start() != earlier:
@@ -201,13 +201,13 @@ class Loop(Generic[D, B]):
         state.published |= not objection
 
     def rate_factor(self, step: int) -> float:
-        """The factor on all the learning rates, in the step with this number."""
+        """Returns the factor on all the learning rates, in the step with this number."""
         cut = self.config.train.lr_cut_factor**self.state.stopping.cuts
         return cut * self.config.optimizer.schedule.factor(step)
 
 
 def table_rows(backend: Backend) -> dict[str, int]:
-    """How many rows each table holds."""
+    """Counts the rows of each table."""
     return {name: stats.rows for name, stats in backend.table_stats().items()}
 
 

@@ -14,7 +14,9 @@ _DEVIATIONS = 2  # By which the latest rows must differ, before they are believe
 
 
 def calibrate(model: Recommender, survey: Survey, latest: Sequence[Batch] = ()) -> None:
-    """Dropout, batch norm and an early stop leave all scores a little high or low.
+    """Shifts the network's biases, so that each label's mean score matches its rate.
+
+    Dropout, batch norm and an early stop leave all scores a little high or low.
 
     Args:
         survey: of the training rows.
@@ -43,7 +45,7 @@ def _sigmoid(logits: np.ndarray) -> Doubles:
 
 
 def _shifts(model: Recommender, rows: Batch, means: Doubles | None) -> tuple[Doubles, Doubles]:
-    """By label, what to add to its logit or value, and the standard error of that.
+    """Returns what to add to each label's logit or value, and the standard error of that.
 
     Args:
         means: the labels' over all the rows that these are a sample of.

@@ -22,7 +22,7 @@ class CheckpointManager:
     def __init__(
         self, folder: RunFolder, config: ResolvedConfig, backend: Backend, *others: object
     ) -> None:
-        """`others` have state dicts that belong in the checkpoints too."""
+        """Starts with no checkpoint. The state dicts of `others` are saved in each one too."""
         self._folder, self._config, self._backend = folder, config, backend
         self._others = others
         self._needed: set[int] = set()  # To resume from the last checkpoint.
@@ -55,7 +55,7 @@ class CheckpointManager:
         return state
 
     def go_back(self, version: int) -> None:
-        """Load the model and its optimizers. The data and the random numbers move on."""
+        """Loads only the model and optimizers of a version. The data and random numbers move on."""
         self._backend.load(self._folder.checkpoints, (), version)
 
     def _note(self, state: TrainerState, version: int) -> None:

@@ -15,7 +15,7 @@ from longtail.training.step.local import LocalBackend
 
 
 class EpochLoop(ValidatingLoop[Dataset, LocalBackend]):
-    """Takes the steps itself, on batches in an order that the seed decides."""
+    """The loop over epochs. It takes the steps itself, in an order that the seed decides."""
 
     data_type = Dataset
     _batches: Iterator[tuple[int, Batch]]
@@ -47,7 +47,8 @@ class EpochLoop(ValidatingLoop[Dataset, LocalBackend]):
                 self.log_training()
 
     def _remaining_batches(self) -> Generator[tuple[int, Batch], None, None]:
-        """Yields each with its epoch. Only a step moves the position, so it may read ahead."""
+        """Yields each batch still to train on, with its epoch."""
+        # Only a step moves the position, so this may read ahead.
         start, rows = self.state.position.model_copy(), self.data.split.rows
         for epoch in range(start.epoch, self.config.train.epochs + 1):
             done = start if epoch == start.epoch else Position(epoch=epoch)

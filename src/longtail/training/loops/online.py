@@ -55,12 +55,12 @@ class ProgressiveMetrics:
         self.fresh += len(batch)
 
     def measure_fresh(self) -> Evaluation:
-        """The metrics of the rows since the last call."""
+        """Measures the rows that have come since the last call."""
         evaluation, self.fresh = self.measure(self.fresh), 0
         return evaluation
 
     def measure(self, rows: int = ROWS) -> Evaluation:
-        """The metrics of the last `rows` rows; none if they weigh nothing."""
+        """Measures the last `rows` rows. There are no metrics if they weigh nothing."""
         columns = {name: column[-rows:] for name, column in self._joined().items()}
         with evaluator_for(self._model) as evaluator:
             if columns and np.any(columns.get("weights", 1)):
@@ -117,7 +117,7 @@ class OnlineLoop(Loop[FeedData, LocalBackend]):
         self.stream, self._first_step = BroadcastStream(stream, self.ranks), self.state.step
 
     def run(self) -> RunResult:
-        """Trains. It returns only for `online.stop_when_idle`."""
+        """Trains until a signal comes. It returns only for `online.stop_when_idle`."""
         patience = self.config.online.stop_when_idle
         if self.config.publish.from_last_good:
             self._go_back()

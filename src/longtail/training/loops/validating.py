@@ -29,7 +29,7 @@ D = TypeVar("D", bound=Dataset)
 
 
 def gate_for(job: TrainingJob[D]) -> EpochGate | None:
-    """The gate that judges a job's versions on its validation rows, if it needs one."""
+    """Makes the gate that judges a job's versions on its validation rows, if it needs one."""
     config, backend = job.data.config, job.backend
     if not config.is_gated:
         return None

@@ -85,10 +85,10 @@ class Gate:
         return Objection(*verdict) if verdict else None
 
     def passed(self) -> None:
-        """Hear that the model has been published."""
+        """Notes that the model has been published."""
 
     def overruled(self) -> None:
-        """Hear that it has been published against an objection, and so is the one to go by."""
+        """Notes that the model was published against an objection, and is now the reference."""
         self.close()
 
     def close(self) -> None:
@@ -97,18 +97,19 @@ class Gate:
         self._served = None
 
     def _latest(self) -> tuple[Batch, Floats]:
-        """Rows, and the model's scores from before it learned them."""
+        """Returns the rows to judge on, and the model's scores from before it learned them."""
         raise NotImplementedError
 
     def _served_scores(self, served: ServedModel) -> Floats:
-        """Of the rows that `_latest` gave."""
+        """Returns the served model's scores of the rows that `_latest` gave."""
         raise NotImplementedError
 
     def _score(self, rows: Batch, model: Recommender | None = None) -> Floats:
         return as_scores(self._model, logits_of(model or self._model, rows))
 
     def _thinned(self, batch: Batch) -> tuple[Batch, Ints]:
-        """Where every label is rare, fewer of the other rows, which then weigh more; and which."""
+        """Thins a batch, and returns the rows that are kept and their positions."""
+        # Where every label is rare, fewer of the other rows are kept, and they weigh more.
         rates = np.array([task.rate or 0.5 for task in self._tasks])
         share = min(np.minimum(rates, 1 - rates).max() / _LEAST_RATE, 1)
         chances = np.where(((batch.labels > 0.5) != (rates > 0.5)).any(axis=1), 1, share)
@@ -167,7 +168,7 @@ class Gate:
 
 
 class EpochGate(Gate):
-    """Judges on a sample of the validation rows."""
+    """The gate of a run with epochs, which judges on a sample of the validation rows."""
 
     def __init__(
         self, config: ResolvedConfig, model: Recommender, spill: str, data: Dataset
@@ -179,7 +180,7 @@ class EpochGate(Gate):
         self._theirs: tuple[str, Floats] | None = None
 
     def before_learning(self, model: Recommender) -> None:
-        """Hear that the final model is about to learn the validation rows."""
+        """Scores the validation sample with the final model, which is about to learn it."""
         self._unseen = self._score(self._rows, model)
 
     def harm(self) -> Objection | None:
@@ -192,7 +193,8 @@ class EpochGate(Gate):
         return fell(self._tasks, labels, *pair) or (is_off and moved(self._tasks, *pair))
 
     def passed(self) -> None:
-        """Small losses must not add up, so the best that was published is the one to go by."""
+        """Makes the published model the reference if it is the best so far."""
+        # Comparing with the latest instead would let small losses add up.
         lift = sum(each.lift for each in rankings(self._now, self._rows.labels))
         if self._best is None or lift > self._best[0]:
             self._best = lift, self._now
@@ -201,7 +203,8 @@ class EpochGate(Gate):
         return self._rows, self._now if self._unseen is None else self._unseen
 
     def _served_scores(self, served: ServedModel) -> Floats:
-        """Only the encoded rows were kept, so the raw ones are found again by their hashes."""
+        """Scores the sampled validation rows with the served model."""
+        # Only the encoded rows were kept, so the raw ones are found again by their hashes.
         if self._theirs and self._theirs[0] == served.id:
             return self._theirs[1]
         reading = self._config.spec, self._config.data.targets
@@ -223,7 +226,7 @@ class EpochGate(Gate):
 
 
 class StreamGate(Gate):
-    """Judges on older rows, and on the latest ones as they were scored before they were learned."""
+    """An online run's gate. It judges on older rows, and on the latest as first scored."""
 
     def __init__(self, config: ResolvedConfig, model: Recommender, spill: str) -> None:
         super().__init__(config, model, spill)
@@ -235,17 +238,17 @@ class StreamGate(Gate):
 
     @property
     def columns(self) -> Sequence[str]:
-        """Those that `see_raw` wants."""
+        """The raw columns that `see_raw` needs."""
         return self._served.columns if self._served else ()
 
     def see_raw(self, chunk: Chunk, checked: Checked) -> None:
-        """On the leader, the rows of the next batch as they are read."""
+        """Scores the next batch's raw rows with the served model, as the leader reads them."""
         if self._served:
             scores = self._served.scores(chunk)
             self._theirs.append(scores if checked.kept is None else scores[checked.kept])
 
     def see(self, batch: Batch, logits: Floats) -> None:
-        """A batch that is about to be learned."""
+        """Records a batch that is about to be learned, with the model's logits for it."""
         scores = as_scores(self._model, logits)
         self.older.add(dataclasses.replace(batch, texts=None), scores)
         theirs = np.concatenate(self._theirs) if self._theirs else np.full_like(scores, np.nan)
@@ -278,7 +281,7 @@ class StreamGate(Gate):
         self._parts = [(*part[:2], np.full_like(part[2], np.nan)) for part in self._parts]
 
     def _latest(self) -> tuple[Batch, Floats]:
-        """Of a young run's rows, only the later half."""
+        """Returns the latest rows and their scores. Of a young run's rows, only the later half."""
         if not self._parts:
             nothing = np.empty((0, len(self._tasks)), np.float32)
             return Batch(np.empty(0, np.int64), np.zeros(1, np.int64), nothing, nothing), nothing
@@ -293,7 +296,7 @@ class StreamGate(Gate):
 
 
 def _sample(batches: Iterable[Batch]) -> Batch:
-    """An even one, of about `_MOST_ROWS` rows at most."""
+    """Draws an even sample of about `_MOST_ROWS` rows at most."""
     random, parts, share = np.random.default_rng(0), [], 1.0
     for batch in batches:
         parts.append(batch.take(np.flatnonzero(random.random(len(batch)) < share)))

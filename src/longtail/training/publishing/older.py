@@ -36,9 +36,10 @@ _USUAL, _KEPT = 0.05, 0.6  # Shares of a label's mean, and of the lift.
 
 
 class Alarm:
-    """Sums how much better three other forecasts fit than the scores do, since they last fit worse.
+    """Detects that the labels have stopped agreeing with the scores, by Page's CUSUM test.
 
-    That is Page's CUSUM test. The forecasts are far lower scores, far higher ones, and the mean.
+    It sums how much better three other forecasts fit than the scores do, since they last fit worse.
+    The forecasts are far lower scores, far higher ones, and the mean.
     """
 
     def __init__(self, tasks: Sequence[Task]) -> None:
@@ -47,7 +48,7 @@ class Alarm:
         self._sums = np.zeros((3, len(tasks)))
 
     def rings(self, batch: Batch, scores: Floats, means: Doubles) -> bool:
-        """Take in a batch, with each label's usual mean."""
+        """Adds a batch, and returns whether the alarm rings. `means` are the labels' usual ones."""
         own = self._linear(scores)
         others = np.stack([own - _SHIFT, own + _SHIFT, 0 * own + self._linear(means)])
         weights = np.ones(len(batch)) if batch.sample_weights is None else batch.sample_weights
@@ -109,7 +110,7 @@ class _Window:
         return bool(self.rows >= _WINDOW_ROWS[end] and rarer.max() >= _WINDOW_POSITIVES[end])
 
     def sample(self) -> tuple[Batch, Floats]:
-        """The rows with the lowest tickets in each class."""
+        """Thins the window to the rows with the lowest tickets in each class, and returns them."""
         batches, *arrays = zip(*self._parts, strict=True)
         rows, (scores, tickets) = Batch.concatenate(batches), map(np.concatenate, arrays)
         classes = rows.labels[:, self._binary] @ 0.5 ** np.arange(self._binary.sum())
@@ -121,7 +122,7 @@ class _Window:
 
 
 class OlderRows:
-    """Keeps two windows, so that one is from before a fault that began in the other.
+    """Judges a model on two older windows of rows, so that one predates a fault in the other.
 
     A model forgets rows as it goes on, so as a rule it need only do as well on them as one that had
     not seen them. After an alarm, its scores must not move at all.
@@ -150,7 +151,7 @@ class OlderRows:
         self._seen += len(batch)
 
     def objection(self) -> Objection | None:
-        """Objects to the model as it is now. That is an alarm too."""
+        """Judges the model as it is now. An objection sets off the alarm too."""
         found = self._objection(strict=self._alarmed)
         if found and not self._alarmed:
             self._alarmed, self._since = True, []
@@ -162,7 +163,7 @@ class OlderRows:
         self._alarmed = False
 
     def forget(self) -> None:
-        """Start again from the rows that come next."""
+        """Drops the older rows and any alarm, to start again from the rows that come next."""
         self._references, self._alarmed = [], False
 
     def _objection(self, *, strict: bool) -> Objection | None:

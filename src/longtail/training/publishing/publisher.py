@@ -23,7 +23,7 @@ _PROBED = (512, 7)  # Rows, and the longest list.
 
 
 class Publisher:
-    """Traces the network now, and writes nothing until `publish`. `config` is a resolved one.
+    """Publishes a model to a bundle. It traces the network at once, but writes only in `publish`.
 
     Attributes:
         waits: whether an outage of the bundle's store is waited out.
@@ -46,7 +46,7 @@ class Publisher:
         self._tables = self._exporter.tables if self._exporter else numbered_tables(config, model)
 
     def may_publish(self) -> bool:
-        """False once another run has published there, since the two must not take turns.
+        """Whether this run may still publish: not once another has, or they would take turns.
 
         Raises:
             RolledBackError: until the rollback is released.
@@ -62,7 +62,7 @@ class Publisher:
         return self._unless_superseded(lambda: self._write(origin or Origin(by="train")))
 
     def probe(self) -> Chunk:
-        """On the leader, made-up rows with ids that the model knows."""
+        """Makes up raw rows with ids that the model knows. Only the leader can."""
         assert self._exporter
         return Chunk(pa.record_batch(dict(self._exporter.probe(*_PROBED))))
 

@@ -1,4 +1,4 @@
-"""How well scores order the labels, and whether two models differ beyond chance."""
+"""Measures how well scores order the labels, and whether two models differ beyond chance."""
 
 import math
 from collections.abc import Sequence
@@ -58,7 +58,7 @@ class Ranking:
 
 
 def rankings(scores: Floats, labels: Floats) -> list[Ranking]:
-    """One for each column of (rows, labels)."""
+    """Makes a `Ranking` for each column of (rows, labels) arrays."""
     return [Ranking(*pair) for pair in zip(scores.T, labels.T, strict=True)]
 
 
@@ -107,7 +107,7 @@ def fell(
 
 
 def worse(task: Task, ours: Ranking, theirs: Ranking, rows: str, why: str = "") -> Objection:
-    """An objection that gives both AUCs."""
+    """Makes an objection that gives both AUCs."""
     return Objection(
         f"its AUC for {task.name!r} on {rows} is {ours.auc:.3f}, where the served model's is "
         f"{theirs.auc:.3f}{why}",

@@ -24,7 +24,7 @@ _ONLINE_SECONDS, _BATCH_SECONDS = 1.0, 30.0
 
 
 class PublishSchedule:
-    """Does nothing for a run that names no bundle. Entering it checks the bundle's place.
+    """Publishes a run's model at intervals, if it names a bundle. Entering checks that place.
 
     Attributes:
         is_stale: whether the model has changed since it was last published or held back.
@@ -59,12 +59,12 @@ class PublishSchedule:
         self.is_stale, self._step = self._publisher is not None, step
 
     def begin(self) -> None:
-        """Before an online run's first step, let the gate see if its model is the served one."""
+        """Lets the gate see, before an online run's first step, if its model is the served one."""
         if self._gate and self._publisher and not self._gate.objection(self._publisher.probe):
             self._gate.passed()
 
     def due(self) -> bool:
-        """Whether there is news, and the interval has passed since the last attempt began."""
+        """Whether the model has changed, and the interval has passed since the last try began."""
         return self.is_stale and time.monotonic() >= self._time + self._every
 
     def publish(self, on_verdict: OnVerdict, *, last: bool) -> None:

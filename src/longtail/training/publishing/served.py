@@ -42,7 +42,7 @@ class ServedModel:
         self.columns = self._route.columns if self._route else []
 
     def scores(self, chunk: Chunk) -> Floats:
-        """(rows, labels), with NaN for a label that it lacks and a row that it cannot read."""
+        """Scores raw rows as (rows, labels). A label that it lacks, or a bad row, gives NaN."""
         found = np.full((len(chunk), len(self._labels)), np.nan, np.float32)
         if not self._route or not len(chunk):
             return found
@@ -60,7 +60,7 @@ class ServedModel:
 
 
 class Comparison(NamedTuple):
-    """Of the same rows, each as (rows, labels).
+    """The served and the new model's scores of the same rows, and the labels: all (rows, labels).
 
     Attributes:
         unseen: the new model's, from before it learned these rows.
@@ -72,7 +72,7 @@ class Comparison(NamedTuple):
     labels: Floats
 
     def comparable(self, tasks: Sequence[Task]) -> tuple[list[Task], "Comparison"]:
-        """The labels and the rows that the served model has scores for."""
+        """Keeps only the labels and the rows that the served model has scores for."""
         known = ~np.isnan(self.served).all(axis=0)
         rows = ~np.isnan(self.served[:, known]).any(axis=1) & known.any()
         some = Comparison(*(each[rows][:, known] for each in self))

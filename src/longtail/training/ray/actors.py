@@ -24,7 +24,7 @@ _SECONDS_PER_TASK = 0.5  # After this long a worker reports, and leaves its othe
 
 
 class RunServer(ParameterServer):
-    """Its tables are in the config's storage tiers, and any memory budget is its own."""
+    """A run's parameter server. Its tables are in the config's tiers, within its own budget."""
 
     def __init__(self, config: ResolvedConfig, run: str, index: int) -> None:
         backend = LocalBackend(config, run)
@@ -45,7 +45,7 @@ class RunServer(ParameterServer):
 
 
 class Report(NamedTuple):
-    """Of a task, all of whose pushes have been applied.
+    """A worker's report of a task, all of whose pushes have been applied.
 
     Attributes:
         steps: the rows and the mean loss of each.
@@ -73,12 +73,12 @@ class Worker:
         self._batches: Generator[Batch] | None = None
 
     def attach(self) -> str:
-        """Call it once the servers have loaded the model. Says where the worker is."""
+        """Attaches to the servers, once they have loaded the model. Returns where the worker is."""
         self._client.attach()
         return this_process()
 
     def train(self, item: WorkItem, step: int, rates: Sequence[float]) -> Report:
-        """At most a step for each rate, from the item's progress on. The first is number `step`."""
+        """Trains on an item from its progress on: at most a step a rate, numbered from `step`."""
         phases: dict[str, float] = {}
         self._backend.stopwatch.restart(phases)
         with warnings.catch_warnings(record=True) as caught:

@@ -39,7 +39,7 @@ class RayLoop(ValidatingLoop[QueuedDataset, ServerBackend]):
 
     @classmethod
     def train(cls, job: TrainingJob[QueuedDataset]) -> RunResult:
-        """The servers start from a checkpoint, and again from the last one whenever one dies."""
+        """Trains on a cluster, and restarts the servers from the last checkpoint if one dies."""
         config, folder, gate = job.data.config, job.launch.folder, gate_for(job)
         assert config.ray.address
         with (

@@ -46,9 +46,10 @@ class _Assignment:
 
 
 class WorkerPool:
-    """Every update belongs to a task, and no task starts if it would make any overlap too long.
+    """Hands tasks to the workers, within the staleness bound.
 
-    So no step misses more updates than the bound, and none is ever thrown away for being late.
+    Every update belongs to a task, and no task starts if it would make any overlap too long. So no
+    step misses more updates than the bound, and none is ever thrown away for being late.
     """
 
     def __init__(
@@ -59,7 +60,7 @@ class WorkerPool:
         spawn: Callable[[int], Actor],
         sink: StepSink,
     ) -> None:
-        """A worker that is replaced is replaced in `workers` too."""
+        """Takes over `workers`. One that dies is replaced in that list too."""
         self._options, self._queue, self._sink = options, queue, sink
         self._workers, self._spawn = workers, spawn
         self._room = options.most_missed + 1
@@ -118,7 +119,7 @@ class WorkerPool:
         self._calls[worker] = _Assignment(self._workers[worker].call("attach"), self._deadline())
 
     def _deadline(self) -> float:
-        """Longer than a worker waits for a server, so that the blame goes to the right one."""
+        # Longer than a worker waits for a server, so that the blame goes to the right one.
         return time.monotonic() + 2 * self._options.timeout
 
     def _collect(self) -> None:

@@ -1,4 +1,4 @@
-"""A run's data as work items, and an item as batches."""
+"""Cuts a run's data into work items, and reads an item as batches."""
 
 import contextlib
 import dataclasses
@@ -50,14 +50,17 @@ class BatchRecipe:
 
 
 class ItemReader:
-    """A slice is a run of its lot's shuffled batches, so a sliced lot is parsed once and cached."""
+    """Reads work items as batches. A sliced lot is parsed once and cached.
+
+    A slice is a run of its lot's shuffled batches.
+    """
 
     def __init__(self, recipe: BatchRecipe) -> None:
         self._config = recipe.config
         self._epochs = functools.lru_cache(_CACHED_LOTS)(recipe.epochs)
 
     def batches(self, item: WorkItem) -> Generator[Batch]:
-        """Those after its `progress`. They are the same for any worker."""
+        """Yields an item's batches after its `progress`. They are the same for any worker."""
         (share, shares), size = item.slice, self._config.train.batch_size
         lot = item.number // shares
         epochs, first, count = self._epochs(lot, item.pieces, cache=shares > 1), item.progress, None
@@ -72,7 +75,7 @@ class ItemReader:
 
 
 class QueuedDataset(Dataset):
-    """The workers read the training rows. This process reads them only to survey them."""
+    """A dataset whose training rows the workers read. This process only surveys them."""
 
     _caches = False
 
@@ -92,7 +95,7 @@ class QueuedDataset(Dataset):
 
     @functools.cached_property
     def queue(self) -> WorkQueue:
-        """A lot is about as many rows as one process shuffles together."""
+        """The queue of work items. A lot has about as many rows as a process shuffles together."""
         config, size = self.config, self.config.train.batch_size
         queue = WorkQueue(
             self._source,

@@ -31,7 +31,7 @@ class Backend(Protocol):
         """Yields each batch once `model` has the rows that it reads."""
 
     def table_stats(self) -> dict[str, Stats]:
-        """Each table's counts, over all its shards."""
+        """Returns each table's counts, over all its shards."""
 
     def announce_spilling(self) -> None:
         """Warns once if tables in another process have run out of memory."""

@@ -56,7 +56,8 @@ class CompiledNetwork:
         return self._net(inputs)
 
     def _suits(self, inputs: Inputs) -> bool:
-        """A short batch is too rare to capture, and batch norm's momentum falls at first."""
+        """Whether these inputs can take the compiled step."""
+        # A short batch is too rare to capture, and batch norm's momentum falls at first.
         return (
             (inputs.embeddings.is_cpu or bool(self._train.compile))
             and len(inputs.embeddings) == self._rows // self._train.micro_batches

@@ -100,7 +100,7 @@ class RandomState:
 
 
 def platform_of(config: ResolvedConfig) -> dict[str, str]:
-    """What else, besides the config and the data, decides the last bits of a run's result."""
+    """Describes what, besides the config and the data, decides the last bits of a run's result."""
     return {
         "longtail": longtail.__version__,
         "torch": str(torch.__version__),

@@ -28,7 +28,7 @@ _FEWEST_ROWS_TO_NORMALISE = 64
 
 
 class LocalBackend:
-    """Trains on batches. The last of its `optimizers` is the dense network's.
+    """Holds a model in this process, and trains it. The last of its `optimizers` is the network's.
 
     Online, a batch may be short. Each of its rows then counts as much as one of a full batch, and
     if they are too few to tell their own statistics, batch norm uses the running ones.
@@ -37,7 +37,7 @@ class LocalBackend:
     ranks: Ranks = ALONE
 
     def __init__(self, config: ResolvedConfig, run: PathLike | None = None) -> None:
-        """Only with the folder of a `run` are the tables put in the config's storage tiers."""
+        """Builds the model. Only with a `run`'s folder do its tables go in the config's tiers."""
         self.model = config.build_model()
         self.storage = Storage(config.storage if run else None, self.model, run or ".")
         self.optimizers = build_optimizers(config, self.model)
@@ -134,7 +134,7 @@ class LocalBackend:
         return loss if share == 1 else loss * share
 
     def _prepare(self, rows: int) -> float:
-        """Returns the share of a whole step that this many rows make."""
+        """Sets up the model and its batch norms for a step. Returns the rows' share of a step."""
         online, full = self._config.is_online, self._config.train.batch_size
         if rows < 2 and not online:
             raise InvalidValueError("there is only one row to train on; a model needs more data")

@@ -30,7 +30,7 @@ _NORMS, _DROPOUTS = nn.modules.batchnorm._BatchNorm, (Dropout, nn.Dropout)
 
 
 class Norm:
-    """Batch norm by the statistics of all parts."""
+    """A stand-in for batch norm, which uses the statistics of all parts."""
 
     def __init__(self, module: Any, anchor: Tensor) -> None:
         self.settled = False
@@ -50,7 +50,7 @@ class Norm:
         return y.movedim(-1, 1).to(x.dtype)
 
     def settle(self) -> bool:
-        """After a pass: take its statistics, unless the inputs were not yet known."""
+        """Combines the last pass's statistics. Returns False if its inputs were not yet known."""
         moments, self._moments = self._moments, []
         self._count = sum(count for count, _, _ in moments)
         zero = torch.zeros(())
@@ -63,12 +63,12 @@ class Norm:
         return self.settled
 
     def adopt_sums(self) -> None:
-        """After a backward pass: use what it summed in the next."""
+        """Turns the last backward pass's sums into the means that the next one uses."""
         first, second = (each / max(self._count, 1) for each in self.sums)
         self.means, self.sums = (first, second), (torch.zeros(()), torch.zeros(()))
 
     def update_running_statistics(self) -> None:
-        """As the module would have, once."""
+        """Updates the module's running statistics once, as a whole batch would have."""
         module = self._module
         if module.track_running_stats and self._count > 1:
             module.num_batches_tracked += 1
@@ -95,7 +95,7 @@ class _Standardise(torch.autograd.Function):
 
 
 class Mask:
-    """Dropout by the mask that the module draws for the parts' inputs, end to end."""
+    """A stand-in for dropout, with the mask that the module draws for all parts end to end."""
 
     def __init__(self, module: nn.Module) -> None:
         self.settled = False
@@ -110,7 +110,7 @@ class Mask:
         return x * mask
 
     def settle(self) -> bool:
-        """After the first pass, which told the sizes."""
+        """Draws the mask, once the first pass has told the parts' sizes."""
         ends = list(itertools.accumulate(self._lengths.values()))
         kept = torch.empty(ends[-1], dtype=torch.bool, device=self._like.device)
         # Only there are the numbers the same when they are drawn a piece at a time.
@@ -134,7 +134,7 @@ def backward_in_parts(
     parts: int,
     random: RandomState,
 ) -> Tensor:
-    """The same as `loss = loss_of(run(inputs)); loss.backward()`. Returns the loss.
+    """Runs `loss = loss_of(run(inputs)); loss.backward()` in micro-batches. Returns the loss.
 
     Args:
         net: the module that `run` calls.
@@ -254,7 +254,7 @@ class _Replay:
 
 
 def meets_other_rows(module: nn.Module) -> bool:
-    """Whether a replay has to stand in for it in training."""
+    """Whether a module is a batch norm or an active dropout, for which a replay must stand in."""
     return isinstance(module, _NORMS) or (isinstance(module, _DROPOUTS) and module.p > 0)
 
 

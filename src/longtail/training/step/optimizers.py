@@ -20,7 +20,7 @@ _DENSE: dict[str, Callable[..., torch.optim.Optimizer]] = {
 
 
 def build_optimizers(config: ResolvedConfig, model: Recommender) -> list[torch.optim.Optimizer]:
-    """An optimizer for each kind of rule that the tables use, and then the dense network's."""
+    """Builds an optimizer for each kind of rule that the tables use, and then the network's."""
     tables: dict[Rule, list[lt.Table]] = {}
     for rule, own in _assignments(config, model):
         tables.setdefault(rule, []).extend(own)

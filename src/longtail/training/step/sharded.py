@@ -17,7 +17,7 @@ _FEWEST_ROWS_WITH_NORMS = 16
 
 
 class ShardedBackend(LocalBackend):
-    """Every rank is given the whole batch, and works on a slice of it.
+    """A backend that is given the whole batch, and works on this rank's slice of it.
 
     Rows meet only within their slice: in batch norm, and as in-batch negatives. A batch too short
     to give each rank enough for batch norm goes to fewer ranks.
@@ -61,7 +61,7 @@ class ShardedBackend(LocalBackend):
         return slice(first, end)
 
     def _reseed(self) -> None:
-        """Each rank has dropout masks of its own, and a checkpoint needs none of their states."""
+        """Seeds dropout by rank and step, so that a checkpoint needs no generator's state."""
         entropy = [self._config.seed, self.ranks.rank, self._number]
         seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
         torch.default_generator.manual_seed(seed)
