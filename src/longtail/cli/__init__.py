@@ -30,7 +30,7 @@ _FOR_TRAINING = ("onnx", "onnxscript", "safetensors", "tomli_w", "torch")  # A s
 
 class _Command(TyperCommand):
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        """Arguments as the manual writes them. Typer would add braces, and a second `...`."""
+        """Lists the arguments as the manual does. Typer would add braces, and a second `...`."""
         arguments = [one for one in self.params if one.param_type_name == "argument"]
         return ["[OPTIONS]", *(str(one.metavar) for one in arguments)]
 

@@ -23,7 +23,7 @@ SpillFolder = Annotated[
 
 
 def open_scorer(path: str, memory: str | None, spill: str | None) -> "Scorer":
-    """Only a run loads torch."""
+    """Opens a run or a bundle for scoring. Only a run loads torch."""
     from longtail.bundle.directory import is_bundle
 
     if not is_bundle(path):

@@ -8,7 +8,7 @@ _SECONDS = 3.0
 
 
 def aligned(rows: Sequence[Sequence[str]], sides: str) -> str:
-    """Columns, each flush to its side in `sides`. No line is wrapped, so each can be grepped."""
+    """Lays out columns, each flush to its side in `sides`. Lines never wrap, so grep works."""
     from longtail.wording import printable
 
     cells = [[printable(cell) for cell in row] for row in rows]
@@ -21,6 +21,7 @@ def is_follower() -> bool:
 
 
 def let_the_leader_speak() -> None:
-    """A mistake that all ranks share ends rank 0 meanwhile, and torchrun then ends the others."""
+    """Pauses a rank other than 0, so that a mistake that all ranks share is reported once."""
+    # Rank 0 ends meanwhile, and torchrun then ends the others.
     if is_follower():
         time.sleep(_SECONDS)

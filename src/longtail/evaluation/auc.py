@@ -25,7 +25,7 @@ class _Spool:
         self._file = tempfile.SpooledTemporaryFile(self._bytes)  # noqa: SIM115
 
     def spill(self) -> None:
-        """Keep none in memory."""
+        """Moves all records to disk, and keeps none in memory from now on."""
         self._file.rollover()
 
     def add(self, records: NDArray[Any]) -> None:
@@ -51,7 +51,7 @@ class _Tally(NamedTuple):
 
 
 class Auc:
-    """The share of (positive, negative) pairs in the right order, a tie counting half."""
+    """Accumulates AUC: the share of (positive, negative) pairs in order, a tie counting half."""
 
     def __init__(self, run_length: int = RUN_LENGTH) -> None:
         self._rows, self._length = _Spool(_ROW, run_length), run_length
@@ -62,7 +62,7 @@ class Auc:
         self._rows.add(_records(scores.view(np.int32), scores, positive, weights))
 
     def result(self) -> float | None:
-        """None if the rows have one class."""
+        """Returns the AUC, or None if the rows have one class."""
         tally = _tally(self._rows, self._length)
         pairs = tally.positive * tally.negative
         return tally.right / pairs if pairs else None
@@ -88,7 +88,7 @@ class GroupAuc:
         self._rows.add(_records(groups, scores, positive, weights))
 
     def result(self) -> tuple[float | None, int]:
-        """The mean, and the number of groups in it."""
+        """Returns the mean AUC, and the number of groups in it."""
         total = weight = 0.0
         groups = 0
         for part in _parts(self._rows, self._length):
@@ -113,7 +113,7 @@ def _records(*columns: NDArray[Any]) -> NDArray[Any]:
 
 
 def _parts(rows: _Spool, length: int) -> Iterator[_Spool]:
-    """The rows, divided into ascending ranges of "group". A part fits in a run or is one group."""
+    """Divides the rows into ascending ranges of "group". Each fits in a run or is one group."""
     if not rows.count:
         return
     if rows.count <= length:
@@ -142,7 +142,7 @@ def _parts(rows: _Spool, length: int) -> Iterator[_Spool]:
 
 
 def _tally(rows: _Spool, length: int) -> _Tally:
-    """Of rows whose "group" is the rank of their score, so that parts come lowest score first."""
+    """Tallies rows whose "group" is their score's rank, so that parts come lowest score first."""
     total = _Tally()
     for part in _parts(rows, length):
         if part.count > length:  # All of these tie.
@@ -176,7 +176,7 @@ def _tally_groups(run: NDArray[Any]) -> tuple[NDArray[np.float64], ...]:
 
 
 def _tally_sorted(run: NDArray[Any], firsts: NDArray[Any]) -> tuple[NDArray[np.float64], ...]:
-    """A `_Tally` of arrays, for groups that begin at `firsts` and are each sorted by score."""
+    """Tallies each group, as a `_Tally` of arrays. Groups begin at `firsts`, sorted by score."""
     fresh = np.concatenate([[True], run["score"][1:] != run["score"][:-1]])
     fresh[firsts] = True
     ties, weight = np.flatnonzero(fresh), run["weight"].astype(np.float64)

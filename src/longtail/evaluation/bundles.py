@@ -19,7 +19,10 @@ from longtail.table.keys import KeyArray
 
 
 class BundleScorer(Scorer):
-    """One version of a bundle, by default the newest. Data needs only the outputs' columns."""
+    """Scores with one version of a bundle, by default the newest.
+
+    The data needs only the columns that the wanted outputs read.
+    """
 
     def __init__(self, path: PathLike, version: int | None = None, storage: Storage = None) -> None:
         self._follower = Follower(path, version=version, storage=storage, threads=cores())

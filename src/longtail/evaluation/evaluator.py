@@ -63,7 +63,7 @@ class Calibration:
 
 
 def probabilities(logits: Floats) -> Floats:
-    """The scores that `predict` writes and that AUC ranks."""
+    """Turns logits into the scores that `predict` writes and that AUC ranks."""
     return np.exp(-np.logaddexp(0, -logits.astype(np.float64))).astype(np.float32)
 
 
@@ -104,7 +104,7 @@ class BinaryMetrics:
         weights: Floats | None = None,
         groups: Groups | None = None,
     ) -> None:
-        """As `add`. A probability that was rounded to 0 or 1 is taken as half a step inside."""
+        """Count (B,) probabilities. One rounded to 0 or 1 is taken as half a step inside."""
         chance = np.where(labels > 0, scores, 1 - scores.astype(np.float64))
         losses = -np.log(np.maximum(chance, np.where(labels > 0, 2.0**-150, 2.0**-25)))
         self._add(np.ascontiguousarray(scores), losses, labels, weights, groups)
@@ -218,7 +218,7 @@ class Evaluator:
         *,
         logits: bool = True,
     ) -> None:
-        """As `add`, with the parts of a batch."""
+        """Count (B, T) predictions as `add` does, given a batch's arrays in place of the batch."""
         if groups is not None and not self._has_binary:
             raise InvalidValueError(
                 "AUC by group needs a binary label, and these are all numbers; leave out "

@@ -31,7 +31,7 @@ class Entry(NamedTuple):
 
 
 def find(config: ResolvedConfig, model: Recommender, name: str | None = None) -> list[Entry]:
-    """All tables, or the one of that name, or else all those of the feature of that name."""
+    """Finds all tables, or the one of that name, or else those of the feature of that name."""
     entries = [
         Entry(str(table.name), table, feature, settings)
         for feature, settings in config.table_settings.items()
@@ -51,14 +51,14 @@ def find(config: ResolvedConfig, model: Recommender, name: str | None = None) ->
 
 
 def summary(entry: Entry) -> list[str]:
-    """A cell for each of `HEADINGS`."""
+    """Formats a table's counts, as a cell for each of `HEADINGS`."""
     stats = entry.table.stats()
     counts = [f"{stats[heading]:,}" for heading in HEADINGS[3:]]
     return [entry.name, str(entry.table.dim), entry.table.dtype, *counts]
 
 
 def about_key(entry: Entry, raw: str, spec: FeatureSpec) -> dict[str, str]:
-    """The standing of the id `raw` in one table, as labelled facts."""
+    """Describes the standing of the id `raw` in one table, as labelled facts."""
     if not raw:
         raise InvalidValueError("--key is empty, and an empty cell is no key; give an id")
     key = int(lt.keys([raw])[0])
@@ -103,7 +103,7 @@ def _why_not(entry: Entry, info: KeyInfo) -> str:
 
 
 def _or_gone(table: lt.Table) -> str:
-    """A table keeps no record of what it drops, so these cannot be told from never having come."""
+    """Words the ways in which a table may have lost an id, since it keeps no record of that."""
     admit, evict, others = table.admit, state_of(table).options.evict, []
     if table.stats().evicted:
         others.append(", or its row was evicted")

@@ -19,18 +19,18 @@ _BATCH_SIZE = 2048
 
 
 def logits_of(model: Recommender, rows: Batch) -> NDArray[np.float32]:
-    """(B, T) logits, or values for regression labels. An id with no row reads as zeros."""
+    """Computes (B, T) logits, or values for regression labels. An id with no row reads as zeros."""
     return np.concatenate([_run(model, batch)["logits"] for batch in rows.split(_BATCH_SIZE)])
 
 
 def as_scores(model: Recommender, logits: NDArray[np.float32]) -> NDArray[np.float32]:
-    """(B, T): the probability of a binary label, or the value of a regression label."""
+    """Turns (B, T) logits into probabilities. Regression labels' values stay as they are."""
     regression = [task.regression for task in model.schema.tasks]
     return np.where(regression, logits, probabilities(logits))
 
 
 def evaluate(model: Recommender, batches: Iterable[Batch], queries: int) -> Evaluation:
-    """The metrics of each label. Two towers' recall ranks for at most `queries` rows."""
+    """Measures each label on the batches. Two towers' recall ranks for at most `queries` rows."""
     with evaluator_for(model, queries=queries) as evaluator:
         measure(model, batches, evaluator)
         return evaluator.result()
@@ -48,14 +48,14 @@ def measure(model: Recommender, batches: Iterable[Batch], evaluator: Evaluator) 
 
 
 def evaluator_for(model: Recommender, **options: Any) -> Evaluator:
-    """An empty evaluator for this model's labels."""
+    """Makes an empty evaluator for this model's labels."""
     tasks = model.schema.tasks
     regression = [task.name for task in tasks if task.regression]
     return Evaluator([task.name for task in tasks], regression, **options)
 
 
 def _run(model: Recommender, batch: Batch) -> dict[str, NDArray[np.float32]]:
-    """The logits, and any towers' vectors. Ranks each work out a slice, and all get the whole."""
+    """Computes the logits and any towers' vectors. Each rank does a slice, and gets the whole."""
     if (ranks := ranks_for(model)).size == 1:
         outputs = _outputs(model, batch)
     else:

@@ -16,10 +16,11 @@ _SPREAD = np.uint64(0x9E3779B97F4A7C15)  # Multiples of it cover the 64-bit rang
 
 
 class Recall:
-    """Each positive row is a query, and each distinct item of any row a candidate.
+    """Accumulates recall@k.
 
-    Past `queries` or `items`, an even sample of that many stands for all. An item that ties with
-    the chosen one counts as half an item ahead of it.
+    Each positive row is a query, and each distinct item of any row a candidate. Past `queries` or
+    `items`, an even sample of that many stands for all. An item that ties with the chosen one
+    counts as half an item ahead of it.
     """
 
     def __init__(self, queries: int = MOST_QUERIES, items: int = MOST_ITEMS) -> None:
@@ -41,7 +42,7 @@ class Recall:
         self._seen += len(rows)
 
     def result(self, ks: Sequence[int] = KS) -> tuple[dict[int, float], int]:
-        """Recall by k, empty if no row was positive, and the number of candidates."""
+        """Returns recall by k, empty if no row was positive, and the number of candidates."""
         candidates, vectors = self._items.kept()
         if not self._seen:
             return {}, len(candidates)
@@ -62,7 +63,7 @@ def _ahead(
     known: NDArray[np.uint64],
     vectors: Floats,
 ) -> NDArray[np.float64]:
-    """For each query, how many other candidates beat its item."""
+    """Counts, for each query, the other candidates that beat its item."""
     scores, own = users @ vectors.T, (users * items).sum(axis=1)
     places = np.searchsorted(known, ids).clip(max=len(known) - 1)
     rows = np.flatnonzero(known[places] == ids)

@@ -44,7 +44,7 @@ class Scorer:
         ks: Sequence[int] = KS,
         skip_bad_rows: bool = False,
     ) -> Evaluation:
-        """The metrics on labelled data, by the run's weights and groups if the data has them."""
+        """Measures the model on labelled data, with the run's weights and groups if it has them."""
         if not self._targets.labels:
             raise InvalidValueError(
                 f"{self} came from lt.export and has no labels; measure what `predict` gives"
@@ -68,7 +68,7 @@ class Scorer:
         outputs: Sequence[str] = (),
         skip_bad_rows: bool = False,
     ) -> Iterator[pa.RecordBatch]:
-        """In input order, the `keep` columns and then each output (by default the labels').
+        """Scores rows in order: the `keep` columns, then each output (by default the labels').
 
         A kept column that is named like an output gets `_actual` added to its name. No rows give
         one empty batch.
@@ -101,7 +101,7 @@ class Scorer:
         raise NotImplementedError
 
     def _known(self, feature: str, keys: KeyArray) -> NDArray[np.bool_]:
-        """Which of an id feature's keys the model has rows for. In a compact table, all may."""
+        """Marks the keys of an id feature that have rows. In a compact table, all may."""
         raise NotImplementedError
 
 

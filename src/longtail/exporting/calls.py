@@ -1,4 +1,4 @@
-"""The lookups that a user's model makes: watched on the example, and then answered from outside."""
+"""Records the lookups that a user's model makes on the example, and later stands in for them."""
 
 import contextlib
 import copy
@@ -33,7 +33,7 @@ class Call(NamedTuple):
 
 @contextlib.contextmanager
 def intercepting(model: nn.Module, instead: Callable[..., Tensor]) -> Iterator[None]:
-    """Each lookup module calls `instead(its path, itself, ...)` in place of its own `forward`."""
+    """Makes each lookup module call `instead(its path, itself, ...)` in place of its `forward`."""
     modules = [(path, one) for path, one in model.named_modules() if isinstance(one, TableModule)]
     try:
         for path, module in modules:
@@ -45,7 +45,7 @@ def intercepting(model: nn.Module, instead: Callable[..., Tensor]) -> Iterator[N
 
 
 def watch(model: nn.Module, signature: Signature) -> tuple[list[Call], Any]:
-    """The lookups in the order in which they are made, and what the model returns."""
+    """Runs the model on its example. Returns its lookups in order, and its output."""
     calls: list[Call] = []
     # Copies tell apart two arguments that are one object, and show a change made in place.
     given = {one: copied(one.example) for one in signature.arguments}
@@ -85,7 +85,7 @@ def watch(model: nn.Module, signature: Signature) -> tuple[list[Call], Any]:
 
 
 def copied(example: Any) -> Any:
-    """An argument that `forward` may change in place."""
+    """Copies an argument, since `forward` may change it in place."""
     if is_jagged(example):
         return example
     return example.detach().clone() if isinstance(example, Tensor) else copy.copy(example)

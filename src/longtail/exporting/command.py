@@ -26,7 +26,7 @@ def export_run(
     *,
     tabulate: bool = False,
 ) -> Iterator[str]:
-    """Does it, and gives lines for people. Data that cannot be read stops it before it writes."""
+    """Exports a run, and yields lines to print. Unreadable `data` stops it before it writes."""
     run = TrainedRun(path)
     numbers = NumberTables(run.model.net) if tabulate else None
     before = run.evaluate(data) if data else None

@@ -45,15 +45,15 @@ class Cut(ABC):
 
     @abstractmethod
     def modules(self) -> Sequence[nn.Module]:
-        """For each network, on the CPU: from a tuple of its inputs to a tuple of its outputs."""
+        """Returns a CPU module for each network, from a tuple of inputs to a tuple of outputs."""
 
     @abstractmethod
     def probe(self, rows: int, longest: int) -> Columns:
-        """Raw rows that `eager` can take."""
+        """Makes up raw rows that `eager` can take."""
 
     @abstractmethod
     def eager(self, columns: Columns) -> Tensors:
-        """Every output, from the model as it is."""
+        """Computes every output for raw rows, with the torch model as it is."""
 
 
 class Finished(nn.Module):
@@ -68,7 +68,10 @@ class Finished(nn.Module):
 
 
 class Exporter:
-    """Traces the dense modules now. The model's mode and torch's generator stay as they were."""
+    """Writes a cut model's versions to a bundle. It traces the dense modules as it is made.
+
+    The model's mode and torch's generator stay as they were.
+    """
 
     def __init__(self, cut: Cut, path: PathLike, quantize: str | None) -> None:
         self._cut, self.writer, self.tables = cut, Writer(path), cut.tables
@@ -81,7 +84,7 @@ class Exporter:
         self.probe, self._written = cache(cut.probe), False
 
     def write(self, origin: Origin | None = None, *, follow: bool = False) -> BundleManifest:
-        """Adds a version, of one step boundary. With `follow`, the next one may be a delta."""
+        """Adds a version, as of one step boundary. With `follow`, the next one may be a delta."""
         tables, shapes = self.tables, self.layout.tables
         with write_locked(tables.sources), evaluating(self._cut.model):
             networks = [g.bind(m) for g, m in zip(self._graphs, self._cut.modules(), strict=True)]
@@ -128,7 +131,7 @@ class Exporter:
                 _compare(name, found[name], expected[name], tolerance)
 
     def _cases(self) -> Iterator[tuple[Columns, Tensors]]:
-        """Raw rows, and what they must give."""
+        """Yields raw rows to check the bundle on, each with the outputs that they must give."""
         columns = self.probe(*_CHECKED[-1])
         yield columns, (together := self._cut.eager(columns))
         if self._written:

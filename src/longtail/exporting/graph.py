@@ -22,11 +22,13 @@ _LARGEST = 2**31 - (1 << 20)  # Of a protobuf message.
 
 
 class UntraceableError(InvalidValueError):
-    """The module is no one graph for inputs of every size."""
+    """The module cannot be traced as one graph for inputs of every size."""
 
 
 class Graph:
-    """Until `bind`, weights are inputs, so that no optimization can fold them in or rename them.
+    """A dense module, traced as an ONNX graph whose weights are left open.
+
+    Until `bind`, weights are inputs, so that no optimization can fold them in or rename them.
 
     Args:
         module: In evaluation mode, on the CPU. It takes `example`'s values and gives a tuple.
@@ -72,7 +74,7 @@ class Graph:
         del self._model.graph.input[len(self.inputs) :]
 
     def bind(self, module: nn.Module) -> bytes:
-        """An ONNX file with the present weights of the module that was traced, or of a copy."""
+        """Makes an ONNX file with the present weights of the traced module, or of a copy."""
         weights, model = weights_of(module), onnx.ModelProto()
         model.CopyFrom(self._model)
         model.graph.initializer.extend(
@@ -135,7 +137,7 @@ def _reason(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter warns of its own internals, and prints half a graph when it fails."""
+    """Silences the exporter, which warns of its internals and prints half a graph on failing."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

@@ -1,4 +1,4 @@
-"""`lt.export`: the cut of a user's own model."""
+"""`lt.export`: cuts a user's own model at its lookups, and writes it to a bundle."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -89,7 +89,7 @@ class _OwnCut(Cut):
         return self.matrices(call(self.model, lambda one: changed.get(one, copied(one.example))))
 
     def _unpadded(self) -> set[str]:
-        """The features for which the model has no way to be told that a list is shorter."""
+        """Finds the features for which the model cannot be told that a list is shorter."""
         arguments = self.signature.arguments
         measured = {one.feature for one in arguments if one.role == "lengths"}
         bagged = {call.keys.feature for call in self.calls if len(call.shape) == 2}
@@ -129,7 +129,7 @@ class _OwnCut(Cut):
         }
 
     def matrices(self, returned: Any) -> tuple[Tensor, ...]:
-        """What the model returned, as (B, width) float32 tensors."""
+        """Converts what the model returned to (B, width) float32 tensors."""
         if isinstance(returned, Mapping):
             if lacking := [name for name in self._names if name not in returned]:
                 raise InvalidValueError(f"forward returns {list(returned)}, and no {lacking[0]!r}")
@@ -190,7 +190,7 @@ class _Dense(nn.Module):
 
 
 def _tensor(argument: Argument, spec: FeatureSpec) -> layout.Tensor | None:
-    """How the dense network gets an argument that has a row for each sample."""
+    """Describes how the dense network gets an argument, if it has a row for each sample."""
     if argument.role == "all numbers":
         return Numbers(features=tuple(spec.numbers), shape=argument.shape) if spec.width else None
     if argument.digits:

@@ -18,7 +18,9 @@ _A_TIME = 1.7e9  # In seconds. float32 rounds it to a multiple of 128.
 def check_precision(
     arguments: Sequence[Argument], outputs_of: Callable[[dict[Argument, Any]], Sequence[Tensor]]
 ) -> None:
-    """Rounds each float64 argument to float32, near its example and at the size of a time.
+    """Raises if rounding a float64 argument to float32 changes the model's outputs.
+
+    Each is tried near its example, and at the size of a time.
 
     Args:
         outputs_of: Runs the model on its example, with these arguments replaced.

@@ -21,7 +21,7 @@ def probe(
     missing: bool = True,
     full: Collection[str] = (),
 ) -> dict[str, list[Any]]:
-    """Mostly ids that have rows, and lists from empty up to `longest`.
+    """Makes up raw rows: mostly ids that have rows, and lists from empty up to `longest`.
 
     Args:
         missing: Whether some ids and numbers are missing.
@@ -68,7 +68,7 @@ def probe(
 
 
 def _pools(layout: Layout, tables: Tables) -> dict[str, list[int]]:
-    """By feature, ids to draw from. The last is unlikely to have a row."""
+    """Picks ids to draw from, by feature. The last is unlikely to have a row."""
     pools: dict[str, list[int]] = {}
     for network in layout.networks:
         for tensor in network.tensors.values():

@@ -43,7 +43,7 @@ def flatten_sums(graph: ir.Graph) -> None:
 
 
 def fold_batch_norms(graph: ir.Graph) -> None:
-    """Into the linear layer before each.
+    """Folds each batch norm into the linear layer before it.
 
     Nodes of the graph compute the new weights. So these follow any weights that are bound later,
     and ONNX Runtime works them out once, as it opens the model.
@@ -67,7 +67,8 @@ def _is_plain(linear: ir.Node, norm: ir.Node) -> bool:
 
 
 def _fold(graph: ir.Graph, linear: ir.Node, norm: ir.Node) -> None:
-    """(x W + b - mean) f + shift = x (W f) + (b - mean) f + shift, with f = scale / deviation."""
+    """Replaces a linear layer and its batch norm with one linear layer."""
+    # (x W + b - mean) f + shift = x (W f) + (b - mean) f + shift, with f = scale / deviation.
     tape = ir.tape.Tape()
 
     def op(name: str, *inputs: ir.Value | None) -> ir.Value:

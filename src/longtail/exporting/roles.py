@@ -19,7 +19,7 @@ _FEATURE: TypeAdapter[Feature] = TypeAdapter(Feature)
 
 
 def raw_columns(spec: FeatureSpec, arguments: Sequence[Argument]) -> dict[str, Any] | None:
-    """None if they cannot be told from it, as from a number that is normalised already."""
+    """Recovers the example's raw columns, or None if it cannot, as from a normalised number."""
     by_role = {(one.feature, one.role): one for one in arguments}
     columns: dict[str, Any] = {}
     for argument in (one for one in arguments if one.role not in ("offsets", "weights", "lengths")):
@@ -133,7 +133,8 @@ def _settings(features: Any) -> dict[str, dict[str, Any]]:
 
 
 def _refuse_encoded(arguments: Sequence[Argument]) -> None:
-    """With names alone, a server would take a raw number or time for the key of its bucket."""
+    """Refuses an argument from `lt.Batches`, for features that are given only by name."""
+    # A server would take a raw number or time for the key of its bucket.
     for argument in arguments:
         if getattr(argument.example, "_encoded", False):
             raise InvalidValueError(
@@ -183,7 +184,7 @@ def _note_call(call: Call, given: dict[str, dict[str, Any]]) -> None:
 
 
 def _feature_of(call: Call, number: int, given: dict[str, dict[str, Any]]) -> str:
-    """A module that makes keys by a rule of its own gets a second feature on the column."""
+    """Names a call's feature. A module with its own rule for keys gets a second on the column."""
     name, module = call.keys.name, cast(Any, call.module)
     if hasattr(module, "feature"):
         own = module.feature.model_dump(exclude_none=True)
@@ -233,7 +234,7 @@ def _note_feature(argument: Argument, settings: dict[str, Any], looked_up: bool)
 
 
 def _note_digits(argument: Argument, given: dict[str, dict[str, Any]]) -> None:
-    """Integers that go in as they are get a second feature on their column, to keep them exact."""
+    """Gives integers that go in as they are a second feature, which keeps them exact."""
     settings = given[argument.name]
     if (
         argument.role == "numbers"
@@ -251,7 +252,8 @@ def _note_digits(argument: Argument, given: dict[str, dict[str, Any]]) -> None:
 def _note_lengths(
     argument: Argument, arguments: Sequence[Argument], given: Mapping[str, Mapping[str, Any]]
 ) -> None:
-    """`history_lengths` belongs to `history`. If there is one list, any name with `len` will do."""
+    """Finds the list whose lengths an argument holds, or raises."""
+    # `history_lengths` belongs to `history`. If there is one list, any name with `len` will do.
     lists = [one.name for one in arguments if given.get(one.name, {}).get("kind") == "id_list"]
     padded = [one.name for one in arguments if one.name in lists and one.role == "keys"]
     named = sorted((name for name in lists if argument.name.startswith(name)), key=len)[-1:]

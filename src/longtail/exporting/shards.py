@@ -18,7 +18,10 @@ _T = TypeVar("_T")
 
 
 class ShardedTables(Tables):
-    """The leader uses it as `Tables`, within `led`. It holds a part from each rank at a time."""
+    """The leader's `Tables` for a sharded model, used within `led`.
+
+    It holds one part from each rank at a time.
+    """
 
     sharded = True
 
@@ -38,7 +41,7 @@ class ShardedTables(Tables):
         self._order("follow")
 
     def obey(self) -> None:
-        """Another rank's part, until the leader is done. The leader raises any error."""
+        """Carries out the leader's orders until it is done. Only the leader raises any error."""
         while order := self._ranks.gather(None)[0]:
             with contextlib.suppress(Exception):
                 self._do(order[0], list(map(TableShape.model_validate, order[1])))
@@ -55,7 +58,7 @@ class ShardedTables(Tables):
         return self._do(what, shapes)
 
     def _do(self, what: str, shapes: Sequence[TableShape]) -> list[Any]:
-        """Every rank does this at once."""
+        """Carries out one order. Every rank calls it at once."""
         ranks = self._ranks
         if what == "known":
             return ranks.gather_results(lambda: Tables.changes(self, shapes) is not None)
@@ -74,7 +77,7 @@ def tables_for(model: nn.Module) -> Tables:
 
 
 def led(ranks: Ranks, tables: Tables | None, work: Callable[[], _T]) -> _T:
-    """The leader works, and the others' `tables` obey. All get its result or its error."""
+    """Runs `work` on the leader while the others' `tables` obey. All get its result or error."""
 
     def part() -> Any:
         if not ranks.leads:

@@ -48,7 +48,7 @@ class Argument:
 
     @property
     def integers(self) -> Integers:
-        """How a network gets it, if it has `digits`."""
+        """The tensor through which a network gets this argument, if it has `digits`."""
         limits = np.iinfo(self.array.dtype)
         low, high = int(limits.min), min(int(limits.max), 2**63 - 1)
         return Integers(
@@ -56,7 +56,7 @@ class Argument:
         )
 
     def made_from(self, spec: FeatureSpec, columns: Mapping[str, Any], batch: Batch) -> Any:
-        """What it would be for these rows."""
+        """Builds the argument's value for these rows."""
         if self.role == "text":
             return columns[self.name]
         if self.role == "jagged":
@@ -64,7 +64,7 @@ class Argument:
         return self.like_example(torch.from_numpy(np.array(self._values(spec, batch))))
 
     def like_example(self, values: torch.Tensor) -> torch.Tensor:
-        """Keys keep their 64 bits."""
+        """Casts values to the example's dtype, except keys, which keep their 64 bits."""
         wanted = torch.is_tensor(self.example) and self.role not in ("keys", "flat keys")
         return values.to(self.example.dtype) if wanted else values
 
@@ -153,7 +153,7 @@ def is_jagged(value: Any) -> bool:
 
 
 def _listed(value: Any) -> Any:
-    """A column of pandas, Polars or Arrow becomes a list."""
+    """Converts a column of pandas, Polars or Arrow to a list, and leaves anything else alone."""
     convert = getattr(value, "to_list", None) or getattr(value, "to_pylist", None)
     return convert() if convert else value
 

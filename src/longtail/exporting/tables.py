@@ -76,7 +76,7 @@ class Tables:
         return list(dict.fromkeys(every))
 
     def lookup(self, feature: str, module: Table | nn.Module, **settings: Any) -> LookupSpec:
-        """What `module` does to each key."""
+        """Describes what `module` does to each key, and numbers the tables that it reads."""
         combine, sources = self._describe(module)
         return LookupSpec(feature=feature, sources=tuple(sources), combine=combine, **settings)
 
@@ -104,14 +104,14 @@ class Tables:
                 table.forget_changes(self._consumer)
 
     def changes(self, shapes: Sequence[TableShape]) -> Callable[[], Iterator[Rows]] | None:
-        """What has changed since `follow`. None if a table does not know, as after a load."""
+        """Returns a reader of the changes since `follow`, or None if unknown, as after a load."""
         if not all(table.knows_changes(self._consumer) for table in self.sources):
             return None
         each = list(zip(self._feeds, itertools.count(), shapes))
         return lambda: (rows for feed in each for rows in self._changed(*feed))
 
     def view(self) -> View:
-        """The rows as they are at each moment, in float32."""
+        """Returns a live float32 view, which reads the rows as they are at each moment."""
         return _LiveView(
             [feed._replace(from_copies=True) for feed in self._feeds], self.shapes(None)
         )
@@ -175,4 +175,4 @@ class _LiveView(View):
         raise NotImplementedError("only training changes these rows")
 
     def release(self) -> None:
-        """The tables are the model's."""
+        """Does nothing, since the tables belong to the model."""

@@ -1,4 +1,4 @@
-"""The cut of a run's model once more, after the numbers' nets, which become tables."""
+"""Cuts a run's model again, after the numbers' nets, which become tables of polynomials."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -51,7 +51,7 @@ class NumberTables:
 
 
 class TabulatedCut(Cut):
-    """Before each of `whole`'s networks that reads such numbers comes one that is their tables."""
+    """A cut that puts the numbers' tables before each network of `whole` that reads them."""
 
     def __init__(self, whole: Cut, numbers: NumberTables) -> None:
         self.model, self.tables = whole.model, whole.tables

@@ -1,4 +1,4 @@
-"""The cut of a run's model."""
+"""Cuts a run's model at its lookups, for export."""
 
 import copy
 import itertools
@@ -43,7 +43,8 @@ def exporter_for(
     quantize: str | None,
     numbers: NumberTables | None = None,
 ) -> Exporter:
-    """A user's network that loops over a sequence is traced at the sequences' greatest length."""
+    """Makes the exporter of a run's model."""
+    # A user's network that loops over a sequence is traced at the sequences' greatest length.
 
     def at(length: int | Literal["longest"]) -> Exporter:
         cut = _RunCut(config, model, length)
@@ -65,12 +66,12 @@ def exporter_for(
 
 
 def numbered_tables(config: ResolvedConfig, model: Recommender) -> Tables:
-    """As an exporter's are, with nothing traced."""
+    """Numbers a model's tables as an exporter would, without tracing anything."""
     return _RunCut(config, model, "longest").tables
 
 
 class _RunCut(Cut):
-    """One network. Two towers are three, so that each runs alone, and on one row if it can."""
+    """A run's cut: one network, or three so that two towers each run alone, on one row if able."""
 
     model: Recommender
 
@@ -169,7 +170,7 @@ class _Part(nn.Module):
 
 
 def _inputs(net: Network, tensors: dict[str, Tensor], prefix: str = "") -> Inputs:
-    """A part that has no features is no input of the graph, and is made empty within it."""
+    """Builds `Inputs` within a graph. A part with no features is no input, and is made empty."""
     rows, schema = next(iter(tensors.values())).shape[0], net.schema
     shapes = {"embeddings": (0, schema.dim), "wide": (0, len(schema.tasks)), "numbers": (0,)}
     pooled = [

@@ -1,4 +1,4 @@
-"""What a network is written with. The built-in ones are in `zoo`."""
+"""The parts for writing a dense network. The built-in networks are in `zoo`."""
 
 # Users' pickles name the classes of `base`, `layers` and `schema`, so those must not move.
 

@@ -25,7 +25,9 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Network(nn.Module):
-    """Maps `Inputs` to (B, T) logits, or to a NamedTuple of (B, ...) tensors with `logits` first.
+    """The base class of dense networks, which map `Inputs` to (B, T) logits.
+
+    A network may instead return a NamedTuple of (B, ...) tensors with `logits` first.
 
     Rows may affect each other only through `nn.BatchNorm1d` and in `loss`, and `loss` has no
     parameters. That is what lets micro-batches give the update of the whole batch.
@@ -84,7 +86,7 @@ class Network(nn.Module):
                 bias.add_(float(shift) / len(own))
 
     def _biases(self, label: str) -> list[Tensor]:
-        """Known by the name along their axis. Where there are several, they are added up."""
+        """Finds a label's biases, by the name along their axis. Several add up to its logit."""
         axes = named_axes(self)
         return [
             bias.data[list(axis.names).index(label)]
@@ -95,7 +97,7 @@ class Network(nn.Module):
         ]
 
     def loss(self, outputs: Any, labels: Tensor, weights: Tensor | None = None) -> Tensor:
-        """Cross-entropy, or squared error in standard deviations: the mean over rows and tasks.
+        """Returns the mean over rows and tasks of cross-entropy, or standardised squared error.
 
         Args:
             labels: (B, T) float32.
@@ -109,21 +111,21 @@ class Network(nn.Module):
         return weighted_mean(losses.mean(1), weights)
 
     def _logits(self, outputs: Any) -> Tensor:
-        """(B, T) float32: the logit of a binary label, or a regression label in its own units."""
+        """Returns (B, T) float32: a binary label's logit, or a regression value in its units."""
         return _first(outputs) if self._all_binary else _first(outputs) * self._std + self._mean
 
     def _activate(self, logits: Tensor) -> Tensor:
-        """What `_logits` gave, with a probability in place of each logit."""
+        """Turns the binary labels' logits from `_logits` into probabilities."""
         probabilities = logits.sigmoid()
         return probabilities if self._all_binary else logits.where(self._regression, probabilities)
 
     def _scores(self, inputs: Inputs) -> Tensor:
-        """(B, T) float32: the probability of a binary label, or the value of a regression label."""
+        """Scores inputs as (B, T) float32: a binary label's probability, or a regression value."""
         return self._activate(self._logits(self(inputs)))
 
 
 def weighted_mean(losses: Tensor, weights: Tensor | None) -> Tensor:
-    """Over B, not over the weights' sum, so that a row counts the same in any batch."""
+    """Averages weighted losses over B, not the weights' sum, so a row counts alike in any batch."""
     return (losses if weights is None else losses * weights).mean()
 
 
@@ -147,21 +149,21 @@ class NetOptions(Settings):
     numbers: NumericOptions | None = None
 
     def resolved(self, spec: FeatureSpec, tasks: Sequence[Task]) -> Self:
-        """With the roles that were left open filled in. Raises if the data does not suit it."""
+        """Returns the options with open roles filled in. Raises if the data does not suit them."""
         return self
 
     def unresolved(self, spec: FeatureSpec) -> Self:
-        """Without the roles that `resolved` would infer again, so that they follow other data."""
+        """Drops the roles that `resolved` would infer again, so that they follow other data."""
         return self
 
     def roles(self) -> list[str]:
-        """Once resolved, a line about each role, for people."""
+        """Describes each role in a line, for display. The options must be resolved."""
         return []
 
     def wants(self, spec: FeatureSpec) -> Wants:
-        """Once resolved, what to look up."""
+        """Says which features to look up, and how. The options must be resolved."""
         return Wants(spec.keyed)
 
     def build(self, schema: Schema) -> Network:
-        """Once resolved, a freshly initialised network."""
+        """Builds a freshly initialised network. The options must be resolved."""
         raise NotImplementedError

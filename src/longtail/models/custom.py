@@ -34,7 +34,7 @@ def note_named_model(flags: Iterable[Mapping[str, Any]]) -> None:
 
 
 def import_model_module(model: str) -> ModuleType:
-    """The module of `module:Class`, from wherever Python finds it or else the working directory."""
+    """Imports the module of `module:Class`, from Python's path or else the working directory."""
     name, guard = model.partition(":")[0], _Guard(model)
     sys.path.append(here := os.getcwd())
     sys.meta_path.insert(sys.meta_path.index(PathFinder), guard)
@@ -52,7 +52,10 @@ def import_model_module(model: str) -> ModuleType:
 
 
 class _Guard:
-    """Sees each file before it is imported: the module, its packages, and all that they import."""
+    """An import hook that refuses untrusted code from a run's folder.
+
+    It sees each file before it is imported: the module, its packages, and all that they import.
+    """
 
     def __init__(self, model: str) -> None:
         self._model = model
@@ -69,7 +72,7 @@ class _Guard:
 
 
 def _unnamed_run_of(file: str) -> Path | None:
-    """The run that holds the file. PYTHONPATH names a run by its full path only, not as `.`."""
+    """Finds the run that holds a file, unless PYTHONPATH names it by its full path (not as `.`)."""
     entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     named = [Path(entry).resolve() for entry in entries if os.path.isabs(entry)]
     for parent in (*Path(file).absolute().parents, *Path(file).resolve().parents):
@@ -81,10 +84,11 @@ def _unnamed_run_of(file: str) -> Path | None:
 
 
 class CustomOptions(NetOptions):
-    """The class is called with a `Schema`, and with the section's other keys as keywords.
+    """The `[model]` section for a user's own network.
 
-    It gets first-order weights if its attribute `uses_wide` is true. The features whose `pooling`
-    is `sequence` come as sequences if `uses_sequences` is true, and mean-pooled otherwise.
+    The class is called with a `Schema`, and with the section's other keys as keywords. It gets
+    first-order weights if its attribute `uses_wide` is true. The features whose `pooling` is
+    `sequence` come as sequences if `uses_sequences` is true, and mean-pooled otherwise.
     """
 
     model_config = ConfigDict(extra="allow")

@@ -95,7 +95,7 @@ class HistoryNetwork(Network):
         return self.judge(inputs, [reader(history) for reader, history in self.histories(inputs)])
 
     def histories(self, inputs: Inputs) -> Iterator[tuple[nn.Module, Behaviours]]:
-        """Each history, with its reader."""
+        """Yields each history of the inputs, with the module that reads it."""
         for reader, history in zip(self.readers, self._histories, strict=True):
             lists = [self.schema.sequences.index(name) for name in history]
             targets = [self.schema.fields.index(name) for name in history.values()]
@@ -106,7 +106,7 @@ class HistoryNetwork(Network):
             yield reader, Behaviours(events, real, target)
 
     def judge(self, inputs: Inputs, summaries: list[Tensor]) -> Tensor:
-        """(B, T) logits from the other features and the histories' summaries."""
+        """Computes (B, T) logits from the other features and the histories' summaries."""
         logits: Tensor = self.head(self.norm(torch.cat([inputs.flat(), *summaries], dim=1)))
         return logits
 
@@ -118,5 +118,5 @@ class HistoryEncoder(nn.Module):
 
 
 def masked_softmax(scores: Tensor, real: Tensor) -> Tensor:
-    """(B, L) float32 weights that add up to 1 over the real events, or to 0 if there are none."""
+    """Turns scores into (B, L) float32 weights that sum to 1 over the real events, or 0 if none."""
     return scores.float().masked_fill(~real, -1e30).softmax(1) * real

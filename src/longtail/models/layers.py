@@ -39,7 +39,7 @@ def name_axis(
 
 
 def named_axes(net: nn.Module) -> dict[str, list[Axis]]:
-    """All that `name_axis` has recorded, by name in the state dict."""
+    """Collects all that `name_axis` has recorded, by name in the state dict."""
     return {
         f"{path}.{tensor}" if path else tensor: axes
         for path, module in net.named_modules()
@@ -48,12 +48,12 @@ def named_axes(net: nn.Module) -> dict[str, list[Axis]]:
 
 
 def width(size: Size) -> int:
-    """How many positions there are."""
+    """Counts the positions of a size."""
     return size if isinstance(size, int) else len(size)
 
 
 class Linear(nn.Linear):
-    """As torch's, but either side may be a list of names, such as `schema.flat`."""
+    """A `torch.nn.Linear` whose inputs or outputs may be a list of names, such as `schema.flat`."""
 
     def __init__(self, inputs: Size, outputs: Size, bias: bool = True) -> None:
         super().__init__(width(inputs), width(outputs), bias)
@@ -62,7 +62,7 @@ class Linear(nn.Linear):
 
 
 class BatchNorm(nn.BatchNorm1d):
-    """As torch's, over named columns."""
+    """A `torch.nn.BatchNorm1d` over named columns."""
 
     def __init__(self, columns: Size) -> None:
         super().__init__(width(columns))
@@ -70,7 +70,7 @@ class BatchNorm(nn.BatchNorm1d):
 
 
 class Dropout(nn.Module):
-    """As torch's, but four decisions come from each random word.
+    """A faster `torch.nn.Dropout`, which takes four decisions from each random word.
 
     On a CPU, torch draws a number for each element on one thread, which takes about a quarter of
     the time of a small network's step. Here `p` is rounded down to a multiple of 2^-16.
@@ -93,7 +93,7 @@ class Dropout(nn.Module):
 def mlp(
     inputs: Size, hidden: Sequence[int], outputs: Size | None = None, *, dropout: float = 0.0
 ) -> nn.Sequential:
-    """Linear, batch norm, ReLU and dropout to each hidden width; then linear to `outputs`."""
+    """Builds an MLP: linear, batch norm, ReLU and dropout for each width, then to `outputs`."""
     return mlp_with(lambda _: nn.ReLU(), inputs, hidden, outputs, dropout)
 
 
@@ -104,7 +104,7 @@ def mlp_with(
     outputs: Size | None,
     dropout: float,
 ) -> nn.Sequential:
-    """As `mlp`, with the activation that is made from each layer's width."""
+    """Builds an MLP as `mlp` does, with an activation that is made from each layer's width."""
     sizes: list[Size] = [inputs, *hidden]
     layers: list[nn.Module] = []
     for before, after in itertools.pairwise(sizes):

@@ -28,13 +28,13 @@ Part = Literal["embeddings", "wide", "sequences"]
 
 
 def table_name(feature: str) -> str:
-    """The feature's own name, in quotes if it could be taken for a part of another's tables."""
+    """Names a feature's table, in quotes if it could be taken for a part of another's tables."""
     return json.dumps(feature, ensure_ascii=False) if _AMBIGUOUS.search(feature) else feature
 
 
 @dataclass(frozen=True, kw_only=True)
 class TableFactory:
-    """What the tables behind one lookup share. `options` are arguments of `Table`."""
+    """Makes the tables behind one lookup. `options` are arguments of `Table`."""
 
     name: str
     dim: int
@@ -43,7 +43,7 @@ class TableFactory:
     options: Mapping[str, Any]
 
     def table(self, part: str = "", dim: int | None = None, **changes: Any) -> Table:
-        """A new table named `NAME`, or `NAME.part`."""
+        """Makes a table named `NAME`, or `NAME.part`."""
         name = f"{self.name}.{part}" if part else self.name
         options = {**self.options, **changes}
         table = Table(dim or self.dim, name=name, seed=self._seed(name), **options)
@@ -51,7 +51,7 @@ class TableFactory:
         return table
 
     def _seed(self, name: str) -> int:
-        """Derived from the name, so that adding a feature leaves the others' initial rows alone."""
+        """Derives a seed from a table's name, so that a new feature leaves others' rows alone."""
         digest = hashlib.sha256(f"{self.run_seed}:{name}".encode()).digest()
         return int.from_bytes(digest[:8], "little") >> 1
 
@@ -88,7 +88,7 @@ class Hashed(nn.Module):
 
 
 def wanted(lookup: Lookup, keys: KeyArray) -> Wanted:
-    """The rows that `lookup` reads for some flat keys."""
+    """Lists the rows that `lookup` reads for some flat keys."""
     if isinstance(lookup, lt.Table):
         return [(lookup, keys)]
     if isinstance(lookup, Hashed):
@@ -98,7 +98,7 @@ def wanted(lookup: Lookup, keys: KeyArray) -> Wanted:
 
 
 def bags(lookup: Lookup, mode: str) -> nn.Module:
-    """A module that pools the rows of `lookup` by `mode`. Several may share one lookup."""
+    """Makes a module that pools the rows of `lookup` by `mode`. Several may share one lookup."""
     if isinstance(lookup, lt.Table):
         return lt.nn.EmbeddingBag(lookup, mode=mode)
     if isinstance(lookup, Hashed):
@@ -128,7 +128,7 @@ class Read:
 
 
 class Lookups(nn.Module):
-    """Reads the features `pooled`, all plain tables in one call, and the features `sequences`.
+    """Looks up the `pooled` features, with all plain tables in one call, and the `sequences`.
 
     Args:
         make: gives a feature's lookup. Features that share a table get the same one.
@@ -169,7 +169,7 @@ class Lookups(nn.Module):
         ]
 
     def forward(self, batch: Batch) -> Tensor:
-        """(B, F, dim), with the pooled features in their given order."""
+        """Pools a batch's features as (B, F, dim), in their given order."""
         if self.training and batch.texts is not None:
             self._note_texts(batch)
         parts = []
@@ -188,7 +188,7 @@ class Lookups(nn.Module):
         return torch.unflatten(joined, 1, (-1, self._dim)).index_select(1, order)
 
     def in_order(self, batch: Batch) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
-        """The (B, L, dim) sequences, all as long as the batch's longest, and their (B,) lengths."""
+        """Looks up the (B, L, dim) sequences, padded to the longest, and their (B,) lengths."""
         places = [self._keyed.index(name) for name in self._sequences]
         longest = max((int(np.diff(batch.bounds(i)).max(initial=1)) for i in places), default=1)
         sequences, lengths = [], []
@@ -199,14 +199,14 @@ class Lookups(nn.Module):
         return tuple(sequences), tuple(lengths)
 
     def wanted(self, batch: Batch) -> Wanted:
-        """The rows that it reads for a batch."""
+        """Yields the rows that it reads for a batch."""
         for position, name in enumerate(self._keyed):
             if name in self._lookups:
                 bounds = batch.bounds(position)
                 yield from wanted(self._lookups[name], batch.keys[bounds[0] : bounds[-1]])
 
     def reads(self, part: Part) -> list[Read]:
-        """Its lookups. `part` is what its pooled features fill."""
+        """Describes each of its lookups. `part` is what its pooled features fill."""
         parts: dict[Part, list[str]] = {part: self._pooled, "sequences": self._sequences}
         return [
             Read(
@@ -222,7 +222,7 @@ class Lookups(nn.Module):
         ]
 
     def _listed_once(self) -> dict[str, list[lt.Table]]:
-        """Under the feature whose settings made them."""
+        """Lists each lookup's tables once, under the feature whose settings made them."""
         owners = self._spec.owners
         first: dict[lt.Table, str] = {}
         for name in sorted(self._behind, key=lambda name: owners[name] != name):

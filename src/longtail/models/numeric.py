@@ -14,14 +14,16 @@ from longtail.models.schema import Inputs, Schema
 
 
 def build_network(options: NetOptions, schema: Schema) -> Network:
-    """The network of resolved options, behind the numbers' nets if they ask for any."""
+    """Builds the network of resolved options, behind the numbers' nets if they ask for any."""
     net = Embedded(options, schema) if options.numbers else options.build(schema)
     net._start_at({task.name: task.rate for task in schema.tasks if task.rate})
     return net
 
 
 class Embedded(Network):
-    """`inner` gets as its `numbers` each number's vector, and then the cells of vector features.
+    """A network, `inner`, behind a small net for each number.
+
+    `inner` gets as its `numbers` each number's vector, and then the cells of vector features.
 
     Attributes:
         embedded: the features that have a net, in order.
@@ -66,17 +68,17 @@ class Embedded(Network):
         return self.inner._activate(logits)
 
     def match(self, user: Tensor, item: Tensor) -> Tensor:
-        """As that of two towers."""
+        """Scores two towers' vectors with `inner`'s `match`."""
         inner: Any = self.inner
         logits: Tensor = inner.match(user, item)
         return logits
 
     def widened(self, inputs: Inputs) -> Inputs:
-        """What `inner` takes."""
+        """Returns the inputs for `inner`, with each number replaced by its vector."""
         return inputs._replace(numbers=self.widen(inputs.numbers, self.schema.numbers))
 
     def widen(self, numbers: Tensor, columns: Sequence[str]) -> Tensor:
-        """The same for the numbers of some features. `columns` names the feature of each."""
+        """Replaces some features' numbers with vectors. `columns` names each one's feature."""
         others = [name for name in columns if name not in self.embedded]
         if len(others) == len(columns):
             return numbers
@@ -104,7 +106,7 @@ class _Tower:
 
 
 def _places(names: Sequence[str], wanted: Collection[str], beside: Tensor) -> Tensor | None:
-    """Where the wanted names are. None stands for everywhere."""
+    """Finds the positions of the wanted names. None stands for all of them."""
     places = [i for i, name in enumerate(names) if name in wanted]
     return None if len(places) == len(names) else torch.tensor(places, device=beside.device)
 

@@ -11,7 +11,7 @@ _Width = Annotated[int, Field(ge=1, le=1024)]
 
 
 class _NumberNet(Settings):
-    """The other settings are `NumericEmbedding`'s.
+    """The settings of the numbers' nets. All but `clip` are `NumericEmbedding`'s.
 
     Attributes:
         clip: a number is held within this many standard deviations, which a table can cover.

@@ -50,7 +50,7 @@ class Recommender(nn.Module):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def look_up(self, batch: Batch) -> Inputs:
-        """Everything that the dense network needs."""
+        """Looks a batch up in the tables, and returns the dense network's inputs."""
         no_weights = torch.empty(len(batch), 0, len(self.schema.tasks))
         with fetched(self._tables, lambda: self.wanted(batch)):
             return Inputs(
@@ -61,11 +61,11 @@ class Recommender(nn.Module):
             )
 
     def wanted(self, batch: Batch) -> Wanted:
-        """The rows that `look_up` reads, so that sharded tables can travel together."""
+        """Lists the rows that `look_up` reads, so that sharded tables can travel together."""
         return [*self.embeddings.wanted(batch), *(self.wide.wanted(batch) if self.wide else ())]
 
     def forward(self, batch: Batch) -> Tensor:
-        """(B, T) float32."""
+        """Scores a batch as (B, T) float32."""
         return self.net._logits(self.net(self.look_up(batch).to(self.net._device)))
 
     def loss(self, outputs: Any, batch: Batch) -> Tensor:
@@ -78,11 +78,11 @@ class Recommender(nn.Module):
         )
 
     def reads(self) -> list[Read]:
-        """What `look_up` does with the tables."""
+        """Describes each lookup that `look_up` makes."""
         return self.embeddings.reads("embeddings") + (self.wide.reads("wide") if self.wide else [])
 
     def tables_of(self, feature: str) -> list[Table]:
-        """The tables that a feature owns: its vectors, unless they are another's, and weights."""
+        """Lists a feature's own tables: its vectors, unless they are another's, and weights."""
         parts = [self.embeddings, *([self.wide] if self.wide else [])]
         return [table for part in parts for table in part.tables.get(feature, ())]
 

@@ -20,7 +20,7 @@ class GRU(nn.Module):
         self.from_state = nn.Linear(width, 3 * width, bias=False)
 
     def forward(self, x: Tensor, a: Tensor, real: Tensor) -> Tensor:
-        """(B, L, E) inputs and (B, L) scales give (B, L, E) states, zero where not `real`."""
+        """Maps (B, L, E) inputs and (B, L) scales to (B, L, E) states, zero where not `real`."""
         if torch.compiler.is_exporting():
             return self._scanned(x, a) * real.unsqueeze(2)
         states: Tensor = self._packed(x, a, real)
@@ -28,7 +28,7 @@ class GRU(nn.Module):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _packed(self, x: Tensor, a: Tensor, real: Tensor) -> Tensor:
-        """Skips the padding. The longest rows go first, so those still going are always a slice."""
+        """Runs the GRU without the padding. Longest rows go first, so live ones form a slice."""
         order = real.sum(1).argsort(descending=True, stable=True)
         going = real[order].T
         step, rank = going.nonzero().T
@@ -44,7 +44,7 @@ class GRU(nn.Module):
         return padded.index_copy(0, places, torch.cat(states[1:])).view(x.shape)
 
     def _scanned(self, x: Tensor, a: Tensor) -> Tensor:
-        """The loop as one operator, so that the graph serves any length."""
+        """Runs the GRU's loop as one operator, so that an exported graph serves any length."""
         weight = self.from_state.weight.detach()
 
         def step(state: Tensor, now: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:

@@ -22,7 +22,7 @@ _ITEM_WORDS = re.compile(
 
 
 def infer_histories(spec: FeatureSpec, model: str) -> tuple[History, ...]:
-    """Each list that shares its table with an id. Those named alike describe the same events."""
+    """Pairs each list with the id that shares its table. Lists named alike form one history."""
     groups: dict[tuple[str, ...], list[History]] = {}
     for name in _lists(spec):
         if target := spec.target_of(name):
@@ -61,7 +61,7 @@ def check_histories(histories: Sequence[History], spec: FeatureSpec) -> None:
 def infer_sides(
     spec: FeatureSpec, user: Collection[str] | None, item: Collection[str] | None
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The user's features and the item's. If just one side is given, the other has the rest."""
+    """Splits the features between user and item. Given only one side, the other has the rest."""
     _require("model.user", user or (), spec.features, "a feature")
     _require("model.item", item or (), spec.features, "a feature")
     if both := [name for name in user or () if name in (item or ())]:
@@ -84,7 +84,7 @@ def infer_sides(
 
 
 def _guess_sides(spec: FeatureSpec) -> dict[str, bool]:
-    """Whether each feature is the item's. Context, such as the hour, goes with the user."""
+    """Guesses whether each feature is the item's. Context, such as the hour, goes with the user."""
     histories = {name: spec.target_of(name) for name in _lists(spec) if spec.target_of(name)}
 
     def is_of_item(name: str) -> bool:

@@ -29,11 +29,11 @@ class Inputs(NamedTuple):
     lengths: tuple[Tensor, ...] = ()
 
     def flat(self) -> Tensor:
-        """(B, F * D + N): the embeddings, then the numbers."""
+        """Joins the embeddings and then the numbers, as (B, F * D + N)."""
         return torch.cat([self.embeddings.flatten(1), self.numbers], dim=1)
 
     def to(self, device: torch.device | str) -> "Inputs":
-        """On another device. Gradients flow back to the tables."""
+        """Moves the inputs to another device. Gradients flow back to the tables."""
         pooled = (part.to(device) for part in (self.embeddings, self.wide, self.numbers))
         sequences = tuple(part.to(device) for part in self.sequences)
         lengths = tuple(part.to(device) for part in self.lengths)
@@ -87,7 +87,7 @@ class Schema:
         return self.cells(self.fields) + self.number_cells()
 
     def cells(self, features: Iterable[str]) -> Names:
-        """Names for D columns for each of these features."""
+        """Names the D columns of each of these features."""
         meanings = self._key_meanings
         return [
             ("vector", name, meanings.get(name), i) for name in features for i in range(self.dim)

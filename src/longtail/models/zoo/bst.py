@@ -45,7 +45,7 @@ class TransformerBlock(nn.Module):
         self.attended_dropout, self.fed_dropout = Dropout(options.dropout), Dropout(options.dropout)
 
     def forward(self, asking: Tensor, tokens: Tensor, real: Tensor) -> Tensor:
-        """The outputs at the (B, Q, W) tokens `asking`, of all (B, L, W) with the (B, L) mask.
+        """Returns the outputs at the (B, Q, W) tokens `asking`, of (B, L, W) with a (B, L) mask.
 
         q . (W_k e) is taken as (W_k^T q) . e, and W_v comes after the weighted sum. So when only
         the target asks, no other token is projected.
@@ -63,7 +63,7 @@ class TransformerBlock(nn.Module):
 
 
 class Transformer(HistoryEncoder):
-    """The last block's output at the target.
+    """Sums up a history as the last transformer block's output at the target.
 
     A token is an event's vectors joined with that of its position. The paper's position is the
     time before the target; a list has no times, so here it is the number of steps.

@@ -11,7 +11,7 @@ from longtail.models.schema import Inputs, Names, Schema
 
 
 class DCNv2Options(NetOptions):
-    """As `dcn`. With a `rank`, each matrix is a product of two of that rank."""
+    """The settings of `dcn`, and a `structure`. With a `rank`, each matrix is a product of two."""
 
     name: Literal["dcnv2"] = "dcnv2"
     structure: Literal["parallel", "stacked"] = "parallel"

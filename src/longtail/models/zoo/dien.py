@@ -21,7 +21,7 @@ from longtail.models.zoo.din import Dice
 
 
 class DIENOptions(HistoryOptions):
-    """`auxiliary_weight` is the paper's alpha."""
+    """DIEN's settings. `auxiliary_weight` is the paper's alpha."""
 
     name: Literal["dien"] = "dien"
     auxiliary_weight: NonNegativeFloat = 1.0

@@ -17,7 +17,7 @@ from longtail.models.schema import Schema
 
 
 class DINOptions(HistoryOptions):
-    """`attention` is the activation unit's hidden width.
+    """DIN's settings. `attention` is the activation unit's hidden width.
 
     `softmax` normalises its weights, as the authors' code does. The paper leaves them as they are.
     """
@@ -66,7 +66,8 @@ class LocalActivation(HistoryEncoder):
         return torch.cat([interest, interest * history.target], dim=1)
 
     def _scores(self, history: Behaviours) -> Tensor:
-        """(B, L), zero on the padding. Padding is most of a batch, and only an export reads it."""
+        """Scores each event as (B, L), zero on the padding."""
+        # Padding is most of a batch, so only an export reads it.
         events, real, target = history
         if torch.compiler.is_exporting():
             targets = target.unsqueeze(1).expand_as(events)

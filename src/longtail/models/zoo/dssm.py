@@ -94,7 +94,7 @@ class Tower(nn.Module):
         return normalize(self.layers(torch.cat([embeddings.flatten(1), numbers], dim=1)).float())
 
     def read(self, inputs: Inputs) -> Tensor:
-        """Its vectors, from the inputs of both sides."""
+        """Computes this tower's vectors from the inputs of both sides."""
         vectors: Tensor = self(
             _pick(inputs.embeddings, self.fields), _pick(inputs.numbers, self.numbers)
         )
@@ -131,7 +131,7 @@ class DSSM(Network):
         return DSSMOutputs(self._compare(user, item), user, item)
 
     def match(self, user: Tensor, item: Tensor) -> Tensor:
-        """(B, T), as `_logits` gives, from the towers' vectors. Either side may be a single row."""
+        """Scores towers' vectors as (B, T), as `_logits` would. Either side may be a single row."""
         return self._logits(self._compare(user, item))
 
     def loss(self, outputs: Any, labels: Tensor, weights: Tensor | None = None) -> Tensor:

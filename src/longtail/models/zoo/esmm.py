@@ -49,7 +49,7 @@ class ESMM(Network):
         self._conversions = self._clicked = 0
 
     def _start_at(self, rates: Mapping[str, float]) -> None:
-        """The second tower's rate is among the clicks."""
+        """Starts the biases at the labels' rates. The second tower's is among the clicks."""
         click, both = (task.name for task in self.schema.tasks)
         given = {both: min(rates[both] / rates.get(click, 0.5), 0.99)} if both in rates else {}
         super()._start_at({**rates, **given})

@@ -12,7 +12,7 @@ from longtail.models.schema import Inputs, Schema
 
 
 class LROptions(NetOptions):
-    """It has no settings."""
+    """The options of `lr`, which has no settings of its own."""
 
     name: Literal["lr"] = "lr"
 

@@ -13,7 +13,7 @@ from longtail.models.zoo.simple_multitask import TaskTowers
 
 
 class PLEOptions(NetOptions):
-    """As `mmoe`, with the experts of each label and the shared ones counted apart, by level."""
+    """PLE's settings: `mmoe`'s, with each label's and the shared experts counted by level."""
 
     name: Literal["ple"] = "ple"
     levels: Count = 2

@@ -18,7 +18,7 @@ class WDLOptions(NetOptions):
     dropout: Share = 0.3
 
     def wants(self, spec: FeatureSpec) -> Wants:
-        """Crosses are for the wide part alone, unless the deep one would be left with nothing."""
+        """Gives crosses to the wide part alone, unless the deep one would be left with nothing."""
         deep = [name for name in spec.keyed if not isinstance(spec.features[name], Cross)]
         return Wants(fields=deep if deep or spec.width else spec.keyed, wide=spec.keyed)
 
