@@ -50,7 +50,7 @@ class Origin(BaseModel):
 
 
 class BundleManifest(Stamp):
-    """A full version has a layout. A delta has a parent instead."""
+    """The manifest of a bundle's version. A full version has a layout, and a delta a parent."""
 
     layout: File | None
     networks: list[File]
@@ -108,7 +108,7 @@ class Bundle(Versions[BundleManifest]):
         return None
 
     def rollback(self) -> BundleManifest | None:
-        """The rollback that keeps trainers out, if one does."""
+        """Returns the rollback that keeps trainers out, if one does."""
         newest = self.newest()
         return newest if newest and newest.origin.by == "rollback" else None
 
@@ -149,7 +149,7 @@ def is_bundle(path: PathLike) -> bool:
 
 
 def split_version(path: PathLike) -> tuple[PathLike, int | None]:
-    """`BUNDLE@VERSION` as its parts, unless the whole of it names a folder."""
+    """Splits `BUNDLE@VERSION` into its parts, unless the whole of it names a folder."""
     match = _PINNED.fullmatch(os.fspath(path))
     if match and not Bundle(path).folder.exists("") and _is_bundle(Bundle(match[1])):
         return match[1], int(match[2])
@@ -157,7 +157,7 @@ def split_version(path: PathLike) -> tuple[PathLike, int | None]:
 
 
 def existing(path: PathLike, version: int | None = None) -> tuple[Bundle, int | None]:
-    """The bundle that `BUNDLE[@VERSION]` names, and the version that it or `version` does."""
+    """Opens the bundle `BUNDLE[@VERSION]`, and returns it with that version, or `version`."""
     folder, pinned = split_version(path)
     if not _is_bundle(bundle := Bundle(folder)):
         why = "" if bundle.folder.exists("") else ": it does not exist"

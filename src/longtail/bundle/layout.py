@@ -38,7 +38,7 @@ class LookupSpec(Settings):
 
 
 class Vectors(Settings):
-    """The lookups side by side: pooled, or with a `length`, at each position of a sequence.
+    """A tensor of lookups side by side: pooled, or with a `length`, at each place of a sequence.
 
     `shape` is that of a row, or of a position. All sequences of length "longest" are padded to the
     longest of them, which is at least 1.
@@ -55,7 +55,7 @@ class Vectors(Settings):
 
 
 class Lengths(Settings):
-    """How many keys the feature has in each row."""
+    """A tensor of how many keys the feature has in each row."""
 
     kind: Literal["lengths"] = "lengths"
     feature: str
@@ -66,7 +66,7 @@ class Lengths(Settings):
 
 
 class Keys(Settings):
-    """The feature's keys themselves, in a row of this `shape` that is filled up with `padding`."""
+    """A tensor of the feature's keys, in rows of this `shape` that are filled up with `padding`."""
 
     kind: Literal["keys"] = "keys"
     feature: str
@@ -79,7 +79,7 @@ class Keys(Settings):
 
 
 class Numbers(Settings):
-    """The features' numbers side by side."""
+    """A tensor of the features' numbers, side by side."""
 
     kind: Literal["numbers"] = "numbers"
     features: tuple[str, ...] = Field(min_length=1)
@@ -87,7 +87,7 @@ class Numbers(Settings):
 
 
 class Integers(Settings):
-    """The numbers of `feature`, exactly. The feature `digits` reads the same column as ids."""
+    """A tensor of `feature`'s exact integers. The feature `digits` reads its column as ids."""
 
     kind: Literal["integers"] = "integers"
     feature: str
@@ -144,7 +144,7 @@ class Layout(Settings):
     @field_validator("reading", mode="before")
     @classmethod
     def _as_it_was_trained(cls, stored: object) -> object:
-        """A bundle that does not tell of backslashes took them as they stood."""
+        """Turns `backslashes` off for a bundle that omits it, as it was when that was trained."""
         return {"backslashes": False, **stored} if isinstance(stored, dict) else stored
 
     def dim_of(self, lookup: LookupSpec) -> int:

@@ -17,7 +17,7 @@ _SCHEMA = pa.schema(
 
 
 def encode(rows: Iterable[Rows]) -> Iterator[pa.Buffer]:
-    """Files that hold the rows in order. Each is closed once it has passed `PART_BYTES`."""
+    """Packs rows into files, in order. Each is closed once it has passed `PART_BYTES`."""
     held: list[Rows] = []
     size = 0
     for some in rows:
@@ -46,7 +46,7 @@ def _lists(arrays: Sequence[NDArray[Any]]) -> pa.Array:
 
 
 def decode(file: NDArray[np.uint8], shapes: Sequence[TableShape], where: str) -> list[Rows]:
-    """The inverse of `encode`, sharing the file's memory."""
+    """Reads the rows in one of `encode`'s files. They share its memory."""
     try:
         batch = pa.ipc.open_file(pa.py_buffer(file)).get_batch(0)
         batch.validate(full=True)

@@ -51,7 +51,7 @@ def _previous(bundle: Bundle) -> BundleManifest:
 
 
 def _whole(bundle: Bundle, number: int) -> BundleManifest:
-    """Raises unless all that the version needs passes its checksum."""
+    """Returns a version's manifest, or raises unless all that it needs passes its checksum."""
     chain = bundle.chain(number)
     for manifest in chain:
         for file in [*manifest.parts, *(manifest.networks if manifest is chain[0] else ())]:

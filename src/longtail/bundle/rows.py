@@ -43,7 +43,8 @@ class Rows(NamedTuple):
 
 
 def shape_for(name: str, dim: int, quantize: str | None) -> TableShape:
-    """Rows that int8 would not shrink, such as first-order weights, stay float32."""
+    """Chooses a table's shape and encoding."""
+    # Rows that int8 would not shrink, such as first-order weights, stay float32.
     if quantize not in (None, "int8", "float16"):
         raise InvalidValueError(
             f"cannot quantize to {quantize!r}; {suggest(str(quantize), ['int8', 'float16'])}"
@@ -55,7 +56,7 @@ def shape_for(name: str, dim: int, quantize: str | None) -> TableShape:
 
 
 def encode(shape: TableShape, vectors: NDArray[np.float32]) -> NDArray[np.uint8]:
-    """A copy of (N, dim) vectors as (N, row_bytes) stored rows."""
+    """Copies (N, dim) vectors into (N, row_bytes) stored rows."""
     if shape.encoding == "int8":
         return _to_int8(vectors)
     if shape.encoding == "float16":
@@ -80,7 +81,7 @@ def core_shapes(shapes: Sequence[TableShape]) -> list[tuple[int, _core.serving.E
 
 
 def layer_of(shapes: Sequence[TableShape], rows: Iterable[Rows], *, overlay: bool = False) -> Layer:
-    """The rows in memory, applied in order. An overlay also hides the keys that it removes."""
+    """Loads rows into a layer in memory, in order. An overlay also hides the keys it removes."""
     layer = Layer(core_shapes(shapes), overlay)
     for table, keys, data in rows:
         try:

@@ -43,7 +43,7 @@ _Stamp = partial[BundleManifest]
 
 
 def needless(manifests: Manifests) -> list[int]:
-    """The versions to delete, children first.
+    """Lists the versions to delete, children first.
 
     Exports stay, and so do the last two chains. Of the others, one stays from each period and from
     before each of the latest restarts, as long as they take no more than `MOST_COPIES` full
@@ -74,7 +74,7 @@ def _with_ancestors(numbers: Iterable[int], manifests: Manifests) -> set[int]:
 
 
 def _by_age(older: list[BundleManifest]) -> set[int]:
-    """Each period's first full version, or else its first."""
+    """Picks each period's first full version, or else its first."""
     chosen = set()
     for seconds, count in PERIODS:
         firsts: dict[float, int] = {}
@@ -85,7 +85,7 @@ def _by_age(older: list[BundleManifest]) -> set[int]:
 
 
 def _before_restarts(older: list[BundleManifest]) -> set[int]:
-    """The last that each process published, since a restart is a first answer to a fault."""
+    """Picks each process's last version, since a restart is a first answer to a fault."""
     last = {
         each.origin.step: each.version
         for each, following in itertools.pairwise(older)
@@ -95,7 +95,7 @@ def _before_restarts(older: list[BundleManifest]) -> set[int]:
 
 
 def _least_missed(ages: list[float]) -> int:
-    """The position of the age whose neighbours are closest by their ratio. The ends go last."""
+    """Finds the position of the age whose neighbours are closest by ratio. The ends go last."""
     logs = [math.log(max(age, 1)) for age in ages]
     return min(range(1, len(ages) - 1), key=lambda i: logs[i - 1] - logs[i + 1], default=0)
 
@@ -223,9 +223,10 @@ class Writer:
         return list(overlapped(partial(write, version, f"{stem}{i}.arrow", f) for i, f in files))
 
     def _takes_a_delta(self, run: str) -> bool:
-        """Not once loading the deltas would take longer than their base, nor if one is gone.
+        """Whether the next version may be a delta.
 
-        The last one is read back too, so that damage to it holds servers up for one version only.
+        Not once loading the deltas would take longer than their base, nor if one is gone. The last
+        one is read back too, so that damage to it holds servers up for one version only.
         """
         base, *deltas = self._chain
         heavy = sum(delta.size for delta in deltas) > max(base.size, SMALL_BYTES)
@@ -240,7 +241,7 @@ class Writer:
         return present and self.bundle.holds([self._chain[-1], base])
 
     def _inheriting(self, layout: Layout) -> Layout:
-        """Clients may go on sending the columns of the model that this one replaces."""
+        """Adds the replaced model's columns to `ignored`, so clients may go on sending them."""
         for version in reversed(self.bundle.versions()):
             with suppress(BadVersionError):
                 if (manifest := self.bundle.manifest(version)).layout:
@@ -251,7 +252,8 @@ class Writer:
         return layout
 
     def _check_not_superseded(self, theirs: BundleManifest | None) -> None:
-        """Versions are known by their ids, since numbers start again in an emptied folder."""
+        """Raises if another run has published since this writer did."""
+        # Versions are known by their ids, since numbers start again in an emptied folder.
         if not self._chain or not theirs or theirs.id == (mine := self._chain[-1]).id:
             return
         if self.bundle.unconfirmed and theirs.id == self.bundle.unconfirmed.id:
@@ -269,7 +271,7 @@ class Writer:
 
     @contextmanager
     def only_writer(self) -> Iterator[None]:
-        """Waits its turn, since a live trainer holds the lock for part of every second."""
+        """Waits for the bundle's lock, which a live trainer holds for part of every second."""
         deadline = time.monotonic() + (_LIVE_LOCK_SECONDS if self._chain else _LOCK_SECONDS)
         with ExitStack() as stack:
             while True:

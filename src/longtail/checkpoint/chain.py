@@ -21,7 +21,7 @@ Chain = tuple[Manifest, ...]
 
 
 class ChangeCursor(NamedTuple):
-    """The table, less the changes recorded for `consumer`, is saved in `chain` as `name`."""
+    """Where a table was last saved: as `name` in `chain`, less the changes kept for `consumer`."""
 
     consumer: int
     name: str

@@ -14,7 +14,7 @@ from longtail.table.discovery import dense_only, plain_path, unwrapped
 
 
 def as_list(optimizers: Any) -> list[Any]:
-    """Optimizers, schedulers, or anything else with a state dict; one alone is fine."""
+    """Checks and lists optimizers, schedulers, or anything with a state dict. One alone is fine."""
     listed = list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
     for one in listed:
         if not (hasattr(one, "state_dict") and hasattr(one, "load_state_dict")):
@@ -38,7 +38,7 @@ def _model_state(model: Any) -> dict[str, Any]:
 
 
 def _kind(optimizer: Any) -> str:
-    """Such as "torch.Adam": lt.optim and torch.optim share names, but not state."""
+    """Names a kind, as in "torch.Adam": lt.optim and torch.optim share names, but not state."""
     kind = type(optimizer)
     return f"{kind.__module__.partition('.')[0]}.{getattr(kind, '_saved_as', kind.__name__)}"
 

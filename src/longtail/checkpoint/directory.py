@@ -37,7 +37,7 @@ def _name(version: int, file: str = "") -> str:
 
 
 class Versions(Generic[AnyStamp]):
-    """A version exists once its manifest does. A folder without one is an unfinished save."""
+    """A folder of numbered versions. One that has no manifest yet is an unfinished save."""
 
     kind: type[AnyStamp]
     marker: str  # The file that holds the directory's id.
@@ -56,7 +56,7 @@ class Versions(Generic[AnyStamp]):
         return self.folder.where(_name(version, file))
 
     def folders(self) -> list[int]:
-        """The numbers in use, ascending, finished or not."""
+        """Lists the version numbers in use, ascending, finished or not."""
         with self._reporting("list"):
             matches = map(_VERSION.fullmatch, self.folder.names())
         return sorted(int(match[1]) for match in matches if match)
@@ -78,7 +78,7 @@ class Versions(Generic[AnyStamp]):
         return next(filter(self.is_finished, reversed(self.folders())), 0)
 
     def run(self) -> str | None:
-        """The id that this directory's versions share. None if only versions were copied here."""
+        """Reads the id that the versions share. None if only versions were copied here."""
         with self._reporting("read"):
             try:
                 marker = json.loads(self.folder.read(self.marker).tobytes())
@@ -100,7 +100,7 @@ class Versions(Generic[AnyStamp]):
         return manifest
 
     def chain(self, version: int) -> tuple[AnyStamp, ...]:
-        """The version's manifest and its ancestors', newest first."""
+        """Reads the version's manifest and its ancestors', newest first."""
         chain = [self.manifest(version)]
         while parent := chain[-1].parent:
             child = f"version {chain[-1].version} is a delta on version {parent.version}, but"
@@ -127,7 +127,7 @@ class Versions(Generic[AnyStamp]):
             return False
 
     def read(self, version: int, file: File) -> NDArray[np.uint8]:
-        """The file's bytes, exactly as they were written."""
+        """Reads a file, and raises unless its size and checksum are as they were written."""
         data = self._read(version, file.name, file.size)
         if checksum(data) != file.xxh64:
             where = self.where(version, file.name)
@@ -189,7 +189,7 @@ class Versions(Generic[AnyStamp]):
         self.unconfirmed = None
 
     def remove(self, version: int) -> None:
-        """The manifest goes first, so that a crash leaves no version that only seems whole."""
+        """Deletes a version, manifest first, so that a crash leaves none that only seems whole."""
         self._check_is_ours(version)
         self.folder.remove(_name(version, _MANIFEST))
         self.folder.remove(_name(version))
@@ -229,7 +229,8 @@ class Versions(Generic[AnyStamp]):
         return True
 
     def _needless(self, keep: Collection[int]) -> dict[int, bool]:
-        """Each with whether it is full. Children come first, so that no delta is ever orphaned."""
+        """Finds the versions to delete, and whether each is full."""
+        # Children come first, so that no delta is ever orphaned.
         needed, needless = set(keep), {}
         for version in reversed(self.folders()):
             try:
@@ -267,7 +268,8 @@ class Directory(Versions[Manifest]):
     file_names = r"dense\.safetensors|table\d+-(removed|rows|pending|bloom)\d+\.arrow"
 
     def manifest(self, version: int) -> Manifest:
-        """A bundle looks much the same. It is neither called damaged nor given a version."""
+        """Reads a manifest. A bundle, which looks much the same, is refused as such."""
+        # So it is neither called damaged nor given a version.
         try:
             return super().manifest(version)
         except BadVersionError:
@@ -284,7 +286,7 @@ def _run_checksum(run: object) -> str:
 
 
 def prune(path: PathLike, keep: Collection[int], written: int | None = None) -> None:
-    """`Versions.prune`, as the directory's only writer."""
+    """Runs `Versions.prune` as the directory's only writer."""
     directory = Directory(path)
     with directory.writing():
         directory.prune(keep, written)

@@ -25,7 +25,7 @@ class Folder:
         self.root = root
 
     def where(self, name: str = "") -> str:
-        """The full path or URL, for messages too."""
+        """Returns a name's full path or URL, which messages use too."""
         if not name:
             return self.root
         return self.root + name if self.root.endswith("/") else f"{self.root}/{name}"
@@ -41,7 +41,7 @@ class Folder:
             return {entry.name: entry.stat().st_size for entry in entries}
 
     def exists(self, name: str) -> bool:
-        """Raises when it cannot tell: taking a passing error for "no" would get files deleted."""
+        """Whether a name exists. It raises if it cannot tell: a false "no" would delete files."""
         try:
             self.size(name)
         except (FileNotFoundError, NotADirectoryError):
@@ -61,13 +61,13 @@ class Folder:
         files.make_directory(Path(self.where(folder)))
 
     def write(self, name: str, chunks: Iterable[Any]) -> None:
-        """Returns once the contents are durable. The name is, after a `publish` beside it."""
+        """Writes a file's contents durably. Its name is durable after a `publish` beside it."""
         with open(self.where(name), "wb") as file:
             file.writelines(chunks)
         files.sync(self.where(name))
 
     def publish(self, name: str, data: bytes) -> None:
-        """The file appears whole or not at all, and never before those written beside it."""
+        """Writes a file atomically. It never appears before those written beside it."""
         files.sync(Path(self.where(name)).parent)
         with files.publishing(self.where(name)) as file:
             file.write(data)
@@ -83,7 +83,7 @@ class Folder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Refuses a second writer. The system releases the lock if its holder dies."""
+        """Locks the folder, or raises if another writer has. The lock dies with its holder."""
         with open(self.where(".lock"), "ab") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -164,7 +164,7 @@ class RemoteFolder(Folder):
                 self._lease = None
 
     def _change(self, change: Callable[[], None]) -> None:
-        """An outage may outlast the lease, so that is confirmed before each try."""
+        """Makes a change, confirming the lease before each try, since an outage may outlast it."""
 
         def confirmed() -> None:
             if self._lease and not self._lease.renew():
@@ -178,7 +178,7 @@ class RemoteFolder(Folder):
 
 
 def open_folder(path: files.PathLike, *, waits: bool = True) -> Folder:
-    """The folder at a path or URL. Unless it `waits`, a store's outage is a `StoreError`."""
+    """Opens the folder at a path or URL. Unless it `waits`, a store's outage is a `StoreError`."""
     store, inner = files.locate(path)
     if store is None:
         return Folder(inner)

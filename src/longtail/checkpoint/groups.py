@@ -25,7 +25,7 @@ def check_held(model: Any, optimizers: Sequence[Any]) -> None:
 
 
 def named(model: Any, optimizers: Sequence[Any]) -> list[Groups]:
-    """A member from outside the model has only its shape for a name."""
+    """Names the members of each optimizer's groups. One outside the model is named by its shape."""
     names = {id(one): plain_path(name) for name, one in unwrapped(model).named_parameters()}
     names |= {id(table): f"table {name}" for name, table in tables(model).items()}
 
@@ -36,7 +36,7 @@ def named(model: Any, optimizers: Sequence[Any]) -> list[Groups]:
 
 
 def fitted(state: dict[str, Any], saved: Groups, own: Groups) -> dict[str, Any] | None:
-    """The state in the order of `own`, or None if it was saved for other groups."""
+    """Reorders a saved state to match `own`, or returns None if it was saved for other groups."""
     if saved == own:
         return state
     was, now = ([sorted(names) for names in groups] for groups in (saved, own))

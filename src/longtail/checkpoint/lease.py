@@ -62,7 +62,7 @@ def outlast(store: RemoteStore, path: str, where: str) -> None:
 
 
 class Lease:
-    """Its calls do not wait for the store. After a failure, each can be made again."""
+    """One writer's claim on a lock file. Its calls never wait for the store, and can be retried."""
 
     def __init__(self, store: RemoteStore, path: str) -> None:
         self._store, self._path, self._token = store, path, uuid.uuid4().hex
@@ -78,7 +78,7 @@ class Lease:
         return self._is_mine()  # Not every store can refuse to overwrite.
 
     def renew(self) -> bool:
-        """Whether it is still this writer's. If so, it has most of its time ahead."""
+        """Extends the lease to most of its full time, or returns False if it is another's now."""
         with self._renewing:
             holder = _holder(self._store, self._path) or {}
             if holder.get("token") != self._token:

@@ -105,7 +105,7 @@ def checksum(data: Any) -> str:
 
 
 def encode(manifest: Stamp) -> bytes:
-    """JSON whose checksum is that of the same bytes with zeros in its place."""
+    """Encodes a manifest as JSON. Its checksum is of the same bytes with zeros in its place."""
     blank = json.dumps(manifest.model_dump() | {"checksum": "0" * 16}, indent=1).encode()
     return _CHECKSUM.sub(f'"checksum": "{checksum(blank)}"'.encode(), blank, count=1)
 

@@ -100,7 +100,7 @@ def finish_version(
     shards: Iterable[Mapping[str, SavedTable]],
     extra: Any,
 ) -> Manifest:
-    """Once every shard has written its tables: adds the dense state, and then the manifest."""
+    """Adds the dense state and then the manifest, once every shard has written its tables."""
     manifest = Manifest(
         run=run,
         version=version,

@@ -33,5 +33,5 @@ def check(model: Any, directory: Directory, run: str, latest: int, *, prunes: bo
 
 
 def _parts(model: Any) -> list[Any]:
-    """With the tables, it is still the same model inside a new container."""
+    """Lists the model and its tables, by which it is recognised even inside a new container."""
     return [unwrapped(model), *tables(model).values()]

@@ -51,7 +51,7 @@ _WITHOUT_THE_IDLE = (_Call.STEP, _Call.CLIP, _Call.FORWARD)
 
 
 class _Vote(enum.IntEnum):
-    """On the device route."""
+    """A rank's vote on whether to take the device route."""
 
     UNABLE = 0
     ABLE = 1
@@ -59,7 +59,7 @@ class _Vote(enum.IntEnum):
 
 
 class _Round(NamedTuple):
-    """What each rank said."""
+    """What each rank said in the round that begins a call."""
 
     calls: list[int]
     sizes: list[int]
@@ -68,7 +68,7 @@ class _Round(NamedTuple):
 
 
 class TorchExchange(Exchange):
-    """One serves all the sharded tables of a process.
+    """The exchange over torch.distributed. One serves all the sharded tables of a process.
 
     Attributes:
         counts_the_idle: whether gradients are averaged over all ranks, or only those with data.
@@ -142,7 +142,7 @@ class TorchExchange(Exchange):
         self._drop_all_but([])
 
     def leave_device(self) -> None:
-        """Brings all to the host, where it stays until this rank's next lookup."""
+        """Brings all tables to the host, where they stay until this rank's next lookup."""
         for table in self._tables():
             for mirror in mirrors_in({table, table.readable}):
                 mirror.release()
@@ -237,7 +237,7 @@ class TorchExchange(Exchange):
         return norm
 
     def _follow(self, call: int, said: _Round) -> None:
-        """An idle rank's part in a step or a clipping, by the settings of the first active one."""
+        """Joins a step or clipping as an idle rank, with the first active rank's settings."""
         received = self._send_gradients(self._nothing, said)
         orders: Any = self.gather(None)[said.calls.index(call)]
         numbers, settings, clipped = orders

@@ -52,7 +52,7 @@ def start(timeout: float, *, cuda: bool) -> None:
 
 
 def _fresh_prefix(store: Any, rank: int, size: int, timeout: float) -> str:
-    """A name for this start of the job, which rank 0 makes up and tells to each that greets it.
+    """Agrees on a name for this start of the job. Rank 0 makes it up, and tells each greeter.
 
     torchrun keeps its store over a restart, with the dead ranks' addresses and greetings in it, and
     its count of restarts differs from machine to machine.
@@ -75,7 +75,7 @@ def _fresh_prefix(store: Any, rank: int, size: int, timeout: float) -> str:
 
 
 def _stop() -> None:
-    """A group that is left to the interpreter's end may abort the process."""
+    """Destroys the process group, which may abort the process if left to the interpreter's end."""
     if distributed.is_initialized():
         distributed.destroy_process_group()
 
@@ -98,7 +98,7 @@ def contact(timeout: float) -> Iterator[None]:
 
 
 class Link:
-    """Messages go by gloo whatever the default group is, since the hosts hold the keys.
+    """Carries messages between ranks, always by gloo, since the hosts hold the keys.
 
     Attributes:
         sent: the bytes that have left for other ranks.
@@ -133,18 +133,18 @@ class Link:
         return received.data.view(np.int64).reshape(rows.shape)
 
     def average(self, tensor: Tensor) -> None:
-        """In place. All ranks get the same bits."""
+        """Averages a tensor over the ranks, in place. All get the same bits."""
         with contact(self.timeout):
             distributed.all_reduce(tensor, group=self._group if tensor.is_cpu else None)
         tensor.div_(self.size)
 
     def broadcast(self, tensor: Tensor) -> None:
-        """Overwrites it with rank 0's."""
+        """Overwrites a tensor with rank 0's."""
         with contact(self.timeout):
             distributed.broadcast(tensor, 0, group=self._group)
 
     def all_to_all(self, parcel: Parcel, sizes: list[int]) -> Parcel:
-        """`sizes` are those of the messages that will come."""
+        """Sends a message to each rank, and returns one from each, of the given `sizes`."""
         received = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu")
         data = torch.from_numpy(parcel.data)
         with contact(self.timeout):
@@ -153,7 +153,7 @@ class Link:
         return Parcel(received.numpy(), sizes)
 
     def all_to_all_floats(self, floats: Tensor, going: list[int], coming: list[int]) -> Tensor:
-        """From device to device, given how many go to each rank and come from it."""
+        """Exchanges floats between devices, given how many go to each rank and come from it."""
         received = floats.new_empty(sum(coming))
         with contact(self.timeout):
             distributed.all_to_all_single(received, floats, coming, going, group=self._device_group)

@@ -26,7 +26,7 @@ class Piece(NamedTuple):
     row_groups: range | None = None
 
     def opened(self) -> str | Reader:
-        """As a `Source` takes it."""
+        """Returns the piece as a `Source` takes it: a path, or a reader of its row groups."""
         if self.row_groups is None:
             return self.path
         reader = ParquetFile(self.path, self.row_groups)
@@ -38,7 +38,7 @@ Lot = tuple[Piece, ...]
 
 
 def lots(source: Source, min_rows: int) -> list[Lot]:
-    """Consecutive pieces, each lot with about `min_rows` or more unless there are not so many."""
+    """Groups consecutive pieces into lots of about `min_rows` or more, if there are so many."""
     found: list[list[Piece]] = []
     held = min_rows
     for piece, rows in _pieces(source):
@@ -53,7 +53,7 @@ def lots(source: Source, min_rows: int) -> list[Lot]:
 
 
 def _pieces(source: Source) -> Iterator[tuple[Piece, int]]:
-    """Each with its rows. Outside Parquet those are guessed from the size of the largest file."""
+    """Yields each piece with its rows. Outside Parquet, those are guessed from the largest file."""
     shapes = list(in_parallel(functools.partial(_shape, path) for path in source.files))
     files = list(zip(source.files, shapes, strict=True))
     size, path = max(((n, path) for path, n in files if isinstance(n, int)), default=(0, ""))
@@ -66,7 +66,7 @@ def _pieces(source: Source) -> Iterator[tuple[Piece, int]]:
 
 
 def _shape(path: str) -> int | list[int]:
-    """The rows of each row group, or else the file's bytes."""
+    """Returns the rows of each Parquet row group, or for another file its size in bytes."""
     with opened_data(path) as file:
         if file.read(4) != b"PAR1":
             return file.seek(0, 2)
@@ -74,7 +74,7 @@ def _shape(path: str) -> int | list[int]:
 
 
 def _joined(pieces: list[Piece]) -> Lot:
-    """With neighbouring row groups as one piece, so that their file is opened once."""
+    """Joins neighbouring row groups into one piece, so that their file is opened once."""
     joined = pieces[:1]
     for path, groups in pieces[1:]:
         last_path, last = joined[-1]
@@ -157,7 +157,7 @@ class WorkQueue:
         return len(self.lots) * self.slices
 
     def take(self, worker: Hashable) -> WorkItem | None:
-        """The item that `worker` holds, or else one that came back, or else the next.
+        """Returns the item that `worker` holds, or else hands it one that came back, or the next.
 
         None means that there is none now. Until `len(queue)` is 0, one may still come back.
         """
@@ -176,7 +176,7 @@ class WorkQueue:
             self._progress[self._turn_of(worker)] += checks.integer("amount", amount, 0)
 
     def done(self, worker: Hashable) -> None:
-        """The worker has finished its item."""
+        """Marks the worker's item as finished."""
         with self._lock:
             del self._progress[self._turn_of(worker)], self._held[worker]
 
@@ -186,7 +186,7 @@ class WorkQueue:
             self._held.pop(worker, None)
 
     def state_dict(self) -> dict[str, Any]:
-        """Items in hand are saved as if they had been released."""
+        """Returns the queue's state. Items in hand are saved as if they had been released."""
         with self._lock:
             begun = [list(pair) for pair in sorted(self._progress.items())]
             return {
@@ -197,7 +197,7 @@ class WorkQueue:
             }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Afterwards no worker holds an item."""
+        """Restores a saved state. Afterwards no worker holds an item."""
         if state["work"] not in (self._work(redacted), self._work(str)):  # It may be of whole URLs.
             raise CheckpointError(
                 "the work queue was saved with other files, row groups, epochs or seed; make it "

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class HostRoute:
-    """The floats are in the messages. Calls take all tables, as the messages number them."""
+    """The route with floats in the hosts' messages. Calls take all the tables, by number."""
 
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -27,7 +27,7 @@ class HostRoute:
         wire.fill(copies_of(shards), sent.messages(), answers.messages(), self._apart)
 
     def take(self, copies: Mapping[int, TableState]) -> Parcel:
-        """The messages of these copies' gradients. `give` must follow."""
+        """Turns these copies' gradients into messages. `give` must follow."""
         return wire.take(copies, self._link.size, self._apart)
 
     def give(
@@ -38,7 +38,9 @@ class HostRoute:
 
 
 class DeviceRoute(HostRoute):
-    """Some tables' messages have only keys and counts. Their floats follow in one all-to-all.
+    """The route from GPU to GPU, for some tables.
+
+    Their messages have only keys and counts, and their floats follow in one all-to-all.
 
     Args:
         apart: For each table, its dim if it is one of them, or else 0.

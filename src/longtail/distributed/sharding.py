@@ -23,7 +23,10 @@ from longtail.table.state import TableState
 
 
 class Sharded(DistributedDataParallel, Wrapper):
-    """Within `join()`, a rank that is out of data goes on serving and updating its shards."""
+    """DistributedDataParallel for a model with sharded tables.
+
+    Within `join()`, a rank that is out of data goes on serving and updating its shards.
+    """
 
     def __init__(self, module: nn.Module, exchange: TorchExchange | None, **options: Any) -> None:
         super().__init__(module, **options)
@@ -71,7 +74,7 @@ def _end_forward(exchange: TorchExchange) -> None:
 
 
 class _Idling(JoinHook):
-    """The main thread shadows the dense collectives, so the tables need another."""
+    """A join hook that serves the tables on a thread, as the main one shadows dense collectives."""
 
     def __init__(self, dense: JoinHook, exchange: TorchExchange) -> None:
         self._dense, self._exchange = dense, exchange

@@ -13,15 +13,15 @@ class LostError(StateError):
 
 
 class ServerLostError(LostError):
-    """With it went part of the model."""
+    """A server has died or stopped answering, and part of the model went with it."""
 
 
 class Actor(Protocol):
-    """It runs one call at a time, and each caller's in the order in which they were made."""
+    """An object in another process. It runs one call at a time, and each caller's in order."""
 
     @property
     def name(self) -> str:
-        """Such as "server 0"."""
+        """Its name for messages, such as "server 0"."""
 
     def call(self, method: str, *arguments: Any, repeatable: bool = False) -> Future[Any]:
         """Starts a call. A `repeatable` one is sent again if the connection breaks.
@@ -39,7 +39,7 @@ class Cluster(Protocol):
 
 
 def answers(servers: Sequence[Actor], calls: Sequence[Future[Any]], timeout: float) -> list[Any]:
-    """The result of one call to each server. If any fails, it first waits for the others."""
+    """Collects one call's result from each server. If any raises, it first waits for the rest."""
     deadline, results, errors = time.monotonic() + timeout, [], []
     for server, call in zip(servers, calls, strict=True):
         try:

@@ -17,7 +17,7 @@ from longtail.table.remote import Wanted
 
 
 class Pull(NamedTuple):
-    """One that is under way."""
+    """A request for rows that is under way."""
 
     asked: list[Any]
     calls: list[Future[Pulled]]
@@ -77,7 +77,7 @@ class Client:
                 self._norms.clear()
 
     def push(self, stream: Hashable, number: int, rate: float = 1.0, repeated: int = 0) -> None:
-        """Sends the step's news. It waits only for the push before, so that none overtakes."""
+        """Sends a step's updates. It waits only for the push before, so that none overtakes."""
         noted = {n: table for n, table in enumerate(self._tables) if table.strings}
         texts = wire.take_texts(noted, len(self._servers)) if noted else None
         pushes = [

@@ -44,7 +44,7 @@ def library() -> Any:
 
 @contextlib.contextmanager
 def connected(address: str, threads: int = 1) -> Iterator["RayCluster"]:
-    """The cluster at HOST:PORT or "auto", or for "local" one that lasts as long as the block.
+    """Joins the cluster at HOST:PORT or "auto", or for "local" starts one that lasts the block.
 
     If this process has joined a cluster already, it is that one, and it is left running.
 
@@ -159,7 +159,8 @@ def _join(address: str) -> None:
 
 
 def _start(home: str) -> None:
-    """Ray gives its own processes only seconds to start, which on a busy machine is too little."""
+    """Starts a private cluster, and tries again if that times out."""
+    # Ray gives its own processes only seconds to start, which on a busy machine is too little.
     from ray._private import ray_constants
 
     with contextlib.ExitStack() as stack:
@@ -178,7 +179,7 @@ def _start(home: str) -> None:
 
 
 def private_settings(home: str) -> dict[str, str]:
-    """The environment in which Ray keeps to loopback, given a `_private_home`."""
+    """Returns the environment in which Ray keeps to loopback, given a `_private_home`."""
     return {
         "HOME": home,
         "PYTHONUSERBASE": site.getuserbase(),
@@ -191,7 +192,8 @@ def private_settings(home: str) -> dict[str, str]:
 
 @contextlib.contextmanager
 def _private_home() -> Iterator[str]:
-    """Without this file, Ray asks the clouds' metadata servers where it is, usage stats or not."""
+    """Makes a temporary home folder for Ray, with an empty bootstrap config."""
+    # Without that file, Ray asks the clouds' metadata servers where it is, usage stats or not.
     with tempfile.TemporaryDirectory(prefix="longtail-ray-", ignore_cleanup_errors=True) as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
         yield home

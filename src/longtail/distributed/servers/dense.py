@@ -23,14 +23,14 @@ _SETTLED = 1000  # A count of batches at which a trainer leaves the momentum at 
 
 
 class DenseGradients(NamedTuple):
-    """Those of a server's parameters that backward `reached`, end to end."""
+    """The gradients of those of a server's parameters that backward `reached`, end to end."""
 
     values: Floats
     reached: list[bool]
 
 
 def dealt(model: nn.Module, servers: int) -> list[list[nn.Parameter]]:
-    """The parameters that train, the largest first, each to the server that has the least."""
+    """Deals the trainable parameters, the largest first, each to the server that has the least."""
     hands: list[list[nn.Parameter]] = [[] for _ in range(servers)]
     loads = [0] * servers
     for parameter in sorted(model.parameters(), key=lambda one: -one.numel()):
@@ -79,18 +79,18 @@ class Norms:
         self._norms: list[Any] = [one for one in modules if one.track_running_stats]
 
     def clear(self) -> None:
-        """On a worker, before a step."""
+        """Resets a worker's running statistics before a step, so they hold that batch's alone."""
         for norm in self._norms:
             norm.running_mean.zero_(), norm.running_var.zero_()
             norm.num_batches_tracked.fill_(_SETTLED)
             norm.momentum = MOMENTUM
 
     def take(self) -> Statistics:
-        """On a worker, after a step."""
+        """Returns the statistics of a worker's batch, after its step."""
         return list(map(_statistics, self._norms))
 
     def give(self, statistics: Statistics) -> None:
-        """On the server. The first few batches are averaged evenly."""
+        """Folds a batch's statistics into the server's. The first few are averaged evenly."""
         for norm, both in zip(self._norms, statistics, strict=True):
             if both is not None:
                 weight = max(MOMENTUM, 1 / int(norm.num_batches_tracked.add_(1)))
@@ -102,7 +102,7 @@ class Norms:
         return {n: one.clone() for n, one in self._model.named_buffers() if id(one) not in own}
 
     def check_unchanged(self, before: dict[str, Tensor]) -> None:
-        """Given `other_buffers` from before a step."""
+        """Raises if any buffer has changed since `other_buffers` gave `before`."""
         for name, now in self.other_buffers().items():
             if name not in before or not torch.equal(now, before[name]):
                 raise InvalidValueError(

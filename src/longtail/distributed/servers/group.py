@@ -39,12 +39,12 @@ class Group:
         self._model, self._optimizers = model, list(optimizers)
 
     def call_all(self, method: str, *arguments: Any) -> list[Any]:
-        """The result of the same call to every server."""
+        """Makes the same call to every server, and returns their results."""
         calls = [server.call(method, *arguments) for server in self.servers]
         return answers(self.servers, calls, self._timeout)
 
     def counts(self) -> Counts:
-        """The rows' counts are totals. Of the pushes', each is the highest of any server."""
+        """Combines the servers' counts: totals for rows, and the highest of any for pushes."""
         *pushes, lost_inserts, dropped = zip(*self.call_all("counts"), strict=True)
         return Counts._make([*map(max, pushes), sum(lost_inserts), sum(dropped)])
 
@@ -66,7 +66,7 @@ class Group:
         self._restore(tree.encode(whole), [])
 
     def save(self, path: str, others: Sequence[Any], extra: Any) -> int:
-        """As `lt.save` with `delta=True`. Each server writes its own rows."""
+        """Saves a version as `lt.save` does with `delta=True`. Each server writes its own rows."""
         self.gather()
         directory, state = Directory(path), [*self._optimizers, *others]
         with directory.writing():
@@ -90,7 +90,7 @@ class Group:
         return version
 
     def load(self, path: str, others: Sequence[Any], version: int | None = None) -> LoadReport:
-        """As `lt.load`: exactly `version`, or else the newest that is whole for every server."""
+        """Loads exactly `version`, or else the newest that is whole for every server."""
         directory, refusals = Directory(path), []
         for candidate in [version] if version else reversed(directory.folders()):
             try:
@@ -130,7 +130,7 @@ def _take_states(
 
 
 def _agreed(bases: list[Base]) -> list[Base]:
-    """A table has a delta only if every server has one, and on the same version."""
+    """Keeps a table's delta only if every server has one, and on the same version."""
     if len({base.chain[0].id if base.chain else None for base in bases}) > 1:
         return [Base()] * len(bases)
     names = set.intersection(*(set(base.consumers) for base in bases))

@@ -30,7 +30,7 @@ PROTOCOLS = {"gradient": TableGradients, "delta": Deltas}
 
 
 class Pulled(NamedTuple):
-    """`updates` is how many pushes the server had applied."""
+    """A server's answer to a pull. `updates` is how many pushes it had applied."""
 
     rows: Any
     parameters: dense.Floats | None
@@ -38,7 +38,7 @@ class Pulled(NamedTuple):
 
 
 class Push(NamedTuple):
-    """One step's news for one server.
+    """One step's updates for one server.
 
     Attributes:
         stream, number: what identifies it. A stream's pushes come in rising order, from any worker.
@@ -59,7 +59,7 @@ class Push(NamedTuple):
 
 
 class Counts(NamedTuple):
-    """Since the server started.
+    """A server's counts since it started.
 
     Attributes:
         updates: pushes applied.
@@ -102,7 +102,7 @@ class ParameterServer:
         return Pulled(self._protocol.answer(asked), parameters, self._updates)
 
     def push(self, push: Push) -> None:
-        """Applies it, unless it has been already."""
+        """Applies a push, unless it has been applied already."""
         if push.number < self._next.get(push.stream, 0):
             self._repeats += 1
             return
@@ -133,7 +133,7 @@ class ParameterServer:
         return [table.seed for table in self._tables]
 
     def dense_state(self) -> bytes:
-        """As a checkpoint holds it. Other servers' parameters are as they were last loaded."""
+        """Returns the dense state in checkpoint form. Other servers' parts are as last loaded."""
         return saved_dense.capture(self._model, self._optimizers)
 
     def load(self, path: str, run: str | None, version: int) -> None:
@@ -141,7 +141,7 @@ class ParameterServer:
         checkpoint.load(path, self._model, self._optimizers, version=version)
 
     def base(self, path: str, run: str) -> chain.Base:
-        """What its part of the next version could be a delta on."""
+        """Finds what this server's part of the next version could be a delta on."""
         return chain.choose_base(_shared_directory(path, run), run, self._named)
 
     def write(self, path: str, version: int, consumers: dict[str, int]) -> dict[str, SavedTable]:

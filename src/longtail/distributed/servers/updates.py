@@ -21,7 +21,7 @@ Layout = tuple[str, int, int, float]
 
 
 class TableGradients:
-    """The worker sends gradients, and the server's optimizers apply them.
+    """The protocol in which workers send gradients, and the server's optimizers apply them.
 
     A worker calls `ask`, `fill` and `take` on its working copies, with a message for each server.
     A server calls `answer` and `give` on its shards, and then takes a step.
@@ -68,7 +68,7 @@ class PulledRows(NamedTuple):
 
 
 class Deltas(TableGradients):
-    """The worker's optimizers step its copies, and the server adds up what that changed.
+    """The protocol in which a worker steps its own copies, and the server adds up the changes.
 
     The step that the server then takes has no gradient, but it moves the clock, sweeps and evicts.
     """
@@ -163,7 +163,7 @@ def _unless_empty(states: NDArray[np.float32] | None) -> NDArray[np.float32] | N
 
 @functools.cache
 def _no_gradient(number: int, dim: int) -> wire.Message:
-    """A message that says only that backward reached this table."""
+    """Makes a message that says only that backward reached this table."""
     from longtail.optim import SGD
 
     copy = Table(dim, seed=0)
