@@ -175,6 +175,16 @@ def test_a_window_may_replace_the_last_one_and_be_written_in_parts(tmp_path):
         assert drain(stream) == new
 
 
+@pytest.mark.parametrize("start", [0, 100])
+def test_malformed_lines_after_the_rows_that_repeat_are_counted(tmp_path, start):
+    (tmp_path / "a.csv").write_bytes(csv(range(700)))
+    assert drain(stream := stream_of(tmp_path, size=50, skip=True)) == span(700)
+    (tmp_path / "b.csv").write_bytes(csv(range(start, 800)) + b"1,2,3,4\n" * 3)
+    with pytest.warns(LongtailWarning, match="skipping"):
+        assert drain(stream) == span(700, 800)
+    assert stream.skipped == 3
+
+
 def test_rows_that_come_round_again_and_again_are_no_overlap(tmp_path, news):
     for name, start in (("a.csv", 0), ("b.csv", 30)):
         (tmp_path / name).write_bytes(csv(ids := [(start + n) % 100 for n in range(500)]))

@@ -6,6 +6,8 @@ from plain.zoo import FEATURES, recommender
 from plain.zoo import ROWS as MIXED
 
 import longtail as lt
+from longtail.config.resolve import resolved
+from longtail.config.run import RunConfig
 from longtail.config.tables import TableOptions
 from longtail.data.chunk import Chunk
 from longtail.data.features import FeatureSpec, Id, IdList
@@ -65,7 +67,7 @@ def test_all_features_can_be_compact(settings):
 def test_shared_rows_are_those_that_the_lookup_trains(settings):
     net = stepped(model(features={"tags": settings}))
     compact, keys = (
-        TableOptions(features={"tags": settings}).of("tags").compact,
+        TableOptions(dim=5, features={"tags": settings}).of("tags").compact,
         lt.keys(["x", "y", -5]).tolist(),
     )
     for table in net.embeddings.tables["tags"] + net.wide.tables["tags"]:
@@ -144,5 +146,7 @@ def test_the_lookups_can_be_done_again_from_their_description():
 
 
 def test_a_feature_that_shares_a_table_has_no_settings_of_its_own():
+    tables = {"features": {"item_history": {"dtype": "float16"}}}
+    config = RunConfig(data={"labels": "click"}, features=FEATURES, tables=tables)
     with pytest.raises(lt.LongtailError, match=r"move .*item_history to tables\.features\.item_id"):
-        recommender({"name": "din"}, features={"item_history": {"dtype": "float16"}})
+        resolved(config, 1000)

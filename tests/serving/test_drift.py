@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from serving.handmade import ROW, Client, serving, until
 
 import longtail as lt
+from longtail.config.resume import differences, with_first_choices
 from longtail.data.features import Number
 from longtail.data.inference.infer import resolve
 from longtail.data.options import DataOptions
@@ -250,8 +251,8 @@ def test_the_summaries_hold_no_id_and_are_no_part_of_the_config(home):
 def test_a_run_that_resumes_has_its_summaries_and_the_same_settings(home):
     start = RunFolder(home / "run").read_start()
     config = start.config.model_copy(update={"data": start.config.data.with_summaries({})})
-    assert start.changed_settings(config, resolved=True) == []
-    assert start.with_its_choices(config).data.summaries.keys() == FEATURES.keys()
+    assert differences(start.config, config) == []
+    assert with_first_choices(start.config, config).data.summaries.keys() == FEATURES.keys()
 
 
 def test_rows_that_training_skips_are_not_counted_as_missing(tmp_path):

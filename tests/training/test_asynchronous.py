@@ -18,7 +18,7 @@ from plain.cluster import Threads
 
 import longtail as lt
 from longtail.distributed.servers import cluster
-from longtail.errors import InvalidValueError, LongtailWarning, StateError
+from longtail.errors import InvalidValueError, LongtailWarning, StateError, StorageError
 from longtail.evaluation.runs import TrainedRun
 from longtail.run.folder import RunFolder
 from longtail.signals import Interrupted
@@ -33,7 +33,7 @@ SMALL = (FEW, "model.hidden=[16]", "model.dropout=0", "tables.dim=4")
 RAY = "ray.address=local"
 IN_TURN = (RAY, "ray.workers=1", "ray.servers=2", "ray.staleness=0")
 # No validation until the end, so the best model is the last.
-CREW = (RAY, "ray.workers=3", "ray.servers=2", "train.validate_every=1000", "train.compile=false")
+ON_RAY = (RAY, "ray.workers=3", "ray.servers=2", "train.validate_every=1000", "train.compile=false")
 
 
 @pytest.fixture
@@ -138,7 +138,7 @@ def test_a_plateau_goes_back_to_the_best_model_on_every_server(configure, thread
 def test_each_row_is_trained_on_once_an_epoch_within_the_bound(
     configure, threads, logs, tmp_path, bound
 ):
-    result = train(configure(*SMALL, *CREW, "train.epochs=2", f"ray.staleness={bound}"), tmp_path)
+    result = train(configure(*SMALL, *ON_RAY, "train.epochs=2", f"ray.staleness={bound}"), tmp_path)
     assert (result.samples, counts(tmp_path)) == (16_000, occurrences(logs))
     items = lines(tmp_path, "item")
     assert sorted(line["item"] for line in items) == [[e, n] for e in (1, 2) for n in range(12)]
@@ -150,7 +150,7 @@ def test_each_row_is_trained_on_once_an_epoch_within_the_bound(
 
 
 def test_a_worker_pulls_one_step_ahead(configure, threads, tmp_path):
-    train(configure(*SMALL, *CREW, "ray.workers=1"), tmp_path)
+    train(configure(*SMALL, *ON_RAY, "ray.workers=1"), tmp_path)
     assert lines(tmp_path, "servers")[0]["most_missed"] == 1
 
 
@@ -162,7 +162,7 @@ def test_files_and_row_groups_are_shared_out_and_each_row_is_learned_once(
     pq.write_table(rows[:6000], data / "a.parquet", row_group_size=500)
     pyarrow.csv.write_csv(rows[6000:], data / "b.csv")
     settings = (f"data.train={data}", "data.valid=[]", "data.shuffle_rows=2000", "data.cache=false")
-    result = train(configure(*SMALL, *CREW, *settings, "train.batch_size=100"), tmp_path / "run")
+    result = train(configure(*SMALL, *ON_RAY, *settings, "train.batch_size=100"), tmp_path / "run")
     assert len(lines(tmp_path / "run", "item")) == 4
     assert 700 < result.valid.rows < 900
     assert result.samples == sum(counts(tmp_path / "run")) == 8000
@@ -185,7 +185,7 @@ def test_a_worker_that_dies_between_two_servers_is_replaced_and_nothing_counts_t
             return self.server.call(*(("counts",) if method == "push" else (method, *arguments)))
 
     threads.meddle = on_call("worker 1", "train", 1, half_a_push)
-    result = train(configure(*SMALL, *CREW), tmp_path)
+    result = train(configure(*SMALL, *ON_RAY), tmp_path)
     assert "Worker 1 has died; starting another" in capsys.readouterr().err
     assert (result.samples, counts(tmp_path)) == (8000, occurrences(logs))
     assert [threads.actors[f"server {n}"].held.counts().repeats for n in (0, 1)] == [1, 0]
@@ -197,7 +197,7 @@ def test_a_checkpoint_waits_for_a_dead_workers_batches(configure, threads, logs,
         signal.raise_signal(signal.SIGTERM)
         actor.die()
 
-    config = configure(*SMALL, *CREW)
+    config = configure(*SMALL, *ON_RAY)
     threads.meddle = on_call("worker 1", "train", 1, train_and_die)
     with pytest.raises(Interrupted):
         train(config, tmp_path)
@@ -212,7 +212,7 @@ def test_a_stuck_worker_is_replaced_after_the_timeout(configure, threads, logs, 
         actor.die()
 
     threads.meddle = on_call("worker 0", "train", 1, hang)
-    train(configure(*SMALL, *CREW, "ray.timeout=2", "ray.restarts=20"), tmp_path)
+    train(configure(*SMALL, *ON_RAY, "ray.timeout=2", "ray.restarts=20"), tmp_path)
     assert "Worker 0 has not answered for 4 s" in capsys.readouterr().err
     assert counts(tmp_path) == occurrences(logs)
 
@@ -223,7 +223,7 @@ def test_a_slow_worker_is_left_less_to_do(configure, threads, tmp_path):
             time.sleep(0.05)
 
     threads.meddle = on_call("worker 0", "train", 1, lag)
-    train(configure(*SMALL, *CREW, "ray.staleness=1000"), tmp_path)
+    train(configure(*SMALL, *ON_RAY, "ray.staleness=1000"), tmp_path)
     taken = collections.Counter(line["worker"] for line in lines(tmp_path, "item"))
     assert (taken[0], taken.total()) == (1, 12)
 
@@ -233,7 +233,7 @@ def test_a_dead_server_restarts_the_job_from_its_last_checkpoint(
     configure, threads, logs, tmp_path, capsys, method, number
 ):
     threads.meddle = on_call("server 1", method, number, lambda actor, *_: actor.die())
-    result = train(configure(*SMALL, *CREW, "train.checkpoint_every=4"), tmp_path)
+    result = train(configure(*SMALL, *ON_RAY, "train.checkpoint_every=4"), tmp_path)
     assert "Going back to the last checkpoint, since server 1 has died" in capsys.readouterr().err
     assert (result.samples, counts(tmp_path)) == (8000, occurrences(logs))
     assert len(lines(tmp_path, "item")) == 12
@@ -259,10 +259,10 @@ def test_a_stopped_run_resumes_with_other_numbers_but_not_without_ray(
 ):
     threads.meddle = on_call("server 0", "push", 5, lambda *_: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(Interrupted):
-        train(configure(*SMALL, *CREW), tmp_path)
+        train(configure(*SMALL, *ON_RAY), tmp_path)
     with pytest.raises(InvalidValueError, match=r"ray\.address: was 'local', is now not set"):
         train(configure(*SMALL, "train.validate_every=1000"), tmp_path)
-    result = train(configure(*SMALL, *CREW, "ray.workers=1", "ray.servers=3"), tmp_path)
+    result = train(configure(*SMALL, *ON_RAY, "ray.workers=1", "ray.servers=3"), tmp_path)
     assert (result.samples, counts(tmp_path)) == (8000, occurrences(logs))
 
 
@@ -288,10 +288,25 @@ def test_a_warm_start_reaches_servers_and_workers(configure, threads, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_checkpoint_that_cannot_be_read_for_publishing_does_not_end_the_run(
+    configure, threads, tmp_path, monkeypatch
+):
+    def fail_once(*_):
+        monkeypatch.setattr(LocalBackend, "load", load)
+        raise StorageError("the disk blinked")
+
+    load = LocalBackend.load
+    monkeypatch.setattr(LocalBackend, "load", fail_once)
+    settings = (FEW, "model.name=lr", f"publish.bundle={tmp_path / 'bundle'}", "publish.every=0")
+    with pytest.warns(LongtailWarning, match="blinked; training goes on"):
+        train(configure(*settings, *ON_RAY, "train.validate_every=8"), tmp_path / "run")
+    assert RunFolder(tmp_path / "run").finished
+
+
 def test_it_publishes_as_it_trains_and_ends_on_the_best_model(configure, threads, logs, tmp_path):
     bundle = tmp_path / "bundle"
     settings = (FEW, "model.name=lr", f"publish.bundle={bundle}", "publish.every=0")
-    train(configure(*settings, *CREW, "train.validate_every=8"), tmp_path / "run")
+    train(configure(*settings, *ON_RAY, "train.validate_every=8"), tmp_path / "run")
     rows = pyarrow.csv.read_csv(logs / "valid.csv")[:200]
     expected = pa.Table.from_batches(TrainedRun(tmp_path / "run").predict([rows]))["click"]
     predictor = lt.Predictor(bundle)

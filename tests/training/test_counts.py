@@ -36,7 +36,7 @@ def assert_counted_once(run, rows=64):
     trained = TrainedRun(run)
 
     def count(feature, raw):
-        entry = inspection.find(trained.model, feature)[0]
+        entry = inspection.find(trained.config, trained.model, feature)[0]
         return inspection.about_key(entry, raw, trained.config.spec)["count"].split()[0]
 
     assert [count("user", "once0"), count("user", "twice0"), count("item", "i0")] == [

@@ -51,7 +51,7 @@ def test_tensorboard_shows_each_step_once_after_a_crash(configure, interrupt, tm
 
 
 def test_without_tensorboard_there_are_no_events(configure, tmp_path, monkeypatch):
-    monkeypatch.setattr(metrics_log, "installed", lambda: False)
+    monkeypatch.setattr(metrics_log, "has_tensorboard", lambda: False)
     train(configure("train.tensorboard=true"), tmp_path)
     assert not (tmp_path / "tensorboard").exists()
 

@@ -65,6 +65,12 @@ class EvictOptions(Settings):
     small_norm: lt.evict.SmallNorm | None = None
     capacity: lt.evict.Capacity | None = None
 
+    @model_validator(mode="after")
+    def _keeps_something(self) -> Self:
+        if self.idle and not self.idle.steps:
+            raise ValueError("idle.steps cannot be 0; to keep idle rows, leave `idle` out")
+        return self
+
     def build(self) -> list[Any]:
         """Lists the policies that are set."""
         return [policy for _, policy in self if policy]

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from longtail.table import checks
 
+NORM_MOMENTUM = 0.1  # Once batch norm's running statistics have settled.
 Size = int | Sequence[Hashable]
 """A width, or a name for each position."""
 

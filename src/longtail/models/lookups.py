@@ -151,7 +151,7 @@ class Lookups(nn.Module):
         wanted = {*pooled, *sequences}
         lookups = {name: make(name) for name in self._keyed if name in wanted}
         self._lookups = lookups
-        self._behind = {name: _tables_behind(one) for name, one in lookups.items()}
+        self._behind = {name: tables_behind(one) for name, one in lookups.items()}
         self.tables = self._listed_once()
         modes = {name: spec.features[name].mode for name in pooled}
         plain = {name: one for name in pooled if isinstance(one := lookups[name], lt.Table)}
@@ -238,5 +238,5 @@ class Lookups(nn.Module):
             state_of(table).readable.remember_texts(keys, texts)
 
 
-def _tables_behind(lookup: Lookup) -> list[lt.Table]:
+def tables_behind(lookup: Lookup) -> list[lt.Table]:
     return [lookup] if isinstance(lookup, lt.Table) else list(lt.tables(lookup).values())

@@ -4,11 +4,11 @@ import os
 import tempfile
 from collections.abc import Iterable, Iterator
 
-import longtail as lt
 from longtail.config.storage import StorageOptions
 from longtail.data.batch import Batch
 from longtail.errors import InvalidValueError
 from longtail.files import PathLike, locate
+from longtail.models.lookups import tables_behind
 from longtail.models.recommender import Recommender
 from longtail.table.budget import Budget
 from longtail.table.spiller import Spiller
@@ -48,7 +48,7 @@ class Storage:
         self._reads = [
             (model.features.index(read.feature), table)
             for read in model.reads()
-            for table in _tables_of(read.lookup)
+            for table in tables_behind(read.lookup)
         ]
 
     def enforce_budget(self) -> None:
@@ -72,10 +72,6 @@ class Storage:
             if len(held) > bool(on_disk):
                 yield held.pop(0)
         yield from held
-
-
-def _tables_of(lookup: object) -> Iterable[lt.Table]:
-    return [lookup] if isinstance(lookup, lt.Table) else lt.tables(lookup).values()
 
 
 def _scratch_folder(run: PathLike) -> str:

@@ -83,7 +83,7 @@ class Deduplicator:
         if not own.rows and first and self.digests.remembers(first):
             with contextlib.closing(self.open(file.path, replace(file.cursor))) as lookahead:
                 head = b"".join(map(short_hashes, self._hashes(lookahead, status, 2 * FEWEST_ROWS)))
-            expected = self.digests.ending_from(head)
+            expected = self.digests.ending_from(head) if len(head) == 8 * FEWEST_ROWS else b""
         if not expected:
             return False
         digest, found = replace(own), bytearray()
@@ -99,7 +99,7 @@ class Deduplicator:
             lookahead.close()
             return False
         if not own.rows:
-            self.say(f"{own.path} starts with the last rows of another file; they are read once")
+            self.say(f"{own.path} starts with rows of another file, which are not read again")
         vars(own).update(vars(digest))
         lookahead.cursor.digest = own
         file.take_over(lookahead)

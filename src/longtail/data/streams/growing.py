@@ -87,6 +87,7 @@ class GrowingFile:
         self._chunks: Generator[tuple[Chunk, int]] | None = None
         self._chunk: Chunk | None = None
         self._taken = 0  # Of that chunk's rows.
+        self._skipped = False  # Whether the rows before the next were passed over.
 
     @staticmethod
     def cursor_at_the_end(path: str, status: Status) -> FileCursor:
@@ -104,6 +105,9 @@ class GrowingFile:
         if (chunk := self._load(status, columns)) is None:
             return None
         piece = _slice(chunk, self._taken, rows)
+        if self._skipped and self._taken:  # Its malformed lines went with rows that nobody got.
+            piece = dataclasses.replace(piece, malformed=chunk.malformed)
+        self._skipped = False
         self.cursor.rows, self._taken = self.cursor.rows + len(piece), self._taken + len(piece)
         if self._taken == len(chunk):
             self._chunk = None
@@ -137,6 +141,7 @@ class GrowingFile:
         """Continue from where another reader of the same file has got to."""
         self.close()
         vars(self).update(vars(other))
+        self._skipped = True
 
     def close(self) -> None:
         if self._chunks:

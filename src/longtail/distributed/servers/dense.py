@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from longtail.errors import InvalidValueError
+from longtail.models.layers import NORM_MOMENTUM
 
 Floats: TypeAlias = NDArray[np.float32]
 Statistics: TypeAlias = list[Floats | None]
 """For each batch norm that ran, its mean and its variance, stacked."""
 
-MOMENTUM = 0.1
-_SETTLED = 1000  # A count of batches at which a trainer leaves the momentum at `MOMENTUM`.
+_SETTLED = 1000  # A count of batches at which a trainer leaves the momentum at `NORM_MOMENTUM`.
 
 
 class DenseGradients(NamedTuple):
@@ -83,7 +83,7 @@ class Norms:
         for norm in self._norms:
             norm.running_mean.zero_(), norm.running_var.zero_()
             norm.num_batches_tracked.fill_(_SETTLED)
-            norm.momentum = MOMENTUM
+            norm.momentum = NORM_MOMENTUM
 
     def take(self) -> Statistics:
         """Returns the statistics of a worker's batch, after its step."""
@@ -93,7 +93,7 @@ class Norms:
         """Folds a batch's statistics into the server's. The first few are averaged evenly."""
         for norm, both in zip(self._norms, statistics, strict=True):
             if both is not None:
-                weight = max(MOMENTUM, 1 / int(norm.num_batches_tracked.add_(1)))
+                weight = max(NORM_MOMENTUM, 1 / int(norm.num_batches_tracked.add_(1)))
                 mean, variance = torch.tensor(both)
                 norm.running_mean.lerp_(mean, weight), norm.running_var.lerp_(variance, weight)
 
@@ -115,4 +115,4 @@ def _statistics(norm: Any) -> Floats | None:
     if not (runs := int(norm.num_batches_tracked) - _SETTLED):
         return None
     both = torch.stack([norm.running_mean, norm.running_var])
-    return (both / (1 - (1 - MOMENTUM) ** runs)).numpy()
+    return (both / (1 - (1 - NORM_MOMENTUM) ** runs)).numpy()

@@ -129,7 +129,7 @@ class TensorBoardWriter:
 
         folder.make(_FOLDER)
         name = f"{_FOLDER}/events.out.tfevents.{time.time():.6f}.longtail"
-        self._journal = AppendOnlyFile(folder, name)
+        self._file = AppendOnlyFile(folder, name)
         self._write(file_version="brain.Event:2")
         self._write(step=step + 1, session_log=SessionLog(status=SessionLog.START))
 
@@ -140,12 +140,12 @@ class TensorBoardWriter:
 
     def sync(self) -> None:
         """Make the events so far durable."""
-        self._journal.sync()
+        self._file.sync()
 
     def _write(self, **fields: Any) -> None:
         (event, writer), record = tensorboard_classes(), io.BytesIO()
         writer(record).write(event(wall_time=time.time(), **fields).SerializeToString())
-        self._journal.add(record.getvalue())
+        self._file.add(record.getvalue())
 
 
 def _scalars(line: dict[str, Any]) -> Iterator[tuple[str, float | None]]:
@@ -181,7 +181,7 @@ class MetricsLog:
     def __init__(self, folder: RunFolder, state: TrainerState, *, tensorboard: bool) -> None:
         self._folder, self._state = folder, state
         with folder.writing():
-            self._journal = AppendOnlyFile(folder.files, _FILE, keep=state.history_bytes)
+            self._file = AppendOnlyFile(folder.files, _FILE, keep=state.history_bytes)
             wanted = tensorboard and has_tensorboard()
             self._board = TensorBoardWriter(folder.files, state.step) if wanted else None
             self.curves = Curves(self._lines())
@@ -200,21 +200,21 @@ class MetricsLog:
         }
         self.curves.add(line)
         with self._folder.writing():
-            self._journal.add(json.dumps(line, allow_nan=False).encode() + b"\n")
+            self._file.add(json.dumps(line, allow_nan=False).encode() + b"\n")
             if self._board:
                 self._board.add(line)
 
     def sync(self) -> None:
         """Make the lines so far durable, and note them in the state. Call it before a save."""
         with self._folder.writing():
-            self._journal.sync()
+            self._file.sync()
             if self._board:
                 self._board.sync()
-        self._state.history_bytes = self._journal.length
+        self._state.history_bytes = self._file.length
 
     def _lines(self) -> Iterator[dict[str, Any]]:
         """Yields the log's lines as dicts, and skips any that an edit has spoiled."""
-        for text in self._journal.lines():
+        for text in self._file.lines():
             with contextlib.suppress(ValueError):
                 if isinstance(line := json.loads(text), dict) and {"kind", "step"} <= line.keys():
                     yield line

@@ -136,7 +136,10 @@ class Loop(Generic[D, B]):
 
     def publish(self, *, last: bool) -> None:
         """Publishes the model if it has changed."""
-        self.publishing.publish(self._note_verdict, last=last)
+        self.publishing.publish(self._note_verdict, self._refresh, last=last)
+
+    def _refresh(self) -> None:
+        """Brings the model that is published up to date, if it is not the one in training."""
 
     def save(self) -> None:
         """Adds a checkpoint."""

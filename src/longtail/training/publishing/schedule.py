@@ -67,11 +67,14 @@ class PublishSchedule:
         """Whether the model has changed, and the interval has passed since the last try began."""
         return self.is_stale and time.monotonic() >= self._time + self._every
 
-    def publish(self, on_verdict: OnVerdict, *, last: bool) -> None:
+    def publish(self, on_verdict: OnVerdict, refresh: Callable[[], object], *, last: bool) -> None:
         """Publishes the model if it has changed and the gate lets it through.
 
         A failure is a warning, and is tried again later. The `last` time, an outage is waited out
         and any other failure raises.
+
+        Args:
+            refresh: brings the model up to date, if it is only a copy.
         """
         if not self.is_stale or self._publisher is None:
             return
@@ -79,6 +82,7 @@ class PublishSchedule:
         start = time.monotonic()
         try:
             if self._publisher.may_publish():
+                refresh()
                 self._judge_and_publish(self._publisher, on_verdict)
             self.is_stale, self._trouble = False, ""
         except RolledBackError as error:

@@ -124,8 +124,10 @@ class RayLoop(ValidatingLoop[QueuedDataset, ServerBackend]):
             self._pool.settle()
             if self._version is None:
                 self.save()
-            self._whole.load(self.folder.checkpoints, (), self._version)
         super().publish(last=last)
+
+    def _refresh(self) -> None:
+        self._whole.load(self.folder.checkpoints, (), self._version)
 
     def _train_until(self, step: int) -> None:
         state = self.state

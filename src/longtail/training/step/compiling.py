@@ -14,12 +14,12 @@ from longtail.config.run import ResolvedConfig
 from longtail.errors import LongtailWarning
 from longtail.graph import Compiled
 from longtail.models.base import Network
+from longtail.models.layers import NORM_MOMENTUM
 from longtail.models.schema import Inputs
 from longtail.models.zoo import ZOO
 from longtail.torch_internals import capture_errors, dynamo
 from longtail.training.step.micro_batches import meets_other_rows
 
-NORM_MOMENTUM = 0.1  # Once batch norm's running statistics have settled.
 _STEPS_TO_REPAY = 3000  # A capture takes about as long as compiling saves in this many steps.
 
 

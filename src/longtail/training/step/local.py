@@ -12,6 +12,7 @@ from longtail.config.run import ResolvedConfig
 from longtail.data.batch import Batch
 from longtail.errors import InvalidValueError
 from longtail.files import PathLike
+from longtail.models.layers import NORM_MOMENTUM
 from longtail.models.schema import Inputs
 from longtail.optim.optimizer import step_all
 from longtail.optim.rates import Rates
@@ -20,7 +21,7 @@ from longtail.table.info import Stats, totals
 from longtail.table.ranks import ALONE, Ranks
 from longtail.training.logs.stopwatch import Stopwatch
 from longtail.training.step import device
-from longtail.training.step.compiling import NORM_MOMENTUM, CompiledNetwork
+from longtail.training.step.compiling import CompiledNetwork
 from longtail.training.step.micro_batches import backward_in_parts
 from longtail.training.step.optimizers import build_optimizers
 
