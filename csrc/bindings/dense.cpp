@@ -3,10 +3,13 @@
 
 #include <cmath>
 
+#include "base/hash.h"
 #include "bindings/common.h"
+#include "bindings/pooling.h"
 #include "dense/batch.h"
 #include "dense/chain.h"
 #include "dense/product.h"
+#include "dense/repeats.h"
 
 namespace longtail::bindings {
 namespace {
@@ -154,6 +157,106 @@ void batch_statistics(const AnyStrides<2>& x, const Array<float>& running_mean,
   }
 }
 
+Matrix<const float> input_of(const AnyStrides<2>& x, size_t rows, size_t columns) {
+  const Matrix<float> matrix = rows_of(x, rows, columns);
+  return {matrix.data, matrix.stride};
+}
+
+// The mean, 1 / the deviation, the weight and the bias.
+using NormVectors = std::array<Array<float>, 4>;
+
+dense::Norm norm_of(const AnyStrides<2>& x, const NormVectors& v, bool relu, float gain) {
+  const size_t n = x.shape(1);
+  for (const auto& one : v) require(one.size() == n, "an array has the wrong size");
+  return {input_of(x, x.shape(0), n), n, v[0].data(), v[1].data(), v[2].data(), v[3].data(), relu,
+          gain};
+}
+
+void normalize(const AnyStrides<2>& x, const NormVectors& vectors, bool relu, float gain,
+               const Maybe<int16_t>& draws, int16_t lowest_kept, const Array<float, 2>& out,
+               int threads) {
+  const dense::Norm norm = norm_of(x, vectors, relu, gain);
+  require(out.size() == x.size(), "an array has the wrong size");
+  const int16_t* drawn = data_of(draws, x.size());
+  Outside outside(threads);
+  dense::normalize(norm, x.shape(0), drawn, lowest_kept, out.data());
+}
+
+void norm_backward(const AnyStrides<2>& x, const NormVectors& vectors, bool relu, float gain,
+                   const Array<float, 2>& y, const AnyStrides<2>& grad,
+                   const Array<float, 2>& x_grad, const Array<float, 2>& parameter_grads,
+                   int threads) {
+  const dense::Norm norm = norm_of(x, vectors, relu, gain);
+  require(y.size() == x.size() && x_grad.size() == x.size() &&
+              parameter_grads.size() == 2 * norm.columns,
+          "an array has the wrong size");
+  const Matrix<const float> given = input_of(grad, x.shape(0), norm.columns);
+  Outside outside(threads);
+  dense::norm_backward(norm, x.shape(0), y.data(), given, x_grad.data(), parameter_grads.data());
+}
+
+void make_repeats(dense::Repeats* self, const std::vector<size_t>& features, const Keys& keys,
+                  const Array<const int64_t>& offsets, const Maybe<const float>& weights,
+                  size_t rows, const DistinctKeys* distinct, int threads) {
+  const Jagged input = checked_input(features, keys, offsets, weights, rows, distinct);
+  require(rows > 0 && !features.empty(), "there are no rows or no fields");
+  Outside outside(threads);
+  new (self) dense::Repeats(input, features);
+}
+
+// The vectors, the other columns and the weight.
+using LayerArrays = std::array<AnyStrides<2>, 3>;
+
+dense::Repeats::Layer layer_of(const dense::Repeats& repeats, const LayerArrays& arrays) {
+  const auto& [vectors, others, weight] = arrays;
+  const size_t dim = vectors.shape(1) / repeats.fields(), outputs = weight.shape(0);
+  require(outputs > 0, "the layer has no outputs");
+  return {input_of(vectors, repeats.rows(), repeats.fields() * dim),
+          input_of(others, repeats.rows(), others.shape(1)),
+          input_of(weight, outputs, vectors.shape(1) + others.shape(1)),
+          dim,
+          others.shape(1),
+          outputs};
+}
+
+void repeats_forward(const dense::Repeats& repeats, const LayerArrays& arrays,
+                     const Maybe<float>& bias, const AnyStrides<2>& out, int threads) {
+  const auto layer = layer_of(repeats, arrays);
+  const Matrix<float> to = rows_of(out, repeats.rows(), layer.outputs);
+  const float* added = data_of(bias, layer.outputs);
+  Outside outside(threads);
+  repeats.forward(layer, added, to);
+}
+
+void repeats_backward(const dense::Repeats& repeats, const LayerArrays& arrays,
+                      const AnyStrides<2>& grad, const Array<float, 2>& vector_grads,
+                      const AnyStrides<2>& weight_grad, int threads) {
+  const auto layer = layer_of(repeats, arrays);
+  require(vector_grads.size() == repeats.distinct() * layer.dim, "an array has the wrong size");
+  const Matrix<const float> given = input_of(grad, repeats.rows(), layer.outputs);
+  const Matrix<float> of_weight = rows_of(weight_grad, layer.outputs, arrays[2].shape(1));
+  Outside outside(threads);
+  repeats.backward(layer, given, vector_grads.data(), of_weight);
+}
+
+void add_to_first_rows(const dense::Repeats& repeats, const Array<float, 2>& vector_grads,
+                       const AnyStrides<2>& out, int threads) {
+  const size_t dim = vector_grads.shape(1);
+  require(vector_grads.shape(0) == repeats.distinct(), "an array has the wrong size");
+  const Matrix<float> grads = rows_of(out, repeats.rows(), repeats.fields() * dim);
+  Outside outside(threads);
+  repeats.add_to_first_rows(vector_grads.data(), dim, grads);
+}
+
+// SplitMix64, whose words can each be made on their own.
+void random_words(int64_t seed, const Array<int64_t>& out, int threads) {
+  Outside outside(threads);
+  int64_t* words = out.data();
+  parallel_for(out.size(), 2, [=](size_t begin, size_t end) {
+    for (size_t i = begin; i < end; ++i) words[i] = mix64(seed + i * 0x9E3779B97F4A7C15);
+  });
+}
+
 using Samples = Array<float, 3>;
 using Places = Array<int64_t>;
 
@@ -216,6 +319,20 @@ void bind_dense(nb::module_ module) {
              "relu"_a, "gate"_a.none(), out, "packing"_a.none(), "threads"_a);
   module.def("batch_statistics", batch_statistics, "x"_a, "running_mean"_a, "running_variance"_a,
              "momentum"_a, "eps"_a, out, "threads"_a);
+  module.def("normalize", normalize, "x"_a, "vectors"_a, "relu"_a, "gain"_a, "draws"_a.none(),
+             "lowest_kept"_a, out, "threads"_a);
+  module.def("norm_backward", norm_backward, "x"_a, "vectors"_a, "relu"_a, "gain"_a, "y"_a,
+             "grad"_a, out_arg("x_grad"), out_arg("parameter_grads"), "threads"_a);
+  nb::class_<dense::Repeats>(module, "Repeats")
+      .def("__init__", make_repeats, "features"_a, "keys"_a, "offsets"_a, "weights"_a.none(),
+           "rows"_a, "distinct"_a.none(), "threads"_a)
+      .def_prop_ro("fields", &dense::Repeats::fields)
+      .def_prop_ro("distinct", &dense::Repeats::distinct)
+      .def("forward", repeats_forward, "arrays"_a, "bias"_a.none(), out, "threads"_a)
+      .def("backward", repeats_backward, "arrays"_a, "grad"_a, out_arg("vector_grads"),
+           out_arg("weight_grad"), "threads"_a)
+      .def("add_to_first_rows", add_to_first_rows, "vector_grads"_a, out, "threads"_a);
+  module.def("random_words", random_words, "seed"_a, out, "threads"_a);
   module.def("pair_dots", pair_dots, "x"_a, "places"_a, out, "threads"_a);
   module.def("pair_dots_backward", pair_dots_backward, "x"_a, "places"_a, "grad"_a, out,
              "threads"_a);

@@ -10,6 +10,8 @@
 namespace longtail::dense {
 namespace {
 
+constexpr size_t kBlockRows = 64;  // Summed on their own, whichever thread does it.
+
 // Calls body(pairs, samples, scratch) on ranges of samples.
 template <class Body>
 void for_pairs(Vectors v, size_t samples, std::span<const int64_t> places, const Body& body) {
@@ -34,12 +36,11 @@ void for_pairs(Vectors v, size_t samples, std::span<const int64_t> places, const
 
 // Blocks are summed in float about their own first row, and joined in double by Chan's rule.
 void moments(Matrix<const float> x, size_t rows, size_t columns, double* mean, double* variance) {
-  constexpr size_t kRows = 64;
-  const size_t blocks = (rows + kRows - 1) / kRows;
+  const size_t blocks = (rows + kBlockRows - 1) / kBlockRows;
   const Buffer<float> sums(blocks * columns), squares(blocks * columns);
-  const auto block = [&](size_t i) { return x.data + i * kRows * x.stride; };
-  const auto height = [&](size_t i) { return std::min(kRows, rows - i * kRows); };
-  parallel_for(blocks, kRows * columns, [&](size_t begin, size_t end) {
+  const auto block = [&](size_t i) { return x.data + i * kBlockRows * x.stride; };
+  const auto height = [&](size_t i) { return std::min(kBlockRows, rows - i * kBlockRows); };
+  parallel_for(blocks, kBlockRows * columns, [&](size_t begin, size_t end) {
     for (size_t i = begin; i < end; ++i) {
       kernels().dense->moments({block(i), x.stride}, height(i), columns, sums.data() + i * columns,
                                squares.data() + i * columns);
@@ -48,7 +49,7 @@ void moments(Matrix<const float> x, size_t rows, size_t columns, double* mean, d
   std::fill_n(mean, columns, 0.0);
   std::fill_n(variance, columns, 0.0);
   for (size_t i = 0; i < blocks; ++i) {
-    const double before = i * kRows, n = height(i), share = n / (before + n), each = 1 / n;
+    const double before = i * kBlockRows, n = height(i), share = n / (before + n), each = 1 / n;
     for (size_t j = 0; j < columns; ++j) {
       const double sum = sums[i * columns + j], gap = block(i)[j] + sum * each - mean[j];
       mean[j] += gap * share;
@@ -56,6 +57,32 @@ void moments(Matrix<const float> x, size_t rows, size_t columns, double* mean, d
     }
   }
   for (size_t j = 0; j < columns; ++j) variance[j] = variance[j] < 0 ? 0 : variance[j] / rows;
+}
+
+void normalize(const Norm& norm, size_t rows, const int16_t* draws, int16_t lowest_kept, float* y) {
+  parallel_for(rows, norm.columns, [&](size_t begin, size_t end) {
+    kernels().dense->normalize(norm, draws, lowest_kept, {begin, end}, y);
+  });
+}
+
+void norm_backward(const Norm& norm, size_t rows, const float* y, Matrix<const float> grad,
+                   float* x_grad, float* parameter_grads) {
+  const size_t blocks = (rows + kBlockRows - 1) / kBlockRows, n = 2 * norm.columns;
+  const Buffer<float> sums(blocks * n + 1), means(n + 1);
+  parallel_for(blocks, kBlockRows * n, [&](size_t begin, size_t end) {
+    for (size_t i = begin; i < end; ++i) {
+      const Range own = {i * kBlockRows, std::min(rows, (i + 1) * kBlockRows)};
+      kernels().dense->norm_sums(norm, y, grad, own, &sums[i * n]);
+    }
+  });
+  std::fill_n(parameter_grads, n, 0.0f);
+  for (size_t i = 0; i < blocks; ++i) {
+    for (size_t j = 0; j < n; ++j) parameter_grads[j] += sums[i * n + j];
+  }
+  for (size_t j = 0; j < n; ++j) means[j] = parameter_grads[j] / rows;
+  parallel_for(rows, n, [&](size_t begin, size_t end) {
+    kernels().dense->norm_backward(norm, y, grad, means.data(), {begin, end}, x_grad);
+  });
 }
 
 void pair_dots(Vectors v, size_t samples, std::span<const int64_t> places, Matrix<float> out) {

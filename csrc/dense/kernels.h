@@ -75,6 +75,21 @@ __attribute__((always_inline)) constexpr size_t padded(size_t count) {
   return (count + kWidestVector - 1) / kWidestVector * kWidestVector;
 }
 
+// Row i picks row slots[i] of `from`.
+struct Picks {
+  const float* from;
+  const uint32_t* slots;
+};
+
+// y = (x - mean) * inverse * weight + bias; then perhaps a ReLU, and with it a dropout.
+struct Norm {
+  Matrix<const float> x;
+  size_t columns;
+  const float *mean, *inverse, *weight, *bias;
+  bool relu;
+  float gain;  // Of the elements that dropout keeps.
+};
+
 struct Kernels {
   size_t panel_width;
   // Packs rows [0, k) of b's first n columns.
@@ -95,6 +110,25 @@ struct Kernels {
 
   // For each column, the sum of x - x's first row, and of its square.
   void (*moments)(Matrix<const float> x, size_t rows, size_t columns, float* sums, float* squares);
+
+  // `draws`, unless null, has a random number for each element. y and the results are contiguous.
+  void (*normalize)(const Norm& norm, const int16_t* draws, int16_t lowest_kept, Range rows,
+                    float* y);
+  // The columns' sums of the gradient, and then those of it times x standardised.
+  void (*norm_sums)(const Norm& norm, const float* y, Matrix<const float> grad, Range rows,
+                    float* sums);
+  // x's gradient. `means` are those sums over the whole batch, divided by its rows.
+  void (*norm_backward)(const Norm& norm, const float* y, Matrix<const float> grad,
+                        const float* means, Range rows, float* out);
+
+  // out = a b, or out += a b, of m x k and k x n. Nothing is packed, so b should fit the cache.
+  void (*small_multiply)(View a, Matrix<const float> b, Matrix<float> out, size_t m, size_t n,
+                         size_t k, bool adds);
+  // Adds to each of the rows of n floats in `sums` what it picks from each of `picks`.
+  void (*add_picks)(const Picks* picks, size_t count, size_t rows, size_t n, float* sums);
+  // For each group, the sum of rows[starts[group]] to rows[starts[group + 1] - 1] of `from`.
+  void (*sum_rows)(Matrix<const float> from, const uint32_t* starts, const uint32_t* rows,
+                   size_t groups, size_t n, float* out);
 
   void (*pair_dots)(Vectors vectors, Pairs pairs, Matrix<float> out, Range samples, float* scratch);
   void (*pair_dots_backward)(Vectors vectors, Pairs pairs, View grad, float* out, Range samples,

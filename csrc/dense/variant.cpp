@@ -1,7 +1,9 @@
 // Compiled once for each instruction set, as kernels/variant.cpp is, but with fused multiply-adds.
 #include "kernels/dense/elementwise.h"
 #include "kernels/dense/interactions.h"
+#include "kernels/dense/norm.h"
 #include "kernels/dense/product.h"
+#include "kernels/dense/repeats.h"
 #include "kernels/tabulated.h"
 
 namespace longtail::dense {
@@ -15,6 +17,12 @@ extern constinit const Kernels LONGTAIL_TABLE = {
     .store = store,
     .row_sums = row_sums,
     .moments = moments,
+    .normalize = normalize,
+    .norm_sums = norm_sums,
+    .norm_backward = norm_backward,
+    .small_multiply = small_multiply,
+    .add_picks = add_picks,
+    .sum_rows = sum_rows,
     .pair_dots = pair_dots,
     .pair_dots_backward = pair_dots_backward,
     .fm = fm,

@@ -12,6 +12,7 @@ from urllib.parse import quote
 import torch
 from torch import Tensor, nn
 
+from longtail.graph.layers import random_words
 from longtail.table import checks
 
 NORM_MOMENTUM = 0.1  # Once batch norm's running statistics have settled.
@@ -86,9 +87,32 @@ class Dropout(nn.Module):
         """In training, zero each element with probability `p`, and keep the expected value."""
         if not self.training or not self._dropped:
             return x
-        words = torch.randint(-(2**63), 2**63 - 1, ((x.numel() + 3) // 4,), device=x.device)
-        keep = words.view(torch.int16)[: x.numel()].view(x.shape) >= self._dropped - 2**15
-        return x * keep.to(x.dtype).mul_(2**16 / (2**16 - self._dropped))
+        keep = self._draws(x.numel(), x.device).view(x.shape) >= self._lowest_kept
+        return x * keep.to(x.dtype).mul_(self._gain)
+
+    @property
+    def _lowest_kept(self) -> int:
+        return self._dropped - 2**15
+
+    @property
+    def _gain(self) -> float:
+        return 2**16 / (2**16 - self._dropped)
+
+    @staticmethod
+    def _draws(count: int, device: torch.device) -> Tensor:
+        """This many random int16s."""
+        words, on_cpu = (count + 3) // 4, device.type == "cpu"
+        drawn = torch.randint(-(2**63), 2**63 - 1, (1 if on_cpu else words,), device=device)
+        if on_cpu:
+            drawn = random_words(drawn, words)
+        return drawn.view(torch.int16)[:count]
+
+
+class PairProducts(nn.Module):
+    """The factorisation machine's term: (B, F, D) gives (B, D), sum_{i<j} e_i * e_j."""
+
+    def forward(self, e: Tensor) -> Tensor:
+        return 0.5 * (e.sum(1).square() - (e * e).sum(1))
 
 
 def mlp(

@@ -10,6 +10,8 @@ from longtail.data.batch import Batch
 from longtail.data.features import FeatureSpec, Number
 from longtail.errors import StateError
 from longtail.models.base import NetOptions, Wants
+from longtail.models.custom import CustomOptions
+from longtail.models.fused import FusedNetwork
 from longtail.models.lookups import Lookups, Read, TableMaker
 from longtail.models.numeric import build_network
 from longtail.models.schema import Inputs, Schema, Task
@@ -46,6 +48,8 @@ class Recommender(nn.Module):
             else None
         )
         self.net = build_network(net, self.schema)
+        fields = [self.features.index(name) for name in wants.fields]
+        self._fused = None if isinstance(net, CustomOptions) else FusedNetwork(self.net, fields)
         self._tables = [table for name in self.features for table in self.tables_of(name)]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -67,6 +71,14 @@ class Recommender(nn.Module):
     def forward(self, batch: Batch) -> Tensor:
         """Scores a batch as (B, T) float32."""
         return self.net._logits(self.net(self.look_up(batch).to(self.net._device)))
+
+    def outputs(self, inputs: Inputs, batch: Batch) -> Any:
+        """What `net` gives for a batch's inputs, on fused layers if it is built in and on the CPU.
+
+        A user's own network may rely on hooks, or on the gradient of its inputs.
+        """
+        fused = self._fused if inputs.embeddings.is_cpu else None
+        return fused(inputs, batch) if fused else self.net(inputs)
 
     def loss(self, outputs: Any, batch: Batch) -> Tensor:
         """The mean loss of what `net` gave for this batch."""

@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 
 from longtail._core import current_isa, dense
 from longtail.graph.kernels import Kernel
+from longtail.graph.layers import PRODUCT_INSTRUCTION_SETS
 from longtail.graph.nodes import (
     add_call,
     aten,
@@ -24,10 +25,6 @@ from longtail.graph.nodes import (
     value,
 )
 from longtail.torch_internals import to_dlpack
-
-# Where the core's product has been measured against torch's. Elsewhere torch multiplies, and
-# `elementwise` applies the activation in place.
-_INSTRUCTION_SETS = ("avx2",)
 
 
 class Product(Kernel):
@@ -56,7 +53,7 @@ class Product(Kernel):
 
 
 def rewrite(graph: Graph) -> int:
-    if current_isa() not in _INSTRUCTION_SETS:
+    if current_isa() not in PRODUCT_INSTRUCTION_SETS:
         return 0
     products = [node for node in graph.nodes if _suits(node)]
     for node in products:

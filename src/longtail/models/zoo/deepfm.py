@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from longtail.data.features import FeatureSpec
 from longtail.models.base import NetOptions, Network, Share, Wants, Widths
-from longtail.models.layers import mlp, name_axis
+from longtail.models.layers import PairProducts, mlp, name_axis
 from longtail.models.schema import Inputs, Schema
 
 
@@ -35,6 +35,7 @@ class DeepFM(Network):
     def __init__(self, schema: Schema, options: DeepFMOptions) -> None:
         super().__init__(schema)
         self.deep = mlp(schema.flat, options.hidden, schema.labels, dropout=options.dropout)
+        self.pairs = PairProducts()
         weights = torch.ones(schema.dim, len(schema.tasks))
         several = len(schema.tasks) > 1 and len(schema.fields) > 1
         self.pair_weights = nn.Parameter(weights) if several else None
@@ -42,8 +43,9 @@ class DeepFM(Network):
 
     def forward(self, inputs: Inputs) -> Tensor:
         """(B, T) logits."""
-        e = inputs.embeddings
-        pairs = 0.5 * (e.sum(1).square() - (e * e).sum(1))
-        fm = pairs.sum(1, keepdim=True) if self.pair_weights is None else pairs @ self.pair_weights
+        pairs = self.pairs(inputs.embeddings)
+        fm: Tensor = (
+            pairs.sum(1, keepdim=True) if self.pair_weights is None else pairs @ self.pair_weights
+        )
         deep: Tensor = self.deep(inputs.flat())
         return inputs.wide.sum(1) + fm + deep

@@ -60,24 +60,23 @@ class LocalActivation(HistoryEncoder):
         )
 
     def forward(self, history: Behaviours) -> Tensor:
-        scores = self._scores(history)
-        weights = masked_softmax(scores, history.real) if self._softmax else scores
-        interest = (weights.unsqueeze(1) @ history.events).squeeze(1)
-        return torch.cat([interest, interest * history.target], dim=1)
-
-    def _scores(self, history: Behaviours) -> Tensor:
-        """Scores each event as (B, L), zero on the padding."""
-        # Padding is most of a batch, so only an export reads it.
+        """Padding is most of a batch, so only an export, whose shapes are fixed, computes on it."""
         events, real, target = history
         if torch.compiler.is_exporting():
-            targets = target.unsqueeze(1).expand_as(events)
-            return self._score(events.flatten(0, 1), targets.flatten(0, 1)).view_as(real) * real
-        places = real.flatten().nonzero().squeeze(1)
-        scores = self._score(
-            events.flatten(0, 1).index_select(0, places),
-            target.index_select(0, places // real.shape[1]),
-        )
-        return scores.new_zeros(real.numel()).index_copy(0, places, scores).view_as(real)
+            targets = target.unsqueeze(1).expand_as(events).flatten(0, 1)
+            weights = self._weights(self._score(events.flatten(0, 1), targets).view_as(real), real)
+            interest = (weights.unsqueeze(1) @ events).squeeze(1)
+        else:
+            places = real.flatten().nonzero().squeeze(1)
+            e, rows = events.flatten(0, 1).index_select(0, places), places // real.shape[1]
+            scores = self._score(e, target.index_select(0, rows))
+            padded = scores.new_zeros(real.numel()).index_copy(0, places, scores).view_as(real)
+            weights = self._weights(padded, real).flatten().index_select(0, places)
+            interest = torch.zeros_like(target).index_add(0, rows, weights.unsqueeze(1) * e)
+        return torch.cat([interest, interest * target], dim=1)
+
+    def _weights(self, scores: Tensor, real: Tensor) -> Tensor:
+        return masked_softmax(scores, real) if self._softmax else scores * real
 
     def _score(self, e: Tensor, q: Tensor) -> Tensor:
         scores: Tensor = self.unit(torch.cat([e, q, e - q, e * q], dim=1))

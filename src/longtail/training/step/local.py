@@ -47,6 +47,7 @@ class LocalBackend:
         self._norms = [m for m in self.model.modules() if isinstance(m, torch.nn.BatchNorm1d)]
         self._rates = Rates(self.optimizers)
         self._compiled = CompiledNetwork(self.model.net, config, self._own_rows())
+        self._fuses = config.train.precision == "float32" and config.train.compile is None
 
     def move_to_device(self) -> None:
         """Moves the model to the config's device, once any rows that it starts with are in."""
@@ -111,16 +112,17 @@ class LocalBackend:
         """Adds the gradients of the mean loss times `share`, and returns that product."""
         inputs = self.model.look_up(batch).to(self.model.net._device)
         self.stopwatch.lap("lookups")
-        loss = self._backward(inputs, functools.partial(self._loss, batch, share))
+        loss = self._backward(inputs, batch, functools.partial(self._loss, batch, share))
         self.stopwatch.lap("backward")
         return loss
 
-    def _backward(self, inputs: Inputs, loss_of: Any) -> torch.Tensor:
+    def _backward(self, inputs: Inputs, batch: Batch, loss_of: Any) -> torch.Tensor:
         if (parts := self._config.train.micro_batches) > 1:
             return backward_in_parts(
                 self.model.net, self._network, inputs, loss_of, parts=parts, random=self.random
             )
-        loss: torch.Tensor = loss_of(self._network(inputs))
+        outputs = self.model.outputs(inputs, batch) if self._fuses else self._network(inputs)
+        loss: torch.Tensor = loss_of(outputs)
         self.stopwatch.lap("forward")
         torch.autograd.backward(loss)
         return loss
