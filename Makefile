@@ -61,7 +61,7 @@ sanitize: install
 .venv/peers.stamp: .venv/dependencies.stamp
 	$(BIN)/python -m pip install --quiet --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0 torchmetrics==1.0.3
 	$(BIN)/python -m pip install --quiet -c constraints.txt --no-warn-conflicts \
-		iopath lightning-utilities pyre-extensions requests tensordict tqdm
+		iopath lightning-utilities pyre-extensions requests tensordict tqdm vowpalwabbit
 	touch $@
 
 bench: install .venv/peers.stamp

@@ -7,6 +7,7 @@ import sys
 from benchmarks.harness import machine
 
 NAMES = (
+    "jobs",
     "lookups",
     "addons",
     "growth",

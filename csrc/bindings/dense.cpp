@@ -3,7 +3,6 @@
 
 #include <cmath>
 
-#include "base/hash.h"
 #include "bindings/common.h"
 #include "bindings/pooling.h"
 #include "dense/batch.h"
@@ -168,7 +167,13 @@ using NormVectors = std::array<Array<float>, 4>;
 dense::Norm norm_of(const AnyStrides<2>& x, const NormVectors& v, bool relu, float gain) {
   const size_t n = x.shape(1);
   for (const auto& one : v) require(one.size() == n, "an array has the wrong size");
-  return {input_of(x, x.shape(0), n), n, v[0].data(), v[1].data(), v[2].data(), v[3].data(), relu,
+  return {input_of(x, x.shape(0), n),
+          n,
+          v[0].data(),
+          v[1].data(),
+          v[2].data(),
+          v[3].data(),
+          relu,
           gain};
 }
 
@@ -248,15 +253,6 @@ void add_to_first_rows(const dense::Repeats& repeats, const Array<float, 2>& vec
   repeats.add_to_first_rows(vector_grads.data(), dim, grads);
 }
 
-// SplitMix64, whose words can each be made on their own.
-void random_words(int64_t seed, const Array<int64_t>& out, int threads) {
-  Outside outside(threads);
-  int64_t* words = out.data();
-  parallel_for(out.size(), 2, [=](size_t begin, size_t end) {
-    for (size_t i = begin; i < end; ++i) words[i] = mix64(seed + i * 0x9E3779B97F4A7C15);
-  });
-}
-
 using Samples = Array<float, 3>;
 using Places = Array<int64_t>;
 
@@ -332,7 +328,6 @@ void bind_dense(nb::module_ module) {
       .def("backward", repeats_backward, "arrays"_a, "grad"_a, out_arg("vector_grads"),
            out_arg("weight_grad"), "threads"_a)
       .def("add_to_first_rows", add_to_first_rows, "vector_grads"_a, out, "threads"_a);
-  module.def("random_words", random_words, "seed"_a, out, "threads"_a);
   module.def("pair_dots", pair_dots, "x"_a, "places"_a, out, "threads"_a);
   module.def("pair_dots_backward", pair_dots_backward, "x"_a, "places"_a, "grad"_a, out,
              "threads"_a);

@@ -136,7 +136,8 @@ void Repeats::backward(const Layer& layer, Matrix<const float> grad, float* vect
       if (f < fields()) {
         dense.sum_rows(grad, &fields_[f].starts[top], fields_[f].rows.data(), m, n, sums.data());
         dense.small_multiply({sums.data(), n, 1}, {weight.data(), width},
-                             {vector_grads + (firsts_[f] + top) * width, width}, m, width, n, false);
+                             {vector_grads + (firsts_[f] + top) * width, width}, m, width, n,
+                             false);
         gather(f, layer, {top, top + m}, vectors.data());
         summed = {sums.data(), n};
         x = {vectors.data(), 1, width};

@@ -3,7 +3,6 @@
 import pytest
 
 from longtail.graph import Compiled
-from longtail.training.step import compiling
 from longtail.training.trainer import train
 
 pytestmark = pytest.mark.compiles
@@ -24,7 +23,7 @@ def calls(monkeypatch):
     return seen
 
 
-def test_a_short_run_is_not_compiled(configure, calls, tmp_path):
+def test_a_run_is_not_compiled_unasked(configure, calls, tmp_path):
     train(configure(), tmp_path)
     assert not calls
 
@@ -35,14 +34,13 @@ _DIN = "model.name=din features.tags={kind='id_list',pooling='sequence',table='i
 @pytest.mark.parametrize(
     "settings", ["model.name=deepfm", pytest.param(_DIN, marks=pytest.mark.slow)]
 )
-def test_a_long_run_compiles_and_resumes_exactly(
-    configure, calls, interrupt, outcome, tmp_path, monkeypatch, settings
-):
-    monkeypatch.setattr(compiling, "_STEPS_TO_REPAY", 14)
-    config = configure(*settings.split(), "train.patience=1", "train.validate_every=12")
+def test_a_compiled_run_resumes_exactly(configure, calls, interrupt, outcome, tmp_path, settings):
+    config = configure(
+        *settings.split(), "train.compile=true", "train.patience=1", "train.validate_every=12"
+    )
     train(config, tmp_path / "whole")
     assert set(calls) == {256}
-    assert len(calls) <= 8000 // 256 - 14
+    assert len(calls) <= 8000 // 256 - 9  # Batch norm's first steps are eager.
     interrupt(config, tmp_path / "run", 17)
     train(config, tmp_path / "run")
     assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")

@@ -71,18 +71,20 @@ void small_multiply(View a, Matrix<const float> b, Matrix<float> out, size_t m, 
 
 void add_picks(const Picks* picks, size_t count, size_t rows, size_t n, float* sums) {
   for (size_t row = 0; row < rows; ++row, sums += n) {
-    for_stripes<64 / kLanes < 8 ? 64 / kLanes : 8>(n, [=](auto at) __attribute__((always_inline)) {
-      Floats<at.kWidth> total[at.kCount];
+    for_stripes < 64 / kLanes<8 ? 64 / kLanes : 8>(
+                           n,
+                           [=](auto at) __attribute__((always_inline)) {
+                             Floats<at.kWidth> total[at.kCount];
 #pragma GCC unroll 8
-      for (int v = 0; v < at.kCount; ++v) total[v] = at[v].load(sums);
-      for (size_t i = 0; i < count; ++i) {
-        const float* picked = picks[i].from + picks[i].slots[row] * n;
+                             for (int v = 0; v < at.kCount; ++v) total[v] = at[v].load(sums);
+                             for (size_t i = 0; i < count; ++i) {
+                               const float* picked = picks[i].from + picks[i].slots[row] * n;
 #pragma GCC unroll 8
-        for (int v = 0; v < at.kCount; ++v) total[v] += at[v].load(picked);
-      }
+                               for (int v = 0; v < at.kCount; ++v) total[v] += at[v].load(picked);
+                             }
 #pragma GCC unroll 8
-      for (int v = 0; v < at.kCount; ++v) at[v].store(sums, total[v]);
-    });
+                             for (int v = 0; v < at.kCount; ++v) at[v].store(sums, total[v]);
+                           });
   }
 }
 

@@ -35,7 +35,7 @@ _Time = Annotated[float, BeforeValidator(_seconds)]
 class TrainOptions(Settings):
     """The `[train]` section: the steps, when to save, and when to give up (see `EarlyStopping`).
 
-    What is None is fitted when the config is resolved against the data, except `compile`. Under
+    What is None is fitted when the config is resolved against the data. Under
     torchrun, `timeout` is the most seconds that a rank waits for another.
     """
 
@@ -44,7 +44,7 @@ class TrainOptions(Settings):
     micro_batches: Free[PositiveInt] = 1
     device: Free[Annotated[str, AfterValidator(_device)]] = "cpu"
     precision: Literal["float32", "bfloat16"] = "float32"
-    compile: Free[bool | None] = None
+    compile: Free[bool | None] = None  # Stored runs have None, which is false.
     validate_every: Fitted[PositiveInt | None] = None
     patience: Fitted[PositiveInt | None] = None
     lr_cuts: int = Field(default=1, ge=0)

@@ -45,24 +45,6 @@ class RepeatedVectors:
         return out
 
 
-def random_words(seed: Tensor, count: int) -> Tensor:
-    """`count` random int64s that follow from one, several times as fast as torch draws them."""
-    words: Tensor = torch.ops.longtail.random_words(seed, count)  # An operator can be captured.
-    return words
-
-
-def _random_words(seed: Tensor, count: int) -> Tensor:
-    out = seed.new_empty(count)
-    dense.random_words(int(seed), to_dlpack(out), torch.get_num_threads())
-    return out
-
-
-_OPERATORS = torch.library.Library("longtail", "FRAGMENT")  # type: ignore[no-untyped-call]
-_OPERATORS.define("random_words(Tensor seed, SymInt count) -> Tensor")  # type: ignore[no-untyped-call]
-_OPERATORS.impl("random_words", _random_words, "CPU")  # type: ignore[no-untyped-call]
-_OPERATORS.impl("random_words", lambda seed, count: seed.new_empty(count), "Meta")  # type: ignore[no-untyped-call]
-
-
 def batch_norm(
     x: Tensor,
     layer: nn.BatchNorm1d,

@@ -52,29 +52,30 @@ class FusedNetwork:
         return self._net(inputs)
 
     def _twin(self, module: nn.Module) -> nn.Module:
-        if isinstance(module, nn.Sequential):
-            return _Calls(list(self._fused(list(module))))
-        if isinstance(module, nn.Linear | nn.BatchNorm1d | PairProducts):
-            return _Calls(list(self._fused([module])))
-        if not module._modules:
-            return module
         self._copies.append(twin := copy.copy(module))
-        vars(twin)["_modules"] = {name: self._twin(one) for name, one in module.named_children()}
+        vars(twin)["_modules"] = {
+            name: self._twin(one) for name, one in module._modules.items() if one is not None
+        }
+        if isinstance(module, nn.Sequential):
+            vars(twin)["forward"] = functools.partial(_in_turn, list(_fused(module, twin)))
+        elif isinstance(module, nn.Linear):
+            vars(twin)["forward"] = functools.partial(_linear, module)
+        elif isinstance(module, nn.BatchNorm1d):
+            vars(twin)["forward"] = functools.partial(_norm, module)
+        elif isinstance(module, PairProducts):
+            vars(twin)["forward"] = _pair_products
         return twin
 
-    def _fused(self, modules: list[nn.Module]) -> Iterator[_Layer]:
-        while modules:
-            match modules:
-                case [nn.BatchNorm1d() as norm, nn.ReLU(), Dropout() as dropout, *modules]:
-                    yield functools.partial(_norm_relu_dropout, norm, dropout)
-                case [nn.BatchNorm1d() as norm, *modules]:
-                    yield functools.partial(_norm, norm)
-                case [nn.Linear() as layer, *modules]:
-                    yield functools.partial(_linear, layer)
-                case [PairProducts(), *modules]:
-                    yield lambda e: 0.5 * layers.fm(e)
-                case [other, *modules]:
-                    yield self._twin(other)
+
+def _fused(module: nn.Sequential, twin: nn.Module) -> Iterator[_Layer]:
+    """Yields the twin's layers, with one call for each batch norm, ReLU and dropout in a row."""
+    rest = list(module)
+    while rest:
+        match rest:
+            case [nn.BatchNorm1d() as norm, nn.ReLU(), Dropout() as dropout, *rest]:
+                yield functools.partial(_norm_relu_dropout, norm, dropout)
+            case [_, *rest]:
+                yield [*twin.children()][-len(rest) - 1].forward
 
 
 class _RepeatedInputs(Inputs):
@@ -107,15 +108,14 @@ def _made(x: Any) -> Any:
     return x.made() if isinstance(x, _Flat) else x
 
 
-class _Calls(nn.Module):
-    def __init__(self, calls: Sequence[_Layer]) -> None:
-        super().__init__()
-        self._calls = calls
+def _in_turn(calls: Sequence[_Layer], x: Tensor) -> Tensor:
+    for call in calls:
+        x = call(x)
+    return x
 
-    def forward(self, x: Tensor) -> Tensor:
-        for call in self._calls:
-            x = call(x)
-        return x
+
+def _pair_products(e: Tensor) -> Tensor:
+    return 0.5 * layers.fm(e)
 
 
 def _linear(layer: nn.Linear, x: Tensor) -> Tensor:

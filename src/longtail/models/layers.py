@@ -12,7 +12,6 @@ from urllib.parse import quote
 import torch
 from torch import Tensor, nn
 
-from longtail.graph.layers import random_words
 from longtail.table import checks
 
 NORM_MOMENTUM = 0.1  # Once batch norm's running statistics have settled.
@@ -101,11 +100,8 @@ class Dropout(nn.Module):
     @staticmethod
     def _draws(count: int, device: torch.device) -> Tensor:
         """This many random int16s."""
-        words, on_cpu = (count + 3) // 4, device.type == "cpu"
-        drawn = torch.randint(-(2**63), 2**63 - 1, (1 if on_cpu else words,), device=device)
-        if on_cpu:
-            drawn = random_words(drawn, words)
-        return drawn.view(torch.int16)[:count]
+        words = torch.randint(-(2**63), 2**63 - 1, ((count + 3) // 4,), device=device)
+        return words.view(torch.int16)[:count]
 
 
 class PairProducts(nn.Module):

@@ -47,7 +47,7 @@ class LocalBackend:
         self._norms = [m for m in self.model.modules() if isinstance(m, torch.nn.BatchNorm1d)]
         self._rates = Rates(self.optimizers)
         self._compiled = CompiledNetwork(self.model.net, config, self._own_rows())
-        self._fuses = config.train.precision == "float32" and config.train.compile is None
+        self._fuses = config.train.precision == "float32" and not config.train.compile
 
     def move_to_device(self) -> None:
         """Moves the model to the config's device, once any rows that it starts with are in."""
@@ -130,7 +130,7 @@ class LocalBackend:
     def _network(self, inputs: Inputs) -> Any:
         halved = self._config.train.precision == "bfloat16"
         with torch.autocast(self.model.net._device.type, torch.bfloat16, enabled=halved):
-            return self._compiled(inputs, self._number)
+            return self._compiled(inputs)
 
     def _loss(self, batch: Batch, share: float, outputs: Any) -> torch.Tensor:
         loss = self.model.loss(outputs, batch)

@@ -25,6 +25,7 @@ from longtail.models.layers import Dropout
 from longtail.torch_internals import pytree
 from longtail.training.step.device import RandomState
 
+PIECE = 1 << 18  # Of a mask. A multiple of the four elements that one random word decides.
 _NORMS, _DROPOUTS = nn.modules.batchnorm._BatchNorm, (Dropout, nn.Dropout)
 
 
@@ -111,13 +112,14 @@ class Mask:
     def settle(self) -> bool:
         """Draws the mask, once the first pass has told the parts' sizes."""
         ends = list(itertools.accumulate(self._lengths.values()))
-        module, like = self._module, self._like
-        if isinstance(module, Dropout):
-            kept = module._draws(ends[-1], like.device) >= module._lowest_kept
-            self._scale = module._gain
-        else:
-            drawn = type(module).forward(module, like.new_ones(ends[-1]))
-            kept, self._scale = drawn > 0, float(drawn.max()) if len(drawn) else 0
+        kept = torch.empty(ends[-1], dtype=torch.bool, device=self._like.device)
+        # Only there are the numbers the same when they are drawn a piece at a time.
+        in_pieces = isinstance(self._module, Dropout) and kept.is_cpu
+        self._scale = 0.0
+        for piece in torch.split(kept, PIECE) if in_pieces else [kept]:
+            drawn = type(self._module).forward(self._module, self._like.new_ones(len(piece)))
+            torch.gt(drawn, 0, out=piece)
+            self._scale = max(self._scale, float(drawn.max()) if len(piece) else 0)
         self._kept = dict(zip(self._lengths, kept.tensor_split(ends[:-1]), strict=True))
         self.settled = True
         return True
