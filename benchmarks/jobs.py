@@ -38,11 +38,11 @@ VW = (sys.executable, "-m", "vowpalwabbit", "--quiet")
 
 # LightGBM's own loader takes no ids as text, so its command has to number them first.
 LIGHTGBM = """
-import sys, lightgbm, pandas
+import sys, lightgbm, pyarrow as pa, pyarrow.csv as csv
 names = sys.argv[4:]
-read = lambda path: pandas.read_csv(
-    path, sep="\\t", names=names, dtype={name: "category" for name in names[14:]}, engine="pyarrow"
-)
+types = dict.fromkeys(names[14:], pa.dictionary(pa.int32(), pa.string()))
+options = csv.ReadOptions(column_names=names), csv.ParseOptions(delimiter="\\t")
+read = lambda path: csv.read_csv(path, *options, csv.ConvertOptions(column_types=types)).to_pandas()
 if sys.argv[1] == "train":
     rows = read(sys.argv[2])
     data = lightgbm.Dataset(rows[names[1:]], rows["label"])
