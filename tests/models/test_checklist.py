@@ -133,7 +133,7 @@ class Watch:
             self.lookups.append(set(module.tables))
         elif isinstance(module, torch.nn.Linear):
             self.types.add(output.dtype)
-        elif module is self.backend.model.net:
+        elif type(module) is type(self.backend.model.net):  # Or its fused twin.
             self.rows.add(len(arguments[0].numbers))
 
 

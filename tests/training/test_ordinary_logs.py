@@ -189,8 +189,12 @@ def test_a_column_that_hardly_varied_hardly_moves_a_score(shop, usual, rare, lat
         path.parent, {"online.follow": True, "online.stop_when_idle": 0} if online else {}
     )
     with warnings.catch_warnings(action="ignore", category=LongtailWarning):
-        before, after = (shop.test(run, test.assign(extra=x), "logloss") for x in (usual, later))
-    assert after == pytest.approx(before, abs=0.02)
+        before, trained, after = (
+            shop.test(run, test.assign(extra=x), "logloss") for x in (usual, rare, later)
+        )
+    # Eight rows teach a noisy vector, as they would any rare id. A new value may read as that one.
+    assert after == pytest.approx(before, abs=0.02) or (not online and after == trained)
+    assert after == pytest.approx(before, abs=0.04)
 
 
 def test_a_day_with_a_few_rows_of_the_next_teaches_no_weekday(shop):

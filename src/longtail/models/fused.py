@@ -75,7 +75,7 @@ def _fused(module: nn.Sequential, twin: nn.Module) -> Iterator[_Layer]:
             case [nn.BatchNorm1d() as norm, nn.ReLU(), Dropout() as dropout, *rest]:
                 yield functools.partial(_norm_relu_dropout, norm, dropout)
             case [_, *rest]:
-                yield [*twin.children()][-len(rest) - 1].forward
+                yield [*twin.children()][-len(rest) - 1]
 
 
 class _RepeatedInputs(Inputs):
