@@ -287,7 +287,6 @@ def test_a_warm_start_reaches_servers_and_workers(configure, threads, tmp_path):
     assert spread.valid.score() == pytest.approx(alone.valid.score(), abs=1e-5)
 
 
-@pytest.mark.slow
 def test_a_checkpoint_that_cannot_be_read_for_publishing_does_not_end_the_run(
     configure, threads, tmp_path, monkeypatch
 ):
@@ -299,10 +298,11 @@ def test_a_checkpoint_that_cannot_be_read_for_publishing_does_not_end_the_run(
     monkeypatch.setattr(LocalBackend, "load", fail_once)
     settings = (FEW, "model.name=lr", f"publish.bundle={tmp_path / 'bundle'}", "publish.every=0")
     with pytest.warns(LongtailWarning, match="blinked; training goes on"):
-        train(configure(*settings, *ON_RAY, "train.validate_every=8"), tmp_path / "run")
+        train(configure(*settings, *ON_RAY, "ray.workers=1"), tmp_path / "run")
     assert RunFolder(tmp_path / "run").finished
 
 
+@pytest.mark.slow
 def test_it_publishes_as_it_trains_and_ends_on_the_best_model(configure, threads, logs, tmp_path):
     bundle = tmp_path / "bundle"
     settings = (FEW, "model.name=lr", f"publish.bundle={bundle}", "publish.every=0")
