@@ -3,10 +3,12 @@
 The functions import what belongs to TorchDynamo when they are called, since that takes seconds.
 """
 
+import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
+from torch._C._dynamo import eval_frame
 from torch._higher_order_ops.scan import scan
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils import _pytree as pytree
@@ -22,6 +24,32 @@ storage_use_count = torch._C._storage_Use_Count
 to_dlpack: Callable[[torch.Tensor], Any] = torch._C._to_dlpack
 
 FUNCTIONAL_MODULE = "torch._C._nn"  # The `__module__` of torch.nn.functional's built-in functions.
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def never_compiled(function: F) -> F:
+    """Does what `torch.compiler.disable` does, but imports nothing and adds nothing to a call."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=None)
+    return function
+
+
+class Optimizer(torch.optim.Optimizer):
+    """torch's base class, less the decorators that import TorchDynamo at a method's first call."""
+
+    if not TYPE_CHECKING:
+        add_param_group = never_compiled(inspect.unwrap(torch.optim.Optimizer.add_param_group))
+        state_dict = never_compiled(inspect.unwrap(torch.optim.Optimizer.state_dict))
+        load_state_dict = never_compiled(inspect.unwrap(torch.optim.Optimizer.load_state_dict))
+
+
+def without_dynamo(kind: type[torch.optim.Optimizer]) -> Callable[..., torch.optim.Optimizer]:
+    """Makes one of torch's optimizers an `Optimizer`, whose `step` calls no hooks either."""
+    step: Any = torch.no_grad()(inspect.unwrap(kind.step))
+    step.hooked = True
+    return type(kind.__name__, (kind, Optimizer), {"step": step})
 
 
 def storage_id(tensor: torch.Tensor) -> int:

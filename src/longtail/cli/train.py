@@ -137,7 +137,7 @@ def train(
 
     gc.freeze()
     gc.enable()
-    atexit.register(gc.unfreeze)
+    atexit.register(gc.freeze)  # Nor need the interpreter search as it ends.
 
     file = read_layer(config) if config else {}
     settings = configure(out, file, flags_layer(flags), *map(parse_assignment, assignments or ()))

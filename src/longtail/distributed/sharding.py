@@ -20,6 +20,7 @@ from longtail.table.discovery import Wrapper, enlist, ranks_for, table_states, t
 from longtail.table.info import stats_of
 from longtail.table.shard import Shard
 from longtail.table.state import TableState
+from longtail.torch_internals import never_compiled
 
 
 class Sharded(DistributedDataParallel, Wrapper):
@@ -68,7 +69,7 @@ class TablesOnly(nn.Module, Wrapper):
             self._exchange.idle()
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@never_compiled
 def _end_forward(exchange: TorchExchange) -> None:
     exchange.end_forward()
 

@@ -17,6 +17,7 @@ from longtail.models.numeric import build_network
 from longtail.models.schema import Inputs, Schema, Task
 from longtail.table.remote import Wanted, fetched
 from longtail.table.table import Table
+from longtail.torch_internals import never_compiled
 
 
 class Recommender(nn.Module):
@@ -52,7 +53,7 @@ class Recommender(nn.Module):
         self._fused = None if isinstance(net, CustomOptions) else FusedNetwork(self.net, fields)
         self._tables = [table for name in self.features for table in self.tables_of(name)]
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def look_up(self, batch: Batch) -> Inputs:
         """Looks a batch up in the tables, and returns the dense network's inputs."""
         no_weights = torch.empty(len(batch), 0, len(self.schema.tasks))

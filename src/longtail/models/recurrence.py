@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from longtail.torch_internals import scan
+from longtail.torch_internals import never_compiled, scan
 
 
 class GRU(nn.Module):
@@ -26,7 +26,7 @@ class GRU(nn.Module):
         states: Tensor = self._packed(x, a, real)
         return states
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def _packed(self, x: Tensor, a: Tensor, real: Tensor) -> Tensor:
         """Runs the GRU without the padding. Longest rows go first, so live ones form a slice."""
         order = real.sum(1).argsort(descending=True, stable=True)

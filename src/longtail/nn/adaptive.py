@@ -17,6 +17,7 @@ from longtail.table.keys import keys as to_keys
 from longtail.table.remote import Wanted
 from longtail.table.state import state_of
 from longtail.table.table import Table
+from longtail.torch_internals import never_compiled
 
 
 class AdaptiveEmbedding(CompactEmbedding):
@@ -47,7 +48,7 @@ class AdaptiveEmbedding(CompactEmbedding):
     def _wanted(self, keys: KeyArray) -> Wanted:
         return [(self.table, keys), (self.shared, bucket_of(keys, self.buckets))]
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def forward(
         self,
         keys: KeysLike,

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from longtail.errors import InvalidTypeError, InvalidValueError
@@ -12,6 +11,7 @@ from longtail.nn.jagged import as_jagged
 from longtail.nn.module import TableModule, checked_table
 from longtail.nn.pooling import Pooler, checked_mode, strings_for
 from longtail.table.table import Table
+from longtail.torch_internals import never_compiled
 
 
 class EmbeddingBagCollection(TableModule):
@@ -46,7 +46,7 @@ class EmbeddingBagCollection(TableModule):
     def _held_tables(self) -> Mapping[str, Table]:
         return self._tables
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def forward(self, batch: Any) -> Tensor:
         """An `lt.Jagged` or KeyedJaggedTensor gives (B, sum of dims) float32.
 

@@ -17,6 +17,7 @@ from longtail.table.keys import KeyArray, KeysLike
 from longtail.table.keys import keys as to_keys
 from longtail.table.state import state_of
 from longtail.table.table import Table
+from longtail.torch_internals import never_compiled
 
 
 class DynamicDimEmbedding(CompactEmbedding):
@@ -51,7 +52,7 @@ class DynamicDimEmbedding(CompactEmbedding):
     def _held_tables(self) -> Mapping[str, Table]:
         return {f"block{number}": table for number, table in enumerate(self.blocks)}
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def forward(
         self,
         keys: KeysLike,

@@ -18,6 +18,7 @@ from longtail.table.keys import KeyArray, KeysLike
 from longtail.table.keys import keys as to_keys
 from longtail.table.runtime import explaining
 from longtail.table.table import Table
+from longtail.torch_internals import never_compiled
 
 
 class OneTable(TableModule):
@@ -69,7 +70,7 @@ class Embedding(OneTable):
     def __init__(self, table: Table, padding_key: int | str | None = None) -> None:
         super().__init__(table, Pooler.checked("sum", None, padding_key))
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def forward(self, keys: KeysLike) -> Tensor:
         """Keys of any shape give a float32 tensor of shape (*keys.shape, dim)."""
         values = to_keys(keys)
@@ -106,7 +107,7 @@ class EmbeddingBag(OneTable):
             raise InvalidValueError("default_key and padding_key are one key; choose two")
         self.include_last_offset = include_last_offset
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def forward(
         self, keys: KeysLike, offsets: Any = None, per_sample_weights: Any = None
     ) -> Tensor:

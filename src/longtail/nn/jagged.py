@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from longtail import _core
@@ -14,6 +13,7 @@ from longtail.errors import InvalidTypeError, InvalidValueError
 from longtail.nn.inputs import as_offsets, as_weights, check_last_offset
 from longtail.table.checks import is_tensor
 from longtail.table.keys import KeyArray, KeysLike, keys
+from longtail.torch_internals import never_compiled
 
 
 class Jagged:
@@ -30,6 +30,7 @@ class Jagged:
         weights: (N,) numbers, or None. They receive a gradient.
     """
 
+    @never_compiled
     def __init__(
         self, features: Iterable[str], values: KeysLike, offsets: Any, weights: Any = None
     ) -> None:
@@ -81,10 +82,6 @@ class Jagged:
 
     def __repr__(self) -> str:
         return f"Jagged({list(self.features)}, {self.batch_size} samples, {len(self._values)} keys)"
-
-
-# One may be made inside a compiled forward. As a decorator, this would cost the class its type.
-Jagged.__init__ = torch.compiler.disable(Jagged.__init__)  # type: ignore[method-assign,no-untyped-call]
 
 
 def as_jagged(batch: Any) -> Jagged:

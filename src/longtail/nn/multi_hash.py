@@ -15,6 +15,7 @@ from longtail.table.keys import keys as to_keys
 from longtail.table.remote import Wanted
 from longtail.table.state import state_of
 from longtail.table.table import Table
+from longtail.torch_internals import never_compiled
 
 
 class MultiHashEmbedding(CompactEmbedding):
@@ -60,7 +61,7 @@ class MultiHashEmbedding(CompactEmbedding):
         high, low = quotient_and_remainder(keys, self.buckets)
         return [(self.quotient, high), (self.remainder, low)]
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def forward(
         self, keys: KeysLike, offsets: Any = None, per_sample_weights: Any = None
     ) -> Tensor:

@@ -20,7 +20,7 @@ from longtail.table.remote import Wanted, fetched
 from longtail.table.runtime import explaining
 from longtail.table.state import TableState, exchange_of, state_of
 from longtail.table.table import Table
-from longtail.torch_internals import is_jit_tracing
+from longtail.torch_internals import is_jit_tracing, never_compiled
 
 Strings: TypeAlias = tuple[KeyArray, list[Any]]
 
@@ -181,7 +181,7 @@ class _TableGradient(torch.autograd.Function):
         return out
 
     @staticmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None, None]:
         _ = ctx.saved_tensors  # Raises on a second backward without retain_graph, as torch does.
         tables: Sequence[TableState] = ctx.tables
@@ -204,8 +204,8 @@ class _WeightGradient(torch.autograd.Function):
         return out
 
     @staticmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.autograd.function.once_differentiable
+    @never_compiled
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         result = np.empty(ctx.size, np.float32)
         ctx.pooling.weight_backward(_as_rows(grad, ctx.pooling), result, torch.get_num_threads())

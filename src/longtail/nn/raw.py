@@ -14,6 +14,7 @@ from longtail.nn.pooling import Pooler, checked_mode
 from longtail.settings import checked
 from longtail.table.state import state_of
 from longtail.table.table import Table
+from longtail.torch_internals import never_compiled
 
 _COLUMN = "input"
 
@@ -49,7 +50,7 @@ class DelimitedEmbeddingBag(OneTable):
         )
         self._spec = FeatureSpec(features={_COLUMN: self.feature})
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def forward(self, strings: Any) -> Tensor:
         """B strings, in a list, a NumPy or Arrow array or a frame's column, give (B, dim)."""
         if isinstance(strings, str | bytes) or torch.is_tensor(strings):
@@ -78,7 +79,7 @@ class BucketizedEmbedding(OneTable):
         state_of(table).layout = {"boundaries": rounded}
         self._spec = FeatureSpec(features={_COLUMN: self.feature})
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def forward(self, numbers: Any) -> Tensor:
         """Numbers of any shape give (*shape, dim). No gradient reaches them."""
         try:

@@ -11,10 +11,10 @@ from longtail.table.checks import number
 from longtail.table.discovery import table_states
 from longtail.table.runtime import explaining
 from longtail.table.state import TableState, exchange_of
-from longtail.torch_internals import foreach_mul_, foreach_norm
+from longtail.torch_internals import foreach_mul_, foreach_norm, never_compiled
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@never_compiled
 @torch.no_grad()
 def clip_grad_norm_(model: torch.nn.Module, max_norm: float) -> torch.Tensor:
     """Scales all the model's gradients so that their joint L2 norm is at most `max_norm`.

@@ -12,6 +12,7 @@ from longtail.optim import stepping
 from longtail.table import checks
 from longtail.table.state import TableState, discard_gradients, exchange_of, state_of
 from longtail.table.table import Table
+from longtail.torch_internals import Optimizer, never_compiled
 
 Tables: TypeAlias = Mapping[str, Table] | Iterable[Table] | Iterable[dict[str, Any]]
 """`lt.tables(model)`, a list of tables, or groups such as `{"tables": [...], "lr": 0.1}`."""
@@ -41,7 +42,7 @@ class Common(TypedDict, total=False):
     maximize: bool
 
 
-class TableOptimizer(torch.optim.Optimizer):
+class TableOptimizer(Optimizer):
     """A torch optimizer whose parameters are tables, so schedulers and hooks work.
 
     Per-row state belongs to the table. A table has one optimizer at a time: the newest takes it
@@ -58,7 +59,6 @@ class TableOptimizer(torch.optim.Optimizer):
     # Makes GradScaler hand its scale to step(), which refuses it, instead of skipping the tables.
     _step_supports_amp_scaling = True
     _has_device_tiers = False
-    _repeats = 0  # See `step_all`.
 
     def __init__(self, tables: Tables, own: dict[str, Any], common: Common) -> None:
         self._tables: list[list[Table]] = []  # For each group.
@@ -81,14 +81,13 @@ class TableOptimizer(torch.optim.Optimizer):
         """How much of the row to add to its gradient."""
         return checks.number("weight_decay", group["weight_decay"], at_least=0)
 
-    def _arguments(self, group: Group) -> tuple[str, list[float], float, bool, float, int, int]:
+    def _arguments(self, group: Group) -> tuple[str, list[float], float, bool, float, int]:
         return (
             *self._rule(group),
             self._weight_decay(group),
             bool(group["maximize"]),
             checks.number("shrink", group["shrink"], at_least=0),
             checks.integer("shrink_every", group["shrink_every"], 1),
-            self._repeats,
         )
 
     def _check_settings(self, given: dict[str, Any]) -> None:
@@ -143,7 +142,7 @@ class TableOptimizer(torch.optim.Optimizer):
                 )
         return tables
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Inserts and updates the rows that backward reached, and consumes their gradient.
 
@@ -161,10 +160,18 @@ class TableOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        self._step(repeated=0)
+        return loss
+
+    def _step(self, repeated: int) -> None:
         tables = self._own_tables()
         _check_ranks(tables)
         groups = [
-            ([one for one in map(state_of, members) if one.trainable], *self._arguments(group))
+            (
+                [one for one in map(state_of, members) if one.trainable],
+                *self._arguments(group),
+                repeated,
+            )
             for members, group in zip(self._tables, self.param_groups, strict=True)
         ]
         if frozen := [table for table in tables if not table.trainable]:
@@ -172,9 +179,8 @@ class TableOptimizer(torch.optim.Optimizer):
         if exchange := exchange_of(tables):
             exchange.before_step(groups)
         stepping.apply(groups, self._has_device_tiers)
-        return loss
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards the pending gradients. After `step()` there are none, so this is optional."""
         discard_gradients(self._own_tables())
@@ -195,9 +201,12 @@ def step_all(optimizers: Iterable[torch.optim.Optimizer], repeated: int = 0) -> 
     """
     for optimizer in optimizers:
         if isinstance(optimizer, TableOptimizer):
-            optimizer._repeats = int(repeated)
+            optimizer._step(int(repeated))
+            continue
         optimizer.step()
-        optimizer.zero_grad()
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
 
 
 def _check_ranks(tables: Iterable[TableState]) -> None:

@@ -13,8 +13,9 @@ from longtail.nn.tabulated.curve import Net
 from longtail.nn.tabulated.fitting import Errors, fit
 from longtail.nn.tabulated.passes import Pieces
 from longtail.table import checks
+from longtail.torch_internals import never_compiled
 
-_evaluate = torch.compiler.disable(passes.evaluate)  # type: ignore[no-untyped-call]
+_evaluate = never_compiled(passes.evaluate)
 
 
 def tabulate(net: Net, low: float, high: float, tolerance: float = 1e-5) -> "Tabulated":
@@ -68,7 +69,7 @@ class Tabulated(nn.Module):
         """Of every column with respect to `x`, in the shape that `forward` gives."""
         return self._at(x, checks.integer("order", order, 0, 5))
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def pool(self, x: Tensor, weights: Tensor, offsets: Any) -> Tensor:
         """out[b, c] = the sum over bag b of weights[i, c] * self(x)[i], without storing self(x).
 

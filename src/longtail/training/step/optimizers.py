@@ -9,13 +9,14 @@ import longtail as lt
 from longtail.config.rules import Rule
 from longtail.config.run import ResolvedConfig
 from longtail.models.recommender import Recommender
+from longtail.torch_internals import without_dynamo
 
 _VECTOR_SHRINK, _WEIGHT_SHRINK = 0.01, 1e-5
 _DENSE: dict[str, Callable[..., torch.optim.Optimizer]] = {
-    "adam": functools.partial(torch.optim.Adam, fused=True),
-    "adamw": functools.partial(torch.optim.AdamW, fused=True),
-    "adagrad": torch.optim.Adagrad,
-    "sgd": torch.optim.SGD,
+    "adam": functools.partial(without_dynamo(torch.optim.Adam), fused=True),
+    "adamw": functools.partial(without_dynamo(torch.optim.AdamW), fused=True),
+    "adagrad": without_dynamo(torch.optim.Adagrad),
+    "sgd": without_dynamo(torch.optim.SGD),
 }
 
 
