@@ -107,6 +107,7 @@ void bind_step(nb::module_& module);
 void bind_pooling(nb::module_ module);
 void bind_features(nb::module_ module);
 void bind_dense(nb::module_ module);
+void bind_repeats(nb::module_ module);
 void bind_device(nb::module_ module);
 void bind_serving(nb::module_ module);
 void bind_exchange(nb::module_ module);

@@ -3,12 +3,11 @@
 
 #include <cmath>
 
-#include "bindings/common.h"
-#include "bindings/pooling.h"
+#include "bindings/matrices.h"
 #include "dense/batch.h"
 #include "dense/chain.h"
 #include "dense/product.h"
-#include "dense/repeats.h"
+#include "kernels/dispatch.h"
 
 namespace longtail::bindings {
 namespace {
@@ -18,27 +17,6 @@ using dense::Element;
 using dense::Shape;
 
 using AnyArray = nb::ndarray<nb::device::cpu>;
-template <size_t kDims>
-using AnyStrides = nb::ndarray<float, nb::ndim<kDims>, nb::device::cpu>;
-
-template <class A>
-size_t stride_of(const A& array, size_t axis) {
-  require(array.stride(axis) >= 0, "an array has a negative stride");
-  return array.shape(axis) == 1 ? 1 : static_cast<size_t>(array.stride(axis));
-}
-
-dense::View view_of(const AnyStrides<2>& x, size_t rows, size_t columns, bool transposed = false) {
-  const size_t down = transposed, across = !transposed;
-  require(x.shape(down) == rows && x.shape(across) == columns, "a matrix has the wrong shape");
-  return {x.data(), stride_of(x, down), stride_of(x, across)};
-}
-
-Matrix<float> rows_of(const AnyStrides<2>& x, size_t rows, size_t columns) {
-  const dense::View view = view_of(x, rows, columns);
-  require(view.column == 1 || x.size() == 0, "a matrix's rows are not contiguous");
-  return {x.data(), view.row};
-}
-
 // Keeps a product's right-hand side packed for as long as its values stay the same.
 struct Packing {
   std::shared_ptr<const dense::Packed> packed;  // Guarded by the GIL.
@@ -156,11 +134,6 @@ void batch_statistics(const AnyStrides<2>& x, const Array<float>& running_mean,
   }
 }
 
-Matrix<const float> input_of(const AnyStrides<2>& x, size_t rows, size_t columns) {
-  const Matrix<float> matrix = rows_of(x, rows, columns);
-  return {matrix.data, matrix.stride};
-}
-
 // The mean, 1 / the deviation, the weight and the bias.
 using NormVectors = std::array<Array<float>, 4>;
 
@@ -200,57 +173,11 @@ void norm_backward(const AnyStrides<2>& x, const NormVectors& vectors, bool relu
   dense::norm_backward(norm, x.shape(0), y.data(), given, x_grad.data(), parameter_grads.data());
 }
 
-void make_repeats(dense::Repeats* self, const std::vector<size_t>& features, const Keys& keys,
-                  const Array<const int64_t>& offsets, const Maybe<const float>& weights,
-                  size_t rows, const DistinctKeys* distinct, int threads) {
-  const Jagged input = checked_input(features, keys, offsets, weights, rows, distinct);
-  require(rows > 0 && !features.empty(), "there are no rows or no fields");
-  Outside outside(threads);
-  new (self) dense::Repeats(input, features);
-}
-
-// The vectors, the other columns and the weight.
-using LayerArrays = std::array<AnyStrides<2>, 3>;
-
-dense::Repeats::Layer layer_of(const dense::Repeats& repeats, const LayerArrays& arrays) {
-  const auto& [vectors, others, weight] = arrays;
-  const size_t dim = vectors.shape(1) / repeats.fields(), outputs = weight.shape(0);
-  require(outputs > 0, "the layer has no outputs");
-  return {input_of(vectors, repeats.rows(), repeats.fields() * dim),
-          input_of(others, repeats.rows(), others.shape(1)),
-          input_of(weight, outputs, vectors.shape(1) + others.shape(1)),
-          dim,
-          others.shape(1),
-          outputs};
-}
-
-void repeats_forward(const dense::Repeats& repeats, const LayerArrays& arrays,
-                     const Maybe<float>& bias, const AnyStrides<2>& out, int threads) {
-  const auto layer = layer_of(repeats, arrays);
-  const Matrix<float> to = rows_of(out, repeats.rows(), layer.outputs);
-  const float* added = data_of(bias, layer.outputs);
-  Outside outside(threads);
-  repeats.forward(layer, added, to);
-}
-
-void repeats_backward(const dense::Repeats& repeats, const LayerArrays& arrays,
-                      const AnyStrides<2>& grad, const Array<float, 2>& vector_grads,
-                      const AnyStrides<2>& weight_grad, int threads) {
-  const auto layer = layer_of(repeats, arrays);
-  require(vector_grads.size() == repeats.distinct() * layer.dim, "an array has the wrong size");
-  const Matrix<const float> given = input_of(grad, repeats.rows(), layer.outputs);
-  const Matrix<float> of_weight = rows_of(weight_grad, layer.outputs, arrays[2].shape(1));
-  Outside outside(threads);
-  repeats.backward(layer, given, vector_grads.data(), of_weight);
-}
-
-void add_to_first_rows(const dense::Repeats& repeats, const Array<float, 2>& vector_grads,
-                       const AnyStrides<2>& out, int threads) {
-  const size_t dim = vector_grads.shape(1);
-  require(vector_grads.shape(0) == repeats.distinct(), "an array has the wrong size");
-  const Matrix<float> grads = rows_of(out, repeats.rows(), repeats.fields() * dim);
-  Outside outside(threads);
-  repeats.add_to_first_rows(vector_grads.data(), dim, grads);
+size_t twist(const Array<uint32_t>& state, size_t used, const Array<int64_t>& out) {
+  require(state.size() == dense::kTwisterWords && used <= state.size(), "that is no twister");
+  Outside outside;
+  return kernels().dense->twist(state.data(), used, reinterpret_cast<uint32_t*>(out.data()),
+                                out.size());
 }
 
 using Samples = Array<float, 3>;
@@ -319,15 +246,7 @@ void bind_dense(nb::module_ module) {
              "lowest_kept"_a, out, "threads"_a);
   module.def("norm_backward", norm_backward, "x"_a, "vectors"_a, "relu"_a, "gain"_a, "y"_a,
              "grad"_a, out_arg("x_grad"), out_arg("parameter_grads"), "threads"_a);
-  nb::class_<dense::Repeats>(module, "Repeats")
-      .def("__init__", make_repeats, "features"_a, "keys"_a, "offsets"_a, "weights"_a.none(),
-           "rows"_a, "distinct"_a.none(), "threads"_a)
-      .def_prop_ro("fields", &dense::Repeats::fields)
-      .def_prop_ro("distinct", &dense::Repeats::distinct)
-      .def("forward", repeats_forward, "arrays"_a, "bias"_a.none(), out, "threads"_a)
-      .def("backward", repeats_backward, "arrays"_a, "grad"_a, out_arg("vector_grads"),
-           out_arg("weight_grad"), "threads"_a)
-      .def("add_to_first_rows", add_to_first_rows, "vector_grads"_a, out, "threads"_a);
+  module.def("twist", twist, out_arg("state"), "used"_a, out);
   module.def("pair_dots", pair_dots, "x"_a, "places"_a, out, "threads"_a);
   module.def("pair_dots_backward", pair_dots_backward, "x"_a, "places"_a, "grad"_a, out,
              "threads"_a);

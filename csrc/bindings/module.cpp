@@ -37,6 +37,7 @@ NB_MODULE(_core, module) {
   bind_pooling(module.def_submodule("lookup"));
   bind_features(module.def_submodule("features"));
   bind_dense(module.def_submodule("dense"));
+  bind_repeats(module.def_submodule("repeats"));
   bind_device(module.def_submodule("device"));
   bind_serving(module.def_submodule("serving"));
   bind_exchange(module.def_submodule("exchange"));

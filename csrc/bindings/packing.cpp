@@ -64,6 +64,16 @@ nb::tuple unpack_rows(Bytes bytes, Keys starts, size_t features, bool weighted, 
                         weighted ? to_numpy(std::move(all.weights)) : nb::none(), texts);
 }
 
+// Returns the bytes and starts of the rows that `kept` marks, and how many keys they have.
+nb::tuple select_rows(Bytes bytes, Keys starts, Array<const bool> kept) {
+  require(starts.size() == kept.size() + 1 && rise_within(span_of(starts), bytes.size()),
+          "starts do not fit");
+  Packed out;
+  const size_t keys =
+      outside([&] { return select(view_of(bytes), starts.data(), span_of(kept), out); });
+  return nb::make_tuple(to_numpy(std::move(out.bytes)), to_numpy(std::move(out.starts)), keys);
+}
+
 // Folds each row's bags of the chosen features, and its `words`, into a hash. Runs store these, so
 // it can never change.
 nb::object hash_rows(Keys keys, Keys offsets, std::vector<size_t> features,
@@ -73,8 +83,6 @@ nb::object hash_rows(Keys keys, Keys offsets, std::vector<size_t> features,
     require(feature < offsets.size() && (feature + 1) * rows < offsets.size(), "no such feature");
   }
   return to_numpy(outside([&] {
-    if (!rise_within(span_of(offsets), keys.size()))
-      throw std::invalid_argument("offsets do not fit");
     Buffer<int64_t> hashes;
     hashes.resize(rows);
     const auto fold = [](uint64_t hash, uint64_t word) {
@@ -90,6 +98,8 @@ nb::object hash_rows(Keys keys, Keys offsets, std::vector<size_t> features,
     const int64_t* key = keys.data();
     for (const size_t feature : features) {
       const int64_t* bounds = offsets.data() + feature * rows;
+      if (!rise_within({bounds, rows + 1}, keys.size()))
+        throw std::invalid_argument("offsets do not fit");
       for (size_t row = 0; row < rows; ++row) {
         uint64_t hash = hashes[row] + 0x632be59bd9b4e019;
         for (int64_t i = bounds[row]; i < bounds[row + 1]; ++i) hash = fold(hash, key[i]);
@@ -109,6 +119,7 @@ void bind_packing(nb::module_& module) {
              nb::arg());
   module.def("unpack", unpack_rows, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
              out_arg("matrices"));
+  module.def("select_rows", select_rows);
   module.def("hash_rows", hash_rows);
   module.def("find_rows", [](Bytes bytes, size_t rows) {
     return to_numpy(outside([&] { return find_rows(view_of(bytes), rows); }));

@@ -14,7 +14,8 @@ Matrix<const float> matrix_of(const Grads& grads, const Pooling& pooling) {
   require(grads.size() == 0 ||
               ((grads.shape(1) == 1 || grads.stride(1) == 1) && (one_row || grads.stride(0) >= 0)),
           "the gradient's rows must be contiguous");
-  return {grads.data(), one_row ? 0 : static_cast<size_t>(grads.stride(0))};
+  return {grads.size() > 0 ? grads.data() : nullptr,
+          one_row ? 0 : static_cast<size_t>(grads.stride(0))};
 }
 
 std::unique_ptr<Pooling> pool(std::vector<std::shared_ptr<Table>> tables,
@@ -30,12 +31,38 @@ std::unique_ptr<Pooling> pool(std::vector<std::shared_ptr<Table>> tables,
   require(weights || !weight_grads, "there are no weights");
   const Jagged input = checked_input(features, keys, offsets, weights, out.shape(0), distinct);
   auto pooling = std::make_unique<Pooling>(
-      std::move(tables), std::move(features), std::move(modes),
-      LookupOptions{Mode::kSum, max_norm, padding, training, weight_grads});
+      std::move(tables), LookupOptions{Mode::kSum, max_norm, padding, training, weight_grads});
   require(out.shape(1) == pooling->width(), "the output needs the tables' total width");
   {
     const Outside outside(threads);
-    pooling->forward(input, {out.data(), pooling->width()});
+    pooling->forward(input, features, modes, out.data());
+  }
+  return pooling;
+}
+
+void make_distinct_bags(DistinctBags* self, const std::vector<size_t>& features,
+                        const std::vector<Mode>& modes, const Keys& keys, const Keys& offsets,
+                        const Maybe<const float>& weights, size_t rows,
+                        const DistinctKeys* distinct, int threads) {
+  const Jagged input = checked_input(features, keys, offsets, weights, rows, distinct);
+  require(rows > 0 && !features.empty(), "there are no rows or no fields");
+  require(modes.size() == features.size(), "each field needs a mode");
+  const Outside outside(threads);
+  new (self) DistinctBags(input, features, modes);
+}
+
+std::unique_ptr<Pooling> pool_distinct(std::vector<std::shared_ptr<Table>> tables,
+                                       const DistinctBags& bags, Array<float, 2> out, bool training,
+                                       int threads) {
+  require_tables(tables);
+  require(tables.size() == bags.fields().size() && out.shape(0) == bags.size(),
+          "each field needs a table, and each bag a row");
+  for (const auto& table : tables) require(table->dim == out.shape(1), "the widths differ");
+  auto pooling =
+      std::make_unique<Pooling>(std::move(tables), LookupOptions{Mode::kSum, {}, {}, training});
+  {
+    const Outside outside(threads);
+    pooling->forward(bags, out.data());
   }
   return pooling;
 }
@@ -70,6 +97,15 @@ void bind_pooling(nb::module_ module) {
            nb::arg("threads"));
   nb::class_<DistinctKeys>(module, "DistinctKeys")
       .def(nb::init<Keys, Array<const int64_t>, size_t>());
+  nb::class_<DistinctBags>(module, "DistinctBags")
+      .def("__init__", make_distinct_bags, nb::arg("features"), nb::arg("modes"), nb::arg("keys"),
+           nb::arg("offsets"), nb::arg("weights").none(), nb::arg("rows"),
+           nb::arg("distinct").none(), nb::arg("threads"))
+      .def_prop_ro("rows", &DistinctBags::rows)
+      .def_prop_ro("size", &DistinctBags::size)
+      .def_prop_ro("fields", [](const DistinctBags& bags) { return bags.fields().size(); });
+  module.def("pool_distinct", pool_distinct, nb::arg("tables"), nb::arg("bags"), out_arg("out"),
+             nb::arg("training"), nb::arg("threads"));
   module.def("pool", pool, nb::arg("tables"), nb::arg("features"), nb::arg("keys"),
              nb::arg("offsets").none(), nb::arg("weights").none(), out_arg("out"), nb::arg("modes"),
              nb::arg("max_norm").none(), nb::arg("padding").none(), nb::arg("training"),

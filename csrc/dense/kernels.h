@@ -90,6 +90,8 @@ struct Norm {
   float gain;  // Of the elements that dropout keeps.
 };
 
+constexpr size_t kTwisterWords = 624;
+
 struct Kernels {
   size_t panel_width;
   // Packs rows [0, k) of b's first n columns.
@@ -124,8 +126,17 @@ struct Kernels {
   // out = a b, or out += a b, of m x k and k x n. Nothing is packed, so b should fit the cache.
   void (*small_multiply)(View a, Matrix<const float> b, Matrix<float> out, size_t m, size_t n,
                          size_t k, bool adds);
-  // Adds to each of the rows of n floats in `sums` what it picks from each of `picks`.
-  void (*add_picks)(const Picks* picks, size_t count, size_t rows, size_t n, float* sums);
+  void (*transpose)(Matrix<const float> from, size_t rows, size_t columns, Matrix<float> to);
+  // Each row's n floats of `from`, if that is not null, plus what it picks from each of `picks`.
+  void (*add_picks)(const Picks* picks, size_t count, Range rows, size_t n,
+                    Matrix<const float> from, Matrix<float> out);
+  // What each row picks, side by side.
+  void (*lay_out_picks)(const Picks* picks, size_t count, Range rows, size_t n, Matrix<float> out);
+  // As `fm`, on what each row picks. Backward adds to the gradients of one of the picks' rows.
+  void (*picked_fm)(const Picks* picks, size_t count, Range rows, size_t n, float* sums,
+                    float* out);
+  void (*picked_fm_backward)(Picks picks, size_t rows, size_t n, const float* sums,
+                             const float* grad, float* out);
   // For each group, the sum of rows[starts[group]] to rows[starts[group + 1] - 1] of `from`.
   void (*sum_rows)(Matrix<const float> from, const uint32_t* starts, const uint32_t* rows,
                    size_t groups, size_t n, float* out);
@@ -136,6 +147,10 @@ struct Kernels {
   // By column, the square of the vectors' sum less the sum of their squares.
   void (*fm)(Vectors vectors, float* out, Range samples);
   void (*fm_backward)(Vectors vectors, const float* grad, float* out, Range samples);
+
+  // Draws the words that torch.randint would over all of int64, from a twister that has used so
+  // many of its state. Returns how many it has used then.
+  size_t (*twist)(uint32_t* state, size_t used, uint32_t* out, size_t words);
 
   tabulated::Kernels tabulated;
 };

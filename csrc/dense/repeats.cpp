@@ -9,156 +9,172 @@
 namespace longtail::dense {
 namespace {
 
-constexpr uint32_t kUnseen = UINT32_MAX;
-constexpr size_t kColumns = 64;        // Of the output, for one task of the forward pass.
-constexpr size_t kGroupVectors = 768;  // Whose products for those columns fit the L2 cache.
-constexpr size_t kChunk = 24;          // Vectors whose summed gradients fit the L1 cache.
+using Field = DistinctBags::Field;
+
+constexpr size_t kCachedFloats = 128 * 1024;  // About half of an L2 cache.
+constexpr size_t kGroupVectors = 768;         // Whose products are added to the rows together.
+constexpr size_t kChunk = 24;                 // Vectors whose summed gradients fit the L1 cache.
 
 // A call to memmove would take longer than so short a copy.
-void copy_vector(const float* from, size_t dim, float* to) {
-  size_t i = 0;
-  for (; i + 8 <= dim; i += 8) std::memcpy(to + i, from + i, 8 * sizeof(float));
-  if (i < dim) std::copy(from + i, from + dim, to + i);
-}
-
-// `to` is `from` transposed.
-void transpose(Matrix<const float> from, size_t rows, size_t columns, Matrix<float> to) {
-  for (size_t top = 0; top < rows; top += 16) {
-    for (size_t column = 0; column < columns; ++column) {
-      for (size_t row = top; row < std::min(rows, top + 16); ++row) {
-        to.data[column * to.stride + row] = from.data[row * from.stride + column];
-      }
-    }
+void copy_rows(Matrix<const float> from, size_t rows, size_t columns, Matrix<float> to) {
+  for (; rows > 0; --rows, from.data += from.stride, to.data += to.stride) {
+    size_t i = 0;
+    for (; i + 16 <= columns; i += 16) std::memcpy(to.data + i, from.data + i, 16 * sizeof(float));
+    if (i < columns) std::copy(from.data + i, from.data + columns, to.data + i);
   }
 }
+
+std::vector<Picks> picks_of(const Repeats& vectors) {
+  std::vector<Picks> picks;
+  for (const Field& field : vectors.bags.fields()) {
+    picks.push_back({vectors.of(field), field.slots.data()});
+  }
+  return picks;
+}
+
+// Calls body(field's number, its part of `out`), once that part is zero.
+template <class Body>
+void for_fields(const Repeats& out, const Body& body) {
+  const auto fields = out.bags.fields();
+  parallel_for(fields.size(), out.bags.rows() * (out.dim + 4), [&](size_t begin, size_t end) {
+    for (size_t f = begin; f < end; ++f) {
+      std::fill_n(out.of(fields[f]), fields[f].size() * out.dim, 0.0f);
+      body(f, out.of(fields[f]));
+    }
+  });
+}
+
+// For each of a field's vectors, the rows that have it, in order.
+struct Groups {
+  Groups() = default;
+  explicit Groups(const Field& field) : starts(field.size() + 2, 0), rows(field.slots.size()) {
+    for (const uint32_t slot : field.slots) ++starts[slot + 2];
+    std::partial_sum(starts.begin(), starts.end(), starts.begin());
+    for (size_t row = 0; row < rows.size(); ++row) rows[starts[field.slots[row] + 1]++] = row;
+  }
+  Buffer<uint32_t> starts, rows;
+};
 
 }  // namespace
 
-Repeats::Repeats(const Jagged& input, std::span<const size_t> features)
-    : rows_(input.bags), fields_(features.size()), firsts_{0} {
-  parallel_for(features.size(), 8 * rows_, [&](size_t begin, size_t end) {
-    for (size_t i = begin; i < end; ++i) {
-      const Bags bags(input, features[i], Mode::kSum, std::nullopt);
-      const size_t empty = bags.distinct.keys.size();
-      Buffer<uint32_t> numbers(empty + 1, kUnseen), counts(rows_ + 1, 0);
-      Field& field = fields_[i];
-      field.slots.resize(rows_);
-      uint32_t size = 0;
-      for (size_t row = 0; row < rows_; ++row) {
-        const size_t first = bags.start(row), keys = bags.start(row + 1) - first;
-        const bool alone = keys > 1 || (keys && !bags.scales.empty() && bags.scales[first] != 1);
-        uint32_t own = kUnseen;
-        uint32_t& number = alone ? own : numbers[keys ? bags.distinct.slots[first] : empty];
-        const bool is_new = number == kUnseen;
-        number = is_new ? size : number;
-        size += is_new;
-        ++counts[(field.slots[row] = number) + 1];
-      }
-      field.starts.resize(size + 1);
-      std::partial_sum(counts.begin(), counts.begin() + size + 1, counts.begin());
-      std::copy_n(counts.begin(), size + 1, field.starts.begin());
-      field.rows.resize(rows_);
-      for (size_t row = 0; row < rows_; ++row) field.rows[counts[field.slots[row]]++] = row;
-    }
+void expand(const Repeats& vectors, bool summed, Matrix<float> out) {
+  const std::vector<Picks> picks = picks_of(vectors);
+  parallel_for(vectors.bags.rows(), picks.size() * (vectors.dim + 4), [&](size_t a, size_t b) {
+    const Kernels& dense = *kernels().dense;
+    if (!summed) return dense.lay_out_picks(picks.data(), picks.size(), {a, b}, vectors.dim, out);
+    dense.add_picks(picks.data(), picks.size(), {a, b}, vectors.dim, {}, out);
   });
-  for (const Field& field : fields_) firsts_.push_back(firsts_.back() + field.size());
 }
 
-void Repeats::gather(size_t f, const Layer& layer, Range vectors, float* out) const {
-  for (size_t i = vectors.begin; i < vectors.end; ++i, out += layer.dim) {
-    const size_t row = fields_[f].rows[fields_[f].starts[i]];
-    copy_vector(layer.vectors.data + row * layer.vectors.stride + f * layer.dim, layer.dim, out);
-  }
+void expand_backward(Matrix<const float> grad, bool summed, const Repeats& out) {
+  for_fields(out, [&](size_t f, float* sums) {
+    const Field& field = out.bags.fields()[f];
+    kernels().scatter({nullptr, field.slots.data(), nullptr}, out.bags.rows(),
+                      {grad.data + (summed ? 0 : f * out.dim), grad.stride}, out.dim, sums, 0,
+                      field.size());
+  });
+}
+
+void fm(const Repeats& vectors, float* sums, float* out) {
+  const std::vector<Picks> picks = picks_of(vectors);
+  parallel_for(vectors.bags.rows(), picks.size() * vectors.dim, [&](size_t begin, size_t end) {
+    kernels().dense->picked_fm(picks.data(), picks.size(), {begin, end}, vectors.dim, sums, out);
+  });
+}
+
+void fm_backward(const Repeats& vectors, const float* sums, const float* grad, float* out) {
+  const std::vector<Picks> picks = picks_of(vectors);
+  for_fields({vectors.bags, out, vectors.dim}, [&](size_t f, float* own) {
+    kernels().dense->picked_fm_backward(picks[f], vectors.bags.rows(), vectors.dim, sums, grad,
+                                        own);
+  });
 }
 
 // A task takes some columns of the output. It multiplies the vectors of a few fields at a time,
 // and adds those products to the rows that have them.
-void Repeats::forward(const Layer& layer, const float* bias, Matrix<float> out) const {
+void Linear::forward(const float* bias, Matrix<float> out) const {
   const Kernels& dense = *kernels().dense;
-  const size_t dim = layer.dim, looked_up = fields() * dim;
-  const Buffer<float> vectors(distinct() * dim + 1);
-  parallel_for(fields(), rows_ * dim / 4, [&](size_t begin, size_t end) {
-    for (size_t f = begin; f < end; ++f) {
-      gather(f, layer, {0, fields_[f].size()}, &vectors[firsts_[f] * dim]);
-    }
-  });
-  run_tasks((layer.outputs + kColumns - 1) / kColumns, [&](size_t task) {
-    const size_t left = task * kColumns, n = std::min(kColumns, layer.outputs - left);
-    const size_t inputs = looked_up + layer.other_columns;
-    const Buffer<float> weight(inputs * n + 1), sums(rows_ * n);
-    const Buffer<float> products(std::max(kGroupVectors, rows_) * n);
-    transpose({layer.weight.data + left * layer.weight.stride, layer.weight.stride}, n, inputs,
-              {weight.data(), n});
-    for (size_t row = 0; bias && row < rows_; ++row) copy_vector(bias + left, n, &sums[row * n]);
-    dense.small_multiply({layer.others.data, layer.others.stride, 1}, {&weight[looked_up * n], n},
-                         {sums.data(), n}, rows_, n, layer.other_columns, bias);
+  const auto fields = vectors.bags.fields();
+  const size_t rows = vectors.bags.rows(), dim = vectors.dim, looked_up = fields.size() * dim;
+  size_t width = 64;
+  while (width > 16 && (rows * width > kCachedFloats || outputs < width * thread_budget())) {
+    width /= 2;
+  }
+  run_tasks((outputs + width - 1) / width, [&](size_t task) {
+    const size_t left = task * width, n = std::min(width, outputs - left);
+    const size_t inputs = looked_up + other_columns;
+    const Buffer<float> turned(inputs * n + 1), sums(rows * n);
+    const Buffer<float> products(std::max(kGroupVectors, rows) * n);
+    dense.transpose({weight.data + left * weight.stride, weight.stride}, n, inputs,
+                    {turned.data(), n});
+    if (bias) copy_rows({bias + left, 0}, rows, n, {sums.data(), n});
+    dense.small_multiply({others.data, others.stride, 1}, {&turned[looked_up * n], n},
+                         {sums.data(), n}, rows, n, other_columns, bias);
     std::vector<Picks> group;
-    for (size_t f = 0, used = 0; f < fields(); ++f) {
-      const size_t size = fields_[f].size();
-      dense.small_multiply({&vectors[firsts_[f] * dim], dim, 1}, {&weight[f * dim * n], n},
-                           {&products[used * n], n}, size, n, dim, false);
-      group.push_back({&products[used * n], fields_[f].slots.data()});
-      used += size;
-      if (f + 1 < fields() && used + fields_[f + 1].size() <= kGroupVectors) continue;
-      dense.add_picks(group.data(), group.size(), rows_, n, sums.data());
+    for (size_t f = 0, used = 0; f < fields.size(); ++f) {
+      dense.small_multiply({vectors.of(fields[f]), dim, 1}, {&turned[f * dim * n], n},
+                           {&products[used * n], n}, fields[f].size(), n, dim, false);
+      group.push_back({&products[used * n], fields[f].slots.data()});
+      used += fields[f].size();
+      const bool last = f + 1 == fields.size();
+      if (!last && used + fields[f + 1].size() <= kGroupVectors) continue;
+      dense.add_picks(group.data(), group.size(), {0, rows}, n, {sums.data(), n},
+                      last ? Matrix<float>{out.data + left, out.stride} : Matrix{sums.data(), n});
       group.clear();
       used = 0;
     }
-    for (size_t row = 0; row < rows_; ++row) {
-      copy_vector(&sums[row * n], n, out.data + row * out.stride + left);
-    }
   });
 }
 
-// A job takes one field, or the other columns. It sums the output's gradient by vector, and
-// multiplies those sums both ways while they are in the cache.
-void Repeats::backward(const Layer& layer, Matrix<const float> grad, float* vector_grads,
-                       Matrix<float> weight_grad) const {
+// Every field reads all of the output's gradient, so that is taken in blocks of columns which fit
+// the cache. A task has one field, or the other columns. It sums the block by vector, and
+// multiplies those sums both ways.
+void Linear::backward(Matrix<const float> grad, float* vector_grads,
+                      Matrix<float> weight_grad) const {
   const Kernels& dense = *kernels().dense;
-  const size_t n = layer.outputs;
-  std::vector<size_t> order(fields() + 1);  // The largest first, so that threads end together.
+  const auto fields = vectors.bags.fields();
+  const size_t rows = vectors.bags.rows(), dim = vectors.dim;
+  const size_t most = std::min(outputs, std::max<size_t>(kCachedFloats / rows / 64, 1) * 64);
+  std::vector<size_t> order(fields.size() + (other_columns > 0));
   std::iota(order.begin(), order.end(), 0);
-  const auto size_of = [&](size_t f) { return f < fields() ? fields_[f].size() : rows_; };
-  std::ranges::stable_sort(order, std::greater(), size_of);
-  run_tasks(order.size(), [&](size_t task) {
-    const size_t f = order[task], left = f * layer.dim;
-    const size_t width = f < fields() ? layer.dim : layer.other_columns;
-    if (width == 0) return;
-    const Buffer<float> weight(n * width), turned(width * n, 0.0f);
-    for (size_t j = 0; j < n; ++j) {
-      copy_vector(layer.weight.data + j * layer.weight.stride + left, width, &weight[j * width]);
-    }
-    const Buffer<float> sums(kChunk * n), vectors(kChunk * width);
-    for (size_t top = 0; top < size_of(f); top += kChunk) {
-      const size_t m = std::min(kChunk, size_of(f) - top);
-      Matrix<const float> summed = {grad.data + top * grad.stride, grad.stride};
-      View x = {layer.others.data + top * layer.others.stride, 1, layer.others.stride};
-      if (f < fields()) {
-        dense.sum_rows(grad, &fields_[f].starts[top], fields_[f].rows.data(), m, n, sums.data());
-        dense.small_multiply({sums.data(), n, 1}, {weight.data(), width},
-                             {vector_grads + (firsts_[f] + top) * width, width}, m, width, n,
-                             false);
-        gather(f, layer, {top, top + m}, vectors.data());
-        summed = {sums.data(), n};
-        x = {vectors.data(), 1, width};
+  const auto size_of = [&](size_t f) { return f < fields.size() ? fields[f].size() : rows; };
+  std::ranges::stable_sort(order, std::greater(), size_of);  // So that threads end together.
+  std::vector<Groups> groups(fields.size());
+  const Buffer<float> block(rows * most);
+  for (size_t left = 0; left < outputs; left += most) {
+    const size_t n = std::min(most, outputs - left);
+    parallel_for(rows, n, [&](size_t begin, size_t end) {
+      copy_rows({grad.data + begin * grad.stride + left, grad.stride}, end - begin, n,
+                {&block[begin * n], n});
+    });
+    run_tasks(order.size(), [&](size_t task) {
+      const size_t f = order[task], width = f < fields.size() ? dim : other_columns;
+      const Buffer<float> turned(width * n, 0.0f);
+      if (f < fields.size()) {
+        if (left == 0) groups[f] = Groups(fields[f]);
+        const Buffer<float> own(n * dim), sums(kChunk * n);
+        copy_rows({weight.data + left * weight.stride + f * dim, weight.stride}, n, dim,
+                  {own.data(), dim});
+        for (size_t top = 0; top < fields[f].size(); top += kChunk) {
+          const size_t m = std::min(kChunk, fields[f].size() - top);
+          const size_t at = (fields[f].first + top) * dim;
+          dense.sum_rows({block.data(), n}, &groups[f].starts[top], groups[f].rows.data(), m, n,
+                         sums.data());
+          dense.small_multiply({sums.data(), n, 1}, {own.data(), dim}, {vector_grads + at, dim}, m,
+                               dim, n, left > 0);
+          dense.small_multiply({vectors.data + at, 1, dim}, {sums.data(), n}, {turned.data(), n},
+                               dim, n, m, true);
+        }
       }
-      dense.small_multiply(x, summed, {turned.data(), n}, width, n, m, true);
-    }
-    transpose({turned.data(), n}, width, n, {weight_grad.data + left, weight_grad.stride});
-  });
-}
-
-void Repeats::add_to_first_rows(const float* vector_grads, size_t dim, Matrix<float> grads) const {
-  parallel_for(fields(), rows_ * dim / 4, [&](size_t begin, size_t end) {
-    for (size_t f = begin; f < end; ++f) {
-      const Field& field = fields_[f];
-      for (size_t i = 0; i < field.size(); ++i) {
-        const float* __restrict from = vector_grads + (firsts_[f] + i) * dim;
-        float* __restrict to = grads.data + field.rows[field.starts[i]] * grads.stride + f * dim;
-        for (size_t j = 0; j < dim; ++j) to[j] += from[j];
+      for (size_t top = 0; f == fields.size() && top < rows; top += kChunk) {
+        dense.small_multiply({others.data + top * others.stride, 1, others.stride},
+                             {&block[top * n], n}, {turned.data(), n}, width, n,
+                             std::min(kChunk, rows - top), true);
       }
-    }
-  });
+      dense.transpose({turned.data(), n}, width, n,
+                      {weight_grad.data + left * weight_grad.stride + f * dim, weight_grad.stride});
+    });
+  }
 }
 
 }  // namespace longtail::dense

@@ -1,52 +1,39 @@
-// A linear layer on looked-up vectors, which multiplies each distinct one once for the whole batch.
+// Layers on the vectors of a batch's distinct bags, which never lay those out row by row.
+//
+// A row's result depends on no other row. Each backward gives a row for each distinct vector: the
+// sum over the rows of the batch that have it.
 #pragma once
 
-#include <span>
-#include <vector>
-
-#include "base/buffer.h"
 #include "dense/kernels.h"
-#include "lookup/bags.h"
+#include "lookup/distinct_bags.h"
 
 namespace longtail::dense {
 
-// For each field of a batch, which rows have the same vector: those with the same one key at a
-// weight of 1, and those with no key. Immutable, so any thread may use it.
-class Repeats {
- public:
-  // Throws a Fault on bad offsets, as a lookup does.
-  Repeats(const Jagged& input, std::span<const size_t> features);
-  Repeats(const Repeats&) = delete;
+// `data` has `dim` floats for each of the bags, field after field.
+struct Repeats {
+  const DistinctBags& bags;
+  float* data;
+  size_t dim;
 
-  size_t rows() const { return rows_; }
-  size_t fields() const { return fields_.size(); }
-  size_t distinct() const { return firsts_.back(); }
+  float* of(const DistinctBags::Field& field) const { return data + field.first * dim; }
+};
 
-  // A layer's input is the fields' vectors, and then `others`. Its weight is outputs x inputs.
-  struct Layer {
-    Matrix<const float> vectors, others, weight;
-    size_t dim, other_columns, outputs;
-  };
-  // out = input weight' + bias. `bias` may be null. A row's result depends on no other row.
-  void forward(const Layer& layer, const float* bias, Matrix<float> out) const;
-  // `vector_grads` gets a row for each distinct vector: the sum over the rows that have it.
-  void backward(const Layer& layer, Matrix<const float> grad, float* vector_grads,
-                Matrix<float> weight_grad) const;
-  // Adds each of those to the first row that has its vector, which a table then sums by key.
-  void add_to_first_rows(const float* vector_grads, size_t dim, Matrix<float> grads) const;
+// Each row's vectors side by side, or with `summed` their sum.
+void expand(const Repeats& vectors, bool summed, Matrix<float> out);
+void expand_backward(Matrix<const float> grad, bool summed, const Repeats& out);
 
- private:
-  struct Field {
-    Buffer<uint32_t> slots;         // By row, the number of its vector.
-    Buffer<uint32_t> starts, rows;  // By vector, the rows that have it, in order.
-    size_t size() const { return starts.size() - 1; }
-  };
+// As Kernels::fm. `sums` gets each row's sum of its vectors, which backward needs.
+void fm(const Repeats& vectors, float* sums, float* out);
+void fm_backward(const Repeats& vectors, const float* sums, const float* grad, float* out);
 
-  void gather(size_t field, const Layer& layer, Range vectors, float* out) const;
+// Its input is a row's vectors, and then `others`. The weight is outputs x inputs.
+struct Linear {
+  Repeats vectors;
+  Matrix<const float> others, weight;
+  size_t other_columns, outputs;
 
-  size_t rows_;
-  std::vector<Field> fields_;
-  std::vector<size_t> firsts_;  // By field, how many vectors those before it have; then the total.
+  void forward(const float* bias, Matrix<float> out) const;  // `bias` may be null.
+  void backward(Matrix<const float> grad, float* vector_grads, Matrix<float> weight_grad) const;
 };
 
 }  // namespace longtail::dense

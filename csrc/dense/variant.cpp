@@ -4,6 +4,7 @@
 #include "kernels/dense/norm.h"
 #include "kernels/dense/product.h"
 #include "kernels/dense/repeats.h"
+#include "kernels/dense/twister.h"
 #include "kernels/tabulated.h"
 
 namespace longtail::dense {
@@ -21,12 +22,17 @@ extern constinit const Kernels LONGTAIL_TABLE = {
     .norm_sums = norm_sums,
     .norm_backward = norm_backward,
     .small_multiply = small_multiply,
+    .transpose = transpose,
     .add_picks = add_picks,
+    .lay_out_picks = lay_out_picks,
+    .picked_fm = picked_fm,
+    .picked_fm_backward = picked_fm_backward,
     .sum_rows = sum_rows,
     .pair_dots = pair_dots,
     .pair_dots_backward = pair_dots_backward,
     .fm = fm,
     .fm_backward = fm_backward,
+    .twist = twist,
     .tabulated = tabulated::kKernels,
 };
 

@@ -140,6 +140,24 @@ Buffer<int64_t> find_rows(std::string_view bytes, size_t rows) {
   return starts;
 }
 
+size_t select(std::string_view bytes, const int64_t* starts, std::span<const bool> kept,
+              Packed& out) {
+  out.starts.push_back(0);
+  for (size_t row = 0; row < kept.size(); ++row) {
+    if (kept[row]) out.starts.push_back(out.starts.end()[-1] + starts[row + 1] - starts[row]);
+  }
+  out.bytes.resize(out.starts.end()[-1] + kPackingSlack);
+  char* at = out.bytes.data();
+  size_t keys = 0;
+  for (size_t row = 0; row < kept.size(); ++row) {
+    if (!kept[row]) continue;
+    expect(static_cast<size_t>(starts[row + 1] - starts[row]) >= kHeader);
+    keys += load<uint32_t>(bytes.data() + starts[row] + 4);
+    at = std::copy(bytes.data() + starts[row], bytes.data() + starts[row + 1], at);
+  }
+  return keys;
+}
+
 Encoded unpack(std::string_view bytes, std::span<const int64_t> starts, size_t features,
                bool weighted, bool has_text, std::span<const RowMatrix<uint8_t>> matrices) {
   const size_t rows = starts.size();

@@ -39,8 +39,11 @@ struct Packed {
 // Throws std::length_error on a row of 4 GiB.
 Packed pack(const BagsView& bags, std::span<const RowMatrix<const uint8_t>> matrices);
 
-// These two throw std::invalid_argument on bytes that `pack` did not write.
+// These throw std::invalid_argument on bytes that `pack` did not write.
 Buffer<int64_t> find_rows(std::string_view bytes, size_t rows);
+// Copies the rows that are `kept` to `out`, and counts their keys. `starts` rise within `bytes`.
+size_t select(std::string_view bytes, const int64_t* starts, std::span<const bool> kept,
+              Packed& out);
 Encoded unpack(std::string_view bytes, std::span<const int64_t> starts, size_t features,
                bool weighted, bool has_text, std::span<const RowMatrix<uint8_t>> matrices);
 

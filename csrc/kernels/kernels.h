@@ -63,6 +63,8 @@ struct Matrix {
   Float* data;
   size_t stride;
 };
+template <class Float>
+Matrix(Float*, size_t) -> Matrix<Float>;
 
 // An update rule; kernels/rules/ has one file for each.
 constexpr size_t kMaxCoefficients = 8;

@@ -87,6 +87,8 @@ inline void pool(Segments bags, const float* const* vectors, size_t any_dim, Mat
       }
     } else {
       for (size_t g = begin; g < end; ++g) {
+        if (g + ahead < end)
+          prefetch<true>(out.data + (g + ahead) * out.stride, dim * sizeof(float));
         sum_terms(bags, g, g + 1, dim, source, visit, out.data + g * out.stride);
       }
     }

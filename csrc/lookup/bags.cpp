@@ -48,6 +48,12 @@ Bags::Bags(const Jagged& input, size_t feature, Mode mode, std::optional<int64_t
   if (mode == Mode::kMean || mode == Mode::kSqrtn) divide(mode);
 }
 
+Buffer<int64_t> Bags::counted() const {
+  Buffer<int64_t> found(distinct.keys.size(), 0);
+  for (const uint32_t slot : distinct.slots) ++found[slot];
+  return found;
+}
+
 void Bags::read_offsets(const Jagged& input, size_t feature) {
   const int64_t* offsets = input.offsets + feature * count;
   const size_t n = count + 1;

@@ -33,6 +33,7 @@ struct Bags {
   Segments segments() const { return {starts.data(), distinct.slots.data(), scales.data()}; }
   size_t start(size_t bag) const { return starts.empty() ? bag : starts[bag]; }
   size_t terms() const { return distinct.slots.size(); }
+  Buffer<int64_t> counted() const;  // How often each distinct key is in the bags.
   size_t input_position(size_t term) const { return first + (kept.empty() ? term : kept[term]); }
 
   size_t count = 0;
@@ -41,6 +42,7 @@ struct Bags {
   Buffer<uint32_t> starts;  // Unallocated where every bag has exactly one key.
   Buffer<float> scales;     // Weight times the bag's factor; unallocated where all are 1.
   Buffer<float> factors;    // One over each bag's divisor, or 0; for kMean and kSqrtn.
+  Buffer<int64_t> counts;   // Where repeated bags were dropped: what `counted` was before.
   Buffer<uint32_t> kept;    // Where padding was dropped: the input position of each term.
 
  private:

@@ -9,8 +9,8 @@
 
 namespace longtail {
 
-void Lookup::forward(const Table& table, Bags bags, const LookupOptions& options,
-                     Matrix<float> out) {
+void Lookup::forward(const Table& table, std::shared_ptr<const Bags> bags,
+                     const LookupOptions& options, Matrix<float> out) {
   dim_ = table.dim;
   options_ = options;
   bags_ = std::move(bags);
@@ -20,8 +20,8 @@ void Lookup::forward(const Table& table, Bags bags, const LookupOptions& options
   if (options.mode == Mode::kMax) {
     pool_max(vectors.data(), out);
   } else {
-    parallel_for(bags_.count, cost() / std::max<size_t>(bags_.count, 1), [&](size_t a, size_t b) {
-      kernels().pool(bags_.segments(), vectors.data(), dim_, out, a, b);
+    parallel_for(bags_->count, cost() / std::max<size_t>(bags_->count, 1), [&](size_t a, size_t b) {
+      kernels().pool(bags_->segments(), vectors.data(), dim_, out, a, b);
     });
   }
   if (!keep_copies) copies_ = {};
@@ -29,7 +29,7 @@ void Lookup::forward(const Table& table, Bags bags, const LookupOptions& options
 
 // Returns the address of each distinct key's vector.
 Buffer<const float*> Lookup::locate(const Table& table, bool keep_copies) {
-  const Buffer<int64_t>& keys = bags_.distinct.keys;
+  const Buffer<int64_t>& keys = bags_->distinct.keys;
   const size_t n = keys.size();
   rows_.resize(n);
   epoch_ = table.rows.epoch();
@@ -46,7 +46,8 @@ Buffer<const float*> Lookup::locate(const Table& table, bool keep_copies) {
     const bool copy = copy_all | (rows_[k] == kNoRow);
     const float* places[] = {static_cast<float*>(values.at(copy ? 0 : rows_[k])),
                              copies_.data() + j * dim_};
-    vectors[k] = places[copy];  // Indexed, since a branch would be mispredicted.
+    vectors[k] = places[copy];             // Indexed, since a branch would be mispredicted.
+    __builtin_prefetch(vectors[k], 0, 2);  // Back to back, the waits for memory overlap.
     slots[j] = k;
     j += copy;
   }
@@ -89,16 +90,16 @@ void Lookup::clip_copies() {
 
 // The first of equal values wins, as in torch.
 void Lookup::pool_max(const float* const* vectors, Matrix<float> out) {
-  winners_.resize(bags_.count * dim_);
-  parallel_for(bags_.count, cost() / std::max<size_t>(bags_.count, 1), [&](size_t a, size_t b) {
+  winners_.resize(bags_->count * dim_);
+  parallel_for(bags_->count, cost() / std::max<size_t>(bags_->count, 1), [&](size_t a, size_t b) {
     for (size_t bag = a; bag < b; ++bag) {
-      const size_t dim = dim_, first = bags_.start(bag), end = bags_.start(bag + 1);
+      const size_t dim = dim_, first = bags_->start(bag), end = bags_->start(bag + 1);
       float* best = out.data + bag * out.stride;
       uint32_t* winners = winners_.data() + bag * dim;
       std::fill_n(best, dim, 0.0f);
       std::fill_n(winners, dim, kNoRow);
       for (size_t i = first; i < end; ++i) {
-        const uint32_t slot = bags_.distinct.slots[i];
+        const uint32_t slot = bags_->distinct.slots[i];
         const float* vector = vectors[slot];
         for (size_t c = 0; c < dim; ++c) {
           const bool wins = (i == first) | (vector[c] > best[c]);
@@ -112,10 +113,10 @@ void Lookup::pool_max(const float* const* vectors, Matrix<float> out) {
 
 void Lookup::backward(Table& table, Matrix<const float> grads) const {
   const size_t n = rows_.size();
-  Buffer<int64_t> counts(n, 0);
-  for (uint32_t slot : bags_.distinct.slots) ++counts[slot];
-  Contribution contribution = {bags_.distinct.keys, rows_.data(), epoch_,        counts.data(),
-                               bags_.segments(),    bags_.count,  bags_.terms(), grads};
+  const Buffer<int64_t> own = bags_->counts.empty() ? bags_->counted() : Buffer<int64_t>();
+  const Buffer<int64_t>& counts = own.empty() ? bags_->counts : own;
+  Contribution contribution = {bags_->distinct.keys, rows_.data(), epoch_,         counts.data(),
+                               bags_->segments(),    bags_->count, bags_->terms(), grads};
   Buffer<float> sums;
   Buffer<uint32_t> identity;
   if (options_.mode == Mode::kMax || options_.max_norm) {  // Not a plain sum of the bags' rows.
@@ -133,10 +134,10 @@ void Lookup::backward(Table& table, Matrix<const float> grads) const {
 Buffer<float> Lookup::sum_by_key(Matrix<const float> grads) const {
   Buffer<float> sums(rows_.size() * dim_, 0.0f);
   if (options_.mode != Mode::kMax) {
-    kernels().scatter(bags_.segments(), bags_.count, grads, dim_, sums.data(), 0, rows_.size());
+    kernels().scatter(bags_->segments(), bags_->count, grads, dim_, sums.data(), 0, rows_.size());
     return sums;
   }
-  for (size_t bag = 0; bag < bags_.count; ++bag) {
+  for (size_t bag = 0; bag < bags_->count; ++bag) {
     for (size_t c = 0; c < dim_; ++c) {
       const uint32_t winner = winners_[bag * dim_ + c];
       if (winner != kNoRow) sums[winner * dim_ + c] += grads.data[bag * grads.stride + c];
@@ -158,14 +159,15 @@ void Lookup::unclip(float* sums) const {
 }
 
 void Lookup::weight_backward(Matrix<const float> grads, float* out) const {
-  const Buffer<float> dots(bags_.terms());
-  parallel_for(bags_.count, cost() / std::max<size_t>(bags_.count, 1), [&](size_t a, size_t b) {
+  if (!options_.weight_grads) return;
+  const Buffer<float> dots(bags_->terms());
+  parallel_for(bags_->count, cost() / std::max<size_t>(bags_->count, 1), [&](size_t a, size_t b) {
     for (size_t bag = a; bag < b; ++bag) {
-      for (size_t i = bags_.start(bag), end = bags_.start(bag + 1); i < end; ++i) {
-        dots[i] = kernels().dot(copies_.data() + bags_.distinct.slots[i] * dim_,
+      for (size_t i = bags_->start(bag), end = bags_->start(bag + 1); i < end; ++i) {
+        dots[i] = kernels().dot(copies_.data() + bags_->distinct.slots[i] * dim_,
                                 grads.data + bag * grads.stride, dim_);
       }
-      add_weight_grads(bags_, bag, options_.mode, dots.data(), out);
+      add_weight_grads(*bags_, bag, options_.mode, dots.data(), out);
     }
   });
 }

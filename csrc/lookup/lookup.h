@@ -20,7 +20,8 @@ struct LookupOptions {
 class Lookup {
  public:
   // Needs a read lock. Writes one row of `out` for each bag.
-  void forward(const Table& table, Bags bags, const LookupOptions& options, Matrix<float> out);
+  void forward(const Table& table, std::shared_ptr<const Bags> bags, const LookupOptions& options,
+               Matrix<float> out);
 
   // Needs a write lock. Adds to the table's pending gradient, and may be repeated.
   void backward(Table& table, Matrix<const float> grads) const;
@@ -28,7 +29,7 @@ class Lookup {
   // Adds the gradient of each of this feature's weights to `out`, which parallels the input.
   void weight_backward(Matrix<const float> grads, float* out) const;
 
-  size_t cost() const { return (bags_.terms() + bags_.count) * (dim_ + 8); }
+  size_t cost() const { return (bags_->terms() + bags_->count) * (dim_ + 8); }
 
  private:
   Buffer<const float*> locate(const Table& table, bool keep_copies);
@@ -39,7 +40,7 @@ class Lookup {
 
   size_t dim_ = 0;
   LookupOptions options_;
-  Bags bags_;
+  std::shared_ptr<const Bags> bags_;
   Buffer<uint32_t> rows_;
   uint64_t epoch_ = 0;
   Buffer<float> copies_;      // Vectors that are not read from the table itself.

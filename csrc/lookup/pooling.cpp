@@ -4,34 +4,47 @@
 
 namespace longtail {
 
-Pooling::Pooling(std::vector<std::shared_ptr<Table>> tables, std::vector<size_t> features,
-                 std::vector<Mode> modes, LookupOptions options)
-    : owners_(std::move(tables)),
-      features_(std::move(features)),
-      modes_(std::move(modes)),
-      columns_{0},
-      options_(options),
-      lookups_(owners_.size()) {
+Pooling::Pooling(std::vector<std::shared_ptr<Table>> tables, LookupOptions options)
+    : owners_(std::move(tables)), options_(options), lookups_(owners_.size()) {
   for (const auto& table : owners_) {
     tables_.push_back(table.get());
-    columns_.push_back(columns_.back() + table->dim);
+    places_.push_back({0, std::exchange(width_, width_ + table->dim)});
   }
 }
 
-void Pooling::forward(const Jagged& input, Matrix<float> out) {
+void Pooling::forward(const Jagged& input, std::span<const size_t> features,
+                      std::span<const Mode> modes, float* out) {
   bags_ = input.bags;
   keys_ = input.keys.size();
   std::vector<size_t> costs(tables_.size());
   for (size_t i = 0; i < costs.size(); ++i) {
-    costs[i] = (input.keys_in(features_[i]) + bags_) * (tables_[i]->dim + 8);
+    costs[i] = (input.keys_in(features[i]) + bags_) * (tables_[i]->dim + 8);
   }
   const TableLock lock(tables_, TableLock::kRead);
   run_jobs(costs, [&](size_t i) {
     LookupOptions options = options_;
-    options.mode = modes_[i];
+    options.mode = modes[i];
     options.weight_grads &= options.mode != Mode::kMax;
-    lookups_[i].forward(*tables_[i], Bags(input, features_[i], options.mode, options.padding),
-                        options, {bags_ > 0 ? out.data + columns_[i] : nullptr, out.stride});
+    auto bags = std::make_shared<Bags>(input, features[i], options.mode, options.padding);
+    lookups_[i].forward(*tables_[i], std::move(bags), options,
+                        places_[i].in(Matrix{bags_ > 0 ? out : nullptr, width_}));
+  });
+}
+
+void Pooling::forward(const DistinctBags& input, float* out) {
+  const auto fields = input.fields();
+  bags_ = input.size();
+  width_ = tables_[0]->dim;
+  std::vector<size_t> costs(tables_.size());
+  for (size_t i = 0; i < costs.size(); ++i) {
+    places_[i] = {fields[i].first, 0};
+    costs[i] = (fields[i].bags->terms() + fields[i].size()) * (width_ + 8);
+  }
+  const TableLock lock(tables_, TableLock::kRead);
+  run_jobs(costs, [&](size_t i) {
+    LookupOptions options = options_;
+    options.mode = fields[i].mode;
+    lookups_[i].forward(*tables_[i], fields[i].bags, options, places_[i].in(Matrix{out, width_}));
   });
 }
 
@@ -52,8 +65,7 @@ void Pooling::backward(Matrix<const float> grads, const std::vector<bool>& train
   run_jobs(costs, [&](size_t job) {
     for (size_t i = 0; i < tables_.size(); ++i) {
       if (tables_[i] != distinct[job]) continue;
-      lookups_[i].backward(*tables_[i],
-                           {bags_ > 0 ? grads.data + columns_[i] : nullptr, grads.stride});
+      lookups_[i].backward(*tables_[i], places_[i].in(grads));
     }
   });
 }
@@ -61,8 +73,7 @@ void Pooling::backward(Matrix<const float> grads, const std::vector<bool>& train
 void Pooling::weight_backward(Matrix<const float> grads, float* out) const {
   std::fill_n(out, keys_, 0.0f);
   for (size_t i = 0; i < lookups_.size() && bags_ > 0; ++i) {
-    if (modes_[i] == Mode::kMax) continue;
-    lookups_[i].weight_backward({grads.data + columns_[i], grads.stride}, out);
+    lookups_[i].weight_backward(places_[i].in(grads), out);
   }
 }
 

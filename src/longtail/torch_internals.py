@@ -7,7 +7,9 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch._C._dynamo import eval_frame
 from torch._higher_order_ops.scan import scan
 from torch._ops import HigherOrderOperator, OpOverload
@@ -50,6 +52,19 @@ def without_dynamo(kind: type[torch.optim.Optimizer]) -> Callable[..., torch.opt
     step: Any = torch.no_grad()(inspect.unwrap(kind.step))
     step.hooked = True
     return type(kind.__name__, (kind, Optimizer), {"step": step})
+
+
+def advance_twister(draw: Callable[[NDArray[np.uint32], int], int]) -> None:
+    """Lets `draw` move the CPU's generator on, given its state and how many words of it are used.
+
+    `draw` returns the new count. The state's layout is that which checkpoints hold.
+    """
+    state = torch.get_rng_state()
+    fields = state.numpy()[: 8 * 627].view(np.uint32)  # The seed, left, seeded, next, the words.
+    words = fields[6::2].copy()
+    used = draw(words, 625 - int(fields[2]))
+    fields[2], fields[4], fields[6::2] = 625 - used, used, words
+    torch.set_rng_state(state)
 
 
 def storage_id(tensor: torch.Tensor) -> int:

@@ -7,10 +7,12 @@ from plain.zoo import FEATURES, ROWS, VARIANTS, randomised, recommender
 from torch import nn
 
 import longtail as lt
-from longtail._core import dense
 from longtail.data.features import FeatureSpec
+from longtail.data.batch import Batch, offsets_of
 from longtail.graph import layers
+from longtail.graph.repeats import Flat, Repeats
 from longtail.models.layers import Dropout
+from longtail.nn.pooling import distinct_bags, pool_distinct
 
 BUILT_IN = {name: one for name, one in VARIANTS.items() if not name.startswith("own")}
 BUILT_IN["deepfm-numbers"] = {"name": "deepfm", "numbers": {"kind": "mlp"}}
@@ -27,17 +29,21 @@ def batch_of(model, rows):
     return FeatureSpec(features=FEATURES).encode(cells, model.schema.labels)
 
 
+def contents(table):
+    rows = table.to_arrow()
+    return [torch.tensor(rows[name].to_pylist()) for name in ("key", "vector", "count")]
+
+
 def after_a_step(settings, fused, **tables):
     model = recommender(settings, **tables)
     randomised(model.net).train()
     batch, optimizer = batch_of(model, 70), lt.optim.SGD(lt.tables(model), lr=1)
-    inputs = model.look_up(batch)
-    loss = model.loss(model.outputs(inputs, batch) if fused else model.net(inputs), batch)
+    inputs = model.look_up(batch, fuse=fused)
+    loss = model.loss(model.outputs(inputs) if fused else model.net(inputs), batch)
     loss.backward()
     optimizer.step()
     grads = {name: one.grad for name, one in model.named_parameters()}
-    rows = {name: one.to_arrow()["vector"].to_pylist() for name, one in lt.tables(model).items()}
-    tensors = {name: torch.tensor(one) for name, one in rows.items()}
+    tensors = {name: contents(table) for name, table in lt.tables(model).items()}
     return loss, grads, dict(model.net.named_buffers()), tensors, torch.get_rng_state()
 
 
@@ -47,8 +53,9 @@ def test_a_step_is_that_of_the_plain_network(name):
     torch.testing.assert_close(fused, plain, atol=1e-4, rtol=1e-3)
 
 
-def test_so_is_one_with_compact_and_filtered_tables():
-    features = {"user_id": {"compact": COMPACT}, "item_id": {"admit": {"min_count": 60}}}
+@pytest.mark.parametrize("compact", [{}, {"user_id": {"compact": COMPACT}}])
+def test_so_is_one_with_compact_and_filtered_tables(compact):
+    features = {**compact, "item_id": {"admit": {"min_count": 12}}}
     fused, plain = (after_a_step({"name": "dcnv2"}, f, features=features) for f in (True, False))
     torch.testing.assert_close(fused, plain, atol=1e-4, rtol=1e-3)
 
@@ -57,37 +64,48 @@ def test_so_is_one_with_compact_and_filtered_tables():
 @torch.no_grad()
 def test_scores_are_those_of_the_plain_network(name):
     model = randomised(recommender(BUILT_IN[name]))
-    inputs = model.look_up(batch := batch_of(model, 70))
-    torch.testing.assert_close(
-        model.outputs(inputs, batch), model.net(inputs), atol=1e-4, rtol=1e-4
-    )
+    batch = batch_of(model, 70)
+    fused, plain = model.outputs(model.look_up(batch, fuse=True)), model.net(model.look_up(batch))
+    torch.testing.assert_close(fused, plain, atol=1e-4, rtol=1e-4)
 
 
-def test_the_first_layer_multiplies_distinct_vectors(monkeypatch):
-    seen, linear = [], layers.RepeatedVectors.linear
-    noting = lambda self, *given: seen.append(self._repeats.distinct) or linear(self, *given)  # noqa: E731
-    monkeypatch.setattr(layers.RepeatedVectors, "linear", noting)
-    after_a_step({"name": "deepfm"}, fused=True)
-    assert len(seen) == 1
-    assert seen[0] < 70 * 9 * 0.6
+def test_deepfm_never_lays_its_vectors_out(monkeypatch):
+    monkeypatch.setattr(Repeats, "made", None)
+    monkeypatch.setattr(Flat, "made", None)
+    assert after_a_step({"name": "deepfm"}, fused=True)[0].isfinite()
 
 
-def on_repeats(ids, dim, others, outputs, threads):
+MODES = ["sum", "mean", "max", "sqrtn", "mean", "sum", "sum"]
+
+
+def mixed_bags(rows):
+    """Fields of one id, of one or none, of none, of lists, and of one id with a weight."""
+    rng = np.random.default_rng(0)
+    lengths = rng.integers([[1], [0], [0], [1], [0], [0], [1]], [[2], [2], [2], [2], [4], [1], [2]], (7, rows))
+    keys = rng.integers(np.repeat([1, 3, 1000, 40, 1000, 1, 5], lengths.sum(1)))
+    weights = np.append(np.ones(len(keys) - rows), rng.random(rows)).astype(np.float32)
+    return Batch(keys, offsets_of(lengths.ravel()), None, np.zeros((rows, 0)), weights=weights)
+
+
+def on_repeats(batch, dim, others, outputs, threads):
+    """Every layer on repeats, or with no threads the plain ones, and then a step."""
     torch.manual_seed(0)
-    (fields, rows), table = ids.shape, torch.randn(1000, dim, requires_grad=True)
-    layer, rest = nn.Linear(fields * dim + others, outputs, bias=dim % 2), torch.randn(rows, others)
-    vectors = table[torch.from_numpy(ids).T]
+    tables = {str(n): lt.Table(dim, seed=n, init=lt.init.Normal(std=0.5)) for n in range(7)}
+    layer = nn.Linear(7 * dim + others, outputs, bias=dim % 2).eval()
+    rest, optimizer = torch.randn(len(batch), others), lt.optim.SGD(tables, lr=1)
     if threads:
         torch.set_num_threads(threads)
-        offsets = np.arange(ids.size + 1)
-        repeats = dense.Repeats(
-            list(range(fields)), ids.ravel(), offsets, None, rows, None, threads
-        )
-        out = layers.RepeatedVectors(vectors, repeats).linear(rest, layer)
+        bags = distinct_bags(batch, range(7), MODES)
+        e = Repeats.of(bags, pool_distinct(list(tables.values()), bags, True))
+        outs = [e.beside(rest).linear(layer), e.beside(rest) + 0, e.fm(), e.sum(1), e[:, 1:]]
     else:
-        out = layer(torch.cat([vectors.flatten(1), rest], 1))
-    out.backward(torch.randn(out.shape))
-    return out, [one.grad for one in layer.parameters()], table.grad
+        module = lt.nn.EmbeddingBagCollection(tables, dict(zip(tables, MODES, strict=True)))
+        e = module(lt.Jagged.from_batch(tables, batch)).view(len(batch), 7, dim)
+        flat = torch.cat([e.flatten(1), rest], 1)
+        outs = [layer(flat), flat, e.sum(1).square() - e.square().sum(1), e.sum(1), e[:, 1:]]
+    torch.autograd.backward(outs, [torch.randn(out.shape) for out in outs])
+    optimizer.step()
+    return outs, layer.weight.grad, list(map(contents, tables.values()))
 
 
 @pytest.fixture
@@ -98,16 +116,25 @@ def threads():
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 1, 0, 1), (7, 15, 3, 17), (130, 16, 13, 64), (900, 17, 1, 150)]
+    "shape", [(1, 1, 0, 1), (7, 15, 3, 17), (130, 16, 13, 64), (900, 17, 1, 150), (2100, 16, 2, 256)]
 )
 @pytest.mark.usefixtures("isa", "threads")
-def test_a_layer_on_repeats_at_any_size_and_on_any_threads(shape):
+def test_layers_on_repeats_at_any_size_and_on_any_threads(shape):
     rows, *sizes = shape
-    ids = np.random.default_rng(0).integers([[1], [3], [1000], [40], [1000]], size=(5, rows))
-    one, three, plain = (on_repeats(ids, *sizes, threads) for threads in (1, 3, None))
+    one, three, plain = (on_repeats(mixed_bags(rows), *sizes, threads) for threads in (1, 3, None))
     torch.testing.assert_close(one, plain, atol=1e-3, rtol=1e-4)
-    torch.testing.assert_close(one[0], three[0], atol=0, rtol=0)
-    torch.testing.assert_close(one[1][0], three[1][0], atol=0, rtol=0)
+    torch.testing.assert_close(one, three, atol=0, rtol=0)
+
+
+@pytest.mark.usefixtures("isa")
+def test_the_core_draws_what_torch_would():
+    def drawn(draw):
+        torch.manual_seed(5)
+        sizes = (1, 1243, 4, 1248, 0, 7000)
+        return [(draw(size), torch.randn(1), torch.rand(1)) for size in sizes], torch.get_rng_state()
+
+    plain = drawn(lambda size: Dropout._draws(size, torch.device("cpu")))
+    torch.testing.assert_close(drawn(layers.random_int16), plain, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("columns", [1, 15, 16, 17, 70])

@@ -84,34 +84,7 @@ def norm_backward(
     threads: int,
 ) -> None: ...
 
-class Repeats:
-    def __init__(
-        self,
-        features: Sequence[int],
-        keys: _Array,
-        offsets: _Array,
-        weights: _Array | None,
-        rows: int,
-        distinct: Any,
-        threads: int,
-    ) -> None: ...
-    @property
-    def fields(self) -> int: ...
-    @property
-    def distinct(self) -> int: ...
-    def forward(
-        self, arrays: Sequence[_Array], bias: _Array | None, out: _Array, threads: int
-    ) -> None: ...
-    def backward(
-        self,
-        arrays: Sequence[_Array],
-        grad: _Array,
-        vector_grads: _Array,
-        weight_grad: _Array,
-        threads: int,
-    ) -> None: ...
-    def add_to_first_rows(self, vector_grads: _Array, out: _Array, threads: int) -> None: ...
-
+def twist(state: _Array, used: int, out: _Array) -> int: ...
 def pair_dots(x: _Array, places: _Array, out: _Array, threads: int) -> None: ...
 def pair_dots_backward(
     x: _Array, places: _Array, grad: _Array, out: _Array, threads: int

@@ -149,6 +149,9 @@ def unpack(
 def hash_rows(
     keys: _Ints, offsets: _Ints, features: Sequence[int], words: NDArray[np.uint32], /
 ) -> _Ints: ...
+def select_rows(
+    data: _Bytes, starts: _Ints, kept: NDArray[np.bool_], /
+) -> tuple[_Bytes, _Ints, int]: ...
 def find_rows(data: _Bytes, rows: int, /) -> _Ints: ...
 
 # csrc/bindings/regroup.cpp: keys, offsets, and each key's position in the input.

@@ -27,6 +27,28 @@ class DistinctKeys:
         self, keys: NDArray[np.int64], offsets: NDArray[np.int64], rows: int, /
     ) -> None: ...
 
+class DistinctBags:
+    def __init__(
+        self,
+        features: Sequence[int],
+        modes: Sequence[Mode],
+        keys: NDArray[np.int64],
+        offsets: NDArray[np.int64],
+        weights: NDArray[np.float32] | None,
+        rows: int,
+        distinct: DistinctKeys | None,
+        threads: int,
+    ) -> None: ...
+    @property
+    def rows(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def fields(self) -> int: ...
+
+def pool_distinct(
+    tables: Sequence[Table], bags: DistinctBags, out: NDArray[np.float32], training: bool, threads: int
+) -> Pooling: ...
 def pool(
     tables: Sequence[Table],
     features: Sequence[int],

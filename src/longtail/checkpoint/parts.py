@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
 
+from longtail._core.features import borrow
 from longtail.checkpoint.directory import Directory
 from longtail.checkpoint.manifest import BadVersionError, Manifest, SavedTable, TableFile
 from longtail.table import columns
@@ -18,7 +19,7 @@ from longtail.table.shard import WHOLE, Shard
 from longtail.table.snapshot import StagedContents, header_of, joined
 from longtail.table.state import TableState
 
-PART_BYTES = 16 << 20
+PART_BYTES = 15 << 20  # With its header, a part fits a buffer of 16 MiB.
 _IN_FLIGHT = 4
 
 _T = TypeVar("_T")
@@ -136,8 +137,8 @@ def _decoded(
 
 def _encode(part: Columns) -> pa.Buffer:
     rows = columns.to_arrow(part)
-    # Sized beforehand, since a growing stream would copy itself again and again.
-    buffer = pa.allocate_buffer(rows.nbytes + (16 << 10))
+    # Sized beforehand, since a growing stream would copy itself, and from pages that are resident.
+    buffer = pa.py_buffer(borrow(rows.nbytes + (16 << 10)))
     sink = pa.FixedSizeBufferWriter(buffer)
     with pa.ipc.new_file(sink, rows.schema) as writer:
         writer.write_table(rows)

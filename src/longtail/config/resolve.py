@@ -14,7 +14,10 @@ from longtail.wording import suggest
 # table, and its penalty does not fade as the data grows, so it is not for data far beyond that.
 _MOST_ROWS_TO_SWEEP = 1_000_000
 _MOST_EPOCHS, _MOST_SAMPLES = 20, 50_000_000
-_SMALLEST_BATCH, _LARGEST_BATCH, _FEWEST_STEPS_PER_EPOCH = 128, 1024, 24
+_SMALLEST_BATCH, _USUAL_BATCH, _FEWEST_STEPS_PER_EPOCH = 128, 1024, 24
+# A larger batch repeats more of its ids, and so is faster by the row. With half as many steps as
+# this, one epoch lost up to 0.002 of AUC.
+_LARGEST_BATCH, _FEWEST_LARGE_STEPS = 4096, 900
 _CHECKS_PER_EPOCH, _FEWEST_STEPS_PER_CHECK, _MOST_STEPS_PER_CHECK = 4, 8, 10_000
 
 
@@ -23,7 +26,7 @@ def resolved(given: RunConfig, rows: int | None) -> ResolvedConfig:
 
     None is for a source without an end.
     """
-    train = _online(given.train) if rows is None else _fitted(given.train, rows)
+    train = _online(given.train) if rows is None else _fitted(given, rows)
     config = ResolvedConfig.model_construct(given.model_fields_set, **dict(given, train=train))
     _check_sections(config)
     steps = None if rows is None else train.epochs * math.ceil(rows / train.batch_size)
@@ -48,9 +51,19 @@ def _expecting(config: ResolvedConfig) -> DataOptions:
     return config.data.with_summaries(summaries)
 
 
-def _fitted(given: TrainOptions, rows: int) -> ResolvedTrainOptions:
-    power_of_two = 2 ** int(math.log2(max(rows / _FEWEST_STEPS_PER_EPOCH, 1)))
-    batch_size = given.batch_size or _within(power_of_two, _SMALLEST_BATCH, _LARGEST_BATCH)
+def _batch_size(config: RunConfig, rows: int) -> int:
+    def giving(steps: int) -> int:
+        return 1 << int(math.log2(max(rows / steps, 1)))
+
+    usual = _within(giving(_FEWEST_STEPS_PER_EPOCH), _SMALLEST_BATCH, _USUAL_BATCH)
+    if config.is_retrieval:  # Each row is scored against all the others.
+        return usual
+    return _within(giving(_FEWEST_LARGE_STEPS), usual, _LARGEST_BATCH)
+
+
+def _fitted(config: RunConfig, rows: int) -> ResolvedTrainOptions:
+    given = config.train
+    batch_size = given.batch_size or _batch_size(config, rows)
     steps = math.ceil(rows / batch_size)
     share = math.ceil(steps / _CHECKS_PER_EPOCH)
     usual = _within(share, _FEWEST_STEPS_PER_CHECK, _MOST_STEPS_PER_CHECK)
@@ -66,7 +79,7 @@ def _fitted(given: TrainOptions, rows: int) -> ResolvedTrainOptions:
 
 
 def _online(given: TrainOptions) -> ResolvedTrainOptions:
-    fitted = {"epochs": 1, "batch_size": given.batch_size or _LARGEST_BATCH}
+    fitted = {"epochs": 1, "batch_size": given.batch_size or _USUAL_BATCH}
     return ResolvedTrainOptions.model_validate(dict(given) | fitted)
 
 

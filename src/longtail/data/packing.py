@@ -77,25 +77,15 @@ def filtered(packed: Packed, kept: NDArray[np.bool_]) -> Packed:
     """Keeps only the rows that `kept` marks."""
     if kept.all():
         return packed
-    edges = packed.starts[np.flatnonzero(np.diff(kept, prepend=False, append=False))]
-    runs = [packed.data[start:stop] for start, stop in edges.reshape(-1, 2).tolist()]
-    # A row's second word is its number of keys. Those of the fewer rows are read.
-    most = 2 * np.count_nonzero(kept) > len(kept)
-    words = packed.data[packed.starts[:-1][kept != most, None] + np.arange(4, 8)].view(np.uint32)
-    keys = packed.keys - int(words.sum()) if most else int(words.sum())
-    return _of_runs(runs, np.diff(packed.starts)[kept], keys, packed.shape)
+    return Packed(*core.select_rows(packed.data, packed.starts, kept), packed.shape)
 
 
 def joined(parts: Sequence[Packed]) -> Packed:
     """Joins the rows of at least one part, in order."""
     runs = [part.slice(0, part.rows) for part in parts]
-    sizes = np.concatenate([np.diff(part.starts) for part in parts])
-    return _of_runs(runs, sizes, sum(part.keys for part in parts), parts[0].shape)
-
-
-def _of_runs(runs: list[Bytes], sizes: Ints, keys: int, shape: Shape) -> Packed:
     data = np.concatenate([*runs, np.zeros(core.SLACK, np.uint8)])
-    return Packed(data, offsets_of(sizes), keys, shape)
+    starts = offsets_of(np.concatenate([np.diff(part.starts) for part in parts]))
+    return Packed(data, starts, sum(part.keys for part in parts), parts[0].shape)
 
 
 class Rooms:

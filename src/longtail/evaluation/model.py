@@ -74,7 +74,7 @@ def _run(model: Recommender, batch: Batch) -> dict[str, NDArray[np.float32]]:
 def _outputs(model: Recommender, batch: Batch) -> dict[str, NDArray[np.float32]]:
     if model.training:
         model.eval()
-    outputs = model.outputs(model.look_up(batch).to(model.net._device), batch)
+    outputs = model.outputs(model.look_up(batch, fuse=True))
     tensors = {side: getattr(outputs, side) for side in model.net._towers}
     tensors["logits"] = model.net._logits(outputs)
     return {name: tensor.contiguous().cpu().numpy() for name, tensor in tensors.items()}

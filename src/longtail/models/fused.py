@@ -12,44 +12,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from longtail._core import dense
-from longtail.data.batch import Batch
 from longtail.graph import layers
+from longtail.graph.repeats import Flat, Repeats, made
 from longtail.models.layers import Dropout, PairProducts
 from longtail.models.schema import Inputs
-from longtail.torch_internals import pytree
-
-_MOST_DISTINCT = 0.6  # The share of a batch's vectors up to which multiplying each once is faster.
-_FEWEST_FIELDS = 4
 
 _Layer = Callable[[Tensor], Tensor]
 
 
 class FusedNetwork:
-    """Gives what `net` gives, but for rounding. It draws the same dropout.
+    """Gives what `net` gives, but for rounding. It draws the same dropout."""
 
-    Args:
-        fields: for each of the network's fields, the position of its feature in a batch.
-    """
-
-    def __init__(self, net: nn.Module, fields: Sequence[int]) -> None:
-        self._fields, self._original = fields, net
+    def __init__(self, net: nn.Module) -> None:
+        self._original = net
         self._copies: list[nn.Module] = []
         self._net = self._twin(net)
 
-    def __call__(self, inputs: Inputs, batch: Batch) -> Any:
+    def __call__(self, inputs: Inputs) -> Any:
         training = self._original.training
         for module in self._copies:
             vars(module)["training"] = training
-        if len(self._fields) >= _FEWEST_FIELDS and len(batch):
-            ids = batch.keys, batch.offsets, batch.weights, len(batch), batch.distinct
-            repeats = dense.Repeats(self._fields, *ids, torch.get_num_threads())
-            # Scoring always goes one way, so that a row's score does not depend on its batch.
-            if not training or repeats.distinct < _MOST_DISTINCT * len(batch) * repeats.fields:
-                repeated = layers.RepeatedVectors(inputs.embeddings, repeats)
-                inputs = _RepeatedInputs(repeated.vectors, *inputs[1:])
-                inputs.repeated = repeated
-        return self._net(inputs)
+        return self._net(_FusedInputs(*inputs))
 
     def _twin(self, module: nn.Module) -> nn.Module:
         self._copies.append(twin := copy.copy(module))
@@ -78,34 +61,12 @@ def _fused(module: nn.Sequential, twin: nn.Module) -> Iterator[_Layer]:
                 yield [*twin.children()][-len(rest) - 1]
 
 
-class _RepeatedInputs(Inputs):
+class _FusedInputs(Inputs):
     """Inputs whose `flat` is not made unless something other than a linear layer reads it."""
 
-    repeated: layers.RepeatedVectors | None = None  # A copy with other parts has none.
-
     def flat(self) -> Tensor:
-        if self.repeated is None:
-            return super().flat()
-        flat = torch.empty(0).as_subclass(_Flat)
-        flat.linear = functools.partial(self.repeated.linear, self.numbers)
-        flat.made = functools.cache(super().flat)
-        return flat
-
-
-class _Flat(Tensor):
-    """Stands for `made()` in any of torch's functions."""
-
-    linear: Callable[[nn.Linear], Tensor]
-    made: Callable[[], Tensor]
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = pytree.tree_map(_made, (args, kwargs or {}))
-        return func(*args, **kwargs)
-
-
-def _made(x: Any) -> Any:
-    return x.made() if isinstance(x, _Flat) else x
+        vectors = self.embeddings
+        return vectors.beside(self.numbers) if isinstance(vectors, Repeats) else super().flat()
 
 
 def _in_turn(calls: Sequence[_Layer], x: Tensor) -> Tensor:
@@ -115,21 +76,22 @@ def _in_turn(calls: Sequence[_Layer], x: Tensor) -> Tensor:
 
 
 def _pair_products(e: Tensor) -> Tensor:
-    return 0.5 * layers.fm(e)
+    return 0.5 * (e.fm() if isinstance(e, Repeats) else layers.fm(e))
 
 
 def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
-    if isinstance(x, _Flat):
-        return x.linear(layer)
+    if isinstance(x, Flat) and (out := x.linear(layer)) is not None:
+        return out
+    x = made(x)
     return layers.linear(x, layer) if x.ndim == 2 else layer.forward(x)
 
 
 def _norm(norm: nn.BatchNorm1d, x: Tensor) -> Tensor:
-    return layers.batch_norm(_made(x), norm) if norm.training and x.ndim == 2 else norm.forward(x)
+    return layers.batch_norm(made(x), norm) if norm.training and x.ndim == 2 else norm.forward(x)
 
 
 def _norm_relu_dropout(norm: nn.BatchNorm1d, dropout: Dropout, x: Tensor) -> Tensor:
     if not norm.training or x.ndim != 2:
         return dropout.forward(norm.forward(x).relu_())
-    draws = dropout._draws(x.numel(), x.device) if dropout._dropped else None
-    return layers.batch_norm(_made(x), norm, True, draws, dropout._lowest_kept, dropout._gain)
+    draws = layers.random_int16(x.numel()) if dropout._dropped else None
+    return layers.batch_norm(made(x), norm, True, draws, dropout._lowest_kept, dropout._gain)

@@ -15,13 +15,16 @@ from torch import Tensor, nn
 import longtail as lt
 from longtail.data.batch import Batch
 from longtail.data.features import FeatureSpec
+from longtail.graph.repeats import Repeats
 from longtail.nn.compact import CompactEmbedding
+from longtail.nn.pooling import distinct_bags, pool_distinct
 from longtail.table.keys import KeyArray, bucket_of
 from longtail.table.remote import Wanted
 from longtail.table.state import state_of
 from longtail.table.table import Table
 
 _AMBIGUOUS = re.compile(r'\A"|\A\Z|\.(wide|shared|hashed|quotient|remainder|block[0-9]+)\Z')
+_FEWEST_FIELDS = 4  # For which it pays to look up only the distinct bags.
 Lookup = lt.Table | nn.Module
 """A plain table, or a module that is called as `EmbeddingBag` is."""
 Part = Literal["embeddings", "wide", "sequences"]
@@ -161,6 +164,8 @@ class Lookups(nn.Module):
         self.compact = nn.ModuleList(bags(lookups[name], modes[name]) for name in self._compact)
         self.sequences = nn.ModuleList(bags(lookups[name], "sum") for name in sequences)
         self._order = torch.tensor(list(map([*plain, *self._compact].index, pooled)))
+        self._fields = tuple(map(self._keyed.index, plain)), tuple(plain_modes.values())
+        self._field_tables = list(plain.values())
         self._keeping_text = [
             (self._keyed.index(name), table)
             for name, tables in self._behind.items()
@@ -168,10 +173,19 @@ class Lookups(nn.Module):
             if state_of(table).options.keep_strings and table.trainable
         ]
 
-    def forward(self, batch: Batch) -> Tensor:
-        """Pools a batch's features as (B, F, dim), in their given order."""
+    def forward(self, batch: Batch, found: dict[Hashable, Any] | None = None) -> Tensor:
+        """Pools a batch's features as (B, F, dim), in their given order.
+
+        Args:
+            found: if given, the result may be `Repeats`. It keeps their bags, for other lookups.
+        """
         if self.training and batch.texts is not None:
             self._note_texts(batch)
+        if found is not None and not self._compact and len(self._field_tables) >= _FEWEST_FIELDS:
+            if self._fields not in found:
+                found[self._fields] = distinct_bags(batch, *self._fields)
+            bags = found[self._fields]
+            return Repeats.of(bags, pool_distinct(self._field_tables, bags, self.training))
         parts = []
         if self.plain is not None:
             parts.append(self.plain(lt.Jagged.from_batch(self._keyed, batch)))

@@ -1,6 +1,6 @@
 """A whole model: the lookups, then a dense network that can also run without them."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -49,21 +49,34 @@ class Recommender(nn.Module):
             else None
         )
         self.net = build_network(net, self.schema)
-        fields = [self.features.index(name) for name in wants.fields]
-        self._fused = None if isinstance(net, CustomOptions) else FusedNetwork(self.net, fields)
+        self._fused = None if isinstance(net, CustomOptions) else FusedNetwork(self.net)
         self._tables = [table for name in self.features for table in self.tables_of(name)]
 
     @never_compiled
-    def look_up(self, batch: Batch) -> Inputs:
-        """Looks a batch up in the tables, and returns the dense network's inputs."""
+    def look_up(self, batch: Batch, *, fuse: bool = False) -> Inputs:
+        """Looks a batch up in the tables, and returns the dense network's inputs, on its device.
+
+        Args:
+            fuse: they are for `outputs`, which needs only the distinct vectors.
+        """
+        found: dict[Hashable, Any] | None = {} if fuse and self.fuses and len(batch) else None
         no_weights = torch.empty(len(batch), 0, len(self.schema.tasks))
         with fetched(self._tables, lambda: self.wanted(batch)):
-            return Inputs(
-                self.embeddings(batch),
-                no_weights if self.wide is None else self.wide(batch),
+            inputs = Inputs(
+                self.embeddings(batch, found),
+                no_weights if self.wide is None else self.wide(batch, found),
                 torch.from_numpy(batch.numbers),
                 *self.embeddings.in_order(batch),
             )
+        return inputs if self.fuses else inputs.to(self.net._device)
+
+    @property
+    def fuses(self) -> bool:
+        """Whether `outputs` uses fused layers: it does for a built-in network on the CPU.
+
+        A user's own network may rely on hooks, or on the gradient of its inputs.
+        """
+        return self._fused is not None and self.net._mean.is_cpu
 
     def wanted(self, batch: Batch) -> Wanted:
         """Lists the rows that `look_up` reads, so that sharded tables can travel together."""
@@ -71,15 +84,11 @@ class Recommender(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         """Scores a batch as (B, T) float32."""
-        return self.net._logits(self.net(self.look_up(batch).to(self.net._device)))
+        return self.net._logits(self.net(self.look_up(batch)))
 
-    def outputs(self, inputs: Inputs, batch: Batch) -> Any:
-        """What `net` gives for a batch's inputs, on fused layers if it is built in and on the CPU.
-
-        A user's own network may rely on hooks, or on the gradient of its inputs.
-        """
-        fused = self._fused if inputs.embeddings.is_cpu else None
-        return fused(inputs, batch) if fused else self.net(inputs)
+    def outputs(self, inputs: Inputs) -> Any:
+        """What `net` gives for these inputs, but for rounding."""
+        return self._fused(inputs) if self._fused and self.fuses else self.net(inputs)
 
     def loss(self, outputs: Any, batch: Batch) -> Tensor:
         """The mean loss of what `net` gave for this batch."""

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from longtail import _core
+from longtail.data.batch import Batch
 from longtail.device import pool as device_pool
 from longtail.errors import InvalidValueError, LongtailWarning, StateError
 from longtail.table import checks
@@ -113,6 +114,32 @@ class Pooler:
         if isinstance(self.mode, str):
             return [_MODES[self.mode]] * tables
         return [_MODES[mode] for mode in self.mode]
+
+
+def distinct_bags(
+    batch: Batch, features: Sequence[int], modes: Sequence[str]
+) -> _core.lookup.DistinctBags:
+    """Finds the distinct bags of some of a batch's features."""
+    ids = batch.keys, batch.offsets, batch.weights, len(batch), batch.distinct
+    with explaining():
+        return _core.lookup.DistinctBags(
+            features, [_MODES[mode] for mode in modes], *ids, torch.get_num_threads()
+        )
+
+
+def pool_distinct(
+    tables: Sequence[Table], bags: _core.lookup.DistinctBags, training: bool
+) -> Tensor:
+    """Pools field i's bags in table i, on the host, as (bags, dim). Any shards' rows are fetched."""
+    states = list(map(state_of, tables))
+    out, cores = torch.empty(bags.size, states[0].dim), [one.readable.synced() for one in states]
+    with explaining(states):
+        pooling = _core.lookup.pool_distinct(
+            cores, bags, out.numpy(), training, torch.get_num_threads()
+        )
+    if torch.is_grad_enabled() and any(state.trainable for state in states):
+        out = _TableGradient.apply(out, _ANCHOR, pooling, states)  # type: ignore[no-untyped-call]
+    return out
 
 
 def checked_mode(mode: str) -> str:

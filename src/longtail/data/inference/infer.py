@@ -160,11 +160,17 @@ def _marked_cells(sample: Sample) -> Iterator[list[str]]:
     """From each column of text, some of the cells that have a comma or a point."""
     for name in sample.chunks[0].cells.schema.names:
         cells: list[str] = []
-        for part in (part for part in sample.cells(name) if is_text(part.type)):
+        for part in (part for part in sample.cells(name) if _may_have_marks(part)):
             with contextlib.suppress(pa.ArrowInvalid):
                 marked = part.filter(pc.match_substring_regex(part, "[.,]"))
                 cells += marked[:: len(marked) // JUDGED_RECORDS + 1].cast(pa.string()).to_pylist()
         yield cells
+
+
+def _may_have_marks(cells: pa.Array) -> bool:
+    """A search of the bytes, which is far quicker than one of each cell."""
+    text = bytes(cells.buffers()[-1] or b"") if is_text(cells.type) else b""
+    return b"." in text or b"," in text
 
 
 def _guesses(sample: Sample, names: Sequence[str], labels: Doubles) -> dict[str, Guess]:

@@ -85,7 +85,7 @@ class Sample:
             if not self.source.skip_bad_rows:
                 self._malformed.refuse()
             tickets, origins = rng.random(len(chunk)), np.full(len(chunk), chunk.origin)
-            loose.append(_Drawn(chunk.cells, chunk.decimal, tickets, origins).below(bound))
+            loose.append(_Drawn(chunk.cells, chunk.decimal, tickets, origins))
             size, rows = size + loose[-1].cells.nbytes, rows + len(loose[-1].tickets)
             if len(loose) >= _MOST_LOOSE_CHUNKS or rows > 2 * ROWS or size > 2 * _MOST_BYTES:
                 joined, bound = _thinned(joined + _joined(loose), bound)
@@ -193,5 +193,5 @@ def _thinned(parts: list[_Drawn], bound: float) -> tuple[list[_Drawn], float]:
     size = sum(part.cells.nbytes for part in parts)
     most = min(ROWS, max(len(tickets) * _MOST_BYTES // max(size, 1), 1))
     if len(tickets) > most:
-        bound = float(np.partition(tickets, most)[most])
+        bound = min(bound, float(np.partition(tickets, most)[most]))
     return [part.below(bound) for part in parts], bound

@@ -47,7 +47,8 @@ class LocalBackend:
         self._norms = [m for m in self.model.modules() if isinstance(m, torch.nn.BatchNorm1d)]
         self._rates = Rates(self.optimizers)
         self._compiled = CompiledNetwork(self.model.net, config, self._own_rows())
-        self._fuses = config.train.precision == "float32" and not config.train.compile
+        options = config.train
+        self._fuses = options.precision == "float32" and options.micro_batches == 1 and not options.compile
 
     def move_to_device(self) -> None:
         """Moves the model to the config's device, once any rows that it starts with are in."""
@@ -110,18 +111,18 @@ class LocalBackend:
 
     def _gradients(self, batch: Batch, share: float) -> torch.Tensor:
         """Adds the gradients of the mean loss times `share`, and returns that product."""
-        inputs = self.model.look_up(batch).to(self.model.net._device)
+        inputs = self.model.look_up(batch, fuse=self._fuses)
         self.stopwatch.lap("lookups")
-        loss = self._backward(inputs, batch, functools.partial(self._loss, batch, share))
+        loss = self._backward(inputs, functools.partial(self._loss, batch, share))
         self.stopwatch.lap("backward")
         return loss
 
-    def _backward(self, inputs: Inputs, batch: Batch, loss_of: Any) -> torch.Tensor:
+    def _backward(self, inputs: Inputs, loss_of: Any) -> torch.Tensor:
         if (parts := self._config.train.micro_batches) > 1:
             return backward_in_parts(
                 self.model.net, self._network, inputs, loss_of, parts=parts, random=self.random
             )
-        outputs = self.model.outputs(inputs, batch) if self._fuses else self._network(inputs)
+        outputs = self.model.outputs(inputs) if self._fuses else self._network(inputs)
         loss: torch.Tensor = loss_of(outputs)
         self.stopwatch.lap("forward")
         torch.autograd.backward(loss)
