@@ -9,8 +9,7 @@ from benchmarks import networks
 from benchmarks.harness import interleave, print_table
 from benchmarks.workloads import BATCH
 from longtail.graph import Compiled
-from longtail.models.layers import mlp
-from longtail.models.zoo.din import Dice
+from longtail.models.layers import Dice, mlp
 
 FLAT = networks.FEATURES * networks.DIM
 

@@ -137,8 +137,13 @@ void batch_statistics(const AnyStrides<2>& x, const Array<float>& running_mean,
 // The mean, 1 / the deviation, the weight and the bias.
 using NormVectors = std::array<Array<float>, 4>;
 
-dense::Norm norm_of(const AnyStrides<2>& x, const NormVectors& v, bool relu, float gain) {
+// Random numbers, the lowest that is kept, and the gain.
+using Dropout = std::tuple<Maybe<int16_t>, int16_t, float>;
+
+dense::Norm norm_of(const AnyStrides<2>& x, const NormVectors& v, dense::Activation activation,
+                    const Dropout& dropout) {
   const size_t n = x.shape(1);
+  const auto& [draws, lowest_kept, gain] = dropout;
   for (const auto& one : v) require(one.size() == n, "an array has the wrong size");
   return {input_of(x, x.shape(0), n),
           n,
@@ -146,31 +151,29 @@ dense::Norm norm_of(const AnyStrides<2>& x, const NormVectors& v, bool relu, flo
           v[1].data(),
           v[2].data(),
           v[3].data(),
-          relu,
+          activation,
+          data_of(draws, x.size()),
+          lowest_kept,
           gain};
 }
 
-void normalize(const AnyStrides<2>& x, const NormVectors& vectors, bool relu, float gain,
-               const Maybe<int16_t>& draws, int16_t lowest_kept, const Array<float, 2>& out,
-               int threads) {
-  const dense::Norm norm = norm_of(x, vectors, relu, gain);
+void normalize(const AnyStrides<2>& x, const NormVectors& vectors, dense::Activation activation,
+               const Dropout& dropout, const Array<float, 2>& out, int threads) {
+  const dense::Norm norm = norm_of(x, vectors, activation, dropout);
   require(out.size() == x.size(), "an array has the wrong size");
-  const int16_t* drawn = data_of(draws, x.size());
   Outside outside(threads);
-  dense::normalize(norm, x.shape(0), drawn, lowest_kept, out.data());
+  dense::normalize(norm, x.shape(0), out.data());
 }
 
-void norm_backward(const AnyStrides<2>& x, const NormVectors& vectors, bool relu, float gain,
-                   const Array<float, 2>& y, const AnyStrides<2>& grad,
-                   const Array<float, 2>& x_grad, const Array<float, 2>& parameter_grads,
-                   int threads) {
-  const dense::Norm norm = norm_of(x, vectors, relu, gain);
-  require(y.size() == x.size() && x_grad.size() == x.size() &&
-              parameter_grads.size() == 2 * norm.columns,
+void norm_backward(const AnyStrides<2>& x, const NormVectors& vectors, dense::Activation activation,
+                   const Dropout& dropout, const AnyStrides<2>& grad, const Array<float, 2>& x_grad,
+                   const Array<float, 2>& parameter_grads, int threads) {
+  const dense::Norm norm = norm_of(x, vectors, activation, dropout);
+  require(x_grad.size() == x.size() && parameter_grads.size() == 2 * norm.columns,
           "an array has the wrong size");
   const Matrix<const float> given = input_of(grad, x.shape(0), norm.columns);
   Outside outside(threads);
-  dense::norm_backward(norm, x.shape(0), y.data(), given, x_grad.data(), parameter_grads.data());
+  dense::norm_backward(norm, x.shape(0), given, x_grad.data(), parameter_grads.data());
 }
 
 size_t twist(const Array<uint32_t>& state, size_t used, const Array<int64_t>& out) {
@@ -242,9 +245,13 @@ void bind_dense(nb::module_ module) {
              "relu"_a, "gate"_a.none(), out, "packing"_a.none(), "threads"_a);
   module.def("batch_statistics", batch_statistics, "x"_a, "running_mean"_a, "running_variance"_a,
              "momentum"_a, "eps"_a, out, "threads"_a);
-  module.def("normalize", normalize, "x"_a, "vectors"_a, "relu"_a, "gain"_a, "draws"_a.none(),
-             "lowest_kept"_a, out, "threads"_a);
-  module.def("norm_backward", norm_backward, "x"_a, "vectors"_a, "relu"_a, "gain"_a, "y"_a,
+  nb::enum_<dense::Activation>(module, "Activation")
+      .value("NONE", dense::Activation::kNone)
+      .value("RELU", dense::Activation::kRelu)
+      .value("DICE", dense::Activation::kDice);
+  module.def("normalize", normalize, "x"_a, "vectors"_a, "activation"_a, "dropout"_a, out,
+             "threads"_a);
+  module.def("norm_backward", norm_backward, "x"_a, "vectors"_a, "activation"_a, "dropout"_a,
              "grad"_a, out_arg("x_grad"), out_arg("parameter_grads"), "threads"_a);
   module.def("twist", twist, out_arg("state"), "used"_a, out);
   module.def("pair_dots", pair_dots, "x"_a, "places"_a, out, "threads"_a);

@@ -59,29 +59,29 @@ void moments(Matrix<const float> x, size_t rows, size_t columns, double* mean, d
   for (size_t j = 0; j < columns; ++j) variance[j] = variance[j] < 0 ? 0 : variance[j] / rows;
 }
 
-void normalize(const Norm& norm, size_t rows, const int16_t* draws, int16_t lowest_kept, float* y) {
+void normalize(const Norm& norm, size_t rows, float* y) {
   parallel_for(rows, norm.columns, [&](size_t begin, size_t end) {
-    kernels().dense->normalize(norm, draws, lowest_kept, {begin, end}, y);
+    kernels().dense->normalize(norm, {begin, end}, y);
   });
 }
 
-void norm_backward(const Norm& norm, size_t rows, const float* y, Matrix<const float> grad,
-                   float* x_grad, float* parameter_grads) {
-  const size_t blocks = (rows + kBlockRows - 1) / kBlockRows, n = 2 * norm.columns;
-  const Buffer<float> sums(blocks * n + 1), means(n + 1);
+void norm_backward(const Norm& norm, size_t rows, Matrix<const float> grad, float* x_grad,
+                   float* parameter_grads) {
+  const size_t blocks = (rows + kBlockRows - 1) / kBlockRows, n = kNormSums * norm.columns;
+  const Buffer<float> sums(blocks * n + 1), means(n + 1, 0.0f);
   parallel_for(blocks, kBlockRows * n, [&](size_t begin, size_t end) {
     for (size_t i = begin; i < end; ++i) {
       const Range own = {i * kBlockRows, std::min(rows, (i + 1) * kBlockRows)};
-      kernels().dense->norm_sums(norm, y, grad, own, &sums[i * n]);
+      kernels().dense->norm_sums(norm, grad, own, &sums[i * n]);
     }
   });
-  std::fill_n(parameter_grads, n, 0.0f);
   for (size_t i = 0; i < blocks; ++i) {
-    for (size_t j = 0; j < n; ++j) parameter_grads[j] += sums[i * n + j];
+    for (size_t j = 0; j < n; ++j) means[j] += sums[i * n + j];
   }
-  for (size_t j = 0; j < n; ++j) means[j] = parameter_grads[j] / rows;
+  std::copy_n(means.data(), 2 * norm.columns, parameter_grads);
+  for (float& mean : means) mean /= rows;
   parallel_for(rows, n, [&](size_t begin, size_t end) {
-    kernels().dense->norm_backward(norm, y, grad, means.data(), {begin, end}, x_grad);
+    kernels().dense->norm_backward(norm, grad, means.data(), {begin, end}, x_grad);
   });
 }
 

@@ -10,11 +10,10 @@ namespace longtail::dense {
 // Each column's mean and biased variance. Needs at least one row.
 void moments(Matrix<const float> x, size_t rows, size_t columns, double* mean, double* variance);
 
-// y is contiguous. An element is dropped if its draw is below `lowest_kept`; `draws` may be null.
-void normalize(const Norm& norm, size_t rows, const int16_t* draws, int16_t lowest_kept, float* y);
+void normalize(const Norm& norm, size_t rows, float* y);  // y is contiguous.
 // `parameter_grads` gets the bias's gradient, and then the weight's.
-void norm_backward(const Norm& norm, size_t rows, const float* y, Matrix<const float> grad,
-                   float* x_grad, float* parameter_grads);
+void norm_backward(const Norm& norm, size_t rows, Matrix<const float> grad, float* x_grad,
+                   float* parameter_grads);
 
 // out[s][i] is the dot product of sample s's vectors places[i] / count and places[i] % count.
 // Both throw std::out_of_range for a place that is no pair.

@@ -81,14 +81,21 @@ struct Picks {
   const uint32_t* slots;
 };
 
-// y = (x - mean) * inverse * weight + bias; then perhaps a ReLU, and with it a dropout.
+// With z = (x - mean) * inverse: z * weight + bias, and perhaps a ReLU; or Dice, which is
+// x * (weight + sigmoid(z) * (1 - weight)).
+enum class Activation { kNone, kRelu, kDice };
+
+// That, and then any dropout.
 struct Norm {
   Matrix<const float> x;
   size_t columns;
   const float *mean, *inverse, *weight, *bias;
-  bool relu;
-  float gain;  // Of the elements that dropout keeps.
+  Activation activation;
+  const int16_t* draws;  // A random number for each element, or null.
+  int16_t lowest_kept;
+  float gain;  // Of the elements that are kept.
 };
+constexpr size_t kNormSums = 3;
 
 constexpr size_t kTwisterWords = 624;
 
@@ -113,15 +120,12 @@ struct Kernels {
   // For each column, the sum of x - x's first row, and of its square.
   void (*moments)(Matrix<const float> x, size_t rows, size_t columns, float* sums, float* squares);
 
-  // `draws`, unless null, has a random number for each element. y and the results are contiguous.
-  void (*normalize)(const Norm& norm, const int16_t* draws, int16_t lowest_kept, Range rows,
-                    float* y);
-  // The columns' sums of the gradient, and then those of it times x standardised.
-  void (*norm_sums)(const Norm& norm, const float* y, Matrix<const float> grad, Range rows,
-                    float* sums);
+  void (*normalize)(const Norm& norm, Range rows, float* y);  // y is contiguous.
+  // The columns' sums of the bias's gradient, then of the weight's, then of the first times z.
+  void (*norm_sums)(const Norm& norm, Matrix<const float> grad, Range rows, float* sums);
   // x's gradient. `means` are those sums over the whole batch, divided by its rows.
-  void (*norm_backward)(const Norm& norm, const float* y, Matrix<const float> grad,
-                        const float* means, Range rows, float* out);
+  void (*norm_backward)(const Norm& norm, Matrix<const float> grad, const float* means, Range rows,
+                        float* out);
 
   // out = a b, or out += a b, of m x k and k x n. Nothing is packed, so b should fit the cache.
   void (*small_multiply)(View a, Matrix<const float> b, Matrix<float> out, size_t m, size_t n,

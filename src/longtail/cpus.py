@@ -11,6 +11,7 @@ from pathlib import Path
 from longtail.cgroups import cpu_quota
 from longtail.errors import InvalidValueError
 
+CPU_INFO = Path("/proc/cpuinfo")
 _RANGE = re.compile(r"([0-9]{1,5})(?:-([0-9]{1,5}))?")
 
 
@@ -18,6 +19,14 @@ def cores() -> int:
     """Counts the cores that this process may use, or that its container's quota pays for."""
     allowed = len(_allowed())
     return min(allowed, math.ceil(cpu_quota() or allowed))
+
+
+def cpu_flags() -> set[str]:
+    """Names this CPU's instructions as Linux does. Elsewhere the set is empty."""
+    try:
+        return set(CPU_INFO.read_text().split())
+    except OSError:
+        return set()
 
 
 def confine(cpus: str | None = None, cache_ways: int | None = None) -> None:

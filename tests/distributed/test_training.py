@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import warnings
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -17,6 +18,7 @@ from plain.runs import signal_in_step
 from plain.sharded import assert_same, contents
 
 import longtail as lt
+from longtail.data.formats.delimited import TextFile
 from longtail.errors import InvalidValueError, LongtailError
 from longtail.evaluation.runs import TrainedRun
 from longtail.signals import Interrupted
@@ -137,6 +139,59 @@ def test_online_training_resumes_on_any_number_of_ranks(clicks, tmp_path):
         assert on_ranks(size, online, folder, tmp_path / "run") == [2 * day + 2] * size
     counts = TrainedRun(tmp_path / "run").model.tables_of("device")[0].to_arrow()["count"]
     assert sum(counts.to_pylist()) == log["device"][:900].count()
+
+
+def counting_bytes(rank, size, log, out):
+    """Trains, and says how many bytes this process split into cells, and what came of it."""
+    sizes, split = [], TextFile._split
+    options = {"label": "click", "epochs": 1, "settings": EXACT, "skip_bad_rows": True}
+
+    def counted(self, block, own):
+        sizes.append(len(block) * bool(own))
+        return split(self, block, own)
+
+    with (
+        mock.patch.object(TextFile, "_split", counted),
+        mock.patch("longtail.data.formats.lines.BLOCK_BYTES", 4096),
+        warnings.catch_warnings(record=True) as said,
+    ):
+        warnings.simplefilter("always")
+        lt.train(log, out=out, batch_size=256, **options)
+    return sum(sizes), [str(one.message) for one in said if "skipped" in str(one.message)]
+
+
+def test_each_rank_parses_its_share(clicks, tmp_path):
+    text = (clicks / "train.csv").read_text().splitlines(keepends=True)
+    (log := tmp_path / "log.csv").write_text("".join([*text[:700], "bad,row\n", *text[700:]]))
+    whole, skipped = counting_bytes(0, 1, log, tmp_path / "one")
+    shares = on_ranks(4, counting_bytes, log, tmp_path / "four")
+    assert sum(size for size, _ in shares) == whole
+    assert max(size for size, _ in shares) <= 0.3 * whole
+    assert shares[0][1] == skipped
+    assert "line 701" in skipped[0]
+    one, four = (TrainedRun(tmp_path / name) for name in ("one", "four"))
+    assert one.config.features == four.config.features
+    assert_same([contents(four.model)], contents(one.model))
+
+
+def on_own_file(rank, size, folder):
+    os.chdir(folder)
+    try:
+        lt.train(f"{rank % 2}.csv", label="click", out="run", settings=QUICK)
+    except LongtailError as error:
+        return str(error)
+
+
+def test_a_bad_row_or_another_file_stops_every_rank(clicks, tmp_path):
+    text = (clicks / "train.csv").read_text()
+    (tmp_path / "train.csv").write_text(f"{text}bad,row\n")
+    shutil.copy(clicks / "valid.csv", tmp_path)
+    for _, message in on_ranks(2, train, tmp_path, tmp_path / "run", QUICK):
+        assert f"train.csv, line {text.count(chr(10)) + 1}: expected" in message
+    for rank in (0, 1):
+        shutil.copy(clicks / ("train.csv", "valid.csv")[rank], tmp_path / f"{rank}.csv")
+    for message in on_ranks(2, on_own_file, tmp_path):
+        assert "rank 1 differs from rank 0 in data.train" in message
 
 
 def disagree(rank, size, clicks, out):

@@ -7,11 +7,11 @@ from plain.zoo import FEATURES, ROWS, VARIANTS, randomised, recommender
 from torch import nn
 
 import longtail as lt
-from longtail.data.features import FeatureSpec
 from longtail.data.batch import Batch, offsets_of
+from longtail.data.features import FeatureSpec
 from longtail.graph import layers
 from longtail.graph.repeats import Flat, Repeats
-from longtail.models.layers import Dropout
+from longtail.models.layers import Dice, Dropout
 from longtail.nn.pooling import distinct_bags, pool_distinct
 
 BUILT_IN = {name: one for name, one in VARIANTS.items() if not name.startswith("own")}
@@ -81,7 +81,9 @@ MODES = ["sum", "mean", "max", "sqrtn", "mean", "sum", "sum"]
 def mixed_bags(rows):
     """Fields of one id, of one or none, of none, of lists, and of one id with a weight."""
     rng = np.random.default_rng(0)
-    lengths = rng.integers([[1], [0], [0], [1], [0], [0], [1]], [[2], [2], [2], [2], [4], [1], [2]], (7, rows))
+    lengths = rng.integers(
+        [[1], [0], [0], [1], [0], [0], [1]], [[2], [2], [2], [2], [4], [1], [2]], (7, rows)
+    )
     keys = rng.integers(np.repeat([1, 3, 1000, 40, 1000, 1, 5], lengths.sum(1)))
     weights = np.append(np.ones(len(keys) - rows), rng.random(rows)).astype(np.float32)
     return Batch(keys, offsets_of(lengths.ravel()), None, np.zeros((rows, 0)), weights=weights)
@@ -116,7 +118,8 @@ def threads():
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 1, 0, 1), (7, 15, 3, 17), (130, 16, 13, 64), (900, 17, 1, 150), (2100, 16, 2, 256)]
+    "shape",
+    [(1, 1, 0, 1), (7, 15, 3, 17), (130, 16, 13, 64), (900, 17, 1, 150), (2100, 16, 2, 256)],
 )
 @pytest.mark.usefixtures("isa", "threads")
 def test_layers_on_repeats_at_any_size_and_on_any_threads(shape):
@@ -131,28 +134,47 @@ def test_the_core_draws_what_torch_would():
     def drawn(draw):
         torch.manual_seed(5)
         sizes = (1, 1243, 4, 1248, 0, 7000)
-        return [(draw(size), torch.randn(1), torch.rand(1)) for size in sizes], torch.get_rng_state()
+        return [
+            (draw(size), torch.randn(1), torch.rand(1)) for size in sizes
+        ], torch.get_rng_state()
 
     plain = drawn(lambda size: Dropout._draws(size, torch.device("cpu")))
     torch.testing.assert_close(drawn(layers.random_int16), plain, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("columns", [1, 15, 16, 17, 70])
-@pytest.mark.parametrize("activated", [False, True])
+@pytest.mark.parametrize("activation", [None, "relu", "dice"])
 @pytest.mark.usefixtures("isa")
-def test_batch_norm_with_and_without_relu_and_dropout(columns, activated):
+def test_batch_norm_with_each_activation_and_dropout(columns, activation):
     def run(fused):
         torch.manual_seed(0)
-        norm, dropout = randomised(nn.BatchNorm1d(columns)).train(), Dropout(0.3)
-        x = (5 + torch.randn(133, 2 * columns)).requires_grad_()
+        module = Dice(columns) if activation == "dice" else nn.BatchNorm1d(columns)
+        module, dropout = randomised(module).train(), Dropout(0.3 if activation else 0)
+        whole = (5 + torch.randn(133, 2 * columns)).requires_grad_()
+        x = whole[:, :columns]
         if not fused:
-            y = dropout(norm(x[:, :columns]).relu()) if activated else norm(x[:, :columns])
-        elif activated:
-            draws = dropout._draws(133 * columns, x.device), dropout._lowest_kept, dropout._gain
-            y = layers.batch_norm(x[:, :columns], norm, True, *draws)
+            y = dropout(module(x).relu() if activation == "relu" else module(x))
+        elif activation:
+            mask = layers.Mask(layers.random_int16(x.numel()), dropout._lowest_kept, dropout._gain)
+            dice = activation == "dice"
+            y = (
+                layers.dice(x, module.norm, module.alpha, mask)
+                if dice
+                else layers.batch_norm(x, module, True, mask)
+            )
         else:
-            y = layers.batch_norm(x[:, :columns], norm)
+            y = layers.batch_norm(x, module)
         y.backward(torch.randn(y.shape))
-        return y, x.grad, norm.weight.grad, norm.bias.grad, norm.state_dict()
+        return y, whole.grad, [one.grad for one in module.parameters()], module.state_dict()
 
-    torch.testing.assert_close(run(True), run(False), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(run(True), run(False), atol=2e-4, rtol=1e-4)
+
+
+def test_a_halved_product_takes_and_gives_float32():
+    torch.manual_seed(0)
+    layer, x = nn.Linear(256, 128), torch.randn(512, 256)
+    halved = layers.linear(x, layer, True)
+    assert halved.dtype == torch.float32
+    assert 1e-4 < (halved - layer(x)).abs().max() < 0.03
+    halved.sum().backward()
+    torch.testing.assert_close(layer.weight.grad[0], x.sum(0), atol=0.3, rtol=0.01)

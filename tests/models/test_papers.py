@@ -9,9 +9,8 @@ import torch
 from plain.zoo import VARIANTS, random_inputs, randomised, recommender
 from torch import nn
 
-from longtail.models.layers import Dropout
+from longtail.models.layers import Dice, Dropout
 from longtail.models.schema import Task
-from longtail.models.zoo.din import Dice
 
 
 def w(tensor):

@@ -7,11 +7,12 @@ import torch
 from sklearn.metrics import roc_auc_score, root_mean_squared_error
 
 import longtail as lt
+from longtail import cpus
 from longtail.config.layers import build_config
+from longtail.config.resolve import resolved
 from longtail.errors import InvalidValueError, LongtailWarning
 from longtail.evaluation.runs import TrainedRun
 from longtail.training.inputs.dataset import Dataset
-from longtail.training.step import device
 from longtail.training.step.local import LocalBackend
 
 SMALL = {"model.hidden": [32], "model.dropout": 0, "tables.dim": 8, "train.tensorboard": False}
@@ -100,26 +101,47 @@ def test_two_towers_learn_from_positives_alone_and_recall_chooses_the_model(tmp_
         TrainedRun(run).predict([log], outputs=["item_vector"])
 
 
-def test_bfloat16_computes_over_float32_weights(configure):
+@pytest.mark.parametrize("parts", [1, 2])  # On fused layers, and on torch's.
+def test_bfloat16_computes_over_float32_weights(configure, parts):
     def step(setting):
-        dataset, seen = Dataset(configure(setting, "model.hidden=[8]")), set()
+        config = configure(setting, "model.hidden=[16, 8]", f"train.micro_batches={parts}")
+        dataset = Dataset(config)
         torch.manual_seed(0)
         backend = LocalBackend(dataset.config)
-        for layer in backend.model.modules():
-            if isinstance(layer, torch.nn.Linear):
-                layer.register_forward_hook(lambda _, __, output: seen.add(output.dtype))
         loss = backend.step(next(iter(dataset.epoch(1))))
         assert {parameter.dtype for parameter in backend.model.parameters()} == {torch.float32}
-        return loss, seen
+        return loss
 
-    (half, half_types), (full, full_types) = map(step, ["train.precision=bfloat16", "seed=0"])
-    assert (half_types, full_types) == ({torch.bfloat16}, {torch.float32})
-    assert full != half == pytest.approx(full, rel=0.01)
+    half, full = map(step, ["train.precision=bfloat16", "seed=0"])
+    assert 1e-6 < abs(half / full - 1) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("flags", "rows", "setting", "chosen"),
+    [
+        ("amx_bf16", 10**6, "seed=0", "bfloat16"),
+        ("amx_bf16", 10**5, "seed=0", "float32"),
+        ("avx512_bf16", 10**6, "seed=0", "float32"),
+        ("amx_bf16", 10**6, "train.precision=float32", "float32"),
+        ("amx_bf16", 10**6, "train.micro_batches=2", "float32"),
+    ],
+)
+def test_bfloat16_is_chosen_for_a_large_job_on_amx(
+    configure, tmp_path, monkeypatch, flags, rows, setting, chosen
+):
+    monkeypatch.setattr(cpus, "CPU_INFO", cpu := tmp_path / "cpuinfo")
+    cpu.write_text(f"flags : fpu avx2 {flags}\n")
+    asked = configure(setting)
+    known = Dataset(asked).config
+    config = resolved(
+        asked.model_copy(update={"features": known.features, "data": known.data}), rows
+    )
+    assert config.train.precision == chosen
 
 
 def test_bfloat16_warns_only_where_the_cpu_lacks_it(shop, tmp_path, monkeypatch):
     options = {"label": "click", "epochs": 1, "settings": SMALL | {"train.precision": "bfloat16"}}
-    monkeypatch.setattr(device, "CPU_INFO", cpu := tmp_path / "cpuinfo")
+    monkeypatch.setattr(cpus, "CPU_INFO", cpu := tmp_path / "cpuinfo")
     cpu.write_text("flags : fpu avx2 avx512f avx512_bf16\n")
     lt.train(shop[:500], out=tmp_path / "with", **options)
     cpu.write_text("flags : fpu avx2 avx512f\n")

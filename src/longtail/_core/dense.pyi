@@ -62,28 +62,32 @@ def batch_statistics(
     out: Sequence[_Array],
     threads: int,
 ) -> None: ...
+
+class Activation(enum.Enum):
+    NONE = ...
+    RELU = ...
+    DICE = ...
+
+_Dropout: TypeAlias = tuple[_Array | None, int, float]
+
 def normalize(
     x: _Array,
     vectors: Sequence[_Array],
-    relu: bool,
-    gain: float,
-    draws: _Array | None,
-    lowest_kept: int,
+    activation: Activation,
+    dropout: _Dropout,
     out: _Array,
     threads: int,
 ) -> None: ...
 def norm_backward(
     x: _Array,
     vectors: Sequence[_Array],
-    relu: bool,
-    gain: float,
-    y: _Array,
+    activation: Activation,
+    dropout: _Dropout,
     grad: _Array,
     x_grad: _Array,
     parameter_grads: _Array,
     threads: int,
 ) -> None: ...
-
 def twist(state: _Array, used: int, out: _Array) -> int: ...
 def pair_dots(x: _Array, places: _Array, out: _Array, threads: int) -> None: ...
 def pair_dots_backward(

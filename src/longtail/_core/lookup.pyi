@@ -47,7 +47,11 @@ class DistinctBags:
     def fields(self) -> int: ...
 
 def pool_distinct(
-    tables: Sequence[Table], bags: DistinctBags, out: NDArray[np.float32], training: bool, threads: int
+    tables: Sequence[Table],
+    bags: DistinctBags,
+    out: NDArray[np.float32],
+    training: bool,
+    threads: int,
 ) -> Pooling: ...
 def pool(
     tables: Sequence[Table],

@@ -6,8 +6,10 @@ import warnings
 from longtail.config.optimizer import Schedule
 from longtail.config.run import ResolvedConfig, RunConfig
 from longtail.config.sections import ResolvedTrainOptions, TrainOptions
+from longtail.cpus import cpu_flags
 from longtail.data.options import DataOptions
 from longtail.errors import InvalidValueError, LongtailWarning
+from longtail.models.custom import CustomOptions
 from longtail.wording import suggest
 
 # The default shrink is known to help up to a few 100,000 rows. The sweep reads every row of every
@@ -18,6 +20,7 @@ _SMALLEST_BATCH, _USUAL_BATCH, _FEWEST_STEPS_PER_EPOCH = 128, 1024, 24
 # A larger batch repeats more of its ids, and so is faster by the row. With half as many steps as
 # this, one epoch lost up to 0.002 of AUC.
 _LARGEST_BATCH, _FEWEST_LARGE_STEPS = 4096, 900
+_FEWEST_ROWS_TO_HALVE = 1_000_000  # A smaller job has little time to gain.
 _CHECKS_PER_EPOCH, _FEWEST_STEPS_PER_CHECK, _MOST_STEPS_PER_CHECK = 4, 8, 10_000
 
 
@@ -61,6 +64,16 @@ def _batch_size(config: RunConfig, rows: int) -> int:
     return _within(giving(_FEWEST_LARGE_STEPS), usual, _LARGEST_BATCH)
 
 
+def _precision(config: RunConfig, rows: int) -> str:
+    """Chooses bfloat16 for a large job on fused layers, if this CPU has units for its products."""
+    train, here = config.train, not config.ray.address
+    fused = train.micro_batches == 1 and not (
+        train.compile or isinstance(config.model, CustomOptions)
+    )
+    suits = here and fused and train.device == "cpu" and rows >= _FEWEST_ROWS_TO_HALVE
+    return "bfloat16" if suits and "amx_bf16" in cpu_flags() else "float32"
+
+
 def _fitted(config: RunConfig, rows: int) -> ResolvedTrainOptions:
     given = config.train
     batch_size = given.batch_size or _batch_size(config, rows)
@@ -71,6 +84,7 @@ def _fitted(config: RunConfig, rows: int) -> ResolvedTrainOptions:
     fitted = {
         "epochs": given.epochs or _within(_MOST_SAMPLES // rows, 1, _MOST_EPOCHS),
         "batch_size": batch_size,
+        "precision": given.precision or _precision(config, rows),
         "validate_every": every,
         # An epoch's worth, so that noise never cuts the first pass short.
         "patience": given.patience or max(_CHECKS_PER_EPOCH, math.ceil(steps / every)),
@@ -79,7 +93,8 @@ def _fitted(config: RunConfig, rows: int) -> ResolvedTrainOptions:
 
 
 def _online(given: TrainOptions) -> ResolvedTrainOptions:
-    fitted = {"epochs": 1, "batch_size": given.batch_size or _USUAL_BATCH}
+    batch_size, precision = given.batch_size or _USUAL_BATCH, given.precision or "float32"
+    fitted = {"epochs": 1, "batch_size": batch_size, "precision": precision}
     return ResolvedTrainOptions.model_validate(dict(given) | fitted)
 
 

@@ -15,7 +15,7 @@ _SHORT = reprlib.Repr()
 _SHORT.maxstring = 200
 
 
-def differences(stored: ResolvedConfig, config: RunConfig) -> list[str]:
+def differences(stored: RunConfig, config: RunConfig) -> list[str]:
     """Lists the keys that stop `config` from resuming the run, a line each.
 
     Until `config` is resolved, the keys that it has left to the data are not compared.

@@ -40,10 +40,10 @@ class TrainOptions(Settings):
     """
 
     epochs: Fitted[PositiveInt | None] = None
-    batch_size: Fitted[Annotated[int, Field(ge=2)] | None] = None
+    batch_size: Kept[Annotated[int, Field(ge=2)] | None] = None
     micro_batches: Free[PositiveInt] = 1
     device: Free[Annotated[str, AfterValidator(_device)]] = "cpu"
-    precision: Literal["float32", "bfloat16"] = "float32"
+    precision: Kept[Literal["float32", "bfloat16"] | None] = None
     compile: Free[bool | None] = None  # Stored runs have None, which is false.
     validate_every: Fitted[PositiveInt | None] = None
     patience: Fitted[PositiveInt | None] = None

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from typing import TypeVar
 
 import pyarrow as pa
@@ -14,9 +14,10 @@ from longtail.data.chunk import BadRowError, BadRows, Chunk
 from longtail.data.features import Checked, FeatureSpec, Labels, Targets, as_targets
 from longtail.data.features.near_duplicate_ids import Matching, near_misses
 from longtail.data.formats.reader import Job
-from longtail.data.prefetch import in_parallel
+from longtail.data.sharing import shared
 from longtail.data.source import Source
 from longtail.errors import LongtailWarning
+from longtail.table.ranks import ALONE, Ranks
 
 T = TypeVar("T")
 
@@ -109,6 +110,7 @@ def processed(
     tally: Tally,
     *,
     threaded: bool = True,
+    ranks: Ranks = ALONE,
 ) -> Generator[T]:
     """Yields what `encode` makes of each chunk that has good rows. Several are parsed at a time."""
 
@@ -116,11 +118,11 @@ def processed(
         checked, result = encode(job())
         return len(checked.batch), checked.bad, result
 
-    def jobs() -> Iterator[Callable[[], tuple[int, BadRows, T | None]]]:
+    def jobs() -> Generator[Callable[[], tuple[int, BadRows, T | None]]]:
         with contextlib.closing(source.jobs(columns)) as parts:
             yield from (functools.partial(work, job) for job in parts)
 
-    results = in_parallel(jobs()) if threaded else (job() for job in jobs())
+    results = shared(jobs(), ranks) if threaded or ranks.size > 1 else (job() for job in jobs())
     with contextlib.closing(results):
         for rows, bad, result in results:
             if not source.skip_bad_rows:

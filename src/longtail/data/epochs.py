@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from longtail import _core
-from longtail.data.batch import Batch, Doubles
+from longtail.data.batch import Batch, Doubles, Floats
 from longtail.data.census import Census, Hashes, row_hashes
 from longtail.data.chunk import Chunk
 from longtail.data.encoding import Tally, processed
@@ -18,6 +18,7 @@ from longtail.data.holdout import MOST_ROWS, Holdout, Mask
 from longtail.data.options import DataOptions
 from longtail.data.packing import Packed, filtered, joined, pack, unpack
 from longtail.data.prefetch import ahead
+from longtail.data.sharing import sendable
 from longtail.data.shuffle import (
     RowCache,
     Window,
@@ -28,6 +29,7 @@ from longtail.data.shuffle import (
 )
 from longtail.data.source import Source
 from longtail.errors import LongtailWarning
+from longtail.table.ranks import ALONE, Ranks
 
 _SAMPLED_ROWS = 16_384  # To twice as many.
 Pick = Callable[[Iterator[Batch]], Iterator[Batch]]
@@ -35,14 +37,17 @@ Pick = Callable[[Iterator[Batch]], Iterator[Batch]]
 _UNSHUFFLED_WINDOW = 16_384
 
 
+@sendable
 class EncodedChunk(NamedTuple):
-    """The good rows of one chunk, and which of them may be held out."""
+    """The good rows of one chunk, and which of them may be held out: those whose lot is low."""
 
     packed: Packed
-    batch: Batch
+    labels: Floats
+    weights: Floats | None
     origin: int
     hashes: Hashes
     eligible: Mask
+    lots: Doubles | None
 
 
 class Survey:
@@ -66,10 +71,10 @@ class Survey:
         self.census.add(piece.origin, piece.hashes[trained | held])
         if held.any():
             self.held.add(filtered(piece.packed, held))
-        batch, tickets = piece.batch, self._rng.random(len(trained))
-        weights = trained * (1.0 if batch.sample_weights is None else batch.sample_weights)
+        tickets = self._rng.random(len(trained))
+        weights = trained * (1.0 if piece.weights is None else piece.weights)
         self.rows += int(trained.sum())
-        self._sums += np.einsum("i,ij->j", weights, batch.labels, dtype=np.float64)
+        self._sums += np.einsum("i,ij->j", weights, piece.labels, dtype=np.float64)
         self._weight += float(weights.sum(dtype=np.float64))
         if (drawn := trained & (tickets < self._share)).any():
             self._sampled.append((filtered(piece.packed, drawn), tickets[drawn]))
@@ -135,7 +140,7 @@ class Epochs:
         """Fill the cache, if there is to be one."""
         if self.cache and self._cached is None:
             cached = RowCache(self._window_rows)
-            with contextlib.closing(self._pieces()) as pieces:
+            with contextlib.closing(self._pieces(self.source.ranks)) as pieces:
                 for piece in pieces:
                     cached.add(piece)
             self._cached = cached
@@ -145,7 +150,7 @@ class Epochs:
         """Returns what the first pass finds. The first call may have to make that pass."""
         self.prepare()
         if self._survey is None:
-            for _ in self._pieces():
+            for _ in self._pieces(self.source.ranks):
                 pass
             self._report()
         assert self._survey
@@ -160,7 +165,7 @@ class Epochs:
     def _window_rows(self) -> int:
         return self.shuffle_rows or _UNSHUFFLED_WINDOW
 
-    def _pieces(self) -> Generator[Packed]:
+    def _pieces(self, ranks: Ranks = ALONE) -> Generator[Packed]:
         tally, holdout_rule = Tally(), self.holdout_rule
         survey = Survey() if self._survey is None else None
         # The bare seed may be what made the data.
@@ -172,19 +177,19 @@ class Epochs:
                 return checked, None
             eligible = holdout_rule.eligible(chunk, checked)
             hashes = row_hashes(batch, self.spec, self.targets)
-            return checked, EncodedChunk(pack(batch), batch, chunk.origin, hashes, eligible)
+            rows = pack(batch), batch.labels, batch.sample_weights, chunk.origin, hashes
+            return checked, EncodedChunk(*rows, eligible, holdout_rule.lots(batch))
 
         columns = [*self.spec.columns, *self.targets.columns]
         columns += holdout_rule.learned.columns if holdout_rule.learned else []
-        pieces = processed(self.source, columns, packed, tally, threaded=self.prefetch > 0)
+        pieces = processed(
+            self.source, columns, packed, tally, threaded=self.prefetch > 0, ranks=ranks
+        )
         with contextlib.closing(pieces):
             for piece in pieces:
                 kept = ~holdout_rule.dropped(self.source.names[piece.origin], piece.hashes)
-                held = (
-                    (holdout_rule.lots(piece.batch, rng) < holdout_rule.share)
-                    & piece.eligible
-                    & kept
-                )
+                lots = rng.random(len(kept)) if piece.lots is None else piece.lots
+                held = (lots < holdout_rule.share) & piece.eligible & kept
                 trained = kept & ~held
                 if survey:
                     survey.add(piece, trained, held)

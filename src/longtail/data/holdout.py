@@ -57,11 +57,9 @@ class Holdout:
     repeats: Mapping[str, Hashes] = dataclasses.field(default_factory=dict)
     by_features: bool = False
 
-    def lots(self, batch: Batch, rng: np.random.Generator) -> Doubles:
-        """Draws a number from 0 to 1 for each row. Those below `share` are held out."""
-        if self.by_features:
-            return feature_hashes(batch, self.seed) / 2.0**64
-        return rng.random(len(batch))
+    def lots(self, batch: Batch) -> Doubles | None:
+        """Gives each row a number from 0 to 1, or None if those are to be drawn by position."""
+        return feature_hashes(batch, self.seed) / 2.0**64 if self.by_features else None
 
     def eligible(self, chunk: Chunk, checked: Checked) -> Mask:
         """Marks those of a chunk's good rows that may be held out."""

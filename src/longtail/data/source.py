@@ -19,6 +19,7 @@ from longtail.data.formats.places import Place, expand, opened_data, partitions_
 from longtail.data.formats.reader import Job, Part, Reader, folded
 from longtail.errors import InvalidValueError
 from longtail.files import PathLike
+from longtail.table.ranks import ALONE, Ranks
 
 __all__ = ["Data", "Format", "Reader", "Source", "open_file"]
 
@@ -80,7 +81,10 @@ class Source:
     Attributes:
         files: the paths and URLs, with folders and patterns expanded.
         names: of all the inputs, frames included.
+        ranks: which all have these files, and divide the parsing of a sample or a survey.
     """
+
+    ranks: Ranks = ALONE
 
     def __init__(
         self, data: Data, reading: Reading | Format = "auto", *, skip_bad_rows: bool = False
@@ -125,7 +129,7 @@ class Source:
         """Makes a source without the inputs with these numbers, perhaps read another way."""
         kept = [each for number, each in enumerate(self._inputs) if number not in numbers]
         other = Source(kept, reading or self.reading, skip_bad_rows=self.skip_bad_rows)
-        other._partitions = self._partitions
+        other._partitions, other.ranks = self._partitions, self.ranks
         if not numbers:
             other._estimate = self._estimate
         return other

@@ -112,12 +112,8 @@ class _RunCut(Cut):
         return probe(self.layout, self.tables, rows, longest)
 
     def eager(self, columns: Columns) -> Tensors:
-        net, inputs = (
-            self._net(),
-            self.model.look_up(self._spec.encode(columns, decimal=self.layout.reading.mark)).to(
-                "cpu"
-            ),
-        )
+        batch = self._spec.encode(columns, decimal=self.layout.reading.mark)
+        net, inputs = self._net(), self.model.look_up(batch).to("cpu")
         results = [*net._scores(inputs).T, *(tower.read(inputs) for tower in net._towers.values())]
         return {name: one.numpy() for name, one in zip(self.layout.outputs, results, strict=True)}
 

@@ -3,7 +3,7 @@
 Unlike `lt.compile`, they need no capture, so they are fast from the first call.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,32 +16,43 @@ PRODUCT_INSTRUCTION_SETS = ("avx2",)
 _FEWEST_OUTPUTS = 8
 
 
-def linear(x: Tensor, layer: nn.Linear) -> Tensor:
-    """As the layer itself, for (B, inputs)."""
-    if current_isa() not in PRODUCT_INSTRUCTION_SETS or layer.out_features < _FEWEST_OUTPUTS:
+class Mask(NamedTuple):
+    """A dropout. Elements that draw less than `lowest_kept` go, and `gain` scales the rest."""
+
+    draws: Tensor | None = None
+    lowest_kept: int = 0
+    gain: float = 1
+
+    def for_core(self) -> tuple[Any, int, float]:
+        return capsule(self.draws), self.lowest_kept, self.gain
+
+
+KEEP_ALL = Mask()
+
+
+def linear(x: Tensor, layer: nn.Linear, halved: bool = False) -> Tensor:
+    """As the layer itself, for (B, inputs). If `halved`, the product's factors are bfloat16."""
+    if layer.out_features < _FEWEST_OUTPUTS:
         return nn.functional.linear(x, layer.weight, layer.bias)
-    return applied(_Linear, x, layer.weight, layer.bias)
+    if halved:
+        out = nn.functional.linear(x.bfloat16(), layer.weight.bfloat16()).float()
+        return out if layer.bias is None else out.add_(layer.bias)
+    if current_isa() in PRODUCT_INSTRUCTION_SETS:
+        return applied(_Linear, x, layer.weight, layer.bias)
+    return nn.functional.linear(x, layer.weight, layer.bias)
 
 
 def batch_norm(
-    x: Tensor,
-    layer: nn.BatchNorm1d,
-    relu: bool = False,
-    draws: Tensor | None = None,
-    lowest_kept: int = 0,
-    gain: float = 1,
+    x: Tensor, layer: nn.BatchNorm1d, relu: bool = False, mask: Mask = KEEP_ALL
 ) -> Tensor:
-    """As the layer in training, for (B, columns); then a ReLU, and with that a dropout.
+    """As the layer, for (B, columns); then any ReLU and dropout. Backward needs training mode."""
+    activation = dense.Activation.RELU if relu else dense.Activation.NONE
+    return applied(_BatchNorm, x, layer.weight, layer.bias, layer, activation, mask)
 
-    Args:
-        draws: a random int16 for each element. Those below `lowest_kept` are dropped.
-        gain: multiplies the others.
-    """
-    assert layer.num_batches_tracked is not None
-    layer.num_batches_tracked.add_(1)
-    ones = None if layer.affine else torch.ones(layer.num_features)
-    affine = (layer.weight, layer.bias) if ones is None else (ones, torch.zeros_like(ones))
-    return applied(_BatchNorm, x, *affine, layer, relu, draws, lowest_kept, gain)
+
+def dice(x: Tensor, layer: nn.BatchNorm1d, alpha: Tensor, mask: Mask = KEEP_ALL) -> Tensor:
+    """As `batch_norm`, but it gives `x * (alpha + layer(x).sigmoid() * (1 - alpha))`."""
+    return applied(_BatchNorm, x, alpha, alpha.detach(), layer, dense.Activation.DICE, mask)
 
 
 def random_int16(count: int) -> Tensor:
@@ -73,9 +84,7 @@ def by_rows(x: Tensor) -> Tensor:
 def _product(a: Tensor, b: Tensor, turned: tuple[bool, bool], bias: Tensor | None = None) -> Tensor:
     out = torch.empty(a.shape[turned[0]], b.shape[not turned[1]])
     sides = to_dlpack(a), turned[0], to_dlpack(b), turned[1]
-    dense.product(
-        *sides, capsule(bias), False, None, to_dlpack(out), None, torch.get_num_threads()
-    )
+    dense.product(*sides, capsule(bias), False, None, to_dlpack(out), None, torch.get_num_threads())
     return out
 
 
@@ -95,47 +104,40 @@ class _Linear(torch.autograd.Function):
         )
 
 
+def _statistics(x: Tensor, layer: Any) -> tuple[Tensor, Tensor]:
+    """Returns the mean and 1 / the deviation. In training, it updates the running ones."""
+    running = layer.running_mean, layer.running_var
+    if not layer.training:
+        return running[0], (running[1] + layer.eps).rsqrt_()
+    layer.num_batches_tracked.add_(1)
+    found = torch.empty(x.shape[1]), torch.empty(x.shape[1])
+    given, mean, variance, *out = map(to_dlpack, (x, *running, *found, *running))
+    dense.batch_statistics(
+        given, mean, variance, layer.momentum, layer.eps, out, torch.get_num_threads()
+    )
+    return found
+
+
 class _BatchNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> Tensor:
-        (layer, relu, draws, lowest_kept, gain), threads = rest, torch.get_num_threads()
-        x, y, statistics = by_rows(x), torch.empty(x.shape), torch.empty(2, x.shape[1]).unbind()
-        running = layer.running_mean, layer.running_var
-        found = (*statistics, *running)
-        dense.batch_statistics(
-            to_dlpack(x),
-            to_dlpack(running[0]),
-            to_dlpack(running[1]),
-            layer.momentum,
-            layer.eps,
-            list(map(to_dlpack, found)),
-            threads,
-        )
-        vectors = list(map(to_dlpack, (*statistics, weight, bias)))
-        dense.normalize(
-            to_dlpack(x), vectors, relu, gain, capsule(draws), lowest_kept, to_dlpack(y), threads
-        )
-        ctx.save_for_backward(x, y, *statistics, weight, bias)
-        ctx.relu, ctx.gain = relu, gain
+        (layer, ctx.activation, ctx.mask), x = rest, by_rows(x)
+        saved, y = (x, *_statistics(x, layer), weight, bias), torch.empty(x.shape)
+        ctx.save_for_backward(*saved)
+        given, *vectors, out = map(to_dlpack, (*saved, y))
+        mask, threads = ctx.mask.for_core(), torch.get_num_threads()
+        dense.normalize(given, vectors, ctx.activation, mask, out, threads)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, y, *vectors = map(to_dlpack, ctx.saved_tensors)
         x_grad, others = torch.empty(grad.shape), torch.empty(2, grad.shape[1])
-        given, *results = map(to_dlpack, (by_rows(grad), x_grad, others))
+        x, *vectors, given = map(to_dlpack, (*ctx.saved_tensors, by_rows(grad)))
+        mask, results = ctx.mask.for_core(), (to_dlpack(x_grad), to_dlpack(others))
         dense.norm_backward(
-            x,
-            vectors,
-            ctx.relu,
-            ctx.gain,
-            y,
-            given,
-            results[0],
-            results[1],
-            torch.get_num_threads(),
+            x, vectors, ctx.activation, mask, given, *results, torch.get_num_threads()
         )
-        return x_grad, others[1], others[0], *[None] * 5
+        return x_grad, others[1], others[0], None, None, None
 
 
 class _FM(torch.autograd.Function):

@@ -104,6 +104,19 @@ class Dropout(nn.Module):
         return words.view(torch.int16)[:count]
 
 
+class Dice(nn.Module):
+    """p x + (1 - p) alpha x, where p = sigmoid(x standardised over the batch), from DIN's paper."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = nn.BatchNorm1d(width, eps=1e-8, affine=False)
+        self.alpha = nn.Parameter(torch.zeros(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        p: Tensor = self.norm(x).sigmoid()
+        return x * (self.alpha + p * (1 - self.alpha))
+
+
 class PairProducts(nn.Module):
     """The factorisation machine's term: (B, F, D) gives (B, D), sum_{i<j} e_i * e_j."""
 

@@ -86,9 +86,9 @@ class Recommender(nn.Module):
         """Scores a batch as (B, T) float32."""
         return self.net._logits(self.net(self.look_up(batch)))
 
-    def outputs(self, inputs: Inputs) -> Any:
-        """What `net` gives for these inputs, but for rounding."""
-        return self._fused(inputs) if self._fused and self.fuses else self.net(inputs)
+    def outputs(self, inputs: Inputs, *, halved: bool = False) -> Any:
+        """What `net` gives for these inputs, but for rounding. Only fused layers are `halved`."""
+        return self._fused(inputs, halved) if self._fused and self.fuses else self.net(inputs)
 
     def loss(self, outputs: Any, batch: Batch) -> Tensor:
         """The mean loss of what `net` gave for this batch."""

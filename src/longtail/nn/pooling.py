@@ -130,7 +130,7 @@ def distinct_bags(
 def pool_distinct(
     tables: Sequence[Table], bags: _core.lookup.DistinctBags, training: bool
 ) -> Tensor:
-    """Pools field i's bags in table i, on the host, as (bags, dim). Any shards' rows are fetched."""
+    """Pools field i's bags in table i, on the host, as (bags, dim). Call it within `fetched`."""
     states = list(map(state_of, tables))
     out, cores = torch.empty(bags.size, states[0].dim), [one.readable.synced() for one in states]
     with explaining(states):

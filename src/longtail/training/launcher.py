@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ from longtail.distributed.exchange import shared_exchange
 from longtail.errors import InvalidValueError, LongtailWarning
 from longtail.files import PathLike
 from longtail.outputs import is_kept_name
-from longtail.run.fingerprints import Frames
+from longtail.run.fingerprints import Fingerprint, Frames
 from longtail.run.folder import FollowerFolder, RunFolder
 from longtail.run.start import RunStart
 from longtail.settings import absolute
@@ -110,17 +110,15 @@ def _is_within(place: str, folder: str) -> bool:
     return f"{place}/".startswith(f"{folder.rstrip('/')}/")
 
 
-def check_same_run(ranks: Ranks, start: RunStart) -> None:
-    """Raises unless all ranks have the same settings and data, since each reads all of it."""
+def check_same(ranks: Ranks, config: RunConfig, files: Mapping[str, Fingerprint]) -> None:
+    """Raises unless all ranks have the same settings and data, since they divide the work."""
     if ranks.size == 1:
         return
-    first = RunStart.model_validate_json(ranks.run_on_leader(start.model_dump_json))
-    other_files = [
-        f"{path}: other contents"
-        for path in start.files
-        if start.files[path] != first.files.get(path)
-    ]
-    own = differences(first.config, start.config) or other_files
+    first = type(config).model_validate_json(ranks.run_on_leader(config.model_dump_json))
+    contents = {path: one.sha256 for path, one in files.items()}
+    theirs = ranks.run_on_leader(lambda: contents)
+    others = (path for path in theirs | contents if contents.get(path) != theirs.get(path))
+    own = differences(first, config) or [f"{path}: other contents" for path in others]
     for rank, changes in enumerate(ranks.gather(own)):
         if changes:
             raise InvalidValueError(

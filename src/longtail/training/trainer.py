@@ -13,7 +13,7 @@ from longtail.run.start import RunStart
 from longtail.run.state import EarlyStopping, TrainerState
 from longtail.training import warm_start
 from longtail.training.inputs import TrainingData
-from longtail.training.launcher import Launch, check_same_run, launched
+from longtail.training.launcher import Launch, check_same, launched
 from longtail.training.loops.base import D, Loop, TrainingJob
 from longtail.training.loops.epochs import EpochLoop
 from longtail.training.loops.online import OnlineLoop
@@ -68,7 +68,7 @@ def _new_job(config: RunConfig, data_type: type[D], launch: Launch) -> TrainingJ
         platform=platform_of(config),
         split=data.split,
     )
-    check_same_run(launch.ranks, start)
+    check_same(launch.ranks, config, data.files)
     backend = _backend(config, launch)
     if config.warm_start and source:
         launch.progress.warm_start(config.warm_start, warm_start.take_over(source, config, backend))

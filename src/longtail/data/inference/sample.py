@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -16,8 +17,8 @@ from longtail.data.cells import as_text, taken
 from longtail.data.chunk import BadRows, Chunk, DecimalMark
 from longtail.data.features import FeatureSpec, IdList, Labels, Targets, as_targets
 from longtail.data.features.encoder import Encoder
-from longtail.data.formats.reader import Part
-from longtail.data.prefetch import in_parallel
+from longtail.data.formats.reader import Job, Part
+from longtail.data.sharing import shared
 from longtail.data.source import Source
 from longtail.errors import InvalidValueError
 
@@ -27,6 +28,14 @@ _MOST_BYTES = 64 << 20
 _PARSED_BYTES = 48 << 20  # So many blocks, at the least, that their parts leave no wide gap.
 _MOST_LOOSE_CHUNKS = 256
 _FEWEST_ROWS_AN_INPUT = 10
+
+
+_Parsed = tuple[pa.RecordBatch, DecimalMark | None, BadRows, int]
+
+
+def _parsed(job: Job) -> _Parsed:
+    chunk = job()
+    return chunk.cells, chunk.decimal, chunk.malformed, chunk.origin
 
 
 class _Drawn(NamedTuple):
@@ -65,7 +74,8 @@ class Sample:
 
     def __init__(self, source: Source, columns: Sequence[str], part: Part | None = None) -> None:
         self.source, self._malformed = source, BadRows()
-        with contextlib.closing(in_parallel(source.jobs(columns, part))) as chunks:
+        jobs = (functools.partial(_parsed, job) for job in source.jobs(columns, part))
+        with contextlib.closing(shared(jobs, source.ranks)) as chunks:
             drawn, bound = self._draw(chunks)
         self.chunks = [Chunk(each.cells, decimal=each.decimal) for each in drawn]
         self.rows, self.is_whole = sum(map(len, self.chunks)), bound == 1 and not part
@@ -75,17 +85,17 @@ class Sample:
         self.columns: list[str] = self.chunks[0].cells.schema.names
         self._origins = np.concatenate([each.origins for each in drawn])
 
-    def _draw(self, chunks: Iterable[Chunk]) -> tuple[list[_Drawn], float]:
+    def _draw(self, chunks: Iterable[_Parsed]) -> tuple[list[_Drawn], float]:
         rng, bound = np.random.default_rng(int.from_bytes(b"sample")), 1.0
         joined: list[_Drawn] = []
         loose: list[_Drawn] = []
         size = rows = 0
-        for chunk in chunks:
-            self._malformed += chunk.malformed
+        for cells, decimal, malformed, origin in chunks:
+            self._malformed += malformed
             if not self.source.skip_bad_rows:
                 self._malformed.refuse()
-            tickets, origins = rng.random(len(chunk)), np.full(len(chunk), chunk.origin)
-            loose.append(_Drawn(chunk.cells, chunk.decimal, tickets, origins))
+            tickets, origins = rng.random(len(cells)), np.full(len(cells), origin)
+            loose.append(_Drawn(cells, decimal, tickets, origins))
             size, rows = size + loose[-1].cells.nbytes, rows + len(loose[-1].tickets)
             if len(loose) >= _MOST_LOOSE_CHUNKS or rows > 2 * ROWS or size > 2 * _MOST_BYTES:
                 joined, bound = _thinned(joined + _joined(loose), bound)

@@ -15,9 +15,9 @@ from longtail.models.history import (
     HistoryOptions,
     masked_softmax,
 )
+from longtail.models.layers import Dice
 from longtail.models.recurrence import GRU
 from longtail.models.schema import Inputs, Schema
-from longtail.models.zoo.din import Dice
 
 
 class DIENOptions(HistoryOptions):

@@ -13,6 +13,7 @@ from longtail.models.history import (
     HistoryOptions,
     masked_softmax,
 )
+from longtail.models.layers import Dice
 from longtail.models.schema import Schema
 
 
@@ -28,19 +29,6 @@ class DINOptions(HistoryOptions):
 
     def build(self, schema: Schema) -> Network:
         return HistoryNetwork(schema, self, lambda width: LocalActivation(width, self), Dice)
-
-
-class Dice(nn.Module):
-    """p x + (1 - p) alpha x, where p = sigmoid(x standardised over the batch): equation 9."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.norm = nn.BatchNorm1d(width, eps=1e-8, affine=False)
-        self.alpha = nn.Parameter(torch.zeros(width))
-
-    def forward(self, x: Tensor) -> Tensor:
-        p: Tensor = self.norm(x).sigmoid()
-        return x * (self.alpha + p * (1 - self.alpha))
 
 
 class LocalActivation(HistoryEncoder):

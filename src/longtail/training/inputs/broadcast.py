@@ -1,10 +1,9 @@
 """Online training on several ranks: the leader reads the source, and passes each batch on."""
 
-import numpy as np
-import pyarrow as pa
-import safetensors.numpy
+import dataclasses
 
 from longtail.data.batch import Batch
+from longtail.data.sharing import decode, encode
 from longtail.data.streams.stream import Stream
 from longtail.table.ranks import Ranks
 
@@ -37,21 +36,6 @@ def broadcast(ranks: Ranks, batch: Batch | None) -> Batch | None:
     """Sends the leader's batch to every rank."""
     if ranks.size == 1:
         return batch
-    data = ranks.all_to_all([b"" if batch is None else _encode(batch)] * ranks.size)[0]
-    return _decode(data) if data else None
-
-
-def _encode(batch: Batch) -> bytes:
-    arrays = {name: a for name, a in vars(batch).items() if isinstance(a, np.ndarray)}
-    if batch.texts is not None:
-        cells = pa.record_batch([batch.texts.cast(pa.large_binary())], ["texts"])
-        arrays["texts"] = np.frombuffer(cells.serialize(), np.uint8)
-    return safetensors.numpy.save({name: np.ascontiguousarray(a) for name, a in arrays.items()})
-
-
-def _decode(data: bytes) -> Batch:
-    fields = safetensors.numpy.load(data)
-    if "texts" in fields:
-        schema = pa.schema({"texts": pa.large_binary()})
-        fields["texts"] = pa.ipc.read_record_batch(pa.py_buffer(fields["texts"]), schema)[0]
-    return Batch(**fields)
+    own = None if batch is None else dataclasses.replace(batch, distinct=None)
+    heard: Batch | None = decode(ranks.all_to_all([encode(own)] * ranks.size)[0])
+    return heard

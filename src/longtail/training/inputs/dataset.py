@@ -28,9 +28,10 @@ from longtail.errors import InvalidValueError
 from longtail.run.fingerprints import Fingerprint, of_files, of_frames
 from longtail.run.folder import RunFolder
 from longtail.run.start import RunStart, Split
+from longtail.table.ranks import ALONE, Ranks
 from longtail.training.inputs import split as splits
 from longtail.training.inputs.split import Say
-from longtail.training.launcher import Launch
+from longtail.training.launcher import Launch, check_same
 from longtail.training.logs.metrics_log import has_tensorboard, tensorboard_classes
 from longtail.urls import redacted
 
@@ -47,6 +48,7 @@ class Dataset:
         split: of the same run before it stopped. `config` then has its features and data.
         train, valid: frames or sources to read in place of the config's files.
         say: is told of data that is left out.
+        ranks: which all have the same config and files, and divide their parsing.
     """
 
     config: ResolvedConfig
@@ -62,9 +64,11 @@ class Dataset:
         train: Data = None,
         valid: Data = None,
         say: Say = lambda _: None,
+        ranks: Ranks = ALONE,
     ) -> None:
         _check_not_a_share(config.data.valid)
         self._asked, self._frames, self.learned = config, (train, valid), learned
+        self._ranks = ranks
         self.found: Inference | None = None
         self.files: dict[str, Fingerprint] = {}
         self._open(config.data)
@@ -87,7 +91,9 @@ class Dataset:
             if config.train.tensorboard and has_tensorboard():
                 pool.submit(tensorboard_classes)
             hashed = pool.submit(of_files, config)
-            data = cls(config, source, learned, **frames, say=launch.progress.say)
+            if (ranks := launch.ranks).size > 1:
+                check_same(ranks, config, ranks.run_on_all(hashed.result))
+            data = cls(config, source, learned, **frames, say=launch.progress.say, ranks=ranks)
         data.check_validation()
         data.files = hashed.result() | dict(of_frames(data.config, launch.frames))
         return data
@@ -100,11 +106,15 @@ class Dataset:
         sketch = folder.read_sketch("source") if start.split.only_new else None
         learned = splits.learned_by(folder, source, sketch) if source and sketch else None
         config = with_first_choices(start.config, config)
-        return cls(config, None, learned, start.split, **launch.frames._asdict())
+        return cls(
+            config, None, learned, start.split, **launch.frames._asdict(), ranks=launch.ranks
+        )
 
     def _open(self, data: DataOptions) -> None:
         self._all = _opened(data, self._frames[0], data.train) or data.open(())
         self._valid = _opened(data, self._frames[1], data.valid)
+        for source in filter(None, (self._all, self._valid)):
+            source.ranks = self._ranks if source.files == source.names else ALONE  # No frames.
 
     def _decide(self, earlier: RunConfig | None, say: Say) -> Split:
         """Infers the features, and then passes over the data until no row is read twice."""

@@ -4,7 +4,6 @@ import platform
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,31 +11,22 @@ import torch
 import longtail
 from longtail import _core
 from longtail.config.run import ResolvedConfig
+from longtail.cpus import cpu_flags
 from longtail.device import limit_of, require
 from longtail.distributed.link import launched_ranks
 from longtail.errors import InvalidValueError, LongtailWarning
 from longtail.table.discovery import tables
 
-CPU_INFO = Path("/proc/cpuinfo")
-_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}  # As Linux names them, on x86 and on ARM.
-
-
-def _has_instructions() -> bool:
-    """Whether this CPU multiplies bfloat16 itself. Where that cannot be told, no."""
-    try:
-        words = CPU_INFO.read_text().split()
-    except OSError:
-        return False
-    return not _FLAGS.isdisjoint(words)
+_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}  # On x86 and on ARM.
 
 
 def warn_if_slow() -> None:
     """Warns if this CPU would have to emulate bfloat16."""
-    if not _has_instructions():
+    if _FLAGS.isdisjoint(cpu_flags()):
         warnings.warn(
             f"no bfloat16 instructions (AVX-512 BF16, AMX or ARM BF16) were found on this "
             f"{platform.machine()} CPU, so train.precision=bfloat16 is emulated and far slower "
-            "than float32; remove the setting",
+            "than float32; set it to float32",
             LongtailWarning,
             stacklevel=2,
         )

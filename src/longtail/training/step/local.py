@@ -48,12 +48,13 @@ class LocalBackend:
         self._rates = Rates(self.optimizers)
         self._compiled = CompiledNetwork(self.model.net, config, self._own_rows())
         options = config.train
-        self._fuses = options.precision == "float32" and options.micro_batches == 1 and not options.compile
+        self._may_fuse = options.micro_batches == 1 and not options.compile
+        self._halved = options.precision == "bfloat16"
 
     def move_to_device(self) -> None:
         """Moves the model to the config's device, once any rows that it starts with are in."""
         options = self._config.train
-        if options.precision == "bfloat16" and options.device == "cpu":
+        if self._halved and options.device == "cpu":
             device.warn_if_slow()
         self.random = device.RandomState(
             device.move(self.model, self.optimizers[-1], options.device)
@@ -111,7 +112,7 @@ class LocalBackend:
 
     def _gradients(self, batch: Batch, share: float) -> torch.Tensor:
         """Adds the gradients of the mean loss times `share`, and returns that product."""
-        inputs = self.model.look_up(batch, fuse=self._fuses)
+        inputs = self.model.look_up(batch, fuse=self._may_fuse)
         self.stopwatch.lap("lookups")
         loss = self._backward(inputs, functools.partial(self._loss, batch, share))
         self.stopwatch.lap("backward")
@@ -122,15 +123,17 @@ class LocalBackend:
             return backward_in_parts(
                 self.model.net, self._network, inputs, loss_of, parts=parts, random=self.random
             )
-        outputs = self.model.outputs(inputs) if self._fuses else self._network(inputs)
+        fuses = self._may_fuse and self.model.fuses
+        outputs = (
+            self.model.outputs(inputs, halved=self._halved) if fuses else self._network(inputs)
+        )
         loss: torch.Tensor = loss_of(outputs)
         self.stopwatch.lap("forward")
         torch.autograd.backward(loss)
         return loss
 
     def _network(self, inputs: Inputs) -> Any:
-        halved = self._config.train.precision == "bfloat16"
-        with torch.autocast(self.model.net._device.type, torch.bfloat16, enabled=halved):
+        with torch.autocast(self.model.net._device.type, torch.bfloat16, enabled=self._halved):
             return self._compiled(inputs)
 
     def _loss(self, batch: Batch, share: float, outputs: Any) -> torch.Tensor:
