@@ -1,8 +1,9 @@
 """Whole commands, from raw text to a finished model, beside Vowpal Wabbit and LightGBM.
 
-Arguments: the models to train, and `peers`. LONGTAIL_BENCH_BEFORE names the `longtail` command of
-another build to compare with. LONGTAIL_BENCH_ROWS and LONGTAIL_BENCH_ROUNDS change the job's size
-and how often each is run, and the files are made once, in LONGTAIL_BENCH_DATA if that is set.
+Arguments: models, public sets (for the default model), `vw` and `lightgbm`. LONGTAIL_BENCH_BEFORE
+names the `longtail` command of another build to compare with. LONGTAIL_BENCH_ROWS and
+LONGTAIL_BENCH_ROUNDS change the job's size and how often each is run, and the files are made once,
+in LONGTAIL_BENCH_DATA if that is set.
 """
 
 import functools
@@ -14,6 +15,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -32,6 +34,7 @@ from longtail.evaluation.evaluator import BinaryMetrics
 MODELS = ("deepfm", "lr", "mmoe", "dcnv2", "din")
 ROWS = int(os.environ.get("LONGTAIL_BENCH_ROWS", 2_000_000))
 ROUNDS = int(os.environ.get("LONGTAIL_BENCH_ROUNDS", 3))
+GOAL = 0.69  # Of validation AUC on the simulated log.
 TEST_ROWS = 100_000
 BARE = pyarrow.csv.WriteOptions(include_header=False, delimiter="\t", quoting_style="none")
 VW = (sys.executable, "-m", "vowpalwabbit", "--quiet")
@@ -57,6 +60,7 @@ class Contender(NamedTuple):
 
     train: Callable[[], object]
     auc: Callable[[], float]
+    seconds_to_goal: Callable[[], float | None] = lambda: None
 
 
 def run(*command: object) -> str:
@@ -72,15 +76,41 @@ def auc_of(scores: str, test: pa.Table) -> float:
         return metrics.result().auc
 
 
-def longtail(command: str, model: str, data: list[object], test: object, out: Path) -> Contender:
+def longtail(command: str, flags: list[object], label: str, test: object, out: Path) -> Contender:
+    started = []
+
     def train() -> None:
         shutil.rmtree(out, ignore_errors=True)
-        run(command, "train", *data, "--label=label", "--epochs=1", "--model", model, "--out", out)
+        started.append(time.time())
+        run(command, "train", *flags, "--label", label, "--epochs=1", "--out", out)
 
     def auc() -> float:
-        return json.loads(run(command, "evaluate", out, test, "--json"))["metrics"]["label"]["auc"]
+        return json.loads(run(command, "evaluate", out, test, "--json"))["metrics"][label]["auc"]
 
-    return Contender(train, auc)
+    def seconds_to_goal() -> float | None:
+        lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
+        checks = (line for line in lines if line["kind"] == "valid")
+        times = (line["time"] for line in checks if line["metrics"][label]["auc"] >= GOAL)
+        return next((one - started[-1] for one in times), None)
+
+    return (
+        Contender(train, auc, seconds_to_goal)
+        if "--format=criteo" in flags
+        else Contender(train, auc)
+    )
+
+
+def job(name: str, log: Path, test: Path) -> tuple[list[object], str, object] | None:
+    """The flags, the label and the test file for a model or a public set."""
+    if name in MODELS and name != "din":  # Criteo's layout has no history.
+        return [log, "--format=criteo", "--model", name], "label", test
+    model, name = ("din", "amazon_beauty") if name == "din" else ("deepfm", name)
+    if not public.at_hand(name):
+        return None
+    paths, options = public.files(name), public.SETS[name]
+    others = [*options["labels"][1:], *options.get("ignore", ())]
+    flags = [paths["train"], "--model", model, "--format", options.get("format", "auto")]
+    return [*flags, *(f"--ignore={one}" for one in others)], options["labels"][0], paths["test"]
 
 
 def in_vw_format(path: Path) -> Path:
@@ -101,9 +131,11 @@ def in_vw_format(path: Path) -> Path:
     return draft.rename(made)
 
 
-def peers(log: Path, test_file: Path, test: pa.Table, out: Path) -> dict[str, Contender]:
+def peers(
+    wanted: list[str], log: Path, test_file: Path, test: pa.Table, out: Path
+) -> dict[str, Contender]:
     found, model = {}, out / "vw"
-    if importlib.util.find_spec("vowpalwabbit"):
+    if "vw" in wanted and importlib.util.find_spec("vowpalwabbit"):
         rows, scored = in_vw_format(log), ("-t", "-d", in_vw_format(test_file), "-p", "/dev/stdout")
         options = ("--loss_function", "logistic", "-b", 24, "-l", 0.1, "-f", model)
         found["Vowpal Wabbit"] = Contender(
@@ -111,40 +143,35 @@ def peers(log: Path, test_file: Path, test: pa.Table, out: Path) -> dict[str, Co
             lambda: auc_of(run(*VW, "-i", model, *scored), test),
         )
     script, rest = (sys.executable, "-c", LIGHTGBM), (out / "lightgbm", *TYPES)
-    found["LightGBM"] = Contender(
-        functools.partial(run, *script, "train", log, *rest),
-        lambda: auc_of(run(*script, "score", test_file, *rest), test),
-    )
+    if "lightgbm" in wanted:
+        found["LightGBM"] = Contender(
+            functools.partial(run, *script, "train", log, *rest),
+            lambda: auc_of(run(*script, "score", test_file, *rest), test),
+        )
     return found
 
 
 def main(folder: Path, out: Path) -> None:
-    wanted = sys.argv[1:] or [*MODELS, "peers"]
+    wanted = sys.argv[1:] or [*MODELS, *public.SETS, "vw", "lightgbm"]
     log, test_file = log_file(folder, ROWS), folder / "criteo-test.tsv"
     test = some_rows(np.random.default_rng(2**32), TEST_ROWS)
     pyarrow.csv.write_csv(test, test_file, BARE)
     builds = {"": str(Path(sys.executable).with_name("longtail"))}
     if before := os.environ.get("LONGTAIL_BENCH_BEFORE"):
         builds[", before"] = before
-    contenders = peers(log, test_file, test, out) if "peers" in wanted else {}
-    for model in (model for model in MODELS if model in wanted):
-        data, scored = [log, "--format=criteo"], test_file
-        if model == "din":  # Criteo's layout has no history.
-            if not public.at_hand("amazon_beauty"):
-                continue
-            data, scored = ([(paths := public.files("amazon_beauty"))["train"]], paths["test"])
-        for suffix, command in builds.items():
-            contenders[model + suffix] = longtail(
-                command, model, data, scored, out / (model + suffix)
-            )
+    contenders = peers(wanted, log, test_file, test, out)
+    for name in (name for name in (*MODELS, *public.SETS) if name in wanted):
+        for suffix, command in builds.items() if (found := job(name, log, test_file)) else ():
+            contenders[name + suffix] = longtail(command, *found, out / (name + suffix))
     calls = {name: lambda _, one=one: one.train() for name, one in contenders.items()}
     ms = interleave(calls, ROUNDS, 1, average=statistics.mean)
     rows = []
     for name, contender in contenders.items():
         gain = f"{ms[f'{name}, before'] / ms[name]:.2f}x" if f"{name}, before" in ms else ""
-        rows.append([name, f"{ms[name] / 1000:.1f}", f"{contender.auc():.4f}", gain])
+        soon = f"{seconds:.1f}" if (seconds := contender.seconds_to_goal()) else ""
+        rows.append([name, f"{ms[name] / 1000:.1f}", f"{contender.auc():.4f}", soon, gain])
     title = f"One pass over {ROWS:,} rows, the mean of {ROUNDS}"
-    print_table(title, ["", "Seconds", "Test AUC", "Beside before"], rows)
+    print_table(title, ["", "Seconds", "Test AUC", f"Seconds to {GOAL}", "Beside before"], rows)
 
 
 if __name__ == "__main__":

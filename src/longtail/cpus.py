@@ -11,6 +11,9 @@ from pathlib import Path
 from longtail.cgroups import cpu_quota
 from longtail.errors import InvalidValueError
 
+# OpenMP's threads would spin a hundred times as long, even on a core that the thread which they
+# await needs. Beside one busy process, that makes a step take over twice as long.
+_SPINS = "3000"
 CPU_INFO = Path("/proc/cpuinfo")
 _RANGE = re.compile(r"([0-9]{1,5})(?:-([0-9]{1,5}))?")
 
@@ -31,6 +34,8 @@ def cpu_flags() -> set[str]:
 
 def confine(cpus: str | None = None, cache_ways: int | None = None) -> None:
     """Applies `--cpus`, `--cache-ways` and any CPU quota. Call it before torch is imported."""
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", _SPINS)
     chosen = None if cpus is None else _available(cpus)
     if cache_ways is not None:
         from longtail.resctrl import Reservation

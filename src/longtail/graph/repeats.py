@@ -4,8 +4,6 @@ Most of a batch's ids are repeats. Multiplying each once is exact, and so is a g
 summed by bag. The usual (B, F, D) tensor is laid out only if something else reads it.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,32 +12,13 @@ from torch import Tensor, nn
 from longtail._core import repeats as core
 from longtail._core.lookup import DistinctBags
 from longtail.graph.layers import applied, by_rows, capsule
-from longtail.torch_internals import pytree, to_dlpack
+from longtail.graph.lazy import Lazy
+from longtail.torch_internals import to_dlpack
 
 _MOST_DISTINCT = 0.6  # The share of a batch's vectors up to which multiplying each once is faster.
 
 
-class _Lazy(Tensor):
-    """Stands for `made` in any of torch's functions."""
-
-    make: Callable[[], Tensor]
-
-    @functools.cached_property
-    def made(self) -> Tensor:
-        return self.make()
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = pytree.tree_map(made, (args, kwargs or {}))
-        return func(*args, **kwargs)
-
-
-def made(x: Any) -> Any:
-    """Returns the plain tensor that `x` stands for, or else `x`."""
-    return x.made if isinstance(x, _Lazy) else x
-
-
-class Repeats(_Lazy):
+class Repeats(Lazy):
     """Stands for a (B, F, D) tensor."""
 
     bags: DistinctBags
@@ -70,7 +49,7 @@ class Repeats(_Lazy):
         return lazy
 
 
-class Flat(_Lazy):
+class Flat(Lazy):
     """Stands for a (B, F * D + N) tensor."""
 
     repeats: Repeats

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from longtail.graph import layers
-from longtail.graph.repeats import Flat, Repeats, made
+from longtail.graph.lazy import made
+from longtail.graph.repeats import Flat, Repeats
 from longtail.models.layers import Dice, Dropout, PairProducts
 from longtail.models.schema import Inputs
 

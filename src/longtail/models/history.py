@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from longtail.data.features import FeatureSpec
 from longtail.errors import InvalidValueError
+from longtail.graph.lazy import events_at, longest_of
 from longtail.models.base import NetOptions, Network, Share, Wants, Widths
 from longtail.models.layers import BatchNorm, ByName, mlp_with
 from longtail.models.roles import History, check_histories, infer_histories
@@ -56,14 +57,23 @@ class Behaviours(NamedTuple):
     """One history. The vectors of its lists are joined to a width of E, as are their targets'.
 
     Attributes:
-        events: (B, L, E), oldest first.
+        lists: each (B, L, D), oldest first.
         real: (B, L) bool, false for the padding at the end.
         target: (B, E).
     """
 
-    events: Tensor
+    lists: Sequence[Tensor]
     real: Tensor
     target: Tensor
+
+    def events(self) -> Tensor:
+        """Joins the lists, as (B, L, E)."""
+        return torch.cat(list(self.lists), dim=2)
+
+    def real_events(self) -> tuple[Tensor, Tensor]:
+        """Returns the (N, E) events that are no padding, and their places among the B * L."""
+        places = self.real.flatten().nonzero().squeeze(1)
+        return torch.cat([events_at(one, places) for one in self.lists], dim=1), places
 
 
 class HistoryNetwork(Network):
@@ -99,9 +109,9 @@ class HistoryNetwork(Network):
         for reader, history in zip(self.readers, self._histories, strict=True):
             lists = [self.schema.sequences.index(name) for name in history]
             targets = [self.schema.fields.index(name) for name in history.values()]
-            events = torch.cat([inputs.sequences[i] for i in lists], dim=2)
+            events = [inputs.sequences[i] for i in lists]
             lengths = torch.stack([inputs.lengths[i] for i in lists], dim=1).amax(1, keepdim=True)
-            real = torch.arange(events.shape[1], device=events.device) < lengths
+            real = torch.arange(longest_of(events[0]), device=lengths.device) < lengths
             target = torch.cat([inputs.embeddings[:, i] for i in targets], dim=1)
             yield reader, Behaviours(events, real, target)
 

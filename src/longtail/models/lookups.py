@@ -15,6 +15,7 @@ from torch import Tensor, nn
 import longtail as lt
 from longtail.data.batch import Batch
 from longtail.data.features import FeatureSpec
+from longtail.graph.lazy import Padded
 from longtail.graph.repeats import Repeats
 from longtail.nn.compact import CompactEmbedding
 from longtail.nn.pooling import distinct_bags, pool_distinct
@@ -201,15 +202,22 @@ class Lookups(nn.Module):
         order = self._order.to(joined.device)
         return torch.unflatten(joined, 1, (-1, self._dim)).index_select(1, order)
 
-    def in_order(self, batch: Batch) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+    def in_order(
+        self, batch: Batch, lazy: bool = False
+    ) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
         """Looks up the (B, L, dim) sequences, padded to the longest, and their (B,) lengths."""
         places = [self._keyed.index(name) for name in self._sequences]
         longest = max((int(np.diff(batch.bounds(i)).max(initial=1)) for i in places), default=1)
         sequences, lengths = [], []
         for place, module in zip(places, self.sequences, strict=True):
-            keys, offsets, _, counts = batch.positions(place, longest)
-            sequences.append(module(keys, offsets[:-1]).view(len(batch), longest, self._dim))
-            lengths.append(torch.from_numpy(counts))
+            keys, offsets, _ = batch.bag(place)
+            lengths.append(torch.from_numpy(np.diff(offsets)))
+            if lazy and len(keys):
+                events = module(keys, np.arange(len(keys)))
+                sequences.append(Padded.of(events, lengths[-1], longest))
+            else:
+                keys, offsets, *_ = batch.positions(place, longest)
+                sequences.append(module(keys, offsets[:-1]).view(len(batch), longest, self._dim))
         return tuple(sequences), tuple(lengths)
 
     def wanted(self, batch: Batch) -> Wanted:

@@ -57,7 +57,7 @@ class Recommender(nn.Module):
         """Looks a batch up in the tables, and returns the dense network's inputs, on its device.
 
         Args:
-            fuse: they are for `outputs`, which needs only the distinct vectors.
+            fuse: they are for `outputs`, so they may be lazy: see `graph/lazy.py`.
         """
         found: dict[Hashable, Any] | None = {} if fuse and self.fuses and len(batch) else None
         no_weights = torch.empty(len(batch), 0, len(self.schema.tasks))
@@ -66,7 +66,7 @@ class Recommender(nn.Module):
                 self.embeddings(batch, found),
                 no_weights if self.wide is None else self.wide(batch, found),
                 torch.from_numpy(batch.numbers),
-                *self.embeddings.in_order(batch),
+                *self.embeddings.in_order(batch, lazy=found is not None),
             )
         return inputs if self.fuses else inputs.to(self.net._device)
 

@@ -79,7 +79,7 @@ class Transformer(HistoryEncoder):
         )
 
     def forward(self, history: Behaviours) -> Tensor:
-        events, real, target = history
+        events, real, target = history.events(), history.real, history.target
         back = real.sum(1, keepdim=True) - torch.arange(real.shape[1], device=real.device)
         back = nn.functional.pad(back, (1, 0)).clamp(0, self.positions.num_embeddings - 1)
         vectors = torch.cat([target.unsqueeze(1), events], dim=1)

@@ -56,7 +56,7 @@ class InterestEvolution(HistoryEncoder):
         self.attention = nn.Linear(width, width, bias=False)
 
     def forward(self, history: Behaviours) -> tuple[Tensor, Trace]:
-        events, real, target = history
+        events, real, target = history.events(), history.real, history.target
         interests = self.extractor(events, real.float(), real)
         scores = (interests @ self.attention(target).unsqueeze(2)).squeeze(2)
         evolved = self.evolver(interests, masked_softmax(scores, real), real)

@@ -49,14 +49,15 @@ class LocalActivation(HistoryEncoder):
 
     def forward(self, history: Behaviours) -> Tensor:
         """Padding is most of a batch, so only an export, whose shapes are fixed, computes on it."""
-        events, real, target = history
+        _, real, target = history
         if torch.compiler.is_exporting():
+            events = history.events()
             targets = target.unsqueeze(1).expand_as(events).flatten(0, 1)
             weights = self._weights(self._score(events.flatten(0, 1), targets).view_as(real), real)
             interest = (weights.unsqueeze(1) @ events).squeeze(1)
         else:
-            places = real.flatten().nonzero().squeeze(1)
-            e, rows = events.flatten(0, 1).index_select(0, places), places // real.shape[1]
+            e, places = history.real_events()
+            rows = places // real.shape[1]
             scores = self._score(e, target.index_select(0, rows))
             padded = scores.new_zeros(real.numel()).index_copy(0, places, scores).view_as(real)
             weights = self._weights(padded, real).flatten().index_select(0, places)
