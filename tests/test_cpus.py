@@ -213,7 +213,15 @@ def test_threads_follow_a_containers_quota(tmp_path, monkeypatch, membership, fi
     monkeypatch.setattr(os, "environ", {})
     confine()
     assert cpus.cores() == (threads or 64)
-    assert os.environ == ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+    assert os.environ.get("OMP_NUM_THREADS") == (threads and str(threads))
+
+
+@pytest.mark.parametrize("own", [{}, {"OMP_WAIT_POLICY": "active"}, {"GOMP_SPINCOUNT": "7"}])
+def test_threads_spin_briefly_unless_the_user_has_chosen(monkeypatch, own):
+    monkeypatch.setattr(os, "environ", dict(own))
+    confine()
+    os.environ.pop("OMP_NUM_THREADS", None)
+    assert os.environ == (own or {"GOMP_SPINCOUNT": "3000"})
 
 
 def test_torch_follows_the_quota_in_a_command_that_has_no_flag_for_cpus(tmp_path):

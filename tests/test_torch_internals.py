@@ -26,6 +26,11 @@ def test_no_other_file_names_them():
     assert users == {"torch_internals.py"}
 
 
-def test_importing_them_does_not_load_dynamo():
-    code = "import sys, longtail.torch_internals; assert 'torch._dynamo' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code], check=True)
+def test_a_whole_run_never_loads_dynamo(tmp_path):
+    code = """
+import sys, longtail as lt, pyarrow as pa
+log = pa.table({"user_id": list("abcd") * 100, "y": [0, 1] * 200})
+lt.train(log, label="y", out="run", epochs=1)
+assert "torch._dynamo" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)

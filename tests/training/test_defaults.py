@@ -19,8 +19,10 @@ def fit():
         (1, 128, 20, True),
         (4000, 128, 20, True),
         (200_000, 1024, 20, True),
-        (10**7, 1024, 5, False),
-        (4 * 10**9, 1024, 1, False),
+        (1_800_000, 1024, 20, False),
+        (1_900_000, 2048, 20, False),
+        (10**7, 4096, 5, False),
+        (4 * 10**9, 4096, 1, False),
     ],
 )
 def test_defaults_follow_the_rows(fit, rows, batch_size, epochs, sweeps):

@@ -55,7 +55,8 @@ def test_a_finished_run_and_its_bundle_score_as_they_did(unpack, version):
 @pytest.mark.parametrize("by_its_config", [False, True])
 def test_an_unfinished_run_ends_as_it_would_have(unpack, by_its_config):
     pinned = unpack(1)
-    flags = {"data": LOG, "label": "click", "epochs": 3, "batch_size": 64, "settings": SETTINGS}
+    # The run keeps its batch of 64, which is not what would be fitted.
+    flags = {"data": LOG, "label": "click", "epochs": 3, "settings": SETTINGS}
     lt.train(out="unfinished", **{"config": "unfinished/config.toml"} if by_its_config else flags)
     np.testing.assert_allclose(scores("unfinished"), pinned, atol=1e-3)
 
