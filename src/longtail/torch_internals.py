@@ -51,7 +51,8 @@ def without_dynamo(kind: type[torch.optim.Optimizer]) -> Callable[..., torch.opt
     """Makes one of torch's optimizers an `Optimizer`, whose `step` calls no hooks either."""
     step: Any = torch.no_grad()(inspect.unwrap(kind.step))
     step.hooked = True
-    return type(kind.__name__, (kind, Optimizer), {"step": step})
+    # Checkpoints know an optimizer by its package and its name.
+    return type(kind.__name__, (kind, Optimizer), {"step": step, "__module__": kind.__module__})
 
 
 def advance_twister(draw: Callable[[NDArray[np.uint32], int], int]) -> None:

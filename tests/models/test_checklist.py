@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import torch.nn.functional as F
 from plain.zoo import FEATURES, MULTI_TASK
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -22,6 +23,7 @@ from longtail.config.layers import build_config, parse_assignment
 from longtail.data.batch import Batch
 from longtail.evaluation.runs import TrainedRun
 from longtail.graph import Compiled
+from longtail.graph.repeats import Repeats
 from longtail.models.zoo import ZOO
 from longtail.training.step.local import LocalBackend
 from longtail.training.trainer import train
@@ -83,6 +85,7 @@ def run_with(log, tmp_path_factory):
             if watched:
                 patch.setattr(LocalBackend, "step", seen.around(LocalBackend.step))
                 patch.setattr(Batch, "__init__", seen.making(Batch.__init__))
+                patch.setattr(F, "linear", seen.multiplying(F.linear))
             train(build_config(base, *map(parse_assignment, settings)), folder)
         trained = TrainedRun(folder)
         with torch.no_grad():
@@ -95,6 +98,7 @@ def run_with(log, tmp_path_factory):
             logits=logits,
             tables_of=trained.model.tables_of,
             has_vectors=model != "lr",
+            deeper=[f"model.{key}=[8, 8]" for key, size in small(model).items() if size == (8,)],
             frame=log.frame,
             without=functools.partial(run, model),
         )
@@ -128,11 +132,18 @@ class Watch:
 
         return watched
 
+    def multiplying(self, linear):
+        def watched(*arguments):
+            self.types.add((product := linear(*arguments)).dtype)
+            return product
+
+        return watched
+
     def _note(self, module, arguments, output):
         if isinstance(module, lt.nn.EmbeddingBagCollection):
             self.lookups.append(set(module.tables))
-        elif isinstance(module, torch.nn.Linear):
-            self.types.add(output.dtype)
+        elif isinstance(output, Repeats):
+            self.lookups.append(set(module.plain.tables))
         elif type(module) is type(self.backend.model.net):  # Or its fused twin.
             self.rows.add(len(arguments[0].numbers))
 
@@ -218,9 +229,10 @@ def micro_batches(run):
 
 @feature("train.precision=bfloat16", "tables.dtype=bfloat16")
 def bf16(run):
-    assert run.seen.types == ({torch.bfloat16} if run.has_vectors else set())
+    deeper = run.without("train.precision=bfloat16", *run.deeper)  # A first layer may stay float32.
+    assert (torch.bfloat16 in deeper.seen.types) == run.has_vectors
     assert {p.dtype for p in run.seen.backend.model.parameters()} == {torch.float32}
-    assert run.seen.losses != run.without().seen.losses
+    assert (run.seen.losses != run.without().seen.losses) == run.has_vectors
     assert run.seen.losses == pytest.approx(run.without().seen.losses, rel=0.1)
 
 
@@ -313,6 +325,6 @@ def test_bf16_goes_through_permutes(run_with, model, axes):
             return operator(*args, **kwargs or {})
 
     with Permutes():
-        run = run_with(model, "train.precision=bfloat16")
+        run = run_with(model, "train.precision=bfloat16", "train.micro_batches=2")  # Not fused.
     assert {(torch.bfloat16, count) for count in axes} <= permuted
     assert run.seen.losses == pytest.approx(run.without().seen.losses, rel=0.1)

@@ -116,7 +116,7 @@ def test_the_activations_of_one_part_are_held_at_a_time(configure):
     def most_bytes_saved_for_backward(parts):
         dataset = Dataset(configure("train.batch_size=2048", f"train.micro_batches={parts}"))
         backend, held = LocalBackend(dataset.config), {"now": 0, "most": 0}
-        backend._fuses = False  # As parts run: fused layers save less.
+        backend._may_fuse = False  # As parts run: fused layers save less.
 
         class Saved:
             def __init__(self, tensor):

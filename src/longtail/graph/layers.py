@@ -31,13 +31,13 @@ KEEP_ALL = Mask()
 
 
 def linear(x: Tensor, layer: nn.Linear, halved: bool = False) -> Tensor:
-    """As the layer itself, for (B, inputs). If `halved`, the product's factors are bfloat16."""
+    """As the layer itself. If `halved`, the product's factors are bfloat16."""
     if layer.out_features < _FEWEST_OUTPUTS:
         return nn.functional.linear(x, layer.weight, layer.bias)
     if halved:
         out = nn.functional.linear(x.bfloat16(), layer.weight.bfloat16()).float()
         return out if layer.bias is None else out.add_(layer.bias)
-    if current_isa() in PRODUCT_INSTRUCTION_SETS:
+    if x.ndim == 2 and current_isa() in PRODUCT_INSTRUCTION_SETS:
         return applied(_Linear, x, layer.weight, layer.bias)
     return nn.functional.linear(x, layer.weight, layer.bias)
 

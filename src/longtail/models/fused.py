@@ -57,8 +57,7 @@ class FusedNetwork:
         too_wide = self._halved and layer.out_features > _WIDEST_ON_REPEATS
         if isinstance(x, Flat) and not too_wide and (out := x.linear(layer)) is not None:
             return out
-        x = made(x)
-        return layers.linear(x, layer, self._halved) if x.ndim == 2 else layer.forward(x)
+        return layers.linear(made(x), layer, self._halved)
 
 
 def _fused(module: nn.Sequential, twin: nn.Module) -> Iterator[_Layer]:
