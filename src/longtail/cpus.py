@@ -25,7 +25,7 @@ def cores() -> int:
 
 
 def cpu_flags() -> set[str]:
-    """Names this CPU's instructions as Linux does. Elsewhere the set is empty."""
+    """Names this CPU's maker and instructions as Linux does. Elsewhere the set is empty."""
     try:
         return set(CPU_INFO.read_text().split())
     except OSError:

@@ -5,11 +5,12 @@ import torch
 from torch import nn
 
 from longtail import _core
+from longtail.graph.layers import PRODUCT_INSTRUCTION_SETS
 
 pytestmark = pytest.mark.compiles
 
 ROWS, COLUMNS = torch.tril_indices(5, 5, -1)
-CORE_MULTIPLIES = _core.current_isa() == "avx2"
+CORE_MULTIPLIES = _core.current_isa() in PRODUCT_INSTRUCTION_SETS
 
 
 class Function(nn.Module):

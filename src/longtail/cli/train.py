@@ -1,7 +1,9 @@
 """`longtail train`."""
 
 import atexit
+import ctypes
 import gc
+import platform
 import shlex
 import sys
 from typing import Annotated
@@ -14,6 +16,8 @@ from longtail.cpus import confine
 from longtail.urls import redacted
 
 Texts = list[str] | None
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # Of glibc's `mallopt`.
 
 
 def train(
@@ -123,6 +127,7 @@ def train(
     """Train a model on a click log, and keep the best one in RUN. Run it again to resume."""
     flags = {name: value for name, value in locals().items() if _is_set_flag(name, value)}
     confine(cpus, cache_ways)
+    _keep_freed_memory()
 
     gc.disable()  # Searching torch for garbage as it loads takes half a second.
     from longtail.config.layers import flags_layer, parse_assignment, read_layer
@@ -174,3 +179,11 @@ def train(
 def _is_set_flag(name: str, value: object) -> bool:
     others = ("out", "config", "assignments", "cpus", "cache_ways")
     return name not in others and value is not False and value != []
+
+
+def _keep_freed_memory() -> None:
+    """Stops glibc from giving a step's tensors back, only to fault them in again at the next."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 128 << 20)

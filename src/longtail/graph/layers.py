@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from longtail._core import current_isa, dense
+from longtail.cpus import cpu_flags
 from longtail.torch_internals import advance_twister, to_dlpack
 
-# Where the core's product has been measured against torch's. Elsewhere torch multiplies.
-PRODUCT_INSTRUCTION_SETS = ("avx2",)
+# Where the core's product has been measured to beat torch's, whose AVX-512 is only fast on Intel.
+PRODUCT_INSTRUCTION_SETS = ("avx2", "avx512") if "AuthenticAMD" in cpu_flags() else ("avx2",)
 _FEWEST_OUTPUTS = 8
 
 
