@@ -101,7 +101,7 @@ nb::object hash_rows(Keys keys, Keys offsets, std::vector<size_t> features,
       if (!rise_within({bounds, rows + 1}, keys.size()))
         throw std::invalid_argument("offsets do not fit");
       for (size_t row = 0; row < rows; ++row) {
-        uint64_t hash = hashes[row] + 0x632be59bd9b4e019;
+        uint64_t hash = static_cast<uint64_t>(hashes[row]) + 0x632be59bd9b4e019;
         for (int64_t i = bounds[row]; i < bounds[row + 1]; ++i) hash = fold(hash, key[i]);
         hashes[row] = hash;
       }
