@@ -188,7 +188,7 @@ def test_json_lines_under_other_text_are_told_so(write, read):
 
 
 def test_a_file_without_a_header_is_told_so(write, read):
-    with pytest.raises(InvalidValueError, match=r"is not a header, set data\.header"):
+    with pytest.raises(InvalidValueError, match=r"is not a header.*column_3.*data\.header"):
         read(write("1,5,7\n0,3,2\n"), columns=["click"])
 
 

@@ -144,8 +144,10 @@ class Layout(Settings):
     @field_validator("reading", mode="before")
     @classmethod
     def _as_it_was_trained(cls, stored: object) -> object:
-        """Turns `backslashes` off for a bundle that omits it, as it was when that was trained."""
-        return {"backslashes": False, **stored} if isinstance(stored, dict) else stored
+        """A bundle that omits `backslashes` was trained without them, and expects a header."""
+        if not isinstance(stored, dict) or "backslashes" in stored:
+            return stored
+        return {**stored, "backslashes": False, "header": stored.get("header") or True}
 
     def dim_of(self, lookup: LookupSpec) -> int:
         dims = [self.tables[source.table].dim for source in lookup.sources]

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from longtail.data.formats.dialect import is_number
+
 # What version 2 would otherwise infer or turn on.
 _BY_KIND: dict[str, dict[str, Any]] = {
     "id": {"fold_booleans": False, "usual": False},
@@ -36,4 +38,6 @@ def upgraded(config: Any) -> Any:
         else each
         for name, each in features.items()
     }
+    if any(is_number(str(name)) for name in features):  # Its header could pass for a row.
+        data = {"header": True, **data}
     return found | {"data": {**_DATA, **data}, "train": {**_TRAIN, **train}, "features": features}

@@ -4,7 +4,7 @@ import codecs
 import dataclasses
 import functools
 import os
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from longtail.data.chunk import Chunk
@@ -16,7 +16,7 @@ from longtail.data.formats.lakes import Lakes
 from longtail.data.formats.lines import MAX_ROW_BYTES
 from longtail.data.formats.options import Format, Reading
 from longtail.data.formats.places import Place, expand, opened_data, partitions_of
-from longtail.data.formats.reader import Job, Part, Reader, folded
+from longtail.data.formats.reader import Declared, Job, Part, Reader, folded
 from longtail.errors import InvalidValueError
 from longtail.files import PathLike
 from longtail.table.ranks import ALONE, Ranks
@@ -124,6 +124,16 @@ class Source:
     def find(self, name: str) -> str | None:
         """Returns a name as `columns` spells it, or None if there is no such column."""
         return name if name in self.columns else self._spellings.get(folded(name))
+
+    def declared(self, column: str) -> Declared | None:
+        """The kind that an input says a column has. A list wins, since it takes single ids too."""
+        found = (each.declared.get(column) for each in self._opened.values())
+        return max(filter(None, found), key=lambda one: one.feature.kind == "id_list", default=None)
+
+    @property
+    def found(self) -> Mapping[str, object]:
+        """The settings of `Reading` with which later files are read as these are."""
+        return next((each.found for each in self._opened.values() if each.found), {})
 
     def without(self, numbers: Collection[int], reading: Reading | None = None) -> "Source":
         """Makes a source without the inputs with these numbers, perhaps read another way."""

@@ -3,19 +3,26 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Sequence
 from typing import Any
 
 from longtail._core import features as core
 from longtail.data.chunk import BadRows, Chunk, shown
 from longtail.data.formats.decode import TextStream
-from longtail.data.formats.dialect import Dialect, find_decimal, find_header, find_layout
+from longtail.data.formats.dialect import find_decimal, find_layout, is_number
+from longtail.data.formats.header import as_bytes, read_head
 from longtail.data.formats.lines import Block, LineReader
-from longtail.data.formats.options import CRITEO_IDS, CRITEO_NUMBERS, Reading
-from longtail.data.formats.reader import folded
+from longtail.data.formats.options import Reading
+from longtail.data.formats.reader import TYPED_NAME, Declared
+from longtail.data.kinds import Feature, Id, IdList, Number, Vector
 from longtail.errors import InvalidValueError
+from longtail.wording import listed
 
-_CRITEO = ("label", *CRITEO_NUMBERS, *CRITEO_IDS)
+_RECBOLE_KINDS: dict[str, Feature] = {
+    "token": Id(),
+    "token_seq": IdList(),
+    "float": Number(),
+    "float_seq": Vector(),
+}
 _TOTALS = re.compile(rb'"?(grand )?(totals?|sum):?"?', re.IGNORECASE)
 
 
@@ -33,18 +40,16 @@ class TextFile(LineReader):
         layout = find_layout(head.decode(errors="surrogateescape"), reading)
         if not layout.records:
             raise InvalidValueError(f"{self.name} is empty; it needs a header line and rows")
-        index = find_header(layout)
-        header = layout.records[index]
-        given = reading.header or (_CRITEO if reading.format == "criteo" else ())
-        named = len({*map(folded, given)} & {*map(folded, header.fields)})
-        if given and named * 2 < min(len(given), len(header.fields)):
-            self.columns, rows, own_line = self._given_names(given, layout), layout.records, b""
-        else:
-            self.columns, rows = self._own_names(layout, index), layout.records[index + 1 :]
-            self.first_line = header.lines.stop + 1
-            start += len(_as_bytes(layout.lines[: header.lines.stop]))
-            own_line = _as_bytes(layout.lines[header.lines]).rstrip(b"\r\n")
-        self._start, self._separator = start, layout.separator.encode()
+        self.columns, header, rows = read_head(self.name, layout, reading)
+        self._drop_types()
+        skipped = header.lines.stop if header else rows[0].lines.start
+        own_line = as_bytes(layout.lines[header.lines]).rstrip(b"\r\n") if header else b""
+        self.first_line, self._start = skipped + 1, start + len(as_bytes(layout.lines[:skipped]))
+        self._separator = layout.separator.encode()
+        self._first_row = None if header else rows[0].fields
+        given = isinstance(reading.header, tuple) or reading.format == "criteo"
+        if not given and (not header or any(map(is_number, self.columns))):
+            self.found = {"default_header": (*self.columns,), "default_separator": layout.separator}
         columns = itertools.zip_longest(*(row.fields for row in rows), fillvalue="")
         own = reading.decimal or find_decimal(columns, layout.separator)
         self.decimal = own or reading.default_decimal
@@ -76,42 +81,26 @@ class TextFile(LineReader):
         whole = len(fields) == len(self.columns) and _TOTALS.fullmatch(first)
         return line if gaps and once and whole else None
 
-    def _given_names(self, given: Sequence[str], layout: Dialect) -> list[str]:
-        if given is _CRITEO and layout.width == len(given) - 1:
-            return list(given[1:])
-        if layout.width == len(given):
-            return list(given)
-        expected = (
-            "the criteo format has 40 (39 without the label); one with a header needs no --format"
-            if given is _CRITEO
-            else f"data.header has {len(given)} names; give one a field, or add a header line"
-        )
-        raise InvalidValueError(f"{self.name} has rows of {layout.width} fields, but {expected}")
-
-    def _own_names(self, layout: Dialect, index: int) -> list[str]:
-        names, lines = layout.records[index]
-        for name in names:
-            if (raw := _as_bytes([name])) != name.encode(errors="replace"):
-                raise InvalidValueError(
-                    f"{self.name}, line {lines.start + 1}: {shown(raw)} is not UTF-8; convert the "
-                    "file, or set data.encoding, to 'cp1252' for example"
-                )
-        # Either the header or the rows may end each line with a separator.
-        rows = [row.fields for row in layout.records[index + 1 :]]
-        if rows and all(len(row) == len(names) + 1 and not row[-1] for row in rows):
-            return [*names, ""]
-        if rows and not names[-1] and all(len(row) == len(names) - 1 for row in rows):
-            return names[:-1]
-        return names
+    def _drop_types(self) -> None:
+        """Take `user:token` for a column `user` of ids, where all the names are such."""
+        typed = [found for name in self.columns if (found := TYPED_NAME.fullmatch(name))]
+        if len({found[1] for found in typed}) == sum(map(bool, self.columns)):
+            self.columns = [name.rpartition(":")[0] for name in self.columns]
+            self.declared = {
+                name: Declared(_RECBOLE_KINDS[kind], f"the header says {kind}")
+                for name, kind in (found.groups() for found in typed)
+            }
 
     def _hint(self) -> str | None:
-        if self.columns[0].startswith(('{"', '[{"')):
+        if (self._first_row or self.columns)[0].startswith(('{"', '[{"')):
             return "its rows look like JSON, so remove the text that stands above the first"
-        if not any(name.lstrip("-").replace(".", "").isdigit() for name in self.columns[:3]):
+        if self._first_row is None:
             return None
-        way = "pass --format criteo" if len(self.columns) in (39, 40) else "set data.header"
-        return f"if its first line, {shown(self.columns)}, is not a header, {way}"
-
-
-def _as_bytes(lines: Sequence[str]) -> bytes:
-    return "".join(lines).encode(errors="surrogateescape")
+        way = "name them all in data.header"
+        if len(self.columns) in (39, 40):
+            way = "pass --format criteo"
+        found = (
+            f"its first line, {shown(self._first_row)}, is not a header, so its columns are "
+            f"{listed(self.columns, 5)}"
+        )
+        return f"{found}; use those names, or {way}" if self.found else found

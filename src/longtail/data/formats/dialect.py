@@ -40,6 +40,11 @@ def strip_sign_and_unit(cell: str) -> str:
     return "-" * cell.startswith("-") + _SIGN_AND_UNIT.sub("", cell)
 
 
+def is_number(cell: str) -> bool:
+    """Whether a cell is digits, with at most a sign, marks and an exponent."""
+    return bool(_NO_NAME.fullmatch(cell) and cell.strip("-+.,"))
+
+
 class Record(NamedTuple):
     """Some fields, and the lines that they came from, as a slice of all lines."""
 
@@ -84,9 +89,9 @@ def find_layout(head: str, reading: Reading) -> Dialect:
     layouts = [split(each) for each in _SEPARATORS if each in head]
     layouts = [each for each in layouts if each.records]
     if tables := [each for each in layouts if _is_table(each)]:
-        return max(tables, key=lambda layout: (_fits_header(layout), layout.agreement))
+        return max(tables, key=lambda layout: _merit(layout, reading))
     spaced = split(" ")
-    if spaced.records and spaced.width > 1 and spaced.agreement == 1:
+    if spaced.records and _is_even(spaced):
         return spaced
     first = [each for each in layouts if len(each.records[0].fields) > 1]
     # With one column, a comma or a bar belongs to a cell.
@@ -97,12 +102,19 @@ def find_header(layout: Dialect) -> int:
     """Which record is the header: the first with nearly as many names as any, so not a title."""
     if _names_every_column(layout.records[0].fields, layout.width):
         return 0
-    widest = max(layout.width + 1, len(layout.records[0].fields))
+    width = layout.width
+    widest = max(width + 1, len(layout.records[0].fields))
     scores = [
         len({field for field in fields if not _NO_NAME.fullmatch(field)}) * (len(fields) <= widest)
         for fields, _ in layout.records[:_PREAMBLE]
     ]
-    return next(index for index, score in enumerate(scores) if score >= 0.75 * max(scores))
+    first = 0  # Rows of numbers alone have fewer names than even a title.
+    for (fields, lines), below in itertools.pairwise(layout.records[: len(scores)]):
+        apart = len(fields) == 1 and below.lines.start > lines.stop
+        if len(fields) >= width or not (apart or fields[0].startswith("#")):
+            break
+        first += 1
+    return next(n for n in range(first, len(scores)) if scores[n] >= 0.75 * max(scores[first:]))
 
 
 def find_decimal(columns: Iterable[Sequence[str]], separator: str | None) -> DecimalMark | None:
@@ -140,8 +152,18 @@ def _names_every_column(fields: list[str], width: int) -> bool:
     return distinct and all(fields[1:]) and not all(map(_NO_NAME.fullmatch, fields))
 
 
-def _fits_header(layout: Dialect) -> bool:
-    return abs(len(layout.records[find_header(layout)].fields) - layout.width) <= 1
+def _merit(layout: Dialect, reading: Reading) -> tuple[float, ...]:
+    """With no header, two separators may split `17;4,5;1` evenly. The wrong one spoils numbers."""
+    fits = abs(len(layout.records[find_header(layout)].fields) - layout.width) <= 1
+    numbers = [*map(is_number, layout.records[-1].fields)]
+    as_trained = layout.separator == reading.default_separator
+    return fits, layout.agreement, as_trained, all(numbers), numbers[0]
+
+
+def _is_even(layout: Dialect) -> bool:
+    """Whether all records are as wide, but for a header that lacks the index's name."""
+    first, *others = (len(record.fields) for record in layout.records)
+    return first > 1 and {*others} in (set(), {first}, {first + 1})
 
 
 def _is_table(layout: Dialect) -> bool:

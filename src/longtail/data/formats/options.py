@@ -3,7 +3,7 @@
 import codecs
 from typing import Literal
 
-from pydantic import field_validator
+from pydantic import StrictBool, field_validator
 
 from longtail.data.chunk import DecimalMark
 from longtail.settings import Completed, Fitted, Settings
@@ -19,8 +19,11 @@ class Reading(Settings):
 
     Attributes:
         default_decimal: the mark that training found, for text that does not show its own.
-        header: the names of the columns, for files that have no header line.
+        header: the names of the columns, for files that have no header line; or else whether
+            files have one.
+        default_header, default_separator: what training found, where a first line cannot tell it.
         backslashes: whether a bare `\\N` is an empty cell, and `\\"` may be a quote between quotes.
+        labels: the columns that a file with no header may lack.
     """
 
     format: Format = "auto"
@@ -28,8 +31,11 @@ class Reading(Settings):
     encoding: str | None = None
     decimal: DecimalMark | None = None
     default_decimal: Completed[DecimalMark | None] = None
-    header: tuple[str, ...] | None = None
+    header: Fitted[tuple[str, ...] | StrictBool | None] = None
+    default_header: Completed[tuple[str, ...] | None] = None
+    default_separator: Completed[str | None] = None
     backslashes: Fitted[bool] = True
+    labels: tuple[str, ...] = ()
 
     @property
     def mark(self) -> DecimalMark | None:

@@ -5,13 +5,15 @@ import collections
 import dataclasses
 import functools
 import itertools
+import re
 import unicodedata
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import pyarrow as pa
 
 from longtail.data.chunk import Chunk, DecimalMark
+from longtail.data.kinds import Feature
 from longtail.errors import InvalidValueError
 from longtail.wording import closest, joined, listed
 
@@ -21,6 +23,15 @@ Part: TypeAlias = Callable[[int], slice]
 """Chooses a part of so many rows or bytes, a new one at each call."""
 Columns: TypeAlias = Sequence[str] | Callable[[Sequence[str]], list[str]] | None
 """Their names, a function that picks them from those on offer, or None for all."""
+TYPED_NAME = re.compile(r"(.+):((?:token|float)(?:_seq)?)")
+"""A column's name and type, as RecBole writes them."""
+
+
+class Declared(NamedTuple):
+    """The feature that a file says a column is, and in a few words how it says so."""
+
+    feature: Feature
+    reason: str
 
 
 def picked(columns: Columns, offered: Sequence[str]) -> Sequence[str]:
@@ -29,8 +40,9 @@ def picked(columns: Columns, offered: Sequence[str]) -> Sequence[str]:
 
 @functools.lru_cache(4096)
 def folded(name: str) -> str:
-    """Equal for `user_id`, `User ID` and `userId`."""
-    letters = unicodedata.normalize("NFKC", name).casefold()
+    """Equal for `user_id`, `User ID`, `userId` and `user_id:token`."""
+    typed = TYPED_NAME.fullmatch(name)
+    letters = unicodedata.normalize("NFKC", typed[1] if typed else name).casefold()
     return "".join(c for c in letters if not c.isspace() and c not in "_-#\ufeff\u200b") or name
 
 
@@ -48,12 +60,16 @@ class Reader(abc.ABC):
         columns: as the input spells them.
         constants: more columns, each with one value for all rows.
         decimal: the decimal mark of numbers that are written as text, where it is known.
+        declared: the kinds of the columns, where the format tells them.
+        found: the settings of `Reading` with which later files are read as this one is.
     """
 
     name: str
     columns: list[str]
     constants: Mapping[str, str] = {}
     decimal: DecimalMark | None = None
+    declared: Mapping[str, Declared] = {}
+    found: Mapping[str, object] = {}
 
     @abc.abstractmethod
     def estimate_rows(self) -> int:

@@ -33,7 +33,7 @@ _TIME_UNITS = re.compile(r"[mun]?s|sec(ond)?s?|millis|utc|local|unix")
 _DATE_WORDS = re.compile(r"date(time)?|timestamp|dt|at|created")
 _NEARLY_ALL = 0.95  # Above this share, the other cells are mistakes to report.
 _LIST_SHARE = 0.01
-_ONE_SIZE = 0.99  # Above this share, a vector of another size is a mistake to report.
+ONE_SIZE = 0.99  # Above this share, a vector of another size is a mistake to report.
 _FEW_VALUES = 256
 _FEW_CLASSES = 20  # No more than this, such as `8 GB` and `16 GB`, do well as ids.
 _LIST_PATTERNS = {
@@ -85,7 +85,7 @@ def guess_feature(
     elif _are_wrapped_lists(cells):
         guess = _as_list(name, cells, ",", "lists")
     else:
-        guess = _as_time(name, cells) or _as_delimited(name, cells) or _as_scalar(name, cells)
+        guess = as_time(name, cells) or _as_delimited(name, cells) or _as_scalar(name, cells)
     if isinstance(guess.feature, Number) and not guess.feature.separator:
         _check_currency(name, cells)
     return guess._replace(profile=cells)
@@ -144,7 +144,7 @@ def _are_wrapped_lists(cells: Profile) -> bool:
 def _as_list(name: str, cells: Profile, separator: str, reason: str) -> Guess:
     items, lengths = cells.items(separator)
     sizes = np.bincount(lengths[lengths > 0], minlength=1)
-    size, even = int(sizes.argmax()), sizes.max() >= _ONE_SIZE * sizes.sum()
+    size, even = int(sizes.argmax()), sizes.max() >= ONE_SIZE * sizes.sum()
     if items.numeric_share >= _NEARLY_ALL:
         # An id may be negative too, but then it is -1 or a hash.
         signed = (
@@ -161,7 +161,8 @@ def _as_list(name: str, cells: Profile, separator: str, reason: str) -> Guess:
     return Guess(IdList(separator=separator), reason)
 
 
-def _as_time(name: str, cells: Profile) -> Guess | None:
+def as_time(name: str, cells: Profile) -> Guess | None:
+    """A timestamp, if the cells are times."""
     if cells.numeric_share >= _NEARLY_ALL:
         words = words_of(name)
         days = (cells.numbers >= _EXCEL_DAYS[0]) & (cells.numbers < _EXCEL_DAYS[1])

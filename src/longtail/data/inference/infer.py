@@ -17,6 +17,7 @@ from longtail.data.formats.dialect import JUDGED_RECORDS, find_decimal
 from longtail.data.formats.options import CRITEO_IDS, CRITEO_NUMBERS
 from longtail.data.inference import columns, relations
 from longtail.data.inference.columns import check_width
+from longtail.data.inference.declared import declared_feature
 from longtail.data.inference.event_time import could_be_a_time, with_time
 from longtail.data.inference.fitting import fitted, usual_value
 from longtail.data.inference.guess import Guess, guess_feature, lost_quantity, rounded_ids
@@ -75,6 +76,9 @@ def resolve(
         optional: columns that the options inherited, and that the source may lack.
         needed: if not None, the only features that are kept even if they are constant.
     """
+    if source.found and not options.default_header:
+        options = options.model_copy(update=source.found)
+        source = source.without((), options.reading)
     part = part_to_parse(source)
     source.find_all_columns(part)
     options = _without_absent(options, source, optional)
@@ -187,6 +191,8 @@ def _guess(column: str, sample: Sample) -> Guess:
     if sample.source.format == "criteo" and column in CRITEO_NUMBERS + CRITEO_IDS:
         return Guess(Number() if column in CRITEO_NUMBERS else Id(), "the criteo format")
     try:
+        if declared := sample.source.declared(column):
+            return declared_feature(column, declared, sample.cells(column), sample.decimal)
         return guess_feature(column, sample.cells(column), sample.decimal)
     except InvalidValueError as error:
         raise InvalidValueError(f"{sample.source}: {error}") from None

@@ -163,7 +163,7 @@ class Dataset:
         self._asked = config.model_copy(update={"features": found.spec.features, "data": data})
         # With an estimate for now, so that the config's mistakes are reported before the pass.
         self.config = resolved(self._asked, max(source.estimate_rows(), 1))
-        if data.reading != config.data.reading and data.default_decimal == ",":
+        if data.reading != config.data.reading and (data.default_decimal == "," or source.found):
             self._open(data)
         return found
 
