@@ -37,6 +37,7 @@ class ColumnReader {
 void bind_records(nb::module_& module);
 void bind_packing(nb::module_& module);
 void bind_regroup(nb::module_& module);
+void bind_events(nb::module_& module);
 
 using Bytes = Array<const uint8_t>;
 

@@ -146,6 +146,7 @@ void bind_features(nb::module_ module) {
   bind_records(module);
   bind_packing(module);
   bind_regroup(module);
+  bind_events(module);
   module.attr("MAX_LIST") = kMaxList;
   module.attr("CURRENCIES") =
       std::vector<std::string>(std::begin(kCurrencies), std::end(kCurrencies));

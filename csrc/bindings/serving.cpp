@@ -1,5 +1,6 @@
 // A bundle's rows, and the lookups in them.
 #include <cmath>
+#include <cstring>
 
 #include "bindings/common.h"
 #include "kernels/dispatch.h"
@@ -92,6 +93,29 @@ nb::dict wanted(const Plan& plan, Keys keys, Keys offsets, size_t bags) {
   return result;
 }
 
+// Copies the keys' rows as they are stored, from the newest of the layers that knows each.
+void read_rows(const std::vector<const Layer*>& layers, size_t table, Keys keys, Array<bool> found,
+               Array<uint8_t, 2> out) {
+  const size_t count = keys.size(), width = out.shape(1);
+  require(found.size() == count && out.shape(0) == count, "an array has the wrong size");
+  require_tables(layers);
+  for (const Layer* layer : layers) {
+    require(table < layer->shapes().size() && layer->shapes()[table].row_bytes() == width,
+            "no such table");
+  }
+  const Outside outside;
+  std::vector<std::shared_lock<SharedMutex>> locks;
+  for (const Layer* layer : layers) locks.emplace_back(layer->mutex);
+  std::vector<const uint8_t*> rows(count);
+  std::vector<uint32_t> numbers(count);
+  for (size_t i = layers.size(); i-- > 0;) {
+    layers[i]->find(table, span_of(keys), numbers.data(), rows.data());
+  }
+  for (size_t i = 0; i < count; ++i) {
+    if ((found(i) = rows[i] != nullptr)) std::memcpy(&out(i, 0), rows[i], width);
+  }
+}
+
 bool all_finite(nb::ndarray<const float, nb::c_contig, nb::device::cpu> values) {
   return std::isfinite(kernels().max_abs(values.data(), values.size()));
 }
@@ -128,6 +152,7 @@ void bind_serving(nb::module_ module) {
       .value("add", Combine::kAdd)
       .value("mul", Combine::kMul)
       .value("first", Combine::kFirst);
+  module.def("read_rows", read_rows, arg(), arg(), arg(), out_arg("found"), out_arg("out"));
   module.def("all_finite", all_finite);
   module.def("split_bytes", split_bytes);
   nb::class_<Layer>(module, "Layer")

@@ -13,6 +13,8 @@ from longtail.urls import is_redacted, redacted
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
+_STAMPS = ("ETag", "etag", "generation", "LastModified", "mtime", "created")
+
 
 def locate(path: PathLike) -> tuple[RemoteStore | None, str]:
     """Returns a path's store, or None for the local file system, and the path within it."""
@@ -54,6 +56,16 @@ def reporting(action: str, where: object) -> Iterator[None]:
         failure = StorageError(f"cannot {action} {where}: {error}")
         failure.errno = error.errno
         raise failure from (error if redacted(str(where)) == str(where) else None)
+
+
+def status(path: PathLike) -> tuple[int, str]:
+    """Returns a file's size, and a stamp that changes when it is written. A store may give none."""
+    store, inner = locate(path)
+    if store:
+        info = store.info(inner)
+        return info["size"], str(next((info[key] for key in _STAMPS if info.get(key)), ""))
+    found = os.stat(inner)
+    return found.st_size, f"{found.st_ino}:{found.st_mtime_ns}:{found.st_ctime_ns}"
 
 
 def opened(path: PathLike) -> IO[bytes]:

@@ -13,8 +13,8 @@ _VERSION = r"v[0-9]{8,}|\.lock"
 _FOLDERS = {
     "run": (
         ("config.toml", "start.json"),
-        r"config\.toml|(start|result|summaries)\.json|report\.html|metrics\.jsonl|checkpoints|tensorboard"
-        r"|\.held-out|\.lock",
+        r"config\.toml|(start|result|summaries)\.json|report\.html|metrics\.jsonl|checkpoints"
+        r"|context|tensorboard|\.held-out|\.lock",
     ),
     "bundle": (("bundle.json",), rf"bundle\.json|{_VERSION}"),
     "checkpoint directory": (("longtail.json",), rf"longtail\.json|{_VERSION}"),

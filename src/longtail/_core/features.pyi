@@ -162,3 +162,14 @@ def group(
 def fill_empty(
     keys: _Ints, offsets: _Ints, fallback: int, padding: int | None, /
 ) -> tuple[_Ints, _Ints, _Ints]: ...
+
+# csrc/bindings/events.cpp: each gives events and their offsets.
+
+_Events: TypeAlias = tuple[_Ints, _Ints, _Ints]
+
+def merge_events(
+    a: _Events, b: _Events, times: NDArray[np.float64], length: int, /
+) -> tuple[_Ints, _Ints]: ...
+def read_events(
+    file: int, starts: _Ints, ends: _Ints, times: NDArray[np.float64], length: int, /
+) -> tuple[_Ints, _Ints]: ...

@@ -60,5 +60,13 @@ class Plan:
         self, keys: NDArray[np.int64], offsets: NDArray[np.int64], bags: int, /
     ) -> dict[int, NDArray[np.int64]]: ...
 
+def read_rows(
+    layers: Sequence[Layer],
+    table: int,
+    keys: NDArray[np.int64],
+    /,
+    found: NDArray[np.bool_],
+    out: NDArray[np.uint8],
+) -> None: ...
 def all_finite(values: NDArray[np.float32], /) -> bool: ...
 def split_bytes(raw: bytes, count: int, /) -> list[bytes] | None: ...

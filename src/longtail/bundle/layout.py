@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from longtail.bundle.rows import TableShape
+from longtail.data.context.spec import ContextSpec
 from longtail.data.features import FeatureSpec
 from longtail.data.features.summaries import Summaries
 from longtail.data.features.targets import Targets
@@ -130,6 +131,7 @@ class Layout(Settings):
         reading: How the run read its files.
         targets: How it read its labels.
         summaries: What each feature was like in training.
+        context: What is looked up by a row's keys. Its records are in the last of the `tables`.
     """
 
     spec: FeatureSpec
@@ -140,6 +142,13 @@ class Layout(Settings):
     reading: Reading = Reading()
     targets: Targets = Targets()
     summaries: Summaries = Field(default_factory=dict)
+    context: ContextSpec = ContextSpec()
+
+    @property
+    def record_tables(self) -> range:
+        """The numbers of the tables of each join, and then of the histories."""
+        count = len(self.context.joins) + bool(self.context.history)
+        return range(len(self.tables) - count, len(self.tables))
 
     @field_validator("reading", mode="before")
     @classmethod

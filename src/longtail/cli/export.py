@@ -13,6 +13,10 @@ def export(
     quantize: Annotated[
         str | None, Option(metavar="int8|float16", help="Store the tables' rows in fewer bits.")
     ] = None,
+    join: Annotated[
+        list[str] | None,
+        Option(metavar="[KEY=]FILE", help="A newer edition of a joined table. Repeatable."),
+    ] = None,
     data: Annotated[
         list[str] | None,
         Option(
@@ -26,5 +30,5 @@ def export(
     """Write a run's best model as a bundle, to serve without torch."""
     from longtail.exporting.command import export_run
 
-    for line in export_run(run, out, quantize, data or (), tabulate=tabulate):
+    for line in export_run(run, out, quantize, data or (), tabulate=tabulate, join=join or ()):
         print(line, flush=True)

@@ -50,6 +50,13 @@ def train(
         str | None,
         Option(metavar="COL", help="Orders the rows, so the latest are held out (inferred)."),
     ] = None,
+    join: Annotated[
+        Texts, Option(metavar="[KEY=]FILE", help="Add a side table's columns by KEY. Repeatable.")
+    ] = None,
+    user: Annotated[
+        str | None, Option(metavar="COL", help="With --item, gives each row its user's history.")
+    ] = None,
+    item: Annotated[str | None, Option(metavar="COL", help="The ids that a history lists.")] = None,
     regression: Annotated[
         Texts, Option(metavar="COL", help="A label that is a number to estimate. Repeatable.")
     ] = None,

@@ -45,6 +45,7 @@ _FLAGS = {
     **{name: f"ray.{name}" for name in ("workers", "servers")},
     **{name: f"data.{name}" for name in ("valid", "ignore", "format", "skip_bad_rows")},
     **{name: f"data.{name}" for name in ("regression", "positive", "weight", "time", "only")},
+    **{name: f"data.{name}" for name in ("join", "user", "item")},
     **{name: f"train.{name}" for name in ("epochs", "batch_size", "checkpoint_every", "device")},
 }
 

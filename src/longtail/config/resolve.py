@@ -10,6 +10,8 @@ from longtail.cpus import cpu_flags
 from longtail.data.options import DataOptions
 from longtail.errors import InvalidValueError, LongtailWarning
 from longtail.models.custom import CustomOptions
+from longtail.models.zoo import ModelOptions
+from longtail.models.zoo.dssm import DSSMOptions
 from longtail.wording import suggest
 
 # The default shrink is known to help up to a few 100,000 rows. The sweep reads every row of every
@@ -40,9 +42,21 @@ def resolved(given: RunConfig, rows: int | None) -> ResolvedConfig:
         sweeps = repeats and not config.warm_start and not config.publish.bundle
     schedule = _ended(config.optimizer.schedule, steps)
     optimizer = config.optimizer.model_copy(update={"auto_shrink": sweeps, "schedule": schedule})
-    model = config.model.resolved(config.spec, config.tasks)
+    model = with_sides(config).resolved(config.spec, config.tasks)
     changes = {"model": model, "optimizer": optimizer, "data": _expecting(config)}
     return config.model_copy(update=changes)
+
+
+def with_sides(config: ResolvedConfig) -> ModelOptions:
+    """Gives the item's tower, unless the sides are set, the item and all that is joined to it."""
+    model, item = config.model, config.data.item
+    if not item or not isinstance(model, DSSMOptions) or model.user or model.item:
+        return model
+    columns = {item}
+    for join in config.data.joined:
+        columns.update(join.columns if join.key in columns else ())
+    own = tuple(name for name in config.features if columns >= {*config.spec.columns_of(name)})
+    return model.model_copy(update={"item": own})
 
 
 def _expecting(config: ResolvedConfig) -> DataOptions:

@@ -4,6 +4,7 @@ import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
+from longtail.config.resolve import with_sides
 from longtail.config.run import ResolvedConfig, RunConfig
 from longtail.data.inference.columns import by_pattern
 from longtail.settings import OnResume, Settings
@@ -49,7 +50,8 @@ def with_free_changes(stored: ResolvedConfig, config: RunConfig) -> ResolvedConf
         "scales": was.scales | now.scales,
         "rates": was.rates | now.rates,
     }
-    model = config.model.resolved(stored.spec, stored.tasks)
+    asked = stored.model_copy(update={"model": config.model})
+    model = with_sides(asked).resolved(stored.spec, stored.tasks)
     return stored.model_copy(update={"data": was.model_copy(update=completed), "model": model})
 
 
@@ -62,7 +64,8 @@ def with_first_choices(stored: ResolvedConfig, config: RunConfig) -> RunConfig:
 
 def with_urls_of(config: RunConfig, stored: ResolvedConfig) -> ResolvedConfig:
     """Gives the stored config `config`'s paths of data, since stored URLs lack their secrets."""
-    data = stored.data.model_copy(update=config.data.model_dump(include={"train", "valid"}))
+    paths = {name: getattr(config.data, name) for name in ("train", "valid", "join")}
+    data = stored.data.model_copy(update=paths)
     return stored.model_copy(update={"data": data})
 
 

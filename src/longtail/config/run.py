@@ -20,6 +20,8 @@ from longtail.config.sections import (
 from longtail.config.storage import StorageOptions
 from longtail.config.tables import FeatureTable, TableOptions
 from longtail.config.upgrade import upgraded
+from longtail.data.context.completion import Completion
+from longtail.data.context.spec import ContextSpec
 from longtail.data.features import Feature, FeatureSpec
 from longtail.data.options import DataOptions
 from longtail.models.recommender import Recommender
@@ -130,6 +132,22 @@ class ResolvedConfig(RunConfig):
     @property
     def spec(self) -> FeatureSpec:
         return FeatureSpec(features=self.features)
+
+    @property
+    def context(self) -> ContextSpec:
+        """What is looked up by a row's keys."""
+        context = self.data.context
+        kept = {c for name in self.texts for c in self.spec.columns_of(name)} if context else set()
+        joins = tuple(
+            join.model_copy(update={"keeps_text": not kept.isdisjoint(join.columns)})
+            for join in context.joins
+        )
+        return context.model_copy(update={"joins": joins})
+
+    @property
+    def completion(self) -> Completion:
+        """The way from the training data's rows to the model's features."""
+        return Completion(self.spec, self.context, self.data.carried)
 
     @property
     def table_settings(self) -> dict[str, FeatureTable]:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from longtail import _core
+from longtail.data.context.spec import ContextSpec
 from longtail.settings import Place, Settings
 from longtail.table.storage import KINDS, Tier, size
 
@@ -17,6 +18,8 @@ def _checked_size(value: int | str) -> int | str:
 
 
 Size = Annotated[int | str, AfterValidator(_checked_size)]
+
+_CONTEXT_SHARE = 0.25
 
 
 class TierOptions(Settings):
@@ -80,6 +83,14 @@ class StorageOptions(Settings):
         features = {name: host(tiers) for name, tiers in self.features.items()}
         changes = {"spill": _if_writable(self.spill), "tiers": host(self.tiers)}
         return self.model_copy(update=changes | {"features": features})
+
+    def beside(self, context: ContextSpec) -> tuple[Self, Self]:
+        """Divides the budget between the model's tables and any side tables and histories."""
+        if not self.memory or not context:
+            return self, self
+        part = max(int(size("storage.memory", self.memory) * _CONTEXT_SHARE), 1)
+        rest = max(size("storage.memory", self.memory) - part, 1)
+        return self.model_copy(update={"memory": rest}), self.model_copy(update={"memory": part})
 
     def with_flags(self, memory: str | None, spill: str | None) -> "StorageOptions":
         """Applies --memory, which replaces all tiers, and --spill. Alone, that puts all on disk."""

@@ -70,6 +70,10 @@ class Batch:
         positions = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
         return self._select(offsets, rows, lambda values: values.take(positions))
 
+    def repeated(self, rows: int) -> "Batch":
+        """Makes so many rows of a batch of one. Any other stays as it is."""
+        return self.take(np.zeros(rows, np.int64)) if len(self) == 1 < rows else self
+
     def _select(self, offsets: Ints, rows: Ints | slice, by_key: Callable[[Any], Any]) -> "Batch":
         fields = {name: by_key(values) for name, values in self.fields(_BY_KEY)}
         fields |= {name: values[rows] for name, values in self.fields(BY_ROW)}

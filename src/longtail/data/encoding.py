@@ -65,9 +65,10 @@ def with_columns(
     keep: Sequence[str],
     only: Collection[str] | None = None,
     matching: Matching | None = None,
+    labels: Labels = (),
 ) -> Generator[tuple[pa.RecordBatch, Batch]]:
     """Yields the raw `keep` columns beside each encoded batch, of all or `only` some features."""
-    with contextlib.closing(_watched(source, spec, (), (), keep, only, matching)) as pairs:
+    with contextlib.closing(_watched(source, spec, labels, (), keep, only, matching)) as pairs:
         for chunk, (batch, kept, _) in pairs:
             cells = chunk.cells.select(list(keep))
             yield cells if kept is None else taken(cells, kept), batch

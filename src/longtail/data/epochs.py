@@ -107,6 +107,7 @@ class Epochs:
             all over it be shuffled together.
         prefetch: how many batches are made ahead; 0 does all the work on the caller's thread.
         holdout_rule: picks the rows that no pass yields.
+        complete: turns a batch of `spec` into one of the model, on any thread.
     """
 
     source: Source
@@ -117,6 +118,7 @@ class Epochs:
     cache: bool = False
     prefetch: int = 8
     holdout_rule: Holdout = dataclasses.field(default_factory=Holdout)
+    complete: Callable[[Batch], Batch] | None = None
     _cached: RowCache | None = None
     _survey: Survey | None = None
     _unreported: Tally | None = None
@@ -177,7 +179,8 @@ class Epochs:
                 return checked, None
             eligible = holdout_rule.eligible(chunk, checked)
             hashes = row_hashes(batch, self.spec, self.targets)
-            rows = pack(batch), batch.labels, batch.sample_weights, chunk.origin, hashes
+            whole = self.complete(batch) if self.complete else batch
+            rows = pack(whole), batch.labels, batch.sample_weights, chunk.origin, hashes
             return checked, EncodedChunk(*rows, eligible, holdout_rule.lots(batch))
 
         columns = [*self.spec.columns, *self.targets.columns]

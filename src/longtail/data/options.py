@@ -11,6 +11,7 @@ from pydantic import (
     model_validator,
 )
 
+from longtail.data.context.spec import HISTORY, ContextSpec, History, Join, SideTable
 from longtail.data.features.summaries import Summaries
 from longtail.data.features.targets import Targets
 from longtail.data.formats.options import Reading
@@ -37,6 +38,11 @@ class DataOptions(Reading):
         scales: the mean and standard deviation of each regression label.
         rates: the share of ones of each binary label.
         time: False for data that has no order, and None to infer it.
+        join: the side tables, and `joined` what the model reads of each.
+        user, item: the columns that the history is made from, unless `history` is ignored.
+        ride_along: the item's joined ids that get a list beside the history. By default they are
+            its first four, for a model that attends to histories.
+        carried: the columns that could be looked up, but that the log has itself.
         unused: the data's columns that nothing reads.
         cache: settled when the data is first seen, since the order of the rows depends on it.
     """
@@ -59,6 +65,12 @@ class DataOptions(Reading):
     per_file: Completed[_Names] = ()
     ignore: _Names = ()
     only: _Names = ()
+    join: Annotated[tuple[SideTable, ...], _ONE_OR_MANY] = ()
+    joined: Completed[tuple[Join, ...]] = ()
+    user: str | None = None
+    item: str | None = None
+    ride_along: Fitted[_Names | None] = None
+    carried: Completed[_Names] = ()
     unused: Completed[_Names] = ()
     skip_bad_rows: Free[bool] = False
     holdout: float = Field(default=0.1, gt=0, lt=1)
@@ -79,7 +91,29 @@ class DataOptions(Reading):
         for name in (*self.regression, *self.positive):
             if name not in self.labels:
                 raise ValueError(f"{name!r} is not a label; name it with --label too")
+        if (self.user is None) != (self.item is None) or (self.user and self.user == self.item):
+            raise ValueError("--user and --item go together, and name two different columns")
+        if taken := {self.user, self.item} & {*self.labels, self.weight or ""}:
+            raise ValueError(f"{taken.pop()!r} is a label or the weight, so it is no user or item")
         return self
+
+    @property
+    def has_history(self) -> bool:
+        return self.user is not None and HISTORY not in self.ignore
+
+    @property
+    def context(self) -> ContextSpec:
+        """What is looked up by a row's keys, once the options are completed."""
+        history = None
+        if self.has_history and self.user and self.item and self.time:
+            history = History(
+                user=self.user,
+                item=self.item,
+                time=self.time,
+                time_format=self.time_format,
+                ride_along=self.ride_along or (),
+            )
+        return ContextSpec(joins=self.joined, history=history)
 
     @property
     def targets(self) -> Targets:

@@ -28,7 +28,8 @@ class BundleScorer(Scorer):
         self._follower = Follower(path, version=version, storage=storage, threads=cores())
         self._path, self._version = path, self._follower.current
         layout = self._version.layout
-        super().__init__(layout.spec, layout.reading, layout.targets, layout.summaries)
+        read = layout.spec, layout.reading, layout.targets, layout.summaries
+        super().__init__(*read, layout.context, self._version.stores)
 
     def __str__(self) -> str:
         return str(self._path)

@@ -1,5 +1,6 @@
 """Scores files with the best model of a run folder."""
 
+import warnings
 from collections.abc import Iterable
 
 import numpy as np
@@ -7,11 +8,16 @@ from numpy.typing import NDArray
 
 from longtail.bundle.directory import Origin
 from longtail.data.batch import Batch
-from longtail.errors import InvalidValueError
+from longtail.data.context.spec import SideTable
+from longtail.data.context.store import LEAST_KEPT
+from longtail.data.formats.reader import folded
+from longtail.data.source import Data, Source
+from longtail.errors import InvalidValueError, LongtailWarning
 from longtail.evaluation.evaluator import Evaluator
 from longtail.evaluation.model import as_scores, logits_of, measure
 from longtail.evaluation.scorer import Scorer, Scores
 from longtail.files import PathLike
+from longtail.run import context as saved
 from longtail.run.folder import RunFolder
 from longtail.run.state import TrainerState
 from longtail.run.storage import Storage
@@ -29,17 +35,47 @@ class TrainedRun(Scorer):
     def __init__(self, path: PathLike, memory: str | None = None, spill: str | None = None) -> None:
         folder = RunFolder(path)
         self.config = folder.read_config()
-        data = self.config.data
-        super().__init__(self.config.spec, data.reading, data.targets, data.summaries)
-        self.model = self.config.build_model()
+        data, context = self.config.data, self.config.context
         options = self.config.storage.usable_here().with_flags(memory, spill)
-        self._storage = Storage(options, self.model, folder.path)
+        self.store = saved.new_store(self.config, options)
+        read = self.config.spec, data.reading, data.targets, data.summaries
+        super().__init__(*read, context, self.store.stores)
+        self.model = self.config.build_model()
+        self._storage = Storage(options.beside(context)[0], self.model, folder.path)
         report = folder.load_best(self.config, self.model)
         self._storage.enforce_budget()
+        saved.load(folder.context, self.store.records)
         best = TrainerState.of(report.extra, report.version).best
         metrics = best.valid.metrics if best else {}
         auc = {label: round(each.auc, 4) for label, each in metrics.items() if each.auc is not None}
         self.origin = Origin(step=best.step if best else None, auc=auc)
+
+    def refresh(self, table: SideTable, frame: Data = None) -> str:
+        """Replaces a side table with a newer edition, in memory alone, and says what changed."""
+        data, store = self.config.data, self.store
+        sides = {}
+        for number, (old, join) in enumerate(zip(data.join, data.joined, strict=True)):
+            if table.key is None or folded(table.key) == folded(join.key):
+                reading = old.model_copy(update={"column": table.column or old.column})
+                source = Source(table.path or frame, old.reading, skip_bad_rows=data.skip_bad_rows)
+                fit = sum(bool(source.find(name)) for name in join.columns.values())
+                sides[number] = fit / len(join.columns), reading, source
+        if not sides:
+            keys = [join.key for join in data.joined]
+            hint = suggest(table.key or "", keys) if keys else "train it with --join"
+            raise InvalidValueError(f"the run has no such side table to refresh; {hint}")
+        number = max(sides, key=lambda each: sides[each][0])
+        side = store.side(number, *sides[number][1:])
+        newer = store.encoded(number, side)
+        kept, keys_now = store.kept_share(number, newer), len(newer.keys())
+        store.sides[number] = newer
+        if kept < LEAST_KEPT:
+            message = (
+                f"{side} has only {kept:.0%} of the keys of the table that it replaces; the others "
+                "are now unknown. Is it whole, and are its keys written as before?"
+            )
+            warnings.warn(message, LongtailWarning, stacklevel=2)
+        return f"Joined {side} on {side.key}: {keys_now:,} keys, and {kept:.1%} of the old ones"
 
     def _choose(self, outputs: tuple[str, ...]) -> tuple[tuple[str, ...], None]:
         labels = self.config.data.labels

@@ -1,5 +1,6 @@
 """Measures a trained model on files, or scores their rows. Runs and bundles share all of it."""
 
+import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -8,17 +9,21 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from longtail.data.batch import Batch, Floats
+from longtail.data.context.completion import Completion, KeyCounts, Stores
+from longtail.data.context.spec import ContextSpec
+from longtail.data.context.store import events_in
 from longtail.data.encoding import encoded, targets_in, with_columns
 from longtail.data.features import FeatureSpec, Targets
 from longtail.data.features.near_duplicate_ids import Matching
 from longtail.data.features.summaries import Summaries
 from longtail.data.formats.options import Reading
 from longtail.data.source import Source
-from longtail.errors import InvalidValueError
+from longtail.errors import InvalidValueError, LongtailWarning
 from longtail.evaluation.evaluator import Evaluator
 from longtail.evaluation.recall import KS
 from longtail.run.results import Evaluation
 from longtail.table.keys import KeyArray
+from longtail.wording import listed
 
 Scores = Mapping[str, Floats]
 
@@ -27,14 +32,16 @@ class Scorer:
     """Reads data as its model's training data was read. A subclass runs the model."""
 
     def __init__(
-        self, spec: FeatureSpec, reading: Reading, targets: Targets, summaries: Summaries
+        self,
+        spec: FeatureSpec,
+        reading: Reading,
+        targets: Targets,
+        summaries: Summaries,
+        context: ContextSpec,
+        stores: Stores,
     ) -> None:
-        self._spec, self._reading, self._targets, self._summaries = (
-            spec,
-            reading,
-            targets,
-            summaries,
-        )
+        self._spec, self._reading, self._targets = spec, reading, targets
+        self._summaries, self._context, self._stores = summaries, context, stores
 
     def evaluate(
         self,
@@ -44,18 +51,27 @@ class Scorer:
         ks: Sequence[int] = KS,
         skip_bad_rows: bool = False,
     ) -> Evaluation:
-        """Measures the model on labelled data, with the run's weights and groups if it has them."""
+        """Measures the model on labelled data, with the run's weights and groups if it has them.
+
+        A row's history has the stored events and the data's own, from before the row's time.
+        """
         if not self._targets.labels:
             raise InvalidValueError(
                 f"{self} came from lt.export and has no labels; measure what `predict` gives"
             )
         source = Source(data, self._reading, skip_bad_rows=skip_bad_rows)
         targets = targets_in(source, self._targets, group_by).as_they_come()
+        plan, stores, clock = self._plan(source, None)
+        if clock.time:
+            targets = targets.model_copy(update=clock.model_dump(exclude_unset=True))
+            source.require([*plan.columns, *targets.columns])
+            own = events_in(source, self._context, targets)
+            stores = stores._replace(pasts=[*stores.pasts, own])
+        batches = encoded(source, plan.spec, targets, matching=self._matching(plan))
         with Evaluator(targets.labels, targets.regression, ks=ks) as evaluator:
-            self._measure(
-                encoded(source, self._spec, targets, matching=self._matching()), evaluator
-            )
+            self._measure((plan.fill(batch, stores) for batch in batches), evaluator)
             result = evaluator.result()
+        self._warn_of_unknown_keys(stores)
         if not result.rows:
             raise InvalidValueError(f"{source} has no rows; there is nothing to evaluate")
         return result
@@ -75,8 +91,15 @@ class Scorer:
         """
         source = Source(data, self._reading, skip_bad_rows=skip_bad_rows)
         names, features = self._choose(tuple(outputs))
-        pairs = with_columns(source, self._spec, keep, features, self._matching(features))
-        return _with_scores(((kept, self._score(rows, names)) for kept, rows in pairs), keep, names)
+        plan, stores, clock = self._plan(source, features)
+        pairs = with_columns(source, plan.spec, keep, plan.only, self._matching(plan), clock)
+
+        def scored() -> Iterator[tuple[pa.RecordBatch, Scores]]:
+            for kept, rows in pairs:
+                yield kept, self._score(plan.fill(rows, stores), names)
+            self._warn_of_unknown_keys(stores)
+
+        return _with_scores(scored(), keep, names)
 
     def close(self) -> None:
         """Frees the model's rows now."""
@@ -87,8 +110,27 @@ class Scorer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _matching(self, features: Collection[str] | None = None) -> Matching:
-        return Matching(self._spec, self._known, self._summaries, features)
+    def _plan(
+        self, source: Source, features: Collection[str] | None
+    ) -> tuple[Completion, Stores, Targets]:
+        """Gives the way to complete a source's rows, and what reads their times if those count."""
+        context = self._context
+        plan = Completion(self._spec, context, context.carried(source.find), features)
+        clock = targets_in(source, plan.clock or Targets())
+        return plan, self._stores._replace(counts=KeyCounts(len(context.joins))), clock
+
+    def _warn_of_unknown_keys(self, stores: Stores) -> None:
+        assert stores.counts
+        for join, (rows, unknown) in zip(self._context.joins, stores.counts.each, strict=True):
+            if unknown:
+                message = (
+                    f"the side table lacks the {join.key} of {unknown:,} of the {rows:,} rows, so "
+                    f"{listed(list(join.columns), 3)} are missing there; export --join refreshes it"
+                )
+                warnings.warn(message, LongtailWarning, stacklevel=2)
+
+    def _matching(self, plan: Completion) -> Matching:
+        return Matching(plan.spec, self._known, self._summaries, plan.only)
 
     def _choose(self, outputs: tuple[str, ...]) -> tuple[tuple[str, ...], Collection[str] | None]:
         """Checks some outputs, or picks the default ones. Also gives their features, if not all."""

@@ -7,6 +7,8 @@ from rich.filesize import decimal
 
 from longtail.bundle.directory import BundleManifest
 from longtail.bundle.layout import Layout
+from longtail.data.context.records import PAGE_BYTES
+from longtail.data.context.spec import SideTable
 from longtail.evaluation.bundles import BundleScorer
 from longtail.evaluation.runs import TrainedRun
 from longtail.exporting.tabulated import NumberTables
@@ -14,6 +16,7 @@ from longtail.exporting.zoo import exporter_for
 from longtail.files import PathLike
 from longtail.outages import wait_out
 from longtail.run.results import Evaluation
+from longtail.settings import checked
 from longtail.urls import redacted
 from longtail.wording import printable
 
@@ -25,19 +28,24 @@ def export_run(
     data: Sequence[Any] = (),
     *,
     tabulate: bool = False,
+    join: Sequence[str] = (),
 ) -> Iterator[str]:
     """Exports a run, and yields lines to print. Unreadable `data` stops it before it writes."""
     run = TrainedRun(path)
     numbers = NumberTables(run.model.net) if tabulate else None
+    for table in join:
+        yield printable(run.refresh(checked(SideTable, **SideTable.parsed(table))))
     before = run.evaluate(data) if data else None
-    exporter = exporter_for(run.config, run.model, out, quantize, numbers)
+    exporter = exporter_for(run.config, run.model, out, quantize, numbers, run.store.tables)
     rollback = wait_out(exporter.writer.bundle.rollback)
     manifest = wait_out(lambda: exporter.write(run.origin))
     where = printable(redacted(str(out)))
     yield f"Wrote version {manifest.version} of {where}: {decimal(manifest.size)}"
     if rollback:
         yield f"  That ends the rollback to version {rollback.origin.same_as}"
-    yield from _sizes(manifest, exporter.layout, sum(t.size() for t in exporter.tables.sources))
+    pages = sum(map(len, run.store.tables))
+    rows = sum(table.size() for table in exporter.tables.sources) - pages
+    yield from _sizes(manifest, exporter.layout, rows, pages * (PAGE_BYTES + 8))
     if numbers:
         yield f"  numbers  {numbers.describe()}"
     if before:
@@ -45,12 +53,16 @@ def export_run(
             yield from _changes(before, bundle.evaluate(data))
 
 
-def _sizes(manifest: BundleManifest, layout: Layout, rows: int) -> Iterator[str]:
-    widest = max(layout.tables, key=lambda table: table.dim, default=None)
+def _sizes(manifest: BundleManifest, layout: Layout, rows: int, records: int) -> Iterator[str]:
+    widest = max(
+        layout.tables[: layout.record_tables.start], key=lambda table: table.dim, default=None
+    )
     if widest:
-        size = decimal(sum(file.size for file in manifest.rows))
+        size = decimal(sum(file.size for file in manifest.rows) - records)
         each = f"{widest.row_bytes} bytes and an 8-byte key at dim {widest.dim}"
         yield f"  tables   {size} for {rows:,} rows; as {widest.encoding}, each takes {each}"
+    if records:
+        yield f"  records  {decimal(records)} of side tables and histories"
     yield f"  network  {decimal(sum(file.size for file in manifest.networks))}"
 
 

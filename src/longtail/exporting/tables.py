@@ -33,6 +33,7 @@ class _Feed(NamedTuple):
     gate: Table | None = None
     threshold: int = 0
     from_copies: bool = False  # Whether to read the working copies of sharded tables.
+    is_raw: bool = False  # Whether its rows are bytes, which are never quantized.
 
     @property
     def tables(self) -> list[Table]:
@@ -80,8 +81,18 @@ class Tables:
         combine, sources = self._describe(module)
         return LookupSpec(feature=feature, sources=tuple(sources), combine=combine, **settings)
 
+    def add_records(self, tables: Iterable[Table]) -> None:
+        """Numbers the tables of side tables and histories, once all lookups are described."""
+        for table in tables:
+            self._feeds[_Feed(table, is_raw=True)] = len(self._feeds)
+
     def shapes(self, quantize: str | None) -> tuple[TableShape, ...]:
-        return tuple(shape_for(str(f.table.name), f.table.dim, quantize) for f in self._feeds)
+        return tuple(
+            shape_for("records", f.table.dim, None)
+            if f.is_raw
+            else shape_for(str(f.table.name), f.table.dim, quantize)
+            for f in self._feeds
+        )
 
     def some_keys(self, number: int, count: int) -> KeyArray:
         table = state_of(list(self._feeds)[number].table)

@@ -32,6 +32,7 @@ from longtail.models.lookups import Read
 from longtail.models.recommender import Recommender
 from longtail.models.schema import Inputs
 from longtail.serving.feeding import Columns, Tensors
+from longtail.table.table import Table
 
 _SCORES = "scores"
 
@@ -42,14 +43,16 @@ def exporter_for(
     path: PathLike,
     quantize: str | None,
     numbers: NumberTables | None = None,
+    records: Sequence[Table] = (),
 ) -> Exporter:
-    """Makes the exporter of a run's model."""
+    """Makes the exporter of a run's model. `records` has its side tables and histories."""
     # A user's network that loops over a sequence is traced at the sequences' greatest length.
 
     def at(length: int | Literal["longest"]) -> Exporter:
-        cut = _RunCut(config, model, length)
+        cut = _RunCut(config, model, length, records)
         return Exporter(TabulatedCut(cut, numbers) if numbers else cut, path, quantize)
 
+    assert len(records) == len(config.context.joins) + bool(config.context.history)
     try:
         return at("longest")
     except UntraceableError:
@@ -76,7 +79,11 @@ class _RunCut(Cut):
     model: Recommender
 
     def __init__(
-        self, config: ResolvedConfig, model: Recommender, length: int | Literal["longest"]
+        self,
+        config: ResolvedConfig,
+        model: Recommender,
+        length: int | Literal["longest"],
+        records: Sequence[Table] = (),
     ) -> None:
         self.model, self.tables, self._spec = model, tables_for(model), config.spec
         self._reads = model.reads()
@@ -91,6 +98,7 @@ class _RunCut(Cut):
         towers = [self._tower(*pair) for pair in zip(sides, vectors, strict=True)]
         whole = {} if towers else self._pooled("", self._spec.features) | self._sequences(length)
         others = {*data.ignore, *data.unused, *data.targets.columns} - set(self._spec.columns)
+        self.tables.add_records(records)
         self.layout = Layout(
             spec=self._spec,
             networks=(*towers, NetworkSpec(tensors=whole, takes=vectors, gives=(_SCORES,))),
@@ -100,6 +108,7 @@ class _RunCut(Cut):
             reading=data.reading,
             targets=data.targets,
             summaries=data.summaries,
+            context=config.context,
         )
 
     def modules(self) -> Sequence[nn.Module]:

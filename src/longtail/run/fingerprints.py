@@ -1,7 +1,6 @@
 """Tells whether a run's data is still what it started with."""
 
 import hashlib
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +9,8 @@ import pyarrow as pa
 from longtail import files
 from longtail.config.run import ResolvedConfig, RunConfig
 from longtail.data.cells import plain
+from longtail.data.context.spec import SideTable
+from longtail.data.source import Source
 from longtail.errors import InvalidValueError
 from longtail.settings import Settings
 from longtail.urls import is_redacted, redacted_names
@@ -20,10 +21,11 @@ _BLOCK_BYTES = 16 << 20  # Each may wait for the interpreter's lock.
 
 
 class Frames(NamedTuple):
-    """Training and validation data in memory: Arrow tables, or pandas or Polars frames."""
+    """Data and side tables in memory: Arrow tables, or pandas or Polars frames."""
 
     train: Sequence[Any] = ()
     valid: Sequence[Any] = ()
+    join: Sequence[Any] = ()
 
     def replacing_files_of(self, config: RunConfig) -> RunConfig:
         """Returns the config without the files that these frames stand in for."""
@@ -31,7 +33,7 @@ class Frames(NamedTuple):
             raise InvalidValueError("online training reads a folder or Kafka, not a frame")
         if not self.train and not config.data.train:
             raise InvalidValueError("no training data was given; name at least one file")
-        replaced = {name: () for name, frames in self._asdict().items() if frames}
+        replaced = {name: () for name in ("train", "valid") if getattr(self, name)}
         return config.model_copy(update={"data": config.data.model_copy(update=replaced)})
 
 
@@ -50,7 +52,7 @@ class Fingerprint(Settings):
 
 def of_files(config: RunConfig) -> dict[str, Fingerprint]:
     """Fingerprints all the data files of a run that is not online, by path."""
-    sizes = {path: _status(path)[0] for path in _paths(config)}
+    sizes = {path: files.status(path)[0] for path in _paths(config)}
     large = sum(sizes.values()) > MOST_BYTES_TO_HASH
     return {path: _of_file(path, probed=large or "://" in path) for path in sizes}
 
@@ -73,8 +75,16 @@ def changes(
 
 def _paths(config: RunConfig) -> list[str]:
     data = config.data
-    sources = (data.open(paths) for paths in (data.train, data.valid) if paths)
+    sources = [data.open(paths) for paths in (data.train, data.valid) if paths]
+    sources += [
+        Source(one.path, one.reading) for one in data.join if one.path and _is_read(config, one)
+    ]
     return list(dict.fromkeys(str(path) for source in sources for path in source.files))
+
+
+def _is_read(config: RunConfig, table: SideTable) -> bool:
+    """Whether a side table is read. A warm start has a copy of one that is gone."""
+    return not (config.warm_start and table.is_gone)
 
 
 def _change(name: str, was: Fingerprint, frame: Fingerprint | None) -> str | None:
@@ -83,7 +93,7 @@ def _change(name: str, was: Fingerprint, frame: Fingerprint | None) -> str | Non
     if is_redacted(name):  # None of the config's URLs stands for it.
         return "is gone"
     try:
-        size, stamp = _status(name)
+        size, stamp = files.status(name)
     except (FileNotFoundError, NotADirectoryError):
         return "is gone"
     if size != was.size:
@@ -93,16 +103,8 @@ def _change(name: str, was: Fingerprint, frame: Fingerprint | None) -> str | Non
     return None
 
 
-def _status(path: str) -> tuple[int, str]:
-    store, inner = files.locate(path)
-    if store:
-        return store.info(inner)["size"], ""
-    status = os.stat(inner)
-    return status.st_size, f"{status.st_ino}:{status.st_mtime_ns}:{status.st_ctime_ns}"
-
-
 def _of_file(path: str, probed: bool) -> Fingerprint:
-    (size, stamp), digest = _status(path), hashlib.sha256()
+    (size, stamp), digest = files.status(path), hashlib.sha256()
     with files.opened(path) as file:
         if probed:
             for start in (0, size // 2, max(size - _PROBE_BYTES, 0)):
@@ -115,11 +117,14 @@ def _of_file(path: str, probed: bool) -> Fingerprint:
 
 def of_frames(config: ResolvedConfig, frames: Frames) -> Iterator[tuple[str, Fingerprint]]:
     """Fingerprints each frame, by the columns that the resolved config reads."""
-    for role, given in {"training": frames.train, "validation": frames.valid}.items():
+    read = list(dict.fromkeys(config.completion.columns + config.data.targets.columns))
+    roles = {"training": frames.train, "validation": frames.valid}
+    roles |= {f"joined #{number}": [frame] for number, frame in enumerate(frames.join, 1)}
+    for role, given in roles.items():
         if not given:
             continue
         source, digest, rows = config.data.open(given), hashlib.sha256(), 0
-        columns = list(dict.fromkeys(config.spec.columns + config.data.targets.columns))
+        columns = source.columns if role.startswith("joined") else read
         for chunk in source.chunks(columns):
             for cells in chunk.cells.columns:
                 digest.update(_contents(cells))

@@ -40,7 +40,8 @@ _CONFIG, _START, _RESULT = "config.toml", "start.json", "result.json"
 _REPORT = "report.html"
 _ROWS, _SUMMARIES = "rows.safetensors", "summaries.json"
 _PUBLISHED = (_CONFIG, _START, _RESULT, _REPORT, _ROWS, _SUMMARIES)
-_SCRATCH = (".held-out", *(f".{name}." for name in _PUBLISHED))
+_EARLIER = ".earlier-histories"  # Those of a warm start, which only resuming needs.
+_SCRATCH = (".held-out", _EARLIER, *(f".{name}." for name in _PUBLISHED))
 _SHOWN_CHANGES = 20
 
 _Record = TypeVar("_Record", bound=Settings)
@@ -100,6 +101,8 @@ class RunFolder:
         self.config_file = self.files.where(_CONFIG)
         self.report_file = self.files.where(_REPORT)
         self.checkpoints = self.files.where("checkpoints")
+        self.context = self.files.where("context")
+        self.earlier_histories = self.files.where(_EARLIER)
 
     @property
     def finished(self) -> bool:
@@ -110,6 +113,10 @@ class RunFolder:
     def has_checkpoint(self) -> bool:
         """Whether training got to the end of a save."""
         return self.files.exists(_CONFIG) and bool(Directory(self.checkpoints).versions())
+
+    @property
+    def has_earlier_histories(self) -> bool:
+        return _EARLIER in self.files.names()
 
     def read_config(self) -> ResolvedConfig:
         """Reads the run's resolved config."""
@@ -204,7 +211,8 @@ class RunFolder:
                     self.files.make()
                     self.files.outlast_dead_writer()
                     stack.enter_context(self.files.locked())
-                    open_folder(self.checkpoints).outlast_dead_writer()
+                    for place in (self.checkpoints, self.context, self.earlier_histories):
+                        open_folder(place).outlast_dead_writer()
             except StateError:
                 raise InvalidValueError(
                     f"another process is training in {self.path}; wait, or choose another --out"
@@ -236,6 +244,7 @@ class RunFolder:
     def begin(self, start: RunStart, sketches: Mapping[str, Sketch]) -> None:
         """Write what resuming and a later warm start need besides a checkpoint."""
         self.write_config(start.config)
+        self._remove(_EARLIER)
         self._publish(_START, start.model_dump_json(indent=2).encode() + b"\n")
         summaries = RunSummaries(features=start.config.data.summaries)
         self._publish(_SUMMARIES, summaries.model_dump_json().encode() + b"\n")
@@ -286,6 +295,10 @@ class RunFolder:
             problem = "is damaged or from a newer Longtail; restore it or upgrade"
         raise CheckpointError(f"{self.files.where(name)} {problem}")
 
+    def _remove(self, name: str) -> None:
+        with self.writing():
+            self.files.remove(name)
+
     def _publish(self, name: str, data: bytes) -> None:
         with self.writing():
             self.files.publish(name, data)
@@ -298,6 +311,9 @@ class FollowerFolder(RunFolder):
         return contextlib.nullcontext()
 
     def finish(self, result: RunResult) -> None:
+        pass
+
+    def _remove(self, name: str) -> None:
         pass
 
     def _publish(self, name: str, data: bytes) -> None:

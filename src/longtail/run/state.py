@@ -87,6 +87,7 @@ class TrainerState(BaseModel):
         published: whether the run has published a version.
         held_back: how many versions the gate has held back.
         objection: why it held back the last one, if it did.
+        context: online, the version of the side tables and histories that goes with it.
         final: whether it has had its last touches, so that only the result is left to write.
     """
 
@@ -105,6 +106,7 @@ class TrainerState(BaseModel):
     published: bool = False
     held_back: int = 0
     objection: str | None = None
+    context: int | None = None
     final: bool = False
 
     @property

@@ -15,6 +15,12 @@ _SCALARS = (str, bytes, int, float, np.generic, type(None))
 _DICT, _READY = frozenset([dict]), frozenset([list, tuple])
 
 
+class PartlyGiven(list[Any]):
+    """A column that only some rows have. The others are `absent`, and have None."""
+
+    absent: list[bool]
+
+
 def from_records(
     records: Sequence[Any], wanted: Collection[str]
 ) -> tuple[dict[str, Any], set[str]]:
@@ -30,7 +36,16 @@ def from_records(
             return dict(zip(names, cells, strict=True)), set(names)
     given = set().union(*records)
     read = given.intersection(wanted) if records else wanted
-    return {name: [record.get(name) for record in records] for name in read}, given
+    return {name: _column(records, name) for name in read}, given
+
+
+def _column(records: Sequence[Any], name: str) -> list[Any]:
+    cells = [record.get(name) for record in records]
+    if not any(absent := [name not in record for record in records]):
+        return cells
+    partly = PartlyGiven(cells)
+    partly.absent = absent
+    return partly
 
 
 def as_columns(rows: Any, wanted: Collection[str]) -> Columns:

@@ -94,15 +94,15 @@ def allocator(tensor: Tensor) -> Allocator:
 
 
 class Feeder:
-    """Encodes some of the features, and fills their share of the tensors.
+    """Fills some features' share of the tensors.
 
-    If their columns have one row, that row is encoded and looked up once, and then repeated.
+    If their batch has one row, that row is looked up once, and then repeated.
     """
 
     def __init__(
         self, layout: Layout, tensors: Mapping[str, Tensor], features: tuple[str, ...]
     ) -> None:
-        self._layout, self._features, self._decimal = layout, features, layout.reading.mark
+        self._layout, self._features = layout, features
         keyed = [name for name in layout.spec.keyed if name in features]
         self._positions = positions = {name: position for position, name in enumerate(keyed)}
         mine = [(name, one) for name, one in tensors.items() if set(one.features) & set(features)]
@@ -122,9 +122,6 @@ class Feeder:
             for name, one in mine
             if isinstance(one, Integers)
         ]
-
-    def encode(self, columns: Columns) -> Batch:
-        return self._layout.spec.encode(columns, only=self._features, decimal=self._decimal)
 
     def longest(self, batch: Batch) -> int:
         """Of the sequences that are padded to the longest."""

@@ -41,8 +41,8 @@ class Predictor:
 
     @property
     def columns(self) -> list[str]:
-        """The raw columns that the model reads."""
-        return list(self._follower.current.layout.spec.columns)
+        """The raw columns that rows need. Those that the model can look up are not among them."""
+        return list(self._follower.current.routes.required.columns)
 
     @property
     def outputs(self) -> list[str]:

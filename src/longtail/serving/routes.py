@@ -1,7 +1,8 @@
 """Works out which columns, lookups and networks some outputs need, and feeds those networks."""
 
-from collections.abc import Sequence
-from functools import lru_cache
+import dataclasses
+from collections.abc import Collection, Sequence
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from longtail.bundle.layout import Layout
 from longtail.data.batch import Batch
+from longtail.data.context.completion import Completion, KeyCounts, Stores
 from longtail.data.features import Cross, FeatureSpec, IdList, column_of
 from longtail.data.features.encoder import Encoder
 from longtail.errors import InvalidValueError
@@ -26,6 +28,7 @@ _CACHED = 64
 class _Split(NamedTuple):
     """The work for one choice of shared columns. A tensor is marked if it needs only one row."""
 
+    completions: list[Completion]
     feeders: list[Feeder]
     tensors: list[tuple[str, Allocator, bool]]
 
@@ -33,11 +36,23 @@ class _Split(NamedTuple):
 class Route:
     """The plan for computing one set of outputs.
 
+    Args:
+        carried: Those of `Routes.optional` that the rows have.
+
     Attributes:
         features: Those that it encodes: the ones that it needs, or with `whole`, all.
+        sent: Those of them that are not looked up.
+        reads: By feature, the columns that it depends on.
     """
 
-    def __init__(self, layout: Layout, outputs: Sequence[str], *, whole: bool = False) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        outputs: Sequence[str],
+        carried: Collection[str] = (),
+        *,
+        whole: bool = False,
+    ) -> None:
         for name in outputs:
             if name not in layout.outputs:
                 raise InvalidValueError(
@@ -49,11 +64,15 @@ class Route:
         self._tensors = {n: t for i in self.networks for n, t in layout.networks[i].tensors.items()}
         used = {feature for tensor in self._tensors.values() for feature in tensor.features}
         self.features = tuple(name for name in layout.spec.features if whole or name in used)
-        self._reads = {name: layout.spec.columns_of(name) for name in self.features}
-        read = {column for columns in self._reads.values() for column in columns}
-        self.columns = [column for column in layout.spec.columns if column in read]
-        self.multiplying = multiplying(layout.spec, self.features)
-        self._needed = frozenset(read)
+        self._completing = partial(Completion, layout.spec, layout.context, carried)
+        self.completion = plan = self._completing(self.features)
+        self.sent = tuple(name for name in self.features if not plan.is_looked_up(name))
+        time = [name for name in (plan.clock.columns if plan.clock else ()) if name in carried]
+        self._clock = Encoder(plan.clock.compile) if plan.clock and time else None
+        self.reads = {n: plan.reads([n]) + time * plan.is_timed(n) for n in self.features}
+        self.columns = list(dict.fromkeys(plan.columns + time))
+        self.multiplying = multiplying(layout.spec, self.features, self.columns)
+        self._needed = frozenset(self.columns)
         self._split = lru_cache(_CACHED)(self._make_split)
 
     def sizes(self, columns: Columns) -> tuple[int, tuple[bool, ...] | None]:
@@ -80,9 +99,19 @@ class Route:
             )
         return first, tuple([length == 1 for length in lengths])
 
-    def encode(self, columns: Columns, shared: tuple[bool, ...] | None) -> list[Batch]:
+    def encode(
+        self, columns: Columns, shared: tuple[bool, ...] | None, stores: Stores
+    ) -> list[Batch]:
         """Encode one batch of all features, or one of the shared ones and one of the others."""
-        return [feeder.encode(columns) for feeder in self._split(shared).feeders]
+        batches, decimal = [], self._layout.reading.mark
+        for plan in self._split(shared).completions:
+            batch = plan.spec.encode(columns, only=plan.only, decimal=decimal)
+            if plan.clock and self._clock:
+                times = self._clock(columns, decimal)[0].view(np.float64)
+                batch = batch.repeated(len(times))
+                batch = dataclasses.replace(batch, times=np.broadcast_to(times, len(batch)).copy())
+            batches.append(plan.fill(batch, stores))
+        return batches
 
     def feed(
         self,
@@ -92,7 +121,7 @@ class Route:
         counters: NDArray[np.int64] | None,
         max_positions: int | None,
     ) -> Tensors:
-        feeders, tensors = self._split(shared)
+        _, feeders, tensors = self._split(shared)
         rows, longest = len(batches[-1]), max(map(Feeder.longest, feeders, batches))
         if max_positions and rows * longest > max_positions:
             raise InvalidValueError(
@@ -106,7 +135,7 @@ class Route:
 
     def _make_split(self, shared: tuple[bool, ...] | None) -> _Split:
         single = {name for name, one in zip(self.columns, shared or (), strict=False) if one}
-        common = tuple(name for name in self.features if single.issuperset(self._reads[name]))
+        common = tuple(name for name in self.features if single.issuperset(self.reads[name]))
         varying = tuple(name for name in self.features if name not in common)
         tensors: list[tuple[str, Allocator, bool]] = []
         given_once: set[str] = set()
@@ -115,24 +144,33 @@ class Route:
             once = features.isdisjoint(varying) and given_once.issuperset(network.takes)
             given_once.update(network.gives if once else ())
             tensors += [(name, allocator(tensor), once) for name, tensor in network.tensors.items()]
-        feeders = [Feeder(self._layout, self._tensors, some) for some in (common, varying) if some]
-        return _Split(feeders, tensors)
+        groups = [some for some in (common, varying) if some]
+        feeders = [Feeder(self._layout, self._tensors, some) for some in groups]
+        return _Split(list(map(self._completing, groups)), feeders, tensors)
 
 
 class Routes:
     """A layout's routes, made on first use, and its counts of ids.
 
     Attributes:
+        required: The plan for rows that leave out all that can be looked up.
+        optional: The columns that rows may leave out: those that are looked up, and the time.
+        columns: All that may be read.
+        keys: For each join, the keys that were looked up, and those with no record.
         counters: (len(counted), 2): each feature's ids that were looked up, and those with no row.
     """
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self.defaults = tuple(name for name, output in layout.outputs.items() if output.default)
-        self.columns = frozenset(layout.spec.columns)
+        self.required = Completion(layout.spec, layout.context, only=layout.spec.features)
+        time = self.required.clock.columns if self.required.clock else []
+        self.optional = frozenset([*layout.context.columns, *time])
+        self.columns = self.optional.union(layout.spec.columns, self.required.columns)
+        self.keys = KeyCounts(len(layout.context.joins))
         self.counted = id_features(layout)
         self.counters = np.zeros((len(self.counted), 2), np.int64)
-        self.to = lru_cache(_CACHED)(lambda outputs: Route(layout, outputs))
+        self.to = lru_cache(_CACHED)(partial(Route, layout))
 
 
 def _networks_for(layout: Layout, wanted: set[str]) -> list[int]:
@@ -144,7 +182,7 @@ def _networks_for(layout: Layout, wanted: set[str]) -> list[int]:
     return needed
 
 
-def multiplying(spec: FeatureSpec, features: tuple[str, ...]) -> Multiplying:
+def multiplying(spec: FeatureSpec, features: tuple[str, ...], sent: Collection[str]) -> Multiplying:
     """Find the features that can make far more keys than a request holds.
 
     They are crosses of lists, and lists that a column of weights can repeat for every row.
@@ -154,7 +192,7 @@ def multiplying(spec: FeatureSpec, features: tuple[str, ...]) -> Multiplying:
         feature = spec.features[name]
         parts = feature.columns if isinstance(feature, Cross) else ()
         for part in [name] if isinstance(feature, IdList) and feature.weights else parts:
-            if isinstance(one := spec.features.get(part), IdList):
+            if isinstance(one := spec.features.get(part), IdList) and column_of(part, one) in sent:
                 found.setdefault(name, []).append(_alone(column_of(part, one), one))
     return found
 

@@ -1,6 +1,7 @@
 """One version of a bundle, loaded: rows and dense sessions that never change."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,11 @@ from longtail import _core
 from longtail.bundle.directory import BundleManifest
 from longtail.bundle.layout import NetworkSpec
 from longtail.data.batch import Batch
+from longtail.data.context import events
+from longtail.data.context.completion import Stores
+from longtail.data.context.stitching import mixed
 from longtail.errors import InvalidValueError
+from longtail.serving.columns import PartlyGiven
 from longtail.serving.feeding import Columns, Tensors
 from longtail.serving.routes import Route, Routes, check_keys
 from longtail.serving.sessions import AnySession
@@ -32,6 +37,9 @@ class RequestScorer:
 
     def __init__(self, routes: Routes, view: View, sessions: Sequence[AnySession]) -> None:
         self.routes, self.layout, self.view, self._sessions = routes, routes.layout, view, sessions
+        pages = [partial(view.pages, number) for number in self.layout.record_tables]
+        joins = len(self.layout.context.joins)
+        self.stores = Stores(pages[:joins], [*map(events.stored, pages[joins:])], routes.keys)
 
     def score(self, columns: Columns, outputs: Sequence[str] = ()) -> Tensors:
         job = self.prepare(columns, outputs)
@@ -57,14 +65,43 @@ class RequestScorer:
         max_positions: int | None = None,
     ) -> Job:
         """Encodes and looks up, or raises with the column and the value that are wrong."""
-        route = self.routes.to(tuple(outputs) or self.routes.defaults)
+        routes, wanted = self.routes, tuple(outputs) or self.routes.defaults
+        carried = routes.optional and routes.optional.intersection(_names(columns))
+        route = routes.to(wanted, carried) if carried else routes.to(wanted)
         rows, shared = route.sizes(columns)
         if not rows:
             return Job(route, 0, {})
         if max_positions and route.multiplying:
             check_keys(route.multiplying, columns, rows, max_positions)
-        batches, counters = route.encode(columns, shared), self.routes.counters if count else None
+        stores = self.stores if count else self.stores._replace(counts=None)
+        if carried and (partly := {n for n in carried if isinstance(columns[n], PartlyGiven)}):
+            others = routes.to(wanted, carried - partly.intersection(self.layout.context.columns))
+            batches, shared = [self._mixed(route, others, columns, rows, stores)], None
+        else:
+            batches = route.encode(columns, shared, stores)
+        counters = routes.counters if count else None
         return Job(route, rows, route.feed(batches, shared, self.view, counters, max_positions))
+
+    def _mixed(
+        self, route: Route, others: Route, columns: Columns, rows: int, stores: Stores
+    ) -> Batch:
+        """Encodes rows of which only some have a column. The rest take the route `others`."""
+        others.sizes(columns)
+        given = route.encode(columns, None, stores._replace(counts=None))[0]
+        looked_up = others.encode(columns, None, stores)[0].repeated(rows)
+        lacking = {
+            name: np.any([columns[column].absent for column in partly], axis=0)
+            for name, read in route.reads.items()
+            if (
+                partly := [
+                    c
+                    for c in read
+                    if c not in others.columns and isinstance(columns[c], PartlyGiven)
+                ]
+            )
+        }
+        features = {name: self.layout.spec.features[name] for name in route.features}
+        return mixed(features, given.repeated(rows), looked_up, lacking)
 
     def run(self, jobs: Sequence[Job]) -> None:
         """Runs each network once for all the jobs that need it, and adds its outputs to theirs."""
@@ -94,7 +131,7 @@ class RequestScorer:
 
     def warm_up(self, rows: int) -> None:
         """Scores rows of missing values, which also shows that the parts fit together."""
-        columns = dict.fromkeys(self.layout.spec.columns, [None] * rows)
+        columns = dict.fromkeys(self.routes.required.columns, [None] * rows)
         self.run([self.prepare(columns, tuple(self.layout.outputs), count=False)])
 
 
@@ -104,6 +141,10 @@ class Version(RequestScorer):
     ) -> None:
         super().__init__(routes, view, sessions)
         self.manifest, self.number = manifest, manifest.version
+
+
+def _names(columns: Columns) -> Iterable[str]:
+    return getattr(columns, "column_names", columns)
 
 
 def _inputs(network: NetworkSpec, tensors: Tensors) -> Tensors:

@@ -9,10 +9,12 @@ from typing import Any
 import pyarrow as pa
 
 from longtail.config.layers import flags_layer, read_layer, settings_layer
+from longtail.data.context.spec import SideTable
 from longtail.errors import InvalidTypeError
 from longtail.evaluation.runs import TrainedRun
 from longtail.files import PathLike
 from longtail.run.fingerprints import Frames
+from longtail.settings import checked
 from longtail.training import trainer, warm_start
 from longtail.urls import redacted
 
@@ -51,14 +53,19 @@ class Run:
         tables = [pa.Table.from_batches([batch]) for batch in batches]
         return pa.concat_tables(tables, promote_options="permissive")
 
-    def export(self, out: PathLike, *, quantize: str | None = None) -> int:
-        """Adds a version to the bundle `out`, as `longtail export` does, and returns its number."""
+    def export(self, out: PathLike, *, quantize: str | None = None, join: Any = None) -> int:
+        """Adds a version to the bundle `out`, as `longtail export` does, and returns its number.
+
+        `join` is as for `train`, and has newer editions of the run's side tables.
+        """
         from longtail.exporting.zoo import exporter_for  # Loads onnx.
 
-        trained = self._trained
-        return (
-            exporter_for(trained.config, trained.model, out, quantize).write(trained.origin).version
-        )
+        tables, frames = _side_tables(join)
+        run = TrainedRun(self.path) if tables else self._trained
+        for table in tables or ():
+            run.refresh(checked(SideTable, **table), None if "path" in table else frames.pop(0))
+        exporter = exporter_for(run.config, run.model, out, quantize, records=run.store.tables)
+        return exporter.write(run.origin).version
 
     @cached_property
     def _trained(self) -> TrainedRun:
@@ -73,6 +80,7 @@ def train(
     model: str | type | None = None,
     valid: Any = None,
     ignore: Names | None = None,
+    join: Any = None,
     config: PathLike | None = None,
     settings: Mapping[str, Any] | None = None,
     **flags: Any,
@@ -82,6 +90,7 @@ def train(
     Args:
         data, valid: a path, folder, glob or URL; an Arrow table; a pandas or Polars frame; or a
             list of paths or of frames.
+        join: side tables, each a path, `"KEY=PATH"` or a frame; or a dict of them by key.
         model: a name, or the class of a network of your own, defined at the top of its module.
         config: a TOML file of settings.
         settings: changes to it, as `--set` makes them: `{"tables.dim": 32}`, or nested.
@@ -91,17 +100,37 @@ def train(
         KeyboardInterrupt: Ctrl-C or SIGTERM came, and the run was saved.
     """
     (paths, frames), (valid_paths, valid_frames) = _sorted("data", data), _sorted("valid", valid)
-    given = {"data": paths, "valid": valid_paths, "label": label, "ignore": ignore, "model": model}
+    given: dict[str, Any] = {
+        "data": paths,
+        "valid": valid_paths,
+        "label": label,
+        "ignore": ignore,
+        "model": model,
+    }
+    given["join"], side_frames = _side_tables(join)
     file = read_layer(config) if config else {}
     resolved = warm_start.configure(
         out, file, flags_layer(given | flags), settings_layer(settings or {})
     )
-    result = trainer.train(resolved, out, Frames(frames, valid_frames))
+    result = trainer.train(resolved, out, Frames(frames, valid_frames, side_frames))
     return Run(os.fspath(out), result.step, result.valid.summary()["metrics"])
 
 
 def _listed(given: Any) -> list[Any]:
     return list(given) if isinstance(given, list | tuple) else [given]
+
+
+def _side_tables(given: Any) -> tuple[list[dict[str, Any]] | None, list[Any]]:
+    """Splits side tables into the sections of `data.join`, and the frames that those lack."""
+    if given is None:
+        return None, []
+    pairs = given.items() if isinstance(given, Mapping) else [(None, one) for one in _listed(given)]
+    tables, frames = [], []
+    for key, data in pairs:
+        is_path = isinstance(data, str | os.PathLike)
+        tables.append((SideTable.parsed(data) if is_path else {}) | ({"key": key} if key else {}))
+        frames += [] if is_path else [data]
+    return tables, frames
 
 
 def _check_names(argument: str, names: list[Any]) -> None:

@@ -20,7 +20,7 @@ from longtail.nn.jagged import Jagged
 from longtail.settings import Settings, checked
 from longtail.table import checks
 
-_FOR_THE_TRAINER = ("train", "valid", "holdout", "labels", "time")
+_FOR_THE_TRAINER = ("train", "valid", "holdout", "labels", "time", "join", "user", "item")
 
 
 class Example(NamedTuple):

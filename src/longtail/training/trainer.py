@@ -116,5 +116,5 @@ def _publish_best(folder: RunFolder, bundle: str, quantize: str | None) -> None:
     from longtail.training.publishing.publisher import Publisher  # Loads onnx.
 
     run = TrainedRun(folder.path)
-    with Publisher(bundle, run.config, run.model, quantize) as publisher:
+    with Publisher(bundle, run.config, run.model, quantize, run.store.tables) as publisher:
         publisher.publish(run.origin.model_copy(update={"by": "train"}))

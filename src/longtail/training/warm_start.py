@@ -37,6 +37,9 @@ _DATA_KEYS = {
     "time",
     "time_format",
     "only",
+    "join",
+    "user",
+    "item",
     "skip_bad_rows",
 }
 _NOT_SHAPE = {"dropout", "histories", "user", "item", "parents", "auxiliary_weight", "gamma"}

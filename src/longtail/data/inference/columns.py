@@ -4,11 +4,11 @@ import fnmatch
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Protocol
 
 from longtail.data.features import Cross, Feature, Id, column_of
 from longtail.data.inference.guess import Guess
 from longtail.data.options import DataOptions
-from longtail.data.source import Source
 from longtail.errors import InvalidValueError
 from longtail.wording import listed, suggest
 
@@ -16,7 +16,18 @@ MOST_FIELDS = 1024
 MOST_COLUMNS = 2500
 GIVEN, INHERITED = "set in the config", "inherited"
 
-_ROW_INDEX = re.compile(r"|Unnamed: \d+|__index_level_\d+__")  # As pandas writes its index.
+ROW_INDEX = re.compile(r"|Unnamed: \d+|__index_level_\d+__")  # As pandas writes its index.
+
+
+class Offered(Protocol):
+    """Some columns, as a `Source` has them."""
+
+    @property
+    def columns(self) -> list[str]: ...
+
+    def find(self, name: str) -> str | None: ...
+
+    def require(self, columns: Sequence[str]) -> None: ...
 
 
 def check_width(source: object, columns: Sequence[str]) -> None:
@@ -57,7 +68,7 @@ def by_pattern(given: Mapping[str, Feature], columns: Collection[str]) -> dict[s
     return found
 
 
-def left_out(source: Source, options: DataOptions, optional: Collection[str]) -> dict[str, str]:
+def left_out(source: Offered, options: DataOptions, optional: Collection[str]) -> dict[str, str]:
     """The columns that are no features, as the source spells them, each with its use.
 
     Args:
@@ -75,7 +86,7 @@ def left_out(source: Source, options: DataOptions, optional: Collection[str]) ->
         return found
 
     uses = {
-        name: "left out: the row's index" for name in source.columns if _ROW_INDEX.fullmatch(name)
+        name: "left out: the row's index" for name in source.columns if ROW_INDEX.fullmatch(name)
     }
     if options.only:
         wanted = set(named(options.only, "for --only"))
@@ -96,13 +107,13 @@ def columns_of(name: str, known: Mapping[str, Guess]) -> list[str]:
 
 
 def spoken_for(
-    source: Source,
+    source: Offered,
     uses: Mapping[str, str],
     given: Mapping[str, Feature],
     inherited: Mapping[str, Feature],
 ) -> dict[str, Guess]:
     """The features that are given, and the inherited ones whose columns are still in use."""
-    taken = {name for name in uses if not _ROW_INDEX.fullmatch(name)}
+    taken = {name for name in uses if not ROW_INDEX.fullmatch(name)}
     old = {name: Guess(feature, INHERITED) for name, feature in inherited.items()}
     gone = {None, *taken}
     known = {n: old[n] for n in old if not gone & set(map(source.find, columns_of(n, old)))}
@@ -123,7 +134,7 @@ def spoken_for(
     return known
 
 
-def free_columns(source: Source, uses: Collection[str], known: Mapping[str, Guess]) -> list[str]:
+def free_columns(source: Offered, uses: Collection[str], known: Mapping[str, Guess]) -> list[str]:
     """The columns that are still to become features."""
     own = (name for name, guess in known.items() if not isinstance(guess.feature, Cross))
     used = {*uses, *known, *(source.find(c) for name in own for c in columns_of(name, known))}
@@ -134,7 +145,7 @@ def free_columns(source: Source, uses: Collection[str], known: Mapping[str, Gues
 
 
 def in_order(
-    source: Source, names: list[str], first: Sequence[str], *, inferring: bool
+    source: Offered, names: list[str], first: Sequence[str], *, inferring: bool
 ) -> list[str]:
     """Inherited features keep their order, and so do those of a complete config."""
     if inferring:

@@ -11,6 +11,8 @@ import pyarrow.compute as pc
 
 from longtail.data.batch import Batch, Doubles
 from longtail.data.cells import is_text
+from longtail.data.context.sides import Side
+from longtail.data.context.spec import HISTORY, Join
 from longtail.data.features import Feature, FeatureSpec, Id, IdList, Number, Timestamp
 from longtail.data.features.near_duplicate_ids import twins
 from longtail.data.formats.dialect import JUDGED_RECORDS, find_decimal
@@ -21,8 +23,10 @@ from longtail.data.inference.declared import declared_feature
 from longtail.data.inference.event_time import could_be_a_time, with_time
 from longtail.data.inference.fitting import fitted, usual_value
 from longtail.data.inference.guess import Guess, guess_feature, lost_quantity, rounded_ids
+from longtail.data.inference.joining import Joining
 from longtail.data.inference.labels import check_positives, completed_labels
 from longtail.data.inference.leakage import Suspect, leak_warnings, suspects
+from longtail.data.inference.offer import Offer
 from longtail.data.inference.sample import Sample, part_to_parse
 from longtail.data.inference.summarize import summarize
 from longtail.data.options import DataOptions
@@ -42,7 +46,9 @@ class Inference:
         uses: by column that is no feature, its use, a colon and the reason.
         options: the given ones, completed.
         source: the given one, read by the completed options.
-        sample: encoded rows from all over it.
+        sample: encoded rows from all over it. Their histories are empty.
+        sides: each side table, or the join of a warm start that has it stored.
+        notes: on how those match.
     """
 
     spec: FeatureSpec
@@ -52,6 +58,8 @@ class Inference:
     source: Source
     sample: Batch
     suspects: list[Suspect]
+    sides: Sequence[Side | Join]
+    notes: Sequence[str]
 
 
 def resolve(
@@ -64,6 +72,8 @@ def resolve(
     ends: bool = True,
     optional: Collection[str] = (),
     needed: Collection[str] | None = None,
+    tables: Sequence[Joining] = (),
+    attends: bool = False,
 ) -> Inference:
     """Make a feature of each column that is not a label, the weight, left out or spoken for.
 
@@ -75,6 +85,8 @@ def resolve(
         ends: False if the source is only the first rows of a stream.
         optional: columns that the options inherited, and that the source may lack.
         needed: if not None, the only features that are kept even if they are constant.
+        tables: those of `options.join`.
+        attends: whether the model has a use for lists beside the history.
     """
     if source.found and not options.default_header:
         options = options.model_copy(update=source.found)
@@ -83,21 +95,25 @@ def resolve(
     source.find_all_columns(part)
     options = _without_absent(options, source, optional)
     source.require(options.targets.columns)
-    uses = columns.left_out(source, options, optional)
-    known = columns.spoken_for(source, uses, given or {}, inherited or {})
-    free = [] if complete else columns.free_columns(source, uses, known)
-    check_width(source, free)
+    options = (offer := Offer(source, options, tables)).options
+    uses = columns.left_out(offer, offer.narrowed(options), optional)
+    known = columns.spoken_for(offer, uses, *offer.with_history(given or {}, inherited or {}))
+    free = [] if complete else columns.free_columns(offer, uses, known)
+    check_width(offer, free)
     read = [column for name in known for column in columns.columns_of(name, known)]
-    aside = [n for n in uses if could_be_a_time(n)] if options.time is None else []
-    sample = Sample(source, [*options.targets.columns, *read, *free, *aside], part)
+    aside = [n for n in offer.own(uses) if could_be_a_time(n)] if options.time is None else []
+    sample = offer.sample([*options.targets.columns, *read, *free, *aside], part)
     options = completed_labels(_with_decimal(options, sample), sample)
     labels = sample.labels(options.targets)
-    guesses = _guesses(sample, free, labels)
+    guesses = _guesses(sample, free, labels, named := offer.named_ids(free))
     every = {**dict(_readable(sample, aside)), **known, **guesses}
     if "per_file" not in options.model_fields_set:
-        per_file = tuple(name for name in sample.columns if sample.is_per_input(name))
+        per_file = tuple(filter(sample.is_per_input, offer.own(sample.columns)))
         options = options.model_copy(update={"per_file": per_file})
-    options = with_time(options, sample, {name: each.feature for name, each in every.items()})
+    own = [
+        name for name in every if sample.added.keys().isdisjoint(columns.columns_of(name, every))
+    ]
+    options = with_time(options, sample, {name: every[name].feature for name in own})
     if time := options.time and source.find(options.time):
         uses[time] = "time: orders the rows"
         if time in guesses and not isinstance(guesses[time].feature, Timestamp) and len(every) > 1:
@@ -109,11 +125,11 @@ def resolve(
         return guess._replace(feature=fitted(name, guess.feature, sample, labels, ends=ends))
 
     every = known | guesses
-    order = columns.in_order(source, list(every), list(inherited or ()), inferring=bool(free))
+    order = columns.in_order(offer, list(every), list(inherited or ()), inferring=bool(free))
     chosen = {name: fit(name, every[name]) for name in order}
     rows = sample.encode(spec := _spec(chosen), options.targets)
     check_positives(options, sample, rows)
-    idle = [] if needed is None else _constant(spec, rows, guesses.keys() - {*needed})
+    idle = [] if needed is None else _constant(spec, rows, guesses.keys() - {*needed, *named})
     if len(idle) < len(chosen):
         uses = dict.fromkeys(idle, f"left out: the same in {len(rows):,} rows") | uses
         chosen = {name: guess for name, guess in chosen.items() if name not in idle}
@@ -123,19 +139,26 @@ def resolve(
     chosen |= relations.find_histories(spec, lists, rows, chosen)
     if not complete:
         chosen |= relations.find_aligned(chosen, spec, rows)
+    chosen |= offer.riders(_spec(chosen), sample, attends)
     if _spec(chosen) != spec:
         rows = sample.encode(spec := _spec(chosen), options.targets)
-    options, uses = _with_uses(options, uses, spec, source)
-    options = options.with_summaries(summarize(spec, options.targets, sample, rows))
+    options, uses = _with_uses(offer.settled(options, spec), uses, spec, offer)
+    empty = {name for name, side in sample.added.items() if side is None}
+    summaries = summarize(spec, options.targets, sample, rows).items()
+    options = options.with_summaries(
+        {n: s for n, s in summaries if not empty & {*spec.columns_of(n)}}
+    )
     guesses = {name: guess for name, guess in guesses.items() if name in chosen}
     unsure = [name for name in chosen if columns.GIVEN not in chosen[name].reason]
     leaks = suspects(spec, options.targets, rows, unsure)
     for message in (*_misreadings(guesses), *leak_warnings(spec, rows, guesses, leaks)):
         warnings.warn(message, LongtailWarning, stacklevel=2)
     reasons = {name: _reason(name, guess, time) for name, guess in chosen.items()}
+    if options.has_history and HISTORY in empty:
+        reasons[HISTORY] = f"each {options.user}'s latest {options.item} values, from earlier times"
     if options.reading != source.reading and options.default_decimal:
         source = source.without((), options.reading)
-    return Inference(spec, reasons, uses, options, source, rows, leaks)
+    return Inference(spec, reasons, uses, options, source, rows, leaks, offer.sides, offer.notes)
 
 
 def _spec(chosen: Mapping[str, Guess]) -> FeatureSpec:
@@ -177,8 +200,14 @@ def _may_have_marks(cells: pa.Array) -> bool:
     return b"." in text or b"," in text
 
 
-def _guesses(sample: Sample, names: Sequence[str], labels: Doubles) -> dict[str, Guess]:
-    guesses = {n: relations.reconsidered(n, _guess(n, sample), sample, labels) for n in names}
+def _guesses(
+    sample: Sample, names: Sequence[str], labels: Doubles, settled: Mapping[str, Guess]
+) -> dict[str, Guess]:
+    guesses = {
+        name: settled.get(name)
+        or relations.reconsidered(name, _guess(name, sample), sample, labels)
+        for name in names
+    }
     guesses |= relations.find_codes(guesses)
     pairs = list(relations.find_weights(guesses, sample))
     for name, weights in pairs:
@@ -191,11 +220,11 @@ def _guess(column: str, sample: Sample) -> Guess:
     if sample.source.format == "criteo" and column in CRITEO_NUMBERS + CRITEO_IDS:
         return Guess(Number() if column in CRITEO_NUMBERS else Id(), "the criteo format")
     try:
-        if declared := sample.source.declared(column):
+        if declared := sample.origin(column).declared(column):
             return declared_feature(column, declared, sample.cells(column), sample.decimal)
         return guess_feature(column, sample.cells(column), sample.decimal)
     except InvalidValueError as error:
-        raise InvalidValueError(f"{sample.source}: {error}") from None
+        raise InvalidValueError(f"{sample.origin(column)}: {error}") from None
 
 
 def _readable(sample: Sample, names: Sequence[str]) -> Iterator[tuple[str, Guess]]:
@@ -219,11 +248,12 @@ def _constant(spec: FeatureSpec, rows: Batch, names: Collection[str]) -> list[st
 
 
 def _with_uses(
-    options: DataOptions, uses: dict[str, str], spec: FeatureSpec, source: Source
+    options: DataOptions, uses: dict[str, str], spec: FeatureSpec, source: Offer
 ) -> tuple[DataOptions, dict[str, str]]:
     """The options with what the features leave unread, and the use of every other column."""
     readers = {source.find(c): name for name in spec.features for c in spec.columns_of(name)}
-    read = {*readers, *map(source.find, options.targets.columns)}
+    read = {*readers, *map(source.find, options.targets.columns), *options.context.keys}
+    uses = uses | dict.fromkeys(options.context.keys, "key: to look up by")
     unused = tuple(name for name in source.columns if name not in read)
     named = set(map(source.find, spec.features))
     uses = {

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from longtail._core import features as core
 from longtail.data.batch import Batch, Doubles, Ints
 from longtail.data.cells import as_text, taken
 from longtail.data.chunk import BadRows, Chunk, DecimalMark
+from longtail.data.context.sides import Side
 from longtail.data.features import FeatureSpec, IdList, Labels, Targets, as_targets
 from longtail.data.features.encoder import Encoder
 from longtail.data.formats.reader import Job, Part
@@ -70,10 +71,12 @@ class Sample:
 
     Attributes:
         is_whole: whether these are all the rows.
+        added: the columns that are not the source's, each with its side table, or None if empty.
     """
 
     def __init__(self, source: Source, columns: Sequence[str], part: Part | None = None) -> None:
         self.source, self._malformed = source, BadRows()
+        self.added: dict[str, Side | None] = {}
         jobs = (functools.partial(_parsed, job) for job in source.jobs(columns, part))
         with contextlib.closing(shared(jobs, source.ranks)) as chunks:
             drawn, bound = self._draw(chunks)
@@ -102,6 +105,18 @@ class Sample:
                 loose, size, rows = [], 0, 0
         joined, bound = _thinned(joined + _joined(loose), bound)
         return _joined(joined), bound
+
+    def add_columns(self, columns: Mapping[str, pa.Array], side: Side | None) -> None:
+        """Add columns that have a cell for each row."""
+        names, start = [*self.columns, *columns], 0
+        for number, chunk in enumerate(self.chunks):
+            more = [cells[start : start + len(chunk)] for cells in columns.values()]
+            cells = pa.record_batch([*chunk.cells.columns, *more], names)
+            self.chunks[number], start = Chunk(cells, decimal=chunk.decimal), start + len(chunk)
+        self.columns, self.added = names, self.added | dict.fromkeys(columns, side)
+
+    def origin(self, column: str) -> Source | Side:
+        return self.added.get(column) or self.source
 
     def assume(self, decimal: DecimalMark | None) -> None:
         """Read with this mark the rows whose input shows none."""
@@ -174,12 +189,19 @@ class Sample:
         bad = sum((part.bad for part in parts), BadRows())
         if bad.count and not (self.source.skip_bad_rows and len(batch)):
             # The first may not be in the sample, whose rows have forgotten their places anyway.
-            for chunk in self.source.chunks([*spec.columns, *as_targets(labels).columns]):
-                spec.encode(
-                    dataclasses.replace(chunk, decimal=chunk.decimal or self.decimal), labels
-                )
+            self._find_bad_cell(self.source, spec, labels)
+            for side in {id(each): each for each in self.added.values() if each}.values():
+                self._find_bad_cell(side, spec, ())
             bad.refuse()
         return batch
+
+    def _find_bad_cell(self, origin: Source | Side, spec: FeatureSpec, labels: Labels) -> None:
+        reads = {name: spec.columns_of(name) for name in spec.features}
+        own = [n for n in reads if all(self.added.get(c, self.source) is origin for c in reads[n])]
+        columns = [*(column for name in own for column in reads[name]), *as_targets(labels).columns]
+        for chunk in origin.chunks(columns) if columns else ():
+            chunk = dataclasses.replace(chunk, decimal=chunk.decimal or self.decimal)
+            spec.encode(chunk, labels, only=own)
 
     def _exact(self, column: str, format: str | None, separator: str) -> Doubles:
         encoder = Encoder(lambda position: [core.exact(position(column), format, separator)])

@@ -4,7 +4,7 @@ import json
 import math
 import time
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Protocol
 
 from longtail.data.batch import Batch
@@ -71,6 +71,9 @@ class Stream:
 
     So its state dict, saved with a model, is just where that model's training data ended.
 
+    Args:
+        complete: turns each batch of `spec` into one of the model.
+
     Attributes:
         skipped: how many bad rows have been left out, ever.
     """
@@ -87,8 +90,9 @@ class Stream:
         skip_bad_rows: bool,
         watch: ColumnMonitor | None = None,
         observer: RawRowObserver | None = None,
+        complete: Callable[[Batch], Batch] | None = None,
     ) -> None:
-        self.skipped = 0
+        self.skipped, self._complete = 0, complete
         self._feed, self._spec, self._targets, self._texts = feed, spec, targets, texts
         own, self._observer = [*spec.columns, *targets.columns], observer
         self._others = [name for name in observer.columns if name not in own] if observer else []
@@ -118,7 +122,10 @@ class Stream:
                 break
         if self._watch and not parts and self._feed.drained():
             self._watch.catch_up()
-        return Batch.concatenate(parts) if len(parts) > 1 else next(iter(parts), None)
+        if not parts:
+            return None
+        batch = Batch.concatenate(parts)
+        return self._complete(batch) if self._complete else batch
 
     def idle_for(self, seconds: float) -> bool:
         """Whether no row is waiting, and none has come for this long."""

@@ -153,8 +153,13 @@ class _Models(Collector):
         share = gauge("unknown_id_share", "Of the ids that were looked up, those with no row.")
         ids = counter("ids", "Ids that were looked up.")
         unknown = counter("unknown_ids", "Those of them that had no row.")
+        keys = counter("join_keys", "Keys that were looked up in a side table.")
+        unjoined = counter("unknown_join_keys", "Those of them that it lacks.")
         for name, follower in list(self._followers.items()):
             version = follower.current
+            for key, (seen, lacking) in version.routes.keys.by_key(version.layout.context).items():
+                keys.add_metric([name, key], seen)
+                unjoined.add_metric([name, key], lacking)
             counts = version.routes.counters.copy()
             number.add_metric([name], version.number)
             age.add_metric([name], time.time() - version.manifest.time)
@@ -164,4 +169,4 @@ class _Models(Collector):
             ):
                 ids.add_metric([name, feature], seen)
                 unknown.add_metric([name, feature], rowless)
-        yield from (number, age, share, ids, unknown)
+        yield from (number, age, share, ids, unknown, keys, unjoined)

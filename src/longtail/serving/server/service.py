@@ -185,7 +185,7 @@ class Service:
         for model in (version, *(follower.current for follower in list(self._followers.values()))):
             unknown = unknown.difference(model.routes.columns, model.layout.ignored)
         if unknown:
-            column, columns = min(unknown), version.layout.spec.columns
+            column, columns = min(unknown), version.routes.required.columns
             lacking = [name for name in columns if name not in given]
             hint = suggest(column[:100], lacking or columns)
             raise InvalidValueError(f"the model has no column {shown(column)}; {hint}")

@@ -114,7 +114,7 @@ def describe(name: str, version: Version) -> dict[str, Any]:
 
     Each input has the datatype that can carry any of its values. Others are accepted too.
     """
-    spec = version.layout.spec
+    spec = version.routes.required.spec
     inputs = {column: _tensor(column, "BYTES") for column in spec.columns}
     texts: set[str] = set()
     for feature_name, feature in spec.features.items():

@@ -81,7 +81,9 @@ class DriftWindow:
         training. What all its rows have in common is then the evidence of one row, and so are
         lists and crosses, which may be that user's too.
         """
-        measures, places = self._reader(route.features)
+        if not route.sent:
+            return
+        measures, places = self._reader(route.sent)
         values = measures(columns, self.routes.layout.reading.mark)
         if (rows := values.shape[1]) > _MOST_ROWS:
             values = values[:, self._random.choice(rows, _MOST_ROWS, replace=False)]

@@ -9,8 +9,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, Protocol, TypeAlias, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
+from longtail import _core
 from longtail.bundle.rows import Layer, Rows, TableShape
 from longtail.checkpoint.manifest import Stamp
+from longtail.data.context.records import PAGE_BYTES
 from longtail.errors import LongtailWarning, StorageError
 from longtail.table.keys import KeyArray
 
@@ -36,6 +41,14 @@ class View(ABC):
 
         A store that is not in memory fetches those rows, and returns `[layer_of(shapes, rows)]`.
         """
+
+    def pages(self, table: int, keys: KeyArray) -> tuple[NDArray[np.bool_], NDArray[np.uint8]]:
+        """Reads distinct keys' rows of a table of records, as they are stored."""
+        found, rows = np.empty(len(keys), np.bool_), np.zeros((len(keys), PAGE_BYTES), np.uint8)
+        if len(keys):
+            layers = self.layers(lambda: {table: np.sort(keys)})
+            _core.serving.read_rows(layers, table, keys, found, rows)
+        return found, rows
 
     @abstractmethod
     def apply(self, version: Stamp, changes: Iterable[Rows]) -> "View":

@@ -4,8 +4,10 @@ from typing import Protocol, Self
 
 from longtail.config.run import ResolvedConfig, RunConfig
 from longtail.data.census import Sketch
+from longtail.data.context.store import ContextStore
 from longtail.data.inference.infer import Inference
 from longtail.run.fingerprints import Fingerprint
+from longtail.run.folder import RunFolder
 from longtail.run.start import RunStart, Split
 from longtail.training.launcher import Launch
 
@@ -17,12 +19,16 @@ class TrainingData(Protocol):
         config: the given one, resolved against the data.
         found: for a new run, what was inferred.
         files: for a new run, what resuming will check the data against.
+        store: the side tables and histories. Online, only the leader's has any.
     """
 
     config: ResolvedConfig
     found: Inference | None
     files: dict[str, Fingerprint]
     split: Split
+
+    @property
+    def store(self) -> ContextStore: ...
 
     @classmethod
     def start(cls, config: RunConfig, source: ResolvedConfig | None, launch: Launch) -> Self:
@@ -37,3 +43,6 @@ class TrainingData(Protocol):
 
     def sketches(self) -> dict[str, Sketch]:
         """Returns the samples of row hashes that the run's folder keeps."""
+
+    def save_context(self, folder: RunFolder) -> None:
+        """Saves the side tables and histories of a new run, if no later checkpoint will."""

@@ -15,21 +15,26 @@ from longtail.data import holdout
 from longtail.data.batch import Batch
 from longtail.data.census import Sketch
 from longtail.data.chunk import Chunk
+from longtail.data.context.completion import Completion
+from longtail.data.context.store import ContextStore
 from longtail.data.encoding import targets_in
 from longtail.data.epochs import Epochs, Survey, with_cache
 from longtail.data.features import Checked
 from longtail.data.holdout import Holdout, Learned
 from longtail.data.inference.infer import Inference, resolve
+from longtail.data.inference.joining import Joining
 from longtail.data.inference.labels import with_rates
 from longtail.data.options import DataOptions
 from longtail.data.shuffle import RowCache, drawn
 from longtail.data.source import Data, Source
 from longtail.errors import InvalidValueError
+from longtail.models.history import HistoryOptions
 from longtail.run.fingerprints import Fingerprint, of_files, of_frames
 from longtail.run.folder import RunFolder
 from longtail.run.start import RunStart, Split
 from longtail.table.ranks import ALONE, Ranks
 from longtail.training.inputs import split as splits
+from longtail.training.inputs.context import Replay, side_tables
 from longtail.training.inputs.split import Say
 from longtail.training.launcher import Launch, check_same
 from longtail.training.logs.metrics_log import has_tensorboard, tensorboard_classes
@@ -46,23 +51,28 @@ class Dataset:
         earlier: the config of the run that a warm start begins from.
         learned: the rows that this run has learned from.
         split: of the same run before it stopped. `config` then has its features and data.
+        folder: of that run, if it is to go on.
         train, valid: frames or sources to read in place of the config's files.
+        join: frames for the side tables that have no path.
         say: is told of data that is left out.
         ranks: which all have the same config and files, and divide their parsing.
     """
 
     config: ResolvedConfig
+    _replay: Replay
     _caches = True  # Whether this process keeps the encoded rows, where the config asks for that.
 
     def __init__(
         self,
         config: RunConfig,
-        earlier: RunConfig | None = None,
+        earlier: ResolvedConfig | None = None,
         learned: Learned | None = None,
         split: Split | None = None,
+        folder: RunFolder | None = None,
         *,
         train: Data = None,
         valid: Data = None,
+        join: Sequence[Data] = (),
         say: Say = lambda _: None,
         ranks: Ranks = ALONE,
     ) -> None:
@@ -73,13 +83,17 @@ class Dataset:
         self.files: dict[str, Fingerprint] = {}
         self._open(config.data)
         if split is None:
-            self.split = self._decide(earlier, say)
+            tables = list(side_tables(config, earlier, join, say))
+            self.split = self._decide(earlier, tables, say)
+            self._replay.remember(*filter(None, (self._source, self._valid)))
             self.config = resolved(self._asked, self.split.rows)
         else:
             share = 0 if self._valid else config.data.holdout
             self.split = split if split.rows else splits.at_random(self._all, share)
             self.config = resolved(config, self.split.rows)
-            self._arrange(self.split)
+            if folder:
+                self._replay = ranks.run_on_all(lambda: Replay.resume(self.config, folder))
+                self._arrange(self.split)
 
     @classmethod
     def start(cls, config: RunConfig, source: ResolvedConfig | None, launch: Launch) -> Self:
@@ -106,9 +120,15 @@ class Dataset:
         sketch = folder.read_sketch("source") if start.split.only_new else None
         learned = splits.learned_by(folder, source, sketch) if source and sketch else None
         config = with_first_choices(start.config, config)
-        return cls(
-            config, None, learned, start.split, **launch.frames._asdict(), ranks=launch.ranks
-        )
+        going_on, frames = None if folder.finished else folder, launch.frames._asdict()
+        return cls(config, None, learned, start.split, going_on, **frames, ranks=launch.ranks)
+
+    @property
+    def store(self) -> ContextStore:
+        return self._replay.store
+
+    def save_context(self, folder: RunFolder) -> None:
+        self._replay.save(folder)
 
     def _open(self, data: DataOptions) -> None:
         self._all = _opened(data, self._frames[0], data.train) or data.open(())
@@ -116,14 +136,14 @@ class Dataset:
         for source in filter(None, (self._all, self._valid)):
             source.ranks = self._ranks if source.files == source.names else ALONE  # No frames.
 
-    def _decide(self, earlier: RunConfig | None, say: Say) -> Split:
+    def _decide(self, earlier: ResolvedConfig | None, tables: Sequence[Joining], say: Say) -> Split:
         """Infers the features, and then passes over the data until no row is read twice."""
         copies = splits.named_twice(self._all, self._valid, say)
-        found = self._infer(self._all.without(copies) if copies else self._all, earlier)
+        found = self._infer(self._all.without(copies) if copies else self._all, earlier, tables)
         if self.learned and not all(map(found.source.find, self.learned.columns)):
             self.learned = None
         if self._valid:
-            _check_columns(self._valid, found.spec.columns)
+            _check_columns(self._valid, self._valid_plan.columns)
             learned = self.learned
             can_tell = learned and all(map(self._valid.find, learned.columns))
             split = Split(
@@ -131,6 +151,9 @@ class Dataset:
             )
         else:
             split = splits.held_out(found, self.learned)
+        self._replay = self._ranks.run_on_all(
+            lambda: Replay.start(self.config, found.sides, earlier)
+        )
         changes: dict[str, Any] = {"copies": tuple(copies)}
         while changes:
             self._arrange(split := split.model_copy(update=changes))
@@ -145,7 +168,9 @@ class Dataset:
             splits.check_some_are_left(self.survey().rows)
         return split.model_copy(update={"rows": max(self.survey().rows, 1)})
 
-    def _infer(self, source: Source, earlier: RunConfig | None) -> Inference:
+    def _infer(
+        self, source: Source, earlier: RunConfig | None, tables: Sequence[Joining]
+    ) -> Inference:
         config = self._asked
         found = self.found = resolve(
             config.data,
@@ -154,9 +179,16 @@ class Dataset:
             earlier.features if earlier else None,
             optional=earlier.data.columns if earlier else (),
             needed=config.names,
+            tables=tables,
+            attends=isinstance(config.model, HistoryOptions),
         )
         data = with_rates(found.options, found.sample) if config.train.calibrate else found.options
         if self._valid and data.time and not self._valid.find(data.time):
+            if data.has_history:
+                raise InvalidValueError(
+                    f"{self._valid} has no column {data.time!r}, so its rows' histories cannot be "
+                    "told; add it, or leave out --valid"
+                )
             data = data.model_copy(update={"time": False})
         rows = source.estimate_rows() + (self._valid.estimate_rows() if self._valid else 0)
         data = with_cache(data, found.sample, rows)
@@ -168,7 +200,7 @@ class Dataset:
         return found
 
     def _arrange(self, split: Split) -> None:
-        config, data, spec = self.config, self.config.data, self.config.spec
+        config, data, spec = self.config, self.config.data, (plan := self.config.completion).spec
         self._source = self._all.without(split.copies) if split.copies else self._all
         compared = data.targets.model_copy(update={"weight": None, "group": None})
         holdout_rule = Holdout(
@@ -189,7 +221,10 @@ class Dataset:
             cache,
             data.prefetch,
             holdout_rule,
+            self._replay.completing(plan, self._source),
         )
+        if plan.clock:  # Its rows see the events of these inputs.
+            vars(self).pop("_validation", None)
 
     def epoch(self, number: int, skip: int = 0) -> Generator[Batch]:
         """Yields an epoch's batches after the first `skip`. The seed and `number` set the order.
@@ -207,7 +242,7 @@ class Dataset:
         own, learned = self.survey().census.sketch, self.learned
         if not learned:
             return {"own": own}
-        read_alike = learned.spec == self.config.spec and learned.targets.columns == [
+        read_alike = learned.spec == self._train.spec and learned.targets.columns == [
             *self.config.data.labels,
             *filter(None, [self.config.data.time]),
         ]
@@ -223,12 +258,14 @@ class Dataset:
 
     def raw_validation(self, columns: Sequence[str]) -> Iterator[tuple[Chunk, Checked]]:
         """Yields raw and encoded chunks that include the validation rows, with any of `columns`."""
-        source, spec = self._valid or self._source, self.config.spec
-        targets = targets_in(source, self.config.data.targets)
-        read = [*spec.columns, *targets.columns, *filter(source.find, columns)]
-        for chunk in source.chunks(list(dict.fromkeys(read))):
-            if len((checked := spec.encode_good(chunk, targets)).batch):
-                yield chunk, checked
+        rows = self._validation or self._train
+        read = [*rows.spec.columns, *rows.targets.columns, *filter(rows.source.find, columns)]
+        for chunk in rows.source.chunks(list(dict.fromkeys(read))):
+            if len(batch := (checked := rows.spec.encode_good(chunk, rows.targets)).batch):
+                yield (
+                    chunk,
+                    checked._replace(batch=rows.complete(batch) if rows.complete else batch),
+                )
 
     def held_out(self) -> Iterator[Batch]:
         """Yields all the rows that were held out, shuffled, as training batches."""
@@ -268,7 +305,17 @@ class Dataset:
             return None
         data, targets = self.config.data, targets_in(self._valid, self.config.data.targets)
         cache = not self._is_large or (self._caches and bool(data.cache))
-        return Epochs(self._valid, self.config.spec, targets, (), 0, cache, data.prefetch)
+        plan = self._valid_plan
+        complete = self._replay.completing(plan, self._source, self._valid)
+        return Epochs(
+            self._valid, plan.spec, targets, (), 0, cache, data.prefetch, complete=complete
+        )
+
+    @functools.cached_property
+    def _valid_plan(self) -> Completion:
+        assert self._valid
+        context = self.config.context
+        return Completion(self.config.spec, context, context.carried(self._valid.find))
 
     @functools.cached_property
     def _held(self) -> RowCache:

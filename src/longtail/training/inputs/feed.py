@@ -4,15 +4,18 @@ import contextlib
 import dataclasses
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from typing import Self
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
 from longtail.config.resolve import resolved
-from longtail.config.resume import with_free_changes
+from longtail.config.resume import with_free_changes, with_urls_of
 from longtail.config.run import ResolvedConfig, RunConfig
 from longtail.data.census import Sketch
+from longtail.data.context.spec import ContextSpec, Join
+from longtail.data.context.store import ContextStore
 from longtail.data.features import Cross, Feature, column_of
 from longtail.data.inference.infer import Inference, resolve
+from longtail.data.inference.joining import Joining
 from longtail.data.inference.labels import with_rates
 from longtail.data.streams.baseline import MOST_ROWS, Baseline, StreamSample
 from longtail.data.streams.folder import FolderFeed
@@ -20,9 +23,14 @@ from longtail.data.streams.kafka import KafkaFeed
 from longtail.data.streams.stream import Feed, RawRowObserver, Stream
 from longtail.data.streams.watch import ColumnMonitor
 from longtail.errors import InvalidValueError, LongtailWarning
+from longtail.models.history import HistoryOptions
+from longtail.run.context import new_store
 from longtail.run.fingerprints import Fingerprint
+from longtail.run.folder import RunFolder
 from longtail.run.start import RunStart, Split
 from longtail.settings import WITH_SECRETS
+from longtail.training.inputs.context import filled_store, side_tables
+from longtail.training.inputs.live import LiveContext, stamps_of
 from longtail.training.launcher import Launch
 
 _ENOUGH_ROWS = 1000
@@ -35,28 +43,52 @@ class FeedData:
 
     Attributes:
         baseline: for a new run, what the rows were like when the features were inferred.
+        live: on the leader, what keeps any side tables and histories up to date.
     """
 
     config: ResolvedConfig
     feed: Feed | None
     found: Inference | None = None
     baseline: Baseline | None = None
+    live: LiveContext | None = None
     files: dict[str, Fingerprint] = dataclasses.field(default_factory=dict)
     split: Split = dataclasses.field(default_factory=Split)
 
     @classmethod
     def start(cls, config: RunConfig, source: ResolvedConfig | None, launch: Launch) -> Self:
         feed, say = _leaders_feed(config, launch), launch.progress.say
-        own = launch.ranks.run_on_all(
-            lambda: cls(*infer_from(feed, config, source, say)) if feed else None
-        )
+
+        def begin() -> Any:
+            if feed is None:
+                return None
+            stamps = stamps_of(config)
+            tables = list(side_tables(config, source, launch.frames.join, say))
+            data = cls(*infer_from(feed, config, source, say, tables))
+            if data.found and data.config.context:
+                store = filled_store(data.config, data.found.sides, source)
+                data.live = LiveContext(data.config, store, stamps)
+            return data
+
+        own: Self | None = launch.ranks.run_on_all(begin)
         shared = launch.ranks.gather(own and own.config.model_dump_json(context=WITH_SECRETS))[0]
         assert shared
         return own or cls(ResolvedConfig.model_validate_json(shared), None)
 
     @classmethod
     def resume(cls, config: RunConfig, start: RunStart, launch: Launch) -> Self:
-        return cls(with_free_changes(start.config, config), _leaders_feed(config, launch))
+        stored = with_free_changes(start.config, config)
+        data = cls(stored, _leaders_feed(config, launch))
+        if data.feed and stored.context:
+            whole = with_urls_of(config, stored)
+            data.live = LiveContext(whole, new_store(stored, stored.storage), [])
+        return data
+
+    @property
+    def store(self) -> ContextStore:
+        return self.live.store if self.live else ContextStore(self.config.spec, ContextSpec())
+
+    def save_context(self, folder: RunFolder) -> None:
+        pass
 
     def describe_validation(self) -> None:
         return None
@@ -69,17 +101,18 @@ class FeedData:
         config, data = self.config, self.config.data
         if self.feed is None:
             return None
-        unread = [*data.ignore, *data.unused]
+        unread, spec = [*data.ignore, *data.unused], config.completion.spec
         return Stream(
             self.feed,
-            config.spec,
+            spec,
             data.targets,
             config.texts,
             batch_size=config.train.batch_size,
             wait=config.online.wait,
             skip_bad_rows=data.skip_bad_rows,
-            watch=ColumnMonitor(config.spec, self.baseline, unread, names_new=not data.only),
+            watch=ColumnMonitor(spec, self.baseline, unread, names_new=not data.only),
             observer=observer,
+            complete=self.live.complete if self.live else None,
         )
 
 
@@ -98,7 +131,11 @@ def _leaders_feed(config: RunConfig, launch: Launch) -> Feed | None:
 
 
 def infer_from(
-    feed: Feed, config: RunConfig, earlier: RunConfig | None, say: Callable[[str], None]
+    feed: Feed,
+    config: RunConfig,
+    earlier: RunConfig | None,
+    say: Callable[[str], None],
+    tables: Sequence[Joining] = (),
 ) -> tuple[ResolvedConfig, Feed, Inference, Baseline]:
     """Infers the features from a feed's rows, and leaves it where the run starts."""
     inherited = earlier.features if earlier else None
@@ -107,22 +144,31 @@ def infer_from(
         feed.skip_to_the_end()
     start = feed.position()
     needed = [*config.data.targets.columns, *_columns_of({**(inherited or {}), **config.features})]
-    sample = StreamSample(str(feed), config.data.ignore, needed, config.data.only)
+    needed += [name for name in (config.data.user, config.data.item) if name]
+    for table, side in tables:  # Any of their columns may be a key.
+        needed += (
+            [table.key] if table.key else [side.key] if isinstance(side, Join) else side.columns
+        )
+    seeks_time = config.data.has_history and config.data.time is None
+    ignore, only = config.data.ignore, () if seeks_time else config.data.only
+    sample = StreamSample(str(feed), ignore, needed, only)
     for chunk, share in feed.backlog(sample.pick):
         sample.add(chunk, share)
     sample.trim()
     if sample.rows < _ENOUGH_ROWS:
         feed.seek(oldest)
-        sample = StreamSample(str(feed), config.data.ignore, needed, config.data.only)
+        sample = StreamSample(str(feed), ignore, needed, only)
         _wait_for_rows(feed, sample, config, say)
     feed.seek(start)
     found = resolve(
-        config.data.model_copy(update={"time": False}),
+        config.data if config.data.has_history else config.data.model_copy(update={"time": False}),
         config.data.open([sample]),
         config.features,
         inherited,
         ends=False,
         optional=earlier.data.columns if earlier else (),
+        tables=tables,
+        attends=isinstance(config.model, HistoryOptions),
     )
     settled = {*(inherited or ()), *(n for n, each in config.features.items() if each.fitted)}
     if found.spec.features.keys() - settled and (rows := len(found.sample)) < _ENOUGH_ROWS:
@@ -134,7 +180,8 @@ def infer_from(
         )
     data = with_rates(found.options, found.sample)
     config = config.model_copy(update={"data": data, "features": found.spec.features})
-    return resolved(config, None), feed, found, sample.baseline(found.spec)
+    whole = resolved(config, None)
+    return whole, feed, found, sample.baseline(whole.completion.spec)
 
 
 def _columns_of(features: Mapping[str, Feature]) -> Iterator[str]:

@@ -198,5 +198,5 @@ def learned_by(folder: RunFolder, source: ResolvedConfig, sketch: Sketch | None)
         with contextlib.suppress(LongtailError, OSError):
             data = source.data.open(source.data.train)
             data = data.without([n for n, name in enumerate(data.names) if name not in start.files])
-            sketch = Epochs(data, source.spec, targets).survey().census.sketch
-    return Learned(sketch, source.spec, targets) if sketch else None
+            sketch = Epochs(data, source.completion.spec, targets).survey().census.sketch
+    return Learned(sketch, source.completion.spec, targets) if sketch else None

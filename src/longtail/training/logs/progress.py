@@ -69,7 +69,7 @@ class Progress:
         for name, use in found.uses.items():
             table.add_row(printable(name), *printable(use).split(": ", 1))
         self._console.print(table)
-        for line in (*roles, *describe_leaks(found.suspects)):
+        for line in (*found.notes, *roles, *describe_leaks(found.suspects)):
             self.say(line)
 
     def warm_start(self, source: str, report: LoadReport) -> None:

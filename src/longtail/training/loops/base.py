@@ -59,6 +59,7 @@ class TrainingJob(Generic[D]):
                 )
             if not earlier:
                 folder.begin(self.start, self.data.sketches())
+                self.launch.ranks.run_on_leader(lambda: self.data.save_context(folder))
             yield
 
 

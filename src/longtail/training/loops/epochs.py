@@ -23,7 +23,10 @@ class EpochLoop(ValidatingLoop[Dataset, LocalBackend]):
     @classmethod
     def train(cls, job: TrainingJob[Dataset]) -> RunResult:
         config, gate = job.data.config, gate_for(job)
-        with PublishSchedule(config, job.backend.model, gate) as publishing, job.claimed():
+        with (
+            PublishSchedule(config, job.backend.model, gate, job.data.store) as publishing,
+            job.claimed(),
+        ):
             loop = cls(job, job.backend, publishing, gate)
             if job.first and config.warm_start:
                 loop.save()  # From here on, the source may go.

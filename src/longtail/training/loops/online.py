@@ -15,6 +15,7 @@ from longtail.run.state import Best
 from longtail.training.inputs.broadcast import BroadcastStream
 from longtail.training.inputs.feed import FeedData
 from longtail.training.loops.base import Loop, TrainingJob, table_rows
+from longtail.training.loops.forgetting import Forgetting
 from longtail.training.publishing.gate import StreamGate
 from longtail.training.publishing.schedule import PublishSchedule
 from longtail.training.step.local import LocalBackend
@@ -99,7 +100,7 @@ class OnlineLoop(Loop[FeedData, LocalBackend]):
     def train(cls, job: TrainingJob[FeedData]) -> RunResult:
         config, model, spill = job.data.config, job.backend.model, job.backend.storage.spill
         gate = StreamGate(config, model, spill) if config.is_gated else None
-        with PublishSchedule(config, model, gate) as publishing:
+        with PublishSchedule(config, model, gate, job.data.store) as publishing:
             if gate:  # It compares the rows as they are read.
                 gate.meet(None, waits=True)
             with job.claimed():
@@ -115,6 +116,10 @@ class OnlineLoop(Loop[FeedData, LocalBackend]):
         self.recent = ProgressiveMetrics(job.backend.model, gate)
         super().__init__(job, job.backend, publishing, *filter(None, [stream, self.recent]))
         self.stream, self._first_step = BroadcastStream(stream, self.ranks), self.state.step
+        self._live = live = job.data.live
+        self._forget = Forgetting(self.config, self.backend.model, job.data.store.histories)
+        if version := self.state.context:
+            self.ranks.run_on_leader(lambda: live.load(self.folder, version) if live else None)
 
     def run(self) -> RunResult:
         """Trains until a signal comes. It returns only for `online.stop_when_idle`."""
@@ -125,13 +130,16 @@ class OnlineLoop(Loop[FeedData, LocalBackend]):
         self.progress.endless()
         self._logged = time.monotonic()
         with self.stop_request:
+            self._follow_side_tables(now=True)
             while True:
+                self._follow_side_tables()
                 self.run_due_hooks()
                 trained = self._train_on_next()
                 if not trained and patience is not None and self.stream.idle_for(patience):
                     break
                 if self.ranks.all_reduce_or(self._line_is_due()):
                     self._log()
+            self._follow_side_tables(now=True)
             self.stop()
         return RunResult.of(self.state)
 
@@ -142,12 +150,24 @@ class OnlineLoop(Loop[FeedData, LocalBackend]):
             state.best = Best(
                 version=None, step=state.step, valid=self.recent.measure(), table_rows=rows
             )
+        live, folder = self._live, self.folder
+        if self.config.data.context:
+            state.context = self.ranks.run_on_leader(lambda: live.save(folder) if live else None)
         super().save()
+        if state.context:
+            self.ranks.run_on_leader(lambda: live.prune(folder) if live else None)
         self.stream.saved()
 
     def stop(self) -> None:
         self._log()
         super().stop()
+
+    def _follow_side_tables(self, *, now: bool = False) -> None:
+        live, step = self._live, self.state.step
+        if not self.config.data.join:
+            return
+        if self.ranks.run_on_leader(lambda: live and live.follow(now=now)) and step:
+            self.publishing.note_change(step)
 
     def _go_back(self) -> None:
         """Loads the last good model. The rows that were read since then stay read."""
@@ -166,6 +186,7 @@ class OnlineLoop(Loop[FeedData, LocalBackend]):
             self.recent.add(batch)
             self.stopwatch.lap("scoring")
             self._step(self.backend, 1, batch)
+            self._forget(batch)
         return batch is not None
 
     def _line_is_due(self) -> bool:

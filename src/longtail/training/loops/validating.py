@@ -15,6 +15,7 @@ from longtail.training.inputs.dataset import Dataset
 from longtail.training.loops.base import B, Loop, TrainingJob, table_rows
 from longtail.training.loops.calibration import calibrate
 from longtail.training.loops.checkpoints import CheckpointManager
+from longtail.training.loops.forgetting import Forgetting
 from longtail.training.publishing.gate import EpochGate
 from longtail.training.publishing.schedule import PublishSchedule
 from longtail.training.step.local import LocalBackend
@@ -145,6 +146,8 @@ class ValidatingLoop(Loop[D, B]):
         if calibrates and state.held_out_learned:
             latest = list(data.validation()) if data.split.since is not None else []
             calibrate(model, data.survey(), latest)
+        if Forgetting(self.config, model, data.store.histories)():
+            self.ranks.run_on_leader(lambda: data.save_context(self.folder))
         state.samples += state.held_out_learned
         state.best = Best(version=None, step=best.step, valid=valid, table_rows=table_rows(backend))
         state.final = True

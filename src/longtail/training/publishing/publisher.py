@@ -1,7 +1,7 @@
 """Keeps a bundle up with a model that is in training."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Self
 
@@ -18,6 +18,7 @@ from longtail.files import PathLike
 from longtail.models.recommender import Recommender
 from longtail.outages import wait_out
 from longtail.table.discovery import ranks_for
+from longtail.table.table import Table
 
 _PROBED = (512, 7)  # Rows, and the longest list.
 
@@ -36,12 +37,17 @@ class Publisher:
         config: ResolvedConfig,
         model: Recommender,
         quantize: str | None = None,
+        records: Sequence[Table] = (),
     ) -> None:
         self._ranks, self._stopped = ranks_for(model), False
         self.waits = False
         self.last: str | None = None
         self._exporter = self._ranks.run_on_all(
-            lambda: exporter_for(config, model, bundle, quantize) if self._ranks.leads else None
+            lambda: (
+                exporter_for(config, model, bundle, quantize, records=records)
+                if self._ranks.leads
+                else None
+            )
         )
         self._tables = self._exporter.tables if self._exporter else numbered_tables(config, model)
 

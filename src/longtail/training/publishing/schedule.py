@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Self
 from longtail.bundle.directory import Origin
 from longtail.bundle.writer import RolledBackError
 from longtail.config.run import ResolvedConfig
+from longtail.data.context.store import ContextStore
 from longtail.errors import LongtailError, LongtailWarning
 from longtail.models.recommender import Recommender
 from longtail.training.publishing.gate import Gate
@@ -30,8 +31,10 @@ class PublishSchedule:
         is_stale: whether the model has changed since it was last published or held back.
     """
 
-    def __init__(self, config: ResolvedConfig, model: Recommender, gate: Gate | None) -> None:
-        self._config, self._model, self._gate = config, model, gate
+    def __init__(
+        self, config: ResolvedConfig, model: Recommender, gate: Gate | None, store: ContextStore
+    ) -> None:
+        self._config, self._model, self._gate, self._store = config, model, gate, store
         usual = _ONLINE_SECONDS if config.is_online else _BATCH_SECONDS
         self._every = usual if config.publish.every is None else config.publish.every
         self._open = contextlib.ExitStack()
@@ -44,7 +47,7 @@ class PublishSchedule:
 
             _warn_of_sweeps(self._config)
             quantize = self._config.publish.quantize
-            publisher = Publisher(bundle, self._config, self._model, quantize=quantize)
+            publisher = Publisher(bundle, self._config, self._model, quantize, self._store.tables)
             self._publisher = self._open.enter_context(publisher)
         if self._gate:
             self._open.callback(self._gate.close)

@@ -10,6 +10,7 @@ import pyarrow as pa
 from longtail.bundle.directory import Bundle
 from longtail.data.batch import Floats
 from longtail.data.chunk import Chunk
+from longtail.data.features import Targets
 from longtail.files import PathLike
 from longtail.models.schema import Task
 from longtail.serving.follower import Follower
@@ -39,7 +40,9 @@ class ServedModel:
         self.id, self.auc = self._version.manifest.id, self._version.manifest.origin.auc
         known = tuple(name for name in labels if name in self._version.layout.targets.labels)
         self._route = self._version.routes.to(known) if known else None
-        self.columns = self._route.columns if self._route else []
+        clock = self._route and self._route.completion.clock
+        self._clock = clock or Targets()
+        self.columns = [*self._route.columns, *self._clock.columns] if self._route else []
 
     def scores(self, chunk: Chunk) -> Floats:
         """Scores raw rows as (rows, labels). A label that it lacks, or a bad row, gives NaN."""
@@ -47,10 +50,13 @@ class ServedModel:
         if not self._route or not len(chunk):
             return found
         cells, layout = chunk.cells, self._version.layout
-        for name in set(self.columns) - set(cells.schema.names):
+        carried = layout.context.carried(cells.schema.names.__contains__)
+        plan = self._version.routes.to(tuple(self._route.outputs), frozenset(carried)).completion
+        for name in {*self.columns, *plan.columns} - set(cells.schema.names):
             cells = cells.append_column(name, pa.nulls(len(cells), pa.string()))
         rows = dataclasses.replace(chunk, cells=cells, decimal=chunk.decimal or layout.reading.mark)
-        batch, kept, _ = layout.spec.encode_good(rows, only=self._route.features)
+        batch, kept, _ = plan.spec.encode_good(rows, self._clock, only=plan.only)
+        batch = plan.fill(batch, self._version.stores)
         for name, scores in self._version.score_encoded(batch, self._route).items():
             found[slice(None) if kept is None else kept, self._labels.index(name)] = scores
         return found

@@ -62,9 +62,9 @@ class Report(NamedTuple):
 class Worker:
     """Trains in tasks of a few steps. Within one, it pulls a batch's rows a step ahead."""
 
-    def __init__(self, recipe: BatchRecipe, servers: Sequence[Actor]) -> None:
+    def __init__(self, recipe: BatchRecipe, run: str, servers: Sequence[Actor]) -> None:
         config = self._config = recipe.config
-        self._backend, self._reader = LocalBackend(config), ItemReader(recipe)
+        self._backend, self._reader = LocalBackend(config), ItemReader(recipe, run)
         self._client = Client(self._backend.model, servers, config.ray.timeout, config.ray.update)
         _leave_to_servers(self._backend, config.ray.update == "delta")
         self._norms = Norms(self._backend.model)

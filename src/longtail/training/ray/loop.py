@@ -43,7 +43,7 @@ class RayLoop(ValidatingLoop[QueuedDataset, ServerBackend]):
         config, folder, gate = job.data.config, job.launch.folder, gate_for(job)
         assert config.ray.address
         with (
-            PublishSchedule(config, job.backend.model, gate) as publishing,
+            PublishSchedule(config, job.backend.model, gate, job.data.store) as publishing,
             cluster.connected(config.ray.address, config.ray.threads) as actors,
             job.claimed(),
             contextlib.redirect_stdout(sys.stderr),  # Ray prints its news.
@@ -187,7 +187,7 @@ def _started(
     workers: list[Actor] = []
 
     def spawn(number: int) -> Actor:
-        return actors.spawn(f"worker {number}", Worker, job.data.recipe, servers)
+        return actors.spawn(f"worker {number}", Worker, job.data.recipe, path, servers)
 
     try:
         for number in range(config.ray.servers):

@@ -19,7 +19,9 @@ from longtail.distributed.queue import Lot, WorkItem, WorkQueue
 from longtail.distributed.servers.cluster import library
 from longtail.errors import InvalidValueError
 from longtail.run.fingerprints import Frames
+from longtail.run.folder import RunFolder
 from longtail.run.start import RunStart
+from longtail.training.inputs.context import Completing, Replay
 from longtail.training.inputs.dataset import Dataset
 from longtail.training.launcher import Launch
 
@@ -34,18 +36,28 @@ class BatchRecipe:
 
     config: ResolvedConfig
     holdout_rule: Holdout
+    copies: tuple[int, ...] = ()
 
-    def epochs(self, number: int, lot: Lot, *, cache: bool) -> Epochs:
+    def completing(self, run: str) -> Completing:
+        """Loads the run's side tables, and reads all the events, as resuming does."""
+        config = self.config
+        if not config.context:
+            return None
+        source = config.data.open(config.data.train).without(self.copies)
+        return Replay.resume(config, RunFolder(run)).completing(config.completion, source)
+
+    def epochs(self, complete: Completing, number: int, lot: Lot, *, cache: bool) -> Epochs:
         data = self.config.data
         return Epochs(
             data.open([piece.opened() for piece in lot]),
-            self.config.spec,
+            self.config.completion.spec,
             data.targets,
             texts=self.config.texts,
             shuffle_rows=data.shuffle_rows,
             cache=cache,
             prefetch=data.prefetch,
             holdout_rule=dataclasses.replace(self.holdout_rule, seed=self.config.seed + number),
+            complete=complete,
         )
 
 
@@ -55,9 +67,11 @@ class ItemReader:
     A slice is a run of its lot's shuffled batches.
     """
 
-    def __init__(self, recipe: BatchRecipe) -> None:
+    def __init__(self, recipe: BatchRecipe, run: str = "") -> None:
         self._config = recipe.config
-        self._epochs = functools.lru_cache(_CACHED_LOTS)(recipe.epochs)
+        self._epochs = functools.lru_cache(_CACHED_LOTS)(
+            functools.partial(recipe.epochs, recipe.completing(run))
+        )
 
     def batches(self, item: WorkItem) -> Generator[Batch]:
         """Yields an item's batches after its `progress`. They are the same for any worker."""
@@ -91,7 +105,7 @@ class QueuedDataset(Dataset):
 
     @functools.cached_property
     def recipe(self) -> BatchRecipe:
-        return BatchRecipe(self.config, self._train.holdout_rule)
+        return BatchRecipe(self.config, self._train.holdout_rule, self.split.copies)
 
     @functools.cached_property
     def queue(self) -> WorkQueue:
@@ -116,7 +130,8 @@ class QueuedDataset(Dataset):
             return super()._held
         held = RowCache(MOST_ROWS * 3 // 2)
         for lot in enumerate(self.queue.lots):
-            for window in self.recipe.epochs(*lot, cache=False).survey().held.windows(None):
+            epochs = self.recipe.epochs(self._train.complete, *lot, cache=False)
+            for window in epochs.survey().held.windows(None):
                 held.add(pack(window.batch()))
         return held
 

@@ -40,7 +40,8 @@ class LocalBackend:
     def __init__(self, config: ResolvedConfig, run: PathLike | None = None) -> None:
         """Builds the model. Only with a `run`'s folder do its tables go in the config's tiers."""
         self.model = config.build_model()
-        self.storage = Storage(config.storage if run else None, self.model, run or ".")
+        storage = config.storage.beside(config.data.context)[0] if run else None
+        self.storage = Storage(storage, self.model, run or ".")
         self.optimizers = build_optimizers(config, self.model)
         self.random, self.stopwatch = device.RandomState(), Stopwatch()
         self._config, self._number = config, 1

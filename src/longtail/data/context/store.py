@@ -1,0 +1,106 @@
+"""A run's side tables and histories, in tables of their own."""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from longtail.data.chunk import Chunk
+from longtail.data.context import events
+from longtail.data.context.completion import Stores, happened
+from longtail.data.context.events import EventFile, EventIndex, Happened
+from longtail.data.context.records import RecordTable
+from longtail.data.context.sides import Side, SideRows
+from longtail.data.context.spec import HISTORY, ContextSpec, SideTable, key_feature
+from longtail.data.encoding import Tally, processed
+from longtail.data.features import Checked, FeatureSpec, Id, Targets
+from longtail.data.shuffle import cache_folder
+from longtail.data.source import Source
+from longtail.table.table import Table
+
+# More than a model reads, so that a history which is cut at an earlier time is still whole.
+KEPT_EVENTS = 200
+LEAST_KEPT = 0.5  # A newer side table with less of the keys than this may be broken.
+
+
+class ContextStore:
+    """The records of each join, and of each user's latest events. One thread at a time may write.
+
+    Args:
+        memory: the bytes for all its tables together, and `history_memory` for that one alone.
+            Without a budget, a table spills only when memory runs short.
+    """
+
+    def __init__(
+        self,
+        spec: FeatureSpec,
+        context: ContextSpec,
+        memory: int | None = None,
+        spill: str | None = None,
+        history_memory: int | None = None,
+    ) -> None:
+        self.spec, self.context, spill = spec, context, spill or cache_folder()
+        each = memory and max(memory // max(len(context.joins) + bool(context.history), 1), 1)
+        self.sides = [RecordTable(each, spill) for _ in context.joins]
+        least = min(filter(None, (each, history_memory)), default=None)
+        self.histories = RecordTable(least, spill) if context.history else None
+
+    @property
+    def records(self) -> dict[str, RecordTable]:
+        """Its tables by name: the joins in order, and then the histories."""
+        named = {f"join{number}": side for number, side in enumerate(self.sides)}
+        return named | ({HISTORY: self.histories} if self.histories else {})
+
+    @property
+    def tables(self) -> list[Table]:
+        return [each.table for each in self.records.values()]
+
+    @property
+    def stores(self) -> Stores:
+        return Stores(self.sides, [events.stored(self.histories)] if self.histories else [])
+
+    def side(self, number: int, table: SideTable, source: Source) -> Side:
+        """Takes a source as a newer edition of one join's table, which needs the same columns."""
+        join = self.context.joins[number]
+        source.find_all_columns()
+        return Side(source, join.key, table.key_in(source, join.key), join.columns)
+
+    def encoded(self, number: int, side: Side, *, later_wins: bool = False) -> RecordTable:
+        """Encodes a side table into a new table, which may then take the place of a join's."""
+        table = self.sides[number].empty_copy()
+        side.encode(self._rows[number], table, later_wins=later_wins)
+        return table
+
+    def kept_share(self, number: int, newer: RecordTable) -> float:
+        """The share of a join's keys that a newer table has too."""
+        keys = self.sides[number].keys()
+        return float(np.count_nonzero(newer.table.contains(keys)) / max(len(keys), 1))
+
+    def add_events(self, index: EventIndex) -> None:
+        """Adds events to their users' stored histories."""
+        assert self.histories
+        length = getattr(self.spec.features[HISTORY], "max_length", 0)
+        index.add_to(self.histories, max(length, KEPT_EVENTS))
+
+    @functools.cached_property
+    def _rows(self) -> Sequence[SideRows]:
+        return list(map(SideRows, self.context.stored(self.spec), self.context.joins))
+
+
+def events_in(source: Source, context: ContextSpec, targets: Targets) -> EventFile:
+    """Reads a source's events, in one pass over four of its columns."""
+    history = context.history
+    assert history
+    columns = history.user, history.item
+    spec = FeatureSpec(features={key_feature(name): Id(column=name) for name in columns})
+    first = {"labels": targets.labels[:1], "weight": None, "group": None}
+    read = targets.model_copy(update=first | history.clock.model_dump(exclude_unset=True))
+
+    def picked(chunk: Chunk) -> tuple[Checked, Happened]:
+        checked = spec.encode_good(chunk, read)
+        return checked, happened(checked.batch, spec, context, read)
+
+    def parts() -> Iterator[Happened]:
+        return processed(source, [*columns, *read.columns], picked, Tally(), ranks=source.ranks)
+
+    return EventFile(parts())
