@@ -228,7 +228,7 @@ def test_a_row_may_be_far_longer_than_a_block_but_not_endless(write, read, monke
 
 
 def test_a_large_file_comes_in_chunks_that_know_their_lines(write, monkeypatch):
-    monkeypatch.setattr("longtail.data.formats.lines._PROBE_BYTES", 1 << 20)
+    monkeypatch.setattr("longtail.data.formats.lines.PROBE_BYTES", 1 << 20)
     source = Source([write("a,b\n" + "".join(f"{n},{n:040}\n" for n in range(100_000)))])
     *_, last = chunks = list(source.chunks(["a"]))
     assert max(map(len, chunks)) < 30_000

@@ -8,15 +8,17 @@ from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from longtail.data.chunk import Chunk
-from longtail.data.formats.columnar import ArrowFile, Columnar, Frame, ParquetFile
-from longtail.data.formats.decode import TextStream
+from longtail.data.formats.columnar import ArrowFile, Frame, ParquetFile
+from longtail.data.formats.decode import ByteStream, TextStream
 from longtail.data.formats.delimited import TextFile
+from longtail.data.formats.foreign import refuse_vowpal_wabbit
 from longtail.data.formats.jsonl import JsonFile, is_json
 from longtail.data.formats.lakes import Lakes
-from longtail.data.formats.lines import MAX_ROW_BYTES
+from longtail.data.formats.lines import MAX_ROW_BYTES, LineReader
 from longtail.data.formats.options import Format, Reading
 from longtail.data.formats.places import Place, expand, opened_data, partitions_of
 from longtail.data.formats.reader import Declared, Job, Part, Reader, folded
+from longtail.data.formats.sparse import SparseFile, sparse_format
 from longtail.errors import InvalidValueError
 from longtail.files import PathLike
 from longtail.table.ranks import ALONE, Ranks
@@ -42,7 +44,8 @@ def open_file(path: PathLike, reading: Reading) -> Reader:
     elif magic.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
         reader = ArrowFile(name, stream=magic[0] == 0xFF)
     else:
-        reader = _open_text(TextStream(name, magic, reading.encoding), reading)
+        records = _open_tfrecord(name, magic)
+        reader = records or _open_text(TextStream(name, magic, reading.encoding), reading)
     reader.constants = Place(name, name).partitions
     return _with_decimal(reader, reading)
 
@@ -50,9 +53,21 @@ def open_file(path: PathLike, reading: Reading) -> Reader:
 def _with_decimal(reader: Reader, reading: Reading) -> Reader:
     """Gives a typed reader the config's decimal mark."""
     # Such inputs have numbers as text too, but no head to tell their mark from.
-    if isinstance(reader, Columnar):
+    if not isinstance(reader, LineReader):
         reader.decimal = reading.mark
     return reader
+
+
+def _open_tfrecord(path: str, magic: bytes) -> Reader | None:
+    # It starts with a length, whose high bytes are zeros. The low ones may look like compression.
+    for stream in (ByteStream(path, b""), ByteStream(path, magic)):
+        head = stream.read(len(magic)) if stream.compression else magic
+        if head[4:8] == bytes(4):
+            from longtail.data.formats import tfrecord  # Late, since protobuf is slow to import.
+
+            if tfrecord.is_tfrecord(head):
+                return tfrecord.TFRecordFile(stream)
+    return None
 
 
 def _open_text(stream: TextStream, reading: Reading) -> Reader:
@@ -69,9 +84,14 @@ def _open_text(stream: TextStream, reading: Reading) -> Reader:
         return JsonFile(stream, head, start, reading)
     if b"\0" in head.lstrip().partition(b"\n")[0][:1024]:
         raise InvalidValueError(
-            f"{stream.path} is not CSV, TSV, JSON Lines, Parquet or Arrow; convert it to one, or "
-            "set data.encoding if it is UTF-16 without a byte order mark"
+            f"{stream.path} is not CSV, TSV, JSON Lines, libsvm, libffm, Parquet, Arrow or "
+            "TFRecord; convert it to one, or set data.encoding if it is UTF-16 without a byte "
+            "order mark"
         )
+    if not (reading.separator or reading.header or reading.default_header):
+        if format := sparse_format(head):
+            return SparseFile(stream, head, start, format)
+        refuse_vowpal_wabbit(stream.path, head, compressed=bool(stream.compression))
     return TextFile(stream, head, start, reading)
 
 
@@ -154,8 +174,8 @@ class Source:
 
     def require(self, columns: Sequence[str]) -> None:
         """Raise unless the inputs have each of the columns exactly once."""
-        has_json = any(isinstance(reader, JsonFile) for reader in self._opened.values())
-        if has_json and not all(map(self.find, columns)):
+        may_hide = any(reader.omits_missing for reader in self._opened.values())
+        if may_hide and not all(map(self.find, columns)):
             self.find_all_columns()
         for each in self._opened:
             self._reader(each, columns).resolve(columns)
@@ -210,7 +230,7 @@ class Source:
     def _reader(self, each: Place | Reader, columns: Sequence[str]) -> Reader:
         """Returns an input's reader. In JSON, a key that only other inputs have is missing."""
         reader = self._opened.get(each) or self._open(each)
-        if isinstance(reader, JsonFile):
+        if reader.omits_missing:
             reader.columns += [n for n in columns if self.find(n) and not reader.spellings(n)]
         return reader
 

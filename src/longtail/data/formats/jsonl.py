@@ -53,6 +53,7 @@ class JsonFile(LineReader):
     """Each object is a row, in which a key that is left out is a missing value."""
 
     _splitter: core.Json
+    omits_missing = True
     lists_keys = False  # Whether each chunk tells which keys its rows have.
 
     def __init__(self, stream: TextStream, head: bytes, start: int, reading: Reading) -> None:

@@ -21,7 +21,7 @@ Block = NDArray[np.uint8]
 MAX_ROW_BYTES = 32 << 20
 BLOCK_BYTES = 1 << 20
 
-_PROBE_BYTES = 16 << 20
+PROBE_BYTES = 16 << 20
 _FLAWS = {
     core.Flaw.FIELD_COUNT: (
         ": expected {expected} fields but found {detail} in {text}; fix or remove the row"
@@ -77,7 +77,7 @@ class LineReader(Reader):
             rows = size = 0
             for block, _ in self._blocks_of(stream):
                 rows, size = rows + len(self._split(block, [])[2]), size + len(block)
-                if size >= _PROBE_BYTES:
+                if size >= PROBE_BYTES:
                     read = size if stream is raw else raw.tell()
                     return round(rows * raw.seek(0, 2) / read)
         return rows

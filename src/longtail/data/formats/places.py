@@ -121,7 +121,7 @@ def _data_files(store: RemoteStore | None, folder: str) -> dict[str, Status | No
         if (not status or status.size)
         and _is_data(tuple(filter(None, path.removeprefix(folder).split("/"))))
     }
-    return {path: kept[path] for path in sorted(kept, key=_natural)}
+    return {path: kept[path] for path in sorted(kept, key=natural_order)}
 
 
 def _local_files(folder: str) -> Iterator[tuple[str, Status | None]]:
@@ -152,7 +152,7 @@ def _matches(store: RemoteStore | None, pattern: str, lakes: Lakes) -> list[str]
             found += _data_files(store, path)
         elif size != 0:
             found.append(store.url(path) if store else path)
-    return sorted(set(found), key=_natural)
+    return sorted(set(found), key=natural_order)
 
 
 def _local_glob(pattern: str) -> Iterator[_Match]:
@@ -201,7 +201,7 @@ def _local_status(path: str) -> Status:
     return Status(status.st_size, str(status.st_mtime_ns), status.st_ino)
 
 
-def _natural(path: str) -> tuple[list[Any], str]:
+def natural_order(path: str) -> tuple[list[Any], str]:
     """day_2 comes before day_10."""
     runs = re.split(r"([0-9]+)", path)
     return [int(run) if i % 2 else run for i, run in enumerate(runs)], path

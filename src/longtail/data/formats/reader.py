@@ -61,6 +61,7 @@ class Reader(abc.ABC):
         constants: more columns, each with one value for all rows.
         decimal: the decimal mark of numbers that are written as text, where it is known.
         declared: the kinds of the columns, where the format tells them.
+        omits_missing: whether a column that no row has is only a missing value, as in JSON.
         found: the settings of `Reading` with which later files are read as this one is.
     """
 
@@ -69,6 +70,7 @@ class Reader(abc.ABC):
     constants: Mapping[str, str] = {}
     decimal: DecimalMark | None = None
     declared: Mapping[str, Declared] = {}
+    omits_missing = False
     found: Mapping[str, object] = {}
 
     @abc.abstractmethod
@@ -130,8 +132,9 @@ class Reader(abc.ABC):
 
     def _stored(self, own: Mapping[str, str]) -> list[str]:
         known = set(self.columns)
+        stored = [n for n in dict.fromkeys(own.values()) if n in known or n not in self.constants]
         # Even with none wanted, some column must tell how many rows there are.
-        return [name for name in dict.fromkeys(own.values()) if name in known] or self.columns[:1]
+        return stored or self.columns[:1]
 
     def _finish(self, job: Job, own: Mapping[str, str]) -> Chunk:
         chunk = job()

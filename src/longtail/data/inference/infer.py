@@ -133,9 +133,8 @@ def resolve(
     if len(idle) < len(chosen):
         uses = dict.fromkeys(idle, f"left out: the same in {len(rows):,} rows") | uses
         chosen = {name: guess for name, guess in chosen.items() if name not in idle}
-    lists = [
-        name for name in chosen if name in guesses and isinstance(chosen[name].feature, IdList)
-    ]
+    free_lists = ((name, chosen[name].feature) for name in chosen if name in guesses)
+    lists = [n for n, each in free_lists if isinstance(each, IdList) and each.pooling != "sum"]
     chosen |= relations.find_histories(spec, lists, rows, chosen)
     if not complete:
         chosen |= relations.find_aligned(chosen, spec, rows)

@@ -188,8 +188,10 @@ class GrowingFile:
         offered = list(dict.fromkeys([*reader.columns, *below]))
         names, own = picked(columns, offered), set(offered)
         lacking = [name for name in names if name not in own and not reader.spellings(name)]
-        if isinstance(reader, JsonFile):  # A key that no row has yet is only a missing value.
-            reader.columns, reader.lists_keys = reader.columns + lacking, True
+        if isinstance(reader, JsonFile):
+            reader.lists_keys = True
+        if reader.omits_missing:  # A key that no row has yet is only a missing value.
+            reader.columns = reader.columns + lacking
         else:
             reader.constants = {**reader.constants} | {
                 n: "" for n in lacking if n in self._optional
