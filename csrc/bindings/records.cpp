@@ -34,18 +34,19 @@ std::pair<size_t, size_t> cut(const Bytes& bytes, const Whole& whole) {
 void bind_csv(nb::module_& module) {
   nb::class_<CsvDialect>(module, "Csv")
       .def("__init__",
-           [](CsvDialect* self, uint8_t separator, size_t fields, nb::bytes header,
+           [](CsvDialect* self, std::string separator, size_t fields, nb::bytes header,
               bool backslashes) {
              require(fields <= kMaxBlock, "there are too many fields");
-             new (self)
-                 CsvDialect{char(separator), fields, {header.c_str(), header.size()}, backslashes};
+             require(!separator.empty() && separator.find_first_of("\"\r\n") == separator.npos,
+                     "the separator is empty, or has a quote or a line end");
+             new (self) CsvDialect{separator, fields, {header.c_str(), header.size()}, backslashes};
            })
       .def("__reduce__",
            [](const CsvDialect& self) {
              const nb::bytes header(self.header.data(), self.header.size());
              return nb::make_tuple(
                  nb::type<CsvDialect>(),
-                 nb::make_tuple(uint8_t(self.separator), self.fields, header, self.backslashes));
+                 nb::make_tuple(self.separator, self.fields, header, self.backslashes));
            })
       .def("cut",
            [](const CsvDialect& self, Bytes bytes) {

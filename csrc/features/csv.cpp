@@ -16,7 +16,8 @@ namespace {
 // Finds separators and line ends 64 bytes at a time, so that a field's length costs no branch.
 class Stops {
  public:
-  Stops(const char* end, char separator) : end_(end), separator_(separator) {}
+  Stops(const char* end, std::string_view separator)
+      : end_(end), separator_(separator[0]), whole_(separator) {}
 
   void seek(const char* at) {
     base_ = at;
@@ -24,6 +25,24 @@ class Stops {
   }
   // The next stop, or the end of the text.
   const char* next() {
+    const char* stop = next_byte();
+    if (whole_.size() == 1) [[likely]] {
+      return stop;
+    }
+    while (!is_stop(stop)) stop = next_byte();
+    seek(past(stop));
+    return stop;
+  }
+  bool is_stop(const char* at) const {
+    return at == end_ || *at == '\n' || *at == '\r' ||
+           std::string_view(at, end_).starts_with(whole_);
+  }
+  const char* past(const char* stop) const {
+    return stop == end_ ? end_ : stop + (*stop == separator_ ? whole_.size() : 1);
+  }
+
+ private:
+  const char* next_byte() {
     while (bits_ == 0) {
       if (end_ - base_ <= 64) return end_;
       seek(base_ + 64);
@@ -33,7 +52,6 @@ class Stops {
     return stop;
   }
 
- private:
   uint64_t scan() const {
     uint64_t bits = 0;
 #ifdef __SSE2__
@@ -53,7 +71,8 @@ class Stops {
   }
 
   const char* end_;
-  char separator_;
+  char separator_;  // Its first byte.
+  std::string_view whole_;
   const char* base_ = nullptr;
   uint64_t bits_ = 0;
 };
@@ -75,10 +94,11 @@ class Scanner {
 
   Scanner(std::string_view text, const CsvDialect& dialect)
       : end_(text.data() + text.size()),
-        separator_(dialect.separator),
+        separator_(dialect.separator[0]),
+        separator_size_(dialect.separator.size()),
         fields_(dialect.fields),
         backslashes_(dialect.backslashes),
-        stops_(end_, separator_) {
+        stops_(end_, dialect.separator) {
     for (const char c : {' ', '\t'}) pads_[c] = c != separator_;
     special_ = pads_;
     special_['"'] = true;
@@ -123,7 +143,7 @@ class Scanner {
         if (quoted) {
           record.has_quotes = true;
           if (!unquote<kEscape>(at, last, stop, escape, record)) return record;
-          stops.seek(stop + (stop < end_));
+          stops.seek(stops.past(stop));
         }
         while (at < last && is_blank(*at)) ++at;
         while (at < last && is_blank(last[-1])) --last;
@@ -140,7 +160,7 @@ class Scanner {
         record.blank = !filled && !record.has_quotes;
         return record;
       }
-      at = stop + 1;
+      at = stop + separator_size_;
     }
   }
 
@@ -167,7 +187,7 @@ class Scanner {
     }
     const char* after = close + 1;
     while (after < end_ && is(pads_, *after)) ++after;
-    if (after < end_ && *after != separator_ && *after != '\n' && *after != '\r') {
+    if (!stops_.is_stop(after)) {
       record.stray_quote = true;
       return end_of_line(at, close) == close;
     }
@@ -180,7 +200,7 @@ class Scanner {
 
   const char* end_;
   char separator_;
-  size_t fields_;
+  size_t separator_size_, fields_;
   bool backslashes_;
   Stops stops_;
   Table pads_{}, special_{};

@@ -74,7 +74,7 @@ const char* end_of_line(const char* at, const char* end);  // Where its line end
 const char* past_line_end(const char* at, const char* end);
 
 struct CsvDialect {
-  char separator;
+  std::string separator;  // Not empty.
   size_t fields;
   std::string header;  // A line that repeats it is skipped, as blank lines are.
   bool backslashes;    // Whether a bare \N is an empty cell, and \" may be a quote between quotes.

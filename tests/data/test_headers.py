@@ -34,7 +34,7 @@ def cells(rows):
         "1,2,0 3,4,1 5,unknown,1 " + "6,7,0 " * 30,
     ],
 )
-@pytest.mark.parametrize("separator", ",;\t| ")
+@pytest.mark.parametrize("separator", [*",;\t| ", "::"])
 def test_a_first_row_of_data_is_kept_and_the_columns_are_numbered(write, read, rows, separator):
     rows = [row.split(",") for row in rows.split()]
     if separator == " ":

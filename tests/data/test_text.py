@@ -41,6 +41,10 @@ VARIANTS = {
     "semicolons": PLAIN.replace(b",", b";")[:-1],
     "bars": PLAIN.replace(b",", b"|"),
     "hive": PLAIN.replace(b",", b"\x01"),
+    **{
+        f"several-{number}": PLAIN.replace(b",", separator)
+        for number, separator in enumerate([b"::", b"||", b"|~|", b" :: ", b"~|~", b"###"])
+    },
     "spaces": b'a b\n007 18446744073709551615\nNA ""\n',
     "padded": PLAIN.replace(b",", b" , "),
     "padded-quotes": b'a, "b"\n"007" , "18446744073709551615"\nNA, ""\n',
@@ -119,6 +123,11 @@ def test_details_of_an_export_above_the_header_are_passed_over(write, read):
         ('a,b\n"x,""y""","1\n2"\n', [['x,"y"', "1\n2"]]),
         ('a\tb\n"Weird Al" Yankovic\t12" vinyl\n', [['"Weird Al" Yankovic', '12" vinyl']]),
         ("brand,n\nTotal,1\nTotal,\n", [["Total", "1"], ["Total", ""]]),
+        ('a::b\n"x::y"::4: z\n::"1\n2"\n', [["x::y", "4: z"], ["", "1\n2"]]),
+        ("1::Run, Ann (1999)::War|Noir\n", [["1", "Run, Ann (1999)", "War|Noir"]]),
+        ("1::::3\n4::5::6\n7::8::\n", [["1", "", "3"], ["4", "5", "6"], ["7", "8", ""]]),
+        ("1,std::map,0\n2,std::set,1\n", [["1", "std::map", "0"], ["2", "std::set", "1"]]),
+        ("x|y||z\na|b||c\n", [["a", "b", "c"]]),
         ("a,b\n", []),
         ("a,b", []),
     ],
@@ -154,9 +163,25 @@ def test_whatever_the_csv_module_writes_is_read_back(tmp_path_factory, rows, sep
     assert places == [f"{path}, line {number}" for number in lines[1:]]
 
 
+@settings(max_examples=100, deadline=None, derandomize=True, database=None)
+@given(
+    rows=st.lists(st.text("a:|§©", max_size=90).map("k{}k".format), max_size=20),
+    separator=st.sampled_from(["::", ":|:", "|::", "§"]),
+)
+def test_a_long_separator_splits_as_python_does(tmp_path_factory, rows, separator):
+    path = tmp_path_factory.getbasetemp() / "long"
+    rows = [f"{row}{separator}" * 2 + "k" if separator not in row else row for row in rows]
+    path.write_text(
+        "\n".join([separator.join("xyz"), *[separator.join("123")] * 30, *rows]), "utf-8"
+    )
+    source = Source(path, Reading(separator=separator, header=True), skip_bad_rows=True)
+    found = [[*row.values()] for c in source.chunks(["x", "y", "z"]) for row in c.cells.to_pylist()]
+    assert found[30:] == [cells for row in rows if len(cells := row.split(separator)) == 3]
+
+
 @settings(max_examples=150, deadline=None, derandomize=True, database=None)
 @given(
-    start=st.sampled_from([b"a,b\n", b'{"a": 1, "b": 2}\n', b'[\n{"a": 1,\n"b": 2},']),
+    start=st.sampled_from([b"a,b\n", b"a::b\n", b'{"a": 1, "b": 2}\n', b'[\n{"a": 1,\n"b": 2},']),
     pieces=st.lists(st.sampled_from([*(bytes([c]) for c in b'{}[]",:\\ \n\r1u\xff\0'), b'"a":'])),
 )
 def test_any_bytes_give_rows_or_a_clear_error(tmp_path_factory, start, pieces):

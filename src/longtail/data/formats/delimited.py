@@ -54,7 +54,7 @@ class TextFile(LineReader):
         own = reading.decimal or find_decimal(columns, layout.separator)
         self.decimal = own or reading.default_decimal
         self._splitter = core.Csv(
-            ord(layout.separator), len(self.columns), own_line, reading.backslashes
+            layout.separator, len(self.columns), own_line, reading.backslashes
         )
         self._fields = {name: field for field, name in enumerate(self.columns)}
 

@@ -24,7 +24,7 @@ WITH_UNIT = f"^{_MARK}*{_CODE}?{_MARK}*{_DIGITS}{_UNIT}?{_MARK}*$"
 """For Arrow: a number, perhaps with what the core does not read, as in `USD 5`, `5 kg` or `<5`."""
 
 _SIGN_AND_UNIT = re.compile(SIGN_AND_UNIT)
-_SEPARATORS = "\t,;|\x01"
+_LONG_SEPARATOR = re.compile(r"(?<![:|~^#@$*])[:|~^#@$*]{2,4}(?![:|~^#@$*])")
 JUDGED_RECORDS = 200
 _PREAMBLE = 30  # The most records that may stand above the header.
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
@@ -86,7 +86,8 @@ def find_layout(head: str, reading: Reading) -> Dialect:
         return layout._replace(records=layout.records[1:])
     if reading.separator and reading.separator in head:
         return split(reading.separator)
-    layouts = [split(each) for each in _SEPARATORS if each in head]
+    separators = [*_separators("".join(lines)), reading.default_separator]
+    layouts = [split(each) for each in dict.fromkeys(separators) if each and each in head]
     layouts = [each for each in layouts if each.records]
     if tables := [each for each in layouts if _is_table(each)]:
         return max(tables, key=lambda layout: _merit(layout, reading))
@@ -132,15 +133,23 @@ def find_decimal(columns: Iterable[Sequence[str]], separator: str | None) -> Dec
     return None if points == proven else "." if points else ","
 
 
+def _separators(text: str) -> list[str]:
+    """Those to try, the likeliest first. Among single bars, `||` is rather an empty cell."""
+    for long, _ in collections.Counter(_LONG_SEPARATOR.findall(text)).most_common(1):
+        bars_first = "|" in long and "|" in text.replace(long, "")
+        return ["\t", ",", ";", *(("|", long) if bars_first else (long, "|")), "\x01"]
+    return ["\t", ",", ";", "|", "\x01"]
+
+
 def _split(lines: list[str], separator: str, escape: str | None) -> Dialect:
     escape = None if escape == separator else escape
-    reader = csv.reader(
-        lines, delimiter=separator, escapechar=escape, skipinitialspace=separator != " "
-    )
+    mark = separator if len(separator) == 1 else "\x1f"  # The csv module takes one character.
+    marked = (line.replace(separator, mark) for line in lines)
+    reader = csv.reader(marked, delimiter=mark, escapechar=escape, skipinitialspace=mark != " ")
     records, start = [], 0
     with contextlib.suppress(csv.Error):  # A huge field. What came before it is enough.
         for fields in itertools.islice(reader, JUDGED_RECORDS):
-            if any(stripped := [field.strip() for field in fields]):
+            if any(stripped := [field.replace(mark, separator).strip() for field in fields]):
                 records.append(Record(stripped, slice(start, reader.line_num)))
             start = reader.line_num
     return Dialect(separator, lines, records)

@@ -14,8 +14,8 @@ _VOWPAL_WABBIT = re.compile(
 _JUDGED_LINES = 20
 _TO_LIBFFM = (
     r"""{sub(/\r$/, ""); split($1, w, " "); s = $1 ~ /^[-+.0-9]+ / ? w[1] : "";"""
-    r""" for (i = 2; i <= NF; i++) {n = split("ns" $i, w, " "); sub(/:.*/, "", w[1]);"""
-    r""" gsub(/[^A-Za-z0-9]/, "_", w[1]);"""
+    r""" for (i = 2; i <= NF; i++) {n = split(($i ~ /^ / ? "0" : "") $i, w, " ");"""
+    r""" sub(/:.*/, "", w[1]); gsub(/[^A-Za-z0-9]/, "_", w[1]);"""
     r""" for (j = 2; j <= n; j++) s = s " " w[1] ":" w[j] (w[j] ~ /:/ ? "" : ":1")} print s}"""
 )
 _TO_PARQUET = (

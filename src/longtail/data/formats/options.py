@@ -44,10 +44,13 @@ class Reading(Settings):
 
     @field_validator("separator")
     @classmethod
-    def _one_character(cls, separator: str | None) -> str | None:
+    def _can_separate(cls, separator: str | None) -> str | None:
         separator = "\t" if separator in ("\\t", "tab") else separator
-        if separator is not None and (len(separator.encode()) != 1 or separator in '"\r\n\0'):
-            raise ValueError(f"{separator!r} cannot separate fields; give one ASCII character")
+        if separator is not None and (not separator or {*separator} & {*'"\r\n\0'}):
+            raise ValueError(
+                f"{separator!r} cannot separate fields; give characters other than quotes and "
+                "line ends"
+            )
         return separator
 
     @field_validator("encoding")

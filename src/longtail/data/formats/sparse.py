@@ -97,7 +97,7 @@ class SparseFile(LineReader):
     def __init__(self, stream: TextStream, head: bytes, start: int, format: str) -> None:
         super().__init__(stream)
         self._start, self._format = start, format
-        self._splitter = core.Csv(0, 1, b"", False)  # A whole line is one cell.
+        self._splitter = core.Csv("\0", 1, b"", False)  # A whole line is one cell.
         entry = _ENTRIES[format]
         self._line = rf"^(?:{_LABEL}|{entry})(?:\s+{entry})*\s*$"
         self._column = re.compile(rf"(weighted_)?({_GROUP[format]})(?:\.value_(.+))?")
