@@ -59,7 +59,17 @@ def test_a_header_is_not_taken_for_a_row(write, read, content):
     assert (list(rows[0]), len(rows)) == (content.split()[0].split(","), 2)
 
 
-@pytest.mark.parametrize("above", ["Clicks\n\n", "# by, a\n# tool\n", "sep=,\n", "\ufeff\n"])
+@pytest.mark.parametrize(
+    "above",
+    [
+        "Clicks\n\n",
+        "Clicks\nof May\n\n",
+        "Clicks,,\n,,\n",
+        "# by, a\n# tool\n",
+        "sep=,\n",
+        "\ufeff\n",
+    ],
+)
 def test_a_title_above_rows_with_no_header_is_passed_over(write, above):
     [chunk] = Source(write(above + "17,42,1\r\n5,6,0\r\n7,8,1\r\n")).chunks(["column_1"])
     assert chunk.cells["column_1"].to_pylist() == ["17", "5", "7"]
@@ -120,6 +130,13 @@ def test_a_header_may_lack_the_name_of_the_index(write, read, index, separator, 
     assert list(resolve(DataOptions(labels=["click"]), Source(path)).spec.features) == ["user"]
 
 
+def test_a_later_file_whose_last_column_is_empty_keeps_its_index(write, read):
+    options = DataOptions(labels=["click"])
+    reading = resolve(options, options.open(write("user,click\n0,5,1\n1,6,0\n"))).options.reading
+    assert read(write("user,click\n0,7,\n"), reading=reading) == [{"user": "7", "click": ""}]
+    assert read(write("user,click,\n0,7,1,\n")) == [{"user": "7", "click": "1"}]
+
+
 def test_a_first_field_that_repeats_is_no_index(write, read):
     with pytest.raises(InvalidValueError, match="line 2: expected 2 fields but found 3"):
         read(write("user,price\n7,1,5\n7,2,5\n"))
@@ -155,6 +172,8 @@ def test_a_name_may_be_given_with_its_type(write, read):
     assert read(typed(write), columns=["age:token"])[1] == {"age:token": "1"}
 
 
-@pytest.mark.parametrize("header", ["a:token,b", "a:token,a:float"])
-def test_names_keep_their_types_unless_all_have_one_and_differ(write, header):
-    assert Source(write(f"{header}\n1,2\n")).columns == header.split(",")
+@pytest.mark.parametrize(
+    ("header", "columns"), [("A:TOKEN,b", "A,b"), ("a:token,a:float", "a:token,a:float")]
+)
+def test_names_lose_their_types_if_they_then_still_differ(write, header, columns):
+    assert Source(write(f"{header}\n1,2\n")).columns == columns.split(",")

@@ -8,7 +8,14 @@ import pytest
 from tfrecord import TFRecordWriter
 
 import longtail as lt
+from longtail.data.inference.infer import resolve
+from longtail.data.options import DataOptions
 from longtail.evaluation.bundles import BundleScorer
+from longtail.run.folder import RunFolder
+
+SETTINGS = {"train.tensorboard": False}
+PAIRS = np.random.default_rng(0).integers(20, size=(1300, 2)).tolist()
+ROWS = [(int(user % 2 or item % 3 == 0), user, item) for user, item in PAIRS]
 
 
 def text(header, line):
@@ -43,15 +50,12 @@ FORMATS = {
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_run_and_its_bundle_read_later_files_as_they_learned(tmp_path, name):
     label, write = FORMATS[name]
-    users, items = np.random.default_rng(0).integers(20, size=(2, 1300)).tolist()
-    rows = [(int(u % 2 or i % 3 == 0), u, i) for u, i in zip(users, items, strict=True)]
     train, test, one = (tmp_path / each for each in ("train", "test", "one"))
-    write(train, rows[:1000], labelled=True)
-    write(test, rows[1000:], labelled=True)
-    write(one, rows[1000:1001], labelled=False)
-    settings = {"train.tensorboard": False}
+    write(train, ROWS[:1000], labelled=True)
+    write(test, ROWS[1000:], labelled=True)
+    write(one, ROWS[1000:1001], labelled=False)
     run = lt.train(
-        train, valid=test, label=label, out=tmp_path / "run", epochs=5, settings=settings
+        train, valid=test, label=label, out=tmp_path / "run", epochs=2, settings=SETTINGS
     )
     run.export(tmp_path / "bundle")
     [score, *_] = run.predict(test)[label].to_pylist()
@@ -62,3 +66,21 @@ def test_a_run_and_its_bundle_read_later_files_as_they_learned(tmp_path, name):
     assert measured.rows == 300
     assert measured.metrics[label].auc > 0.95
     assert scored[label].to_pylist() == pytest.approx([score], abs=1e-5)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_followed_folder_is_read_as_its_files_are(tmp_path, name):
+    label, write = FORMATS[name]
+    (logs := tmp_path / "logs").mkdir()
+    write(logs / "a", ROWS, labelled=True)
+    options = DataOptions(labels=[label])
+    expected = resolve(options, options.open(logs))
+    settings = SETTINGS | {"online.follow": True, "online.stop_when_idle": 0, "online.wait": 0}
+    lt.train(logs, label=label, out=tmp_path / "run", settings=settings)
+    config = RunFolder(tmp_path / "run").read_config()
+    assert config.data.reading == expected.options.reading
+    assert kinds(config.spec) == kinds(expected.spec)
+
+
+def kinds(spec):
+    return {name: (each.kind, each.mode) for name, each in spec.features.items()}

@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -69,6 +69,7 @@ class Chunk:
         lists: by column, the rows whose text is a JSON array or object and not a string.
         origin: which of a source's inputs it is from.
         offered: in a stream, every column that these rows came with, read or not.
+        declared, found: in a stream, those of the reader that these rows came from.
     """
 
     cells: pa.RecordBatch
@@ -79,6 +80,8 @@ class Chunk:
     lists: Mapping[str, NDArray[np.intp]] = field(default_factory=dict)
     origin: int = 0
     offered: Sequence[str] = ()
+    declared: Mapping[str, Any] = field(default_factory=dict)
+    found: Mapping[str, object] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return int(self.cells.num_rows)

@@ -17,7 +17,7 @@ from longtail.data.formats.lakes import Lakes
 from longtail.data.formats.lines import MAX_ROW_BYTES, LineReader
 from longtail.data.formats.options import Format, Reading
 from longtail.data.formats.places import Place, expand, opened_data, partitions_of
-from longtail.data.formats.reader import Declared, Job, Part, Reader, folded
+from longtail.data.formats.reader import Declared, Job, Part, Reader, folded, merged_kinds
 from longtail.data.formats.sparse import SparseFile, sparse_format
 from longtail.errors import InvalidValueError
 from longtail.files import PathLike
@@ -145,10 +145,10 @@ class Source:
         """Returns a name as `columns` spells it, or None if there is no such column."""
         return name if name in self.columns else self._spellings.get(folded(name))
 
-    def declared(self, column: str) -> Declared | None:
-        """The kind that an input says a column has. A list wins, since it takes single ids too."""
-        found = (each.declared.get(column) for each in self._opened.values())
-        return max(filter(None, found), key=lambda one: one.feature.kind == "id_list", default=None)
+    @functools.cached_property
+    def declared(self) -> dict[str, Declared]:
+        """The kinds of the columns, where the inputs' formats tell them."""
+        return merged_kinds(reader.declared for reader in self._opened.values())
 
     @property
     def found(self) -> Mapping[str, object]:
@@ -169,7 +169,7 @@ class Source:
         self._opened = {each: self._opened.get(each) or self._open(each) for each in self._inputs}
         for reader in self._opened.values():
             reader.find_all_columns(part)
-        for name in ("columns", "_spellings"):
+        for name in ("columns", "_spellings", "declared"):
             vars(self).pop(name, None)
 
     def require(self, columns: Sequence[str]) -> None:
@@ -228,7 +228,7 @@ class Source:
         return [key for key, found in values.items() if len(found) > 1]
 
     def _reader(self, each: Place | Reader, columns: Sequence[str]) -> Reader:
-        """Returns an input's reader. In JSON, a key that only other inputs have is missing."""
+        """Returns an input's reader. As in JSON, a key that only others have may be missing."""
         reader = self._opened.get(each) or self._open(each)
         if reader.omits_missing:
             reader.columns += [n for n in columns if self.find(n) and not reader.spellings(n)]

@@ -41,15 +41,16 @@ class TextFile(LineReader):
         if not layout.records:
             raise InvalidValueError(f"{self.name} is empty; it needs a header line and rows")
         self.columns, header, rows = read_head(self.name, layout, reading)
-        self._drop_types()
         skipped = header.lines.stop if header else rows[0].lines.start
         own_line = as_bytes(layout.lines[header.lines]).rstrip(b"\r\n") if header else b""
         self.first_line, self._start = skipped + 1, start + len(as_bytes(layout.lines[:skipped]))
         self._separator = layout.separator.encode()
         self._first_row = None if header else rows[0].fields
         given = isinstance(reading.header, tuple) or reading.format == "criteo"
-        if not given and (not header or any(map(is_number, self.columns))):
+        plain = header and header.fields[0] == self.columns[0]
+        if not given and (not plain or any(map(is_number, self.columns))):
             self.found = {"default_header": (*self.columns,), "default_separator": layout.separator}
+        self._drop_types()
         columns = itertools.zip_longest(*(row.fields for row in rows), fillvalue="")
         own = reading.decimal or find_decimal(columns, layout.separator)
         self.decimal = own or reading.default_decimal
@@ -82,13 +83,15 @@ class TextFile(LineReader):
         return line if gaps and once and whole else None
 
     def _drop_types(self) -> None:
-        """Take `user:token` for a column `user` of ids, where all the names are such."""
-        typed = [found for name in self.columns if (found := TYPED_NAME.fullmatch(name))]
-        if len({found[1] for found in typed}) == sum(map(bool, self.columns)):
-            self.columns = [name.rpartition(":")[0] for name in self.columns]
+        """Take `user:token` for a column `user` of ids, unless two would then share a name."""
+        typed = {name: found for name in self.columns if (found := TYPED_NAME.fullmatch(name))}
+        names = [typed[name][1] if name in typed else name for name in self.columns]
+        if len(set(names)) == len(set(self.columns)):
+            kinds = {found[1]: found[2].lower() for found in typed.values()}
+            self.columns = names
             self.declared = {
                 name: Declared(_RECBOLE_KINDS[kind], f"the header says {kind}")
-                for name, kind in (found.groups() for found in typed)
+                for name, kind in kinds.items()
             }
 
     def _hint(self) -> str | None:

@@ -103,19 +103,24 @@ def find_header(layout: Dialect) -> int:
     """Which record is the header: the first with nearly as many names as any, so not a title."""
     if _names_every_column(layout.records[0].fields, layout.width):
         return 0
-    width = layout.width
-    widest = max(width + 1, len(layout.records[0].fields))
+    widest = max(layout.width + 1, len(layout.records[0].fields))
     scores = [
         len({field for field in fields if not _NO_NAME.fullmatch(field)}) * (len(fields) <= widest)
         for fields, _ in layout.records[:_PREAMBLE]
     ]
-    first = 0  # Rows of numbers alone have fewer names than even a title.
-    for (fields, lines), below in itertools.pairwise(layout.records[: len(scores)]):
-        apart = len(fields) == 1 and below.lines.start > lines.stop
-        if len(fields) >= width or not (apart or fields[0].startswith("#")):
-            break
-        first += 1
+    first = min(count_titles(layout), len(scores) - 1)  # Numbers have fewer names than a title.
     return next(n for n in range(first, len(scores)) if scores[n] >= 0.75 * max(scores[first:]))
+
+
+def count_titles(layout: Dialect) -> int:
+    """How many records at the start are plainly no table's: comments, or words above a gap."""
+    width, count = layout.width, 0
+    for number, ((fields, lines), below) in enumerate(itertools.pairwise(layout.records), 1):
+        comment = len(fields) < width and fields[0].startswith("#")
+        if not comment and (width == 1 or any(fields[1:]) or is_number(fields[0])):
+            break
+        count = number if comment or below.lines.start > lines.stop else count
+    return count
 
 
 def find_decimal(columns: Iterable[Sequence[str]], separator: str | None) -> DecimalMark | None:

@@ -1,11 +1,12 @@
 """Whether a delimited file has a header, and what its columns are called."""
 
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from longtail.data.chunk import shown
-from longtail.data.formats.dialect import Dialect, Record, find_header, is_number
+from longtail.data.formats.dialect import Dialect, Record, count_titles, find_header, is_number
 from longtail.data.formats.options import CRITEO_IDS, CRITEO_NUMBERS, Reading
 from longtail.data.formats.reader import folded
 from longtail.errors import InvalidValueError
@@ -39,7 +40,7 @@ def read_head(path: str, layout: Dialect, reading: Reading) -> Head:
             width = layout._replace(records=untitled).width
             names = reading.default_header or [f"column_{n + 1}" for n in range(width)]
             return Head(_fitted(path, names, width, reading), None, untitled)
-    return Head(_own_names(path, header, rows), header, rows)
+    return Head(_own_names(path, header, rows, reading), header, rows)
 
 
 def as_bytes(lines: Sequence[str]) -> bytes:
@@ -66,8 +67,8 @@ def _rows_without_header(
 ) -> list[Record]:
     """All the records below any title, unless the one at `index` is a header."""
     records, fields = layout.records, layout.records[index].fields
-    titles = (len(f) < layout.width and (len(f) == 1 or f[0][:1] == "#") for f, _ in records)
-    rows = records[list(titles).index(False) :]
+    below, width = records[count_titles(layout) :], layout.width
+    rows = [*itertools.dropwhile(lambda row: len(row.fields) == 1 < width, below)] or below
     if isinstance(reading.header, bool):
         return [] if reading.header else rows
     if labels & {*map(folded, fields)}:
@@ -129,7 +130,7 @@ def _fitted(path: str, names: Sequence[str], width: int, reading: Reading) -> li
     raise InvalidValueError(f"{path} has rows of {width} fields, but {why}")
 
 
-def _own_names(path: str, header: Record, rows: Sequence[Record]) -> list[str]:
+def _own_names(path: str, header: Record, rows: Sequence[Record], reading: Reading) -> list[str]:
     names = header.fields
     for name in names:
         if (raw := as_bytes([name])) != name.encode(errors="replace"):
@@ -137,16 +138,19 @@ def _own_names(path: str, header: Record, rows: Sequence[Record]) -> list[str]:
                 f"{path}, line {header.lines.start + 1}: {shown(raw)} is not UTF-8; convert the "
                 "file, or set data.encoding, to 'cp1252' for example"
             )
+    indexed = _lacks_index(names, rows)
+    if indexed and (not names[-1] or (reading.default_header or [None])[0] == ""):
+        return ["", *names]
     # Either the header or the rows may end each line with a separator.
     if rows and all(len(row) == len(names) + 1 and not row[-1] for row, _ in rows):
         return [*names, ""]
     if rows and not names[-1] and all(len(row) == len(names) - 1 for row, _ in rows):
         return names[:-1]
-    return ["", *names] if _lacks_index(names, rows) else names
+    return ["", *names] if indexed else names
 
 
 def _lacks_index(names: Sequence[str], rows: Sequence[Record]) -> bool:
     """Whether each row starts with a name of its own, which the header skips, as R's does."""
     indexes = {row[0] for row, _ in rows if len(row) == len(names) + 1}
-    named = len(names) > 1 and all(names) and not names[0].startswith("#")
+    named = len(names) > 1 and all(names[:-1]) and not names[0].startswith("#")
     return named and bool(rows) and len(indexes) >= _NEARLY_ALL * len(rows)

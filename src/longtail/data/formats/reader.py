@@ -7,7 +7,7 @@ import functools
 import itertools
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import pyarrow as pa
@@ -23,7 +23,7 @@ Part: TypeAlias = Callable[[int], slice]
 """Chooses a part of so many rows or bytes, a new one at each call."""
 Columns: TypeAlias = Sequence[str] | Callable[[Sequence[str]], list[str]] | None
 """Their names, a function that picks them from those on offer, or None for all."""
-TYPED_NAME = re.compile(r"(.+):((?:token|float)(?:_seq)?)")
+TYPED_NAME = re.compile(r"(.+):((?:token|float)(?:_seq)?)", re.IGNORECASE)
 """A column's name and type, as RecBole writes them."""
 
 
@@ -32,6 +32,12 @@ class Declared(NamedTuple):
 
     feature: Feature
     reason: str
+
+
+def merged_kinds(inputs: Iterable[Mapping[str, Declared]]) -> dict[str, Declared]:
+    """Merge what several inputs declare. A list wins, since it takes single ids too."""
+    pairs = (pair for each in inputs for pair in each.items())
+    return dict(sorted(pairs, key=lambda pair: pair[1].feature.kind == "id_list"))
 
 
 def picked(columns: Columns, offered: Sequence[str]) -> Sequence[str]:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from longtail.data.cells import as_text, is_list, plain, taken
 from longtail.data.chunk import Chunk
 from longtail.data.features import FeatureSpec, Id, IdList, Number, column_of
-from longtail.data.formats.reader import Job, Reader, enclosing, folded
+from longtail.data.formats.reader import Job, Reader, enclosing, folded, merged_kinds
 from longtail.data.inference.columns import check_width, matching
 from longtail.data.inference.profile import Profile, words_of
 from longtail.settings import Settings
@@ -203,6 +203,8 @@ class StreamSample(Reader):
         names = set(map(folded, chunk.cells.schema.names))
         self._common = names if self._common is None else self._common & names
         self._total += len(chunk) / share
+        self.declared = merged_kinds([self.declared, chunk.declared])
+        self.found = self.found or chunk.found
         self._keep(chunk, self._random.random(len(chunk)))
         if self.rows > 2 * MOST_ROWS or self._bytes > 2 * _MOST_BYTES:
             self.trim()

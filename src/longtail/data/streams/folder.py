@@ -47,7 +47,7 @@ class FolderFeed:
         if not store and not os.path.isdir(inner):
             raise InvalidValueError(f"{folder} is not a folder; --follow takes the one that grows")
         Lakes().refuse_around(store, inner)
-        self._folder, self._reading, self._say = folder, reading, say
+        self._folder, self.reading, self._say = folder, reading, say
         self._duplicates: Deduplicator | None = None
         self._optional: Collection[str] = ()
         self._work: Work | None = None  # To be done before the next row of the file in hand.
@@ -133,7 +133,7 @@ class FolderFeed:
             self._open.pop(path).close()
 
     def _file(self, path: str, cursor: FileCursor) -> GrowingFile:
-        return GrowingFile(path, self._folder, cursor, self._reading, self._optional)
+        return GrowingFile(path, self._folder, cursor, self.reading, self._optional)
 
     def _read(self, path: str, status: Status, rows: int, columns: Columns) -> Chunk | None:
         if status.inode and (status_of(path) or status._replace(inode=0)).inode != status.inode:

@@ -202,6 +202,7 @@ class GrowingFile:
         else:
             chunks = self._new_rows(reader, names) if status.size != cursor.passed else iter(())
         for chunk, taken in chunks:
+            chunk = dataclasses.replace(chunk, declared=reader.declared, found=reader.found)
             yield dataclasses.replace(chunk, offered=chunk.offered or offered), taken
 
     def _open(self, status: Status) -> Reader:

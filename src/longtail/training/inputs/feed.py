@@ -159,6 +159,8 @@ def infer_from(
         feed.seek(oldest)
         sample = StreamSample(str(feed), ignore, needed, only)
         _wait_for_rows(feed, sample, config, say)
+    if isinstance(feed, FolderFeed):
+        feed.reading = feed.reading.model_copy(update=sample.found)
     feed.seek(start)
     found = resolve(
         config.data if config.data.has_history else config.data.model_copy(update={"time": False}),
