@@ -145,10 +145,9 @@ class Source:
         """Returns a name as `columns` spells it, or None if there is no such column."""
         return name if name in self.columns else self._spellings.get(folded(name))
 
-    @functools.cached_property
-    def declared(self) -> dict[str, Declared]:
-        """The kinds of the columns, where the inputs' formats tell them."""
-        return merged_kinds(reader.declared for reader in self._opened.values())
+    def declared(self, column: str) -> Declared | None:
+        """The kind of a column, where the inputs' formats tell it."""
+        return self._declared.get(column)
 
     @property
     def found(self) -> Mapping[str, object]:
@@ -169,7 +168,7 @@ class Source:
         self._opened = {each: self._opened.get(each) or self._open(each) for each in self._inputs}
         for reader in self._opened.values():
             reader.find_all_columns(part)
-        for name in ("columns", "_spellings", "declared"):
+        for name in ("columns", "_spellings", "_declared"):
             vars(self).pop(name, None)
 
     def require(self, columns: Sequence[str]) -> None:
@@ -207,6 +206,10 @@ class Source:
     def estimate_rows(self) -> int:
         """Roughly how many rows there are. The same files always give the same number."""
         return self._estimate
+
+    @functools.cached_property
+    def _declared(self) -> dict[str, Declared]:
+        return merged_kinds(reader.declared for reader in self._opened.values())
 
     @functools.cached_property
     def _spellings(self) -> dict[str, str]:

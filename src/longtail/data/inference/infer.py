@@ -219,7 +219,7 @@ def _guess(column: str, sample: Sample) -> Guess:
     if sample.source.format == "criteo" and column in CRITEO_NUMBERS + CRITEO_IDS:
         return Guess(Number() if column in CRITEO_NUMBERS else Id(), "the criteo format")
     try:
-        if declared := sample.origin(column).declared.get(column):
+        if declared := sample.origin(column).declared(column):
             return declared_feature(column, declared, sample.cells(column), sample.decimal)
         return guess_feature(column, sample.cells(column), sample.decimal)
     except InvalidValueError as error:
