@@ -8,6 +8,7 @@ from benchmarks.harness import machine
 
 NAMES = (
     "jobs",
+    "joins",
     "lookups",
     "addons",
     "growth",
