@@ -17,6 +17,7 @@ from serving.handmade import serving
 import longtail as lt
 from longtail.errors import InvalidValueError, LongtailWarning
 from longtail.evaluation.bundles import BundleScorer
+from longtail.training.api import Run
 
 
 def close(found, expected):
@@ -123,7 +124,7 @@ def test_a_stored_run_and_bundle_score_as_they_did(tmp_path):
     """The archive has a run with two joins and histories. Never rewrite it."""
     shutil.unpack_archive(Path(__file__).with_name("format2.zip"), tmp_path)
     pinned = json.loads((tmp_path / "scores.json").read_text())
-    run = lt.Run(str(tmp_path / "finished"), 0, {})
+    run = Run(str(tmp_path / "finished"), 0, {})
     close(scores(run, pd.DataFrame(pinned["rows"])), pinned["scores"])
     run.export(tmp_path / "again")
     for bundle in ("bundle", "again"):
