@@ -165,15 +165,25 @@ void normalize(const AnyStrides<2>& x, const NormVectors& vectors, dense::Activa
   dense::normalize(norm, x.shape(0), out.data());
 }
 
-void norm_backward(const AnyStrides<2>& x, const NormVectors& vectors, dense::Activation activation,
-                   const Dropout& dropout, const AnyStrides<2>& grad, const Array<float, 2>& x_grad,
-                   const Array<float, 2>& parameter_grads, int threads) {
+void norm_sums(const AnyStrides<2>& x, const NormVectors& vectors, dense::Activation activation,
+               const Dropout& dropout, const AnyStrides<2>& grad, const Array<float, 2>& out,
+               int threads) {
   const dense::Norm norm = norm_of(x, vectors, activation, dropout);
-  require(x_grad.size() == x.size() && parameter_grads.size() == 2 * norm.columns,
+  require(out.size() == dense::kNormSums * norm.columns, "an array has the wrong size");
+  const Matrix<const float> given = input_of(grad, x.shape(0), norm.columns);
+  Outside outside(threads);
+  dense::norm_sums(norm, x.shape(0), given, out.data());
+}
+
+void norm_backward(const AnyStrides<2>& x, const NormVectors& vectors, dense::Activation activation,
+                   const Dropout& dropout, const AnyStrides<2>& grad, const Array<float, 2>& means,
+                   const Array<float, 2>& out, int threads) {
+  const dense::Norm norm = norm_of(x, vectors, activation, dropout);
+  require(out.size() == x.size() && means.size() == dense::kNormSums * norm.columns,
           "an array has the wrong size");
   const Matrix<const float> given = input_of(grad, x.shape(0), norm.columns);
   Outside outside(threads);
-  dense::norm_backward(norm, x.shape(0), given, x_grad.data(), parameter_grads.data());
+  dense::norm_backward(norm, x.shape(0), given, means.data(), out.data());
 }
 
 size_t twist(const Array<uint32_t>& state, size_t used, const Array<int64_t>& out) {
@@ -251,8 +261,10 @@ void bind_dense(nb::module_ module) {
       .value("DICE", dense::Activation::kDice);
   module.def("normalize", normalize, "x"_a, "vectors"_a, "activation"_a, "dropout"_a, out,
              "threads"_a);
+  module.def("norm_sums", norm_sums, "x"_a, "vectors"_a, "activation"_a, "dropout"_a, "grad"_a, out,
+             "threads"_a);
   module.def("norm_backward", norm_backward, "x"_a, "vectors"_a, "activation"_a, "dropout"_a,
-             "grad"_a, out_arg("x_grad"), out_arg("parameter_grads"), "threads"_a);
+             "grad"_a, "means"_a, out, "threads"_a);
   module.def("twist", twist, out_arg("state"), "used"_a, out);
   module.def("pair_dots", pair_dots, "x"_a, "places"_a, out, "threads"_a);
   module.def("pair_dots_backward", pair_dots_backward, "x"_a, "places"_a, "grad"_a, out,

@@ -1,5 +1,6 @@
 #include "lookup/pooling.h"
 
+#include "bindings/cells.h"
 #include "bindings/pooling.h"
 
 namespace longtail::bindings {
@@ -51,12 +52,20 @@ void make_distinct_bags(DistinctBags* self, const std::vector<size_t>& features,
   new (self) DistinctBags(input, features, modes);
 }
 
+nb::tuple part_of(const DistinctBags& whole, size_t begin, size_t end) {
+  require(begin < end && end <= whole.rows(), "those are not some of the rows");
+  Buffer<int64_t> places;
+  auto part = std::make_unique<DistinctBags>(whole, begin, end, places);
+  return nb::make_tuple(std::move(part), to_numpy(std::move(places)));
+}
+
 std::unique_ptr<Pooling> pool_distinct(std::vector<std::shared_ptr<Table>> tables,
                                        const DistinctBags& bags, Array<float, 2> out, bool training,
                                        int threads) {
   require_tables(tables);
   require(tables.size() == bags.fields().size() && out.shape(0) == bags.size(),
           "each field needs a table, and each bag a row");
+  require(bags.fields()[0].bags != nullptr, "a part cannot be looked up");
   for (const auto& table : tables) require(table->dim == out.shape(1), "the widths differ");
   auto pooling =
       std::make_unique<Pooling>(std::move(tables), LookupOptions{Mode::kSum, {}, {}, training});
@@ -101,6 +110,7 @@ void bind_pooling(nb::module_ module) {
       .def("__init__", make_distinct_bags, nb::arg("features"), nb::arg("modes"), nb::arg("keys"),
            nb::arg("offsets"), nb::arg("weights").none(), nb::arg("rows"),
            nb::arg("distinct").none(), nb::arg("threads"))
+      .def("part", part_of, nb::arg("begin"), nb::arg("end"))
       .def_prop_ro("rows", &DistinctBags::rows)
       .def_prop_ro("size", &DistinctBags::size)
       .def_prop_ro("fields", [](const DistinctBags& bags) { return bags.fields().size(); });

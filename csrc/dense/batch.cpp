@@ -65,23 +65,25 @@ void normalize(const Norm& norm, size_t rows, float* y) {
   });
 }
 
-void norm_backward(const Norm& norm, size_t rows, Matrix<const float> grad, float* x_grad,
-                   float* parameter_grads) {
+void norm_sums(const Norm& norm, size_t rows, Matrix<const float> grad, float* sums) {
   const size_t blocks = (rows + kBlockRows - 1) / kBlockRows, n = kNormSums * norm.columns;
-  const Buffer<float> sums(blocks * n + 1), means(n + 1, 0.0f);
+  const Buffer<float> by_block(blocks * n + 1);
   parallel_for(blocks, kBlockRows * n, [&](size_t begin, size_t end) {
     for (size_t i = begin; i < end; ++i) {
       const Range own = {i * kBlockRows, std::min(rows, (i + 1) * kBlockRows)};
-      kernels().dense->norm_sums(norm, grad, own, &sums[i * n]);
+      kernels().dense->norm_sums(norm, grad, own, &by_block[i * n]);
     }
   });
+  std::fill_n(sums, n, 0.0f);
   for (size_t i = 0; i < blocks; ++i) {
-    for (size_t j = 0; j < n; ++j) means[j] += sums[i * n + j];
+    for (size_t j = 0; j < n; ++j) sums[j] += by_block[i * n + j];
   }
-  std::copy_n(means.data(), 2 * norm.columns, parameter_grads);
-  for (float& mean : means) mean /= rows;
-  parallel_for(rows, n, [&](size_t begin, size_t end) {
-    kernels().dense->norm_backward(norm, grad, means.data(), {begin, end}, x_grad);
+}
+
+void norm_backward(const Norm& norm, size_t rows, Matrix<const float> grad, const float* means,
+                   float* out) {
+  parallel_for(rows, kNormSums * norm.columns, [&](size_t begin, size_t end) {
+    kernels().dense->norm_backward(norm, grad, means, {begin, end}, out);
   });
 }
 

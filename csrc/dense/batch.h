@@ -11,9 +11,10 @@ namespace longtail::dense {
 void moments(Matrix<const float> x, size_t rows, size_t columns, double* mean, double* variance);
 
 void normalize(const Norm& norm, size_t rows, float* y);  // y is contiguous.
-// `parameter_grads` gets the bias's gradient, and then the weight's.
-void norm_backward(const Norm& norm, size_t rows, Matrix<const float> grad, float* x_grad,
-                   float* parameter_grads);
+// As the kernels of these names.
+void norm_sums(const Norm& norm, size_t rows, Matrix<const float> grad, float* sums);
+void norm_backward(const Norm& norm, size_t rows, Matrix<const float> grad, const float* means,
+                   float* out);
 
 // out[s][i] is the dot product of sample s's vectors places[i] / count and places[i] % count.
 // Both throw std::out_of_range for a place that is no pair.

@@ -38,7 +38,7 @@ void for_fields(const Repeats& out, const Body& body) {
   const auto fields = out.bags.fields();
   parallel_for(fields.size(), out.bags.rows() * (out.dim + 4), [&](size_t begin, size_t end) {
     for (size_t f = begin; f < end; ++f) {
-      std::fill_n(out.of(fields[f]), fields[f].size() * out.dim, 0.0f);
+      std::fill_n(out.of(fields[f]), fields[f].size * out.dim, 0.0f);
       body(f, out.of(fields[f]));
     }
   });
@@ -47,7 +47,7 @@ void for_fields(const Repeats& out, const Body& body) {
 // For each of a field's vectors, the rows that have it, in order.
 struct Groups {
   Groups() = default;
-  explicit Groups(const Field& field) : starts(field.size() + 2, 0), rows(field.slots.size()) {
+  explicit Groups(const Field& field) : starts(field.size + 2, 0), rows(field.slots.size()) {
     for (const uint32_t slot : field.slots) ++starts[slot + 2];
     std::partial_sum(starts.begin(), starts.end(), starts.begin());
     for (size_t row = 0; row < rows.size(); ++row) rows[starts[field.slots[row] + 1]++] = row;
@@ -71,7 +71,7 @@ void expand_backward(Matrix<const float> grad, bool summed, const Repeats& out) 
     const Field& field = out.bags.fields()[f];
     kernels().scatter({nullptr, field.slots.data(), nullptr}, out.bags.rows(),
                       {grad.data + (summed ? 0 : f * out.dim), grad.stride}, out.dim, sums, 0,
-                      field.size());
+                      field.size);
   });
 }
 
@@ -113,11 +113,11 @@ void Linear::forward(const float* bias, Matrix<float> out) const {
     std::vector<Picks> group;
     for (size_t f = 0, used = 0; f < fields.size(); ++f) {
       dense.small_multiply({vectors.of(fields[f]), dim, 1}, {&turned[f * dim * n], n},
-                           {&products[used * n], n}, fields[f].size(), n, dim, false);
+                           {&products[used * n], n}, fields[f].size, n, dim, false);
       group.push_back({&products[used * n], fields[f].slots.data()});
-      used += fields[f].size();
+      used += fields[f].size;
       const bool last = f + 1 == fields.size();
-      if (!last && used + fields[f + 1].size() <= kGroupVectors) continue;
+      if (!last && used + fields[f + 1].size <= kGroupVectors) continue;
       dense.add_picks(group.data(), group.size(), {0, rows}, n, {sums.data(), n},
                       last ? Matrix<float>{out.data + left, out.stride} : Matrix{sums.data(), n});
       group.clear();
@@ -137,7 +137,7 @@ void Linear::backward(Matrix<const float> grad, float* vector_grads,
   const size_t most = std::min(outputs, std::max<size_t>(kCachedFloats / rows / 64, 1) * 64);
   std::vector<size_t> order(fields.size() + (other_columns > 0));
   std::iota(order.begin(), order.end(), 0);
-  const auto size_of = [&](size_t f) { return f < fields.size() ? fields[f].size() : rows; };
+  const auto size_of = [&](size_t f) { return f < fields.size() ? fields[f].size : rows; };
   std::ranges::stable_sort(order, std::greater(), size_of);  // So that threads end together.
   std::vector<Groups> groups(fields.size());
   const Buffer<float> block(rows * most);
@@ -155,8 +155,8 @@ void Linear::backward(Matrix<const float> grad, float* vector_grads,
         const Buffer<float> own(n * dim), sums(kChunk * n);
         copy_rows({weight.data + left * weight.stride + f * dim, weight.stride}, n, dim,
                   {own.data(), dim});
-        for (size_t top = 0; top < fields[f].size(); top += kChunk) {
-          const size_t m = std::min(kChunk, fields[f].size() - top);
+        for (size_t top = 0; top < fields[f].size; top += kChunk) {
+          const size_t m = std::min(kChunk, fields[f].size - top);
           const size_t at = (fields[f].first + top) * dim;
           dense.sum_rows({block.data(), n}, &groups[f].starts[top], groups[f].rows.data(), m, n,
                          sums.data());

@@ -49,11 +49,24 @@ DistinctBags::DistinctBags(const Jagged& input, std::span<const size_t> features
   parallel_for(features.size(), 8 * rows_, [&](size_t begin, size_t end) {
     for (size_t i = begin; i < end; ++i) {
       const auto bags = std::make_shared<Bags>(input, features[i], modes[i], std::nullopt);
-      fields_[i] = {modes[i], bags,
-                    has_lone_keys(*bags) ? remove_repeats(*bags) : counting_to(rows_), 0};
+      Buffer<uint32_t> slots = has_lone_keys(*bags) ? remove_repeats(*bags) : counting_to(rows_);
+      fields_[i] = {modes[i], bags, std::move(slots), 0, bags->count};
     }
   });
-  for (Field& field : fields_) field.first = std::exchange(size_, size_ + field.size());
+  for (Field& field : fields_) field.first = std::exchange(size_, size_ + field.size);
+}
+
+DistinctBags::DistinctBags(const DistinctBags& whole, size_t begin, size_t end,
+                           Buffer<int64_t>& places)
+    : rows_(end - begin) {
+  Buffer<int64_t> had(rows_);
+  for (const Field& field : whole.fields_) {
+    std::copy_n(&field.slots[begin], rows_, had.begin());
+    Distinct own(had);
+    fields_.push_back({field.mode, nullptr, std::move(own.slots), size_, own.keys.size()});
+    size_ += own.keys.size();
+    for (const int64_t slot : own.keys) places.push_back(field.first + slot);
+  }
 }
 
 }  // namespace longtail

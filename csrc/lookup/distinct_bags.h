@@ -14,14 +14,17 @@ class DistinctBags {
  public:
   // Throws a Fault on bad offsets, as a lookup does.
   DistinctBags(const Jagged& input, std::span<const size_t> features, std::span<const Mode> modes);
+  // Those of rows [begin, end), for layers and not for lookups. `places` gets each one's number
+  // among the whole's.
+  DistinctBags(const DistinctBags& whole, size_t begin, size_t end, Buffer<int64_t>& places);
   DistinctBags(const DistinctBags&) = delete;
 
   struct Field {
     Mode mode;
-    std::shared_ptr<const Bags> bags;
-    Buffer<uint32_t> slots;  // By row of the batch, which of the bags it has.
-    size_t first;            // How many bags the fields before it have.
-    size_t size() const { return bags->count; }
+    std::shared_ptr<const Bags> bags;  // Null in a part.
+    Buffer<uint32_t> slots;            // By row of the batch, which of the bags it has.
+    size_t first;                      // How many bags the fields before it have.
+    size_t size;
   };
 
   size_t rows() const { return rows_; }

@@ -38,7 +38,7 @@ void Pooling::forward(const DistinctBags& input, float* out) {
   std::vector<size_t> costs(tables_.size());
   for (size_t i = 0; i < costs.size(); ++i) {
     places_[i] = {fields[i].first, 0};
-    costs[i] = (fields[i].bags->terms() + fields[i].size()) * (width_ + 8);
+    costs[i] = (fields[i].bags->terms() + fields[i].size) * (width_ + 8);
   }
   const TableLock lock(tables_, TableLock::kRead);
   run_jobs(costs, [&](size_t i) {

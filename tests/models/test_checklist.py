@@ -24,6 +24,7 @@ from longtail.data.batch import Batch
 from longtail.evaluation.runs import TrainedRun
 from longtail.graph import Compiled
 from longtail.graph.repeats import Repeats
+from longtail.models.recommender import Recommender
 from longtail.models.zoo import ZOO
 from longtail.training.step.local import LocalBackend
 from longtail.training.trainer import train
@@ -315,7 +316,8 @@ def test_compiled_steps_train_as_eager_ones_do(run_with, model, monkeypatch):
 
 
 @pytest.mark.parametrize(("model", "axes"), [("dlrm", {3}), ("bst", {3}), (PERMUTING, {3, 4})])
-def test_bf16_goes_through_permutes(run_with, model, axes):
+def test_bf16_goes_through_permutes(run_with, model, axes, monkeypatch):
+    monkeypatch.setattr(Recommender, "fuses", False)
     permuted = set()
 
     class Permutes(TorchDispatchMode):
@@ -325,6 +327,6 @@ def test_bf16_goes_through_permutes(run_with, model, axes):
             return operator(*args, **kwargs or {})
 
     with Permutes():
-        run = run_with(model, "train.precision=bfloat16", "train.micro_batches=2")  # Not fused.
+        run = run_with(model, "train.precision=bfloat16")
     assert {(torch.bfloat16, count) for count in axes} <= permuted
     assert run.seen.losses == pytest.approx(run.without().seen.losses, rel=0.1)

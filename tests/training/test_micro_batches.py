@@ -1,16 +1,23 @@
 """A step in micro-batches is the step of the whole batch, in less memory."""
 
+from collections import Counter
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import longtail as lt
+from longtail.data.batch import Batch
 from longtail.errors import InvalidValueError
+from longtail.graph.repeats import Repeats
+from longtail.models.layers import mlp
 from longtail.models.zoo import ZOO
+from longtail.nn.pooling import distinct_bags
 from longtail.training.inputs.dataset import Dataset
-from longtail.training.step import micro_batches
+from longtail.training.step import stand_ins
 from longtail.training.step.device import RandomState
 from longtail.training.step.local import LocalBackend
 from longtail.training.step.micro_batches import backward_in_parts
@@ -37,10 +44,11 @@ def history_log(tmp_path_factory):
     return path
 
 
-def after_two_steps(config, batches, parts):
+def after_two_steps(config, batches, parts, fused):
     torch.manual_seed(0)
     train = config.train.model_copy(update={"micro_batches": parts})
     backend = LocalBackend(config.model_copy(update={"train": train}))
+    backend._may_fuse = fused
     losses = [backend.step(batch) for batch in batches]
     tables = {name: table.to_arrow() for name, table in lt.tables(backend.model).items()}
     return {
@@ -53,8 +61,9 @@ def after_two_steps(config, batches, parts):
 
 
 @pytest.mark.parametrize("model", [*ZOO, "dssm model.negatives=in_batch"])
-def test_every_model_takes_the_same_steps(configure, history_log, model, monkeypatch):
-    monkeypatch.setattr(micro_batches, "PIECE", 1000)
+@pytest.mark.parametrize("fused", [True, False])
+def test_every_model_takes_the_same_steps(configure, history_log, model, fused, monkeypatch):
+    monkeypatch.setattr(stand_ins, "PIECE", 1000)
     labels = ["data.ignore=buy"] if "in_batch" in model else ["data.labels=['click', 'buy']"]
     data = [f"data.train={history_log}", "data.valid=[]", "data.weight=importance", *labels]
     small = ["tables.dim=4", "tables.init_std=0.5", "train.batch_size=50"]
@@ -63,7 +72,7 @@ def test_every_model_takes_the_same_steps(configure, history_log, model, monkeyp
     )
     dataset = Dataset(configure(*data, *small, *PLAIN, history, *f"model.name={model}".split()))
     batches = list(dataset.epoch(1))[:2]
-    whole, parts = (after_two_steps(dataset.config, batches, count) for count in (1, 3))
+    whole, parts = (after_two_steps(dataset.config, batches, count, fused) for count in (1, 3))
     torch.testing.assert_close(parts, whole, rtol=2e-3, atol=2e-5)
 
 
@@ -112,11 +121,37 @@ def test_other_randomness_is_the_same_in_each_pass_and_new_in_each_step():
     assert len(set(factors)) == 48
 
 
-def test_the_activations_of_one_part_are_held_at_a_time(configure):
+def test_a_part_of_repeated_vectors_has_only_its_own():
+    keys = np.array([5, 6, 5, 7, 7, 8, 1, 1, 2, 2, 2, 3])
+    batch = Batch(keys, np.arange(13), None, np.zeros((6, 0)))
+    whole = Repeats.of(distinct_bags(batch, [0, 1], ["sum"] * 2), torch.randn(7, 3))
+    source, index, wrap = whole.part(slice(2, 5))
+    assert index.tolist() == [0, 2, 5]
+    assert torch.equal(wrap(source[index]).made, whole.made[2:5])
+
+
+def test_a_pass_multiplies_only_what_it_needs():
+    net, products = mlp(8, [8, 8], 1), Counter()
+
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator is torch.ops.aten.mm.default and args[0].numel():
+                products[(*args[0].shape, args[1].shape[1])] += 1
+            return operator(*args, **kwargs or {})
+
+    with Products():
+        backward_in_parts(net, net, torch.randn(6, 8), torch.sum, parts=2, random=RandomState())
+    # For each part: the first layer six times; the second five times, and twice backward.
+    assert products[3, 8, 8] == 2 * (6 + 5 + 2)
+    assert products[8, 3, 8] == 2 * 2  # The weights' gradients, once.
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_the_activations_of_one_part_are_held_at_a_time(configure, fused):
     def most_bytes_saved_for_backward(parts):
         dataset = Dataset(configure("train.batch_size=2048", f"train.micro_batches={parts}"))
         backend, held = LocalBackend(dataset.config), {"now": 0, "most": 0}
-        backend._may_fuse = False  # As parts run: fused layers save less.
+        backend._may_fuse = fused
 
         class Saved:
             def __init__(self, tensor):

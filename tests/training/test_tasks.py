@@ -101,13 +101,15 @@ def test_two_towers_learn_from_positives_alone_and_recall_chooses_the_model(tmp_
         TrainedRun(run).predict([log], outputs=["item_vector"])
 
 
-@pytest.mark.parametrize("parts", [1, 2])  # On fused layers, and on torch's.
-def test_bfloat16_computes_over_float32_weights(configure, parts):
+@pytest.mark.parametrize("parts", [1, 2])
+@pytest.mark.parametrize("fused", [True, False])
+def test_bfloat16_computes_over_float32_weights(configure, parts, fused):
     def step(setting):
         config = configure(setting, "model.hidden=[16, 8]", f"train.micro_batches={parts}")
         dataset = Dataset(config)
         torch.manual_seed(0)
         backend = LocalBackend(dataset.config)
+        backend._may_fuse = fused
         loss = backend.step(next(iter(dataset.epoch(1))))
         assert {parameter.dtype for parameter in backend.model.parameters()} == {torch.float32}
         return loss
@@ -123,7 +125,7 @@ def test_bfloat16_computes_over_float32_weights(configure, parts):
         ("amx_bf16", 10**5, "seed=0", "float32"),
         ("avx512_bf16", 10**6, "seed=0", "float32"),
         ("amx_bf16", 10**6, "train.precision=float32", "float32"),
-        ("amx_bf16", 10**6, "train.micro_batches=2", "float32"),
+        ("amx_bf16", 10**6, "train.compile=true", "float32"),
     ],
 )
 def test_bfloat16_is_chosen_for_a_large_job_on_amx(

@@ -78,14 +78,23 @@ def normalize(
     out: _Array,
     threads: int,
 ) -> None: ...
+def norm_sums(
+    x: _Array,
+    vectors: Sequence[_Array],
+    activation: Activation,
+    dropout: _Dropout,
+    grad: _Array,
+    out: _Array,
+    threads: int,
+) -> None: ...
 def norm_backward(
     x: _Array,
     vectors: Sequence[_Array],
     activation: Activation,
     dropout: _Dropout,
     grad: _Array,
-    x_grad: _Array,
-    parameter_grads: _Array,
+    means: _Array,
+    out: _Array,
     threads: int,
 ) -> None: ...
 def twist(state: _Array, used: int, out: _Array) -> int: ...

@@ -81,9 +81,7 @@ def _batch_size(config: RunConfig, rows: int) -> int:
 def _precision(config: RunConfig, rows: int) -> str:
     """Chooses bfloat16 for a large job on fused layers, if this CPU has units for its products."""
     train, here = config.train, not config.ray.address
-    fused = train.micro_batches == 1 and not (
-        train.compile or isinstance(config.model, CustomOptions)
-    )
+    fused = not (train.compile or isinstance(config.model, CustomOptions))
     suits = here and fused and train.device == "cpu" and rows >= _FEWEST_ROWS_TO_HALVE
     return "bfloat16" if suits and "amx_bf16" in cpu_flags() else "float32"
 

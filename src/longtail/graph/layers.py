@@ -3,6 +3,7 @@
 Unlike `lt.compile`, they need no capture, so they are fast from the first call.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from longtail.torch_internals import advance_twister, to_dlpack
 # Where the core's product has been measured to beat torch's, whose AVX-512 is only fast on Intel.
 PRODUCT_INSTRUCTION_SETS = ("avx2", "avx512") if "AuthenticAMD" in cpu_flags() else ("avx2",)
 _FEWEST_OUTPUTS = 8
+NORM_SUMS = 3  # How many batch norm's backward takes over each column.
 
 
 class Mask(NamedTuple):
@@ -31,6 +33,21 @@ class Mask(NamedTuple):
 KEEP_ALL = Mask()
 
 
+class Statistics(NamedTuple):
+    """What batch norm needs to know of a whole batch, to work on a part of it.
+
+    Attributes:
+        inverse: 1 / the deviation.
+        means: over the batch, of the sums that backward takes.
+        sums: while those are unknown, a leaf whose gradient gets the part's sums.
+    """
+
+    mean: Tensor
+    inverse: Tensor
+    means: Tensor | None = None
+    sums: Tensor | None = None
+
+
 def linear(x: Tensor, layer: nn.Linear, halved: bool = False) -> Tensor:
     """As the layer itself. If `halved`, the product's factors are bfloat16."""
     if layer.out_features < _FEWEST_OUTPUTS:
@@ -44,16 +61,32 @@ def linear(x: Tensor, layer: nn.Linear, halved: bool = False) -> Tensor:
 
 
 def batch_norm(
-    x: Tensor, layer: nn.BatchNorm1d, relu: bool = False, mask: Mask = KEEP_ALL
+    x: Tensor,
+    layer: nn.BatchNorm1d,
+    relu: bool = False,
+    mask: Mask = KEEP_ALL,
+    whole: Statistics | None = None,
 ) -> Tensor:
     """As the layer, for (B, columns); then any ReLU and dropout. Backward needs training mode."""
     activation = dense.Activation.RELU if relu else dense.Activation.NONE
-    return applied(_BatchNorm, x, layer.weight, layer.bias, layer, activation, mask)
+    return _normalized(x, layer, layer.weight, layer.bias, activation, mask, whole)
 
 
-def dice(x: Tensor, layer: nn.BatchNorm1d, alpha: Tensor, mask: Mask = KEEP_ALL) -> Tensor:
+def dice(
+    x: Tensor,
+    layer: nn.BatchNorm1d,
+    alpha: Tensor,
+    mask: Mask = KEEP_ALL,
+    whole: Statistics | None = None,
+) -> Tensor:
     """As `batch_norm`, but it gives `x * (alpha + layer(x).sigmoid() * (1 - alpha))`."""
-    return applied(_BatchNorm, x, alpha, alpha.detach(), layer, dense.Activation.DICE, mask)
+    return _normalized(x, layer, alpha, alpha.detach(), dense.Activation.DICE, mask, whole)
+
+
+def moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns each column's mean and biased variance."""
+    mean, inverse = _measured(by_rows(x), *torch.zeros(2, x.shape[1]), momentum=0, eps=0)
+    return mean, inverse.pow_(-2)
 
 
 def random_int16(count: int) -> Tensor:
@@ -100,45 +133,69 @@ class _Linear(torch.autograd.Function):
         (x, weight), needed = ctx.saved_tensors, ctx.needs_input_grad
         return (
             _product(grad, weight, (False, False)) if needed[0] else None,
-            _product(grad, x, (True, False)),
+            _product(grad, x, (True, False)) if needed[1] else None,
             grad.sum(0) if needed[2] else None,
         )
 
 
-def _statistics(x: Tensor, layer: Any) -> tuple[Tensor, Tensor]:
-    """Returns the mean and 1 / the deviation. In training, it updates the running ones."""
-    running = layer.running_mean, layer.running_var
-    if not layer.training:
-        return running[0], (running[1] + layer.eps).rsqrt_()
-    layer.num_batches_tracked.add_(1)
+def _measured(x: Tensor, *running: Tensor, momentum: float, eps: float) -> tuple[Tensor, Tensor]:
+    """Returns the mean and 1 / the deviation, and updates the running mean and variance."""
     found = torch.empty(x.shape[1]), torch.empty(x.shape[1])
     given, mean, variance, *out = map(to_dlpack, (x, *running, *found, *running))
-    dense.batch_statistics(
-        given, mean, variance, layer.momentum, layer.eps, out, torch.get_num_threads()
-    )
+    dense.batch_statistics(given, mean, variance, momentum, eps, out, torch.get_num_threads())
     return found
+
+
+def _statistics(x: Tensor, layer: Any) -> Statistics:
+    running = layer.running_mean, layer.running_var
+    if not layer.training:
+        return Statistics(running[0], (running[1] + layer.eps).rsqrt_())
+    layer.num_batches_tracked.add_(1)
+    return Statistics(*_measured(x, *running, momentum=layer.momentum, eps=layer.eps))
+
+
+def _normalized(
+    x: Tensor,
+    layer: nn.BatchNorm1d,
+    weight: Tensor,
+    bias: Tensor,
+    activation: dense.Activation,
+    mask: Mask,
+    whole: Statistics | None,
+) -> Tensor:
+    x = by_rows(x)
+    mean, inverse, means, sums = whole or _statistics(x.detach(), layer)
+    return applied(_BatchNorm, x, mean, inverse, weight, bias, sums, means, activation, mask)
 
 
 class _BatchNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> Tensor:
-        (layer, ctx.activation, ctx.mask), x = rest, by_rows(x)
-        saved, y = (x, *_statistics(x, layer), weight, bias), torch.empty(x.shape)
+    def forward(ctx: Any, *given: Any) -> Tensor:
+        *saved, _, ctx.means, ctx.activation, ctx.mask = given
         ctx.save_for_backward(*saved)
-        given, *vectors, out = map(to_dlpack, (*saved, y))
-        mask, threads = ctx.mask.for_core(), torch.get_num_threads()
-        dense.normalize(given, vectors, ctx.activation, mask, out, threads)
+        y = torch.empty(saved[0].shape)
+        dense.normalize(*_norm_for_core(ctx, saved), to_dlpack(y), torch.get_num_threads())
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x_grad, others = torch.empty(grad.shape), torch.empty(2, grad.shape[1])
-        x, *vectors, given = map(to_dlpack, (*ctx.saved_tensors, by_rows(grad)))
-        mask, results = ctx.mask.for_core(), (to_dlpack(x_grad), to_dlpack(others))
-        dense.norm_backward(
-            x, vectors, ctx.activation, mask, given, *results, torch.get_num_threads()
-        )
-        return x_grad, others[1], others[0], None, None, None
+        saved, grad, threads = ctx.saved_tensors, by_rows(grad), torch.get_num_threads()
+        if (means := ctx.means) is None:
+            sums = torch.empty(NORM_SUMS, grad.shape[1])
+            dense.norm_sums(*_norm_for_core(ctx, saved), to_dlpack(grad), to_dlpack(sums), threads)
+            means = sums / len(grad)
+        else:
+            sums = means * len(grad)  # Over all the parts, that adds up to the batch's.
+        if (x_grad := torch.empty(grad.shape) if ctx.needs_input_grad[0] else None) is not None:
+            given, known, out = map(to_dlpack, (grad, means, x_grad))
+            dense.norm_backward(*_norm_for_core(ctx, saved), given, known, out, threads)
+        asked = sums if ctx.needs_input_grad[5] else None
+        return x_grad, None, None, sums[1], sums[0], asked, None, None, None
+
+
+def _norm_for_core(ctx: Any, saved: Sequence[Tensor]) -> tuple[Any, Any, Any, Any]:
+    x, *vectors = map(to_dlpack, saved)
+    return x, vectors, ctx.activation, ctx.mask.for_core()
 
 
 class _FM(torch.autograd.Function):

@@ -2,12 +2,20 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from longtail.torch_internals import pytree
+
+
+class Part(NamedTuple):
+    """Some rows of a tensor, which are `wrap(source[place])`."""
+
+    source: Tensor
+    place: slice | Tensor
+    wrap: Callable[[Tensor], Tensor] = lambda rows: rows
 
 
 class Lazy(Tensor):
@@ -18,6 +26,10 @@ class Lazy(Tensor):
     @functools.cached_property
     def made(self) -> Tensor:
         return self.make()
+
+    def part(self, rows: slice) -> Part:
+        """Cuts out some rows, with nothing laid out if it can."""
+        return Part(self.made, rows)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -34,6 +46,7 @@ class Padded(Lazy):
     """Stands for (B, L, D) sequences, with zeros after each row's events."""
 
     events: Tensor
+    lengths: Tensor
     longest: int
 
     @staticmethod
@@ -46,8 +59,13 @@ class Padded(Lazy):
             return padded.index_copy_(0, places, events).view(len(lengths), longest, -1)
 
         lazy = torch.empty(0).as_subclass(Padded)
-        lazy.events, lazy.longest, lazy.make = events, longest, make
+        lazy.events, lazy.lengths, lazy.longest, lazy.make = events, lengths, longest, make
         return lazy
+
+    def part(self, rows: slice) -> Part:
+        own = slice(*(int(self.lengths[:end].sum()) for end in (rows.start, rows.stop)))
+        wrap = functools.partial(Padded.of, lengths=self.lengths[rows], longest=self.longest)
+        return Part(self.events, own, wrap)
 
 
 def longest_of(sequences: Tensor) -> int:

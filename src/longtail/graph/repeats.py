@@ -4,6 +4,7 @@ Most of a batch's ids are repeats. Multiplying each once is exact, and so is a g
 summed by bag. The usual (B, F, D) tensor is laid out only if something else reads it.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from longtail._core import repeats as core
 from longtail._core.lookup import DistinctBags
 from longtail.graph.layers import applied, by_rows, capsule
-from longtail.graph.lazy import Lazy
+from longtail.graph.lazy import Lazy, Part
 from longtail.torch_internals import to_dlpack
 
 _MOST_DISTINCT = 0.6  # The share of a batch's vectors up to which multiplying each once is faster.
@@ -31,6 +32,10 @@ class Repeats(Lazy):
         lazy.bags, lazy.vectors = bags, vectors
         lazy.make = lambda: applied(_Expand, vectors, bags, None).view(bags.rows, bags.fields, -1)
         return lazy
+
+    def part(self, rows: slice) -> Part:
+        bags, places = self.bags.part(rows.start, rows.stop)
+        return Part(self.vectors, torch.from_numpy(places), functools.partial(Repeats.of, bags))
 
     def sum(self, *axes: Any, **options: Any) -> Tensor:
         if axes != (1,) or options:

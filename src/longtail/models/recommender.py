@@ -78,6 +78,11 @@ class Recommender(nn.Module):
         """
         return self._fused is not None and self.net._mean.is_cpu
 
+    @property
+    def fused_net(self) -> nn.Module:
+        """The module that `outputs` runs."""
+        return self._fused.twin if self._fused and self.fuses else self.net
+
     def wanted(self, batch: Batch) -> Wanted:
         """Lists the rows that `look_up` reads, so that sharded tables can travel together."""
         return [*self.embeddings.wanted(batch), *(self.wide.wanted(batch) if self.wide else ())]

@@ -17,7 +17,7 @@ from longtail.models.base import Network
 from longtail.models.layers import NORM_MOMENTUM
 from longtail.models.schema import Inputs
 from longtail.torch_internals import capture_errors, dynamo
-from longtail.training.step.micro_batches import meets_other_rows
+from longtail.training.step.stand_ins import meets_other_rows
 
 
 class CompiledNetwork:

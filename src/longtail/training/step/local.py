@@ -49,7 +49,7 @@ class LocalBackend:
         self._rates = Rates(self.optimizers)
         self._compiled = CompiledNetwork(self.model.net, config, self._own_rows())
         options = config.train
-        self._may_fuse = options.micro_batches == 1 and not options.compile
+        self._may_fuse = not options.compile
         self._halved = options.precision == "bfloat16"
 
     def move_to_device(self) -> None:
@@ -121,19 +121,18 @@ class LocalBackend:
 
     def _backward(self, inputs: Inputs, loss_of: Any) -> torch.Tensor:
         if (parts := self._config.train.micro_batches) > 1:
+            net = self.model.fused_net if self._may_fuse else self.model.net
             return backward_in_parts(
-                self.model.net, self._network, inputs, loss_of, parts=parts, random=self.random
+                net, self._network, inputs, loss_of, parts=parts, random=self.random
             )
-        fuses = self._may_fuse and self.model.fuses
-        outputs = (
-            self.model.outputs(inputs, halved=self._halved) if fuses else self._network(inputs)
-        )
-        loss: torch.Tensor = loss_of(outputs)
+        loss: torch.Tensor = loss_of(self._network(inputs))
         self.stopwatch.lap("forward")
         torch.autograd.backward(loss)
         return loss
 
     def _network(self, inputs: Inputs) -> Any:
+        if self._may_fuse and self.model.fuses:
+            return self.model.outputs(inputs, halved=self._halved)
         with torch.autocast(self.model.net._device.type, torch.bfloat16, enabled=self._halved):
             return self._compiled(inputs)
 

@@ -8,12 +8,12 @@ Adding up the parts' gradients is right only if rows never meet. They do, in thr
 - Dropout's random numbers. Each mask is drawn for the whole batch, and kept at a byte an element.
 
 Until a norm or a dropout is settled it returns NaN. So a norm whose inputs are finite depends only
-on settled ones, and no description of the network is needed.
+on settled ones, and no description of the network is needed. Linear layers pass NaN on for free,
+and a pass for sums goes back only as far as the norms that want them.
 """
 
 import contextlib
 import functools
-import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,108 +21,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from longtail.models.layers import Dropout
+from longtail.graph import layers
+from longtail.graph.lazy import Lazy, Part, made
+from longtail.models.fused import FusedNorm
 from longtail.torch_internals import pytree
 from longtail.training.step.device import RandomState
+from longtail.training.step.stand_ins import (
+    NORMS,
+    Mask,
+    Norm,
+    is_unknown,
+    meets_other_rows,
+    unknown,
+)
 
-PIECE = 1 << 18  # Of a mask. A multiple of the four elements that one random word decides.
-_NORMS, _DROPOUTS = nn.modules.batchnorm._BatchNorm, (Dropout, nn.Dropout)
-
-
-class Norm:
-    """A stand-in for batch norm, which uses the statistics of all parts."""
-
-    def __init__(self, module: Any, anchor: Tensor) -> None:
-        self.settled = False
-        self._module, self._anchor = module, anchor
-        self._moments: list[tuple[int, Tensor, Tensor]] = []  # Rows, variance, mean.
-
-    def __call__(self, x: Tensor, part: int) -> Tensor:
-        rows = x.movedim(1, -1).float()
-        if not self.settled:
-            if len(rows := rows.flatten(0, -2)):
-                mean = rows.mean(0)
-                self._moments.append((len(rows), (rows - mean).square_().mean(0), mean))
-            return torch.full_like(x, torch.nan)
-        y: Tensor = _Standardise.apply(rows, self._anchor, self)  # type: ignore[no-untyped-call]
-        if self._module.affine:
-            y = torch.addcmul(self._module.bias, y, self._module.weight)
-        return y.movedim(-1, 1).to(x.dtype)
-
-    def settle(self) -> bool:
-        """Combines the last pass's statistics. Returns False if its inputs were not yet known."""
-        moments, self._moments = self._moments, []
-        self._count = sum(count for count, _, _ in moments)
-        zero = torch.zeros(())
-        self.mean = sum((n / self._count * mean for n, _, mean in moments), zero)
-        spreads = (n / self._count * (var + (mean - self.mean) ** 2) for n, var, mean in moments)
-        self._var = sum(spreads, zero)
-        self.scale = torch.rsqrt(self._var + self._module.eps)
-        self.means = self.sums = (zero, zero)  # Of the gradient, and of it times the output.
-        self.settled = bool(self._var.isfinite().all())
-        return self.settled
-
-    def adopt_sums(self) -> None:
-        """Turns the last backward pass's sums into the means that the next one uses."""
-        first, second = (each / max(self._count, 1) for each in self.sums)
-        self.means, self.sums = (first, second), (torch.zeros(()), torch.zeros(()))
-
-    def update_running_statistics(self) -> None:
-        """Updates the module's running statistics once, as a whole batch would have."""
-        module = self._module
-        if module.track_running_stats and self._count > 1:
-            module.num_batches_tracked += 1
-            weight = module.momentum
-            weight = 1 / int(module.num_batches_tracked) if weight is None else weight
-            module.running_mean.lerp_(self.mean, weight)
-            module.running_var.lerp_(self._var * (self._count / (self._count - 1)), weight)
-
-
-class _Standardise(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, anchor: Tensor, norm: Norm) -> Tensor:
-        y = (x - norm.mean).mul_(norm.scale)
-        ctx.norm = norm
-        ctx.save_for_backward(y)
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        norm, (y,) = ctx.norm, ctx.saved_tensors
-        first, second = (each.flatten(0, -2).sum(0) for each in (grad, grad * y))
-        norm.sums = norm.sums[0] + first, norm.sums[1] + second
-        return (grad - norm.means[0] - y * norm.means[1]) * norm.scale, torch.zeros(()), None
-
-
-class Mask:
-    """A stand-in for dropout, with the mask that the module draws for all parts end to end."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.settled = False
-        self._module = module
-        self._lengths: dict[int, int] = {}
-
-    def __call__(self, x: Tensor, part: int) -> Tensor:
-        if not self.settled:
-            self._lengths[part], self._like = x.numel(), x.new_empty(0)
-            return torch.full_like(x, torch.nan)
-        mask: Tensor = self._kept[part].view(x.shape).to(x.dtype).mul_(self._scale)
-        return x * mask
-
-    def settle(self) -> bool:
-        """Draws the mask, once the first pass has told the parts' sizes."""
-        ends = list(itertools.accumulate(self._lengths.values()))
-        kept = torch.empty(ends[-1], dtype=torch.bool, device=self._like.device)
-        # Only there are the numbers the same when they are drawn a piece at a time.
-        in_pieces = isinstance(self._module, Dropout) and kept.is_cpu
-        self._scale = 0.0
-        for piece in torch.split(kept, PIECE) if in_pieces else [kept]:
-            drawn = type(self._module).forward(self._module, self._like.new_ones(len(piece)))
-            torch.gt(drawn, 0, out=piece)
-            self._scale = max(self._scale, float(drawn.max()) if len(piece) else 0)
-        self._kept = dict(zip(self._lengths, kept.tensor_split(ends[:-1]), strict=True))
-        self.settled = True
-        return True
+_Layer = Callable[[Tensor], Tensor]
 
 
 def backward_in_parts(
@@ -162,100 +75,144 @@ class _Replay:
         parts: int,
         random: RandomState,
     ) -> None:
-        self._net, self._run, self._inputs, self._random = net, run, inputs, random
-        rows = len(_tensors(inputs)[0])
+        self._net, self._run, self._random = net, run, random
+        tensors, self._nest = pytree.tree_flatten(inputs)
+        rows = next(len(one) for one in tensors if not isinstance(one, Lazy))
         parts = min(parts, rows)
-        self._parts = [slice(rows * n // parts, rows * (n + 1) // parts) for n in range(parts)]
+        self._rows = [slice(rows * n // parts, rows * (n + 1) // parts) for n in range(parts)]
+        self._inputs = [
+            [one.part(own) if isinstance(one, Lazy) else Part(one, own) for one in tensors]
+            for own in self._rows
+        ]
         self._draws: dict[int, Any] = {}  # By part, the generators' state as it first began.
-        self._sites: dict[tuple[nn.Module, int], Norm | Mask] = {}  # In the order of the calls.
+        self._sites: dict[tuple[nn.Module, int], Any] = {}  # In the order of the calls.
         self._calls: Counter[nn.Module] = Counter()
-        self._anchor = torch.zeros((), requires_grad=True)  # Every norm depends on it.
-        self._depth = 0
+        self._levels: list[list[Norm]] = []  # The norms that each pass settled.
 
     @contextlib.contextmanager
     def intercepting(self) -> Iterator[None]:
-        modules = [m for m in self._net.modules() if m.training and meets_other_rows(m)]
-        for module in modules:
-            vars(module)["forward"] = functools.partial(self._call, module)
+        meeting = filter(meets_other_rows, self._net.modules())
+        stand_ins: dict[nn.Module, Callable[..., Tensor]] = dict.fromkeys(meeting, self._stand_in)
+        for module in self._net.modules() if stand_ins else ():
+            if isinstance(module, FusedNorm):
+                stand_ins[module] = self._fused
+            elif type(module).forward is nn.Linear.forward:
+                stand_ins[module] = self._linear
+        own = {m: vars(m)["forward"] for m in stand_ins if "forward" in vars(m)}
+        for module, call in stand_ins.items():
+            vars(module)["forward"] = functools.partial(call, module, module.forward)
         try:
             yield
         finally:
-            for module in modules:
+            for module in stand_ins:
                 del vars(module)["forward"]
+            for module, forward in own.items():
+                vars(module)["forward"] = forward
 
     @torch.no_grad()
     def settle(self) -> Any:
         """Run forward until all sites are known. Returns the whole batch's outputs."""
         after = None
         while True:
-            outputs = [
-                self._forward(part, self._inputs_of(part)) for part in range(len(self._parts))
-            ]
+            outputs = [self._forward(part) for part in range(len(self._rows))]
             unsettled = [site for site in self._sites.values() if not site.settled]
             settled = [site for site in unsettled if site.settle()]
             after = after or self._random.state_dict()
-            self._depth += any(isinstance(site, Norm) for site in settled)
+            if norms := [site for site in settled if isinstance(site, Norm)]:
+                self._levels.append(norms)
             if not settled:  # If some are left, the network has diverged, and the loss will tell.
                 self._random.load_state_dict(after)
                 return pytree.tree_map(_joined, *outputs)
 
     def backward(self, grads: list[Tensor | None]) -> None:
         """Take the outputs' gradients back to the parameters, and on through the inputs."""
-        norms = [site for site in self._sites.values() if isinstance(site, Norm)]
-        for _ in range(self._depth):
-            for part in range(len(self._parts)):
-                self._backward(part, self._inputs_of(part), grads, only=[self._anchor])
-            for norm in norms:
-                norm.adopt_sums()
-        wanted = [tensor for tensor in _tensors(self._inputs) if tensor.requires_grad]
-        totals = [torch.zeros_like(tensor) for tensor in wanted]
-        for part, rows in enumerate(self._parts):
-            inputs = self._inputs_of(part, tracked=True)
-            self._backward(part, inputs, grads)
-            leaves = (tensor for tensor in _tensors(inputs) if tensor.requires_grad)
-            for total, leaf in zip(totals, leaves, strict=True):
-                total[rows] = 0 if leaf.grad is None else leaf.grad
-        torch.autograd.backward(wanted, totals)
-        for norm in norms:
-            norm.update_running_statistics()
+        with _frozen(self._net):
+            for norms in reversed(self._levels):
+                for norm in norms:
+                    norm.ask_for_sums()
+                for part in range(len(self._rows)):
+                    self._backward(part, self._forward(part), grads)
+                for norm in norms:
+                    norm.adopt_sums()
+        sources = [one.source for one in self._inputs[0]]
+        totals = {i: torch.zeros_like(one) for i, one in enumerate(sources) if one.requires_grad}
+        for part, inputs in enumerate(self._inputs):
+            leaves = self._cut(part)
+            for i in totals:
+                leaves[i].requires_grad_()
+            self._backward(part, self._forward(part, leaves), grads)
+            for i, total in totals.items():
+                if (grad := leaves[i].grad) is not None:
+                    total[inputs[i].place] += grad
+        torch.autograd.backward([sources[i] for i in totals], list(totals.values()))
+        for site in self._sites.values():
+            if isinstance(site, Norm):
+                site.update_running_statistics()
 
-    def _inputs_of(self, part: int, *, tracked: bool = False) -> Any:
-        def cut(tensor: Tensor) -> Tensor:
-            piece = tensor.detach()[self._parts[part]]
-            return piece.requires_grad_(tracked and tensor.requires_grad)
+    def _cut(self, part: int) -> list[Tensor]:
+        return [one.source.detach()[one.place] for one in self._inputs[part]]
 
-        return pytree.tree_map_only(Tensor, cut, self._inputs)
-
-    def _forward(self, part: int, inputs: Any) -> Any:
+    def _forward(self, part: int, cut: list[Tensor] | None = None) -> Any:
         self._random.load_state_dict(self._draws.setdefault(part, self._random.state_dict()))
-        self._part = part
+        self._part, self._all_known = part, True
         self._calls.clear()
-        return self._run(inputs)
+        pairs = zip(self._inputs[part], cut or self._cut(part), strict=True)
+        return self._run(pytree.tree_unflatten([one.wrap(x) for one, x in pairs], self._nest))
 
-    def _backward(
-        self, part: int, inputs: Any, grads: list[Tensor | None], only: list[Tensor] | None = None
-    ) -> None:
+    def _backward(self, part: int, outputs: Any, grads: list[Tensor | None]) -> None:
         pairs = [
-            (output, grad[self._parts[part]])
-            for output, grad in zip(_tensors(self._forward(part, inputs)), grads, strict=True)
+            (output, grad[self._rows[part]])
+            for output, grad in zip(_tensors(outputs), grads, strict=True)
             if output.requires_grad and grad is not None
         ]
         if pairs:
-            outputs, given = zip(*pairs, strict=True)
-            torch.autograd.backward(outputs, given, inputs=only)
+            reached, given = zip(*pairs, strict=True)
+            torch.autograd.backward(reached, given)
 
-    def _call(self, module: nn.Module, x: Tensor) -> Tensor:
+    def _site(self, module: nn.Module) -> Any:
         self._calls[module] += 1
         key = module, self._calls[module]
         if key not in self._sites:
-            is_norm = isinstance(module, _NORMS)
-            self._sites[key] = Norm(module, self._anchor) if is_norm else Mask(module)
-        return self._sites[key](x, self._part)
+            self._sites[key] = Norm(module) if isinstance(module, NORMS) else Mask(module)
+        self._all_known &= self._sites[key].settled
+        return self._sites[key]
+
+    def _stand_in(self, module: nn.Module, forward: _Layer, x: Tensor) -> Tensor:
+        site: Norm | Mask | None = self._site(module) if module.training else None
+        return site(made(x), self._part) if site else forward(x)
+
+    def _fused(self, module: FusedNorm, _: _Layer, x: Tensor) -> Tensor:
+        x, dropout = made(x), module.dropout
+        if x.ndim != 2 or not module.norm.training:
+            out: Tensor = module.plain(x)
+            return out
+        norm: Norm = self._site(module.norm)
+        mask = self._site(dropout) if dropout and dropout.p else None
+        if norm.settled:
+            return module.given(
+                x, mask.for_core(self._part) if mask else layers.KEEP_ALL, norm.whole
+            )
+        if mask and not mask.settled:
+            mask(x, self._part)
+        return norm(x, self._part)
+
+    def _linear(self, _: nn.Module, forward: _Layer, x: Tensor) -> Tensor:
+        if self._all_known or isinstance(x, Lazy) or x.ndim < 2 or not is_unknown(x):
+            return forward(x)
+        none = forward(x[:0])  # Its type may be autocast's.
+        return unknown(none, len(x), *none.shape[1:])
 
 
-def meets_other_rows(module: nn.Module) -> bool:
-    """Whether a module is a batch norm or an active dropout, for which a replay must stand in."""
-    return isinstance(module, _NORMS) or (isinstance(module, _DROPOUTS) and module.p > 0)
+@contextlib.contextmanager
+def _frozen(net: nn.Module) -> Iterator[None]:
+    trained = [one for one in net.parameters() if one.requires_grad]
+    for parameter in trained:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in trained:
+            parameter.requires_grad_()
 
 
 def _tensors(nest: Any) -> list[Tensor]:
