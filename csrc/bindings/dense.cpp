@@ -24,7 +24,7 @@ struct Packing {
 
 void product(const AnyStrides<2>& a, bool a_transposed, const AnyStrides<2>& b, bool b_transposed,
              const Maybe<float>& bias, bool relu, const std::optional<AnyStrides<2>>& gate,
-             const AnyStrides<2>& out, Packing* packing, int threads) {
+             const AnyStrides<2>& out, Packing* packing, int threads, bool halved) {
   const size_t m = out.shape(0), n = out.shape(1), k = a.shape(!a_transposed);
   const Matrix<float> open = gate ? rows_of(*gate, m, n) : Matrix<float>{};
   const dense::Product p = {m,
@@ -36,6 +36,14 @@ void product(const AnyStrides<2>& a, bool a_transposed, const AnyStrides<2>& b, 
                             relu,
                             {open.data, open.stride},
                             rows_of(out, m, n)};
+  if (halved) {
+    const auto has_lines = [](dense::View x) { return x.row == 1 || x.column == 1; };
+    require(dense::can_halve(), "these kernels have no products in bfloat16");
+    require(m * n * k == 0 || (has_lines(p.a) && has_lines(p.b)),
+            "a factor is contiguous along no axis");
+    Outside outside(threads);
+    return dense::multiply_halved(p);
+  }
   if (p.b.row != 1 && p.b.column != 1) packing = nullptr;
   auto packed = packing ? packing->packed : nullptr;
   {
@@ -252,7 +260,8 @@ void bind_dense(nb::module_ module) {
       .def("run", run_chain, "shape"_a, "tensors"_a, "numbers"_a, out, "threads"_a);
   nb::class_<Packing>(module, "Packing").def(nb::init<>());
   module.def("product", product, "a"_a, "a_transposed"_a, "b"_a, "b_transposed"_a, "bias"_a.none(),
-             "relu"_a, "gate"_a.none(), out, "packing"_a.none(), "threads"_a);
+             "relu"_a, "gate"_a.none(), out, "packing"_a.none(), "threads"_a, "halved"_a = false);
+  module.def("can_halve", dense::can_halve);
   module.def("batch_statistics", batch_statistics, "x"_a, "running_mean"_a, "running_variance"_a,
              "momentum"_a, "eps"_a, out, "threads"_a);
   nb::enum_<dense::Activation>(module, "Activation")

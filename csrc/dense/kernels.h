@@ -32,10 +32,22 @@ struct Product {
 
 // A product is cut into strips of a's rows and panels of b's columns. Packed, a panel holds its
 // rows end to end, padded with zeros to the panel's width.
-constexpr size_t kStrip = 6;
+constexpr size_t kStrip = 6, kStripsInTask = 16;
 struct Panels {
   const float* data;
   size_t stride;  // From one panel to the next.
+};
+
+// The loops of a product. Packed, `per_word` neighbours along the inner dimension share a float's
+// room, so a stretch of that dimension starts at a multiple of it.
+struct Multiplier {
+  size_t panel_width, per_word;
+  // Packs rows [0, k) of b's first n columns.
+  void (*pack)(View b, size_t k, size_t n, float* panels, size_t stride);
+  // Adds one stretch of the inner dimension to a block of out, of up to kStripsInTask strips.
+  // `panels` starts at that stretch, in the first panel. `scratch` has room for so many strips.
+  void (*multiply)(const Product& product, Panels panels, Range rows, Range columns, Range inner,
+                   float* scratch);
 };
 
 // The operations of a chain. A truth value is 0 or 1.
@@ -100,13 +112,7 @@ constexpr size_t kNormSums = 3;
 constexpr size_t kTwisterWords = 624;
 
 struct Kernels {
-  size_t panel_width;
-  // Packs rows [0, k) of b's first n columns.
-  void (*pack)(View b, size_t k, size_t n, float* panels, size_t stride);
-  // Adds one stretch of the inner dimension to a block of out. `panels` starts at that stretch, in
-  // the first panel. `scratch` has room for the block's whole strips of a.
-  void (*multiply)(const Product& product, Panels panels, Range rows, Range columns, Range inner,
-                   float* scratch);
+  Multiplier product, halved_product;  // The second is null but for AVX-512, and needs its BF16.
 
   void (*apply)(Op op, const float* a, const float* b, const float* c, float* out, size_t n);
   // Converts a block of elements, whose strides count elements, to floats end to end.

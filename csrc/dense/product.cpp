@@ -12,17 +12,17 @@ namespace {
 
 constexpr size_t kLongestStretch = 512;     // Of the inner dimension, summed in registers.
 constexpr size_t kSlabFloats = 512 * 1024;  // How much of b is packed at a time.
-constexpr size_t kStripsInTask = 16;
-constexpr size_t kProductsInFloat = 16;  // Multiply-adds that take as long as touching a float.
+constexpr size_t kProductsInFloat = 16;     // Multiply-adds that take as long as touching a float.
 
 size_t divided_up(size_t n, size_t by) { return (n + by - 1) / by; }
 
-void pack(const Kernels& kernels, View b, size_t k, size_t n, float* panels) {
-  const size_t width = kernels.panel_width, stride = k * width;
+void pack(const Multiplier& kernels, View b, size_t k, size_t n, float* panels) {
+  const size_t width = kernels.panel_width, each = kernels.per_word;
+  const size_t words = divided_up(k, each), stride = words * width;
   if (b.column == 1) {
-    parallel_for(k, n, [&](size_t begin, size_t end) {
-      const View rows = {b.data + begin * b.row, b.row, 1};
-      kernels.pack(rows, end - begin, n, panels + begin * width, stride);
+    parallel_for(words, n * each, [&](size_t begin, size_t end) {
+      const View rows = {b.data + begin * each * b.row, b.row, 1};
+      kernels.pack(rows, std::min(k, end * each) - begin * each, n, panels + begin * width, stride);
     });
     return;
   }
@@ -34,7 +34,7 @@ void pack(const Kernels& kernels, View b, size_t k, size_t n, float* panels) {
 }
 
 // Adds the part `slab` of the inner dimension, whose packed b starts at `panels`.
-void multiply_slab(const Kernels& kernels, const Product& p, Panels panels, Range slab,
+void multiply_slab(const Multiplier& kernels, const Product& p, Panels panels, Range slab,
                    size_t stretch) {
   const size_t width = kernels.panel_width;
   const size_t strips = divided_up(p.m, kStrip), all_panels = divided_up(p.n, width);
@@ -49,10 +49,12 @@ void multiply_slab(const Kernels& kernels, const Product& p, Panels panels, Rang
                         std::min(p.m, strips * (i + 1) / down * kStrip)};
     const Range columns = {all_panels * j / across * width,
                            std::min(p.n, all_panels * (j + 1) / across * width)};
-    const Buffer<float> scratch(p.a.column == 1 ? 0 : kStripsInTask * kStrip * stretch);
+    const bool in_place = p.a.column == 1 && kernels.per_word == 1;
+    const Buffer<float> scratch(in_place ? 0 : kStripsInTask * kStrip * stretch / kernels.per_word);
     size_t at = slab.begin;
     do {  // At least once: an empty product still writes its bias.
-      const Panels from = {panels.data + (at - slab.begin) * width, panels.stride};
+      const Panels from = {panels.data + (at - slab.begin) / kernels.per_word * width,
+                           panels.stride};
       kernels.multiply(p, from, rows, columns, {at, std::min(slab.end, at + stretch)},
                        scratch.data());
     } while ((at += stretch) < slab.end);
@@ -61,10 +63,30 @@ void multiply_slab(const Kernels& kernels, const Product& p, Panels panels, Rang
   for (size_t number = 0; number < down * across; ++number) task(number);
 }
 
+// The stretches decide the rounding, so they depend on k alone.
+size_t stretch_of(size_t k, size_t per_word) {
+  const size_t words = std::max<size_t>(1, divided_up(k, per_word));
+  return divided_up(words, divided_up(words, kLongestStretch)) * per_word;
+}
+
+void pack_and_multiply(const Multiplier& kernels, const Product& p) {
+  if (p.m == 0 || p.n == 0) return;
+  const size_t each = kernels.per_word, stretch = stretch_of(p.k, each);
+  const size_t columns = divided_up(p.n, kernels.panel_width) * kernels.panel_width;
+  const size_t depth = std::max<size_t>(1, kSlabFloats * each / columns / stretch) * stretch;
+  const Buffer<float> panels(divided_up(std::min(depth, p.k), each) * columns + 1);
+  size_t at = 0;
+  do {
+    const size_t k = std::min(depth, p.k - at), stride = divided_up(k, each) * kernels.panel_width;
+    pack(kernels, {p.b.data + at * p.b.row, p.b.row, p.b.column}, k, p.n, panels.data());
+    multiply_slab(kernels, p, {panels.data(), stride}, {at, at + k}, stretch);
+  } while ((at += depth) < p.k);
+}
+
 }  // namespace
 
 Packed::Packed(View b, size_t k, size_t n)
-    : kernels_(longtail::kernels().dense),
+    : kernels_(&longtail::kernels().dense->product),
       k_(k),
       n_(n),
       by_rows_(b.column == 1),
@@ -93,20 +115,19 @@ bool Packed::matches(View b, size_t k, size_t n) const {
 }
 
 void multiply(const Product& p, const Packed* packed) {
+  if (!packed) return pack_and_multiply(kernels().dense->product, p);
   if (p.m == 0 || p.n == 0) return;
-  // The stretches decide the rounding, so they depend on k alone.
-  const size_t stretch = p.k ? divided_up(p.k, divided_up(p.k, kLongestStretch)) : 1;
-  if (packed) return multiply_slab(packed->kernels(), p, packed->panels(), {0, p.k}, stretch);
-  const Kernels& kernels = *longtail::kernels().dense;
-  const size_t columns = divided_up(p.n, kernels.panel_width) * kernels.panel_width;
-  const size_t depth = std::max<size_t>(1, kSlabFloats / columns / stretch) * stretch;
-  const Buffer<float> panels(std::min(depth, p.k) * columns + 1);
-  size_t at = 0;
-  do {
-    const size_t k = std::min(depth, p.k - at);
-    pack(kernels, {p.b.data + at * p.b.row, p.b.row, p.b.column}, k, p.n, panels.data());
-    multiply_slab(kernels, p, {panels.data(), k * kernels.panel_width}, {at, at + k}, stretch);
-  } while ((at += depth) < p.k);
+  multiply_slab(packed->kernels(), p, packed->panels(), {0, p.k}, stretch_of(p.k, 1));
 }
+
+bool can_halve() {
+#if defined(__x86_64__)
+  return kernels().dense->halved_product.multiply && __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
+void multiply_halved(const Product& p) { pack_and_multiply(kernels().dense->halved_product, p); }
 
 }  // namespace longtail::dense

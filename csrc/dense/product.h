@@ -16,10 +16,10 @@ class Packed {
   // writes through a tensor's `.data` leave no other trace.
   bool matches(View b, size_t k, size_t n) const;
   Panels panels() const { return {panels_.as<float>(), k_ * kernels_->panel_width}; }
-  const Kernels& kernels() const { return *kernels_; }
+  const Multiplier& kernels() const { return *kernels_; }
 
  private:
-  const Kernels* kernels_;
+  const Multiplier* kernels_;
   size_t k_, n_;
   bool by_rows_;
   Region copy_, panels_;
@@ -27,5 +27,11 @@ class Packed {
 
 // `packed`, unless null, stands in for the product's b. `out` must overlap no input.
 void multiply(const Product& product, const Packed* packed);
+
+// Whether this CPU and the current kernels can `multiply_halved`.
+bool can_halve();
+
+// The same product, with a and b rounded to bfloat16. Each must be contiguous along an axis.
+void multiply_halved(const Product& product);
 
 }  // namespace longtail::dense

@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, as kernels/variant.cpp is, but with fused multiply-adds.
 #include "kernels/dense/elementwise.h"
+#include "kernels/dense/halved_product.h"
 #include "kernels/dense/interactions.h"
 #include "kernels/dense/norm.h"
 #include "kernels/dense/product.h"
@@ -10,9 +11,8 @@
 namespace longtail::dense {
 
 extern constinit const Kernels LONGTAIL_TABLE = {
-    .panel_width = kPanel,
-    .pack = pack,
-    .multiply = multiply,
+    .product = {kPanel, 1, pack, multiply},
+    .halved_product = kHalvedProduct,
     .apply = apply,
     .load = load,
     .store = store,

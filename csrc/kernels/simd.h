@@ -100,6 +100,40 @@ LONGTAIL_INLINE bool any(Mask mask) {
   return all != 0;
 }
 
+#if defined(__AVX512BW__)
+// Up to n of the 16 floats at a place. No other is touched, and the lanes after them read as zero.
+LONGTAIL_INLINE __mmask16 first_lanes(size_t n) { return n < 16 ? (1u << n) - 1 : 0xffff; }
+LONGTAIL_INLINE Floats<16> load_first(const float* from, size_t n) {
+  return _mm512_maskz_loadu_ps(first_lanes(n), from);
+}
+LONGTAIL_INLINE void store_first(float* to, Floats<16> x, size_t n) {
+  _mm512_mask_storeu_ps(to, first_lanes(n), x);
+}
+
+// Each lane of these three holds two bfloat16s. They are in assembly, so that the compiler uses
+// AVX-512 BF16 nowhere else: a caller has to check that the CPU has it.
+
+// The first 16 floats and then the others, each rounded to the nearest.
+LONGTAIL_INLINE Floats<16> halved(Floats<16> first, Floats<16> others) {
+  Floats<16> halves;
+  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(halves) : "v"(first), "v"(others));
+  return halves;
+}
+
+// Moves halves i and 16 + i into lane i.
+LONGTAIL_INLINE Floats<16> interleaved(Floats<16> halves) {
+  const Words<16> order = Columns<16>{0}.numbers() * 0x10001 + (16 << 16);
+  return bits_as<Floats<16>>(
+      _mm512_permutexvar_epi16(bits_as<__m512i>(order), bits_as<__m512i>(halves)));
+}
+
+// Adds each lane's two products to its float.
+LONGTAIL_INLINE Floats<16> add_pair_products(Floats<16> sum, Floats<16> a, Floats<16> b) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+#endif
+
 // Asks for the cache lines of `bytes` bytes. Past the first few, the hardware follows on its own.
 template <bool kForWriting = false>
 LONGTAIL_INLINE void prefetch(const void* start, size_t bytes) {

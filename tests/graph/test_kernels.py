@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 from longtail._core import dense
@@ -34,6 +35,25 @@ def test_a_product_is_right_and_the_same_on_any_threads(isa, m, k, n):
         dense.product(left, turn_a, right, turn_b, bias, True, gate, out, packing, 1 + threads)
         assert_array_equal(out, results[0])
     assert_allclose(results[0], expected, atol=2e-4)
+
+
+@pytest.mark.skipif(not dense.can_halve(), reason="needs AVX-512 BF16")
+@pytest.mark.parametrize("k", [0, 1, 2, 31, 32, 33, 129, 1025, 2100])
+@pytest.mark.parametrize(("m", "n"), [(1, 1), (0, 3), (6, 16), (7, 17), (203, 65), (13, 700)])
+def test_a_halved_product_is_that_of_its_rounded_factors(m, k, n):
+    a, b, bias = normal(m, k), normal(k, n), normal(n)
+    rounded = [torch.from_numpy(x).bfloat16().double().numpy() for x in (a, b)]
+    results = []
+    for turn_a, turn_b, threads in itertools.product([False, True], repeat=3):
+        # NaN follows each row, so a read past its end would show.
+        left, right = (
+            np.hstack([x, nans(len(x), 1)]).copy()[:, :-1]
+            for x in (a.T if turn_a else a, b.T if turn_b else b)
+        )
+        results.append(out := nans(m, n))
+        dense.product(left, turn_a, right, turn_b, bias, False, None, out, None, 1 + threads, True)
+        assert_array_equal(out, results[0])
+    assert_allclose(results[0], rounded[0] @ rounded[1] + bias, atol=4e-4)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import pytest
 import torch
 from plain.zoo import FEATURES, ROWS, VARIANTS, randomised, recommender
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import longtail as lt
 from longtail.data.batch import Batch, offsets_of
@@ -170,11 +171,34 @@ def test_batch_norm_with_each_activation_and_dropout(columns, activation):
     torch.testing.assert_close(run(True), run(False), atol=2e-4, rtol=1e-4)
 
 
-def test_a_halved_product_takes_and_gives_float32():
-    torch.manual_seed(0)
-    layer, x = nn.Linear(256, 128), torch.randn(512, 256)
-    halved = layers.linear(x, layer, True)
-    assert halved.dtype == torch.float32
-    assert 1e-4 < (halved - layer(x)).abs().max() < 0.03
-    halved.sum().backward()
-    torch.testing.assert_close(layer.weight.grad[0], x.sum(0), atol=0.3, rtol=0.01)
+@pytest.mark.parametrize("shape", [(512, 256), (3, 50, 33)])
+@pytest.mark.usefixtures("isa")
+def test_a_halved_layer_takes_and_gives_float32(shape):
+    def run(halved):
+        torch.manual_seed(0)
+        layer, x = nn.Linear(shape[-1], 128), torch.randn(shape, requires_grad=True)
+        y = layers.linear(x, layer, halved)
+        y.backward(torch.randn(128).expand(y.shape))
+        return y, x.grad, layer.weight.grad
+
+    for half, full in zip(run(True), run(False), strict=True):
+        assert half.dtype == torch.float32
+        assert 1e-4 < (half - full).abs().max() / full.abs().max() < 0.01
+
+
+@pytest.mark.skipif(not layers.core_halves(), reason="needs AVX-512 BF16, and no AMX")
+@pytest.mark.parametrize("name", ["deepfm", "dcnv2", "din"])
+def test_a_halved_step_makes_no_tensor_in_bfloat16(name):
+    types = set()
+
+    class Types(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, _, args=(), kwargs=None):
+            types.add(getattr(out := operator(*args, **kwargs or {}), "dtype", None))
+            return out
+
+    model = recommender(BUILT_IN[name]).train()
+    batch, optimizer = batch_of(model, 70), lt.optim.SGD(lt.tables(model), lr=1)
+    with Types():
+        model.loss(model.outputs(model.look_up(batch, fuse=True), halved=True), batch).backward()
+    optimizer.step()
+    assert torch.bfloat16 not in types

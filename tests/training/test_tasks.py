@@ -123,12 +123,13 @@ def test_bfloat16_computes_over_float32_weights(configure, parts, fused):
     [
         ("amx_bf16", 10**6, "seed=0", "bfloat16"),
         ("amx_bf16", 10**5, "seed=0", "float32"),
-        ("avx512_bf16", 10**6, "seed=0", "float32"),
+        ("avx512_bf16", 10**6, "seed=0", "bfloat16"),
+        ("avx512f", 10**6, "seed=0", "float32"),
         ("amx_bf16", 10**6, "train.precision=float32", "float32"),
         ("amx_bf16", 10**6, "train.compile=true", "float32"),
     ],
 )
-def test_bfloat16_is_chosen_for_a_large_job_on_amx(
+def test_bfloat16_is_chosen_for_a_large_job_where_the_cpu_has_it(
     configure, tmp_path, monkeypatch, flags, rows, setting, chosen
 ):
     monkeypatch.setattr(cpus, "CPU_INFO", cpu := tmp_path / "cpuinfo")

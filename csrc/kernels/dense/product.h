@@ -7,7 +7,9 @@
 namespace longtail::dense {
 namespace {
 
-constexpr size_t kPanel = 2 * kLanes;
+constexpr size_t kMostVectors =
+    kLanes == 16 ? 4 : 2;  // A strip of so many vectors fills the registers.
+constexpr size_t kPanel = kMostVectors * kLanes;
 constexpr size_t kCachedFloats = 48 * 1024;  // The part of b that should stay in the L2 cache.
 
 LONGTAIL_INLINE size_t least(size_t a, size_t b) { return a < b ? a : b; }
@@ -58,8 +60,14 @@ struct Finish {
   Matrix<const float> gate;
 };
 
-// a[row][i * kStep] is the strip's element (row, i).
-template <size_t kVectors, size_t kStep>
+struct InFloats {
+  static LONGTAIL_INLINE Floats<kLanes> add(Floats<kLanes> sum, float a, Floats<kLanes> b) {
+    return sum + a * b;
+  }
+};
+
+// a[row][i * kStep] is the strip's word (row, i), of k.
+template <size_t kVectors, size_t kStep, class Terms>
 __attribute__((noinline)) void multiply_tile(const float* const* strip, const float* panel,
                                              size_t k, const Finish& finish) {
   using Vector = Floats<kLanes>;
@@ -75,18 +83,19 @@ __attribute__((noinline)) void multiply_tile(const float* const* strip, const fl
 #pragma GCC unroll 4
   for (size_t i = 0; i < k; ++i) {
     Vector b[kVectors];
-#pragma GCC unroll 2
+#pragma GCC unroll 4
     for (size_t v = 0; v < kVectors; ++v)
       b[v] = Columns<kLanes>{v * kLanes}.load(panel + i * kPanel);
 #pragma GCC unroll 8
     for (size_t row = 0; row < kStrip; ++row) {
-#pragma GCC unroll 2
-      for (size_t v = 0; v < kVectors; ++v) sums[row][v] += a[row][i * kStep] * b[v];
+#pragma GCC unroll 4
+      for (size_t v = 0; v < kVectors; ++v)
+        sums[row][v] = Terms::add(sums[row][v], a[row][i * kStep], b[v]);
     }
   }
 #pragma GCC unroll 8
   for (size_t row = 0; row < kStrip; ++row) {
-#pragma GCC unroll 2
+#pragma GCC unroll 4
     for (size_t v = 0; v < kVectors; ++v) {
       const Columns<kLanes> at{v * kLanes};
       Vector x = sums[row][v];
@@ -108,28 +117,37 @@ LONGTAIL_INLINE void copy_block(const float* from, size_t from_stride, float* to
   }
 }
 
+// With the fewest vectors that cover these columns.
+template <size_t kVectors, size_t kStep, class Terms>
+void multiply_narrow(const float* const* strip, const float* panel, size_t k, const Finish& f,
+                     size_t columns) {
+  if constexpr (kVectors > 1) {
+    if (columns <= (kVectors - 1) * kLanes) {
+      return multiply_narrow<kVectors - 1, kStep, Terms>(strip, panel, k, f, columns);
+    }
+  }
+  multiply_tile<kVectors, kStep, Terms>(strip, panel, k, f);
+}
+
 // A tile that reaches past the edge of `out` is worked out in a copy.
-template <size_t kStep>
+template <size_t kStep, class Terms>
 void multiply_edge(const float* const* strip, const float* panel, size_t k, const Finish& f,
                    size_t rows, size_t columns) {
-  float out[kStrip * kPanel] = {}, gate[kStrip * kPanel] = {}, bias[kPanel] = {};
+  float out[kStrip * kPanel], gate[kStrip * kPanel], bias[kPanel] = {};
+  if (f.adds) fill(out, kStrip * kPanel, 0);
   if (f.adds) copy_block(f.out.data, f.out.stride, out, kPanel, rows, columns);
+  if (f.gate.data) fill(gate, kStrip * kPanel, 0);
   if (f.gate.data) copy_block(f.gate.data, f.gate.stride, gate, kPanel, rows, columns);
   if (f.bias) copy_block(f.bias, 0, bias, 0, 1, columns);
   const Finish inside = {
       {out, kPanel}, f.adds, bias, f.relu, {f.gate.data ? gate : nullptr, kPanel}};
-  if (columns <= kLanes) {
-    multiply_tile<1, kStep>(strip, panel, k, inside);
-  } else {
-    multiply_tile<2, kStep>(strip, panel, k, inside);
-  }
+  multiply_narrow<kMostVectors, kStep, Terms>(strip, panel, k, inside, columns);
   copy_block(out, kPanel, f.out.data, f.out.stride, rows, columns);
 }
 
-template <size_t kStep>
+template <size_t kStep, class Terms>
 void multiply_strip(const Product& p, const float* const* strip, Panels panels, size_t row,
-                    size_t rows, Range columns, Range inner) {
-  const size_t k = inner.end - inner.begin;
+                    size_t rows, Range columns, Range inner, size_t k) {
   const bool last = inner.end == p.k;
   for (size_t column = columns.begin; column < columns.end; column += kPanel) {
     const float* gate = last && p.gate.data ? p.gate.data + row * p.gate.stride + column : nullptr;
@@ -139,10 +157,11 @@ void multiply_strip(const Product& p, const float* const* strip, Panels panels, 
                            last && p.relu,
                            {gate, p.gate.stride}};
     const float* panel = panels.data + column / kPanel * panels.stride;
-    if (rows == kStrip && column + kPanel <= columns.end) {
-      multiply_tile<2, kStep>(strip, panel, k, finish);
+    const size_t width = least(kPanel, columns.end - column);
+    if (rows == kStrip && width % kLanes == 0) {
+      multiply_narrow<kMostVectors, kStep, Terms>(strip, panel, k, finish, width);
     } else {
-      multiply_edge<kStep>(strip, panel, k, finish, rows, least(kPanel, columns.end - column));
+      multiply_edge<kStep, Terms>(strip, panel, k, finish, rows, width);
     }
   }
 }
@@ -167,10 +186,10 @@ void multiply(const Product& p, Panels panels, Range rows, Range columns, Range 
         for (size_t i = kStrip; i < 2 * kStrip; ++i) {
           prefetch(a + (row + i) * p.a.row, k * sizeof(float));
         }
-        multiply_strip<1>(p, strip, panels, row, height, block, inner);
+        multiply_strip<1, InFloats>(p, strip, panels, row, height, block, inner, k);
       } else {
         strip[0] = scratch + (row - rows.begin) * k;
-        multiply_strip<kStrip>(p, strip, panels, row, height, block, inner);
+        multiply_strip<kStrip, InFloats>(p, strip, panels, row, height, block, inner, k);
       }
     }
   }

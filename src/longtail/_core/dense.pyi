@@ -52,7 +52,9 @@ def product(
     out: _Array,
     packing: Packing | None,
     threads: int,
+    halved: bool = False,
 ) -> None: ...
+def can_halve() -> bool: ...
 def batch_statistics(
     x: _Array,
     running_mean: _Array,

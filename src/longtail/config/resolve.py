@@ -79,11 +79,11 @@ def _batch_size(config: RunConfig, rows: int) -> int:
 
 
 def _precision(config: RunConfig, rows: int) -> str:
-    """Chooses bfloat16 for a large job on fused layers, if this CPU has units for its products."""
+    """Chooses bfloat16 for a large job on fused layers, if this CPU has instructions for it."""
     train, here = config.train, not config.ray.address
     fused = not (train.compile or isinstance(config.model, CustomOptions))
     suits = here and fused and train.device == "cpu" and rows >= _FEWEST_ROWS_TO_HALVE
-    return "bfloat16" if suits and "amx_bf16" in cpu_flags() else "float32"
+    return "bfloat16" if suits and cpu_flags() & {"avx512_bf16", "amx_bf16"} else "float32"
 
 
 def _fitted(config: RunConfig, rows: int) -> ResolvedTrainOptions:

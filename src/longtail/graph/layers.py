@@ -15,6 +15,7 @@ from longtail.torch_internals import advance_twister, to_dlpack
 
 # Where the core's product has been measured to beat torch's, whose AVX-512 is only fast on Intel.
 PRODUCT_INSTRUCTION_SETS = ("avx2", "avx512") if "AuthenticAMD" in cpu_flags() else ("avx2",)
+_HAS_AMX = "amx_bf16" in cpu_flags()  # Only torch's products use it.
 _FEWEST_OUTPUTS = 8
 NORM_SUMS = 3  # How many batch norm's backward takes over each column.
 
@@ -52,12 +53,18 @@ def linear(x: Tensor, layer: nn.Linear, halved: bool = False) -> Tensor:
     """As the layer itself. If `halved`, the product's factors are bfloat16."""
     if layer.out_features < _FEWEST_OUTPUTS:
         return nn.functional.linear(x, layer.weight, layer.bias)
-    if halved:
+    if halved and not core_halves():
         out = nn.functional.linear(x.bfloat16(), layer.weight.bfloat16()).float()
         return out if layer.bias is None else out.add_(layer.bias)
-    if x.ndim == 2 and current_isa() in PRODUCT_INSTRUCTION_SETS:
-        return applied(_Linear, x, layer.weight, layer.bias)
-    return nn.functional.linear(x, layer.weight, layer.bias)
+    if not halved and current_isa() not in PRODUCT_INSTRUCTION_SETS:
+        return nn.functional.linear(x, layer.weight, layer.bias)
+    out = applied(_Linear, by_rows(x.flatten(0, -2)), layer.weight, layer.bias, halved)
+    return out if x.ndim == 2 else torch.unflatten(out, 0, x.shape[:-1])
+
+
+def core_halves() -> bool:
+    """Whether products in bfloat16 are the core's, which round as they pack and need no casts."""
+    return dense.can_halve() and not _HAS_AMX
 
 
 def batch_norm(
@@ -115,26 +122,28 @@ def by_rows(x: Tensor) -> Tensor:
     return x if x.stride(1) == 1 else x.contiguous()
 
 
-def _product(a: Tensor, b: Tensor, turned: tuple[bool, bool], bias: Tensor | None = None) -> Tensor:
-    out = torch.empty(a.shape[turned[0]], b.shape[not turned[1]])
-    sides = to_dlpack(a), turned[0], to_dlpack(b), turned[1]
-    dense.product(*sides, capsule(bias), False, None, to_dlpack(out), None, torch.get_num_threads())
+def _product(a: Tensor, b: Tensor, halved: bool, bias: Tensor | None = None) -> Tensor:
+    out, threads = torch.empty(a.shape[0], b.shape[1]), torch.get_num_threads()
+    sides = to_dlpack(a), False, to_dlpack(b), False
+    dense.product(*sides, capsule(bias), False, None, to_dlpack(out), None, threads, halved)
     return out
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, halved: bool) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return _product(x, weight, (False, True), bias)
+        ctx.halved = halved
+        return _product(x, weight.T, halved, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), needed = ctx.saved_tensors, ctx.needs_input_grad
+        (x, weight), needed, grad = ctx.saved_tensors, ctx.needs_input_grad, by_rows(grad)
         return (
-            _product(grad, weight, (False, False)) if needed[0] else None,
-            _product(grad, x, (True, False)) if needed[1] else None,
+            _product(grad, weight, ctx.halved) if needed[0] else None,
+            _product(grad.T, x, ctx.halved) if needed[1] else None,
             grad.sum(0) if needed[2] else None,
+            None,
         )
 
 
