@@ -137,6 +137,22 @@ def test_a_later_file_whose_last_column_is_empty_keeps_its_index(write, read):
     assert read(write("user,click,\n0,7,1,\n")) == [{"user": "7", "click": "1"}]
 
 
+@pytest.mark.parametrize("index", [[0, 1], [1, 2, 3], [f"r{n * n}" for n in range(10)]])
+def test_row_names_beside_an_empty_last_column_are_not_guessed_at(write, read, index):
+    text = pd.DataFrame({"user": "7", "note": ""}, index).to_csv(index_label=False)
+    with pytest.raises(InvalidValueError, match=r"is a row's name, start the header with a sep"):
+        read(write(text))
+    assert read(write("," + text))[0] == {"user": "7", "note": ""}
+    assert read(write(text.replace("note", "note,")))[0] == {"user": str(index[0]), "note": "7"}
+
+
+def test_a_last_column_that_is_the_label_tells_that_rows_end_with_a_separator(write, read):
+    options, rows = DataOptions(labels=["click"]), "".join(f"{n},{n % 2},\n" for n in range(20))
+    reading = resolve(options, options.open(write("user,click\n" + rows))).options.reading
+    assert read(write("user,click\n" + rows), reading=reading)[3] == {"user": "3", "click": "1"}
+    assert read(write("user,age\n" + rows), reading=reading)[3] == {"user": "3", "age": "1"}
+
+
 def test_a_first_field_that_repeats_is_no_index(write, read):
     with pytest.raises(InvalidValueError, match="line 2: expected 2 fields but found 3"):
         read(write("user,price\n7,1,5\n7,2,5\n"))

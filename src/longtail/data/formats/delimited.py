@@ -47,7 +47,7 @@ class TextFile(LineReader):
         self._separator = layout.separator.encode()
         self._first_row = None if header else rows[0].fields
         given = isinstance(reading.header, tuple) or reading.format == "criteo"
-        plain = header and header.fields[0] == self.columns[0]
+        plain = header and header.fields[: len(self.columns)] == self.columns
         if not given and (not plain or any(map(is_number, self.columns))):
             self.found = {"default_header": (*self.columns,), "default_separator": layout.separator}
         self._drop_types()

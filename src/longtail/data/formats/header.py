@@ -16,6 +16,7 @@ _NUMBERED = re.compile(r"column\d+")
 _MISSING = re.compile(r"|na|n/a|nan|null|none|\\?n|[-?.]", re.IGNORECASE)
 _DIGITS = re.compile(r"\d+")
 _NEARLY_ALL = 0.95
+_FEWEST_TO_BE_DISTINCT = 10  # In fewer rows, any column may have no repeats.
 
 
 class Head(NamedTuple):
@@ -143,10 +144,28 @@ def _own_names(path: str, header: Record, rows: Sequence[Record], reading: Readi
         return ["", *names]
     # Either the header or the rows may end each line with a separator.
     if rows and all(len(row) == len(names) + 1 and not row[-1] for row, _ in rows):
+        if indexed and _may_be_row_names(names, rows, reading):
+            raise InvalidValueError(
+                f"{path} has one field more in its rows than in its header, and the last is empty. "
+                f"If the first, as {shown(rows[0].fields[0])}, is a row's name, start the header "
+                f"with a separator; if it is the {names[0]}, end the header with one"
+            )
         return [*names, ""]
     if rows and not names[-1] and all(len(row) == len(names) - 1 for row, _ in rows):
         return names[:-1]
     return ["", *names] if indexed else names
+
+
+def _may_be_row_names(names: Sequence[str], rows: Sequence[Record], reading: Reading) -> bool:
+    """Whether distinct first fields may be an index, in rows that end with an empty field."""
+    if reading.default_header:  # Training had no index.
+        return False
+    ends_in_label = folded(names[-1]) in map(folded, reading.labels)
+    if ends_in_label and len({row[-2] for row, _ in rows}) <= 2:
+        return False
+    firsts = [row[0] for row, _ in rows]
+    counts = firsts in ([*map(str, range(n, n + len(rows)))] for n in (0, 1))
+    return len(rows) >= (2 if counts else _FEWEST_TO_BE_DISTINCT)
 
 
 def _lacks_index(names: Sequence[str], rows: Sequence[Record]) -> bool:
