@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from plain.context import joined, scores
+from plain.context import SMALL, joined, scores
 from plain.redis_server import Restartable
 from serving.handmade import serving
 
@@ -53,6 +53,18 @@ def test_a_value_that_only_some_rows_send_wins_only_in_those(trained):
     alone = [scores(predictor, [row])[0] for row in rows]
     assert len(set(alone)) == len(rows)
     close(scores(predictor, rows), alone)
+
+
+def test_a_value_that_only_some_rows_send_reaches_all_that_depends_on_it(files):
+    cities = pd.DataFrame({"city": ["Oslo", "Lima", "Pune"], "region": ["north", "west", "east"]})
+    cross = {"features.both": {"kind": "cross", "columns": ["city", "category"]}}
+    run = files.run(join=[files.users, files.items, cities], model="din", settings=SMALL | cross)
+    run.export(files.folder / "bundle")
+    predictor = lt.Predictor(files.folder / "bundle")
+    changes = [{}, {"city": "Oslo"}, {"city": "Pune"}, {"region": "east"}, {"category": "toys"}]
+    changes += [{"history": [7]}, {"history": [7], "history.category": ["toys"]}, {"tags": "a|b"}]
+    rows = [{"user_id": "u3", "slot": "top", "item_id": 14} | change for change in changes]
+    close(scores(predictor, rows), [scores(predictor, [row])[0] for row in rows])
 
 
 def test_rows_that_have_every_column_need_no_lookups_and_a_missing_key_is_named(trained):

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from longtail.errors import InvalidTypeError
 from longtail.serving.feeding import Columns
@@ -18,7 +19,7 @@ _DICT, _READY = frozenset([dict]), frozenset([list, tuple])
 class PartlyGiven(list[Any]):
     """A column that only some rows have. The others are `absent`, and have None."""
 
-    absent: list[bool]
+    absent: NDArray[np.bool_]
 
 
 def from_records(
@@ -44,7 +45,7 @@ def _column(records: Sequence[Any], name: str) -> list[Any]:
     if not any(absent := [name not in record for record in records]):
         return cells
     partly = PartlyGiven(cells)
-    partly.absent = absent
+    partly.absent = np.array(absent)
     return partly
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Collection, Sequence
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +15,7 @@ from longtail.data.context.completion import Completion, KeyCounts, Stores
 from longtail.data.features import Cross, FeatureSpec, IdList, column_of
 from longtail.data.features.encoder import Encoder
 from longtail.errors import InvalidValueError
+from longtail.serving.columns import PartlyGiven
 from longtail.serving.feeding import Allocator, Columns, Feeder, Tensors, allocator, id_features
 from longtail.serving.stores.base import View
 from longtail.wording import suggest
@@ -38,11 +39,11 @@ class Route:
 
     Args:
         carried: Those of `Routes.optional` that the rows have.
+        partly: Those of them that can be looked up, and that only some rows have.
 
     Attributes:
         features: Those that it encodes: the ones that it needs, or with `whole`, all.
         sent: Those of them that are not looked up.
-        reads: By feature, the columns that it depends on.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class Route:
         layout: Layout,
         outputs: Sequence[str],
         carried: Collection[str] = (),
+        partly: Collection[str] = (),
         *,
         whole: bool = False,
     ) -> None:
@@ -64,12 +66,13 @@ class Route:
         self._tensors = {n: t for i in self.networks for n, t in layout.networks[i].tensors.items()}
         used = {feature for tensor in self._tensors.values() for feature in tensor.features}
         self.features = tuple(name for name in layout.spec.features if whole or name in used)
-        self._completing = partial(Completion, layout.spec, layout.context, carried)
+        self._completing = partial(Completion, layout.spec, layout.context, carried, partly=partly)
+        self._partly = partly
         self.completion = plan = self._completing(self.features)
         self.sent = tuple(name for name in self.features if not plan.is_looked_up(name))
         time = [name for name in (plan.clock.columns if plan.clock else ()) if name in carried]
         self._clock = Encoder(plan.clock.compile) if plan.clock and time else None
-        self.reads = {n: plan.reads([n]) + time * plan.is_timed(n) for n in self.features}
+        self._reads = {n: plan.reads([n]) + time * plan.is_timed(n) for n in self.features}
         self.columns = list(dict.fromkeys(plan.columns + time))
         self.multiplying = multiplying(layout.spec, self.features, self.columns)
         self._needed = frozenset(self.columns)
@@ -104,13 +107,14 @@ class Route:
     ) -> list[Batch]:
         """Encode one batch of all features, or one of the shared ones and one of the others."""
         batches, decimal = [], self._layout.reading.mark
+        absent = {name: cast(PartlyGiven, columns[name]).absent for name in self._partly}
         for plan in self._split(shared).completions:
             batch = plan.spec.encode(columns, only=plan.only, decimal=decimal)
             if plan.clock and self._clock:
                 times = self._clock(columns, decimal)[0].view(np.float64)
                 batch = batch.repeated(len(times))
                 batch = dataclasses.replace(batch, times=np.broadcast_to(times, len(batch)).copy())
-            batches.append(plan.fill(batch, stores))
+            batches.append(plan.fill(batch, stores, absent))
         return batches
 
     def feed(
@@ -135,7 +139,7 @@ class Route:
 
     def _make_split(self, shared: tuple[bool, ...] | None) -> _Split:
         single = {name for name, one in zip(self.columns, shared or (), strict=False) if one}
-        common = tuple(name for name in self.features if single.issuperset(self.reads[name]))
+        common = tuple(name for name in self.features if single.issuperset(self._reads[name]))
         varying = tuple(name for name in self.features if name not in common)
         tensors: list[tuple[str, Allocator, bool]] = []
         given_once: set[str] = set()

@@ -13,7 +13,6 @@ from longtail.bundle.layout import NetworkSpec
 from longtail.data.batch import Batch
 from longtail.data.context import events
 from longtail.data.context.completion import Stores
-from longtail.data.context.stitching import mixed
 from longtail.errors import InvalidValueError
 from longtail.serving.columns import PartlyGiven
 from longtail.serving.feeding import Columns, Tensors
@@ -66,42 +65,23 @@ class RequestScorer:
     ) -> Job:
         """Encodes and looks up, or raises with the column and the value that are wrong."""
         routes, wanted = self.routes, tuple(outputs) or self.routes.defaults
-        carried = routes.optional and routes.optional.intersection(_names(columns))
-        route = routes.to(wanted, carried) if carried else routes.to(wanted)
+        if carried := routes.optional and routes.optional.intersection(_names(columns)):
+            stored = carried.intersection(self.layout.context.columns)
+            partly = frozenset(name for name in stored if isinstance(columns[name], PartlyGiven))
+            route = routes.to(wanted, carried, partly)
+        else:
+            route = routes.to(wanted)
         rows, shared = route.sizes(columns)
         if not rows:
             return Job(route, 0, {})
         if max_positions and route.multiplying:
             check_keys(route.multiplying, columns, rows, max_positions)
         stores = self.stores if count else self.stores._replace(counts=None)
-        if carried and (partly := {n for n in carried if isinstance(columns[n], PartlyGiven)}):
-            others = routes.to(wanted, carried - partly.intersection(self.layout.context.columns))
-            batches, shared = [self._mixed(route, others, columns, rows, stores)], None
-        else:
-            batches = route.encode(columns, shared, stores)
-        counters = routes.counters if count else None
+        batches, counters = (
+            route.encode(columns, shared, stores),
+            routes.counters if count else None,
+        )
         return Job(route, rows, route.feed(batches, shared, self.view, counters, max_positions))
-
-    def _mixed(
-        self, route: Route, others: Route, columns: Columns, rows: int, stores: Stores
-    ) -> Batch:
-        """Encodes rows of which only some have a column. The rest take the route `others`."""
-        others.sizes(columns)
-        given = route.encode(columns, None, stores._replace(counts=None))[0]
-        looked_up = others.encode(columns, None, stores)[0].repeated(rows)
-        lacking = {
-            name: np.any([columns[column].absent for column in partly], axis=0)
-            for name, read in route.reads.items()
-            if (
-                partly := [
-                    c
-                    for c in read
-                    if c not in others.columns and isinstance(columns[c], PartlyGiven)
-                ]
-            )
-        }
-        features = {name: self.layout.spec.features[name] for name in route.features}
-        return mixed(features, given.repeated(rows), looked_up, lacking)
 
     def run(self, jobs: Sequence[Job]) -> None:
         """Runs each network once for all the jobs that need it, and adds its outputs to theirs."""

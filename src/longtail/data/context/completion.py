@@ -15,7 +15,7 @@ from longtail.data.context.events import Happened, Past
 from longtail.data.context.records import Mask, Pages
 from longtail.data.context.sides import SideRows
 from longtail.data.context.spec import HISTORY, ContextSpec, key_feature, parts_of, riding
-from longtail.data.context.stitching import places_in, stitched
+from longtail.data.context.stitching import Place, either, places_in, stitched
 from longtail.data.features import Cross, Feature, FeatureSpec, IdList, Targets
 from longtail.data.kinds import GAP
 from longtail.errors import InvalidValueError
@@ -52,6 +52,7 @@ class _Found(NamedTuple):
 
     batches: list[Batch]
     stores: Stores
+    absent: Mapping[str, Mask]
 
 
 _Step = Callable[[_Found], Batch]
@@ -64,6 +65,7 @@ class Completion:
 
     Args:
         carried: the columns that could be looked up, but that the rows have themselves.
+        partly: those that only some rows have. The other rows look them up.
 
     Attributes:
         columns: the raw columns that the rows need.
@@ -76,6 +78,7 @@ class Completion:
         context: ContextSpec,
         carried: Collection[str] = (),
         only: Collection[str] | None = None,
+        partly: Collection[str] = (),
     ) -> None:
         self.names = [name for name in spec.features if only is None or name in only]
         self.context, self._model = context, spec
@@ -83,14 +86,15 @@ class Completion:
         self.spec, self.only, self._every = spec, only, spec
         self._steps: list[_Step] = []
         self._needs: dict[str, list[str]] = {}
+        self._both: set[str] = set()  # Features that are looked up, and that some rows have.
         if context:
-            self._plan(frozenset(context.columns) - frozenset(carried), only is None)
+            absent = frozenset(context.columns).difference(carried).union(partly)
+            self._plan(absent, frozenset(partly), only is None)
         self.columns = self.reads(self.names) if self.only is not None else self.spec.columns
 
     def reads(self, names: Iterable[str]) -> list[str]:
         """The raw columns that some features depend on, but for the time."""
-        own = self._with_needs(names) - self._needs.keys()
-        read = {column for name in own for column in self._every.columns_of(name)}
+        read = {column for name in self._own(names) for column in self._every.columns_of(name)}
         return [column for column in self.spec.columns if column in read]
 
     def is_looked_up(self, name: str) -> bool:
@@ -100,13 +104,16 @@ class Completion:
         """Whether a feature depends on the row's time, by way of the history."""
         return HISTORY in self._needs and HISTORY in self._with_needs([name])
 
-    def fill(self, batch: Batch, stores: Stores) -> Batch:
-        """Turns a batch of the rows' own features into one of the model's."""
+    def fill(self, batch: Batch, stores: Stores, absent: Mapping[str, Mask] | None = None) -> Batch:
+        """Turns a batch of the rows' own features into one of the model's.
+
+        `absent` marks, for each column that is `partly` there, the rows that lack it.
+        """
         if not self.context:
             return batch
         if not len(batch):
             return dataclasses.replace(batch, numbers=np.empty((0, self._width), np.float32))
-        found = _Found([batch], stores)
+        found = _Found([batch], stores, absent or {})
         for step in self._steps:
             found.batches.append(step(found))
         return stitched(found.batches, self._wanted, self._weighted)
@@ -115,7 +122,7 @@ class Completion:
         """The events among rows that are encoded with `spec`."""
         return happened(batch, self.spec, self.context, targets)
 
-    def _plan(self, absent: frozenset[str], whole: bool) -> None:
+    def _plan(self, absent: frozenset[str], partly: frozenset[str], whole: bool) -> None:
         context, every = self.context, self.context.expanded(self._model)
         self._every, stored = every, context.stored(self._model)
         for join, side in zip(context.joins, stored, strict=True):
@@ -126,12 +133,13 @@ class Completion:
         if context.history and HISTORY in absent:
             self._needs[HISTORY] = [key_feature(context.history.user)]
         self._needs |= {name: [HISTORY] for name in context.lists[1:] if name in absent}
+        self._both = {name for name in self._needs if partly.issuperset(every.columns_of(name))}
         crosses = context.crosses(self._model)
         self._needs |= {name: [n for n, _ in parts_of(self._model, name)] for name in crosses}
 
         history = context.history
         keys = [key_feature(history.user), key_feature(history.item)] if history else []
-        own = self._with_needs([*self._model.features, *keys]) - self._needs.keys()
+        own = self._own([*self._model.features, *keys])
         self.spec = FeatureSpec(features={n: f for n, f in every.features.items() if n in own})
         needed = own | self._needs.keys() if whole else self._with_needs(self.names)
         self.only = None if whole else [name for name in self.spec.features if name in needed]
@@ -160,7 +168,17 @@ class Completion:
     ) -> None:
         self._steps.append(step)
         places = places_in(len(self._steps), gives)
-        self._where |= {name: places[name] for name in (gives if used is None else used)}
+        for name in gives if used is None else used:
+            if name in self._both:
+                self._steps.append(
+                    functools.partial(self._sent_or, name, self._where[name], places[name])
+                )
+                places |= places_in(len(self._steps), {name: gives[name]})
+            self._where[name] = places[name]
+
+    def _own(self, names: Iterable[str]) -> set[str]:
+        """The features that are encoded from the rows, in order to make these."""
+        return self._with_needs(names) - (self._needs.keys() - self._both)
 
     def _with_needs(self, names: Iterable[str]) -> set[str]:
         found, waiting = set(), list(names)
@@ -174,6 +192,10 @@ class Completion:
         batch, bag, _ = self._where[name]
         assert bag is not None
         return found.batches[batch].bag(bag)[:2]
+
+    def _sent_or(self, name: str, sent: Place, stored: Place, found: _Found) -> Batch:
+        lacking = np.any([found.absent[column] for column in self._every.columns_of(name)], axis=0)
+        return either(found.batches, sent, stored, lacking)
 
     def _joined(self, number: int, found: _Found) -> Batch:
         keys, offsets = self._bag(found, key_feature(self.context.joins[number].key))

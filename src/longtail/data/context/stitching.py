@@ -69,19 +69,8 @@ def stitched(batches: Sequence[Batch], wanted: Sequence[Place], weighted: bool) 
     )
 
 
-def mixed(
-    features: Mapping[str, Feature],
-    first: Batch,
-    second: Batch,
-    rows: Mapping[str, NDArray[np.bool_]],
-) -> Batch:
-    """Takes each feature from `first`, but in the `rows` that are marked for it from `second`."""
-    both, places = Batch.concatenate([first, second]), np.arange(len(first))
-    batches, wanted = [first], []
-    for name, column in places_in(0, features).items():
-        if name in rows:
-            own = stitched([both], [column], first.weights is not None)
-            batches.append(own.take(places + len(first) * rows[name]))
-            column = places_in(len(batches) - 1, {name: features[name]})[name]
-        wanted.append(column)
-    return stitched(batches, wanted, first.weights is not None)
+def either(batches: Sequence[Batch], first: Place, second: Place, rows: NDArray[np.bool_]) -> Batch:
+    """Makes a batch of one feature, from its `first` place, or in the marked rows its `second`."""
+    weighted = any(batches[place.batch].weights is not None for place in (first, second))
+    both = Batch.concatenate([stitched(batches, [place], weighted) for place in (first, second)])
+    return both.take(np.arange(len(rows)) + len(rows) * rows)
