@@ -83,6 +83,27 @@ def test_a_warm_start_knows_the_rows_that_its_source_has_learned(files):
     assert_knows(run, files.test, events=files.train)
 
 
+@pytest.mark.parametrize("flag", ["time", "label"])
+def test_a_warm_start_leaves_behind_histories_of_another_clock_or_label(files, flag):
+    source, log = files.run(), shop(seed=1)[0]
+    rows = log.rename(columns={files.flags[flag]: "other"})
+    with pytest.warns(LongtailWarning, match="its histories are left behind"):
+        run = lt.train(
+            rows, out=files.folder / "next", warm_start=source.path, epochs=1, **{flag: "other"}
+        )
+    asked = files.test.drop(columns="at")
+    assert run.predict(asked) == run.predict(joined(asked, events=log))
+
+
+def test_an_online_run_refuses_an_edition_with_other_fields(files):
+    files.items.to_csv(path := files.folder / "items.csv", header=False, index=False)
+    flags = streamed(files, files.known) | {"join": f"item_id:column_1={path}"}
+    before = scores(files.run(**flags), files.test)
+    files.items.iloc[:, [0, 3, 2, 1, 1]].to_csv(path, header=False, index=False)
+    with pytest.warns(LongtailWarning, match="stay as they are .* has rows of 5 fields"):
+        same(scores(files.run(**flags), files.test), before)
+
+
 def test_evicted_users_lose_their_histories(files):
     run = files.run(settings=SMALL | EVICTING, publish=files.folder / "bundle")
     assert users_with_histories(run) == users_with_rows(run)

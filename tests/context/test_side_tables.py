@@ -3,8 +3,9 @@
 import numpy as np
 import pandas as pd
 import pytest
-from plain.context import joined, scores
+from plain.context import SMALL, joined, scores
 
+import longtail as lt
 from longtail.errors import InvalidValueError, LongtailWarning
 from longtail.evaluation.runs import TrainedRun
 
@@ -88,6 +89,104 @@ def test_a_table_reads_as_a_clean_one_does(files, join, rename, spec, csv):
     run = join(files.items.rename(columns={"item_id": rename})[::-1], spec, csv, valid=None)
     rows = files.test.assign(share=0.5)
     np.testing.assert_array_equal(scores(run, rows), scores(clean, rows))
+
+
+def exported(files, run, join):
+    run.export(files.folder / "bundle", join=join)
+    return lt.Predictor(files.folder / "bundle")
+
+
+def assert_has(model, rows, *tables):
+    whole = joined(rows, *tables)
+    np.testing.assert_array_equal(scores(model, rows), scores(model, whole))
+
+
+def test_a_newer_edition_with_no_header_must_have_the_same_fields(files, join):
+    run = join(files.items, "item_id:column_1={}", {"header": False})
+    files.items.iloc[:, [0, 3, 2, 1, 1]].to_csv(
+        path := files.folder / "new.csv", header=False, index=False
+    )
+    with pytest.raises(InvalidValueError, match="rows of 5 fields, but the training data has 4"):
+        exported(files, run, path)
+
+
+@pytest.mark.parametrize(
+    "csv", [{"sep": ";", "decimal": ","}, {"index": True, "index_label": False}]
+)
+def test_a_newer_edition_is_read_as_the_first_was(files, csv):
+    path, csv = files.folder / "side.csv", {"index": False, "float_format": "%.3f"} | csv
+    files.items.to_csv(path, **csv)
+    run = files.run(join=path)
+    newer = files.items.assign(price=np.arange(1001, 1081) / 1000, tags=None)
+    newer.to_csv(path, **csv)
+    assert_has(exported(files, run, path), files.test, newer)
+
+
+def test_a_table_that_shows_no_decimal_mark_takes_the_logs(files, join):
+    rows = files.train.assign(share=files.train["at"] % 7 / 8)
+    rows.to_csv(files.folder / "train.csv", index=False, **(csv := {"sep": ";", "decimal": ","}))
+    items = files.items.assign(price=np.arange(1001, 1081) / 1000)
+    assert_has(join(items, csv=csv | {"float_format": "%.3f"}, valid=None), rows, items)
+
+
+def test_a_numbered_key_says_that_words_have_no_header(files, join):
+    places = pd.DataFrame({"slot": ["top", "side"], "column_2": ["high", "low"]})
+    assert_has(join(places, "slot:column_1={}", {"header": False}), files.test, places)
+
+
+def test_a_setting_that_a_table_needs_is_named_as_its_own(files, join):
+    items = files.items.assign(category=files.items.category + "é")
+    with pytest.raises(InvalidValueError, match=r"not UTF-8.*\n.*data.join=.*encoding="):
+        join(items, csv={"encoding": "latin-1"})
+    table = {"path": str(files.folder / "side.csv"), "key": "item_id", "encoding": "latin-1"}
+    assert_has(files.run(join=None, settings=SMALL | {"data.join": [table]}), files.test, items)
+
+
+@pytest.mark.parametrize("keys", [lambda k: k + 0.5, lambda k: pd.to_datetime(k, unit="D")])
+def test_a_key_of_a_type_that_is_no_id_is_named(files, keys):
+    with pytest.raises(InvalidValueError, match=r"of the type .*; a key is a whole number or text"):
+        files.run(join=files.items.assign(item_id=keys(files.items.item_id)))
+
+
+def test_a_frames_named_index_is_a_column(files):
+    assert_has(files.run(join=files.items.set_index("item_id")), files.test, files.items)
+
+
+def test_export_finds_the_table_that_a_file_fits_or_asks_which(files):
+    users, items = (files.folder / name for name in ("users.csv", "items.csv"))
+    files.users[["user_id", "city"]].to_csv(users, header=False, index=False)
+    files.items[["item_id", "category"]].to_csv(items, header=False, index=False)
+    run = files.run(join=[f"item_id:column_1={items}", f"user_id:column_1={users}"])
+    newer = files.users[["user_id"]].assign(**{"user_id.column_2": "Oslo"})
+    for path in (users, copy := files.folder / "copy.csv"):
+        newer.to_csv(path, header=False, index=False)
+    for table in (users, f"user_id={copy}"):
+        assert_has(exported(files, run, table), files.test, newer)
+    with pytest.raises(InvalidValueError, match="any of 'item_id', 'user_id'; say which"):
+        exported(files, run, copy)
+
+
+def test_export_refreshes_each_join_of_a_file_that_is_joined_twice(files):
+    users, rows = (
+        files.folder / "users.csv",
+        files.train.assign(seller=files.train.user_id.to_numpy()[::-1]),
+    )
+    files.items.to_csv(items := files.folder / "items.csv", header=False, index=False)
+    tables = [
+        {"path": str(items), "key": "item_id", "header": [*files.items]},
+        str(users),
+        f"seller:user_id={users}",
+    ]
+    run = files.run(data=rows, valid=None, join=None, settings=SMALL | {"data.join": tables})
+    files.users.assign(age=20).to_csv(users, index=False)
+    predictor, sent = exported(files, run, users), {"user_id.age": 20, "seller.age": 20}
+    np.testing.assert_array_equal(scores(predictor, rows), scores(predictor, rows.assign(**sent)))
+
+
+def test_a_newer_edition_may_name_its_key_as_the_log_does(files, join):
+    run = join(files.items.rename(columns={"item_id": "sku"}), "item_id:sku={}")
+    newer = files.items.assign(price=2.5)
+    assert_has(exported(files, run, newer), files.test, newer)
 
 
 def test_columns_that_would_be_mistaken_are_named_after_their_key(files):

@@ -7,7 +7,7 @@ import os
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
-from longtail.data.chunk import Chunk
+from longtail.data.chunk import Chunk, DecimalMark
 from longtail.data.formats.columnar import ArrowFile, Frame, ParquetFile
 from longtail.data.formats.decode import ByteStream, TextStream
 from longtail.data.formats.delimited import TextFile
@@ -153,6 +153,11 @@ class Source:
     def found(self) -> Mapping[str, object]:
         """The settings of `Reading` with which later files are read as these are."""
         return next((each.found for each in self._opened.values() if each.found), {})
+
+    @property
+    def decimal(self) -> DecimalMark | None:
+        """The decimal mark of the first input that has one."""
+        return next(filter(None, (each.decimal for each in self._opened.values())), None)
 
     def without(self, numbers: Collection[int], reading: Reading | None = None) -> "Source":
         """Makes a source without the inputs with these numbers, perhaps read another way."""

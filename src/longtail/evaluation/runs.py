@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 
 from longtail.bundle.directory import Origin
 from longtail.data.batch import Batch
+from longtail.data.context.sides import Side
 from longtail.data.context.spec import SideTable
 from longtail.data.context.store import LEAST_KEPT
 from longtail.data.formats.reader import folded
-from longtail.data.source import Data, Source
+from longtail.data.source import Data
 from longtail.errors import InvalidValueError, LongtailWarning
 from longtail.evaluation.evaluator import Evaluator
 from longtail.evaluation.model import as_scores, logits_of, measure
@@ -23,7 +24,7 @@ from longtail.run.state import TrainerState
 from longtail.run.storage import Storage
 from longtail.table.keys import KeyArray
 from longtail.table.table import Table
-from longtail.wording import suggest
+from longtail.wording import listed, suggest
 
 
 class TrainedRun(Scorer):
@@ -50,32 +51,52 @@ class TrainedRun(Scorer):
         auc = {label: round(each.auc, 4) for label, each in metrics.items() if each.auc is not None}
         self.origin = Origin(step=best.step if best else None, auc=auc)
 
-    def refresh(self, table: SideTable, frame: Data = None) -> str:
+    def refresh(self, table: SideTable, frame: Data = None) -> list[str]:
         """Replaces a side table with a newer edition, in memory alone, and says what changed."""
-        data, store = self.config.data, self.store
-        sides = {}
-        for number, (old, join) in enumerate(zip(data.join, data.joined, strict=True)):
-            if table.key is None or folded(table.key) == folded(join.key):
-                reading = old.model_copy(update={"column": table.column or old.column})
-                source = Source(table.path or frame, old.reading, skip_bad_rows=data.skip_bad_rows)
-                fit = sum(bool(source.find(name)) for name in join.columns.values())
-                sides[number] = fit / len(join.columns), reading, source
-        if not sides:
-            keys = [join.key for join in data.joined]
+        store, lines = self.store, []
+        for number, side in self._edition_of(table, frame).items():
+            newer = store.encoded(number, side)
+            kept, keys = store.kept_share(number, newer), len(newer.keys())
+            store.sides[number] = newer
+            if kept < LEAST_KEPT:
+                message = (
+                    f"{side} has only {kept:.0%} of the keys of the table that it replaces; the "
+                    "others are now unknown. Is it whole, and are its keys written as before?"
+                )
+                warnings.warn(message, LongtailWarning, stacklevel=2)
+            lines.append(
+                f"Joined {side} on {side.key}: {keys:,} keys, and {kept:.1%} of the old ones"
+            )
+        return lines
+
+    def _edition_of(self, table: SideTable, frame: Data) -> dict[int, Side]:
+        """Finds the joins that a table fits, by their numbers. One file may be joined twice."""
+        data, path = self.config.data, table.path
+        keys = [join.key for join in data.joined]
+        numbers = [n for n, key in enumerate(keys) if folded(table.key or key) == folded(key)]
+        if not numbers:
             hint = suggest(table.key or "", keys) if keys else "train it with --join"
             raise InvalidValueError(f"the run has no such side table to refresh; {hint}")
-        number = max(sides, key=lambda each: sides[each][0])
-        side = store.side(number, *sides[number][1:])
-        newer = store.encoded(number, side)
-        kept, keys_now = store.kept_share(number, newer), len(newer.keys())
-        store.sides[number] = newer
-        if kept < LEAST_KEPT:
-            message = (
-                f"{side} has only {kept:.0%} of the keys of the table that it replaces; the others "
-                "are now unknown. Is it whole, and are its keys written as before?"
+        sides, errors, skip = {}, [], data.skip_bad_rows
+        for number in numbers:
+            old = data.join[number]
+            old = old.model_copy(update={"column": table.column or old.column})
+            try:
+                sides[number] = self.store.side(number, old, path or frame, skip_bad_rows=skip)
+            except InvalidValueError as error:
+                errors.append(f"as the table on {keys[number]!r}, {error}")
+        if not sides:
+            raise InvalidValueError("\n".join(errors))
+        sides = {
+            n: side for n, side in sides.items() if path and data.join[n].path == path
+        } or sides
+        fitting = list(dict.fromkeys(side.key for side in sides.values()))
+        if len(fitting) > 1 and len({data.join[n].path or n for n in sides}) > 1:
+            raise InvalidValueError(
+                f"{sides[min(sides)]} could be the table on any of {listed(fitting)}; say which, "
+                "with --join KEY=FILE"
             )
-            warnings.warn(message, LongtailWarning, stacklevel=2)
-        return f"Joined {side} on {side.key}: {keys_now:,} keys, and {kept:.1%} of the old ones"
+        return sides
 
     def _choose(self, outputs: tuple[str, ...]) -> tuple[tuple[str, ...], None]:
         labels = self.config.data.labels

@@ -34,7 +34,7 @@ def export_run(
     run = TrainedRun(path)
     numbers = NumberTables(run.model.net) if tabulate else None
     for table in join:
-        yield printable(run.refresh(checked(SideTable, **SideTable.parsed(table))))
+        yield from map(printable, run.refresh(checked(SideTable, **SideTable.parsed(table))))
     before = run.evaluate(data) if data else None
     exporter = exporter_for(run.config, run.model, out, quantize, numbers, run.store.tables)
     rollback = wait_out(exporter.writer.bundle.rollback)

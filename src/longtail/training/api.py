@@ -129,6 +129,10 @@ def _side_tables(given: Any) -> tuple[list[dict[str, Any]] | None, list[Any]]:
     for key, data in pairs:
         is_path = isinstance(data, str | os.PathLike)
         tables.append((SideTable.parsed(data) if is_path else {}) | ({"key": key} if key else {}))
+        if hasattr(data, "iloc") and (
+            named := {*data.index.names} - {None, *getattr(data, "columns", ())}
+        ):
+            data = data.reset_index([name for name in data.index.names if name in named])
         frames += [] if is_path else [data]
     return tables, frames
 

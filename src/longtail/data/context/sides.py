@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from longtail.data.batch import Batch, Ints
-from longtail.data.chunk import Chunk, shown
+from longtail.data.chunk import Chunk, DecimalMark, shown
 from longtail.data.context import records
 from longtail.data.context.records import Mask, Pages, RecordTable
 from longtail.data.context.spec import Join
@@ -72,6 +72,16 @@ class Side:
 
     def declared(self, column: str) -> Declared | None:
         return self.source.declared(self.columns[column])
+
+    def as_found(self, decimal: DecimalMark | None) -> "Side":
+        """Reads all its files as the first ones show, and with this mark unless they show one."""
+        source = self.source
+        mark = source.decimal or decimal
+        reading = source.reading.model_copy(
+            update={**source.found, "default_decimal": mark, "labels": ()}
+        )
+        (source := source.without((), reading)).find_all_columns()
+        return dataclasses.replace(self, source=source)
 
     def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
         """Streams the named columns, of which the key may be one."""

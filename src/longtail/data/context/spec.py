@@ -1,5 +1,6 @@
 """Which features a model looks up by a row's keys. It is stored with the model."""
 
+import contextlib
 import glob
 import os
 import re
@@ -8,14 +9,16 @@ from typing import Any
 
 from pydantic import model_validator
 
+from longtail.data.chunk import DecimalMark
 from longtail.data.features import Cross, Feature, FeatureSpec, Id, Targets
 from longtail.data.formats.options import Reading
-from longtail.data.source import Source
+from longtail.data.source import Data, Source
 from longtail.errors import InvalidValueError
 from longtail.settings import Location, Settings
 from longtail.wording import listed
 
 HISTORY = "history"
+LAYOUT = {"default_header", "default_separator", "default_decimal"}
 
 _KEYED = re.compile(r"([^/\\=:]+)(?::([^/\\=:]+))?=(.+)", re.DOTALL)
 
@@ -61,6 +64,20 @@ class SideTable(Reading):
             and not (os.path.exists(self.path) or glob.glob(self.path))
         )
 
+    def open(self, data: Data, earlier: "Join | None", *, skip_bad_rows: bool) -> Source:
+        """Opens an edition of the table, to be read as that of an `earlier` join was."""
+        found = earlier.model_dump(include=LAYOUT, exclude_none=True) if earlier else {}
+        if self.column and not self.header and "default_header" not in found:
+            found["labels"] = (
+                self.column,
+            )  # As a log's label does, it tells if there is a header.
+        with own_settings():
+            source = Source(
+                data, self.reading.model_copy(update=found), skip_bad_rows=skip_bad_rows
+            )
+            source.find_all_columns()
+        return source
+
     def key_in(self, source: Source, key: str) -> str:
         """Finds the table's own column for the log's `key`: its namesake, or else `id`."""
         name = self.column or (key if source.find(key) or not source.find("id") else "id")
@@ -74,11 +91,16 @@ class Join(Settings):
     Attributes:
         columns: those that are used, each by the model's name for it and then the table's own.
         keeps_text: whether its records have the text of their ids.
+        default_header, default_separator, default_decimal: what training found of its files, with
+            which newer editions are read. `Reading` explains them.
     """
 
     key: str
     columns: dict[str, str]
     keeps_text: bool = False
+    default_header: tuple[str, ...] | None = None
+    default_separator: str | None = None
+    default_decimal: DecimalMark | None = None
 
 
 class History(Settings):
@@ -162,6 +184,20 @@ class ContextSpec(Settings):
                 )
             found[owners[0]][name] = feature
         return [FeatureSpec(features=features) for features in found]
+
+
+@contextlib.contextmanager
+def own_settings() -> Iterator[None]:
+    """Adds to an error about a side table, if it names a setting that is the log's alone."""
+    try:
+        yield
+    except InvalidValueError as error:
+        if named := re.search(r"data\.(encoding|header)", str(error)):
+            raise InvalidValueError(
+                f"{error}\nA side table has settings of its own, so in place of --join, say "
+                f"""--set 'data.join=[{{path="FILE", key="KEY", {named[1]}=...}}]'"""
+            ) from None
+        raise
 
 
 def riding(feature: str) -> str:

@@ -15,7 +15,7 @@ from longtail.data.context.spec import HISTORY, ContextSpec, SideTable, key_feat
 from longtail.data.encoding import Tally, processed
 from longtail.data.features import Checked, FeatureSpec, Id, Targets
 from longtail.data.shuffle import cache_folder
-from longtail.data.source import Source
+from longtail.data.source import Data, Source
 from longtail.table.table import Table
 
 # More than a model reads, so that a history which is cut at an earlier time is still whole.
@@ -59,10 +59,13 @@ class ContextStore:
     def stores(self) -> Stores:
         return Stores(self.sides, [events.stored(self.histories)] if self.histories else [])
 
-    def side(self, number: int, table: SideTable, source: Source) -> Side:
-        """Takes a source as a newer edition of one join's table, which needs the same columns."""
+    def side(self, number: int, table: SideTable, data: Data, *, skip_bad_rows: bool) -> Side:
+        """Opens a newer edition of one join's table, which needs the same columns."""
         join = self.context.joins[number]
-        source.find_all_columns()
+        source = table.open(data, join, skip_bad_rows=skip_bad_rows)
+        if table.column and not source.find(table.column) and source.find(join.key):
+            table = table.model_copy(update={"column": None})
+        source.require(list(join.columns.values()))
         return Side(source, join.key, table.key_in(source, join.key), join.columns)
 
     def encoded(self, number: int, side: Side, *, later_wins: bool = False) -> RecordTable:

@@ -14,7 +14,7 @@ from longtail.data.cells import as_text, is_text, plain, taken
 from longtail.data.chunk import Chunk, shown
 from longtail.data.context.records import Mask
 from longtail.data.context.sides import Side
-from longtail.data.context.spec import HISTORY, Join, SideTable
+from longtail.data.context.spec import HISTORY, Join, SideTable, own_settings
 from longtail.data.features.encoder import Encoder
 from longtail.data.formats.reader import folded
 from longtail.data.inference.columns import ROW_INDEX
@@ -49,7 +49,6 @@ def open_sides(options: DataOptions, log: Source, tables: Sequence[Joining]) -> 
         if isinstance(source, Join):
             sides.append(source)
             continue
-        source.find_all_columns()
         key = _key(table, source, log, [n for side in sides for n in side.columns], options.labels)
         own = table.key_in(source, key)
         others = [n for n in source.columns if n != own and not ROW_INDEX.fullmatch(n)]
@@ -87,7 +86,7 @@ def _key(
     shared = [*filter(None, map(log.find, names))] or [*filter(None, map(find, names))]
     if len(keys := [name for name in shared if name not in map(log.find, labels)]) == 1:
         return keys[0]
-    found = f"both have {listed(keys)}" if keys else "have no column in common"
+    found = f"both have {listed(keys)}" if keys else "have no column in common (an index is none)"
     raise InvalidValueError(
         f"{log} and {source} {found}; name the key with --join KEY=FILE, or with KEY:COLUMN=FILE "
         "if the table calls it otherwise"
@@ -107,15 +106,17 @@ def _check_distinct(sides: Sequence[Side | Join], log: Source) -> None:
         seen |= side.columns.keys()
 
 
+@own_settings()
 def attach(sample: Sample, side: Side, columns: Sequence[str]) -> str:
     """Adds a table's columns to the sample's rows, and says how well the keys match."""
     keys, present = map(
-        np.concatenate, zip(*(_keys(c, side.key) for c in sample.chunks), strict=True)
+        np.concatenate,
+        zip(*(_keys(c, side.key, sample.origin(side.key)) for c in sample.chunks), strict=True),
     )
     wanted, which = np.unique(keys, return_inverse=True)
     places, parts, rows = np.full(len(wanted), -1), list[Chunk](), 0
     for chunk in side.chunks([side.key, *columns]):
-        own, has = _keys(chunk, side.key)
+        own, has = _keys(chunk, side.key, side)
         at = wanted.searchsorted(own).clip(max=len(wanted) - 1)
         hits = np.flatnonzero(has & (wanted[at] == own) & (places[at] < 0))
         places[at[hits]] = sum(map(len, parts)) + np.arange(len(hits))
@@ -134,11 +135,16 @@ def attach(sample: Sample, side: Side, columns: Sequence[str]) -> str:
     return f"Joined {side} on {side.key}: {rows:,} rows, which match {share:.1%} of the log's"
 
 
-def _keys(chunk: Chunk, column: str) -> tuple[KeyArray, Mask]:
+def _keys(chunk: Chunk, column: str, owner: object) -> tuple[KeyArray, Mask]:
     """Each row's key, and whether it has one."""
     encoder = Encoder(lambda position: [core.id(position(column), None, False, None)])
-    found, offsets, *_ = encoder(Chunk(chunk.cells.select([column]), decimal=chunk.decimal))
+    found, offsets, *_, bad = encoder(Chunk(chunk.cells.select([column]), decimal=chunk.decimal))
     keys, present = np.zeros(len(chunk), np.int64), np.diff(offsets) > 0
+    if 2 * len(bad) > len(chunk):
+        raise InvalidValueError(
+            f"{owner} has the {column} {shown(str(chunk.cells[column][bad[0][0]]))}, of the type "
+            f"{chunk.cells[column].type}; a key is a whole number or text, so write it as one"
+        )
     keys[present] = found
     return keys, present
 

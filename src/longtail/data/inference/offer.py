@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 import pyarrow as pa
 
 from longtail.data.context.sides import Side
-from longtail.data.context.spec import HISTORY, Join, riding
+from longtail.data.context.spec import HISTORY, LAYOUT, Join, riding
 from longtail.data.features import Feature, FeatureSpec, Id, IdList
 from longtail.data.formats.reader import Part, folded
 from longtail.data.inference import joining
@@ -153,11 +153,16 @@ class Offer:
                 "that plainly is their time; name one with --time, of times or of any numbers"
             )
         read, joins = {*spec.columns} - {options.time}, list[Join]()
+        mark = options.reading.mark
+        self.sides = [
+            side.as_found(mark) if isinstance(side, Side) else side for side in self.sides
+        ]
         for side in reversed(self.sides):
             if not (columns := {n: own for n, own in side.columns.items() if n in read}):
                 name = side if isinstance(side, Side) else f"the table on {side.key!r}"
                 raise InvalidValueError(f"no column of {name} is a feature; leave out that --join")
-            joins.insert(0, Join(key=side.key, columns=columns))
+            found = side.source.reading if isinstance(side, Side) else side
+            joins.insert(0, Join(key=side.key, columns=columns, **found.model_dump(include=LAYOUT)))
             read.add(side.key)
         along = tuple(
             n for n in spec.features if options.has_history and riding(n) in spec.features

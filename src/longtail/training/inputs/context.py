@@ -1,6 +1,7 @@
 """A run's side tables and histories: filled as it starts, and looked up as its rows are read."""
 
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
@@ -14,8 +15,9 @@ from longtail.data.context.sides import Side
 from longtail.data.context.spec import HISTORY, Join
 from longtail.data.context.store import ContextStore, events_in
 from longtail.data.inference.joining import Joining
+from longtail.data.options import DataOptions
 from longtail.data.source import Data, Source
-from longtail.errors import InvalidValueError
+from longtail.errors import InvalidValueError, LongtailWarning
 from longtail.run import context as saved
 from longtail.run.folder import RunFolder
 from longtail.urls import redacted
@@ -42,7 +44,8 @@ def side_tables(
                 "a table in data.join has no path; give it one, or pass the frame"
             )
         else:
-            yield table, Source(data, table.reading, skip_bad_rows=config.data.skip_bad_rows)
+            join = None if place is None else stored[place][1]
+            yield table, table.open(data, join, skip_bad_rows=config.data.skip_bad_rows)
 
 
 def filled_store(
@@ -69,15 +72,25 @@ def filled_store(
         inherited[f"join{place}"] = store.sides[number]
     if store.histories and _continues(config, earlier):
         inherited[HISTORY] = store.histories
+    elif store.histories and earlier and earlier.context.history:
+        message = (
+            "the warm start has another user, item, time or first label, so its histories are "
+            "left behind"
+        )
+        warnings.warn(message, LongtailWarning, stacklevel=2)
     if config.warm_start:
         saved.load(RunFolder(config.warm_start).context, inherited)
     return store
 
 
 def _continues(config: ResolvedConfig, earlier: ResolvedConfig | None) -> bool:
-    """Whether a warm start's histories are of the same users and items."""
-    ours, theirs = config.context.history, earlier and earlier.context.history
-    return bool(ours and theirs and (ours.user, ours.item) == (theirs.user, theirs.item))
+    """Whether a warm start's histories are of the same kind of events, on the same clock."""
+
+    def kind(data: DataOptions) -> tuple[object, ...]:
+        clock = data.time if data.time_format == "number" else None  # All timestamps share one.
+        return data.context.history is None, data.user, data.item, data.labels[:1], clock
+
+    return bool(earlier and config.context.history and kind(config.data) == kind(earlier.data))
 
 
 class Replay:

@@ -10,7 +10,6 @@ from longtail.data.batch import Batch
 from longtail.data.context.events import EventBatch
 from longtail.data.context.store import LEAST_KEPT, ContextStore
 from longtail.data.formats.places import expand
-from longtail.data.source import Source
 from longtail.errors import InvalidValueError, LongtailError, LongtailWarning
 from longtail.run import context as saved
 from longtail.run.folder import RunFolder
@@ -84,8 +83,8 @@ class LiveContext:
         if (path := (table := data.join[number]).path) is None:
             return False
         try:
-            source = Source(path, table.reading, skip_bad_rows=data.skip_bad_rows)
-            newer = store.encoded(number, store.side(number, table, source), later_wins=True)
+            side = store.side(number, table, path, skip_bad_rows=data.skip_bad_rows)
+            newer = store.encoded(number, side, later_wins=True)
             kept = store.kept_share(number, newer)
             if kept < LEAST_KEPT and not self._config.publish.anyway:
                 raise InvalidValueError(
