@@ -55,10 +55,20 @@ struct Cell {
 
   Kind kind = kMissing;  // Null, NaN and empty text are all missing.
   int64_t integer = 0;   // An integer's key; a time's seconds since 1970; a list's first item.
-  double real = 0;       // The value of any number or boolean.
+  double real = 0;       // The value of any number or boolean; a time's microseconds.
   const void* data = nullptr;
   size_t size = 0;
 };
+
+constexpr int64_t kMillion = 1'000'000;
+
+inline int64_t floor_div(int64_t a, int64_t b) { return a / b - (a % b < 0); }
+
+// Converts ticks, of which a second has a power of 1,000.
+inline int64_t in_micros(int64_t ticks, int64_t a_second) {
+  return a_second > kMillion ? floor_div(ticks, a_second / kMillion)
+                             : ticks * (kMillion / a_second);
+}
 
 inline bool is_digit(char c) { return static_cast<unsigned>(c - '0') < 10; }
 inline bool is_blank(char c) { return c == ' ' || c == '\t'; }

@@ -136,7 +136,8 @@ Cell Column::rarer(size_t i) const {
       return {.kind = Cell::kTime, .integer = value<int32_t>(i) * kSecondsInDay};
     case kTicks: {
       const int64_t ticks = value<int64_t>(i);
-      return {.kind = Cell::kTime, .integer = ticks / extent - (ticks % extent < 0)};
+      const auto micros = double(in_micros((ticks % extent + extent) % extent, extent));
+      return {.kind = Cell::kTime, .integer = floor_div(ticks, extent), .real = micros};
     }
     case kLargeText:
       return text<int64_t>(i);

@@ -151,7 +151,8 @@ struct Timestamp : Feature {
     for (size_t row = 0; row < input.rows; ++row) {
       const Cell cell = input.columns[columns[0]].at(row);
       int64_t count = 0;
-      Problem problem = cell.kind ? to_seconds(cell, format, count) : Problem::kMissing;
+      Problem problem = cell.kind ? to_micros(cell, format, count) : Problem::kMissing;
+      count = floor_div(count, kMillion);
       if (problem == Problem::kNotTime && cell.kind == Cell::kText &&
           is_missing_word(trimmed(cell.text()))) {
         problem = Problem::kMissing;
@@ -239,7 +240,9 @@ struct Exact : Feature {
 
   double seconds(const Cell& cell) const {
     int64_t count;
-    return cell.kind && to_seconds(cell, *format, count) == Problem::kNone ? double(count) : NAN;
+    if (!cell.kind || to_micros(cell, *format, count) != Problem::kNone) return NAN;
+    const int64_t whole = floor_div(count, kMillion);
+    return double(whole) + double(count - whole * kMillion) / kMillion;
   }
 
   std::optional<std::string> format;

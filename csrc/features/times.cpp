@@ -10,7 +10,7 @@
 namespace longtail::features {
 namespace {
 
-using Seconds = std::optional<int64_t>;
+using Micros = std::optional<int64_t>;  // Microseconds.
 
 // Warehouses write the last day of 9999 for "never", which a time zone may move past that year.
 constexpr int64_t kYear10001 = 253'433'923'200;
@@ -39,19 +39,27 @@ class Scanner {
     rest_.remove_prefix(n);
     return n >= fewest;
   }
+  // The digits after a decimal mark.
+  bool millionths(int& value) {
+    const size_t before = rest_.size();
+    if (!number(1, 6, value)) return false;
+    for (size_t n = before - rest_.size(); n < 6; ++n) value *= 10;
+    int finer;
+    return number(0, 3, finer);
+  }
 
  private:
   std::string_view rest_;
 };
 
 // What may follow a date: " 17:05", "T17:05:09.123+02:00", " 5:05 PM", " 17:05:09 UTC" or nothing.
-Seconds time_of_day(Scanner text) {
-  int hour = 0, minute = 0, second = 0, ignored, zone_hours = 0, zone_minutes = 0;
+Micros time_of_day(Scanner text) {
+  int hour = 0, minute = 0, second = 0, fraction = 0, zone_hours = 0, zone_minutes = 0;
   if (text.done()) return 0;
   if (!text.take(", ") && !text.take_one_of(" T:_")) return {};
   if (!text.number(1, 2, hour) || !text.take(":") || !text.number(2, 2, minute)) return {};
   if (text.take(":") && !text.number(2, 2, second)) return {};
-  if (text.take_one_of(".,") && !text.number(1, 9, ignored)) return {};
+  if (text.take_one_of(".,") && !text.millionths(fraction)) return {};
   text.take(" ");
   if (const bool late = text.take("pm"); late || text.take("am")) {
     if (hour < 1 || hour > 12) return {};
@@ -63,16 +71,18 @@ Seconds time_of_day(Scanner text) {
   if (sign && !text.number(1, 2, zone_hours)) return {};
   if (sign && (text.take(":") || !text.done()) && !text.number(2, 2, zone_minutes)) return {};
   if (!text.done() || hour > 23 || minute > 59 || second > 60 || zone_hours > 23) return {};
-  return ((hour - sign * zone_hours) * 60 + minute - sign * zone_minutes) * 60 + second;
+  const int minutes = (hour - sign * zone_hours) * 60 + minute - sign * zone_minutes;
+  return (minutes * 60 + second) * kMillion + fraction;
 }
 
-Seconds moment(int year, int month, int day, Seconds time) {
+Micros moment(int year, int month, int day, Micros time) {
   const auto date = std::chrono::year(year) / month / day;
   if (!time || !date.ok()) return {};
-  return int64_t{std::chrono::sys_days(date).time_since_epoch().count()} * 86'400 + *time;
+  return int64_t{std::chrono::sys_days(date).time_since_epoch().count()} * 86'400 * kMillion +
+         *time;
 }
 
-Seconds year_first(std::string_view whole) {
+Micros year_first(std::string_view whole) {
   Scanner text(whole);
   int year, month, day;
   const bool found = text.number(4, 4, year) && text.take_one_of("-/.") &&
@@ -80,14 +90,15 @@ Seconds year_first(std::string_view whole) {
   return found ? moment(year, month, day, time_of_day(text)) : std::nullopt;
 }
 
-Seconds formatted(const std::string& text, const char* format) {
+Micros formatted(const std::string& text, const char* format) {
   std::tm parts{};
   parts.tm_year = 70;
   parts.tm_mday = 1;
   const char* rest = strptime(text.c_str(), format, &parts);
   if (!rest || parts.tm_year < -900) return {};  // %Y would take the 24 of 1.2.24 for a year.
-  Seconds time = time_of_day(Scanner({rest, text.data() + text.size()}));
-  if (time) *time += (parts.tm_hour * 60 + parts.tm_min) * 60 + parts.tm_sec - parts.tm_gmtoff;
+  Micros time = time_of_day(Scanner({rest, text.data() + text.size()}));
+  const int64_t seconds = (parts.tm_hour * 60 + parts.tm_min) * 60 + parts.tm_sec - parts.tm_gmtoff;
+  if (time) *time += seconds * kMillion;
   return moment(parts.tm_year + 1900, parts.tm_mon + 1, parts.tm_mday, time);
 }
 
@@ -96,29 +107,33 @@ bool is_for_counts(const std::string& format) {
 }
 
 // A spreadsheet's days. Before the 61st it counts a leap day that 1900 did not have.
-Seconds day_number(double days) {
+Micros day_number(double days) {
   constexpr double kFirst = 61, kOf1970 = 25'569, kOfYear10000 = 2'958'466;
   if (!(days >= kFirst && days < kOfYear10000)) return {};
-  return std::llround((days - kOf1970) * 86'400);
+  return std::llround((days - kOf1970) * 86'400) * kMillion;
 }
 
 // A count of seconds, or of thousandths, millionths or billionths: its size tells which. A small
 // one is more likely a spreadsheet's day number or a date like 20240131, unless the format is "%s".
-Seconds counted(double count, const std::string& format) {
+// `whole` is the same count as an integer, which a double may have rounded.
+Micros counted(double count, std::optional<int64_t> whole, const std::string& format) {
   if (format == "excel") return day_number(count);
   if (format.empty() ? count != 0 && std::abs(count) < 1e8 : format != "%s") return {};
-  for (int unit = 0; unit < 4; ++unit, count /= 1000) {
-    if (std::abs(count) < 1e11) return static_cast<int64_t>(std::floor(count));
+  for (int64_t each = 1; each <= 1'000'000'000; each *= 1000) {
+    if (!(std::abs(count) < 1e11 * each)) continue;
+    if (whole) return in_micros(*whole, each);
+    const double seconds = std::floor(count / each), fraction = count / each - seconds;
+    return int64_t(seconds) * kMillion + std::min<int64_t>(std::llround(fraction * 1e6), 999'999);
   }
   return {};
 }
 
-Seconds from_text(std::string_view text, const std::string& format) {
+Micros from_text(std::string_view text, const std::string& format) {
   if (!is_for_counts(format)) {
     if (text.ends_with(".0") && text.find('.') == text.size() - 2) text.remove_suffix(2);
-    if (const Seconds found = formatted(std::string(text), format.c_str())) return found;
+    if (const Micros found = formatted(std::string(text), format.c_str())) return found;
   }
-  if (const Seconds found = year_first(text)) return found;
+  if (const Micros found = year_first(text)) return found;
   std::string pointed;
   if (format == "excel" && text.find_first_not_of("0123456789,") == text.npos) {
     std::ranges::replace(pointed = text, ',', '.');
@@ -127,30 +142,35 @@ Seconds from_text(std::string_view text, const std::string& format) {
   double count;
   const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), count);
   if (error == std::errc() && stop == text.data() + text.size()) {
-    return counted(count, format);
+    int64_t whole;
+    const auto [end, failure] = std::from_chars(text.data(), stop, whole);
+    return counted(count, failure == std::errc() && end == stop ? Micros(whole) : Micros(), format);
   }
   for (const char* each : kDateFormats) {
-    if (const Seconds found = formatted(std::string(text), each)) return found;
+    if (const Micros found = formatted(std::string(text), each)) return found;
   }
   return {};
 }
 
 }  // namespace
 
-Problem to_seconds(const Cell& cell, const std::string& format, int64_t& seconds) {
-  Seconds found;
+Problem to_micros(const Cell& cell, const std::string& format, int64_t& micros) {
+  Micros found;
   if (cell.kind == Cell::kTime) {
-    if (cell.integer > -100'000'000'000 && cell.integer < kYear10001) found = cell.integer;
+    if (cell.integer > -100'000'000'000 && cell.integer < kYear10001) {
+      found = cell.integer * kMillion + static_cast<int64_t>(cell.real);
+    }
   } else if (cell.kind == Cell::kText) {
     found = from_text(trimmed(cell.text()), format);
   } else if (cell.kind > Cell::kDouble) {
     return Problem::kType;
   } else if (is_for_counts(format)) {
-    found = counted(cell.real, format);
+    const bool exact = cell.kind == Cell::kInteger && std::abs(cell.real) < 0x1p63;
+    found = counted(cell.real, exact ? Micros(cell.integer) : Micros(), format);
   } else if (int64_t whole; to_key(cell, whole) == Problem::kNone) {
     found = from_text(std::to_string(whole), format);
   }
-  seconds = found.value_or(0);
+  micros = found.value_or(0);
   return found ? Problem::kNone : Problem::kNotTime;
 }
 

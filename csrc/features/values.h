@@ -76,7 +76,7 @@ bool could_group(std::string_view text, char mark);
 // Whether text is one of the usual spellings of a missing number or time.
 bool is_missing_word(std::string_view text);
 
-// Seconds since 1970 in UTC. `format` is for strptime, or is "excel" or empty.
-Problem to_seconds(const Cell& cell, const std::string& format, int64_t& seconds);
+// Microseconds since 1970 in UTC. `format` is for strptime, or is "excel" or empty.
+Problem to_micros(const Cell& cell, const std::string& format, int64_t& micros);
 
 }  // namespace longtail::features

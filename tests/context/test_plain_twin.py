@@ -90,6 +90,38 @@ def test_predict_uses_stored_events_and_evaluate_the_datas_own_too(trained):
     assert run.evaluate(trained.valid)["metrics"] == run.metrics
 
 
+def test_times_count_to_the_microsecond_however_they_are_written(files):
+    def written(rows, how):
+        micros = 1_700_000_000_000_000 + rows["at"] * 7001
+        stamps = pd.to_datetime(micros, unit="us")
+        forms = [micros, micros * 1000 + 999, micros / 1e6, micros / 1e3, stamps]
+        forms += [stamps.dt.as_unit("ns"), stamps.astype(str), *(f.astype(str) for f in forms[:3])]
+        return rows.assign(at=forms[how])
+
+    run = files.run(data=written(files.train, 0), valid=written(files.valid, 6), join=None)
+    run.export(files.folder / "bundle")
+    predictor, rows = lt.Predictor(files.folder / "bundle"), files.known[:300]
+    expected = scores(run, written(joined(rows, events=files.known), 0))
+    for how in range(10):
+        np.testing.assert_array_equal(scores(run, written(rows, how)), expected)
+        np.testing.assert_allclose(scores(predictor, written(rows, how)), expected, atol=1e-5)
+    records = written(rows, 4).to_dict("records")
+    np.testing.assert_allclose(scores(predictor, records), expected, atol=1e-5)
+
+
+def test_evaluate_keeps_the_weights_and_the_groups(files):
+    train, test = (one.assign(w=1 + one["at"] % 5 * one.click) for one in (files.train, files.test))
+    run = files.run(data=train, valid=None, weight="w")
+    replayed = joined(test, events=pd.concat([train, test]))
+    assert run.evaluate(test, group_by="user_id") == run.evaluate(replayed, group_by="user_id")
+    assert run.evaluate(test) != run.evaluate(test.drop(columns="w"))
+
+
+def test_evaluate_says_that_rows_with_no_time_may_see_their_future(trained):
+    with pytest.warns(LongtailWarning, match="no column 'at', so each row's history has all"):
+        trained.model.evaluate(trained.valid.drop(columns="at"))
+
+
 def test_a_column_that_rows_have_wins(trained):
     run, rows = trained.model, trained.test[:50]
     for column, value in {"category": "toys", "price": None, "history": ""}.items():

@@ -118,9 +118,9 @@ class DataOptions(Reading):
     @property
     def targets(self) -> Targets:
         """The columns that go into a batch besides the features."""
-        values = {name: getattr(self, name) for name in Targets.model_fields}
+        values = {name: getattr(self, name) for name in Targets.model_fields if name != "subsecond"}
         values["time"] = self.time or None
-        return Targets(**values)
+        return Targets(**values, subsecond=self.has_history)
 
     @property
     def columns(self) -> set[str]:

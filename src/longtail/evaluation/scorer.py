@@ -63,10 +63,16 @@ class Scorer:
         targets = targets_in(source, self._targets, group_by).as_they_come()
         plan, stores, clock = self._plan(source, None)
         if clock.time:
-            targets = targets.model_copy(update=clock.model_dump(exclude_unset=True))
+            targets = targets.timed_by(clock)
             source.require([*plan.columns, *targets.columns])
             own = events_in(source, self._context, targets)
             stores = stores._replace(pasts=[*stores.pasts, own])
+        elif plan.clock:
+            message = (
+                f"{source} has no column {plan.clock.time!r}, so each row's history has all the "
+                "stored events; if those include its own or later ones, the figures are too good"
+            )
+            warnings.warn(message, LongtailWarning, stacklevel=2)
         batches = encoded(source, plan.spec, targets, matching=self._matching(plan))
         with Evaluator(targets.labels, targets.regression, ks=ks) as evaluator:
             self._measure((plan.fill(batch, stores) for batch in batches), evaluator)

@@ -119,7 +119,7 @@ class History(Settings):
     @property
     def clock(self) -> Targets:
         """Reads a row's time alone."""
-        return Targets(time=self.time, time_format=self.time_format)
+        return Targets(time=self.time, time_format=self.time_format, subsecond=True)
 
 
 class ContextSpec(Settings):

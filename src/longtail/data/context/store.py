@@ -97,7 +97,7 @@ def events_in(source: Source, context: ContextSpec, targets: Targets) -> EventFi
     columns = history.user, history.item
     spec = FeatureSpec(features={key_feature(name): Id(column=name) for name in columns})
     first = {"labels": targets.labels[:1], "weight": None, "group": None}
-    read = targets.model_copy(update=first | history.clock.model_dump(exclude_unset=True))
+    read = targets.model_copy(update=first).timed_by(history.clock)
 
     def picked(chunk: Chunk) -> tuple[Checked, Happened]:
         checked = spec.encode_good(chunk, read)

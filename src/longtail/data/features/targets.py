@@ -22,6 +22,7 @@ class Targets(Settings):
         weight: fills `Batch.sample_weights`, once divided by `weight_unit`.
         limits: for the weight and regression labels, the range beyond which a row is bad.
         time: fills `Batch.times`. `time_format` is a timestamp's, or else "number".
+        subsecond: whether a timestamp keeps its microseconds, as a history needs.
         group: a column of ids that fills `Batch.groups`. Rows that have none share `NO_GROUP`.
         per_file: columns that have one value in each file, and so do not tell events apart.
     """
@@ -35,6 +36,7 @@ class Targets(Settings):
     limits: dict[str, tuple[float, float]] = Field(default_factory=dict)
     time: str | None = None
     time_format: str | None = None
+    subsecond: bool = False
     per_file: tuple[str, ...] = ()
 
     def __hash__(self) -> int:
@@ -50,6 +52,12 @@ class Targets(Settings):
         """Drops the limits, weight unit and time, for test data."""
         # Its values may be in other units, and cannot spoil a model.
         return self.model_copy(update={"limits": {}, "weight_unit": None, "time": None})
+
+    def timed_by(self, clock: "Targets") -> "Targets":
+        """Reads the time as `clock` does."""
+        return self.model_copy(
+            update=clock.model_dump(include={"time", "time_format", "subsecond"})
+        )
 
     def compile(self, position: Position) -> Iterator[core.Feature]:
         for name in self.labels:
@@ -75,7 +83,9 @@ class Targets(Settings):
         if self.weight is not None:
             fields["sample_weights"] = numbers[shared, -1] / np.float32(self.weight_unit or 1)
         if self.time is not None:
-            fields["times"] = keys[: len(numbers)].view(np.float64)[shared]
+            times = keys[: len(numbers)].view(np.float64)[shared]
+            exact = self.subsecond or self.time_format == "number"
+            fields["times"] = times if exact else np.floor(times)
             keys, offsets = keys[len(numbers) :], offsets[len(numbers) :]
         if self.group is not None:
             groups = np.full(len(numbers), NO_GROUP)

@@ -154,8 +154,8 @@ class Sample:
         return self._exact(column, None, separator or "")
 
     def seconds(self, column: str, format: str | None) -> Doubles:
-        """Each cell's time, or NaN."""
-        return self._exact(column, format or "", "")
+        """Each cell's time in whole seconds, or NaN."""
+        return np.floor(self._exact(column, format or "", ""))
 
     def times(self, targets: Targets) -> Doubles | None:
         """What orders the rows, if anything does."""
