@@ -91,7 +91,7 @@ def test_a_mistake_is_named(rows, outputs, message, bundle):
 def test_a_cross_of_a_long_shared_list_is_refused_before_it_is_made():
     cross = {"kind": "cross", "columns": ["seen", "item"]}
     spec = FeatureSpec(features={"seen": {"kind": "id_list"}, "both": cross})
-    lists = routes.multiplying(spec, ("seen", "both"))
+    lists = routes.multiplying(spec, ("seen", "both"), spec.columns)
     texts = "|".join("a" * 100), b"|".join([b"a"] * 100), str([1] * 100), str(np.arange(100))
     for seen in ([1] * 100, np.arange(100), *texts):
         routes.check_keys(lists, {"seen": [seen]}, 10, 1000)
