@@ -1,26 +1,27 @@
 """Logistic regression and LightGBM, on the keys and numbers that Longtail's own models get.
 
-Each tries a few settings, keeps the best on the validation file, and reports its test AUC.
+Each tries a few settings, keeps the best on the validation file, and reports its test AUC and
+log loss.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import lightgbm
 import numpy as np
+import pandas as pd
 from scipy import sparse
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import log_loss, roc_auc_score
 
-from benchmarks.public import data_section, files
 from longtail.config.layers import build_config
 from longtail.data.batch import Batch
-from longtail.data.encoding import encoded
 from longtail.data.features import FeatureSpec, IdList, Number
 from longtail.training.inputs.dataset import Dataset
 
-_PARTS = ("train", "valid", "test")
-_INVERSE_PENALTIES = (0.03, 0.1, 0.3, 1, 3)
-_LEAVES = (31, 255)
+_INVERSE_PENALTIES = (0.01, 0.03, 0.1, 0.3, 1, 3)
+_LEAVES_AND_RATES = ((31, 0.05), (255, 0.1))
+_PRIOR_ROWS = 4
 _FEW_IDS = 300  # A list of no more ids than this gets a column for each in the trees.
 
 
@@ -32,14 +33,16 @@ class Split(NamedTuple):
 class Encoded:
     """A set's three files. Each feature's keys are numbered by those of the training file."""
 
-    def __init__(self, name: str) -> None:
-        config = Dataset(build_config(data_section(name))).config
-        self.spec: FeatureSpec = config.spec
-        self.labels = config.data.labels
-        sources = (config.data.open([files(name)[part]]) for part in _PARTS)
-        self.batches = [
-            Batch.concatenate(list(encoded(source, self.spec, self.labels))) for source in sources
-        ]
+    def __init__(self, data: dict[str, Any], test: str) -> None:
+        own = Dataset(build_config({"data": data}))
+        # With both files, the test rows' histories have the validation's events, as a run's do.
+        both = Dataset(build_config({"data": data | {"valid": [data["valid"], test]}}))
+        self.spec: FeatureSpec = own.config.spec
+        self.labels = own.config.data.labels
+        parts = (own.epoch(1), own.validation(), both.validation())
+        train, valid, later = (Batch.concatenate(list(part)) for part in parts)
+        self.batches = [train, valid, later[len(valid) :]]
+        self.order = np.arange(len(train)) if train.times is None else train.times.argsort()
         places = enumerate(self.spec.keyed)
         self._known = {name: np.unique(self.batches[0].bag(i)[0]) for i, name in places}
 
@@ -85,36 +88,67 @@ class Encoded:
         return [Split(x, batch.labels[:, column].copy()) for x, batch in pairs]
 
 
-def logistic_regression(data: Encoded) -> dict[str, float]:
+def _figures(test: Split, scores: np.ndarray) -> list[float]:
+    return [roc_auc_score(test.y, scores), log_loss(test.y, scores)]
+
+
+def logistic_regression(data: Encoded, label: str) -> list[float]:
     """scikit-learn's, with an L2 penalty."""
-    matrices, aucs = [data.one_hot(batch) for batch in data.batches], {}
-    for label in data.labels:
-        train, valid, test = data.splits(matrices, label)
-        model, tried = LogisticRegression(max_iter=1000, warm_start=True, tol=1e-5), []
-        for inverse in _INVERSE_PENALTIES:
-            model.set_params(C=inverse).fit(*train)
-            tried.append([roc_auc_score(y, model.decision_function(x)) for x, y in (valid, test)])
-        aucs[label] = max(tried, key=lambda pair: pair[0])[1]
-    return aucs
+    train, *others = data.splits([data.one_hot(batch) for batch in data.batches], label)
+    model, tried = LogisticRegression(max_iter=1000, warm_start=True, tol=1e-5), []
+    for inverse in _INVERSE_PENALTIES:
+        model.set_params(C=inverse).fit(*train)
+        tried.append([_figures(part, model.predict_proba(part.x)[:, 1]) for part in others])
+        if tried[-1][0][0] < max(valid[0] for valid, _ in tried):
+            break
+    return max(tried, key=lambda pair: pair[0][0])[1]
 
 
-def boosted_trees(data: Encoded) -> dict[str, float]:
-    """LightGBM, with ids as categories, stopped early."""
-    columns, aucs = [data.columns(batch) for batch in data.batches], {}
+def boosted_trees(data: Encoded, label: str) -> list[float]:
+    """LightGBM, with ids as categories, with their past rates, or with both."""
+    columns = [data.columns(batch) for batch in data.batches]
+    plain, categories = [matrix for matrix, _ in columns], columns[0][1]
+    many = [i for i in categories if np.nanmax(plain[0][:, i]) >= _FEW_IDS]
+    labels = data.splits(plain, label)[0].y
+    rates = [_past_rates([x[:, i] for x in plain], labels, data.order) for i in many]
+    both = [np.column_stack(parts) for parts in zip(plain, *rates, strict=True)]
+    only_rates = [np.where(np.isin(np.arange(x.shape[1]), many), 0, x) for x in both]
+    tried = [
+        each
+        for matrices in ([plain, both, only_rates] if many else [plain])
+        for each in _trees(*data.splits(matrices, label), categories)
+    ]
+    return max(tried, key=lambda pair: pair[0])[1]
+
+
+def _trees(
+    train: Split, valid: Split, test: Split, categories: list[int]
+) -> Iterator[tuple[float, list[float]]]:
+    """Yields the validation AUC and the test's figures for each size of tree, stopped early."""
     settings = {"objective": "binary", "metric": "auc", "verbose": -1, "num_threads": 1}
-    for label in data.labels:
-        train, valid, test = data.splits([matrix for matrix, _ in columns], label)
-        rows = lightgbm.Dataset(*train, categorical_feature=columns[0][1], free_raw_data=False)
-        models = [
-            lightgbm.train(
-                settings | {"num_leaves": leaves, "learning_rate": 0.1},
-                rows,
-                num_boost_round=2000,
-                valid_sets=[rows.create_valid(*valid)],
-                callbacks=[lightgbm.early_stopping(30, verbose=False)],
-            )
-            for leaves in _LEAVES
-        ]
-        best = max(models, key=lambda model: model.best_score["valid_0"]["auc"])
-        aucs[label] = roc_auc_score(test.y, best.predict(test.x, num_threads=1))
-    return aucs
+    rows = lightgbm.Dataset(*train, categorical_feature=categories, free_raw_data=False)
+    for leaves, rate in _LEAVES_AND_RATES:
+        model = lightgbm.train(
+            settings | {"num_leaves": leaves, "learning_rate": rate},
+            rows,
+            num_boost_round=2000,
+            valid_sets=[rows.create_valid(*valid)],
+            callbacks=[lightgbm.early_stopping(30, verbose=False)],
+        )
+        scores = model.predict(test.x, num_threads=1)
+        yield model.best_score["valid_0"]["auc"], _figures(test, scores)
+
+
+def _past_rates(ids: list[np.ndarray], labels: np.ndarray, order: np.ndarray) -> list[np.ndarray]:
+    """Each id's count and smoothed rate: in the earlier training rows, or for others in all."""
+    train, labels = ids[0][order], labels[order]
+    groups = pd.Series(labels).groupby(train, dropna=False)
+    past = np.empty((len(order), 2))
+    past[order] = np.column_stack([groups.cumcount(), groups.cumsum() - labels])
+    totals = groups.agg(["count", "sum"])
+    counts = [past, *(totals.reindex(part).fillna(0).to_numpy() for part in ids[1:])]
+    prior = _PRIOR_ROWS * labels.mean()
+    return [
+        np.column_stack([n, (ones + prior) / (n + _PRIOR_ROWS)])
+        for n, ones in map(np.transpose, counts)
+    ]

@@ -1,7 +1,7 @@
-"""Test AUC on public data, beside logistic regression, LightGBM and published figures.
+"""Test AUC with no settings, beside tuned logistic regression and LightGBM.
 
-`python -m benchmarks.quality [defaults] [others] [records]`. docs/quality.md gives the method and
-the results. Finished runs are kept in build/quality; delete it to measure again.
+`python -m benchmarks.quality [public] [sizes]`. docs/quality.md gives the method and the results.
+Finished runs are kept in build/quality; delete it to measure again.
 """
 
 import functools
@@ -10,74 +10,48 @@ import json
 import statistics
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import pyarrow.compute as pc
-import pyarrow.csv
+import pyarrow.parquet as pq
 import torch
 from threadpoolctl import threadpool_limits
 
 from benchmarks import baselines, public
 from benchmarks.harness import print_table
-from longtail.config.layers import parse_assignment
+from longtail.data.simulate import ClickSimulator
 
 CACHE = Path(__file__).resolve().parents[1] / "build" / "quality"
 SEEDS = (0, 1, 2)
-FUNNEL = "census funnel"
-
-
-class Case(NamedTuple):
-    """A model on a set, with `key=value` settings separated by spaces."""
-
-    data: str
-    model: str
-    settings: str = ""
-
-
-# With the target for each label that has one.
-DEFAULTS = {
-    Case("criteo", "deepfm"): {"label": 0.765},
-    Case("movietweetings", "deepfm"): {"liked": 0.752},
-    Case("frappe", "deepfm"): {"label": 0.9842},
-    Case("amazon_beauty", "deepfm"): {"label": 0.80},
-    Case("amazon_beauty", "din"): {"label": 0.803},
-    Case("census", "deepfm"): {"income": 0.952},
-    Case("census", "mmoe"): {"income": 0.950, "never_married": 0.994},
-    Case("census", "ple"): {"income": 0.950, "never_married": 0.994},
+# By job, the models with three seeds, and then those with one.
+MODELS = {
+    "kuairand": (["deepfm"], ["lr", "wdl", "dlrm", "dcn", "dcnv2", "masknet"]),
+    "kuairand histories": (["deepfm"], ["din", "dien", "bst", "dssm"]),
+    "kuairand tasks": (["mmoe"], ["simple_multitask", "ple", "dbmtl"]),
+    "kuairand funnel": ([], ["esmm"]),
+    "movietweetings": (["deepfm"], []),
+    "frappe": (["deepfm"], []),
+    "census": (["deepfm"], ["mmoe"]),
+    "amazon_beauty": (["deepfm"], ["din"]),
+    "criteo": (["deepfm"], []),
 }
-PUBLISHED = {
-    ("frappe", "deepfm", "label"): 0.9842,
-    ("census", "mmoe", "income"): 0.9359,
-    ("census", "mmoe", "never_married"): 0.9927,
-    ("census", "ple", "income"): 0.9522,
-    ("census", "ple", "never_married"): 0.9945,
+_KNOWN_BEFORE = ["user_id", "video_id", "tab", "duration_ms", "is_rand", "time_ms"]
+_KUAIRAND: dict[str, dict[str, Any]] = {
+    "": {"labels": ["is_click"]},
+    "histories": {"labels": ["is_click"], "user": "user_id", "item": "video_id"},
+    "tasks": {"labels": ["is_click", "long_view", "is_like"]},
+    "funnel": {"labels": ["is_click", "long_view"]},
 }
-OTHERS = [
-    *(Case("criteo", model) for model in ("lr", "wdl", "dlrm", "dcn", "dcnv2", "masknet")),
-    *(Case("amazon_beauty", model, "train.epochs=2") for model in ("dssm", "dien", "bst")),
-    *(Case("census", model, "train.epochs=2") for model in ("simple_multitask", "dbmtl")),
-    Case(FUNNEL, "esmm", "train.epochs=2"),
+_SIZES = [
+    (900_000, ""),
+    (1_100_000, ""),
+    (1_100_000, "--publish"),
+    (10_000_000, "--epochs 1"),
+    (10_000_000, ""),
 ]
-_COSINE = "optimizer.schedule.kind=cosine"
-# By set, the record for each label, and the candidates.
-RECORDS: dict[str, tuple[dict[str, float], list[Case]]] = {
-    "frappe": (
-        {"label": 0.9861},
-        [
-            Case("frappe", "deepfm", settings)
-            for settings in ("", "tables.dim=32", f"tables.dim=32 train.epochs=12 {_COSINE}")
-        ],
-    ),
-    "census": (
-        {"income": 0.9533, "never_married": 0.9948},
-        [
-            *(Case("census", model) for model in ("deepfm", "mmoe", "ple")),
-            Case("census", "deepfm", f"train.epochs=4 {_COSINE}"),
-        ],
-    ),
-}
+_TEST_ROWS = 500_000
 
 
 def cached(key: Sequence[object], compute: Callable[[], Any]) -> Any:
@@ -90,114 +64,102 @@ def cached(key: Sequence[object], compute: Callable[[], Any]) -> Any:
     return json.loads(path.read_text())["result"]
 
 
-def aucs(case: Case, seed: int, part: str) -> dict[str, float]:
-    """By label, on the `valid` or the `test` file."""
-    return cached([*case, seed], lambda: _train(case, seed))[part]
+def data_of(job: str) -> tuple[dict[str, Any], str]:
+    """A job's `[data]` section, and its test file."""
+    name, _, variant = job.partition(" ")
+    paths = public.files(name)
+    if name != "kuairand":
+        return public.data_section(name)["data"], paths["test"]
+    sides = {"only": _KNOWN_BEFORE, "join": [paths["users"], paths["videos"]]}
+    parts = {"train": paths["train"], "valid": paths["valid"]}
+    return parts | sides | _KUAIRAND[variant], paths["test"]
 
 
-def _train(case: Case, seed: int) -> dict[str, dict[str, float]]:
-    with tempfile.TemporaryDirectory() as folder:
-        data, test = _funnel(Path(folder)) if case.data == FUNNEL else _as_given(case.data)
-        settings = map(parse_assignment, case.settings.split())
-        run, result = public.trained(data, {"seed": seed, "model": {"name": case.model}}, *settings)
-        parts = {"valid": result.valid, "test": run.evaluate([test])}
-    return {part: {k: m.auc for k, m in each.metrics.items()} for part, each in parts.items()}
+def scores(job: str, model: str, seed: int) -> dict[str, dict[str, float]]:
+    """By label: the test file's AUC and log loss, and the validation file's calibration."""
+
+    def train() -> dict[str, dict[str, float | None]]:
+        data, test = data_of(job)
+        run, result = public.trained({"data": data, "seed": seed, "model": {"name": model}})
+        valid = result.valid.metrics
+        return {
+            label: {"auc": m.auc, "logloss": m.logloss, "calibration": valid[label].calibration}
+            for label, m in run.evaluate([test]).metrics.items()
+        }
+
+    found: dict[str, dict[str, float]] = cached([job, model, seed], train)
+    return found
 
 
-def _as_given(name: str) -> tuple[dict[str, Any], str]:
-    return public.data_section(name), public.files(name)["test"]
+@functools.lru_cache(1)
+def _encoded(job: str) -> baselines.Encoded:
+    return baselines.Encoded(*data_of(job))
 
 
-def _funnel(folder: Path) -> tuple[dict[str, Any], str]:
-    """No set has a click and a conversion, so Census gets a label that implies another."""
-    paths = {}
-    for part, path in public.files("census").items():
-        rows = pyarrow.csv.read_csv(path)
-        married = pc.subtract(1, rows["never_married"])
-        both = pc.multiply(married, rows["income"])
-        rows = rows.drop_columns(["never_married", "income"])
-        rows = rows.append_column("married", married).append_column("married_and_income", both)
-        pyarrow.csv.write_csv(rows, paths.setdefault(part, str(folder / f"{part}.csv")))
-    labels = ["married", "married_and_income"]
-    return {"data": {"train": paths["train"], "valid": paths["valid"], "labels": labels}}, paths[
-        "test"
-    ]
-
-
-def peers(name: str, label: str) -> list[str]:
-    """The test AUCs of logistic regression and of LightGBM."""
-    if name == FUNNEL:
-        return ["", ""]
-    data = functools.cache(lambda: baselines.Encoded(name))
+def peers(job: str, label: str) -> list[list[float]]:
+    """The test AUC and log loss of logistic regression, and then of LightGBM."""
+    columns = job if "histories" in job else job.split()[0]
     return [
-        f"{cached([name, fit.__name__], lambda fit=fit: fit(data()))[label]:.4f}"
+        cached([columns, label, fit.__name__], lambda fit=fit: fit(_encoded(job), label))
         for fit in (baselines.logistic_regression, baselines.boosted_trees)
     ]
 
 
-def over_seeds(case: Case, label: str, goal: float | None) -> list[str]:
-    """The mean test AUC, its range, and the goal."""
-    scores = [aucs(case, seed, "test")[label] for seed in SEEDS]
-    mean = statistics.mean(scores)
-    verdict = "" if goal is None else f"{goal} {'met' if mean >= goal else 'missed'}"
-    return [f"{mean:.4f}", f"{min(scores):.4f}-{max(scores):.4f}", verdict]
-
-
-def defaults() -> None:
-    rows = (
-        [
-            *(case.data, label, case.model),
-            *over_seeds(case, label, targets.get(label)),
-            *peers(case.data, label),
-            PUBLISHED.get((case.data, case.model, label), ""),
+def _rows(job: str, model: str, seeds: Sequence[int]) -> Iterator[list[str]]:
+    runs = [scores(job, model, seed) for seed in seeds]
+    for label in runs[0]:
+        aucs = [run[label]["auc"] for run in runs]
+        mean = {key: statistics.mean(run[label][key] for run in runs) for key in runs[0][label]}
+        yield [
+            *(job, f"`{label}`", f"`{model}`", f"{mean['auc']:.4f} / {mean['logloss']:.4f}"),
+            f"{max(aucs) - min(aucs):.4f}" if len(aucs) > 1 else "",
+            f"{mean['calibration']:.3f}",
+            *("{:.4f} / {:.4f}".format(*peer) for peer in peers(job, label)),
         ]
-        for case, targets in DEFAULTS.items()
-        if _at_hand(case.data)
-        for label in public.SETS[case.data]["labels"]
-    )
-    header = ["set", "label", "model", "test AUC", "seeds", "target", "LR", "LightGBM", "published"]
-    print_table("Default settings, mean of three seeds", header, list(rows))
 
 
-def others() -> None:
+def on_public_data() -> None:
     rows = [
-        [case.data, label, case.model, _code(case.settings), f"{auc:.4f}", *peers(case.data, label)]
-        for case in OTHERS
-        if _at_hand(case.data)
-        for label, auc in aucs(case, SEEDS[0], "test").items()
+        row
+        for job, groups in MODELS.items()
+        if public.at_hand(job.split()[0])
+        for models, seeds in zip(groups, (SEEDS, SEEDS[:1]), strict=True)
+        for model in models
+        for row in _rows(job, model, seeds)
     ]
-    header = ["set", "label", "model", "settings", "test AUC", "LR", "LightGBM"]
-    print_table("The other models, one seed", header, rows)
+    header = ["set", "label", "model", "AUC / log loss", "range", "calibration", "LR", "LightGBM"]
+    print_table("Default settings", header, rows)
 
 
-def records() -> None:
-    for name, (goals, candidates) in RECORDS.items():
-        if _at_hand(name):
-            header = ["label", "model", "settings", "valid AUC", "test AUC", "seeds", "record"]
-            rows = [row for label in goals for row in _attempt(label, goals[label], candidates)]
-            print_table(f"For the record on {name}", header, rows)
+def _simulated(rows: int, flag: str) -> list[str]:
+    world = ClickSimulator()
+    with tempfile.TemporaryDirectory() as folder:
+        test, log = f"{folder}/test.parquet", f"{folder}/log.parquet"
+        pq.write_table(world.draw(_TEST_ROWS)[0], test)
+        pq.write_table(world.draw(rows)[0], log)
+        settings = {
+            "--publish": {"publish": {"bundle": f"{folder}/bundle"}},
+            "--epochs 1": {"train": {"epochs": 1}},
+        }
+        start = time.process_time()
+        data = {"data": {"train": log, "labels": ["click"]}}
+        run, result = public.trained(data, settings.get(flag, {}))
+        seconds, metrics = time.process_time() - start, run.evaluate([test]).metrics["click"]
+    figures = metrics.auc, metrics.logloss, metrics.calibration
+    return [*map("{:.4f}".format, figures), f"{result.samples / rows:.0f}", f"{seconds:.0f}"]
 
 
-def _attempt(label: str, goal: float, candidates: list[Case]) -> Iterator[list[str]]:
-    """Only the candidate that is best on the validation file has its test AUC read."""
-    valid = {case: aucs(case, SEEDS[0], "valid").get(label) for case in candidates}
-    valid = {case: auc for case, auc in valid.items() if auc is not None}
-    best = max(valid, key=valid.__getitem__)
-    for case, auc in valid.items():
-        test = over_seeds(case, label, goal) if case == best else [""] * 3
-        yield [label, case.model, _code(case.settings), f"{auc:.5f}", *test]
-
-
-def _code(text: str) -> str:
-    return text and f"`{text}`"
-
-
-def _at_hand(name: str) -> bool:
-    return public.at_hand("census" if name == FUNNEL else name)
+def at_sizes() -> None:
+    rows = [
+        [f"{rows:,}", flag, *cached([rows, flag], functools.partial(_simulated, rows, flag))]
+        for rows, flag in _SIZES
+    ]
+    header = ["rows", "flags", "AUC", "log loss", "calibration", "epochs", "CPU seconds"]
+    print_table("Simulated clicks", header, rows)
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (defaults, others, records)}
+    parts = {"public": on_public_data, "sizes": at_sizes}
     names = sys.argv[1:] or list(parts)
     if unknown := set(names) - set(parts):
         sys.exit(f"no part is named {unknown.pop()!r}; choose from {', '.join(parts)}")

@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 __all__ = ["HigherOrderOperator", "OpOverload", "pytree", "scan"]
 
 foreach_copy_ = torch._foreach_copy_
+foreach_lerp_ = torch._foreach_lerp_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 is_jit_tracing = torch._C._is_tracing

@@ -3,7 +3,14 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from longtail.config.rules import AdagradOptions, DenseAdam, DenseOptions, Rule, RuleOptions
 from longtail.settings import ONLY_WHAT_WAS_SET, Fitted, Kept, Settings, overridden
@@ -65,15 +72,16 @@ class OptimizerOptions(Settings):
         tables: the rule for the features' vectors.
         features: by feature, changes to that rule, or with another `name` a rule of its own.
         wide: the rule for first-order weights.
-        auto_shrink: whether a rule that sets no `shrink` gets the default one. None until the
-            config is resolved against the data.
+        fade: the L2 penalty that vectors pay between epochs. None until the config is resolved.
+        auto_shrink: whether a rule that sets no `shrink` sweeps with the usual one.
     """
 
     dense: DenseOptions = DenseAdam()
     tables: RuleOptions = AdagradOptions()
     features: Annotated[dict[str, RuleOptions], ONLY_WHAT_WAS_SET] = Field(default_factory=dict)
     wide: RuleOptions = AdagradOptions()
-    auto_shrink: Kept[bool | None] = None
+    fade: Kept[NonNegativeFloat | None] = None
+    auto_shrink: Kept[bool] = False
     max_grad_norm: PositiveFloat | None = None
     schedule: Schedule = Schedule()
 

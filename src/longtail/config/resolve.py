@@ -14,14 +14,13 @@ from longtail.models.zoo import ModelOptions
 from longtail.models.zoo.dssm import DSSMOptions
 from longtail.wording import suggest
 
-# The default shrink is known to help up to a few 100,000 rows. The sweep reads every row of every
-# table, and its penalty does not fade as the data grows, so it is not for data far beyond that.
-_MOST_ROWS_TO_SWEEP = 1_000_000
-_MOST_EPOCHS, _MOST_SAMPLES = 20, 50_000_000
+_FADE = 0.01
+_MOST_EPOCHS, _MOST_SAMPLES = 20, 20_000_000
 _SMALLEST_BATCH, _USUAL_BATCH, _FEWEST_STEPS_PER_EPOCH = 128, 1024, 24
 # A larger batch repeats more of its ids, and so is faster by the row. With half as many steps as
 # this, one epoch lost up to 0.002 of AUC.
 _LARGEST_BATCH, _FEWEST_LARGE_STEPS = 4096, 900
+_STEPS_OF_PATIENCE, _MOST_PATIENCE = 250, 4
 _FEWEST_ROWS_TO_HALVE = 1_000_000  # A smaller job has little time to gain.
 _CHECKS_PER_EPOCH, _FEWEST_STEPS_PER_CHECK, _MOST_STEPS_PER_CHECK = 4, 8, 10_000
 
@@ -31,17 +30,15 @@ def resolved(given: RunConfig, rows: int | None) -> ResolvedConfig:
 
     None is for a source without an end.
     """
-    train = _online(given.train) if rows is None else _fitted(given, rows)
+    fade = given.optimizer.fade
+    fade = (0 if given.optimizer.auto_shrink else _FADE) if fade is None else fade
+    relearns = bool(fade or given.tables.statistics)
+    train = _online(given.train) if rows is None else _fitted(given, rows, relearns)
     config = ResolvedConfig.model_construct(given.model_fields_set, **dict(given, train=train))
     _check_sections(config)
     steps = None if rows is None else train.epochs * math.ceil(rows / train.batch_size)
-    sweeps = config.optimizer.auto_shrink
-    if sweeps is None:
-        repeats = rows is not None and train.epochs > 1 and rows <= _MOST_ROWS_TO_SWEEP
-        # After a warm start, the sweep would wipe out the ids that the new data never mentions.
-        sweeps = repeats and not config.warm_start and not config.publish.bundle
     schedule = _ended(config.optimizer.schedule, steps)
-    optimizer = config.optimizer.model_copy(update={"auto_shrink": sweeps, "schedule": schedule})
+    optimizer = config.optimizer.model_copy(update={"fade": float(fade), "schedule": schedule})
     model = with_sides(config).resolved(config.spec, config.tasks)
     changes = {"model": model, "optimizer": optimizer, "data": _expecting(config)}
     return config.model_copy(update=changes)
@@ -86,22 +83,28 @@ def _precision(config: RunConfig, rows: int) -> str:
     return "bfloat16" if suits and cpu_flags() & {"avx512_bf16", "amx_bf16"} else "float32"
 
 
-def _fitted(config: RunConfig, rows: int) -> ResolvedTrainOptions:
+def _fitted(config: RunConfig, rows: int, relearns: bool) -> ResolvedTrainOptions:
     given = config.train
     batch_size = given.batch_size or _batch_size(config, rows)
     steps = math.ceil(rows / batch_size)
+    epochs = given.epochs or _within(round(_MOST_SAMPLES / rows), 1, _MOST_EPOCHS)
     share = math.ceil(steps / _CHECKS_PER_EPOCH)
     usual = _within(share, _FEWEST_STEPS_PER_CHECK, _MOST_STEPS_PER_CHECK)
-    every = given.validate_every or usual
+    # Within an epoch that relearns, the model is not yet whole.
+    every = given.validate_every or (steps if relearns and epochs > 1 else usual)
     fitted = {
-        "epochs": given.epochs or _within(_MOST_SAMPLES // rows, 1, _MOST_EPOCHS),
+        "epochs": epochs,
         "batch_size": batch_size,
         "precision": given.precision or _precision(config, rows),
         "validate_every": every,
-        # An epoch's worth, so that noise never cuts the first pass short.
-        "patience": given.patience or max(_CHECKS_PER_EPOCH, math.ceil(steps / every)),
+        # An epoch's worth at least, so that noise never cuts the first pass short.
+        "patience": given.patience or max(math.ceil(steps / every), _patience(every)),
     }
     return ResolvedTrainOptions.model_validate(dict(given) | fitted)
+
+
+def _patience(every: int) -> int:
+    return min(math.ceil(_STEPS_OF_PATIENCE / every), _MOST_PATIENCE)
 
 
 def _online(given: TrainOptions) -> ResolvedTrainOptions:

@@ -54,6 +54,11 @@ class Rule(_AnyRule):
         """Returns the rule with a default `shrink`. Only the Adagrads, which it suits, take one."""
         return self
 
+    @property
+    def fades(self) -> bool:
+        """Whether `optimizer.fade` applies: it is an Adagrad that has no sweep."""
+        return False
+
     def group(self, tables: list[lt.Table]) -> dict[str, Any]:
         """Makes a parameter group for `optimizer`."""
         return self.keywords() | {"tables": tables}
@@ -78,6 +83,10 @@ class _Summing(_Sweeping):
 
     def shrinking(self, shrink: float) -> Self:
         return self.model_copy(update={"shrink": shrink}) if self.shrink is None else self
+
+    @property
+    def fades(self) -> bool:
+        return not self.shrink
 
 
 class AdagradOptions(_Summing):

@@ -130,6 +130,11 @@ class ResolvedConfig(RunConfig):
     train: ResolvedTrainOptions
 
     @property
+    def relearns(self) -> bool:
+        """Whether each epoch after the first begins by unlearning some of the last."""
+        return self.train.epochs > 1 and bool(self.optimizer.fade or self.tables.statistics)
+
+    @property
     def spec(self) -> FeatureSpec:
         return FeatureSpec(features=self.features)
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
 
-from longtail.settings import Fitted, Free, Kept, Place, Settings
+from longtail.settings import Free, Kept, Place, Settings
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
 
@@ -39,16 +39,17 @@ class TrainOptions(Settings):
     torchrun, `timeout` is the most seconds that a rank waits for another.
     """
 
-    epochs: Fitted[PositiveInt | None] = None
+    epochs: Kept[PositiveInt | None] = None
     batch_size: Kept[Annotated[int, Field(ge=2)] | None] = None
     micro_batches: Free[PositiveInt] = 1
     device: Free[Annotated[str, AfterValidator(_device)]] = "cpu"
     precision: Kept[Literal["float32", "bfloat16"] | None] = None
     compile: Free[bool | None] = None  # Stored runs have None, which is false.
-    validate_every: Fitted[PositiveInt | None] = None
-    patience: Fitted[PositiveInt | None] = None
+    validate_every: Kept[PositiveInt | None] = None
+    patience: Kept[PositiveInt | None] = None
     lr_cuts: int = Field(default=1, ge=0)
     lr_cut_factor: float = Field(default=0.2, gt=0, lt=1)
+    average: Kept[bool] = True
     calibrate: Kept[bool] = True
     learn_held_out: Kept[bool] = True
     checkpoint_every: Free[Annotated[int | str, BeforeValidator(_interval)]] = "60s"

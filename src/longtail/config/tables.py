@@ -10,7 +10,7 @@ import longtail as lt
 from longtail.config.compact import CompactOptions, PlainOptions
 from longtail.data.features import FeatureSpec
 from longtail.models.lookups import Lookup, TableFactory, TableMaker, table_name
-from longtail.settings import ONLY_WHAT_WAS_SET, Location, Settings, default_tag, overridden
+from longtail.settings import ONLY_WHAT_WAS_SET, Kept, Location, Settings, default_tag, overridden
 from longtail.urls import redacted
 
 
@@ -129,9 +129,14 @@ class FeatureTable(_Shared):
 
 
 class TableOptions(_Shared):
-    """The settings of all features. A key in a section of `features` replaces the one here."""
+    """The settings of all features. A key in a section of `features` replaces the one here.
+
+    Attributes:
+        statistics: the ids whose counts and label rates are inputs too. None until it is chosen.
+    """
 
     dim: int = Field(default=16, ge=1, le=4096)
+    statistics: Kept[tuple[str, ...] | None] = None
     features: Annotated[dict[str, FeatureTable], ONLY_WHAT_WAS_SET] = Field(default_factory=dict)
 
     @model_validator(mode="after")
@@ -154,8 +159,9 @@ class TableOptions(_Shared):
         return TableMaker(
             self.dim,
             lambda name: owned(owners[name]),
-            lambda name, outputs: self._weights(name, self.of(owners[name]), seed, outputs),
+            lambda name, part, dim: self._weights(name, part, self.of(owners[name]), seed, dim),
             {name: self.of(owner).compact for name, owner in owners.items()},
+            self.statistics or (),
         )
 
     def _vectors(self, feature: str, table: str, seed: int) -> Lookup:
@@ -174,11 +180,11 @@ class TableOptions(_Shared):
         )
         return own.compact.vectors(factory)
 
-    def _weights(self, feature: str, own: FeatureTable, seed: int, outputs: int) -> Lookup:
-        """Builds the lookup of a feature's first-order weights, one for each output."""
+    def _weights(self, feature: str, part: str, own: FeatureTable, seed: int, dim: int) -> Lookup:
+        """Builds the lookup of a feature's first-order weights, or of its statistics."""
         factory = TableFactory(
-            name=f"{table_name(feature)}.wide",
-            dim=outputs,
+            name=f"{table_name(feature)}.{part}",
+            dim=dim,
             run_seed=seed,
             trainable=True,
             options={"init": lt.init.Constant(0.0)} | _policies(own),

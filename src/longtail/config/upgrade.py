@@ -17,7 +17,7 @@ _BY_KIND: dict[str, dict[str, Any]] = {
     "vector": {"scales": ()},
 }
 _DATA = {"time": False, "weight_unit": 1.0, "limits": {}, "per_file": (), "backslashes": False}
-_TRAIN = {"calibrate": False, "learn_held_out": False}
+_TRAIN = {"average": False, "calibrate": False, "learn_held_out": False}
 
 
 def upgraded(config: Any) -> Any:
@@ -25,12 +25,10 @@ def upgraded(config: Any) -> Any:
     # A run's config still repeats that run. One that a person wrote gets today's defaults.
     if not isinstance(config, Mapping) or config.get("format_version") != 1:
         return config
-    data, train, features = (config.get(key, {}) for key in ("data", "train", "features"))
+    sections = [config.get(key, {}) for key in ("data", "train", "tables", "optimizer", "features")]
+    data, train, tables, optimizer, features = sections
     found = {**config, "format_version": 2}
-    if (
-        not all(isinstance(each, Mapping) for each in (data, train, features))
-        or "rates" not in data
-    ):
+    if not all(isinstance(each, Mapping) for each in sections) or "rates" not in data:
         return found
     features = {
         name: {**_BY_KIND.get(str(each.get("kind")), {}), **each}
@@ -40,4 +38,10 @@ def upgraded(config: Any) -> Any:
     }
     if any(is_number(str(name)) for name in features):  # Its header could pass for a row.
         data = {"header": True, **data}
-    return found | {"data": {**_DATA, **data}, "train": {**_TRAIN, **train}, "features": features}
+    return found | {
+        "data": {**_DATA, **data},
+        "train": {**_TRAIN, **train},
+        "tables": {"statistics": (), **tables},
+        "optimizer": {"fade": 0.0, **optimizer},
+        "features": features,
+    }

@@ -140,7 +140,7 @@ class WorkQueue:
         self._seed = checks.integer("seed", seed, 0) if shuffle else None
         self.slices = checks.integer("slices", slices, 1)
         self.lots = lots(_source(data), checks.integer("min_rows", min_rows, 1))
-        self._lock = threading.RLock()
+        self._lock, self._open = threading.RLock(), self._epochs
         # Items are known by their turn: the epochs' shuffled items, end to end.
         self._next = 0
         self._progress: dict[int, int] = {}  # Of those that were handed out and are not done.
@@ -164,11 +164,17 @@ class WorkQueue:
         with self._lock:
             if worker not in self._held:
                 turn = min(self._progress.keys() - self._held.values(), default=self._next)
-                if turn == self._epochs * self.items_per_epoch:
+                if turn >= self._open * self.items_per_epoch:
                     return None
                 self._progress.setdefault(turn, 0)
                 self._held[worker], self._next = turn, max(self._next, turn + 1)
             return self._item(self._held[worker])
+
+    def _hold_after(self, epoch: int) -> bool:
+        """Hands out nothing of later epochs. Returns whether only those are left."""
+        with self._lock:
+            self._open = min(epoch, self._epochs)
+            return not self._progress and self._next >= self._open * self.items_per_epoch
 
     def advance(self, worker: Hashable, amount: int) -> None:
         """Notes progress in the worker's item, such as batches, for any other to go on from."""

@@ -25,6 +25,8 @@ from longtail.table.remote import fetched
 from longtail.table.state import TableState, state_of
 from longtail.table.table import Table
 
+Convert = Callable[[NDArray[np.float32]], NDArray[np.float32]]
+
 
 class _Feed(NamedTuple):
     """A table's rows. With a `gate`, only those whose count there has reached `threshold`."""
@@ -34,6 +36,14 @@ class _Feed(NamedTuple):
     threshold: int = 0
     from_copies: bool = False  # Whether to read the working copies of sharded tables.
     is_raw: bool = False  # Whether its rows are bytes, which are never quantized.
+    convert: Convert | None = None  # Makes the served rows of the stored ones.
+
+    def served(self, rows: NDArray[np.float32]) -> NDArray[np.float32]:
+        return self.convert(rows) if self.convert else rows
+
+    @property
+    def dim(self) -> int:
+        return int(self.served(np.zeros((1, self.table.dim), np.float32)).shape[1])
 
     @property
     def tables(self) -> list[Table]:
@@ -49,7 +59,7 @@ class _Feed(NamedTuple):
         table = self._state(self.table)
         held = table.contains(keys) & self.passing(keys)
         yield Rows(number, keys[~held], None)
-        yield Rows(number, keys[held], encode(shape, table.lookup(keys[held])))
+        yield Rows(number, keys[held], encode(shape, self.served(table.lookup(keys[held]))))
 
     def _state(self, table: Table) -> TableState:
         return state_of(table).readable if self.from_copies else state_of(table)
@@ -81,6 +91,11 @@ class Tables:
         combine, sources = self._describe(module)
         return LookupSpec(feature=feature, sources=tuple(sources), combine=combine, **settings)
 
+    def converted(self, feature: str, table: Table, convert: Convert) -> LookupSpec:
+        """Describes the lookup of one id in a table whose rows are served converted."""
+        number = self._feeds.setdefault(_Feed(table, convert=convert), len(self._feeds))
+        return LookupSpec(feature=feature, sources=(TensorSource(table=number),), weighted=False)
+
     def add_records(self, tables: Iterable[Table]) -> None:
         """Numbers the tables of side tables and histories, once all lookups are described."""
         for table in tables:
@@ -88,9 +103,9 @@ class Tables:
 
     def shapes(self, quantize: str | None) -> tuple[TableShape, ...]:
         return tuple(
-            shape_for("records", f.table.dim, None)
+            shape_for("records", f.dim, None)
             if f.is_raw
-            else shape_for(str(f.table.name), f.table.dim, quantize)
+            else shape_for(str(f.table.name), f.dim, None if f.convert else quantize)
             for f in self._feeds
         )
 
@@ -168,7 +183,9 @@ class Tables:
 def _scan(feed: _Feed, number: int, shape: TableShape, consumer: int = 0) -> Iterator[Rows]:
     for part in columns.scan(state_of(feed.table), "rows", PART_BYTES, consumer):
         kept = feed.passing(part["key"]) if feed.gate else slice(None)
-        yield Rows(number, part["key"][kept].copy(), encode(shape, part["vector"][kept]))
+        yield Rows(
+            number, part["key"][kept].copy(), encode(shape, feed.served(part["vector"][kept]))
+        )
 
 
 class _LiveView(View):

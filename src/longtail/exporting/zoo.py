@@ -142,6 +142,13 @@ class _RunCut(Cut):
             ]:
                 lookups, shape = tuple(map(self._lookup, reads)), (len(reads), reads[0].dim)
                 tensors[prefix + part] = Vectors(lookups=lookups, shape=shape)
+        if counts := self.model.statistics:
+            reads = counts.reads("statistics")
+            lookups = tuple(
+                self.tables.converted(read.feature, table, counts.inputs_of)
+                for read, table in zip(reads, counts.own, strict=True)
+            )
+            tensors["statistics"] = Vectors(lookups=lookups, shape=(len(counts.cells),))
         if cells := [name for name in self.model.schema.numbers if name in features]:
             names = tuple(dict.fromkeys(cells))
             tensors[prefix + "numbers"] = Numbers(features=names, shape=(len(cells),))
@@ -182,6 +189,9 @@ def _inputs(net: Network, tensors: dict[str, Tensor], prefix: str = "") -> Input
         tensors[prefix + part] if prefix + part in tensors else torch.zeros(rows, *shape)
         for part, shape in shapes.items()
     ]
+    if "statistics" in tensors:
+        parts = [tensors[name] for name in ("numbers", "statistics") if name in tensors]
+        pooled[-1] = torch.cat(parts, 1)
     count = 0 if prefix else len(schema.sequences)
     ordered = [
         tuple(tensors[f"{stem}{i}"] for i in range(count)) for stem in ("sequence", "lengths")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, Self
 
 import torch
 from pydantic import Field
@@ -144,6 +144,8 @@ class Wants(NamedTuple):
 
 class NetOptions(Settings):
     """A network's settings: the `[model]` section of a run config."""
+
+    wants_statistics: ClassVar[bool] = True  # Unless `tables.statistics` says otherwise.
 
     name: str
     numbers: NumericOptions | None = None

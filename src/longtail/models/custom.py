@@ -92,6 +92,7 @@ class CustomOptions(NetOptions):
     """
 
     model_config = ConfigDict(extra="allow")
+    wants_statistics = False
 
     def resolved(self, spec: FeatureSpec, tasks: Sequence[Task]) -> Self:
         signature = inspect.signature(self._network_class())

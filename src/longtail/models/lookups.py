@@ -28,7 +28,7 @@ _AMBIGUOUS = re.compile(r'\A"|\A\Z|\.(wide|shared|hashed|quotient|remainder|bloc
 _FEWEST_FIELDS = 4  # For which it pays to look up only the distinct bags.
 Lookup = lt.Table | nn.Module
 """A plain table, or a module that is called as `EmbeddingBag` is."""
-Part = Literal["embeddings", "wide", "sequences"]
+Part = Literal["embeddings", "wide", "statistics", "sequences"]
 
 
 def table_name(feature: str) -> str:
@@ -65,14 +65,16 @@ class TableMaker(NamedTuple):
 
     Attributes:
         vectors: gives a feature's. Features that share a table get the same one.
-        weights: gives a feature's first-order weights, this many for each id.
+        weights: gives a feature's part of this name and width, whose rows start at zero.
         layouts: by feature, equal where a key leads to the same rows.
+        counted: the features that have statistics.
     """
 
     dim: int
     vectors: Callable[[str], Lookup]
-    weights: Callable[[str, int], Lookup]
+    weights: Callable[[str, str, int], Lookup]
     layouts: Mapping[str, Hashable]
+    counted: Sequence[str] = ()
 
 
 class Hashed(nn.Module):

@@ -12,9 +12,10 @@ from longtail.errors import StateError
 from longtail.models.base import NetOptions, Wants
 from longtail.models.custom import CustomOptions
 from longtail.models.fused import FusedNetwork
-from longtail.models.lookups import Lookups, Read, TableMaker
+from longtail.models.lookups import Lookups, Part, Read, TableMaker
 from longtail.models.numeric import build_network
 from longtail.models.schema import Inputs, Schema, Task
+from longtail.models.statistics import Statistics
 from longtail.table.remote import Wanted, fetched
 from longtail.table.table import Table
 from longtail.torch_internals import never_compiled
@@ -27,6 +28,7 @@ class Recommender(nn.Module):
         features: the features that have ids.
         embeddings: the lookups of their vectors, pooled or in sequence.
         wide: those of their first-order weights, if the network has any.
+        statistics: those of their statistics, which the network gets as its last numbers.
         net: the dense network.
     """
 
@@ -41,31 +43,37 @@ class Recommender(nn.Module):
             )
         net = net.resolved(spec, tasks)
         wants, outputs = net.wants(spec), len(tasks)
-        self.features, self.schema = list(spec.keyed), _schema(spec, wants, tables, tasks)
         self.embeddings = Lookups(spec, tables.vectors, tables.dim, wants.fields, wants.sequences)
         self.wide = (
-            Lookups(spec, lambda name: tables.weights(name, outputs), outputs, wants.wide)
+            Lookups(spec, lambda name: tables.weights(name, "wide", outputs), outputs, wants.wide)
             if wants.wide
             else None
         )
+        self.statistics = Statistics(spec, tables, tasks) if tables.counted else None
+        cells = self.statistics.cells if self.statistics else []
+        self.features, self.schema = list(spec.keyed), _schema(spec, wants, tables, tasks, cells)
         self.net = build_network(net, self.schema)
         self._fused = None if isinstance(net, CustomOptions) else FusedNetwork(self.net)
         self._tables = [table for name in self.features for table in self.tables_of(name)]
 
     @never_compiled
-    def look_up(self, batch: Batch, *, fuse: bool = False) -> Inputs:
+    def look_up(self, batch: Batch, *, fuse: bool = False, count: float = 0) -> Inputs:
         """Looks a batch up in the tables, and returns the dense network's inputs, on its device.
 
         Args:
             fuse: they are for `outputs`, so they may be lazy: see `graph/lazy.py`.
+            count: how many times the next step is to add these rows to the statistics.
         """
         found: dict[Hashable, Any] | None = {} if fuse and self.fuses and len(batch) else None
         no_weights = torch.empty(len(batch), 0, len(self.schema.tasks))
         with fetched(self._tables, lambda: self.wanted(batch)):
+            numbers = torch.from_numpy(batch.numbers)
+            if self.statistics:
+                numbers = torch.cat([numbers, self.statistics.numbers(batch, count)], 1)
             inputs = Inputs(
                 self.embeddings(batch, found),
                 no_weights if self.wide is None else self.wide(batch, found),
-                torch.from_numpy(batch.numbers),
+                numbers,
                 *self.embeddings.in_order(batch, lazy=found is not None),
             )
         return inputs if self.fuses else inputs.to(self.net._device)
@@ -85,7 +93,7 @@ class Recommender(nn.Module):
 
     def wanted(self, batch: Batch) -> Wanted:
         """Lists the rows that `look_up` reads, so that sharded tables can travel together."""
-        return [*self.embeddings.wanted(batch), *(self.wide.wanted(batch) if self.wide else ())]
+        return [each for part in self.lookups.values() for each in part.wanted(batch)]
 
     def forward(self, batch: Batch) -> Tensor:
         """Scores a batch as (B, T) float32."""
@@ -106,15 +114,22 @@ class Recommender(nn.Module):
 
     def reads(self) -> list[Read]:
         """Describes each lookup that `look_up` makes."""
-        return self.embeddings.reads("embeddings") + (self.wide.reads("wide") if self.wide else [])
+        return [read for name, part in self.lookups.items() for read in part.reads(name)]
 
     def tables_of(self, feature: str) -> list[Table]:
-        """Lists a feature's own tables: its vectors, unless they are another's, and weights."""
-        parts = [self.embeddings, *([self.wide] if self.wide else [])]
-        return [table for part in parts for table in part.tables.get(feature, ())]
+        """Lists a feature's own tables: its vectors, unless they are another's, and the rest."""
+        return [table for part in self.lookups.values() for table in part.tables.get(feature, ())]
+
+    @property
+    def lookups(self) -> dict[Part, Lookups]:
+        """Those of the three that it has."""
+        parts: tuple[Part, ...] = ("embeddings", "wide", "statistics")
+        return {name: part for name in parts if (part := getattr(self, name))}
 
 
-def _schema(spec: FeatureSpec, wants: Wants, tables: TableMaker, tasks: Sequence[Task]) -> Schema:
+def _schema(
+    spec: FeatureSpec, wants: Wants, tables: TableMaker, tasks: Sequence[Task], cells: list[str]
+) -> Schema:
     features, names = spec.features, spec.tables
     return Schema(
         dim=tables.dim,
@@ -122,7 +137,7 @@ def _schema(spec: FeatureSpec, wants: Wants, tables: TableMaker, tasks: Sequence
         fields=tuple(wants.fields),
         wide=tuple(wants.wide),
         sequences=tuple(wants.sequences),
-        numbers=tuple(name for name in spec.numbers for _ in range(features[name].width)),
+        numbers=(*(name for name in spec.numbers for _ in range(features[name].width)), *cells),
         _key_meanings={
             name: (features[name].key_meaning, names[name], tables.layouts[name])
             for name in spec.keyed
@@ -132,5 +147,6 @@ def _schema(spec: FeatureSpec, wants: Wants, tables: TableMaker, tasks: Sequence
             if isinstance(one, Number)
             else one.width
             for name, one in features.items()
-        },
+        }
+        | dict.fromkeys(cells, 1),
     )

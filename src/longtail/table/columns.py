@@ -4,7 +4,7 @@ The contents have four sections: `rows`; `pending`, the exact counters of unadmi
 the lines of a Bloom filter; and, in a delta, the `removed` keys.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -22,6 +22,7 @@ Columns: TypeAlias = dict[str, NDArray[Any]]
 Section: TypeAlias = Literal["removed", "rows", "pending", "bloom"]
 SECTIONS: tuple[Section, ...] = ("removed", "rows", "pending", "bloom")  # As they are applied.
 
+_REWRITTEN_BYTES = 2**22
 _CORE_NAMES = {
     "key": "keys",
     "vector": "values",
@@ -121,6 +122,17 @@ def read_all(table: TableState, section: Section, *, with_state: bool = True) ->
     if section == "bloom":
         return next(scan(table, section, 2**62), allocate(table.synced(), table.dim, section, 0))
     return read(table, section, sorted_keys(table, section), with_state)
+
+
+def rewrite(
+    table: TableState, choose: Callable[[Columns], NDArray[Any]], change: Callable[[Columns], None]
+) -> None:
+    """Lets `change` edit the vectors of the rows that `choose` marks, a part at a time."""
+    with table.writing() as core:
+        chosen = [part["key"][choose(part)] for part in scan(table, "rows", _REWRITTEN_BYTES)]
+        for keys in filter(len, chosen):
+            change(rows := read(table, "rows", keys, with_state=True))
+            core.upsert(keys, rows["vector"], last_steps=rows["last_step"], threads=threads())
 
 
 def _with_text(table: TableState, section: Section, columns: Columns) -> Columns:

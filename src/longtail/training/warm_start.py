@@ -88,6 +88,7 @@ def _inheritance(source: ResolvedConfig, sections: set[str]) -> Layer:
     layer = source.model_dump(mode="json", include=sections)
     for fitted in ("auto_shrink", "schedule"):  # They were fitted to the source's run.
         layer.get("optimizer", {}).pop(fitted, None)
+    layer.get("tables", {}).pop("statistics", None)  # `with_statistics` keeps those that remain.
     if "model" in sections:
         layer["model"] = source.model.unresolved(source.spec).model_dump(mode="json")
     for part in sections & {"tables", "optimizer"}:
@@ -101,6 +102,8 @@ def take_over(source: ResolvedConfig, config: ResolvedConfig, backend: LocalBack
     _check_label_order(source, config)
     old = LocalBackend(source.model_copy(update={"storage": StorageOptions()}), config.warm_start)
     report = _load(source, config, old, backend.model)
+    if backend.model.statistics:
+        backend.model.statistics.count_anew(keep=True)
     report.new += _changed_rules(source, config, wide=bool(old.model.wide and backend.model.wide))
     if _shape(source) == _shape(config):
         options = config.model.resolved(config.spec, backend.model.schema.tasks)

@@ -31,6 +31,8 @@ class DSSMOptions(NetOptions):
         gamma: what multiplies the cosine. With `labels` it is learned from there.
     """
 
+    wants_statistics = False
+
     name: Literal["dssm"] = "dssm"
     user: Completed[_Side | None] = None
     item: Completed[_Side | None] = None

@@ -14,6 +14,8 @@ from longtail.models.schema import Inputs, Schema
 class LROptions(NetOptions):
     """The options of `lr`, which has no settings of its own."""
 
+    wants_statistics = False
+
     name: Literal["lr"] = "lr"
 
     def wants(self, spec: FeatureSpec) -> Wants:

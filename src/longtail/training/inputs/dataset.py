@@ -11,6 +11,7 @@ from typing import Any, Self
 from longtail.config.resolve import resolved
 from longtail.config.resume import with_first_choices
 from longtail.config.run import ResolvedConfig, RunConfig
+from longtail.config.statistics import with_statistics
 from longtail.data import holdout
 from longtail.data.batch import Batch
 from longtail.data.census import Sketch
@@ -192,7 +193,8 @@ class Dataset:
             data = data.model_copy(update={"time": False})
         rows = source.estimate_rows() + (self._valid.estimate_rows() if self._valid else 0)
         data = with_cache(data, found.sample, rows)
-        self._asked = config.model_copy(update={"features": found.spec.features, "data": data})
+        config = config.model_copy(update={"features": found.spec.features, "data": data})
+        self._asked = with_statistics(config, found.sample, earlier)
         # With an estimate for now, so that the config's mistakes are reported before the pass.
         self.config = resolved(self._asked, max(source.estimate_rows(), 1))
         if data.reading != config.data.reading and (data.default_decimal == "," or source.found):

@@ -10,6 +10,7 @@ from typing import Any, Self
 from longtail.config.resolve import resolved
 from longtail.config.resume import with_free_changes, with_urls_of
 from longtail.config.run import ResolvedConfig, RunConfig
+from longtail.config.statistics import with_statistics
 from longtail.data.census import Sketch
 from longtail.data.context.spec import ContextSpec, Join
 from longtail.data.context.store import ContextStore
@@ -182,7 +183,7 @@ def infer_from(
         )
     data = with_rates(found.options, found.sample)
     config = config.model_copy(update={"data": data, "features": found.spec.features})
-    whole = resolved(config, None)
+    whole = resolved(with_statistics(config, found.sample, earlier), None)
     return whole, feed, found, sample.baseline(whole.completion.spec)
 
 

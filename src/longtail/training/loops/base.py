@@ -120,7 +120,7 @@ class Loop(Generic[D, B]):
         # Clocks and signals differ from rank to rank, so all do what any of them would.
         publish, save, *signalled = _on_any_rank(
             self.ranks,
-            self.publishing.due(),
+            self.publishing.due() and self._is_presentable(),
             self.checkpoints.due(self.state),
             *(number == self.stop_request.number for number in _SIGNALS),
         )
@@ -137,7 +137,12 @@ class Loop(Generic[D, B]):
 
     def publish(self, *, last: bool) -> None:
         """Publishes the model if it has changed."""
-        self.publishing.publish(self._note_verdict, self._refresh, last=last)
+        if self._is_presentable():
+            self.publishing.publish(self._note_verdict, self._refresh, last=last)
+
+    def _is_presentable(self) -> bool:
+        """Whether the model as it is now may be published."""
+        return True
 
     def _refresh(self) -> None:
         """Brings the model that is published up to date, if it is not the one in training."""

@@ -45,6 +45,9 @@ class EpochLoop(ValidatingLoop[Dataset, LocalBackend]):
             self.run_due_hooks()
             if (drawn := next(self._batches, None)) is None:
                 return
+            if self._relearns and drawn[0] > self.state.position.epoch and not self._begin_epoch():
+                self._batches = itertools.chain([drawn], self._batches)
+                return
             self._step(self.backend, *drawn)
             if self.state.step % self._steps_per_line == 0:
                 self.log_training()

@@ -10,7 +10,7 @@ from longtail.errors import InvalidValueError, LongtailWarning
 from longtail.evaluation.model import evaluate
 from longtail.run.folder import RunResult
 from longtail.run.results import Evaluation
-from longtail.run.state import Best, Verdict
+from longtail.run.state import Best, Position, Verdict
 from longtail.training.inputs.dataset import Dataset
 from longtail.training.loops.base import B, Loop, TrainingJob, table_rows
 from longtail.training.loops.calibration import calibrate
@@ -56,12 +56,32 @@ class ValidatingLoop(Loop[D, B]):
         assert self.config.train.validate_every
         self._every, self._gate = self.config.train.validate_every, gate
         self._steps_per_line = min(math.ceil(self._every / _LINES_PER_CHECK), _MOST_STEPS_PER_LINE)
+        self._epoch = math.ceil(self.data.split.rows / self.config.train.batch_size)
+        self._relearns, self._at_end = self.config.relearns, False
+        if self._relearns and self._every == self._epoch:  # Its true end may come a few steps on.
+            self._every *= 2
         if gate:
             gate.follows_itself = self.state.published
 
     def _train_until(self, step: int) -> None:
-        """Trains up to this step, or until the data ends."""
+        """Trains up to this step, or until the data ends, or `_begin_epoch` says to stop."""
         raise NotImplementedError
+
+    def _begin_epoch(self) -> bool:
+        """Goes on to the next epoch of a run that relearns, unless the last awaits validation."""
+        state = self.state
+        self._at_end = state.step > state.validated_step
+        if self._at_end:
+            return False
+        self.backend.prepare_repeat(state.position.batches, self.rate_factor(state.step))
+        state.position = Position(epoch=state.position.epoch + 1)
+        self.stopwatch.lap("optimizers")
+        return True
+
+    def _is_presentable(self) -> bool:
+        """It is not while it relearns what the epoch's start took away."""
+        relearning = self._relearns and self.state.position.epoch > 1
+        return not relearning or self._at_end or self.state.final
 
     def _train_and_validate(self) -> None:
         state = self.state
@@ -80,12 +100,12 @@ class ValidatingLoop(Loop[D, B]):
     def _validate(self) -> Verdict:
         state, retrieval = self.state, self.config.is_retrieval
         self.log_training()
+        self.backend.settle()
         valid = evaluate(self.backend.model, self._validation_batches(), queries=_RECALL_QUERIES)
         self.stopwatch.lap("validation")
         if state.best is None:
             _warn_of_undefined_auc(valid, retrieval)
-        epoch = math.ceil(self.data.split.rows / self.config.train.batch_size)
-        if state.best and state.best.step < epoch <= state.step:
+        if state.best and state.best.step < self._epoch <= state.step:
             state.stopping.best = None  # A model that has seen every row replaces one that has not.
         score = self.ranks.run_on_leader(lambda: valid.score(retrieval=retrieval))
         verdict, state.validated_step = state.stopping.judge(score), state.step
@@ -96,6 +116,8 @@ class ValidatingLoop(Loop[D, B]):
             self.save()
         elif verdict is Verdict.CUT and state.best:
             self._go_back(state.best)
+            if not self._is_presentable():  # It may have counted rows that are still to come.
+                self.backend.prepare_repeat(0, 0)
         self.progress.validated(state.position.epoch, state.step, valid, verdict)
         return verdict
 
@@ -143,6 +165,7 @@ class ValidatingLoop(Loop[D, B]):
             if len(batch) > 1:
                 backend.step(batch, number=number, rate=rate)
                 state.held_out_learned += len(batch)
+        backend.settle()
         if calibrates and state.held_out_learned:
             latest = list(data.validation()) if data.split.since is not None else []
             calibrate(model, data.survey(), latest)

@@ -30,7 +30,7 @@ class RunServer(ParameterServer):
         backend = LocalBackend(config, run)
         shard = Shard(index, config.ray.servers)
         super().__init__(backend.model, backend.optimizers, shard, config.ray.update)
-        self._storage = backend.storage
+        self._storage, self.prepare_repeat = backend.storage, backend.prepare_repeat
 
     def push(self, push: Push) -> None:
         super().push(push)

@@ -23,6 +23,12 @@ class ServerBackend:
         self.group = Group(servers, own.model, own.optimizers, options.timeout)
         self._client = Client(own.model, servers, options.timeout, options.update)
 
+    def settle(self) -> None:
+        """Does nothing, since servers keep no average."""
+
+    def prepare_repeat(self, steps: int, rate: float) -> None:
+        self.group.call_all("prepare_repeat", steps, rate)
+
     def save(self, path: str, others: Sequence[Any], extra: Any) -> int:
         return self.group.save(path, [self._random, *others], extra)
 

@@ -132,6 +132,11 @@ class RayLoop(ValidatingLoop[QueuedDataset, ServerBackend]):
     def _train_until(self, step: int) -> None:
         state = self.state
         while state.step < step and len(self.data.queue):
+            if self._relearns and self.data.queue._hold_after(state.position.epoch):
+                if not self._begin_epoch():
+                    break
+                self.progress.epoch(state.position.epoch, self.data.split.rows, 0)
+                continue
             lines = state.step // self._steps_per_line
             self._pool.work(step)
             if state.step // self._steps_per_line > lines:

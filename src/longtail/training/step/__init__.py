@@ -21,6 +21,12 @@ class Backend(Protocol):
     ranks: Ranks
     stopwatch: Stopwatch
 
+    def settle(self) -> None:
+        """Gives the network the average of its last steps' weights, where that is kept."""
+
+    def prepare_repeat(self, steps: int, rate: float) -> None:
+        """Unlearns what must not meet the same rows again: see `repeating.py`."""
+
     def save(self, path: str, others: Sequence[Any], extra: Any) -> int:
         """Adds a checkpoint, with the state dicts of `others`, and returns its version."""
 

@@ -21,9 +21,11 @@ from longtail.table.info import Stats, totals
 from longtail.table.ranks import ALONE, Ranks
 from longtail.training.logs.stopwatch import Stopwatch
 from longtail.training.step import device
+from longtail.training.step.averaging import Average
 from longtail.training.step.compiling import CompiledNetwork
 from longtail.training.step.micro_batches import backward_in_parts
 from longtail.training.step.optimizers import build_optimizers
+from longtail.training.step.repeating import prepare_repeat
 
 _FEWEST_ROWS_TO_NORMALISE = 64
 
@@ -51,6 +53,10 @@ class LocalBackend:
         options = config.train
         self._may_fuse = not options.compile
         self._halved = options.precision == "bfloat16"
+        averages = options.average and not config.is_online and not config.ray.address
+        self._averages = [Average(self.model.net)] if averages else []
+        learning = (part for name, part in self.model.lookups.items() if name != "statistics")
+        self._clipped = torch.nn.ModuleList([*learning, self.model.net])
 
     def move_to_device(self) -> None:
         """Moves the model to the config's device, once any rows that it starts with are in."""
@@ -79,18 +85,28 @@ class LocalBackend:
                 "lower optimizer.dense.lr or optimizer.tables.lr"
             )
         if limit := self._config.optimizer.max_grad_norm:
-            lt.clip_grad_norm_(self.model, limit)
+            lt.clip_grad_norm_(self._clipped, limit)
         step_all(self.optimizers, repeated)
+        for average in self._averages:
+            average.add()
         self.storage.enforce_budget()
         self.stopwatch.lap("optimizers")
         return loss.item() / share
 
+    def settle(self) -> None:
+        for average in self._averages:
+            average.settle()
+
+    def prepare_repeat(self, steps: int, rate: float) -> None:
+        prepare_repeat(self._config, self.model, steps, rate)
+        self.storage.enforce_budget()
+
     def save(self, path: str, others: Sequence[Any], extra: Any) -> int:
-        stateful = [*self.optimizers, self.random, *others]
+        stateful = [*self.optimizers, *self._averages, self.random, *others]
         return checkpoint.save(path, self.model, stateful, delta=True, extra=extra)
 
     def load(self, path: str, others: Sequence[Any], version: int | None) -> checkpoint.LoadReport:
-        stateful = self.optimizers if version else [*self.optimizers, self.random, *others]
+        stateful = [*self.optimizers, *self._averages, *([] if version else [self.random, *others])]
         report = checkpoint.load(path, self.model, stateful, version=version)
         self.storage.enforce_budget()
         return report
@@ -113,7 +129,7 @@ class LocalBackend:
 
     def _gradients(self, batch: Batch, share: float) -> torch.Tensor:
         """Adds the gradients of the mean loss times `share`, and returns that product."""
-        inputs = self.model.look_up(batch, fuse=self._may_fuse)
+        inputs = self.model.look_up(batch, fuse=self._may_fuse, count=self.ranks.size)
         self.stopwatch.lap("lookups")
         loss = self._backward(inputs, functools.partial(self._loss, batch, share))
         self.stopwatch.lap("backward")

@@ -9,6 +9,7 @@ import longtail as lt
 from longtail.config.rules import Rule
 from longtail.config.run import ResolvedConfig
 from longtail.models.recommender import Recommender
+from longtail.models.statistics import Tally
 from longtail.torch_internals import without_dynamo
 
 _VECTOR_SHRINK, _WEIGHT_SHRINK = 0.01, 1e-5
@@ -29,6 +30,7 @@ def build_optimizers(config: ResolvedConfig, model: Recommender) -> list[torch.o
         kind([rule.group(own) for rule, own in tables.items() if rule.optimizer is kind])
         for kind in dict.fromkeys(rule.optimizer for rule in tables)
     ]
+    optimizers += [Tally(model.statistics.own)] if model.statistics else []
     dense, group = config.optimizer.dense, {"params": list(model.parameters())}  # It may be empty.
     return [*optimizers, _DENSE[dense.name]([group], **dense.keywords())]
 
