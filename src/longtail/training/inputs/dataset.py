@@ -248,6 +248,7 @@ class Dataset:
             *self.config.data.labels,
             *filter(None, [self.config.data.time]),
         ]
+        read_alike &= learned.targets.subsecond == self._train.targets.subsecond
         overlapping = learned.sketch.overlap(own.hashes) > 0
         found = {"own": own.joined(learned.sketch, overlapping=overlapping) if read_alike else own}
         return found | ({"source": learned.sketch} if self.split.only_new else {})
