@@ -19,6 +19,7 @@ from plain.zoo import FEATURES, MULTI_TASK
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import longtail as lt
+from longtail._core import dense
 from longtail.config.layers import build_config, parse_assignment
 from longtail.data.batch import Batch
 from longtail.evaluation.runs import TrainedRun
@@ -87,6 +88,7 @@ def run_with(log, tmp_path_factory):
                 patch.setattr(LocalBackend, "step", seen.around(LocalBackend.step))
                 patch.setattr(Batch, "__init__", seen.making(Batch.__init__))
                 patch.setattr(F, "linear", seen.multiplying(F.linear))
+                patch.setattr(dense, "product", seen.rounding(dense.product))
             train(build_config(base, *map(parse_assignment, settings)), folder)
         trained = TrainedRun(folder)
         with torch.no_grad():
@@ -137,6 +139,13 @@ class Watch:
         def watched(*arguments):
             self.types.add((product := linear(*arguments)).dtype)
             return product
+
+        return watched
+
+    def rounding(self, product):
+        def watched(*arguments):
+            self.types.add(torch.bfloat16 if arguments[-1] is True else torch.float32)
+            return product(*arguments)
 
         return watched
 
