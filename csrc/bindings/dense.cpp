@@ -274,6 +274,7 @@ void bind_dense(nb::module_ module) {
              "threads"_a);
   module.def("norm_backward", norm_backward, "x"_a, "vectors"_a, "activation"_a, "dropout"_a,
              "grad"_a, "means"_a, out, "threads"_a);
+  bind_attention(module);
   module.def("twist", twist, out_arg("state"), "used"_a, out);
   module.def("pair_dots", pair_dots, "x"_a, "places"_a, out, "threads"_a);
   module.def("pair_dots_backward", pair_dots_backward, "x"_a, "places"_a, "grad"_a, out,

@@ -33,4 +33,6 @@ inline Matrix<const float> input_of(const AnyStrides<2>& x, size_t rows, size_t 
   return {matrix.data, matrix.stride};
 }
 
+void bind_attention(nb::module_ module);
+
 }  // namespace longtail::bindings

@@ -109,6 +109,22 @@ struct Norm {
 };
 constexpr size_t kNormSums = 3;
 
+// Each row's sum of its events e, weighted by a score of (e, q, e - q, e * q) for its target q. The
+// score is a linear layer, a PReLU, and a linear layer with one output.
+struct Attention {
+  size_t width, hidden;
+  const float *events, *targets;
+  const float* weight;   // hidden x 4 width.
+  const float* vectors;  // Rows of `hidden`: the bias, the slopes, the last weight, and its bias.
+  const size_t* starts;  // Of each row's events, and then their end.
+  bool softmax;
+  float *sums, *weights;  // By event, what forward leaves for backward: the first layer's, and one.
+};
+struct AttentionGrads {
+  float *events, *targets;
+  float* unit;  // The weight's and then the vectors', over the rows of the call.
+};
+
 constexpr size_t kTwisterWords = 624;
 
 struct Kernels {
@@ -157,6 +173,11 @@ struct Kernels {
   // By column, the square of the vectors' sum less the sum of their squares.
   void (*fm)(Vectors vectors, float* out, Range samples);
   void (*fm_backward)(Vectors vectors, const float* grad, float* out, Range samples);
+
+  // Scratch has (5 width + 1 + the most events of a row) * (hidden + 1) floats.
+  void (*attend)(const Attention& attention, Range rows, float* out, float* scratch);
+  void (*attend_backward)(const Attention& attention, const float* grad, Range rows,
+                          const AttentionGrads& out, float* scratch);
 
   // Draws the words that torch.randint would over all of int64, from a twister that has used so
   // many of its state. Returns how many it has used then.

@@ -1,4 +1,5 @@
 // Compiled once for each instruction set, as kernels/variant.cpp is, but with fused multiply-adds.
+#include "kernels/dense/attention.h"
 #include "kernels/dense/elementwise.h"
 #include "kernels/dense/halved_product.h"
 #include "kernels/dense/interactions.h"
@@ -32,6 +33,8 @@ extern constinit const Kernels LONGTAIL_TABLE = {
     .pair_dots_backward = pair_dots_backward,
     .fm = fm,
     .fm_backward = fm_backward,
+    .attend = attend,
+    .attend_backward = attend_backward,
     .twist = twist,
     .tabulated = tabulated::kKernels,
 };

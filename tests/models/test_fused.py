@@ -11,8 +11,11 @@ import longtail as lt
 from longtail.data.batch import Batch, offsets_of
 from longtail.data.features import FeatureSpec
 from longtail.graph import layers
+from longtail.graph.attention import attend
 from longtail.graph.repeats import Flat, Repeats
+from longtail.models.history import Behaviours
 from longtail.models.layers import Dice, Dropout
+from longtail.models.zoo.din import DINOptions, LocalActivation
 from longtail.nn.pooling import distinct_bags, pool_distinct
 
 BUILT_IN = {name: one for name, one in VARIANTS.items() if not name.startswith("own")}
@@ -202,3 +205,36 @@ def test_a_halved_step_makes_no_tensor_in_bfloat16(name):
         model.loss(model.outputs(model.look_up(batch, fuse=True), halved=True), batch).backward()
     optimizer.step()
     assert torch.bfloat16 not in types
+
+
+def attended(rows, width, hidden, longest, softmax, threads):
+    """DIN's pooling and its gradients, in the core, or with no threads as the model has it."""
+    torch.manual_seed(0)
+    module = LocalActivation(width, DINOptions(attention=hidden, softmax=softmax))
+    nn.init.normal_(module.unit[1].weight)
+    real = torch.arange(max(longest, 1)) < torch.randint(longest + 1, (rows, 1))
+    events = torch.randn(*real.shape, width, requires_grad=True)
+    target = torch.randn(rows, width, requires_grad=True)
+    if threads:
+        torch.set_num_threads(threads)
+        out = attend(events[real], real.sum(1), target, module.unit, softmax)
+    else:
+        out = module.interest(Behaviours([events], real, target))
+    out.backward(torch.randn(out.shape))
+    return out, events.grad, target.grad, [one.grad for one in module.parameters()]
+
+
+@pytest.mark.parametrize("softmax", [True, False])
+@pytest.mark.parametrize("shape", [(1, 1, 1, 3), (5, 4, 8, 0), (65, 17, 15, 9), (200, 32, 36, 50)])
+@pytest.mark.usefixtures("isa", "threads")
+def test_attention_is_the_plain_one_on_any_threads(shape, softmax):
+    plain, one, three = (attended(*shape, softmax, threads) for threads in (0, 1, 3))
+    torch.testing.assert_close(one, plain, atol=2e-3, rtol=1e-3)
+    torch.testing.assert_close(one, three, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("lengths", [[2, 2], [1, 1], [-1, 4]])
+def test_attention_refuses_lengths_that_do_not_fit(lengths):
+    unit = LocalActivation(4, DINOptions()).unit
+    with pytest.raises(ValueError, match="lengths do not fit"):
+        attend(torch.ones(3, 4), torch.tensor(lengths), torch.ones(2, 4), unit, True)

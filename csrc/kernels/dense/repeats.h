@@ -105,6 +105,14 @@ void transpose(Matrix<const float> from, size_t rows, size_t columns, Matrix<flo
 
 void add_picks(const Picks* picks, size_t count, Range rows, size_t n, Matrix<const float> from,
                Matrix<float> out) {
+  if (n == 1 && !from.data && out.stride == 1) {  // A row's own sum would wait for each term.
+    fill(out.data + rows.begin, rows.end - rows.begin, 0);
+    for (const Picks* pick = picks; pick < picks + count; ++pick) {
+      const auto [values, slots] = *pick;
+      for (size_t row = rows.begin; row < rows.end; ++row) out.data[row] += values[slots[row]];
+    }
+    return;
+  }
   for_stripes<kLanes == 16 ? 4 : 8>(n, [=](auto at) __attribute__((always_inline)) {
     for (size_t row = rows.begin; row < rows.end; ++row) {
       Floats<at.kWidth> total[at.kCount];

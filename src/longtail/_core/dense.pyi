@@ -106,3 +106,30 @@ def pair_dots_backward(
 ) -> None: ...
 def fm(x: _Array, out: _Array, threads: int) -> None: ...
 def fm_backward(x: _Array, grad: _Array, out: _Array, threads: int) -> None: ...
+def attend(
+    events: _Array,
+    targets: _Array,
+    weight: _Array,
+    vectors: _Array,
+    sums: _Array,
+    weights: _Array,
+    lengths: _Array,
+    softmax: bool,
+    out: _Array,
+    threads: int,
+) -> None: ...
+def attend_backward(
+    events: _Array,
+    targets: _Array,
+    weight: _Array,
+    vectors: _Array,
+    sums: _Array,
+    weights: _Array,
+    lengths: _Array,
+    softmax: bool,
+    grad: _Array,
+    of_events: _Array,
+    of_targets: _Array,
+    of_unit: _Array,
+    threads: int,
+) -> None: ...

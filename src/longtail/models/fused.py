@@ -13,10 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from longtail.graph import layers
+from longtail.graph.attention import attend
 from longtail.graph.lazy import made
 from longtail.graph.repeats import Flat, Repeats
+from longtail.models.history import Behaviours
 from longtail.models.layers import Dice, Dropout, PairProducts
 from longtail.models.schema import Inputs
+from longtail.models.zoo.din import LocalActivation
 
 _WIDEST_ON_REPEATS = 256  # Beyond it, a whole product in bfloat16 should be the faster.
 
@@ -54,6 +57,8 @@ class FusedNetwork:
             vars(twin)["forward"] = functools.partial(self._linear, module)
         elif isinstance(module, PairProducts):
             vars(twin)["forward"] = _pair_products
+        elif isinstance(module, LocalActivation):
+            vars(twin)["interest"] = functools.partial(_interest, module)
         return twin
 
     def _fused(self, rest: list[nn.Module]) -> Iterator[nn.Module]:
@@ -119,3 +124,8 @@ class _FusedInputs(Inputs):
 
 def _pair_products(e: Tensor) -> Tensor:
     return 0.5 * (e.fm() if isinstance(e, Repeats) else layers.fm(e))
+
+
+def _interest(module: LocalActivation, history: Behaviours) -> Tensor:
+    events, lengths = history.real_events()[0], history.real.sum(1)
+    return attend(events, lengths, history.target, module.unit, module.softmax)

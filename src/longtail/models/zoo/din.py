@@ -40,7 +40,7 @@ class LocalActivation(HistoryEncoder):
 
     def __init__(self, width: int, options: DINOptions) -> None:
         super().__init__()
-        self.outputs, self._softmax = 2 * width, options.softmax
+        self.outputs, self.softmax = 2 * width, options.softmax
         self.unit = nn.Sequential(
             nn.Linear(4 * width, options.attention),
             nn.PReLU(options.attention),
@@ -48,24 +48,26 @@ class LocalActivation(HistoryEncoder):
         )
 
     def forward(self, history: Behaviours) -> Tensor:
-        """Padding is most of a batch, so only an export, whose shapes are fixed, computes on it."""
+        interest = self.interest(history)
+        return torch.cat([interest, interest * history.target], dim=1)
+
+    def interest(self, history: Behaviours) -> Tensor:
+        """Returns v. Padding is most of a batch, so only an export, of fixed shapes, has it."""
         _, real, target = history
         if torch.compiler.is_exporting():
             events = history.events()
             targets = target.unsqueeze(1).expand_as(events).flatten(0, 1)
             weights = self._weights(self._score(events.flatten(0, 1), targets).view_as(real), real)
-            interest = (weights.unsqueeze(1) @ events).squeeze(1)
-        else:
-            e, places = history.real_events()
-            rows = places // real.shape[1]
-            scores = self._score(e, target.index_select(0, rows))
-            padded = scores.new_zeros(real.numel()).index_copy(0, places, scores).view_as(real)
-            weights = self._weights(padded, real).flatten().index_select(0, places)
-            interest = torch.zeros_like(target).index_add(0, rows, weights.unsqueeze(1) * e)
-        return torch.cat([interest, interest * target], dim=1)
+            return (weights.unsqueeze(1) @ events).squeeze(1)
+        e, places = history.real_events()
+        rows = places // real.shape[1]
+        scores = self._score(e, target.index_select(0, rows))
+        padded = scores.new_zeros(real.numel()).index_copy(0, places, scores).view_as(real)
+        weights = self._weights(padded, real).flatten().index_select(0, places)
+        return torch.zeros_like(target).index_add(0, rows, weights.unsqueeze(1) * e)
 
     def _weights(self, scores: Tensor, real: Tensor) -> Tensor:
-        return masked_softmax(scores, real) if self._softmax else scores * real
+        return masked_softmax(scores, real) if self.softmax else scores * real
 
     def _score(self, e: Tensor, q: Tensor) -> Tensor:
         scores: Tensor = self.unit(torch.cat([e, q, e - q, e * q], dim=1))
