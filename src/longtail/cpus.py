@@ -14,6 +14,7 @@ from longtail.errors import InvalidValueError
 # OpenMP's threads would spin a hundred times as long, even on a core that the thread which they
 # await needs. Beside one busy process, that makes a step take over twice as long.
 _SPINS = "3000"
+_BLAS_SPINS = "16"  # As a power of two. NumPy's threads would spin for 0.1 s after each product.
 CPU_INFO = Path("/proc/cpuinfo")
 _RANGE = re.compile(r"([0-9]{1,5})(?:-([0-9]{1,5}))?")
 
@@ -36,6 +37,7 @@ def confine(cpus: str | None = None, cache_ways: int | None = None) -> None:
     """Applies `--cpus`, `--cache-ways` and any CPU quota. Call it before torch is imported."""
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", _SPINS)
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", _BLAS_SPINS)
     chosen = None if cpus is None else _available(cpus)
     if cache_ways is not None:
         from longtail.resctrl import Reservation

@@ -71,6 +71,12 @@ def is_tfrecord(head: bytes) -> bool:
     return len(head) >= _LENGTH.size and _LENGTH.unpack_from(head)[1] == _checksum(head[:8])
 
 
+def framed(record: bytes) -> bytes:
+    """A record as a file holds it, between its length and its checksum."""
+    length = _LENGTH.pack(len(record), _checksum(len(record).to_bytes(8, "little")))
+    return length + record + _CHECKSUM.pack(_checksum(record))
+
+
 def _checksum(data: bytes) -> int:
     crc: int = google_crc32c.value(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF

@@ -38,7 +38,6 @@ from longtail.training.inputs import split as splits
 from longtail.training.inputs.context import Replay, side_tables
 from longtail.training.inputs.split import Say
 from longtail.training.launcher import Launch, check_same
-from longtail.training.logs.metrics_log import has_tensorboard, tensorboard_classes
 from longtail.urls import redacted
 
 _RESIDENT_ROWS = holdout.MOST_ROWS  # The most validation rows that stay in memory between checks.
@@ -103,8 +102,6 @@ class Dataset:
             folder = RunFolder(config.warm_start)
             learned = splits.learned_by(folder, source, folder.read_sketch("own"))
         with ThreadPoolExecutor(1) as pool:  # Inference leaves a core idle.
-            if config.train.tensorboard and has_tensorboard():
-                pool.submit(tensorboard_classes)
             hashed = pool.submit(of_files, config)
             if (ranks := launch.ranks).size > 1:
                 check_same(ranks, config, ranks.run_on_all(hashed.result))

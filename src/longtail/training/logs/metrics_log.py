@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import io
 import json
 import os
 import time
@@ -113,14 +112,6 @@ def has_tensorboard() -> bool:
     return importlib.util.find_spec("tensorboard") is not None
 
 
-def tensorboard_classes() -> tuple[Any, Any]:
-    """Imports TensorBoard's event and record writer classes. The first call takes a while."""
-    from tensorboard.compat.proto.event_pb2 import Event
-    from tensorboard.summary.writer.record_writer import RecordWriter
-
-    return Event, RecordWriter
-
-
 class TensorBoardWriter:
     """One event file. Its first events tell TensorBoard to forget the steps after `step`."""
 
@@ -143,9 +134,12 @@ class TensorBoardWriter:
         self._file.sync()
 
     def _write(self, **fields: Any) -> None:
-        (event, writer), record = tensorboard_classes(), io.BytesIO()
-        writer(record).write(event(wall_time=time.time(), **fields).SerializeToString())
-        self._file.add(record.getvalue())
+        # Late, since protobuf is slow to import. TensorBoard's own writer is far slower still.
+        from tensorboard.compat.proto.event_pb2 import Event
+
+        from longtail.data.formats.tfrecord import framed
+
+        self._file.add(framed(Event(wall_time=time.time(), **fields).SerializeToString()))
 
 
 def _scalars(line: dict[str, Any]) -> Iterator[tuple[str, float | None]]:
