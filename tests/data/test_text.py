@@ -139,14 +139,17 @@ def test_separators_and_quotes_inside_cells_stay(write, read, content, rows):
 CELLS = st.text('ab1 \t,;"\r\né猫', max_size=20).map(lambda cell: cell.strip(" \t"))
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@settings(max_examples=120, deadline=None, derandomize=True, database=None)
 @given(
     rows=st.lists(st.tuples(st.just("k"), CELLS, CELLS), max_size=30),
     separator=st.sampled_from(",;\t"),
     end=st.sampled_from(["\n", "\r\n"]),
     block=st.integers(1, 200),
+    located=st.booleans(),
 )
-def test_whatever_the_csv_module_writes_is_read_back(tmp_path_factory, rows, separator, end, block):
+def test_whatever_the_csv_module_writes_is_read_back(
+    tmp_path_factory, rows, separator, end, block, located
+):
     lines, line = [], 2
     path = tmp_path_factory.getbasetemp() / "written.csv"
     with path.open("w", encoding="utf-8", newline="") as file:
@@ -157,7 +160,12 @@ def test_whatever_the_csv_module_writes_is_read_back(tmp_path_factory, rows, sep
             line += len(text.getvalue().encode().splitlines())
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("longtail.data.formats.lines.BLOCK_BYTES", block)
-        chunks = list(Source(path, Reading(separator=separator)).chunks(["x", "y", "z"]))
+        patch.setattr("longtail.data.formats.lines._LOOK_BACK", 2)
+        reader = open_file(path, Reading(separator=separator))
+        if located:  # As several ranks do.
+            limits = reader.limits()
+            reader.spans = reader.checked_spans(limits, map(reader.guess_span, limits[:-1]))
+        chunks = list(reader.chunks(["x", "y", "z"]))
     assert [tuple(row.values()) for chunk in chunks for row in chunk.cells.to_pylist()] == rows
     places = [chunk.locate(row) for chunk in chunks for row in range(len(chunk))]
     assert places == [f"{path}, line {number}" for number in lines[1:]]

@@ -78,8 +78,9 @@ def test_any_number_of_ranks_trains_and_publishes_the_same_model(size, clicks, t
     assert any(json.loads(file.read_text())["parent"] for file in bundle.glob("v*/manifest.json"))
 
 
-def test_a_signal_to_one_rank_stops_all_and_resuming_is_exact(clicks, tmp_path):
-    settings = QUICK | {"model.dropout": 0.3}
+@pytest.mark.parametrize("cache", [True, False])
+def test_a_signal_to_one_rank_stops_all_and_resuming_is_exact(cache, clicks, tmp_path):
+    settings = QUICK | {"model.dropout": 0.3, "data.cache": cache, "data.shuffle_rows": 1000}
     whole = on_ranks(2, train, clicks, tmp_path / "whole", settings)
     stopped = on_ranks(2, train, clicks, tmp_path / "cut", settings, (1, 6, signal.SIGTERM))
     assert stopped == [(Interrupted, "Stopped by SIGTERM, and saved at step 6")] * 2
@@ -141,32 +142,47 @@ def test_online_training_resumes_on_any_number_of_ranks(clicks, tmp_path):
     assert sum(counts.to_pylist()) == log["device"][:900].count()
 
 
-def counting_bytes(rank, size, log, out):
-    """Trains, and says how many bytes this process split into cells, and what came of it."""
-    sizes, split = [], TextFile._split
-    options = {"label": "click", "epochs": 1, "settings": EXACT, "skip_bad_rows": True}
+def counting_bytes(rank, size, log, out, cache):
+    """Trains, and returns the bytes that this process read and split, and what came of it."""
+    read, parsed = [], []
+    read_span, stream, split = TextFile._read, TextFile._blocks_of, TextFile._split
+    settings = EXACT | {"data.cache": cache}
+    options = {"label": "click", "epochs": 1, "settings": settings, "skip_bad_rows": True}
 
-    def counted(self, block, own):
-        sizes.append(len(block) * bool(own))
+    def counted_read(self, start, stop):
+        read.append(stop - start)
+        return read_span(self, start, stop)
+
+    def counted_stream(self, file):
+        for block, line in stream(self, file):
+            read.append(len(block))
+            yield block, line
+
+    def counted_split(self, block, own):
+        parsed.append(len(block) * bool(own))
         return split(self, block, own)
 
+    counted = {"_read": counted_read, "_blocks_of": counted_stream, "_split": counted_split}
     with (
-        mock.patch.object(TextFile, "_split", counted),
-        mock.patch("longtail.data.formats.lines.BLOCK_BYTES", 4096),
+        mock.patch.multiple(TextFile, **counted),
+        mock.patch.multiple("longtail.data.formats.lines", BLOCK_BYTES=4096, PROBE_BYTES=4096),
         warnings.catch_warnings(record=True) as said,
     ):
         warnings.simplefilter("always")
         lt.train(log, out=out, batch_size=256, **options)
-    return sum(sizes), [str(one.message) for one in said if "skipped" in str(one.message)]
+    skipped = [str(one.message) for one in said if "skipped" in str(one.message)]
+    return sum(parsed), skipped, sum(read)
 
 
-def test_each_rank_parses_its_share(clicks, tmp_path):
+@pytest.mark.parametrize("cache", [True, False])
+def test_each_rank_reads_and_parses_its_share(cache, clicks, tmp_path):
     text = (clicks / "train.csv").read_text().splitlines(keepends=True)
     (log := tmp_path / "log.csv").write_text("".join([*text[:700], "bad,row\n", *text[700:]]))
-    whole, skipped = counting_bytes(0, 1, log, tmp_path / "one")
-    shares = on_ranks(4, counting_bytes, log, tmp_path / "four")
-    assert sum(size for size, _ in shares) == whole
-    assert max(size for size, _ in shares) <= 0.3 * whole
+    whole, skipped, read = counting_bytes(0, 1, log, tmp_path / "one", cache)
+    shares = on_ranks(4, counting_bytes, log, tmp_path / "four", cache)
+    assert sum(size for size, *_ in shares) == whole
+    assert max(size for size, *_ in shares) <= 0.3 * whole
+    assert max(size for *_, size in shares) <= 0.45 * read  # Finding the blocks is one more pass.
     assert shares[0][1] == skipped
     assert "line 701" in skipped[0]
     one, four = (TrainedRun(tmp_path / name) for name in ("one", "four"))

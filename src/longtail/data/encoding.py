@@ -123,6 +123,8 @@ def processed(
         with contextlib.closing(source.jobs(columns)) as parts:
             yield from (functools.partial(work, job) for job in parts)
 
+    if ranks.size > 1:
+        source.find_blocks()
     results = shared(jobs(), ranks) if threaded or ranks.size > 1 else (job() for job in jobs())
     with contextlib.closing(results):
         for rows, bad, result in results:

@@ -125,17 +125,30 @@ class Epochs:
     _reported: bool = False
 
     def batches(
-        self, batch_size: int, seed: Sequence[int], skip: int = 0, pick: Pick = iter
+        self,
+        batch_size: int,
+        seed: Sequence[int],
+        skip: int = 0,
+        pick: Pick = iter,
+        *,
+        in_step: bool = False,
     ) -> Generator[Batch]:
-        """Yields a pass from batch `skip` on, or what `pick` takes of it. `seed` sets the order."""
+        """Yields a pass from batch `skip` on, or what `pick` takes of it. `seed` sets the order.
+
+        Args:
+            in_step: the source's ranks all draw these batches together, so they can divide the
+                parsing of rows that are not cached.
+        """
         self.prepare()
-        order = seed if self.shuffle_rows else None
+        order, depth = seed if self.shuffle_rows else None, self.prefetch
         if self._cached:
             windows = self._cached.windows(order, first_row_needed(batch_size, skip))
         else:
-            windows = consecutive_windows(self._pieces(), self._window_rows)
-        loaded = ahead(windows, min(self.prefetch, 1))
-        yield from ahead(_ready(loaded, batch_size, order, skip, pick), self.prefetch)
+            ranks = self.source.ranks if in_step else ALONE
+            windows = consecutive_windows(self._pieces(ranks), self._window_rows)
+            depth *= ranks.size == 1  # Ranks can only talk on the caller's thread.
+        loaded = ahead(windows, min(depth, 1))
+        yield from ahead(_ready(loaded, batch_size, order, skip, pick), depth)
         self._report()
 
     def prepare(self) -> None:

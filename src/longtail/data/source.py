@@ -3,6 +3,7 @@
 import codecs
 import dataclasses
 import functools
+import itertools
 import os
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
@@ -14,11 +15,12 @@ from longtail.data.formats.delimited import TextFile
 from longtail.data.formats.foreign import refuse_vowpal_wabbit
 from longtail.data.formats.jsonl import JsonFile, is_json
 from longtail.data.formats.lakes import Lakes
-from longtail.data.formats.lines import MAX_ROW_BYTES, LineReader
+from longtail.data.formats.lines import MAX_ROW_BYTES, LineReader, Span
 from longtail.data.formats.options import Format, Reading
 from longtail.data.formats.places import Place, expand, opened_data, partitions_of
 from longtail.data.formats.reader import Declared, Job, Part, Reader, folded, merged_kinds
 from longtail.data.formats.sparse import SparseFile, sparse_format
+from longtail.data.sharing import shared
 from longtail.errors import InvalidValueError
 from longtail.files import PathLike
 from longtail.table.ranks import ALONE, Ranks
@@ -127,6 +129,7 @@ class Source:
         self._places = [each for each in self._inputs if isinstance(each, Place)]
         self.files = [place.path for place in self._places]
         self._opened = {each: self._open(each) for each in _spread(self._inputs, _CHECKED_FILES)}
+        self._spans: dict[Place | Reader, list[Span]] | None = None
 
     def __str__(self) -> str:
         others = len(self._inputs) - 1
@@ -184,6 +187,32 @@ class Source:
         for each in self._opened:
             self._reader(each, columns).resolve(columns)
 
+    def find_blocks(self) -> None:
+        """Has the ranks find where the blocks of plain text lie, so that each reads only its own.
+
+        All ranks must call it together. For one alone it does nothing.
+        """
+        if self.ranks.size == 1 or self._spans is not None:
+            return
+
+        def texts() -> Iterator[tuple[Place, LineReader, list[int]]]:
+            for place in self._places:
+                if isinstance(reader := self._reader(place, ()), LineReader):
+                    yield place, reader, reader.limits()
+
+        found = self.ranks.run_on_all(lambda: list(texts()))
+        jobs = (
+            functools.partial(reader.guess_span, limit)
+            for _, reader, limits in found
+            for limit in limits[:-1]
+        )
+        guesses = iter(list(shared(jobs, self.ranks)))
+        self._spans = {
+            place: reader.checked_spans(limits, itertools.islice(guesses, len(limits) - 1))
+            for place, reader, limits in found
+            if limits
+        }
+
     def jobs(self, columns: Sequence[str], part: Part | None = None) -> Generator[Job]:
         """Yields calls that each make a chunk of the named columns, or a `part` of one."""
 
@@ -240,6 +269,8 @@ class Source:
         reader = self._opened.get(each) or self._open(each)
         if reader.omits_missing:
             reader.columns += [n for n in columns if self.find(n) and not reader.spellings(n)]
+        if self._spans and isinstance(reader, LineReader):
+            reader.spans = self._spans.get(each, ())
         return reader
 
     def _open(self, each: Place | Reader) -> Reader:

@@ -65,12 +65,11 @@ class Storage:
         """Yields the same batches, each while the disk reads the rows of the next."""
         held: list[Batch] = []
         for coming in batches:
-            on_disk = [read for read in self._reads if isinstance(read[1].storage[-1], Disk)]
-            for feature, table in on_disk:
-                table.prefetch(coming.bag(feature)[0])
-            held.append(coming)
-            if len(held) > bool(on_disk):
-                yield held.pop(0)
+            for feature, table in self._reads:
+                if isinstance(table.storage[-1], Disk):
+                    table.prefetch(coming.bag(feature)[0])
+            yield from held  # Even with no disk, so that ranks draw alike, whichever has spilled.
+            held = [coming]
         yield from held
 
 

@@ -3,8 +3,8 @@
 import abc
 import functools
 import itertools
-from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,8 +13,10 @@ from numpy.typing import NDArray
 from longtail._core import features as core
 from longtail.data.chunk import BadRows, Chunk, DecimalMark, shown
 from longtail.data.formats.decode import TextStream
+from longtail.data.formats.places import opened_data
 from longtail.data.formats.reader import Job, Part, Reader
-from longtail.errors import InvalidValueError
+from longtail.data.sharing import sendable
+from longtail.errors import InvalidValueError, StorageError
 
 Block = NDArray[np.uint8]
 
@@ -22,6 +24,7 @@ MAX_ROW_BYTES = 32 << 20
 BLOCK_BYTES = 1 << 20
 
 PROBE_BYTES = 16 << 20
+_LOOK_BACK = 32  # A line end is sought in this fraction of a block.
 _FLAWS = {
     core.Flaw.FIELD_COUNT: (
         ": expected {expected} fields but found {detail} in {text}; fix or remove the row"
@@ -38,15 +41,26 @@ _FLAWS = {
 }
 
 
+@sendable
+class Span(NamedTuple):
+    """The bytes of a file that are one block, and how many lines they have."""
+
+    start: int
+    stop: int
+    lines: int
+
+
 class LineReader(Reader):
     """A text file whose records the core splits into columns of strings.
 
     Attributes:
         first_line: the number of the line after the header.
+        spans: where the blocks lie, if that is known. Each job then reads its own.
     """
 
     _start = 0
     first_line = 1
+    spans: Sequence[Span] = ()
     _splitter: core.Csv | core.Json
 
     def __init__(self, stream: TextStream) -> None:
@@ -82,19 +96,66 @@ class LineReader(Reader):
                     return round(rows * raw.seek(0, 2) / read)
         return rows
 
+    def limits(self) -> list[int]:
+        """The offsets by which the blocks end. There are none unless the file is plain UTF-8."""
+        if self.start is None:
+            return []
+        with opened_data(self.name) as file:
+            size = file.seek(0, 2)
+        return [*range(self._start + BLOCK_BYTES, size, BLOCK_BYTES), size]
+
+    def guess_span(self, limit: int) -> Span:
+        """The block that ends by `limit`, supposing that the one before took all its lines."""
+        first = max(limit - BLOCK_BYTES - BLOCK_BYTES // _LOOK_BACK, self._start)
+        data = self._read(first, limit)
+        skipped = data[:-BLOCK_BYTES].tobytes().rfind(b"\n") + 1
+        size, lines = self._splitter.cut(data[skipped:])
+        return Span(first + skipped, first + skipped + size, lines)
+
+    def checked_spans(self, limits: Sequence[int], guesses: Iterable[Span]) -> list[Span]:
+        """Reads a block again where a quoted line end, or a long line, has misled its guess."""
+        spans, start, line = [], self._start, self.first_line
+        for limit, guess in zip(limits[:-1], guesses, strict=True):
+            size, lines = guess.stop - guess.start, guess.lines
+            if guess.start != start:
+                size, lines = self._cut(self._read(start, limit), line)
+            spans.append(Span(start, start + size, lines))
+            start, line = start + size, line + lines
+        return [span for span in (*spans, Span(start, limits[-1], 0)) if span.start < span.stop]
+
+    def _read(self, start: int, stop: int) -> Block:
+        block = core.borrow(stop - start)
+        with opened_data(self.name) as file:
+            file.seek(start)
+            if file.readinto(block.data) < len(block):  # type: ignore[attr-defined]
+                raise StorageError(f"{self.name} has shrunk while it was read; run this again")
+        return block
+
+    def _blocks(self) -> Generator[tuple[Callable[[], Block], int, int]]:
+        """For each block: a call that gives it, its size, and the number of its first line."""
+        line = self.first_line
+        for start, stop, lines in self.spans:
+            yield functools.partial(self._read, start, stop), stop - start, line
+            line += lines
+        if not self.spans:
+            with self.stream.open() as (stream, _):
+                for block, line in self._blocks_of(stream):
+                    yield block.view, len(block), line
+
     def _jobs(self, own: list[str]) -> Generator[Job]:
-        with self.stream.open() as (stream, _):
-            for block, line in self._blocks_of(stream):
-                yield functools.partial(self._chunk, block, own, line)
+        def job(read: Callable[[], Block], line: int) -> Chunk:
+            return self._chunk(read(), own, line)
+
+        for read, _, line in self._blocks():
+            yield functools.partial(job, read, line)
 
     def _partial_jobs(self, own: list[str], part: Part) -> Generator[Job]:
-        def job(block: Block, line: int, span: slice) -> Chunk:
-            records, lines = self._within(block, span)
+        def job(read: Callable[[], Block], line: int, span: slice) -> Chunk:
+            records, lines = self._within(read(), span)
             return self._chunk(records, own, line + lines)
 
-        with self.stream.open() as (stream, _):
-            for block, line in self._blocks_of(stream):
-                yield functools.partial(job, block, line, part(len(block)))
+        for read, size, line in self._blocks():
+            yield functools.partial(job, read, line, part(size))
 
     def _within(self, block: Block, span: slice) -> tuple[Block, int]:
         """The records that end within some bytes of a block, and how many lines come before."""
@@ -108,7 +169,7 @@ class LineReader(Reader):
         while len(rest) or not ended:
             block = rest
             if not ended:
-                block = core.borrow(max(BLOCK_BYTES, 2 * len(rest)))  # Its pages are resident.
+                block = core.borrow(len(rest) + max(BLOCK_BYTES, len(rest)))  # Resident pages.
                 block[: len(rest)] = rest
                 filled = len(rest) + stream.readinto(block[len(rest) :].data)
                 block, ended = block[:filled], filled < len(block)

@@ -77,6 +77,7 @@ class Sample:
     def __init__(self, source: Source, columns: Sequence[str], part: Part | None = None) -> None:
         self.source, self._malformed = source, BadRows()
         self.added: dict[str, Side | None] = {}
+        source.find_blocks()
         jobs = (functools.partial(_parsed, job) for job in source.jobs(columns, part))
         with contextlib.closing(shared(jobs, source.ranks)) as chunks:
             drawn, bound = self._draw(chunks)

@@ -230,7 +230,8 @@ class Dataset:
 
         They are made ahead on other threads, which stop when the generator is closed.
         """
-        return self._train.batches(self.config.train.batch_size, (self.config.seed, number), skip)
+        size, seed = self.config.train.batch_size, (self.config.seed, number)
+        return self._train.batches(size, seed, skip, in_step=True)
 
     def survey(self) -> Survey:
         """Returns the findings of a pass over the training data."""
