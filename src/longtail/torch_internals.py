@@ -56,6 +56,13 @@ def without_dynamo(kind: type[torch.optim.Optimizer]) -> Callable[..., torch.opt
     return type(kind.__name__, (kind, Optimizer), {"step": step, "__module__": kind.__module__})
 
 
+def backward(output: torch.Tensor, grad: torch.Tensor) -> None:
+    """Does what `output.backward(grad)` does, less a check of shapes that imports SymPy."""
+    torch.autograd.graph._engine_run_backward(
+        (output,), (grad,), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
+
+
 def advance_twister(draw: Callable[[NDArray[np.uint32], int], int]) -> None:
     """Lets `draw` move the CPU's generator on, given its state and how many words of it are used.
 

@@ -19,6 +19,7 @@ from longtail.models.schema import Task
 from longtail.optim.optimizer import Group, Rule
 from longtail.table import columns
 from longtail.table.state import state_of
+from longtail.torch_internals import backward
 
 _PRIOR_ROWS = 4
 # Fresh vectors are near 0. Beside inputs of size 1, they took several more epochs to be heard.
@@ -64,7 +65,7 @@ class Statistics(Lookups):
         with torch.set_grad_enabled(bool(count)):
             rows = self(batch)
         if count:
-            rows.backward(self._amounts(batch, count).to(rows.device)[:, None].expand(rows.shape))
+            backward(rows, self._amounts(batch, count).to(rows.device)[:, None].expand(rows.shape))
         inputs = self.inputs_of(rows.numpy(force=True).reshape(-1, self._dim))
         return torch.from_numpy(inputs.reshape(len(batch), len(self.cells)))
 
