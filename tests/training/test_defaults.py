@@ -14,33 +14,33 @@ def fit():
 
 
 @pytest.mark.parametrize(
-    ("rows", "batch_size", "epochs", "sweeps"),
+    ("rows", "batch_size", "epochs", "every", "patience"),
     [
-        (1, 128, 20, True),
-        (4000, 128, 20, True),
-        (200_000, 1024, 20, True),
-        (1_800_000, 1024, 20, False),
-        (1_900_000, 2048, 20, False),
-        (10**7, 4096, 5, False),
-        (4 * 10**9, 4096, 1, False),
+        (1, 128, 20, 1, 4),
+        (4000, 128, 20, 32, 4),
+        (200_000, 1024, 20, 196, 2),
+        (1_800_000, 1024, 11, 1758, 1),
+        (1_900_000, 2048, 11, 928, 1),
+        (10**7, 4096, 2, 2442, 1),
+        (4 * 10**9, 4096, 1, 10_000, 98),
     ],
 )
-def test_defaults_follow_the_rows(fit, rows, batch_size, epochs, sweeps):
-    config = fit(rows)
-    train, steps = config.train, rows / batch_size
-    assert (train.batch_size, train.epochs, config.optimizer.auto_shrink) == (
-        batch_size,
-        epochs,
-        sweeps,
+def test_defaults_follow_the_rows(fit, rows, batch_size, epochs, every, patience):
+    train = fit(rows).train
+    found = train.batch_size, train.epochs, train.validate_every, train.patience
+    assert found == (batch_size, epochs, every, patience)
+
+
+@pytest.mark.parametrize("setting", ["seed=0", "publish.bundle=live", "warm_start=old"])
+@pytest.mark.parametrize("rows", [900_000, 1_100_000])
+def test_no_size_or_flag_changes_the_regularisation(fit, rows, setting):
+    assert fit(rows, setting).optimizer == fit(50_000).optimizer
+
+
+def test_the_sweep_replaces_fading(fit):
+    assert (
+        fit(50_000).optimizer.fade > fit(50_000, "optimizer.auto_shrink=true").optimizer.fade == 0
     )
-    assert train.validate_every <= min(max(steps / 4 + 1, 8), 10_000)
-    assert train.patience * train.validate_every >= steps  # The first pass is never cut short.
-
-
-@pytest.mark.parametrize("setting", ["train.epochs=1", "publish.bundle=live", "warm_start=old"])
-def test_one_pass_publishing_and_a_warm_start_turn_the_sweep_off(fit, setting):
-    assert fit(50_000, setting).optimizer.auto_shrink is False
-    assert fit(50_000, setting, "optimizer.auto_shrink=true").optimizer.auto_shrink
 
 
 def test_what_is_set_stays(fit):

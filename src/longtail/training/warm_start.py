@@ -102,8 +102,6 @@ def take_over(source: ResolvedConfig, config: ResolvedConfig, backend: LocalBack
     _check_label_order(source, config)
     old = LocalBackend(source.model_copy(update={"storage": StorageOptions()}), config.warm_start)
     report = _load(source, config, old, backend.model)
-    if backend.model.statistics:
-        backend.model.statistics.count_anew(keep=True)
     report.new += _changed_rules(source, config, wide=bool(old.model.wide and backend.model.wide))
     if _shape(source) == _shape(config):
         options = config.model.resolved(config.spec, backend.model.schema.tasks)

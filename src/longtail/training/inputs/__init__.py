@@ -30,6 +30,10 @@ class TrainingData(Protocol):
     @property
     def store(self) -> ContextStore: ...
 
+    @property
+    def overlaps_source(self) -> bool:
+        """Whether a new run's warm start is known to have learned some of its rows."""
+
     @classmethod
     def start(cls, config: RunConfig, source: ResolvedConfig | None, launch: Launch) -> Self:
         """Opens a new run's data. `source` is the config of the run that it warm-starts from."""

@@ -237,6 +237,12 @@ class Dataset:
         """Returns the findings of a pass over the training data."""
         return self._train.survey()
 
+    @property
+    def overlaps_source(self) -> bool:
+        return bool(
+            self.learned and self.learned.sketch.overlap(self.survey().census.sketch.hashes)
+        )
+
     def sketches(self) -> dict[str, Sketch]:
         """Returns sketches of the run's rows, and of its warm start's if resuming needs them."""
         own, learned = self.survey().census.sketch, self.learned
@@ -247,7 +253,7 @@ class Dataset:
             *filter(None, [self.config.data.time]),
         ]
         read_alike &= learned.targets.subsecond == self._train.targets.subsecond
-        overlapping = learned.sketch.overlap(own.hashes) > 0
+        overlapping = self.overlaps_source
         found = {"own": own.joined(learned.sketch, overlapping=overlapping) if read_alike else own}
         return found | ({"source": learned.sketch} if self.split.only_new else {})
 

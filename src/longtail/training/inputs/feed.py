@@ -91,6 +91,10 @@ class FeedData:
     def save_context(self, folder: RunFolder) -> None:
         pass
 
+    @property
+    def overlaps_source(self) -> bool:
+        return False
+
     def describe_validation(self) -> None:
         return None
 

@@ -30,10 +30,12 @@ class RunServer(ParameterServer):
         backend = LocalBackend(config, run)
         shard = Shard(index, config.ray.servers)
         super().__init__(backend.model, backend.optimizers, shard, config.ray.update)
-        self._storage, self.prepare_repeat = backend.storage, backend.prepare_repeat
+        self._storage, self._average = backend.storage, backend.average
+        self.settle, self.prepare_repeat = backend.settle, backend.prepare_repeat
 
     def push(self, push: Push) -> None:
         super().push(push)
+        self._average.add()
         self._storage.enforce_budget()
 
     def load(self, path: str, run: str | None, version: int) -> None:

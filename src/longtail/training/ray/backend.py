@@ -24,7 +24,7 @@ class ServerBackend:
         self._client = Client(own.model, servers, options.timeout, options.update)
 
     def settle(self) -> None:
-        """Does nothing, since servers keep no average."""
+        self.group.call_all("settle")
 
     def prepare_repeat(self, steps: int, rate: float) -> None:
         self.group.call_all("prepare_repeat", steps, rate)

@@ -22,7 +22,7 @@ class Backend(Protocol):
     stopwatch: Stopwatch
 
     def settle(self) -> None:
-        """Gives the network the average of its last steps' weights, where that is kept."""
+        """Gives the network the average of its last steps' weights."""
 
     def prepare_repeat(self, steps: int, rate: float) -> None:
         """Unlearns what must not meet the same rows again: see `repeating.py`."""

@@ -53,8 +53,7 @@ class LocalBackend:
         options = config.train
         self._may_fuse = not options.compile
         self._halved = options.precision == "bfloat16"
-        averages = options.average and not config.is_online and not config.ray.address
-        self._averages = [Average(self.model.net)] if averages else []
+        self.average = Average(self.model.net, options.average and not config.is_online)
         learning = (part for name, part in self.model.lookups.items() if name != "statistics")
         self._clipped = torch.nn.ModuleList([*learning, self.model.net])
 
@@ -87,26 +86,26 @@ class LocalBackend:
         if limit := self._config.optimizer.max_grad_norm:
             lt.clip_grad_norm_(self._clipped, limit)
         step_all(self.optimizers, repeated)
-        for average in self._averages:
-            average.add()
+        self.average.add()
         self.storage.enforce_budget()
         self.stopwatch.lap("optimizers")
         return loss.item() / share
 
     def settle(self) -> None:
-        for average in self._averages:
-            average.settle()
+        self.average.settle()
 
     def prepare_repeat(self, steps: int, rate: float) -> None:
         prepare_repeat(self._config, self.model, steps, rate)
         self.storage.enforce_budget()
 
     def save(self, path: str, others: Sequence[Any], extra: Any) -> int:
-        stateful = [*self.optimizers, *self._averages, self.random, *others]
+        stateful = [*self.optimizers, self.average, self.random, *others]
         return checkpoint.save(path, self.model, stateful, delta=True, extra=extra)
 
     def load(self, path: str, others: Sequence[Any], version: int | None) -> checkpoint.LoadReport:
-        stateful = [*self.optimizers, *self._averages, *([] if version else [self.random, *others])]
+        stateful = (
+            self.optimizers if version else [*self.optimizers, self.average, self.random, *others]
+        )
         report = checkpoint.load(path, self.model, stateful, version=version)
         self.storage.enforce_budget()
         return report

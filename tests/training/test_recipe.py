@@ -1,0 +1,198 @@
+"""Ids' statistics, fading between epochs, and averaged weights."""
+
+import collections
+import contextlib
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from plain.cluster import Threads
+
+import longtail as lt
+from longtail.distributed.servers import cluster
+from longtail.errors import InvalidValueError
+from longtail.evaluation.runs import TrainedRun
+from longtail.models.recommender import Recommender
+from longtail.run.folder import RunFolder
+from longtail.training.inputs.dataset import Dataset
+from longtail.training.publishing.publisher import Publisher
+from longtail.training.step.local import LocalBackend
+from longtail.training.trainer import train
+
+SMALL = {"model.hidden": [8], "tables.dim": 4, "train.tensorboard": False, "train.batch_size": 200}
+THREE_EPOCHS = {"train.epochs": 3, "train.patience": 9}
+
+
+def log(seed, rows=2000, users=(0, 150)):
+    rng = np.random.default_rng(seed)
+    user, item = rng.integers(*users, size=rows), rng.integers(120, size=rows)
+    frame = pd.DataFrame({"user_id": user, "item_id": item, "price": rng.random(rows)})
+    return frame.assign(
+        click=(rng.random(rows) < 0.1 + user % 2 * 0.5).astype(int),
+        stars=user % 5 + rng.random(rows),
+        weight=rng.integers(1, 4, size=rows),
+    )
+
+
+def fit(frame, out, settings=None, **options):
+    options = {"label": "click", "only": ["user_id", "item_id", "price"]} | options
+    return lt.train(frame, valid=log(99), out=out, settings=SMALL | (settings or {}), **options)
+
+
+def totals(run):
+    """By user, the rows and the clicks that the run has counted."""
+    rows = TrainedRun(run).model.statistics.tables["user_id"][0].to_arrow()
+    halves = np.array(rows["vector"].to_pylist()).reshape(-1, 2, 2)
+    return pd.DataFrame(halves.sum(1), rows["key"].to_numpy(), ["count", "sum"])
+
+
+def assert_counts(run, *frames):
+    expected = pd.concat(frames).groupby("user_id").click.agg(["count", "sum"])
+    found = totals(run).reindex(expected.index)
+    np.testing.assert_allclose(found, expected, rtol=5e-3)  # They decay a little.
+
+
+def test_a_row_reads_only_the_earlier_rows_of_its_epoch(tmp_path, monkeypatch):
+    look_up, steps = Recommender.look_up, []
+
+    def noting(model, batch, **options):
+        inputs = look_up(model, batch, **options)
+        if options.get("count"):
+            steps.append((model, batch, inputs.numbers[:, 1:4].numpy().copy()))
+        return inputs
+
+    monkeypatch.setattr(Recommender, "look_up", noting)
+    harsh = {"optimizer.max_grad_norm": 0.01, "optimizer.schedule.kind": "cosine"}
+    fit(log(0), tmp_path, THREE_EPOCHS | harsh, label=["click", "stars"], weight="weight")
+    assert len(steps) == 30
+    for number, (model, batch, found) in enumerate(steps):
+        if number % 10 == 0:
+            sums = collections.defaultdict(lambda: np.zeros(3))
+        (click, stars), users = model.schema.tasks, batch.bag(0)[0]
+        seen, ones, score = np.array([sums[user] for user in users]).T
+        rate = (ones + 4 * click.rate) / (seen + 4)
+        odds = rate / (1 - rate) / (click.rate / (1 - click.rate))
+        expected = np.column_stack([seen / (seen + 4), np.log(odds), 2 * score / (seen + 4)]) / 4
+        np.testing.assert_allclose(found, expected, atol=1e-3)
+        for user, (a, b), weight in zip(users, batch.labels, batch.sample_weights, strict=True):
+            sums[user] += weight * np.array([1, a, (b - stars.mean) / stars.std])
+
+
+def test_going_back_within_an_epoch_forgets_the_rows_still_to_come(tmp_path, monkeypatch):
+    step, counted = LocalBackend.step, []
+
+    def noting(backend, batch, **options):
+        rows = backend.model.statistics.own[0].to_arrow()["vector"].to_pylist()
+        counted.append(sum(row[2] for row in rows))
+        return step(backend, batch, **options)
+
+    monkeypatch.setattr(LocalBackend, "step", noting)
+    often = {"train.validate_every": 1, "train.patience": 2, "train.lr_cuts": 9, "train.epochs": 4}
+    fit(log(0), tmp_path, often | {"optimizer.tables.lr": 0.5})
+    lines = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
+    assert any(
+        one.get("verdict") == "cut" and one["step"] % 10 for one in lines if one["step"] > 10
+    )
+    assert all(rows <= 200 * (number % 10) for number, rows in enumerate(counted))
+
+
+def test_a_warm_start_adds_its_rows_once(tmp_path):
+    days = [log(0), log(1, users=(75, 225)), log(2)]
+    run = None
+    for number, day in enumerate(days):
+        run = fit(day, tmp_path / str(number), THREE_EPOCHS, warm_start=run)
+        assert_counts(run, *days[: number + 1])
+
+
+def test_a_warm_start_on_rows_that_it_has_learned_counts_them_anew(tmp_path):
+    window = pd.concat([log(0), log(1)])
+    assert_counts(fit(window, tmp_path / "b", warm_start=fit(log(0), tmp_path / "a")), window)
+
+
+@pytest.mark.parametrize(("update", "staleness"), [("gradient", 9), ("delta", 0)])
+def test_workers_count_each_row_once(tmp_path, monkeypatch, update, staleness):
+    log(0).to_parquet(path := tmp_path / "log.parquet")
+    spread = {"ray.address": "local", "ray.workers": 3, "ray.servers": 2, "ray.update": update}
+    with Threads() as actors:
+        monkeypatch.setattr(cluster, "connected", lambda *_: contextlib.nullcontext(actors))
+        run = fit(path, tmp_path / "run", THREE_EPOCHS | spread | {"ray.staleness": staleness})
+    assert RunFolder(run).read_result().samples == 6000
+    assert_counts(run, log(0))
+
+
+def test_an_id_that_negatives_were_drawn_for_has_none(tmp_path):
+    paired = pd.concat([log(0).assign(click=1), log(1).assign(user_id=log(0).user_id, click=0)])
+    chosen = [
+        TrainedRun(fit(frame, tmp_path / str(n), epochs=1)).config.tables.statistics
+        for n, frame in enumerate([log(0), paired])
+    ]
+    assert chosen == [("user_id", "item_id"), ("item_id",)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"tables.statistics": ["usr_id"]}, "not a feature; did you mean 'user_id'"),
+        ({"tables.statistics": ["price"]}, "not an id"),
+        ({"tables.statistics": ["user_id"], "tables.evict.small_norm.threshold": 1}, "bound"),
+    ],
+)
+def test_statistics_that_cannot_work_are_refused(tmp_path, settings, message):
+    with pytest.raises(InvalidValueError, match=message):
+        fit(log(0), tmp_path, settings)
+
+
+def test_publishing_changes_nothing_and_waits_for_an_epochs_end(tmp_path, monkeypatch):
+    publish, steps = Publisher.publish, []
+    monkeypatch.setattr(Publisher, "publish", lambda p, o: steps.append(o.step) or publish(p, o))
+    live = {"publish.bundle": str(tmp_path / "bundle"), "publish.every": 0, "publish.anyway": True}
+    runs = [fit(log(0), tmp_path / str(len(one)), THREE_EPOCHS | one) for one in ({}, live)]
+    assert {step for step in steps if step > 10} <= {20, 30}
+    assert 20 in steps
+    rows = log(5)[["user_id", "item_id", "price"]]
+    alone, published = (run.predict(rows)["click"].to_numpy() for run in runs)
+    np.testing.assert_array_equal(alone, published)
+    served = lt.Predictor(tmp_path / "bundle").predict(rows.to_dict("list"))["click"]
+    np.testing.assert_allclose(served, alone, atol=1e-5)
+
+
+@pytest.mark.parametrize("rule", ["adagrad", "rowwise_adagrad", "adagrad_decay"])
+def test_only_the_last_epochs_rows_fade_and_the_rare_ones_most(configure, rule):
+    dataset = Dataset(configure("train.epochs=2", f"optimizer.tables.name={rule}"))
+    backend = LocalBackend(dataset.config)
+    for batch in dataset.epoch(1):
+        backend.step(batch)
+    table = backend.model.tables_of("user_id")[0]
+    before = table.to_arrow().to_pandas()
+    backend.prepare_repeat(10, 1)
+    after = table.to_arrow().to_pandas()
+    assert after.drop(columns="vector").equals(before.drop(columns="vector"))
+    kept = after.vector.map(np.linalg.norm) / before.vector.map(np.linalg.norm)
+    is_old = before.last_step <= table.stats().clock - 10
+    assert is_old.sum() > 100
+    assert (kept[is_old] == 1).all()
+    assert kept[~is_old & (before["count"] == 1)].max() < kept[before["count"].idxmax()] < 1
+
+
+def test_a_validated_network_is_the_average_of_its_last_steps(configure):
+    dataset = Dataset(configure())
+    backend, mean = LocalBackend(dataset.config), None
+    weight = backend.model.net.deep[0].weight
+    for number, batch in enumerate(dataset.epoch(1), 1):
+        backend.step(batch)
+        now = weight.detach().clone()
+        mean = now if mean is None else mean + (now - mean) * 9 / (number + 9)
+    backend.settle()
+    torch.testing.assert_close(weight.detach(), mean)
+    assert not torch.allclose(now, mean)
+
+
+def test_a_run_that_relearns_resumes_bit_for_bit(configure, interrupt, outcome, tmp_path):
+    config = configure("train.epochs=3", "train.batch_size=1000", "model.hidden=[8]")
+    train(config, tmp_path / "whole")
+    for steps in (3, 5, 1, 7):  # Within an epoch, at its end, and at the next one's start.
+        interrupt(config, tmp_path / "broken", steps)
+    train(config, tmp_path / "broken")
+    assert outcome(tmp_path / "broken") == outcome(tmp_path / "whole")
