@@ -13,6 +13,7 @@ import pyarrow as pa
 from longtail._core.features import borrow
 from longtail.checkpoint.directory import Directory
 from longtail.checkpoint.manifest import BadVersionError, Manifest, SavedTable, TableFile
+from longtail.files import uncache
 from longtail.table import columns
 from longtail.table.columns import SECTIONS, Columns, Section
 from longtail.table.shard import WHOLE, Shard
@@ -46,6 +47,7 @@ def write_tables(
 
     def write(name: str, section: Section, file: str, data: pa.Buffer) -> _Written:
         written, own = directory.write(version, file, data), tables[name].shard.buckets
+        uncache(directory.where(version, file))  # Few are ever read, and they would evict the data.
         return name, section, TableFile(**dict(written), buckets=(own.start, own.stop))
 
     def jobs() -> Iterator[Callable[[], _Written]]:
