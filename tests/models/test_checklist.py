@@ -26,6 +26,7 @@ from longtail.evaluation.runs import TrainedRun
 from longtail.graph import Compiled
 from longtail.graph.repeats import Repeats
 from longtail.models.recommender import Recommender
+from longtail.models.statistics import Tally
 from longtail.models.zoo import ZOO
 from longtail.training.step.local import LocalBackend
 from longtail.training.trainer import train
@@ -216,9 +217,14 @@ def multi_hash(run):
 
 @feature()
 def fused_lookups(run):
-    """A step reads all pooled vectors in one call into the core, and all weights in another."""
-    schema = run.seen.backend.model.schema
-    assert run.seen.lookups == [set(names) for names in (schema.fields, schema.wide) if names] * 3
+    """A step reads all pooled vectors in one call into the core, and so each other part."""
+    model = run.seen.backend.model
+    parts = (
+        model.statistics.tables if model.statistics else (),
+        model.schema.fields,
+        model.schema.wide,
+    )
+    assert run.seen.lookups == [set(names) for names in parts if names] * 3
 
 
 @feature()
@@ -247,7 +253,7 @@ def bf16(run):
 
 
 def only_rule(run, kind):
-    assert [type(each) for each in run.seen.backend.optimizers[:-1]] == [kind]
+    assert {type(each) for each in run.seen.backend.optimizers[:-1]} - {Tally} == {kind}
     assert run.tables_of("user_id")[0].stats().clock == 3
     assert not torch.equal(run.logits, run.without().logits)
 
