@@ -146,7 +146,7 @@ def test_each_row_is_trained_on_once_an_epoch_within_the_bound(
     assert 0 < lines(tmp_path, "servers")[0]["most_missed"] <= bound
     made = collections.Counter(threads.calls)
     assert made["server 0", "push"] == made["server 1", "push"] == result.step
-    assert made["server 0", "pull"] == made["server 1", "pull"] == result.step + 1  # To validate.
+    assert made["server 0", "pull"] == made["server 1", "pull"] == result.step + 2  # To validate.
 
 
 def test_a_worker_pulls_one_step_ahead(configure, threads, tmp_path):

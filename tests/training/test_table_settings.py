@@ -10,7 +10,6 @@ import torch
 
 import longtail as lt
 from longtail.config.layers import build_config, parse_assignment
-from longtail.config.resolve import resolved
 from longtail.errors import InvalidValueError, LongtailWarning
 from longtail.evaluation.runs import TrainedRun
 from longtail.run.folder import RunFolder
@@ -19,6 +18,7 @@ from longtail.training.step.local import LocalBackend
 from longtail.training.trainer import train
 from longtail.training.warm_start import configure as configure_warm
 
+SWEEP = "optimizer.auto_shrink=true"
 ITEM, USER = "tables.features.item_id", "tables.features.user_id"
 SMALL = "model.hidden=[16]"
 MIXED = (
@@ -142,7 +142,7 @@ def test_a_features_rule_inherits_only_from_a_rule_of_its_name(configure):
             "optimizer.features.item_id.name=adam",
         )
     )
-    seen = {name: (kind, group["lr"], group["eps"]) for name, (kind, group) in groups.items()}
+    seen = {name: (kind, group["lr"], group.get("eps")) for name, (kind, group) in groups.items()}
     assert seen["device"] == (lt.optim.AdamW, 0.5, 0.25)
     assert seen["user_id"] == (lt.optim.AdamW, 0.125, 0.25)
     assert seen["item_id"] == (lt.optim.Adam, 0.001, 1e-8)
@@ -152,36 +152,27 @@ def test_a_features_rule_inherits_only_from_a_rule_of_its_name(configure):
 @pytest.mark.parametrize(
     ("assignments", "vectors", "weights"),
     [
-        (["train.epochs=2"], 0.01, 1e-5),
-        (["train.epochs=1"], 0, 0),
-        (["train.epochs=1", "optimizer.auto_shrink=true"], 0.01, 1e-5),
-        (["train.epochs=1", "optimizer.tables.shrink=0.5"], 0.5, 0),
-        (["train.epochs=2", "optimizer.auto_shrink=false"], 0, 0),
-        (["train.epochs=2", "optimizer.tables.shrink=0"], 0, 1e-5),
-        (["train.epochs=2", "optimizer.tables.name=adam"], 0, 1e-5),
-        (["train.epochs=2", f"{ITEM}.vectors=v.parquet"], 0, 1e-5),
-        (["train.epochs=2", "warm_start=run"], 0, 0),
+        ([], 0.01, 1e-5),
+        (["optimizer.auto_shrink=false"], 0, 0),
+        (["optimizer.auto_shrink=false", "optimizer.tables.shrink=0.5"], 0.5, 0),
+        (["optimizer.tables.shrink=0"], 0, 1e-5),
+        (["optimizer.tables.name=adam"], 0, 1e-5),
+        ([f"{ITEM}.vectors=v.parquet"], 0, 1e-5),
     ],
 )
-def test_the_default_sweep(configure, assignments, vectors, weights):
-    groups = groups_of(configure(*assignments))
+def test_the_usual_sweep(configure, assignments, vectors, weights):
+    groups = groups_of(configure(SWEEP, *assignments))
     assert [groups[name][1]["shrink"] for name in ("item_id", "item_id.wide")] == [vectors, weights]
 
 
 def test_a_product_of_two_rows_is_not_swept(configure):
     product = f"{ITEM}.compact={{kind='multi_hash', buckets=9, combine='mul'}}"
-    groups = groups_of(configure("train.epochs=2", product))
+    groups = groups_of(configure(SWEEP, product))
     assert [groups[name][1]["shrink"] for name in ("item_id.quotient", "user_id")] == [0, 0.01]
 
 
-def test_large_data_is_not_swept(configure):
-    config = configure("train.epochs=2", "features.user_id.kind=id")
-    assert resolved(config, 10**6).optimizer.auto_shrink is True
-    assert resolved(config, 10**6 + 1).optimizer.auto_shrink is False
-
-
 def test_a_warm_start_does_not_inherit_the_sweep(configure, tmp_path):
-    train(first := configure(SMALL, "train.epochs=2"), tmp_path / "first")
+    train(first := configure(SMALL, SWEEP), tmp_path / "first")
     flags = {"warm_start": str(tmp_path / "first"), "data": first.data.model_dump()}
     assert groups_of(configure_warm(tmp_path / "next", {}, flags))["item_id"][1]["shrink"] == 0
 

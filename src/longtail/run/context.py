@@ -15,6 +15,7 @@ from longtail.data.context.store import ContextStore
 from longtail.errors import CheckpointError
 from longtail.nn import EmbeddingBagCollection
 from longtail.run.folder import RunFolder
+from longtail.table.storage import size
 
 _WRITTEN_ONCE = 32 << 20  # The memory of histories that a run writes, and itself never reads.
 
@@ -25,7 +26,7 @@ def new_store(
     """Makes a run's empty store. Unless it `reads` them, its histories are nearly all on disk."""
     memory = storage.beside(config.context)[1].memory
     history_memory = None if reads else _WRITTEN_ONCE
-    budget = int(memory) if memory else None
+    budget = size("storage.memory", memory) if memory else None
     return ContextStore(config.spec, config.context, budget, storage.spill, history_memory)
 
 
