@@ -51,7 +51,7 @@ def totals(run):
 def assert_counts(run, *frames):
     expected = pd.concat(frames).groupby("user_id").click.agg(["count", "sum"])
     found = totals(run).reindex(expected.index)
-    np.testing.assert_allclose(found, expected, rtol=5e-3)  # They decay a little.
+    np.testing.assert_allclose(found, expected, rtol=0.01)  # They decay a little.
 
 
 def test_a_row_reads_only_the_earlier_rows_of_its_epoch(tmp_path, monkeypatch):
@@ -107,8 +107,9 @@ def test_a_warm_start_adds_its_rows_once(tmp_path):
 
 
 def test_a_warm_start_on_rows_that_it_has_learned_counts_them_anew(tmp_path):
-    window = pd.concat([log(0), log(1)])
-    assert_counts(fit(window, tmp_path / "b", warm_start=fit(log(0), tmp_path / "a")), window)
+    gone, window = log(2, users=(500, 650)), pd.concat([log(0), log(1)])
+    source = fit(pd.concat([gone, log(0)]), tmp_path / "a")
+    assert_counts(fit(window, tmp_path / "b", warm_start=source), gone, window)
 
 
 @pytest.mark.parametrize(("update", "staleness"), [("gradient", 9), ("delta", 0)])

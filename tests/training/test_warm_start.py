@@ -47,7 +47,8 @@ def command(tmp_path_factory):
 def sources(command, log, tmp_path_factory):
     runs = {name: tmp_path_factory.mktemp(name) for name in ("deepfm", "dlrm")}
     for name, run in runs.items():
-        train(command(log[:4000], run, f"model.name={name}", "seed=7", "tables.dim=4"), run)
+        own = [f"model.name={name}", *["tables.statistics=[]"] * (name == "dlrm")]
+        train(command(log[:4000], run, *own, "seed=7", "tables.dim=4"), run)
     return runs
 
 
@@ -85,7 +86,7 @@ def test_rows_are_those_of_both_days(command, log, sources, tmp_path, capsys):
         rf"loaded +table user_id \({log[:4000]['user_id'].nunique():,} rows\)",
         "new +table shop",
         "new +optimizer adam for user_id, in place of adagrad",
-        r"new +network, 4 of the 35 inputs of deep\.0\.weight",
+        r"new +network, 4 of the 39 inputs of deep\.0\.weight",
         "skipped +table tags: its feature is gone",
         "price +number +inherited",
         "shop +id +text",
@@ -143,7 +144,7 @@ def test_a_feature_whose_keys_mean_something_else_starts_afresh(begin, log, sour
 def test_another_compact_layout_starts_afresh_in_the_network_too(begin, log, sources):
     hashed = "tables.features.item_id.compact={kind='hashed', buckets=50}"
     _, _, report = begin(sources["deepfm"], log, hashed)
-    assert {"table item_id.hashed", "network, 4 of the 35 inputs of deep.0.weight"} < {*report.new}
+    assert {"table item_id.hashed", "network, 4 of the 37 inputs of deep.0.weight"} < {*report.new}
     assert "table item_id" in report.skipped
 
 

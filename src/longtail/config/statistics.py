@@ -23,6 +23,10 @@ def with_statistics(config: RunConfig, sample: Batch, earlier: RunConfig | None)
         fit = [n for n in config.features if config.model.wants_statistics and _suits(config, n)]
         if earlier and earlier.model.wants_statistics:
             chosen = tuple(name for name in earlier.tables.statistics or () if name in fit)
+            if chosen:  # The inputs are measured from these, so they must not move.
+                rates = {n: earlier.data.rates.get(n, r) for n, r in config.data.rates.items()}
+                data = config.data.model_copy(update={"rates": rates})
+                config = config.model_copy(update={"data": data})
         else:
             chosen = _best(fit, FeatureSpec(features=config.features), sample)
     tables = config.tables.model_copy(update={"statistics": tuple(dict.fromkeys(chosen))})

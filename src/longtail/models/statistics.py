@@ -4,7 +4,7 @@ A step reads them before it adds its own rows, so a row never sees its own label
 as a gradient, which is how they reach shards, parameter servers and devices.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -94,6 +94,12 @@ class Statistics(Lookups):
 
         for table in self.own:
             columns.rewrite(state_of(table), lambda rows: rows["vector"][:, half] != 0, change)
+
+    def forget(self, batches: Iterable[Batch]) -> None:
+        """Drops all that is known of these rows' ids, since it includes the rows themselves."""
+        for batch in batches:
+            for table, keys in self.wanted(batch):
+                table.remove(keys)
 
     def _amounts(self, batch: Batch, count: float) -> Tensor:
         amounts = np.zeros((len(batch), self._dim), np.float32)

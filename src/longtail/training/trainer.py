@@ -72,8 +72,9 @@ def _new_job(config: RunConfig, data_type: type[D], launch: Launch) -> TrainingJ
     backend = _backend(config, launch)
     if config.warm_start and source:
         launch.progress.warm_start(config.warm_start, warm_start.take_over(source, config, backend))
-        if statistics := backend.model.statistics:  # No row may meet its own label there.
-            statistics.count_anew(keep=not data.overlaps_source)
+        if statistics := backend.model.statistics:
+            statistics.count_anew(keep=True)
+            statistics.forget(data.met_again())
     fill_tables(config, backend.model, source)
     return TrainingJob(launch, data, start, backend, first)
 

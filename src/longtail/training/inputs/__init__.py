@@ -1,8 +1,10 @@
 """A run's data: files that are passed over in epochs, or a feed that has no end."""
 
+from collections.abc import Iterable
 from typing import Protocol, Self
 
 from longtail.config.run import ResolvedConfig, RunConfig
+from longtail.data.batch import Batch
 from longtail.data.census import Sketch
 from longtail.data.context.store import ContextStore
 from longtail.data.inference.infer import Inference
@@ -30,10 +32,6 @@ class TrainingData(Protocol):
     @property
     def store(self) -> ContextStore: ...
 
-    @property
-    def overlaps_source(self) -> bool:
-        """Whether a new run's warm start is known to have learned some of its rows."""
-
     @classmethod
     def start(cls, config: RunConfig, source: ResolvedConfig | None, launch: Launch) -> Self:
         """Opens a new run's data. `source` is the config of the run that it warm-starts from."""
@@ -44,6 +42,9 @@ class TrainingData(Protocol):
 
     def describe_validation(self) -> str | None:
         """Says which rows the run validates on, if any are set aside for that."""
+
+    def met_again(self) -> Iterable[Batch]:
+        """Returns a new run's training rows, if its warm start has learned many of them."""
 
     def sketches(self) -> dict[str, Sketch]:
         """Returns the samples of row hashes that the run's folder keeps."""

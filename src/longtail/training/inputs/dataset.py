@@ -42,6 +42,7 @@ from longtail.urls import redacted
 
 _RESIDENT_ROWS = holdout.MOST_ROWS  # The most validation rows that stay in memory between checks.
 _VALIDATION_BATCH = 8192
+_FEW = 0.1  # Of the rows. So many may meet their own labels in a warm start's statistics.
 
 
 class Dataset:
@@ -237,11 +238,9 @@ class Dataset:
         """Returns the findings of a pass over the training data."""
         return self._train.survey()
 
-    @property
-    def overlaps_source(self) -> bool:
-        return bool(
-            self.learned and self.learned.sketch.overlap(self.survey().census.sketch.hashes)
-        )
+    def met_again(self) -> Iterable[Batch]:
+        hashes = self.survey().census.sketch.hashes
+        return self.epoch(1) if self.learned and self.learned.sketch.overlap(hashes) > _FEW else ()
 
     def sketches(self) -> dict[str, Sketch]:
         """Returns sketches of the run's rows, and of its warm start's if resuming needs them."""
@@ -253,7 +252,7 @@ class Dataset:
             *filter(None, [self.config.data.time]),
         ]
         read_alike &= learned.targets.subsecond == self._train.targets.subsecond
-        overlapping = self.overlaps_source
+        overlapping = learned.sketch.overlap(own.hashes) > 0
         found = {"own": own.joined(learned.sketch, overlapping=overlapping) if read_alike else own}
         return found | ({"source": learned.sketch} if self.split.only_new else {})
 

@@ -91,9 +91,8 @@ class FeedData:
     def save_context(self, folder: RunFolder) -> None:
         pass
 
-    @property
-    def overlaps_source(self) -> bool:
-        return False
+    def met_again(self) -> tuple[()]:
+        return ()
 
     def describe_validation(self) -> None:
         return None
