@@ -22,7 +22,7 @@ def configure(tmp_path_factory):
         "data": {"train": str(path), "labels": "click"},
         "features": {"user": {"kind": "id"}, "item": {"kind": "id"}},
         "model": {"name": "deepfm", "hidden": [8]},
-        "tables": {"dim": 64},
+        "tables": {"dim": 64, "statistics": ["item"]},
         "train": {"epochs": 2, "batch_size": 512, "checkpoint_every": 2, "tensorboard": False},
     }
     return lambda *assignments: build_config(base, *map(parse_assignment, assignments))

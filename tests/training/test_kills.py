@@ -97,6 +97,12 @@ def test_a_signal_saves_and_says_how_to_resume(command, expected, outcome, tmp_p
 def test_a_second_signal_stops_at_once(command, tmp_path):
     log = tmp_path / "log"
     arguments = command(tmp_path / "run", "--set", "train.validate_every=100000", "--epochs", 1000)
+    arguments += [
+        "--set",
+        "optimizer.fade=0",
+        "--set",
+        "tables.statistics=[]",
+    ]  # Nor at epochs' ends.
     process = forking.start(arguments, log, forking.stall_saves)
     wait_for("because", log)
     time.sleep(1)

@@ -23,6 +23,7 @@ from longtail.training.trainer import train
 def test_a_run_with_epochs_ends_by_publishing_its_best_model(configure, logs, tmp_path):
     bundle, run = tmp_path / "bundle", tmp_path / "run"
     settings = ["train.epochs=3", "model.hidden=[16]", f"publish={{bundle='{bundle}',every=0.2}}"]
+    settings += ["optimizer.fade=0"]  # So that the last model is not the best.
     result = train(configure(*settings), run)
     assert result.step * 256 < result.samples - 256
     expected = pa.Table.from_batches(TrainedRun(run).predict([logs / "valid.csv"]))["click"]
@@ -112,8 +113,9 @@ def test_a_failure_is_a_warning_until_the_last_version(configure, published, tmp
 def test_it_publishes_when_stopped_and_a_finished_run_never_again(
     configure, interrupt, published, tmp_path
 ):
-    interrupt(configure("train.epochs=2", "model.hidden=[4]"), tmp_path, 3)
-    config = configure("train.epochs=2", "model.hidden=[4]", "publish={bundle='b',every='1h'}")
+    sweeping = "train.epochs=2", "model.hidden=[4]", "optimizer.auto_shrink=true"
+    interrupt(configure(*sweeping), tmp_path, 3)
+    config = configure(*sweeping, "publish={bundle='b',every='1h'}")
     with pytest.warns(LongtailWarning, match="each published version holds whole tables"):
         interrupt(config, tmp_path, 4)
     assert published.attempts == [7]

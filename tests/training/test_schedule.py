@@ -42,6 +42,7 @@ def test_the_schedule_spans_the_run_and_scales_every_optimizer(configure, tmp_pa
 
     monkeypatch.setattr(LocalBackend, "step", note_and_step)
     parts = ["optimizer.wide={name='ftrl',lr=0.5}", "optimizer.dense={name='adagrad',lr=0.04}"]
+    parts += ["tables.statistics=[]"]
     train(configure("optimizer.schedule={kind='linear',warmup=2}", *parts), tmp_path)
     assert (rates[0], rates[1]) == ([0.01, 0.25, 0.02], [0.02, 0.5, 0.04])
     assert rates[-1] == pytest.approx([0.0002, 0.005, 0.0004])

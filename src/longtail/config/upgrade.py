@@ -1,4 +1,4 @@
-"""Read a config of format version 1 as one of version 2 that means the same."""
+"""Reads a stored config as one of today that means the same."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,31 +17,34 @@ _BY_KIND: dict[str, dict[str, Any]] = {
     "vector": {"scales": ()},
 }
 _DATA = {"time": False, "weight_unit": 1.0, "limits": {}, "per_file": (), "backslashes": False}
-_TRAIN = {"average": False, "calibrate": False, "learn_held_out": False}
+_TRAIN = {"calibrate": False, "learn_held_out": False}
+# What a run went without, if its config has no `fade`.
+_RECIPE = {"train": {"average": False}, "tables": {"statistics": ()}, "optimizer": {"fade": 0.0}}
 
 
 def upgraded(config: Any) -> Any:
-    """Upgrades a config of version 1, and returns any other as it is."""
+    """Upgrades a run's config, and returns any other as it is."""
     # A run's config still repeats that run. One that a person wrote gets today's defaults.
-    if not isinstance(config, Mapping) or config.get("format_version") != 1:
+    if not isinstance(config, Mapping) or config.get("format_version") not in (1, 2):
         return config
-    sections = [config.get(key, {}) for key in ("data", "train", "tables", "optimizer", "features")]
-    data, train, tables, optimizer, features = sections
+    sections = {key: config.get(key, {}) for key in ("data", "features", *_RECIPE)}
     found = {**config, "format_version": 2}
-    if not all(isinstance(each, Mapping) for each in sections) or "rates" not in data:
+    if (
+        not all(isinstance(s, Mapping) for s in sections.values())
+        or "rates" not in sections["data"]
+    ):
         return found
+    if "fade" not in sections["optimizer"]:
+        found |= {key: {**without, **sections[key]} for key, without in _RECIPE.items()}
+    if config["format_version"] == 2:
+        return found
+    data, train = sections["data"], found.get("train", {})
     features = {
         name: {**_BY_KIND.get(str(each.get("kind")), {}), **each}
         if isinstance(each, Mapping)
         else each
-        for name, each in features.items()
+        for name, each in sections["features"].items()
     }
     if any(is_number(str(name)) for name in features):  # Its header could pass for a row.
         data = {"header": True, **data}
-    return found | {
-        "data": {**_DATA, **data},
-        "train": {**_TRAIN, **train},
-        "tables": {"statistics": (), **tables},
-        "optimizer": {"fade": 0.0, **optimizer},
-        "features": features,
-    }
+    return found | {"data": {**_DATA, **data}, "train": {**_TRAIN, **train}, "features": features}

@@ -95,6 +95,7 @@ class Budget:
         for i in sorted(range(len(shares)), key=lambda i: shares[i] - caches[i]):  # Shrink first.
             with explaining([self._tables[i]]):
                 self._tables[i].host.set_top_limit(shares[i])
+        self.enforce_budget(strict)  # A table's first spill takes buffers, which count too.
 
 
 def _divide(total: float, weights: Sequence[float], needs: Sequence[float]) -> list[int]:

@@ -13,7 +13,7 @@ class Average:
     """Follows the weights and running statistics from one `settle` to the next, if it `is_on`."""
 
     def __init__(self, net: torch.nn.Module, is_on: bool) -> None:
-        self._net, self._is_on, self._steps = net, is_on, 0
+        self._net, self.is_on, self._steps = net, is_on, 0
         self._own: list[torch.Tensor] = []
         self._means: list[torch.Tensor] = []
 
@@ -42,6 +42,6 @@ class Average:
 
     def _follow(self, means: list[torch.Tensor] | None) -> None:
         tensors = (*self._net.parameters(), *self._net.buffers())
-        self._own = [one.detach() for one in tensors if self._is_on and one.is_floating_point()]
+        self._own = [one.detach() for one in tensors if self.is_on and one.is_floating_point()]
         pairs = zip(self._own, means or self._own, strict=True)
         self._means = [mean.to(one.device, copy=True) for one, mean in pairs]

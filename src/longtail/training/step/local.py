@@ -99,13 +99,11 @@ class LocalBackend:
         self.storage.enforce_budget()
 
     def save(self, path: str, others: Sequence[Any], extra: Any) -> int:
-        stateful = [*self.optimizers, self.average, self.random, *others]
+        stateful = [*self._stateful(), *others]
         return checkpoint.save(path, self.model, stateful, delta=True, extra=extra)
 
     def load(self, path: str, others: Sequence[Any], version: int | None) -> checkpoint.LoadReport:
-        stateful = (
-            self.optimizers if version else [*self.optimizers, self.average, self.random, *others]
-        )
+        stateful = self.optimizers if version else [*self._stateful(), *others]
         report = checkpoint.load(path, self.model, stateful, version=version)
         self.storage.enforce_budget()
         return report
@@ -121,6 +119,9 @@ class LocalBackend:
     def announce_spilling(self) -> None:
         for notice in filter(None, self.ranks.gather(self.storage.spiller.notice)):
             self.storage.spiller.announce(notice)
+
+    def _stateful(self) -> list[Any]:
+        return [*self.optimizers, self.random, *[self.average] * self.average.is_on]
 
     def _own_rows(self) -> int:
         """How many rows of a full batch this process works on."""
