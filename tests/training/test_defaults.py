@@ -54,3 +54,9 @@ def test_a_schedule_needs_an_end_beyond_its_warmup(fit):
         fit(4000, "optimizer.schedule={kind='cosine',warmup=1000}")
     with pytest.raises(InvalidValueError, match=r"set optimizer\.schedule\.steps"):
         fit(None, "online.follow=true", "optimizer.schedule.kind=cosine")
+
+
+def test_a_stored_rule_of_one_feature_keeps_its_first_sum(fit):
+    stored = fit(9, "optimizer.features.user.name=rowwise_adagrad").written()
+    del stored["optimizer"]["fade"]
+    assert build_config(stored).optimizer.rule_of("user").initial_accumulator_value == 1e-10

@@ -13,8 +13,8 @@ from longtail.optim.optimizer import TableOptimizer
 from longtail.settings import Settings, default_tag
 
 # From 0, Adagrad moves a new row by a full `lr`, however faint its gradient. From the customary
-# 0.1 it hardly moves at all, since the loss is a mean over the batch.
-_FIRST_SUM = 1e-10
+# 0.1 it hardly moves at all, since the loss is a mean over the batch. This is about one row's.
+_FIRST_SUM = 1e-6
 
 _Fraction = Annotated[float, Field(ge=0, lt=1)]
 
@@ -134,7 +134,7 @@ class FTRLOptions(Rule):
     name: Literal["ftrl"] = "ftrl"
     l1: NonNegativeFloat = 0.0
     l2: NonNegativeFloat = 0.0
-    initial_accumulator_value: PositiveFloat = _FIRST_SUM
+    initial_accumulator_value: PositiveFloat = 1e-10
     group_lasso: bool = False
 
 

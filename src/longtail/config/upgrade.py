@@ -36,6 +36,7 @@ def upgraded(config: Any) -> Any:
         return found
     if "fade" not in sections["optimizer"]:
         found |= {key: {**without, **sections[key]} for key, without in _RECIPE.items()}
+        found["optimizer"] |= _first_sums(sections["optimizer"])
     if config["format_version"] == 2:
         return found
     data, train = sections["data"], found.get("train", {})
@@ -48,3 +49,17 @@ def upgraded(config: Any) -> Any:
     if any(is_number(str(name)) for name in features):  # Its header could pass for a row.
         data = {"header": True, **data}
     return found | {"data": {**_DATA, **data}, "train": {**_TRAIN, **train}, "features": features}
+
+
+def _first_sums(optimizer: Mapping[str, Any]) -> dict[str, Any]:
+    """A feature's own rule is stored without its defaults, of which one has changed."""
+    match optimizer:
+        case {"tables": {"name": usual}, "features": dict(features)}:
+            own = {"adagrad", "rowwise_adagrad", "adagrad_decay"} - {str(usual)}
+            rules = {
+                feature: {"initial_accumulator_value": 1e-10, **rule}
+                for feature, rule in features.items()
+                if isinstance(rule, Mapping) and str(rule.get("name")) in own
+            }
+            return {"features": features | rules}
+    return {}
