@@ -12,6 +12,7 @@ from longtail.config.layers import build_config
 from longtail.config.resolve import resolved
 from longtail.errors import InvalidValueError, LongtailWarning
 from longtail.evaluation.runs import TrainedRun
+from longtail.training import trainer
 from longtail.training.inputs.dataset import Dataset
 from longtail.training.step.local import LocalBackend
 
@@ -150,3 +151,21 @@ def test_bfloat16_warns_only_where_the_cpu_lacks_it(shop, tmp_path, monkeypatch)
     cpu.write_text("flags : fpu avx2 avx512f\n")
     with pytest.warns(LongtailWarning, match="no bfloat16 instructions .* slower than float32"):
         lt.train(shop[:500], out=tmp_path / "without", **options)
+
+
+@pytest.mark.parametrize(("model", "left"), [("lr", 1), ("deepfm", 2)])
+def test_a_linear_model_leaves_a_core_to_the_reader(configure, model, left, tmp_path, monkeypatch):
+    seen, step, before = set(), LocalBackend.step, torch.get_num_threads()
+
+    def watched(*arguments, **options):
+        seen.add(torch.get_num_threads())
+        return step(*arguments, **options)
+
+    monkeypatch.setattr(LocalBackend, "step", watched)
+    monkeypatch.setattr(trainer, "cores", lambda: 2)
+    torch.set_num_threads(2)
+    try:
+        trainer.train(configure(f"model.name={model}"), tmp_path)
+        assert (seen, torch.get_num_threads()) == ({left}, 2)
+    finally:
+        torch.set_num_threads(before)

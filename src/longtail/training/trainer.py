@@ -2,8 +2,11 @@
 
 from typing import Any
 
+import torch
+
 from longtail.config.resume import differences
 from longtail.config.run import ResolvedConfig, RunConfig
+from longtail.cpus import cores
 from longtail.distributed.exchange import TorchExchange
 from longtail.evaluation.runs import TrainedRun
 from longtail.files import PathLike
@@ -52,7 +55,20 @@ def train(config: RunConfig, out: PathLike, frames: Frames = _NO_FRAMES) -> RunR
             start.warn_of_another_platform(platform_of(data.config))
             job = TrainingJob(launch, data, start, _backend(data.config, launch), first=None)
         job.backend.move_to_device()
+        _leave_a_core_to_read(job)
         return loop.train(job)
+
+
+def _leave_a_core_to_read(job: TrainingJob[Any]) -> None:
+    """A linear model steps about as fast as rows are read, so the reader needs a core.
+
+    Sharing one, it would hold up every parallel loop of the step.
+    """
+    schema, threads = job.backend.model.schema, torch.get_num_threads()
+    is_linear = schema.wide and not (schema.fields or schema.sequences)
+    if is_linear and threads >= max(cores(), 2):
+        job.launch.cleanup.callback(torch.set_num_threads, threads)
+        torch.set_num_threads(threads - 1)
 
 
 def _new_job(config: RunConfig, data_type: type[D], launch: Launch) -> TrainingJob[D]:
