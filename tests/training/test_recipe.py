@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import json
 
 import numpy as np
@@ -11,12 +12,15 @@ import torch
 from plain.cluster import Threads
 
 import longtail as lt
+from longtail.data.batch import Batch
 from longtail.distributed.servers import cluster
 from longtail.errors import InvalidValueError
+from longtail.evaluation.model import logits_of
 from longtail.evaluation.runs import TrainedRun
 from longtail.models.recommender import Recommender
 from longtail.run.folder import RunFolder
 from longtail.training.inputs.dataset import Dataset
+from longtail.training.loops.calibration import temper
 from longtail.training.publishing.publisher import Publisher
 from longtail.training.step.local import LocalBackend
 from longtail.training.trainer import train
@@ -197,3 +201,16 @@ def test_a_run_that_relearns_resumes_bit_for_bit(configure, interrupt, outcome, 
         interrupt(config, tmp_path / "broken", steps)
     train(config, tmp_path / "broken")
     assert outcome(tmp_path / "broken") == outcome(tmp_path / "whole")
+
+
+@pytest.mark.parametrize(("truth", "factor"), [(0.7, 0.7), (1, 1), (1.5, 1), (0.1, 0.5)])
+def test_scores_that_are_too_sure_are_tempered(configure, truth, factor):
+    dataset = Dataset(configure())
+    backend, rng = LocalBackend(dataset.config), np.random.default_rng(0)
+    for batch in dataset.epoch(1):
+        backend.step(batch)
+    rows = Batch.concatenate([*dataset.validation()] * 20)
+    before = logits_of(backend.model, rows)
+    labels = rng.random(before.shape) < 1 / (1 + np.exp(0.3 - truth * before))
+    temper(backend.model, [dataclasses.replace(rows, labels=labels.astype(np.float32))])
+    np.testing.assert_allclose(logits_of(backend.model, rows), factor * before, rtol=0.06)

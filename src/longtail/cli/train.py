@@ -72,7 +72,7 @@ def train(
         bool, Option("--skip-bad-rows", help="Count and leave out rows that cannot be read.")
     ] = False,
     epochs: Annotated[
-        int | None, Option(metavar="N", help="At most N passes (20; fewer on large data).")
+        int | None, Option(metavar="N", help="At most N passes (30; fewer on large data).")
     ] = None,
     batch_size: Annotated[
         int | None, Option(metavar="N", help="Rows a step (1024; fewer on small data).")

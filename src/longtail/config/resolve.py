@@ -14,8 +14,8 @@ from longtail.models.zoo import ModelOptions
 from longtail.models.zoo.dssm import DSSMOptions
 from longtail.wording import suggest
 
-_FADE = 0.01
-_MOST_EPOCHS, _MOST_SAMPLES = 20, 20_000_000
+_FADE = 0.007
+_MOST_EPOCHS, _MOST_SAMPLES = 30, 20_000_000
 _SMALLEST_BATCH, _USUAL_BATCH, _FEWEST_STEPS_PER_EPOCH = 128, 1024, 24
 # A larger batch repeats more of its ids, and so is faster by the row. With half as many steps as
 # this, one epoch lost up to 0.002 of AUC.

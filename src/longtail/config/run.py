@@ -171,7 +171,7 @@ class ResolvedConfig(RunConfig):
         return [
             Task(name, True, *data.scales[name])
             if name in data.regression
-            else Task(name, rate=data.rates.get(name))
+            else Task(name, rate=data.rates.get(name), tempered=self.train.temper)
             for name in data.labels
         ]
 

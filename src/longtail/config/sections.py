@@ -51,6 +51,7 @@ class TrainOptions(Settings):
     lr_cut_factor: float = Field(default=0.2, gt=0, lt=1)
     average: Kept[bool] = True
     calibrate: Kept[bool] = True
+    temper: Kept[bool] = True
     learn_held_out: Kept[bool] = True
     checkpoint_every: Free[Annotated[int | str, BeforeValidator(_interval)]] = "60s"
     tensorboard: Free[bool] = True

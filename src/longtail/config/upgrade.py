@@ -19,7 +19,11 @@ _BY_KIND: dict[str, dict[str, Any]] = {
 _DATA = {"time": False, "weight_unit": 1.0, "limits": {}, "per_file": (), "backslashes": False}
 _TRAIN = {"calibrate": False, "learn_held_out": False}
 # What a run went without, if its config has no `fade`.
-_RECIPE = {"train": {"average": False}, "tables": {"statistics": ()}, "optimizer": {"fade": 0.0}}
+_RECIPE: dict[str, dict[str, Any]] = {
+    "train": {"average": False, "temper": False},
+    "tables": {"statistics": ()},
+    "optimizer": {"fade": 0.0},
+}
 
 
 def upgraded(config: Any) -> Any:

@@ -1,6 +1,7 @@
 """What all dense networks share: their settings, their loss, and how outputs become scores."""
 
 import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, Self
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from longtail.data.features import FeatureSpec
-from longtail.models.layers import named_axes
+from longtail.models.layers import name_axis, named_axes
 from longtail.models.numeric_options import NumericOptions
 from longtail.models.schema import Inputs, Schema, Task
 from longtail.settings import Settings
@@ -39,6 +40,7 @@ class Network(nn.Module):
     _regression: Tensor
     _mean: Tensor
     _std: Tensor
+    _sharpness: Tensor | None
 
     def __init__(self, schema: Schema) -> None:
         super().__init__()
@@ -51,6 +53,9 @@ class Network(nn.Module):
         }
         for name, values in constants.items():
             self.register_buffer(name, torch.tensor(values), persistent=False)
+        tempers = any(task.tempered for task in schema.tasks) and type(self).loss is Network.loss
+        self.register_buffer("_sharpness", torch.ones(len(schema.tasks)) if tempers else None)
+        name_axis(self, ["_sharpness"], 0, schema.labels)
 
     @property
     def _towers(self) -> Mapping[str, "Tower"]:
@@ -80,6 +85,8 @@ class Network(nn.Module):
             p for n, p in self.named_parameters() if n.endswith("bias") and p.shape == (len(tasks),)
         )
         last = list(fitting)[-1:]
+        if self._sharpness is not None:
+            shifts = map(operator.truediv, shifts, self._sharpness.tolist())
         for position, (task, shift) in enumerate(zip(tasks, shifts, strict=True)):
             own = self._biases(task.name) or [bias.data[position] for bias in last]
             for bias in own:
@@ -103,7 +110,7 @@ class Network(nn.Module):
             labels: (B, T) float32.
             weights: (B,), each of which multiplies its row's loss.
         """
-        logits = _first(outputs)
+        logits = self._first(outputs)
         losses = binary_cross_entropy_with_logits(logits, labels, reduction="none")
         if not self._all_binary:
             errors = logits - (labels - self._mean) / self._std
@@ -112,7 +119,12 @@ class Network(nn.Module):
 
     def _logits(self, outputs: Any) -> Tensor:
         """Returns (B, T) float32: a binary label's logit, or a regression value in its units."""
-        return _first(outputs) if self._all_binary else _first(outputs) * self._std + self._mean
+        logits = self._first(outputs)
+        return logits if self._all_binary else logits * self._std + self._mean
+
+    def _first(self, outputs: Any) -> Tensor:
+        logits: Tensor = (outputs if isinstance(outputs, Tensor) else outputs[0]).float()
+        return logits if self._sharpness is None else logits * self._sharpness
 
     def _activate(self, logits: Tensor) -> Tensor:
         """Turns the binary labels' logits from `_logits` into probabilities."""
@@ -127,11 +139,6 @@ class Network(nn.Module):
 def weighted_mean(losses: Tensor, weights: Tensor | None) -> Tensor:
     """Averages weighted losses over B, not the weights' sum, so a row counts alike in any batch."""
     return (losses if weights is None else losses * weights).mean()
-
-
-def _first(outputs: Any) -> Tensor:
-    logits: Tensor = outputs if isinstance(outputs, Tensor) else outputs[0]
-    return logits.float()
 
 
 class Wants(NamedTuple):

@@ -44,7 +44,8 @@ class Inputs(NamedTuple):
 class Task:
     """A label. A network learns a regression label as `(label - mean) / std`.
 
-    A binary label may have a `rate`, its share of ones, at which its scores start.
+    A binary label may have a `rate`, its share of ones, at which its scores start. If it is
+    `tempered`, a factor on its logit is kept, for calibration to set.
     """
 
     name: str
@@ -52,6 +53,7 @@ class Task:
     mean: float = 0.0
     std: float = 1.0
     rate: float | None = None
+    tempered: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,6 @@
-"""Move a trained network's biases, so that its mean score is the label's rate."""
+"""Makes a trained network's scores no surer than they should be, and right on average."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from longtail.evaluation.model import logits_of
 from longtail.models.recommender import Recommender
 
 _ROUNDS, _CLOSE_ENOUGH = 3, 0.005
+_MOST_ROWS, _FEWEST_OF_A_CLASS = 100_000, 100
 _DEVIATIONS = 2  # By which the latest rows must differ, before they are believed at all.
 
 
@@ -38,6 +39,42 @@ def calibrate(model: Recommender, survey: Survey, latest: Sequence[Batch] = ()) 
         if np.abs(shifts).max() < _CLOSE_ENOUGH:
             return
         before = shifts
+
+
+def temper(model: Recommender, batches: Iterable[Batch]) -> None:
+    """Scales down each binary label's logit, as far as some new rows show that it is too sure.
+
+    Late epochs may still improve the order of the scores, while they push them toward 0 and 1.
+    """
+    own = (getattr(part, "_sharpness", None) for part in model.net.modules())
+    if (sharpness := next((one for one in own if one is not None), None)) is None:
+        return
+    parts, rows = [], 0
+    for batch in batches:
+        weights = np.ones(len(batch)) if batch.sample_weights is None else batch.sample_weights
+        parts.append((logits_of(model, batch), batch.labels, weights))
+        if (rows := rows + len(batch)) >= _MOST_ROWS:
+            break
+    logits, labels, weights = map(np.concatenate, zip(*parts, strict=True))
+    for n, task in enumerate(model.schema.tasks):
+        if (
+            task.tempered
+            and min(labels[:, n].sum(), rows - labels[:, n].sum()) >= _FEWEST_OF_A_CLASS
+        ):
+            slope, variance = _slope(logits[:, n], labels[:, n], weights)
+            excess = max(1 - slope, 1e-9)
+            sharpness[n] *= 1 - min(excess * max(1 - _DEVIATIONS**2 * variance / excess**2, 0), 0.5)
+
+
+def _slope(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
+    """Fits a logistic regression of the labels on the logits. Gives its slope and its variance."""
+    x, fit = np.c_[logits, np.ones(len(logits))], np.zeros(2)
+    for _ in range(12):  # Newton's method.
+        scores = _sigmoid(x @ fit)
+        inverse = np.linalg.pinv(x.T * (weights * scores * (1 - scores)) @ x)
+        pulls = x * (weights * (labels - scores))[:, None]
+        fit += inverse @ pulls.sum(axis=0)
+    return fit[0], (inverse @ pulls.T @ pulls @ inverse)[0, 0]
 
 
 def _sigmoid(logits: np.ndarray) -> Doubles:

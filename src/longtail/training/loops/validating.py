@@ -13,7 +13,7 @@ from longtail.run.results import Evaluation
 from longtail.run.state import Best, Position, Verdict
 from longtail.training.inputs.dataset import Dataset
 from longtail.training.loops.base import B, Loop, TrainingJob, table_rows
-from longtail.training.loops.calibration import calibrate
+from longtail.training.loops.calibration import calibrate, temper
 from longtail.training.loops.checkpoints import CheckpointManager
 from longtail.training.loops.forgetting import Forgetting
 from longtail.training.publishing.gate import EpochGate
@@ -153,6 +153,7 @@ class ValidatingLoop(Loop[D, B]):
         state, data, options, model = self.state, self.data, self.config.train, backend.model
         valid, calibrates = best.valid, options.calibrate and not self.config.is_retrieval
         if calibrates:
+            temper(model, backend.ready_to_score(data.validation()))
             calibrate(model, data.survey())
             batches = backend.ready_to_score(data.validation())
             valid = evaluate(model, batches, queries=_RECALL_QUERIES)
