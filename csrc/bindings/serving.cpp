@@ -1,10 +1,12 @@
 // A bundle's rows, and the lookups in them.
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 
 #include "bindings/common.h"
 #include "kernels/dispatch.h"
 #include "serving/plan.h"
+#include "serving/search.h"
 
 namespace longtail::bindings {
 namespace {
@@ -116,6 +118,26 @@ void read_rows(const std::vector<const Layer*>& layers, size_t table, Keys keys,
   }
 }
 
+std::pair<size_t, size_t> search(std::pair<size_t, serving::Encoding> given,
+                                 Array<const uint8_t, 2> rows, Array<const float> query,
+                                 Keys hidden, int64_t target, Array<int64_t> places,
+                                 Array<float> scores) {
+  const serving::Shape shape = shapes_of({given})[0];
+  const int64_t count = rows.shape(0);
+  require(rows.shape(1) == shape.row_bytes() && query.size() == shape.dim &&
+              places.size() == scores.size(),
+          "an array has the wrong size");
+  require(target < count && std::ranges::is_sorted(span_of(hidden)) &&
+              (hidden.size() == 0 || hidden(0) >= 0),
+          "a row's number is out of range, or out of order");
+  const Outside outside;
+  const auto [best, ahead] =
+      serving::search(shape, rows.data(), count, query.data(), span_of(hidden), places.size(),
+                      target < 0 ? std::nullopt : std::optional<size_t>(target));
+  for (size_t i = 0; i < best.size(); ++i) std::tie(scores(i), places(i)) = best[i];
+  return {best.size(), ahead};
+}
+
 bool all_finite(nb::ndarray<const float, nb::c_contig, nb::device::cpu> values) {
   return std::isfinite(kernels().max_abs(values.data(), values.size()));
 }
@@ -153,6 +175,7 @@ void bind_serving(nb::module_ module) {
       .value("mul", Combine::kMul)
       .value("first", Combine::kFirst);
   module.def("read_rows", read_rows, arg(), arg(), arg(), out_arg("found"), out_arg("out"));
+  module.def("search", search, arg(), arg(), arg(), arg(), arg(), out_arg("places"), out_arg("scores"));
   module.def("all_finite", all_finite);
   module.def("split_bytes", split_bytes);
   nb::class_<Layer>(module, "Layer")

@@ -122,6 +122,9 @@ struct Kernels {
   // Writes the initial value that noises[i] stands for to rows[i].
   void (*initialise)(Init init, const uint64_t* noises, float* const* rows, size_t n, size_t dim);
   float (*dot)(const float* a, const float* b, size_t n);
+  // The inner products of a query with n rows: of floats, or of bytes and then a float's scale.
+  void (*score_floats)(const float* rows, size_t n, const float* query, size_t dim, float* out);
+  void (*score_bytes)(const int8_t* rows, size_t n, const float* query, size_t dim, float* out);
   // The largest magnitude; not finite if any value is not.
   float (*max_abs)(const float* values, size_t n);
   const Rule* rules;

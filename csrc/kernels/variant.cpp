@@ -9,6 +9,7 @@
 #include "kernels/rules/rmsprop.h"
 #include "kernels/rules/rowwise_adagrad.h"
 #include "kernels/rules/sgd.h"
+#include "kernels/scores.h"
 #include "kernels/segments.h"
 #include "kernels/update.h"
 
@@ -30,6 +31,8 @@ extern constinit const Kernels LONGTAIL_TABLE = {
     .encode = encode,
     .initialise = initialise,
     .dot = dot,
+    .score_floats = score_floats,
+    .score_bytes = score_bytes,
     .max_abs = max_abs,
     .rules = kRules,
     .rule_count = sizeof kRules / sizeof(Rule),

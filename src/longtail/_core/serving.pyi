@@ -68,5 +68,15 @@ def read_rows(
     found: NDArray[np.bool_],
     out: NDArray[np.uint8],
 ) -> None: ...
+def search(
+    shape: tuple[int, Encoding],
+    rows: NDArray[np.uint8],
+    query: NDArray[np.float32],
+    hidden: NDArray[np.int64],
+    target: int,
+    /,
+    places: NDArray[np.int64],
+    scores: NDArray[np.float32],
+) -> tuple[int, int]: ...
 def all_finite(values: NDArray[np.float32], /) -> bool: ...
 def split_bytes(raw: bytes, count: int, /) -> list[bytes] | None: ...

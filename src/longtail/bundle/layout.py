@@ -146,9 +146,8 @@ class Layout(Settings):
 
     @property
     def record_tables(self) -> range:
-        """The numbers of the tables of each join, and then of the histories."""
-        count = len(self.context.joins) + bool(self.context.history)
-        return range(len(self.tables) - count, len(self.tables))
+        """The numbers of the tables of each join, then the histories, then the catalogue."""
+        return range(len(self.tables) - self.context.tables, len(self.tables))
 
     @field_validator("reading", mode="before")
     @classmethod

@@ -69,6 +69,14 @@ def encode(shape: TableShape, vectors: NDArray[np.float32]) -> NDArray[np.uint8]
     return vectors.astype(shape.encoding, order="C").view(np.uint8)
 
 
+def decode(shape: TableShape, rows: NDArray[np.uint8]) -> NDArray[np.float32]:
+    """Turns (N, row_bytes) stored rows into (N, dim) vectors."""
+    if shape.encoding != "int8":
+        return rows.view(shape.encoding).astype(np.float32)
+    scales = rows[:, shape.dim :].copy().view(np.float32)
+    return np.asarray(rows[:, : shape.dim].view(np.int8) * scales)
+
+
 def _to_int8(vectors: NDArray[np.float32]) -> NDArray[np.uint8]:
     scales = np.abs(vectors).max(axis=1, keepdims=True) / np.float32(127)
     steps = vectors / np.where(scales > 0, scales, np.float32(1))

@@ -18,6 +18,7 @@ from longtail.cli.export import export
 from longtail.cli.inspect import inspect
 from longtail.cli.output import let_the_leader_speak
 from longtail.cli.predict import predict
+from longtail.cli.recommend import recommend, similar
 from longtail.cli.serve import serve
 from longtail.cli.train import train
 from longtail.cli.versions import rollback, versions
@@ -43,7 +44,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, train, evaluate, predict, inspect, export, serve, versions, rollback):
+_MODELS = (demo, train, evaluate, predict, recommend, similar, inspect)
+for command in (*_MODELS, export, serve, versions, rollback):
     app.command(cls=_Command)(command)
 
 

@@ -17,7 +17,11 @@ def evaluate(
     ] = None,
     recall_at: Annotated[
         list[int] | None,
-        Option(metavar="K", min=1, help="For two towers, recall@K (1, 10, 100). Repeatable."),
+        Option(
+            metavar="K",
+            min=1,
+            help="Rank to this depth (10; for two towers 1, 10, 100). Repeatable.",
+        ),
     ] = None,
     skip_bad_rows: Annotated[
         bool, Option("--skip-bad-rows", help="Count and leave out rows that cannot be read.")
@@ -29,13 +33,12 @@ def evaluate(
     """Measure a trained model: AUC, log loss and calibration, or RMSE."""
     import json
 
-    from longtail.evaluation.recall import KS
     from longtail.run.results import describe
 
     with open_scorer(run, memory, spill) as scorer:
-        ks = recall_at or KS
+        ks = recall_at or ()
         result = scorer.evaluate(data, group_by=group_by, ks=ks, skip_bad_rows=skip_bad_rows)
-    if recall_at and not any(each.recall for each in result.metrics.values()):
+    if recall_at and not any(each.recall or each.ranking for each in result.metrics.values()):
         warnings.warn(
             "--recall-at was not used; recall needs two towers (--model dssm), and positive rows",
             LongtailWarning,

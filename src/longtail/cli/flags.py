@@ -1,8 +1,12 @@
 """The flags that several commands share, and the model that `predict` or `evaluate` opens."""
 
+import itertools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
+
+from longtail.errors import InvalidValueError
 
 if TYPE_CHECKING:
     from longtail.evaluation.scorer import Scorer
@@ -20,6 +24,17 @@ SpillFolder = Annotated[
     str | None,
     Option("--spill", metavar="FOLDER", help="Keep rows in a scratch file here."),
 ]
+
+
+def check_apart(out: str, data: Sequence[str]) -> None:
+    """Raises unless `out` may be written, and is none of the data."""
+    from longtail.data.formats.places import expand
+    from longtail.outputs import check_output, same_file
+
+    check_output(out)
+    found = (place.path for given in data for place in expand(given))
+    if any(same_file(out, path) for path in itertools.chain(data, found)):
+        raise InvalidValueError(f"{out} is also an input; choose another --out")
 
 
 def open_scorer(path: str, memory: str | None, spill: str | None) -> "Scorer":

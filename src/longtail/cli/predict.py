@@ -1,13 +1,11 @@
 """`longtail predict`."""
 
-import itertools
 import sys
 from typing import Annotated
 
 from typer import Argument, Option
 
-from longtail.cli.flags import MemorySize, SpillFolder, open_scorer
-from longtail.errors import InvalidValueError
+from longtail.cli.flags import MemorySize, SpillFolder, check_apart, open_scorer
 
 
 def predict(
@@ -32,15 +30,10 @@ def predict(
     spill: SpillFolder = None,
 ) -> None:
     """Write each row's scores as CSV, in input order."""
-    from longtail.data.formats.places import expand
     from longtail.data.formats.write import write_file, write_text
-    from longtail.outputs import check_output, same_file
 
     if out:
-        check_output(out)
-        found = (place.path for given in data for place in expand(given))
-        if any(same_file(out, path) for path in itertools.chain(data, found)):
-            raise InvalidValueError(f"{out} is also an input; choose another --out")
+        check_apart(out, data)
     with open_scorer(model, memory, spill) as scorer:
         kept, outputs = keep or (), output or ()
         batches = scorer.predict(data, keep=kept, outputs=outputs, skip_bad_rows=skip_bad_rows)

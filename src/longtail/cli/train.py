@@ -34,7 +34,8 @@ def train(
         Option(
             metavar="NAME",
             help="deepfm (default), lr, wdl, dlrm, dcn, dcnv2, masknet, din, dien, bst, dssm, "
-            "simple_multitask, esmm, mmoe, ple, dbmtl, or my_package:MyModel.",
+            "simple_multitask, esmm, mmoe, ple, dbmtl, or my_package:MyModel. With no --label, "
+            "sasrec.",
         ),
     ] = None,
     valid: Annotated[

@@ -28,6 +28,11 @@ _SEVERAL_RATES = (
     "each part has its own learning rate: 'optimizer.dense.lr' for the network, "
     "'optimizer.tables.lr' for the vectors and 'optimizer.wide.lr' for first-order weights"
 )
+_FOR_EVENTS = {
+    "model": {"name": "sasrec"},
+    "tables": {"dim": 64},
+    "optimizer": {"fade": 0.0},
+}
 _FLAGS = {
     "data": "data.train",
     "label": "data.labels",
@@ -63,6 +68,8 @@ def build_config(*layers: Layer) -> RunConfig:
 def validated(kind: type[_Config], *layers: Layer) -> _Config:
     """Merges the layers into a checked config of type `kind`. A mistake is reported by its key."""
     settings = merged(*layers)
+    if isinstance(data := settings["data"], dict) and data.get("user") and not data.get("labels"):
+        settings = _under(settings, _FOR_EVENTS if kind is RunConfig else {})
     if isinstance(model := settings.get("model"), dict):
         # Only now, or a later name would drop the keys of a section that had named no model.
         model.setdefault("name", RunConfig.model_fields["model"].default.name)
@@ -72,6 +79,13 @@ def validated(kind: type[_Config], *layers: Layer) -> _Config:
         # A mistyped key comes first, since it may be why another is missing.
         first = min(error.errors(), key=lambda one: one["type"] not in _UNKNOWN)
         raise InvalidValueError(_explain(first)) from None
+
+
+def _under(settings: Any, defaults: Layer) -> Any:
+    """Fills in the keys that the settings lack."""
+    if not isinstance(settings, dict) or not isinstance(defaults, dict):
+        return settings
+    return defaults | {key: _under(value, defaults.get(key, ())) for key, value in settings.items()}
 
 
 def read_layer(path: PathLike) -> Layer:

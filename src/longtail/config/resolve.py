@@ -7,12 +7,15 @@ from longtail.config.optimizer import Schedule
 from longtail.config.run import ResolvedConfig, RunConfig
 from longtail.config.sections import ResolvedTrainOptions, TrainOptions
 from longtail.cpus import cpu_flags
+from longtail.data.context.catalogue import ItemFeatures
+from longtail.data.context.spec import HISTORY
 from longtail.data.options import DataOptions
 from longtail.errors import InvalidValueError, LongtailWarning
 from longtail.models.custom import CustomOptions
 from longtail.models.zoo import ModelOptions
 from longtail.models.zoo.dssm import DSSMOptions
-from longtail.wording import suggest
+from longtail.models.zoo.sasrec import SASRecOptions
+from longtail.wording import listed, suggest
 
 _FADE = 0.007
 _MOST_EPOCHS, _MOST_SAMPLES = 30, 20_000_000
@@ -21,6 +24,8 @@ _SMALLEST_BATCH, _USUAL_BATCH, _FEWEST_STEPS_PER_EPOCH = 128, 1024, 24
 # this, one epoch lost up to 0.002 of AUC.
 _LARGEST_BATCH, _FEWEST_LARGE_STEPS = 4096, 900
 _STEPS_OF_PATIENCE, _MOST_PATIENCE = 250, 4
+_EVENTS_PER_STEP, _MOST_EVENTS, _MOST_EVENT_EPOCHS = 2048, 60_000_000, 100
+_SPARSE = 50  # Events for each item.
 _FEWEST_ROWS_TO_HALVE = 1_000_000  # A smaller job has little time to gain.
 _CHECKS_PER_EPOCH, _FEWEST_STEPS_PER_CHECK, _MOST_STEPS_PER_CHECK = 4, 8, 10_000
 
@@ -36,12 +41,31 @@ def resolved(given: RunConfig, rows: int | None) -> ResolvedConfig:
     train = _online(given.train) if rows is None else _fitted(given, rows, relearns)
     config = ResolvedConfig.model_construct(given.model_fields_set, **dict(given, train=train))
     _check_sections(config)
+    if config.data.is_events:
+        _check_all_are_read(config)
     steps = None if rows is None else train.epochs * math.ceil(rows / train.batch_size)
     schedule = _ended(config.optimizer.schedule, steps)
     optimizer = config.optimizer.model_copy(update={"fade": float(fade), "schedule": schedule})
     model = with_sides(config).resolved(config.spec, config.tasks)
     changes = {"model": model, "optimizer": optimizer, "data": _expecting(config)}
     return config.model_copy(update=changes)
+
+
+def for_events(config: RunConfig, sequences: int, events: int, items: int) -> RunConfig:
+    """Fits what is unset to a next-item model's data. Its batches are of sequences."""
+    train, model = config.train, config.model
+    wanted = min(_EVENTS_PER_STEP, events / _FEWEST_STEPS_PER_EPOCH)
+    batch_size = train.batch_size or max(round(wanted * sequences / events), 2)
+    fitted = {
+        "batch_size": batch_size,
+        "epochs": train.epochs or _within(round(_MOST_EVENTS / events), 1, _MOST_EVENT_EPOCHS),
+        "validate_every": train.validate_every
+        or _within(math.ceil(sequences / batch_size), 0, _MOST_STEPS_PER_CHECK),
+        "patience": train.patience or _MOST_PATIENCE,
+    }
+    if isinstance(model, SASRecOptions) and model.dropout is None:
+        model = model.model_copy(update={"dropout": 0.5 if events < _SPARSE * items else 0.2})
+    return config.model_copy(update={"train": train.model_copy(update=fitted), "model": model})
 
 
 def with_sides(config: ResolvedConfig) -> ModelOptions:
@@ -79,7 +103,13 @@ def _precision(config: RunConfig, rows: int) -> str:
     """Chooses bfloat16 for a large job on fused layers, if this CPU has instructions for it."""
     train, here = config.train, not config.ray.address
     fused = not (train.compile or isinstance(config.model, CustomOptions))
-    suits = here and fused and train.device == "cpu" and rows >= _FEWEST_ROWS_TO_HALVE
+    suits = (
+        here
+        and fused
+        and not config.data.is_events
+        and train.device == "cpu"
+        and rows >= _FEWEST_ROWS_TO_HALVE
+    )
     return "bfloat16" if suits and cpu_flags() & {"avx512_bf16", "amx_bf16"} else "float32"
 
 
@@ -131,6 +161,15 @@ def _ended(schedule: Schedule, steps: int | None) -> Schedule:
 
 def _within(value: int, low: int, high: int) -> int:
     return min(max(value, low), high)
+
+
+def _check_all_are_read(config: ResolvedConfig) -> None:
+    read = {HISTORY, config.data.user, *ItemFeatures(config.spec, config.context).spec.features}
+    if others := [name for name in config.features if name not in read]:
+        raise InvalidValueError(
+            f"sasrec reads only the users' items, and what is joined to those, so it has no use "
+            f"for {listed(others)}; leave out that --join or --only"
+        )
 
 
 def _check_sections(config: ResolvedConfig) -> None:

@@ -50,7 +50,7 @@ def with_free_changes(stored: ResolvedConfig, config: RunConfig) -> ResolvedConf
         "scales": was.scales | now.scales,
         "rates": was.rates | now.rates,
     }
-    asked = stored.model_copy(update={"model": config.model})
+    asked = stored.model_copy(update={"model": _taking(config.model, stored.model, OnResume.KEPT)})
     model = with_sides(asked).resolved(stored.spec, stored.tasks)
     return stored.model_copy(update={"data": was.model_copy(update=completed), "model": model})
 

@@ -24,10 +24,12 @@ from longtail.data.context.completion import Completion
 from longtail.data.context.spec import ContextSpec
 from longtail.data.features import Feature, FeatureSpec
 from longtail.data.options import DataOptions
+from longtail.models.next_item import NextItemModel
 from longtail.models.recommender import Recommender
 from longtail.models.schema import Task
 from longtail.models.zoo import ModelOptions
 from longtail.models.zoo.deepfm import DeepFMOptions
+from longtail.models.zoo.sasrec import SASRecOptions
 from longtail.settings import Fitted, Free, Place, Settings
 
 
@@ -84,10 +86,34 @@ class RunConfig(Settings):
             raise ValueError(reason)
         return self
 
+    @model_validator(mode="after")
+    def _workable_for_events(self) -> Self:
+        data, train = self.data, self.train
+        if not data.is_events:
+            if isinstance(self.model, SASRecOptions):
+                raise ValueError("sasrec learns each user's next item; remove --label")
+            return self
+        if not isinstance(self.model, SASRecOptions):
+            raise ValueError(f"{self.model.name} needs --label; without one, the model is sasrec")
+        given = {
+            "--ignore history": not data.has_history,
+            "--weight": data.weight,
+            "data.group": data.group,
+            "--ray": self.ray.address,
+            "model.numbers": self.model.numbers,
+            "tables.statistics": self.tables.statistics,
+            "train.micro_batches": train.micro_batches > 1,
+            "train.compile": train.compile,
+            "train.precision": train.precision == "bfloat16",
+        }
+        if unfit := next(filter(given.get, given), None):
+            raise ValueError(f"a next-item model, which has no --label, cannot take {unfit}")
+        return self
+
     @property
     def is_retrieval(self) -> bool:
-        """Whether the model learns from in-batch negatives, so that its scores only rank items."""
-        return getattr(self.model, "negatives", None) == "in_batch"
+        """Whether the model learns to tell items from others, so that its scores only rank."""
+        return self.data.is_events or getattr(self.model, "negatives", None) == "in_batch"
 
     @property
     def is_gated(self) -> bool:
@@ -162,7 +188,8 @@ class ResolvedConfig(RunConfig):
     @property
     def texts(self) -> list[str]:
         """The features whose tables keep the text of their ids."""
-        return [name for name, table in self.table_settings.items() if table.keep_strings]
+        listed = self.data.item if self.data.is_events else None
+        return [n for n, table in self.table_settings.items() if table.keep_strings or n == listed]
 
     @property
     def tasks(self) -> list[Task]:
@@ -177,8 +204,11 @@ class ResolvedConfig(RunConfig):
 
     def build_model(self) -> Recommender:
         """Makes an untrained model."""
-        spec = self.spec
-        return Recommender(spec, self.model, self.tables.maker(spec, self.seed), self.tasks)
+        spec, model = self.spec, self.model
+        tables = self.tables.maker(spec, self.seed)
+        if isinstance(model, SASRecOptions):
+            return NextItemModel(spec, self.context, model, tables, not self.is_online)
+        return Recommender(spec, model, tables, self.tasks)
 
 
 def _texts(value: object) -> Iterator[str]:

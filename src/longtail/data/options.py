@@ -81,8 +81,11 @@ class DataOptions(Reading):
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if self.needs_labels and not self.labels:
-            raise ValueError("no label was given; name its column with --label")
+        if self.needs_labels and not self.labels and not (self.user or self.item):
+            raise ValueError(
+                "no label was given; name its column with --label, or to learn each user's next "
+                "item, name --user and --item"
+            )
         for label in self.labels:
             if self.labels.count(label) > 1 or label in self.ignore:
                 raise ValueError(f"the label {label!r} is also ignored or repeated; name it once")
@@ -96,6 +99,11 @@ class DataOptions(Reading):
         if taken := {self.user, self.item} & {*self.labels, self.weight or ""}:
             raise ValueError(f"{taken.pop()!r} is a label or the weight, so it is no user or item")
         return self
+
+    @property
+    def is_events(self) -> bool:
+        """Whether each row is only an event, so that there is the next item to learn."""
+        return self.needs_labels and not self.labels
 
     @property
     def has_history(self) -> bool:
@@ -113,7 +121,7 @@ class DataOptions(Reading):
                 time_format=self.time_format,
                 ride_along=self.ride_along or (),
             )
-        return ContextSpec(joins=self.joined, history=history)
+        return ContextSpec(joins=self.joined, history=history, catalogue=self.is_events)
 
     @property
     def targets(self) -> Targets:

@@ -13,6 +13,7 @@ from longtail.evaluation.scorer import Scorer, Scores
 from longtail.files import PathLike
 from longtail.serving.feeding import Feeder
 from longtail.serving.follower import Follower
+from longtail.serving.retrieval.retriever import Retriever
 from longtail.serving.routes import Route
 from longtail.serving.stores.tiers import Storage
 from longtail.table.keys import KeyArray
@@ -33,6 +34,10 @@ class BundleScorer(Scorer):
 
     def __str__(self) -> str:
         return str(self._path)
+
+    @property
+    def retriever(self) -> Retriever:
+        return self._version.retriever
 
     def close(self) -> None:
         self._follower.close()

@@ -10,9 +10,13 @@ from numpy.typing import NDArray
 
 from longtail.data.batch import Batch
 from longtail.errors import InvalidValueError
+from longtail.evaluation import ranking
 from longtail.evaluation.evaluator import Evaluator, probabilities
+from longtail.models.next_item import NextItemModel
 from longtail.models.recommender import Recommender
 from longtail.run.results import Evaluation
+from longtail.serving.retrieval.ranker import Ranker
+from longtail.serving.retrieval.shelf import Shelf
 from longtail.table.discovery import ranks_for
 
 _BATCH_SIZE = 2048
@@ -31,9 +35,16 @@ def as_scores(model: Recommender, logits: NDArray[np.float32]) -> NDArray[np.flo
 
 def evaluate(model: Recommender, batches: Iterable[Batch], queries: int) -> Evaluation:
     """Measures each label on the batches. Two towers' recall ranks for at most `queries` rows."""
+    if isinstance(model, NextItemModel):
+        return ranking.measure(ranker_of(model), model.item, map(model.events_of, batches))
     with evaluator_for(model, queries=queries) as evaluator:
         measure(model, batches, evaluator)
         return evaluator.result()
+
+
+def ranker_of(model: NextItemModel) -> Ranker:
+    """Makes a ranker of the model as it is now."""
+    return Ranker(Shelf.of(*model.catalogue()), model.encode, model.length)
 
 
 def measure(model: Recommender, batches: Iterable[Batch], evaluator: Evaluator) -> None:

@@ -1,5 +1,6 @@
 """Scores files with the best model of a run folder."""
 
+import functools
 import warnings
 from collections.abc import Iterable
 
@@ -15,13 +16,15 @@ from longtail.data.formats.reader import folded
 from longtail.data.source import Data
 from longtail.errors import InvalidValueError, LongtailWarning
 from longtail.evaluation.evaluator import Evaluator
-from longtail.evaluation.model import as_scores, logits_of, measure
+from longtail.evaluation.model import as_scores, logits_of, measure, ranker_of
 from longtail.evaluation.scorer import Scorer, Scores
 from longtail.files import PathLike
+from longtail.models.next_item import NextItemModel
 from longtail.run import context as saved
 from longtail.run.folder import RunFolder
 from longtail.run.state import TrainerState
 from longtail.run.storage import Storage
+from longtail.serving.retrieval.retriever import Retriever
 from longtail.table.keys import KeyArray
 from longtail.table.table import Table
 from longtail.wording import listed, suggest
@@ -46,10 +49,18 @@ class TrainedRun(Scorer):
         report = folder.load_best(self.config, self.model)
         self._storage.enforce_budget()
         saved.load(folder.context, self.store.records)
+        if isinstance(self.model, NextItemModel):
+            self.model.store = self.store
         best = TrainerState.of(report.extra, report.version).best
         metrics = best.valid.metrics if best else {}
         auc = {label: round(each.auc, 4) for label, each in metrics.items() if each.auc is not None}
         self.origin = Origin(step=best.step if best else None, auc=auc)
+
+    @functools.cached_property
+    def retriever(self) -> Retriever:
+        if not isinstance(self.model, NextItemModel):
+            return super().retriever
+        return Retriever(ranker_of(self.model), self._spec, self._context, self._stores)
 
     def refresh(self, table: SideTable, frame: Data = None) -> list[str]:
         """Replaces a side table with a newer edition, in memory alone, and says what changed."""

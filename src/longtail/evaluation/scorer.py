@@ -8,24 +8,28 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from longtail.data.batch import Batch, Floats
+from longtail.data.batch import Batch, Floats, Ints
 from longtail.data.context.completion import Completion, KeyCounts, Stores
 from longtail.data.context.spec import ContextSpec
 from longtail.data.context.store import events_in
 from longtail.data.encoding import encoded, targets_in, with_columns
-from longtail.data.features import FeatureSpec, Targets
+from longtail.data.features import FeatureSpec, Id, Targets
 from longtail.data.features.near_duplicate_ids import Matching
 from longtail.data.features.summaries import Summaries
 from longtail.data.formats.options import Reading
 from longtail.data.source import Source
 from longtail.errors import InvalidValueError, LongtailWarning
+from longtail.evaluation import ranking
 from longtail.evaluation.evaluator import Evaluator
 from longtail.evaluation.recall import KS
 from longtail.run.results import Evaluation
+from longtail.serving.retrieval.retriever import NO_RETRIEVER, Retriever
 from longtail.table.keys import KeyArray
 from longtail.wording import listed
 
 Scores = Mapping[str, Floats]
+
+_QUERIES = 2048
 
 
 class Scorer:
@@ -48,13 +52,16 @@ class Scorer:
         data: Sequence[Any],
         *,
         group_by: str | None = None,
-        ks: Sequence[int] = KS,
+        ks: Sequence[int] = (),
         skip_bad_rows: bool = False,
     ) -> Evaluation:
         """Measures the model on labelled data, with the run's weights and groups if it has them.
 
         A row's history has the stored events and the data's own, from before the row's time.
         """
+        if self._context.catalogue:
+            source = Source(data, self._reading, skip_bad_rows=skip_bad_rows)
+            return self._rank(source, ks or ranking.KS, group_by)
         if not self._targets.labels:
             raise InvalidValueError(
                 f"{self} came from lt.export and has no labels; measure what `predict` gives"
@@ -74,7 +81,7 @@ class Scorer:
             )
             warnings.warn(message, LongtailWarning, stacklevel=2)
         batches = encoded(source, plan.spec, targets, matching=self._matching(plan))
-        with Evaluator(targets.labels, targets.regression, ks=ks) as evaluator:
+        with Evaluator(targets.labels, targets.regression, ks=ks or KS) as evaluator:
             self._measure((plan.fill(batch, stores) for batch in batches), evaluator)
             result = evaluator.result()
         self._warn_of_unknown_keys(stores)
@@ -96,6 +103,8 @@ class Scorer:
         one empty batch.
         """
         source = Source(data, self._reading, skip_bad_rows=skip_bad_rows)
+        if self._context.catalogue and not outputs:
+            raise InvalidValueError("a next-item model has no label to predict; use `recommend`")
         names, features = self._choose(tuple(outputs))
         plan, stores, clock = self._plan(source, features)
         pairs = with_columns(source, plan.spec, keep, plan.only, self._matching(plan), clock)
@@ -106,6 +115,42 @@ class Scorer:
             self._warn_of_unknown_keys(stores)
 
         return _with_scores(scored(), keep, names)
+
+    @property
+    def retriever(self) -> Retriever:
+        """What finds items, if the model can."""
+        raise InvalidValueError(NO_RETRIEVER)
+
+    def users_in(self, data: Sequence[Any]) -> Iterator[tuple[pa.Array, Batch]]:
+        """Yields the data's users as it writes them, beside their keys."""
+        user = self.retriever.user
+        spec = FeatureSpec(features={user: Id()})
+        for kept, batch in with_columns(Source(data, self._reading), spec, [user]):
+            yield kept.column(0), batch
+
+    def _rank(self, source: Source, ks: Sequence[int], group_by: str | None) -> Evaluation:
+        """Measures how high each row's item ranks, after all that its user had seen before."""
+        if group_by:
+            raise InvalidValueError("--group-by gives an AUC, and a next-item model has none")
+        retriever, history = self.retriever, self._context.history
+        assert history
+        source.require([history.user, history.item, history.time])
+        own = events_in(source, self._context, Targets())
+        spec = FeatureSpec(features={history.user: Id(), history.item: Id()})
+
+        def events() -> Iterator[tuple[KeyArray, Ints, KeyArray]]:
+            for batch in encoded(source, spec, history.clock):
+                assert batch.times is not None
+                if np.isnan(batch.times).any():
+                    raise InvalidValueError(
+                        f"a row of {source} has no {history.time}, so its history is unknown"
+                    )
+                for rows in batch.take(np.flatnonzero(np.diff(batch.bounds(1)))).split(_QUERIES):
+                    yield *retriever.seen(*rows.bag(0)[:2], rows.times, own), rows.bag(1)[0]
+
+        if not (result := ranking.measure(retriever.ranker, history.item, events(), ks)).rows:
+            raise InvalidValueError(f"{source} has no rows; there is nothing to evaluate")
+        return result
 
     def close(self) -> None:
         """Frees the model's rows now."""

@@ -15,7 +15,7 @@ from longtail.exporting.tabulated import NumberTables
 from longtail.exporting.zoo import exporter_for
 from longtail.files import PathLike
 from longtail.outages import wait_out
-from longtail.run.results import Evaluation
+from longtail.run.results import Evaluation, title
 from longtail.settings import checked
 from longtail.urls import redacted
 from longtail.wording import printable
@@ -69,8 +69,8 @@ def _sizes(manifest: BundleManifest, layout: Layout, rows: int, records: int) ->
 def _changes(before: Evaluation, after: Evaluation) -> Iterator[str]:
     yield f"On {before.rows:,} rows:"
     for label, old in before.metrics.items():
-        for title, name in (("AUC", "auc"), ("log loss", "logloss"), ("RMSE", "rmse")):
-            was, now = getattr(old, name, None), getattr(after.metrics[label], name, None)
+        for name in ("auc", "logloss", "rmse", "ndcg@10"):
+            was, now = old.figures().get(name), after.metrics[label].figures().get(name)
             if was is not None and now is not None:
                 figures = f"{was:.6f} in the run, {now:.6f} in the bundle ({now - was:+.6f})"
-                yield f"  {printable(label)}: {title} {figures}"
+                yield f"  {printable(label)}: {title(name)} {figures}"

@@ -43,6 +43,9 @@ class Cut(ABC):
     layout: Layout
     examples: Sequence[tuple[Columns, Tensors]] = ()
 
+    def refresh(self) -> None:  # noqa: B027
+        """Brings up to date any tables that are made from the model's."""
+
     @abstractmethod
     def modules(self) -> Sequence[nn.Module]:
         """Returns a CPU module for each network, from a tuple of inputs to a tuple of outputs."""
@@ -86,6 +89,8 @@ class Exporter:
     def write(self, origin: Origin | None = None, *, follow: bool = False) -> BundleManifest:
         """Adds a version, as of one step boundary. With `follow`, the next one may be a delta."""
         tables, shapes = self.tables, self.layout.tables
+        with evaluating(self._cut.model):
+            self._cut.refresh()
         with write_locked(tables.sources), evaluating(self._cut.model):
             networks = [g.bind(m) for g, m in zip(self._graphs, self._cut.modules(), strict=True)]
             self._check(networks)

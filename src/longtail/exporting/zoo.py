@@ -22,6 +22,7 @@ from longtail.config.run import ResolvedConfig
 from longtail.errors import InvalidValueError
 from longtail.exporting.exporter import Cut, Exporter
 from longtail.exporting.graph import UntraceableError
+from longtail.exporting.next_item import NextItemCut
 from longtail.exporting.probes import probe
 from longtail.exporting.shards import tables_for
 from longtail.exporting.tables import Tables
@@ -29,6 +30,7 @@ from longtail.exporting.tabulated import NumberTables, TabulatedCut
 from longtail.files import PathLike
 from longtail.models.base import Network
 from longtail.models.lookups import Read
+from longtail.models.next_item import NextItemModel
 from longtail.models.recommender import Recommender
 from longtail.models.schema import Inputs
 from longtail.serving.feeding import Columns, Tensors
@@ -52,7 +54,9 @@ def exporter_for(
         cut = _RunCut(config, model, length, records)
         return Exporter(TabulatedCut(cut, numbers) if numbers else cut, path, quantize)
 
-    assert len(records) == len(config.context.joins) + bool(config.context.history)
+    assert len(records) == config.context.tables
+    if isinstance(model, NextItemModel):
+        return Exporter(NextItemCut(config, model, records), path, quantize)
     try:
         return at("longest")
     except UntraceableError:

@@ -16,6 +16,9 @@ _TITLES = {
     "rmse": "RMSE",
     "mae": "MAE",
     "r2": "R²",
+    "hit_rate": "hit rate",
+    "ndcg": "NDCG",
+    "mrr": "MRR",
 }
 _DETAILS = ("groups", "mae", "calibration", "candidates", "recall@1", "recall@100")
 
@@ -38,6 +41,7 @@ class LabelMetrics(Settings):
         r2: the share of the label's variance that is explained; None if it has none.
         recall: by k, the share of positive rows whose item ranks in the top k of `candidates`.
         curve: the calibration curve.
+        ranking: a next-item model's figures, and `popularity` those of ranking by count.
     """
 
     auc: float | None = None
@@ -51,6 +55,8 @@ class LabelMetrics(Settings):
     recall: dict[int, float] | None = None
     candidates: int | None = None
     curve: tuple[Bin, ...] = ()
+    ranking: dict[str, float] | None = None
+    popularity: dict[str, float] | None = None
 
     @model_serializer(mode="wrap")
     def _only_what_applies(self, dump: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
@@ -59,10 +65,16 @@ class LabelMetrics(Settings):
     def figures(self) -> dict[str, float | None]:
         """Returns the metrics that are single numbers, by names such as "auc" and "recall@10"."""
         recalls = {f"recall@{k}": share for k, share in (self.recall or {}).items()}
-        return self.model_dump(exclude={"curve", "recall"}) | recalls
+        return (
+            self.model_dump(exclude={"curve", "recall", "ranking", "popularity"})
+            | recalls
+            | (self.ranking or {})
+        )
 
     def score(self, *, retrieval: bool = False) -> float:
         """Returns AUC or R², or where that is undefined, minus the loss. Higher is better."""
+        if self.ranking:
+            return self.ranking["ndcg@10"]
         if retrieval and self.recall:
             return float(np.mean(list(self.recall.values())))
         if (main := self.auc if self.rmse is None else self.r2) is not None:
@@ -82,12 +94,15 @@ class Evaluation(Settings):
 
     def summary(self) -> dict[str, Any]:
         """Returns the metrics as `evaluate --json` prints them and `metrics.jsonl` holds them."""
-        return {"rows": self.rows, "metrics": {n: m.figures() for n, m in self.metrics.items()}}
+        found = {"rows": self.rows, "metrics": {n: m.figures() for n, m in self.metrics.items()}}
+        baseline = next((each.popularity for each in self.metrics.values()), None)
+        return found | ({"popularity": baseline} if baseline else {})
 
 
 def title(figure: str) -> str:
     """Returns a figure's name for display."""
-    return _TITLES.get(figure, figure)
+    name, at, k = figure.partition("@")
+    return _TITLES.get(name, name) + at + k
 
 
 def shown(value: float | None) -> str:
@@ -100,13 +115,16 @@ def shown(value: float | None) -> str:
 
 
 def describe(evaluation: Evaluation, *, brief: bool = False) -> list[str]:
-    """Formats the metrics as one line for each label."""
+    """Formats the metrics as one line for each label, and unless `brief` one for a baseline."""
+    lines = [(printable(label), each.figures()) for label, each in evaluation.metrics.items()]
+    baselines = (each.popularity for each in evaluation.metrics.values() if not brief)
+    lines += [("by popularity alone", dict(figures)) for figures in baselines if figures]
     return [
-        f"{printable(label)}: "
+        f"{heading}: "
         + ", ".join(
             f"{title(name)} {shown(value)}"
-            for name, value in metrics.figures().items()
+            for name, value in figures.items()
             if not (brief and name in _DETAILS)
         )
-        for label, metrics in evaluation.metrics.items()
+        for heading, figures in lines
     ]

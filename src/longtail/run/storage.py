@@ -49,6 +49,7 @@ class Storage:
             (model.features.index(read.feature), table)
             for read in model.reads()
             for table in tables_behind(read.lookup)
+            if model.schema.tasks  # A next-item model's batches do not have the rows that it reads.
         ]
 
     def enforce_budget(self) -> None:

@@ -1,5 +1,6 @@
 """Gets from the version that is loaded, if any, to another: wholly, or not at all."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from longtail.bundle.directory import Bundle, BundleManifest
 from longtail.bundle.rows import Rows
 from longtail.checkpoint.manifest import BadVersionError, File, Parent
 from longtail.errors import LongtailError
+from longtail.serving.retrieval.shelf import Shelf, SortedRows
 from longtail.serving.routes import Routes
 from longtail.serving.sessions import AnySession, open_session
 from longtail.serving.stores.base import RowStore, View
@@ -95,7 +97,7 @@ class Loader:
             with ExitStack() as undo:
                 view = self._rows(steps, routes, base.view if base else None)
                 undo.callback(view.release)
-                version = Version(target, routes, view, sessions)
+                version = Version(target, routes, view, sessions, self._shelf(steps, routes, base))
                 version.warm_up(_WARM_ROWS)
                 undo.pop_all()
         except LongtailError:
@@ -111,6 +113,14 @@ class Loader:
             open_session(model.tobytes(), network, self._threads)
             for model, network in zip(models, routes.layout.networks, strict=True)
         ]
+
+    def _shelf(self, steps: Sequence[_Step], routes: Routes, base: Version | None) -> Shelf | None:
+        shapes = routes.layout.tables
+        if not routes.layout.context.catalogue:
+            return None
+        shelf = base.shelf if base and base.shelf else Shelf(*map(SortedRows.empty, shapes[:2]))
+        parts = (self._bundle.rows(step.manifest.version, step.files, shapes) for step in steps)
+        return shelf.changed(itertools.chain.from_iterable(parts))
 
     def _rows(self, steps: Sequence[_Step], routes: Routes, start: View | None) -> View:
         view, shapes = start, routes.layout.tables

@@ -1,6 +1,7 @@
 """A bundle's scores, in this process."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
@@ -9,7 +10,9 @@ from numpy.typing import NDArray
 from longtail.files import PathLike
 from longtail.serving.columns import as_columns
 from longtail.serving.follower import Follower
+from longtail.serving.retrieval.retriever import Recommendations
 from longtail.serving.stores.tiers import Storage
+from longtail.serving.version import Version
 from longtail.table import checks
 
 
@@ -60,10 +63,30 @@ class Predictor:
                 None is a missing value. Columns that the model does not read are ignored.
             outputs: By default, the labels. Only the columns that these need must be given.
         """
-        version = self._follower.pin()
-        try:
+        with self._pinned() as version:
             columns = as_columns(rows, version.routes.columns)
             return version.score(columns, [outputs] if isinstance(outputs, str) else outputs)
+
+    def recommend(self, user: Any = None, **options: Any) -> Recommendations:
+        """Finds a next-item model's best `items` for a user, with their `scores`.
+
+        Args:
+            options: `history`, `k`, `exclude`, `candidates`, `where` and `include_seen`, as
+                `POST /recommend` takes them.
+        """
+        with self._pinned() as version:
+            return version.retriever.recommend(user, **options)
+
+    def similar(self, item: Any, *, k: int = 10) -> Recommendations:
+        """Finds the `items` that are most like this one, with their cosines as `scores`."""
+        with self._pinned() as version:
+            return version.retriever.similar(item, k=k)
+
+    @contextmanager
+    def _pinned(self) -> Iterator[Version]:
+        version = self._follower.pin()
+        try:
+            yield version
         finally:
             self._follower.unpin(version)
 

@@ -1,7 +1,7 @@
 """One version of a bundle, loaded: rows and dense sessions that never change."""
 
 from collections.abc import Iterable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +13,13 @@ from longtail.bundle.layout import NetworkSpec
 from longtail.data.batch import Batch
 from longtail.data.context import events
 from longtail.data.context.completion import Stores
+from longtail.data.context.spec import HISTORY
 from longtail.errors import InvalidValueError
 from longtail.serving.columns import PartlyGiven
 from longtail.serving.feeding import Columns, Tensors
+from longtail.serving.retrieval.ranker import Ranker
+from longtail.serving.retrieval.retriever import NO_RETRIEVER, Retriever
+from longtail.serving.retrieval.shelf import Shelf
 from longtail.serving.routes import Route, Routes, check_keys
 from longtail.serving.sessions import AnySession
 from longtail.serving.stores.base import View
@@ -38,7 +42,8 @@ class RequestScorer:
         self.routes, self.layout, self.view, self._sessions = routes, routes.layout, view, sessions
         pages = [partial(view.pages, number) for number in self.layout.record_tables]
         joins = len(self.layout.context.joins)
-        self.stores = Stores(pages[:joins], [*map(events.stored, pages[joins:])], routes.keys)
+        pasts = [*map(events.stored, pages[joins : joins + 1])]
+        self.stores = Stores(pages[:joins], pasts, routes.keys, *pages[joins + 1 :])
 
     def score(self, columns: Columns, outputs: Sequence[str] = ()) -> Tensors:
         job = self.prepare(columns, outputs)
@@ -116,11 +121,27 @@ class RequestScorer:
 
 
 class Version(RequestScorer):
+    """A loaded version. That of a next-item model has a `shelf`."""
+
     def __init__(
-        self, manifest: BundleManifest, routes: Routes, view: View, sessions: Sequence[AnySession]
+        self,
+        manifest: BundleManifest,
+        routes: Routes,
+        view: View,
+        sessions: Sequence[AnySession],
+        shelf: Shelf | None = None,
     ) -> None:
         super().__init__(routes, view, sessions)
-        self.manifest, self.number = manifest, manifest.version
+        self.manifest, self.number, self.shelf = manifest, manifest.version, shelf
+
+    @cached_property
+    def retriever(self) -> Retriever:
+        layout, session = self.layout, self._sessions[0]
+        if self.shelf is None:
+            raise InvalidValueError(NO_RETRIEVER)
+        length = getattr(layout.spec.features[HISTORY], "max_length")  # noqa: B009
+        ranker = Ranker(self.shelf, lambda i, n: session.run({"items": i, "lengths": n})[0], length)
+        return Retriever(ranker, layout.spec, layout.context, self.stores)
 
 
 def _names(columns: Columns) -> Iterable[str]:

@@ -14,6 +14,7 @@ from longtail.errors import InvalidTypeError
 from longtail.evaluation.runs import TrainedRun
 from longtail.files import PathLike
 from longtail.run.fingerprints import Frames
+from longtail.serving.retrieval.retriever import Recommendations
 from longtail.settings import checked
 from longtail.training import trainer, warm_start
 from longtail.urls import redacted
@@ -52,6 +53,14 @@ class Run:
         batches = self._trained.predict(_listed(data), keep=_listed(keep))
         tables = [pa.Table.from_batches([batch]) for batch in batches]
         return pa.concat_tables(tables, promote_options="permissive")
+
+    def recommend(self, user: Any = None, **options: Any) -> Recommendations:
+        """Finds a next-item model's best items for a user, as `lt.Predictor.recommend` does."""
+        return self._trained.retriever.recommend(user, **options)
+
+    def similar(self, item: Any, *, k: int = 10) -> Recommendations:
+        """Finds the items that are most like this one, as `lt.Predictor.similar` does."""
+        return self._trained.retriever.similar(item, k=k)
 
     def export(self, out: PathLike, *, quantize: str | None = None, join: Any = None) -> int:
         """Adds a version to the bundle `out`, as `longtail export` does, and returns its number.

@@ -8,14 +8,17 @@ from longtail.config.resume import differences
 from longtail.config.run import ResolvedConfig, RunConfig
 from longtail.cpus import cores
 from longtail.distributed.exchange import TorchExchange
+from longtail.errors import InvalidValueError
 from longtail.evaluation.runs import TrainedRun
 from longtail.files import PathLike
+from longtail.models.next_item import NextItemModel
 from longtail.run.fingerprints import Frames
 from longtail.run.folder import RunFolder, RunResult
 from longtail.run.start import RunStart
 from longtail.run.state import EarlyStopping, TrainerState
 from longtail.training import warm_start
 from longtail.training.inputs import TrainingData
+from longtail.training.inputs.sequences import Sequences
 from longtail.training.launcher import Launch, check_same, launched
 from longtail.training.loops.base import D, Loop, TrainingJob
 from longtail.training.loops.epochs import EpochLoop
@@ -44,16 +47,25 @@ def train(config: RunConfig, out: PathLike, frames: Frames = _NO_FRAMES) -> RunR
     loop: type[Loop[Any, Any]] = (
         OnlineLoop if config.is_online else RayLoop if config.ray.address else EpochLoop
     )
+    events = config.data.is_events
+    data_type = Sequences if events and not config.is_online else loop.data_type
     with launched(config, out, frames) as launch:
+        if events and launch.ranks.size > 1 and (config.is_online or config.publish.bundle):
+            raise InvalidValueError(
+                "under torchrun, a next-item model can neither train online nor publish; use one "
+                "process, or `longtail export` the finished run"
+            )
         if (start := launch.earlier) is None:
-            job = _new_job(config, loop.data_type, launch)
+            job = _new_job(config, data_type, launch)
         else:
-            data = loop.data_type.resume(config, start, launch)
+            data = data_type.resume(config, start, launch)
             launch.folder.refuse_changes("other settings", differences(start.config, data.config))
             if launch.folder.finished:
                 return _finished(data.config, launch)
             start.warn_of_another_platform(platform_of(data.config))
             job = TrainingJob(launch, data, start, _backend(data.config, launch), first=None)
+        if isinstance(model := job.backend.model, NextItemModel):
+            model.store = job.data.store
         job.backend.move_to_device()
         _leave_a_core_to_read(job)
         return loop.train(job)

@@ -45,6 +45,7 @@ class Stores(NamedTuple):
     sides: Sequence[Pages] = ()
     pasts: Sequence[Past] = ()
     counts: KeyCounts | None = None
+    catalogue: Pages | None = None
 
 
 class _Found(NamedTuple):
@@ -207,11 +208,9 @@ class Completion:
     def _history(self, found: _Found) -> Batch:
         assert self.context.history
         users, offsets = self._bag(found, key_feature(self.context.history.user))
-        times, feature = found.batches[0].times, self._every.features[HISTORY]
-        times = np.full(len(users), np.nan) if times is None else times[np.diff(offsets) > 0]
-        length = getattr(feature, "max_length")  # noqa: B009
-        pairs, _, ends = events.histories(found.stores.pasts, users, times, length)
-        lists = _lists(pairs[:, 1], np.append(0, ends)[offsets])
+        length = getattr(self._every.features[HISTORY], "max_length")  # noqa: B009
+        pasts, times = found.stores.pasts, found.batches[0].times
+        lists = _lists(*events.items_before(pasts, users, offsets, times, length))
         return self._every.encode({HISTORY: lists}, only=[HISTORY])
 
     def _riding(self, number: int, names: Sequence[str], found: _Found) -> Batch:

@@ -59,6 +59,15 @@ def histories(pasts: Sequence[Past], users: KeyArray, times: Doubles, length: in
     return found
 
 
+def items_before(
+    pasts: Sequence[Past], users: KeyArray, offsets: Ints, times: Doubles | None, length: int
+) -> tuple[KeyArray, Ints]:
+    """Gives the items of `histories`, and their offsets, for bags of at most one user."""
+    times = np.full(len(users), np.nan) if times is None else times[np.diff(offsets) > 0]
+    pairs, _, ends = histories(pasts, users, times, length)
+    return np.ascontiguousarray(pairs[:, 1]), np.append(0, ends)[offsets]
+
+
 def stored(pages: Pages) -> Past:
     """The events in a table of records. A row with no time sees them all."""
 
@@ -85,6 +94,18 @@ class EventIndex:
         sides = (self.users.searchsorted(distinct, side) for side in ("left", "right"))
         starts, ends = (self._bounds[places][which] for places in sides)
         return self._read(starts, np.where(np.isnan(times), starts, ends), times, length)
+
+    @property
+    def size(self) -> int:
+        return int(self._bounds[-1])
+
+    def windows(self, length: int) -> tuple[KeyArray, Doubles]:
+        """Cuts users' events into runs of `length`, from the last. Gives their users and ends."""
+        counts = -(-np.diff(self._bounds) // length)
+        numbers = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
+        ends = self._bounds[1:].repeat(counts) - numbers * length
+        pairs, _, stops = self._read(ends - 1, ends, np.full(len(ends), np.inf), 1)
+        return self.users.repeat(counts), pairs[stops - 1, 0].view(np.float64)
 
     def add_to(self, table: RecordTable, length: int) -> None:
         """Adds the events to their users' records, each of which keeps its last `length`."""

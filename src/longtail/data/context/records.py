@@ -99,6 +99,15 @@ class RecordTable:
         """The bytes of each key's record, or 0."""
         return _sizes(keys, self(keys)[1])
 
+    def first_words(self, keys: KeyArray, adding: Ints | None = None) -> Ints:
+        """Reads the integer that each of some distinct keys' records begins with, or adds to it."""
+        pages = self(keys)[1]
+        words = pages.view(np.int64)[:, _HEADER_BYTES // 8]
+        if adding is not None:
+            words += adding
+            self._write(keys, pages)
+        return words.copy()
+
     def keys(self) -> KeyArray:
         """All the keys that have records."""
         found = (keys[_sizes(keys, pages) > 0] for keys, pages in self._scan())

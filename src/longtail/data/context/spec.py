@@ -18,6 +18,8 @@ from longtail.settings import Location, Settings
 from longtail.wording import listed
 
 HISTORY = "history"
+MOST_SEEN = 5000
+"""How many of a user's latest items a next-item model keeps from recommending again."""
 LAYOUT = {"default_header", "default_separator", "default_decimal"}
 
 _KEYED = re.compile(r"([^/\\=:]+)(?::([^/\\=:]+))?=(.+)", re.DOTALL)
@@ -123,13 +125,23 @@ class History(Settings):
 
 
 class ContextSpec(Settings):
-    """A model's joins and history. Without either, it is false."""
+    """A model's joins and history. Without either, it is false.
+
+    Attributes:
+        catalogue: whether the items are listed too, as those of a next-item model are.
+    """
 
     joins: tuple[Join, ...] = ()
     history: History | None = None
+    catalogue: bool = False
 
     def __bool__(self) -> bool:
         return bool(self.joins or self.history)
+
+    @property
+    def tables(self) -> int:
+        """How many tables of records it has."""
+        return len(self.joins) + bool(self.history) + self.catalogue
 
     @property
     def lists(self) -> list[str]:

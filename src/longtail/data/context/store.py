@@ -7,11 +7,12 @@ import numpy as np
 
 from longtail.data.chunk import Chunk
 from longtail.data.context import events
+from longtail.data.context.catalogue import Catalogue
 from longtail.data.context.completion import Stores, happened
 from longtail.data.context.events import EventFile, EventIndex, Happened
 from longtail.data.context.records import RecordTable
 from longtail.data.context.sides import Side, SideRows
-from longtail.data.context.spec import HISTORY, ContextSpec, SideTable, key_feature
+from longtail.data.context.spec import HISTORY, MOST_SEEN, ContextSpec, SideTable, key_feature
 from longtail.data.encoding import Tally, processed
 from longtail.data.features import Checked, FeatureSpec, Id, Targets
 from longtail.data.shuffle import cache_folder
@@ -20,6 +21,7 @@ from longtail.table.table import Table
 
 # More than a model reads, so that a history which is cut at an earlier time is still whole.
 KEPT_EVENTS = 200
+CATALOGUE = "catalogue"
 LEAST_KEPT = 0.5  # A newer side table with less of the keys than this may be broken.
 
 
@@ -40,16 +42,18 @@ class ContextStore:
         history_memory: int | None = None,
     ) -> None:
         self.spec, self.context, spill = spec, context, spill or cache_folder()
-        each = memory and max(memory // max(len(context.joins) + bool(context.history), 1), 1)
+        each = memory and max(memory // max(context.tables, 1), 1)
         self.sides = [RecordTable(each, spill) for _ in context.joins]
         least = min(filter(None, (each, history_memory)), default=None)
         self.histories = RecordTable(least, spill) if context.history else None
+        self.catalogue = Catalogue(RecordTable(each, spill)) if context.catalogue else None
 
     @property
     def records(self) -> dict[str, RecordTable]:
-        """Its tables by name: the joins in order, and then the histories."""
+        """Its tables by name: the joins in order, then the histories, then the catalogue."""
         named = {f"join{number}": side for number, side in enumerate(self.sides)}
-        return named | ({HISTORY: self.histories} if self.histories else {})
+        others = {HISTORY: self.histories, CATALOGUE: self.catalogue and self.catalogue.table}
+        return named | {name: table for name, table in others.items() if table}
 
     @property
     def tables(self) -> list[Table]:
@@ -57,7 +61,8 @@ class ContextStore:
 
     @property
     def stores(self) -> Stores:
-        return Stores(self.sides, [events.stored(self.histories)] if self.histories else [])
+        pasts = [events.stored(self.histories)] if self.histories else []
+        return Stores(self.sides, pasts, None, self.records.get(CATALOGUE))
 
     def side(self, number: int, table: SideTable, data: Data, *, skip_bad_rows: bool) -> Side:
         """Opens a newer edition of one join's table, which needs the same columns."""
@@ -72,6 +77,10 @@ class ContextStore:
         """Encodes a side table into a new table, which may then take the place of a join's."""
         table = self.sides[number].empty_copy()
         side.encode(self._rows[number], table, later_wins=later_wins)
+        if self.catalogue and self.context.history and side.key == self.context.history.item:
+            ids = FeatureSpec(features={side.key: Id()})
+            for chunk in side.chunks([side.key]):
+                self.catalogue.add(ids.encode_good(chunk, (), [side.key]).batch, 0, events=0)
         return table
 
     def kept_share(self, number: int, newer: RecordTable) -> float:
@@ -83,7 +92,7 @@ class ContextStore:
         """Adds events to their users' stored histories."""
         assert self.histories
         length = getattr(self.spec.features[HISTORY], "max_length", 0)
-        index.add_to(self.histories, max(length, KEPT_EVENTS))
+        index.add_to(self.histories, max(length, MOST_SEEN if self.catalogue else KEPT_EVENTS))
 
     @functools.cached_property
     def _rows(self) -> Sequence[SideRows]:

@@ -19,7 +19,7 @@ from longtail.errors import InvalidValueError
 from longtail.settings import overridden
 from longtail.wording import listed, suggest
 
-_LENGTH = 50
+_LENGTH, _EVENTS_LENGTH = 50, 200
 _MOST_RIDING = 4  # Each costs as many lookups as the history does.
 
 Features = Mapping[str, Feature]
@@ -63,7 +63,7 @@ class Offer:
 
     def narrowed(self, options: DataOptions) -> DataOptions:
         """Adds to `only` the user, the item, the history, and each table that it does not name."""
-        if not options.only:
+        if not options.only and not options.is_events:
             return options
         named = {c for n in options.only for c in matching(self.find(n) or n, self.columns)}
         tables = [[n for n in side.columns if not self._log.find(n)] for side in self.sides]
@@ -92,7 +92,8 @@ class Offer:
                 "with --user and --item, the feature 'history' is a list of their items; give it "
                 "the kind 'id_list', and no column or weights"
             )
-        length = getattr(inherited.get(HISTORY), "max_length", None) or _LENGTH
+        length = getattr(inherited.get(HISTORY), "max_length", None)
+        length = length or (_EVENTS_LENGTH if options.is_events else _LENGTH)
         usual = IdList(
             table=item.table or options.item, pooling="sequence", max_length=length, aligned=False
         )

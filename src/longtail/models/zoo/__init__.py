@@ -25,6 +25,7 @@ from longtail.models.zoo.lr import LROptions
 from longtail.models.zoo.masknet import MaskNetOptions
 from longtail.models.zoo.mmoe import MMoEOptions
 from longtail.models.zoo.ple import PLEOptions
+from longtail.models.zoo.sasrec import SASRecOptions
 from longtail.models.zoo.simple_multitask import SimpleMultiTaskOptions
 from longtail.models.zoo.wdl import WDLOptions
 
@@ -49,6 +50,7 @@ _Zoo = (
 ZOO: dict[str, type[NetOptions]] = {
     options.model_fields["name"].default: options for options in get_args(_Zoo)
 }
+"""The models that learn from labels."""
 
 
 def _or_custom(given: Any, from_the_zoo: ValidatorFunctionWrapHandler) -> Any:
@@ -62,5 +64,5 @@ if TYPE_CHECKING:
     ModelOptions = NetOptions
 else:
     ModelOptions = SerializeAsAny[
-        Annotated[_Zoo, Field(discriminator="name"), WrapValidator(_or_custom)]
+        Annotated[_Zoo | SASRecOptions, Field(discriminator="name"), WrapValidator(_or_custom)]
     ]

@@ -32,14 +32,14 @@ class InferCall:
 
     def parse(self, version: Version) -> Query:
         end = self._end_of_json()
-        request = _object(self._body[:end])
-        self._id = _field(request, "id", str, None)
-        binary = _field(_field(request, "parameters", dict, {}), "binary_data_output", bool, False)
+        request = json_object(self._body[:end])
+        self._id = field(request, "id", str, None)
+        binary = field(field(request, "parameters", dict, {}), "binary_data_output", bool, False)
         self._binary = {
-            _name(output, "output"): _field(_parameters(output), "binary_data", bool, binary)
-            for output in _field(request, "outputs", list, [])
+            _name(output, "output"): field(_parameters(output), "binary_data", bool, binary)
+            for output in field(request, "outputs", list, [])
         } or dict.fromkeys(version.layout.outputs, binary)
-        columns = self._columns(_field(request, "inputs", list, []), end)
+        columns = self._columns(field(request, "inputs", list, []), end)
         return Query(columns, columns, list(self._binary))
 
     def answer(self, model: str, scores: Scores) -> tuple[bytes, int | None]:
@@ -92,14 +92,14 @@ class InferCall:
 
 def parse_rows(body: bytes, max_rows: int, version: Version) -> Query:
     """`{"rows": [{column: value}], "shared": {column: value}, "outputs": [name]}`"""
-    request = _object(body)
+    request = json_object(body)
     if "rows" not in request or request.keys() - {"rows", "shared", "outputs"}:
         raise InvalidValueError(
             'the body must be {"rows": [{column: value}]}, perhaps with "shared" and "outputs", '
             f"but has {shown(list(request))}"
         )
-    rows, shared = _field(request, "rows", list, []), _field(request, "shared", dict, {})
-    outputs = _field(request, "outputs", list, [])
+    rows, shared = field(request, "rows", list, []), field(request, "shared", dict, {})
+    outputs = field(request, "outputs", list, [])
     if len(rows) > max_rows:
         raise InvalidValueError(
             f"there are {len(rows):,} rows, but a request may have {max_rows:,}"
@@ -118,7 +118,7 @@ def answer_rows(scores: Scores) -> bytes:
     return to_json({"outputs": outputs, "version": scores.version})
 
 
-def _object(text: bytes) -> dict[str, Any]:
+def json_object(text: bytes) -> dict[str, Any]:
     try:
         request = from_json(text, cache_strings="keys")
     except ValueError as error:
@@ -128,7 +128,7 @@ def _object(text: bytes) -> dict[str, Any]:
     return request
 
 
-def _field(holder: dict[str, Any], key: str, kind: type, default: Any) -> Any:
+def field(holder: dict[str, Any], key: str, kind: type, default: Any) -> Any:
     value = holder.get(key)
     if value is None:
         return default
@@ -145,4 +145,4 @@ def _name(tensor: Any, role: str) -> str:
 
 def _parameters(tensor: dict[str, Any]) -> dict[str, Any]:
     given = tensor.get("parameters")
-    return given if type(given) is dict else dict(_field(tensor, "parameters", dict, {}))
+    return given if type(given) is dict else dict(field(tensor, "parameters", dict, {}))

@@ -19,6 +19,7 @@ from longtail.errors import InvalidValueError
 from longtail.serving.refusals import Refusal, RefusedError, refusal_for, shown
 from longtail.serving.server.bodies import HEADER_LENGTH, InferCall, answer_rows, parse_rows
 from longtail.serving.server.budget import MemoryClaim, json_cost
+from longtail.serving.server.finding import FindCall
 from longtail.serving.server.service import SERVER, Service
 from longtail.serving.server.tensors import describe
 
@@ -31,7 +32,9 @@ _JSON = (b"content-type", b"application/json")
 _BINARY = (b"content-type", b"application/octet-stream")
 
 _Answer = tuple[bytes, list[tuple[bytes, bytes]]]
-_SCORING = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer|/predict(?:/([^/]+))?")
+_SCORING = re.compile(
+    r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer|/(predict|recommend|similar)(?:/([^/]+))?"
+)
 
 
 def _error_response(refusal: Refusal) -> Response:
@@ -72,6 +75,9 @@ class ScoringRequest:
         parse = partial(parse_rows, body, self._options.max_rows)
         scores = await self._service.score(model, "", parse, json_cost(body), "http", self._since)
         return answer_rows(scores), [_JSON]
+
+    async def find(self, kind: str, model: str, body: bytes) -> _Answer:
+        return await FindCall(self._service, kind, self._since).answer(model, body), [_JSON]
 
     async def _reply(self, body: bytes, headers: list[tuple[bytes, bytes]]) -> None:
         headers.append((b"content-length", b"%d" % len(body)))
@@ -133,7 +139,8 @@ def application(service: Service) -> ASGIApp:
         request = ScoringRequest(service, scope, receive, send)
         if path[1]:
             return await request.answer(path[1], partial(request.infer, path[2] or ""))
-        return await request.answer(path[3] or service.default_model, request.predict)
+        score = request.predict if path[3] == "predict" else partial(request.find, path[3])
+        return await request.answer(path[4] or service.default_model, score)
 
     return dispatch
 

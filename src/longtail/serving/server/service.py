@@ -18,7 +18,7 @@ from longtail.serving.server.budget import RequestBudget, check_cells
 from longtail.serving.server.metrics import Metrics
 from longtail.serving.server.options import NamedBundle, ServerOptions
 from longtail.serving.server.watcher import wait_until_published, watch, why_unpublished
-from longtail.serving.server.workers import Scores, Workers
+from longtail.serving.server.workers import Prepare, Scores, Workers
 from longtail.serving.version import Job, Version
 from longtail.urls import redacted
 from longtail.wording import suggest
@@ -138,18 +138,20 @@ class Service:
             parse: Runs on a worker.
             cost: The bytes that `parse` may take, or 0 if they are too few to count.
         """
-        prepare = partial(self._prepare, name, version, parse, cost)
-        if cost:
-            async with self.budget.parsing(cost):
-                future = self._workers.submit(self.admit(name), prepare)
-                try:
-                    scores = await asyncio.shield(future)
-                finally:  # If the client has left, a worker still has the memory.
-                    await asyncio.gather(future, return_exceptions=True)
-        else:
-            scores = await self._workers.submit(self.admit(name), prepare)
+        scores = await self.run(name, partial(self._prepare, name, version, parse, cost), cost)
         self.metrics.answered(name, protocol, scores, time.perf_counter() - since)
         return scores
+
+    async def run(self, name: str, prepare: Prepare, cost: int) -> Scores:
+        """Queues work for a model's workers, once there is memory for its `cost`."""
+        if not cost:
+            return await self._workers.submit(self.admit(name), prepare)
+        async with self.budget.parsing(cost):
+            future = self._workers.submit(self.admit(name), prepare)
+            try:
+                return await asyncio.shield(future)
+            finally:  # If the client has left, a worker still has the memory.
+                await asyncio.gather(future, return_exceptions=True)
 
     def failure(self, name: str, protocol: str, error: Exception) -> Refusal:
         """Counts a request for scores that failed."""

@@ -20,10 +20,14 @@ class Scores(NamedTuple):
     outputs: Tensors
 
 
+Prepare = Callable[[Version], Job | Scores]
+"""Gives a job that is still to run on the dense network, or the finished answer."""
+
+
 @dataclass(slots=True)
 class _Task:
     follower: Follower
-    prepare: Callable[[Version], Job]
+    prepare: Prepare
     future: "asyncio.Future[Scores]"
     outcome: Scores | Exception | None = None
 
@@ -49,9 +53,7 @@ class Workers:
     def waiting(self) -> int:
         return self._tasks.qsize()
 
-    def submit(
-        self, follower: Follower, prepare: Callable[[Version], Job]
-    ) -> "asyncio.Future[Scores]":
+    def submit(self, follower: Follower, prepare: Prepare) -> "asyncio.Future[Scores]":
         """`prepare` runs on a worker, with the version that will score the request."""
         future = asyncio.get_running_loop().create_future()
         self._tasks.put(_Task(follower, prepare, future))
@@ -80,8 +82,10 @@ class Workers:
             try:
                 if not task.future.cancelled():
                     pins.append((task.follower, version := task.follower.pin()))
-                    job = task.prepare(version)
-                    batches[version].append((task, job))
+                    if isinstance(job := task.prepare(version), Scores):
+                        task.outcome = job
+                    else:
+                        batches[version].append((task, job))
                     rows += job.rows
             except Exception as error:
                 task.outcome = _without_frames(error)

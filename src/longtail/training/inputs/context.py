@@ -13,7 +13,7 @@ from longtail.data.context.events import EventFile
 from longtail.data.context.records import RecordTable
 from longtail.data.context.sides import Side
 from longtail.data.context.spec import HISTORY, Join
-from longtail.data.context.store import ContextStore, events_in
+from longtail.data.context.store import CATALOGUE, ContextStore, events_in
 from longtail.data.inference.joining import Joining
 from longtail.data.options import DataOptions
 from longtail.data.source import Data, Source
@@ -54,6 +54,8 @@ def filled_store(
     """Makes a new run's store, from its side tables and from what a warm start has."""
     store = saved.new_store(config, config.storage, reads=config.is_online)
     inherited: dict[str, RecordTable] = {}
+    if store.catalogue and config.warm_start and earlier and earlier.context.catalogue:
+        saved.load(RunFolder(config.warm_start).context, {CATALOGUE: store.catalogue.table})
     for number, side in enumerate(sides):
         if isinstance(side, Side):
             store.sides[number] = store.encoded(number, side, later_wins=config.is_online)
@@ -126,9 +128,12 @@ class Replay:
         """Makes what completes batches of `plan.spec`, whose rows see these sources' events."""
         if not plan.context:
             return None
-        pasts = [*map(events.stored, self._earlier.values())]
-        pasts += map(self._events_in, sources) if plan.clock else ()
+        pasts = self.pasts(*sources if plan.clock else ())
         return functools.partial(plan.fill, stores=Stores(self.store.sides, pasts))
+
+    def pasts(self, *sources: Source) -> list[events.Past]:
+        """The events of any warm start, and of these sources."""
+        return [*map(events.stored, self._earlier.values()), *map(self._events_in, sources)]
 
     def remember(self, *sources: Source) -> None:
         """Adds these sources' events to the stored histories."""

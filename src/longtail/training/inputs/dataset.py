@@ -62,6 +62,7 @@ class Dataset:
     config: ResolvedConfig
     _replay: Replay
     _caches = True  # Whether this process keeps the encoded rows, where the config asks for that.
+    _completes = True  # Whether rows get what is looked up by their keys.
 
     def __init__(
         self,
@@ -85,9 +86,8 @@ class Dataset:
         self._open(config.data)
         if split is None:
             tables = list(side_tables(config, earlier, join, say))
-            self.split = self._decide(earlier, tables, say)
+            self.split, self.config = self._settled(self._decide(earlier, tables, say))
             self._replay.remember(*filter(None, (self._source, self._valid)))
-            self.config = resolved(self._asked, self.split.rows)
         else:
             share = 0 if self._valid else config.data.holdout
             self.split = split if split.rows else splits.at_random(self._all, share)
@@ -167,6 +167,9 @@ class Dataset:
             splits.check_some_are_left(self.survey().rows)
         return split.model_copy(update={"rows": max(self.survey().rows, 1)})
 
+    def _settled(self, split: Split) -> tuple[Split, ResolvedConfig]:
+        return split, resolved(self._asked, split.rows)
+
     def _infer(
         self, source: Source, earlier: RunConfig | None, tables: Sequence[Joining]
     ) -> Inference:
@@ -221,7 +224,7 @@ class Dataset:
             cache,
             data.prefetch,
             holdout_rule,
-            self._replay.completing(plan, self._source),
+            self._replay.completing(plan, self._source) if self._completes else None,
         )
         if plan.clock:  # Its rows see the events of these inputs.
             vars(self).pop("_validation", None)
@@ -312,7 +315,9 @@ class Dataset:
         data, targets = self.config.data, targets_in(self._valid, self.config.data.targets)
         cache = not self._is_large or (self._caches and bool(data.cache))
         plan = self._valid_plan
-        complete = self._replay.completing(plan, self._source, self._valid)
+        complete = (
+            self._replay.completing(plan, self._source, self._valid) if self._completes else None
+        )
         return Epochs(
             self._valid, plan.spec, targets, (), 0, cache, data.prefetch, complete=complete
         )

@@ -17,7 +17,7 @@ from longtail.training.logs.progress import describe_leaks
 from longtail.wording import printable
 
 _COUNTS = ("groups", "candidates")
-_CURVES = ("auc", "group_auc", "logloss", "rmse", "recall@10")
+_CURVES = ("auc", "group_auc", "logloss", "rmse", "recall@10", "ndcg@10")
 _GROWTH_STYLES = {"evicted": "third", "admitted": "second", "rows": "first"}
 
 
@@ -31,7 +31,7 @@ def render(
     """Return the page as HTML. `status` says in a word how the run stands."""
     measured, settings = state.best.valid if state.best else None, config.written()
     return TEMPLATES.get_template("report.html").render(
-        name=printable(f"{config.model.name} for {', '.join(config.data.labels)}"),
+        name=printable(f"{config.model.name} for {', '.join(_predicted(config))}"),
         summary=[_standing(config, state, status), *describe_leaks(state.suspects)],
         cards=_cards(config, state, measured, tables),
         online=config.is_online,
@@ -145,7 +145,7 @@ def _cards(
 
 def _learning(config: ResolvedConfig, state: TrainerState, curves: Curves) -> Iterator[LineChart]:
     kind, best = ("online", None) if config.is_online else ("valid", state.best)
-    for label in config.data.labels:
+    for label in _predicted(config):
         for name in _CURVES:
             if points := curves.of(kind, "metrics", label, name):
                 value = best.valid.metrics[label].figures().get(name) if best else None
@@ -178,6 +178,10 @@ def _toml(settings: Mapping[str, object]) -> str:
     """Write settings as TOML, with each list on one line."""
     text = tomli_w.dumps(settings).replace("[\n    ", "[").replace(",\n    ", ", ")
     return "\n".join(map(printable, text.replace(",\n]", "]").split("\n")))
+
+
+def _predicted(config: ResolvedConfig) -> Sequence[str]:
+    return config.data.labels or [str(config.data.item)]
 
 
 def _caption(config: ResolvedConfig, label: str, figure: str) -> str:

@@ -43,6 +43,9 @@ class ProgressiveMetrics:
 
     def add(self, batch: Batch) -> None:
         """Score a batch as a server would."""
+        self.fresh += len(batch)
+        if not self._model.schema.tasks:  # Ranking the catalogue would take longer than the step.
+            return
         logits = logits_of(self._model, batch)
         if self._gate:
             self._gate.see(batch, logits)
@@ -53,11 +56,10 @@ class ProgressiveMetrics:
             "groups": batch.groups,
         }
         self._parts.append({name: each for name, each in columns.items() if each is not None})
-        self.fresh += len(batch)
 
     def measure_fresh(self) -> Evaluation:
         """Measures the rows that have come since the last call."""
-        evaluation, self.fresh = self.measure(self.fresh), 0
+        evaluation, self.fresh = self.measure(self.fresh).model_copy(update={"rows": self.fresh}), 0
         return evaluation
 
     def measure(self, rows: int = ROWS) -> Evaluation:

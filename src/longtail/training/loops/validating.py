@@ -195,7 +195,11 @@ def _warn_of_divergence(valid: Evaluation) -> None:
 
 def _warn_of_undefined_auc(valid: Evaluation, retrieval: bool) -> None:
     for label, metrics in valid.metrics.items():
-        if metrics.auc is None and metrics.rmse is None and not (retrieval and metrics.recall):
+        if (
+            metrics.auc is None
+            and metrics.rmse is None
+            and not (retrieval and (metrics.recall or metrics.ranking))
+        ):
             warnings.warn(
                 f"all {valid.rows:,} validation rows have the same {label!r}, so AUC is undefined; "
                 "choosing the best model by log loss",
