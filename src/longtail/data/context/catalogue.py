@@ -40,7 +40,7 @@ class Catalogue:
             assert batch.texts is not None
             texts = batch.texts.take(pa.array(start + firsts[new])).to_pylist()
             written = [
-                bytes(_COUNT_BYTES) + (b"" if text in (None, str(key)) else text.encode())
+                bytes(_COUNT_BYTES) + (b"" if text in (None, b"%d" % key) else text)
                 for key, text in zip(keys[new].tolist(), texts, strict=True)
             ]
             sizes = np.array(list(map(len, written)))
@@ -58,7 +58,10 @@ def names(pages: Pages, keys: KeyArray) -> list[Name]:
     spans = zip(
         keys.tolist(), (starts + _COUNT_BYTES).tolist(), (starts + sizes).tolist(), strict=True
     )
-    return [data[start:end].tobytes().decode() if end > start else key for key, start, end in spans]
+    return [
+        data[start:end].tobytes().decode(errors="replace") if end > start else key
+        for key, start, end in spans
+    ]
 
 
 class ItemFeatures:

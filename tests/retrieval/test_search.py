@@ -1,0 +1,87 @@
+"""The core's scan, the shelf and the sampled softmax, each against a plain twin."""
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+
+from longtail.bundle.rows import Rows, TableShape, encode
+from longtail.models.next_item import _Softmax
+from longtail.models.schema import Schema
+from longtail.models.zoo.sasrec import SASRecOptions
+from longtail.serving.retrieval.shelf import SortedRows
+
+
+@pytest.mark.usefixtures("isa")
+@pytest.mark.parametrize("encoding", ["float32", "float16", "int8"])
+@pytest.mark.parametrize(
+    ("count", "dim"), [(0, 4), (1, 1), (300, 7), (700, 16), (513, 64), (90, 50)]
+)
+def test_a_search_is_a_plain_sort(encoding, count, dim):
+    rng, shape = np.random.default_rng(count), TableShape(name="", dim=dim, encoding=encoding)
+    vectors = rng.integers(-1, 2, (count, dim)).astype(np.float32) * 127  # With many exact ties.
+    rows = SortedRows.of(shape, np.arange(count), vectors)
+    query, hidden = rng.integers(-2, 3, dim).astype(np.float32), rng.integers(-1, count, count // 5)
+    scores = vectors @ query
+    order = [n for n in np.argsort(-scores, kind="stable") if n not in hidden]
+    for k in (0, 1, 10, count + 5):
+        target = order[k % len(order)] if order else -1
+        found = rows.search(query, k, hidden, target=target)
+        assert_array_equal(found.places, order[:k])
+        assert_array_equal(found.scores, scores[order[:k]])
+        assert found.ahead == (order.index(target) if order else 0)
+    among = np.arange(0, count, 3)
+    assert_array_equal(
+        rows.search(query, 9, hidden, among).places, [n for n in order if n % 3 == 0][:9]
+    )
+
+
+def test_changes_apply_in_order_and_leave_the_older_version_alone():
+    rng, shape = np.random.default_rng(0), TableShape(name="", dim=2, encoding="float32")
+    versions = [(SortedRows.empty(shape), {})]
+    for _ in range(20):
+        (rows, plain), changes = versions[-1], []
+        plain = dict(plain)
+        for removes in rng.random(3) < 0.4:
+            keys = rng.choice(30, rng.integers(10), replace=False) - 15
+            vectors = rng.random((len(keys), 2), np.float32)
+            changes.append(Rows(0, keys, None if removes else encode(shape, vectors)))
+            plain |= dict(zip(keys.tolist(), vectors.tolist(), strict=True))
+            plain = {key: row for key, row in plain.items() if not (removes and key in keys)}
+        versions.append((rows.changed(changes), plain))
+    for rows, plain in versions:
+        assert rows.keys.tolist() == sorted(plain)
+        assert rows.vectors(rows.places(rows.keys)).tolist() == [
+            plain[key] for key in sorted(plain)
+        ]
+
+
+def test_the_softmax_is_cross_entropy_and_a_sample_estimates_the_whole():
+    torch.manual_seed(0)
+    users, items = (
+        torch.randn(n, 8, dtype=torch.float64).mul(0.5).requires_grad_() for n in (5, 2000)
+    )
+    right = torch.arange(5)
+    whole = torch.nn.functional.cross_entropy(users @ items.T, right, reduction="sum")
+    full = _Softmax.apply(users, items, right, torch.zeros(2000, dtype=torch.float64))
+    torch.testing.assert_close(*(torch.autograd.grad(one, (users, items)) for one in (full, whole)))
+    chances, estimates = 0.05 + 0.9 * torch.rand(2000, dtype=torch.float64), []
+    for _ in range(50):
+        drawn = (torch.rand(2000) < chances) | (torch.arange(2000) < 5)
+        estimates.append(_Softmax.apply(users, items[drawn], right, chances[drawn].log()).item())
+    assert_allclose([full.item(), np.mean(estimates)], whole.item(), atol=0.1)
+
+
+def test_each_position_gets_what_its_own_history_would_alone():
+    torch.manual_seed(0)
+    net = SASRecOptions(heads=2, positions=20).build(Schema(dim=8, tasks=())).eval()
+    lengths = [1, 1, 2, 5, 8, 9, 30]
+    items = torch.randn(sum(lengths), 8)
+    alone = [
+        net(one[None], torch.tensor([n]))[0]
+        for one in items.split(lengths)
+        for n in range(len(one))
+    ]
+    torch.testing.assert_close(
+        net.before_each(items, lengths), torch.stack(alone), atol=1e-5, rtol=0
+    )
