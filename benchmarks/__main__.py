@@ -21,6 +21,7 @@ NAMES = (
     "operators",
     "publishing",
     "quality",
+    "recommending",
     "serving",
     "storage",
     "steps",

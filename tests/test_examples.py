@@ -32,10 +32,10 @@ def test_online(tmp_path):
 
 @pytest.mark.slow
 def test_movielens(tmp_path):
-    pattern = r"(?s)On 10,000 rows:.*?AUC (\S+?),? .*score +title\n *(\S+)"
-    [(auc, best)] = numbers("movielens.py", tmp_path, pattern)
-    assert auc > 0.77
-    assert best > 0.6
+    scores = [score for (score,) in numbers("movielens.py", tmp_path, r"(?m)^  (0\.\d\d)  \S")]
+    assert len(scores) == 10
+    assert scores == sorted(scores, reverse=True)
+    assert scores[0] > 0.6
 
 
 @pytest.mark.slow

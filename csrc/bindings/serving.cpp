@@ -175,7 +175,8 @@ void bind_serving(nb::module_ module) {
       .value("mul", Combine::kMul)
       .value("first", Combine::kFirst);
   module.def("read_rows", read_rows, arg(), arg(), arg(), out_arg("found"), out_arg("out"));
-  module.def("search", search, arg(), arg(), arg(), arg(), arg(), out_arg("places"), out_arg("scores"));
+  module.def("search", search, arg(), arg(), arg(), arg(), arg(), out_arg("places"),
+             out_arg("scores"));
   module.def("all_finite", all_finite);
   module.def("split_bytes", split_bytes);
   nb::class_<Layer>(module, "Layer")

@@ -8,7 +8,8 @@ namespace {
 
 // Column c adds to partial sum c % 16, whatever the vector width, and the last few come after.
 template <class Cell, class Dim, class Load>
-LONGTAIL_INLINE float inner_product(const Cell* row, const float* query, Dim dim, const Load& load) {
+LONGTAIL_INLINE float inner_product(const Cell* row, const float* query, Dim dim,
+                                    const Load& load) {
   Floats<kLanes> partial[16 / kLanes] = {};
   size_t c = 0;
   for (; c + 16 <= dim; c += 16) {

@@ -96,7 +96,8 @@ LONGTAIL_INLINE Floats<kLanes> load_bytes(const int8_t* from) {
 #if defined(__AVX512F__) && LONGTAIL_LANES == 16
   const auto ints = bits_as<Ints<16>>(_mm512_maskz_cvtepi8_epi32(0xffff, bits_as<__m128i>(bytes)));
 #elif defined(__AVX2__) && LONGTAIL_LANES == 8
-  const auto ints = bits_as<Ints<8>>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(bits_as<int64_t>(bytes))));
+  const auto ints =
+      bits_as<Ints<8>>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(bits_as<int64_t>(bytes))));
 #else
   const auto ints = __builtin_convertvector(bytes, Ints<kLanes>);
 #endif

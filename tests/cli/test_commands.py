@@ -143,4 +143,5 @@ def test_the_demo_comes_close_to_the_best_possible_auc(tmp_path):
     auc, best = (float(re.search(rf"{key} +(0\.\d+)", text)[1]) for key in ("AUC", "possible"))
     assert best - 0.06 < auc < best
     assert all(word in text for word in ("simulated", "samples/s", "user_id"))
+    assert len(json.loads(text.splitlines()[-1])["items"]) == 3
     assert not list(tmp_path.iterdir())

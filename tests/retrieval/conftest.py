@@ -8,7 +8,7 @@ import longtail as lt
 
 @pytest.fixture(scope="session")
 def cinema(tmp_path_factory):
-    """A trained `run` and its `bundle`. Films 60 to 65 are in the side table, and have no events."""
+    """A trained `run` and its `bundle`. Films 60 to 65 are only in the side table."""
     found = types.SimpleNamespace(folder=tmp_path_factory.mktemp("cinema"), films=films(66))
     found.train, found.valid, found.test = split(viewings())
     for name in ("train", "valid", "test", "films"):

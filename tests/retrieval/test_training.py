@@ -1,6 +1,5 @@
 """A next-item model with resuming, warm starts, bounded tables, ranks and online training."""
 
-
 import numpy as np
 import pandas as pd
 import pytest

@@ -25,7 +25,8 @@ def demo(
     print("Rows per table, with no vocabulary or size given")
     for name, rows in result.table_rows.items():
         print(f"  {name:<15}{rows:,}")
-    print("Exported, and served on loopback for one request")
-    print(f"  POST {result.exchange.url}\n  {result.exchange.request}\n  {result.exchange.answer}")
+    headings = "Exported, and served on loopback", "And a next-item model's recommendation"
+    for heading, (url, request, answer) in zip(headings, result.exchanges, strict=True):
+        print(f"{heading}\n  POST {url}\n  {request}\n  {answer}")
     if out:
         print(f"Next: longtail serve {shlex.quote(str(out / 'bundle'))}")

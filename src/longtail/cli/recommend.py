@@ -54,10 +54,10 @@ def recommend(
             options: dict[str, Any] = {"history": items, "k": k, "include_seen": include_seen}
             yield _batch(names, users, [retriever.recommend(one, **options) for one in users])
             for written, batch in scorer.users_in(data) if data else ():
-                pairs = zip(
-                    batch.keys.tolist(), np.flatnonzero(np.diff(batch.offsets)), strict=True
-                )
-                new = np.array([row for key, row in pairs if not (key in met or met.add(key))], int)  # type: ignore[func-returns-value]
+                keys, firsts = np.unique(batch.keys, return_index=True)
+                firsts = np.sort(firsts[[key not in met for key in keys.tolist()]])
+                met.update(keys.tolist())
+                new = np.flatnonzero(np.diff(batch.offsets))[firsts]
                 for rows in np.split(new, range(_USERS_AT_ONCE, len(new), _USERS_AT_ONCE)):
                     lists = retriever.recommend_all(*batch.take(rows).bag(0)[:2], k, include_seen)
                     yield _batch(names, written.take(rows).to_pylist(), lists)

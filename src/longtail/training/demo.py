@@ -41,11 +41,11 @@ class DemoResult(NamedTuple):
     best_auc: float | None
     samples_per_second: float
     table_rows: dict[str, int]
-    exchange: DemoRequest
+    exchanges: tuple[DemoRequest, ...]
 
 
 def run_demo(folder: Path) -> DemoResult:
-    """Create `train.csv`, `test.csv`, `run/` and `bundle/` in a new or empty folder."""
+    """Create the logs, `run/`, `bundle/` and a next-item model in a new or empty folder."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InvalidValueError(f"{folder} exists and is not an empty folder; choose another --out")
     print("Simulating a click log with a long tail of users and items...", file=sys.stderr)
@@ -59,19 +59,32 @@ def run_demo(folder: Path) -> DemoResult:
     print("Exporting the model, and serving it on loopback...", file=sys.stderr)
     exporter_for(run.config, run.model, folder / "bundle", None).write()
     row = pyarrow.csv.open_csv(folder / "test.csv").read_next_batch()[:1].drop_columns("click")
-    exchange = _ask(folder / "bundle", json.dumps({"rows": row.to_pylist()}, default=str))
-    return DemoResult(test.rows, test.metrics["click"].auc, best_auc, rate, rows, exchange)
+    scored = _ask(folder / "bundle", "/predict", {"rows": row.to_pylist()})
+    print("Learning each user's next item from the clicks alone...", file=sys.stderr)
+    exchanges = scored, _recommend(folder)
+    return DemoResult(test.rows, test.metrics["click"].auc, best_auc, rate, rows, exchanges)
 
 
-def _ask(bundle: Path, request: str) -> DemoRequest:
+def _recommend(folder: Path) -> DemoRequest:
+    log = pyarrow.csv.read_csv(folder / "test.csv")
+    clicks = log.filter(log["click"].cast(pa.bool_())).select(["user_id", "item_id"])
+    clicks = clicks.append_column("order", pa.array(range(len(clicks))))
+    pyarrow.csv.write_csv(clicks, events := folder / "events.csv")
+    data = {"train": str(events), "user": "user_id", "item": "item_id", "time": "order"}
+    train(build_config({"data": data, "train": {"epochs": _EPOCHS}}), folder / "next-item")
+    run, bundle = TrainedRun(folder / "next-item"), folder / "next-item-bundle"
+    exporter_for(run.config, run.model, bundle, None, records=run.store.tables).write()
+    return _ask(bundle, "/recommend", {"user": clicks["user_id"][0].as_py(), "k": 3})
+
+
+def _ask(bundle: Path, path: str, body: dict[str, object]) -> DemoRequest:
+    request = json.dumps(body, default=str)
     with (
         Server([NamedBundle(str(bundle))], ServerOptions(port=0, grpc_port=0)) as server,
         closing(HTTPConnection(server.url.removeprefix("http://"), timeout=60)) as connection,
     ):
-        connection.request("POST", "/predict", request, {"content-type": "application/json"})
-        return DemoRequest(
-            f"{server.url}/predict", request, connection.getresponse().read().decode()
-        )
+        connection.request("POST", path, request, {"content-type": "application/json"})
+        return DemoRequest(server.url + path, request, connection.getresponse().read().decode())
 
 
 def _simulate(folder: Path) -> float | None:

@@ -1,5 +1,6 @@
 """SASRec (Kang and McAuley, 2018): causal self-attention over a user's items, for the next one."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Literal
@@ -94,14 +95,15 @@ class SASRec(Network):
         counts, device = torch.tensor(lengths), items.device
         starts = counts.cumsum(0) - counts
         places = (torch.arange(len(items)) - starts.repeat_interleave(counts)).to(device)
-        groups = (counts.log() / math.log(_GROWTH)).long().unique_consecutive(return_counts=True)[1]
-        masks = [torch.arange(one[-1]) < one[:, None] for one in counts.split(groups.tolist())]
+        alike = itertools.groupby(lengths, lambda length: int(math.log(length, _GROWTH)))
+        groups = [[*group] for _, group in alike]
+        masks = [torch.arange(one[-1]) < torch.tensor(one)[:, None] for one in groups]
         spots = [mask.flatten().nonzero().squeeze(1).to(device) for mask in masks]
 
         def attend(projected: Tensor) -> Tensor:
             parts = []
             for x, mask, real in zip(
-                projected.split([*map(len, spots)]), masks, spots, strict=True
+                torch.split(projected, [*map(len, spots)]), masks, spots, strict=True
             ):
                 padded = x.new_zeros(mask.numel(), x.shape[1]).index_copy(0, real, x)
                 parts.append(self._attend(padded.view(*mask.shape, -1)).flatten(0, 1)[real])
@@ -120,5 +122,7 @@ class SASRec(Network):
     def _attend(self, projected: Tensor) -> Tensor:
         """Maps (B, L, 3 * D) queries, keys and values to (B, L, D)."""
         parts = torch.unflatten(projected, 2, (3, self._heads, -1)).permute(2, 0, 3, 1, 4)
-        mixed = functional.scaled_dot_product_attention(*parts.unbind(0), is_causal=True)
+        mixed = functional.scaled_dot_product_attention(
+            parts[0], parts[1], parts[2], is_causal=True
+        )
         return mixed.transpose(1, 2).flatten(2)

@@ -72,7 +72,8 @@ class SortedRows(NamedTuple):
             among = np.setdiff1d(among, hidden)
             found = self._replace(data=self.data[among]).search(query, k, hidden[:0])
             return found._replace(places=among[found.places])
-        places, scores = (np.empty(min(k, len(self.data)), kind) for kind in (np.int64, np.float32))
+        k = min(k, len(self.data))
+        places, scores = np.empty(k, np.int64), np.empty(k, np.float32)
         (shape,), hidden = core_shapes([self.shape]), np.sort(hidden[hidden >= 0])
         count, ahead = _core.serving.search(shape, self.data, query, hidden, target, places, scores)
         return Found(places[:count], scores[:count], ahead)
@@ -94,4 +95,6 @@ class Shelf(NamedTuple):
         """Returns a copy with those of a version's changes that are to its two tables."""
         own = [rows for rows in changes if rows.table in (VECTORS, COUNTS)]
         tables = enumerate(self)
-        return self._make(one.changed(rows for rows in own if rows.table == n) for n, one in tables)
+        return type(self)(
+            *(one.changed(rows for rows in own if rows.table == n) for n, one in tables)
+        )

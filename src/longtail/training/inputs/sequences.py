@@ -37,12 +37,12 @@ class Sequences(Dataset):
             catalogue.add(batch, bag, events=0)
         if not (rows := len(self._windows[0])):
             raise InvalidValueError(f"no row of {self._source} has a user, an item and a time")
-        items = np.count_nonzero(catalogue.arrays[1])
+        items = int(np.count_nonzero(catalogue.arrays[1]))
         self._asked = for_events(self._asked, rows, self._trained.size, items)
         return super()._settled(split.model_copy(update={"rows": rows}))
 
     def epoch(self, number: int, skip: int = 0) -> Generator[Batch]:
-        pasts = [*self._replay.pasts(), self._trained]
+        pasts: list[Past] = [*self._replay.pasts(), self._trained]
         yield from ahead(
             self._drawn(pasts, *self._windows, number, skip), self.config.data.prefetch
         )
@@ -50,7 +50,7 @@ class Sequences(Dataset):
     def held_out(self) -> Iterator[Batch]:
         plan, targets = self.config.completion, self.config.data.targets
         held = EventFile(plan.happened(batch, targets) for batch in super().held_out())
-        pasts = [*self._replay.pasts(), self._trained, held]
+        pasts: list[Past] = [*self._replay.pasts(), self._trained, held]
         return self._drawn(pasts, *held.windows(self._length + 1), 0, 0)
 
     def validation(self) -> Iterable[Batch]:
