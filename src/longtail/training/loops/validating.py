@@ -166,6 +166,8 @@ class ValidatingLoop(Loop[D, B]):
             if len(batch) > 1:
                 backend.step(batch, number=number, rate=rate)
                 state.held_out_learned += len(batch)
+        if self.config.data.is_events and state.held_out_learned:  # Those were sequences.
+            state.held_out_learned = data.survey().held.rows
         backend.settle()
         if calibrates and state.held_out_learned:
             latest = list(data.validation()) if data.split.since is not None else []
