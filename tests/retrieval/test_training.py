@@ -12,7 +12,7 @@ from training import forking
 import longtail as lt
 from longtail.bundle.directory import Bundle
 from longtail.config.layers import build_config
-from longtail.errors import InvalidValueError
+from longtail.errors import InvalidValueError, LongtailWarning
 from longtail.signals import Interrupted
 from longtail.training.inputs.sequences import Sequences
 
@@ -144,3 +144,21 @@ def test_what_cannot_work_is_refused(tmp_path, flags, message):
     log = viewings().assign(seen=lambda rows: rows.index % 2, device=lambda rows: rows.index % 3)
     with pytest.raises(InvalidValueError, match=message):
         lt.train(log, out=tmp_path, **ROLES | flags)
+
+
+@pytest.mark.parametrize("together", [30, 600])
+def test_events_of_one_time_are_each_learned_once(together):
+    log = pd.DataFrame({"viewer": "v", "film": np.arange(600), "at": np.arange(600) // together})
+    log = pd.concat([log, log.assign(viewer="w")])
+    dataset = Sequences(build_config({"data": ROLES}), train=log, valid=log[:5].assign(at=999))
+    model = dataset.config.build_model()
+    found = [np.concatenate(model.events_of(batch)[::2]) for batch in dataset.epoch(1)]
+    assert sorted(np.concatenate(found)) == sorted(log.film)
+
+
+def test_a_few_users_are_enough_and_another_item_column_starts_afresh(tmp_path):
+    log = viewings(25).assign(shop=lambda rows: "shop " + rows.film)
+    first = fit(log, tmp_path / "films", valid=log[:5].assign(at=99))
+    with pytest.warns(LongtailWarning, match="left behind"):
+        shops = fit(log, tmp_path / "shops", warm_start=first, item="shop")
+    assert set(listed(shops)) == set(log.shop)

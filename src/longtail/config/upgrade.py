@@ -38,7 +38,7 @@ def upgraded(config: Any) -> Any:
         or "rates" not in sections["data"]
     ):
         return found
-    if "fade" not in sections["optimizer"]:
+    if "fade" not in sections["optimizer"] and "batch_size" in sections["train"]:
         found |= {key: {**without, **sections[key]} for key, without in _RECIPE.items()}
         found["optimizer"] |= _first_sums(sections["optimizer"])
     if config["format_version"] == 2:

@@ -15,6 +15,7 @@ from longtail.cpus import cores
 from longtail.data.batch import Doubles, Ints
 from longtail.data.context import records
 from longtail.data.context.records import Mask, Pages, RecordTable
+from longtail.data.context.spec import MOST_SEEN
 from longtail.data.shuffle import cache_folder
 from longtail.errors import StorageError
 from longtail.files import reporting
@@ -40,6 +41,14 @@ class Events(NamedTuple):
     @classmethod
     def end_to_end(cls, pairs: Ints, offsets: Ints) -> "Events":
         return cls(pairs, offsets[:-1], offsets[1:])
+
+
+class Windows(NamedTuple):
+    """Runs of users' events. Each ends with the events before its time, less the last `tied`."""
+
+    users: KeyArray
+    times: Doubles
+    tied: Ints
 
 
 Happened: TypeAlias = tuple[KeyArray, Doubles, KeyArray]
@@ -99,13 +108,15 @@ class EventIndex:
     def size(self) -> int:
         return int(self._bounds[-1])
 
-    def windows(self, length: int) -> tuple[KeyArray, Doubles]:
-        """Cuts users' events into runs of `length`, from the last. Gives their users and ends."""
+    def windows(self, length: int) -> Windows:
+        """Cuts each user's events into runs of `length`, from the last."""
         counts = -(-np.diff(self._bounds) // length)
         numbers = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
-        ends = self._bounds[1:].repeat(counts) - numbers * length
+        ends = (lasts := self._bounds[1:].repeat(counts)) - numbers * length
         pairs, _, stops = self._read(ends - 1, ends, np.full(len(ends), np.inf), 1)
-        return self.users.repeat(counts), pairs[stops - 1, 0].view(np.float64)
+        times = np.nextafter(pairs[stops - 1, 0].view(np.float64), np.inf)
+        _, starts, stops = self._read(ends, np.minimum(lasts, ends + MOST_SEEN), times, MOST_SEEN)
+        return Windows(self.users.repeat(counts), times, stops - starts)
 
     def add_to(self, table: RecordTable, length: int) -> None:
         """Adds the events to their users' records, each of which keeps its last `length`."""

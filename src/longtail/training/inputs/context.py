@@ -54,7 +54,8 @@ def filled_store(
     """Makes a new run's store, from its side tables and from what a warm start has."""
     store = saved.new_store(config, config.storage, reads=config.is_online)
     inherited: dict[str, RecordTable] = {}
-    if store.catalogue and config.warm_start and earlier and earlier.context.catalogue:
+    listed = earlier and earlier.context.catalogue and earlier.data.item == config.data.item
+    if store.catalogue and config.warm_start and listed:
         saved.load(RunFolder(config.warm_start).context, {CATALOGUE: store.catalogue.table})
     for number, side in enumerate(sides):
         if isinstance(side, Side):

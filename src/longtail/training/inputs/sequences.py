@@ -9,9 +9,9 @@ import numpy as np
 
 from longtail.config.resolve import for_events
 from longtail.config.run import ResolvedConfig
-from longtail.data.batch import Batch, Doubles, Ints, offsets_of
+from longtail.data.batch import Batch, Ints, offsets_of
 from longtail.data.context import events
-from longtail.data.context.events import EventFile, Past
+from longtail.data.context.events import EventFile, Past, Windows
 from longtail.data.context.spec import HISTORY, MOST_SEEN, key_feature
 from longtail.data.prefetch import ahead
 from longtail.errors import InvalidValueError
@@ -35,7 +35,7 @@ class Sequences(Dataset):
             catalogue.add(batch, bag)
         for batch in super().held_out():
             catalogue.add(batch, bag, events=0)
-        if not (rows := len(self._windows[0])):
+        if not (rows := len(self._windows.users)):
             raise InvalidValueError(f"no row of {self._source} has a user, an item and a time")
         items = int(np.count_nonzero(catalogue.arrays[1]))
         self._asked = for_events(self._asked, rows, self._trained.size, items)
@@ -43,15 +43,13 @@ class Sequences(Dataset):
 
     def epoch(self, number: int, skip: int = 0) -> Generator[Batch]:
         pasts: list[Past] = [*self._replay.pasts(), self._trained]
-        yield from ahead(
-            self._drawn(pasts, *self._windows, number, skip), self.config.data.prefetch
-        )
+        yield from ahead(self._drawn(pasts, self._windows, number, skip), self.config.data.prefetch)
 
     def held_out(self) -> Iterator[Batch]:
         plan, targets = self.config.completion, self.config.data.targets
         held = EventFile(plan.happened(batch, targets) for batch in super().held_out())
         pasts: list[Past] = [*self._replay.pasts(), self._trained, held]
-        return self._drawn(pasts, *held.windows(self._length + 1), 0, 0)
+        return self._drawn(pasts, held.windows(self._length + 1), 0, 0)
 
     def validation(self) -> Iterable[Batch]:
         """Yields an even sample of the events, each with all that its user had seen before."""
@@ -88,24 +86,26 @@ class Sequences(Dataset):
         )
 
     @functools.cached_property
-    def _windows(self) -> tuple[KeyArray, Doubles]:
+    def _windows(self) -> Windows:
         return self._trained.windows(self._length + 1)
 
     def _drawn(
-        self, pasts: Sequence[Past], users: KeyArray, ends: Doubles, epoch: int, skip: int
+        self, pasts: Sequence[Past], windows: Windows, epoch: int, skip: int
     ) -> Iterator[Batch]:
-        seed, size = self.config.seed, self.config.train.batch_size
-        order = np.random.default_rng([seed, epoch]).permutation(len(users))
+        seed, size, length = self.config.seed, self.config.train.batch_size, self._length + 1
+        order = np.random.default_rng([seed, epoch]).permutation(len(windows.users))
         for number, rows in enumerate(np.array_split(order, max(math.ceil(len(order) / size), 1))):
             if number < skip or not len(rows):
                 continue
-            times = np.nextafter(ends[rows], np.inf)
-            pairs, starts, stops = events.histories(pasts, users[rows], times, self._length + 1)
+            users, times, tied = (each[rows] for each in windows)
+            pairs, firsts, ends = events.histories(pasts, users, times, length + int(tied.max()))
+            sizes = np.minimum(ends - tied - firsts, length)
+            owners, stops = np.arange(len(rows)).repeat(sizes), sizes.cumsum()
+            pairs = pairs[np.arange(stops[-1]) + (ends - tied - stops)[owners]]
             # Events of one time have no order to learn.
             lots = np.random.default_rng([seed, epoch, number]).random(len(pairs))
-            owners = np.arange(len(rows)).repeat(stops - starts)
             items = pairs[np.lexsort((lots, pairs[:, 0].view(np.float64), owners)), 1]
-            history = np.delete(items, stops - 1), offsets_of(stops - starts - 1)
+            history = np.delete(items, stops - 1), offsets_of(sizes - 1)
             yield self._batch(history, (items[stops - 1], np.arange(len(rows) + 1)))
 
     def _batch(self, history: tuple[KeyArray, Ints], following: tuple[KeyArray, Ints]) -> Batch:

@@ -163,7 +163,7 @@ class ValidatingLoop(Loop[D, B]):
         rate = _HELD_OUT_RATE * self.config.optimizer.schedule.factor(best.step)
         held_out = backend.ready_to_score(data.held_out() if options.learn_held_out else ())
         for number, batch in enumerate(held_out, state.step + 1):
-            if len(batch) > 1:
+            if len(batch) > 1 or self.config.data.is_events:
                 backend.step(batch, number=number, rate=rate)
                 state.held_out_learned += len(batch)
         if self.config.data.is_events and state.held_out_learned:  # Those were sequences.

@@ -159,7 +159,7 @@ class LocalBackend:
     def _prepare(self, rows: int) -> float:
         """Sets up the model and its batch norms for a step. Returns the rows' share of a step."""
         online, full = self._config.is_online, self._config.train.batch_size
-        if rows < 2 and not online:
+        if rows < 2 and not online and not self._config.data.is_events:
             raise InvalidValueError("there is only one row to train on; a model needs more data")
         if not self.model.training:
             self.model.train()
