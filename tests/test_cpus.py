@@ -221,7 +221,7 @@ def test_threads_spin_briefly_unless_the_user_has_chosen(monkeypatch, own):
     monkeypatch.setattr(os, "environ", dict(own))
     confine()
     os.environ.pop("OMP_NUM_THREADS", None)
-    assert os.environ == (own or {"GOMP_SPINCOUNT": "3000"})
+    assert os.environ == {"OPENBLAS_THREAD_TIMEOUT": "16"} | (own or {"GOMP_SPINCOUNT": "3000"})
 
 
 def test_torch_follows_the_quota_in_a_command_that_has_no_flag_for_cpus(tmp_path):
