@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 
 import longtail as lt
 from longtail.optim.optimizer import TableOptimizer
-from longtail.settings import Settings, default_tag
+from longtail.settings import Kept, Settings, default_tag
 
 # From 0, Adagrad moves a new row by a full `lr`, however faint its gradient. From the customary
 # 0.1 it hardly moves at all, since the loss is a mean over the batch. This is about one row's.
@@ -79,7 +79,7 @@ class SGDOptions(_Sweeping):
 
 
 class _Summing(_Sweeping):
-    initial_accumulator_value: PositiveFloat = _FIRST_SUM
+    initial_accumulator_value: Kept[PositiveFloat] = _FIRST_SUM
 
     def shrinking(self, shrink: float) -> Self:
         return self.model_copy(update={"shrink": shrink}) if self.shrink is None else self

@@ -38,7 +38,7 @@ def upgraded(config: Any) -> Any:
         or "rates" not in sections["data"]
     ):
         return found
-    if "fade" not in sections["optimizer"] and "batch_size" in sections["train"]:
+    if "fade" not in sections["optimizer"] and "precision" in sections["train"]:  # It is resolved.
         found |= {key: {**without, **sections[key]} for key, without in _RECIPE.items()}
         found["optimizer"] |= _first_sums(sections["optimizer"])
     if config["format_version"] == 2:

@@ -40,7 +40,6 @@ class Network(nn.Module):
     _regression: Tensor
     _mean: Tensor
     _std: Tensor
-    _sharpness: Tensor | None
 
     def __init__(self, schema: Schema) -> None:
         super().__init__()
@@ -53,9 +52,9 @@ class Network(nn.Module):
         }
         for name, values in constants.items():
             self.register_buffer(name, torch.tensor(values), persistent=False)
-        tempers = any(task.tempered for task in schema.tasks) and type(self).loss is Network.loss
-        self.register_buffer("_sharpness", torch.ones(len(schema.tasks)) if tempers else None)
-        name_axis(self, ["_sharpness"], 0, schema.labels)
+        if any(task.tempered for task in schema.tasks) and type(self).loss is Network.loss:
+            self.register_buffer("_sharpness", torch.ones(len(schema.tasks)))
+            name_axis(self, ["_sharpness"], 0, schema.labels)
 
     @property
     def _towers(self) -> Mapping[str, "Tower"]:
@@ -85,8 +84,8 @@ class Network(nn.Module):
             p for n, p in self.named_parameters() if n.endswith("bias") and p.shape == (len(tasks),)
         )
         last = list(fitting)[-1:]
-        if self._sharpness is not None:
-            shifts = map(operator.truediv, shifts, self._sharpness.tolist())
+        if (sharpness := getattr(self, "_sharpness", None)) is not None:
+            shifts = map(operator.truediv, shifts, sharpness.tolist())
         for position, (task, shift) in enumerate(zip(tasks, shifts, strict=True)):
             own = self._biases(task.name) or [bias.data[position] for bias in last]
             for bias in own:
@@ -124,7 +123,8 @@ class Network(nn.Module):
 
     def _first(self, outputs: Any) -> Tensor:
         logits: Tensor = (outputs if isinstance(outputs, Tensor) else outputs[0]).float()
-        return logits if self._sharpness is None else logits * self._sharpness
+        sharpness: Tensor | None = getattr(self, "_sharpness", None)
+        return logits if sharpness is None else logits * sharpness
 
     def _activate(self, logits: Tensor) -> Tensor:
         """Turns the binary labels' logits from `_logits` into probabilities."""
