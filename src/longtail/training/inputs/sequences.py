@@ -97,7 +97,7 @@ class Sequences(Dataset):
         for number, rows in enumerate(np.array_split(order, max(math.ceil(len(order) / size), 1))):
             if number < skip or not len(rows):
                 continue
-            users, times, tied = (each[rows] for each in windows)
+            users, times, tied = windows.users[rows], windows.times[rows], windows.tied[rows]
             pairs, firsts, ends = events.histories(pasts, users, times, length + int(tied.max()))
             sizes = np.minimum(ends - tied - firsts, length)
             owners, stops = np.arange(len(rows)).repeat(sizes), sizes.cumsum()
