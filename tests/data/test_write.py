@@ -5,6 +5,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from longtail.data.formats import write as writing
 from longtail.data.formats.write import write_file, write_text
 from longtail.data.source import Source
 from longtail.errors import InvalidValueError, LongtailWarning
@@ -58,3 +59,17 @@ def test_a_name_that_promises_another_format_is_refused(tmp_path, name):
     with pytest.raises(InvalidValueError, match="in the format of its name"):
         write_file(iter([pa.record_batch({"a": [1]})]), tmp_path / name)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("delimiter", [",", "\t"])
+@pytest.mark.parametrize("names", ["n", "f", "t", "nfbtl"])
+def test_rows_that_need_no_care_are_written_as_those_that_do(monkeypatch, names, delimiter):
+    columns = {"n": [-1, None], "f": [1e-9, float("nan")], "b": [True, None]}
+    columns |= {"t": [" 猫'", ""], "l": [[-0.5, None], []]}
+    batch = pa.record_batch({name: columns[name] for name in names})
+    batches, files = [batch[:1], batch[:0], batch, batch[1:]], (io.StringIO(), io.StringIO())
+    assert writing._plain_lines(batches[0], delimiter)
+    write_text(iter(batches), files[0], delimiter)
+    monkeypatch.setattr(writing, "_plain_lines", lambda *_: None)
+    write_text(iter(batches), files[1], delimiter)
+    assert files[0].getvalue() == files[1].getvalue()

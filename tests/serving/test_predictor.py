@@ -10,6 +10,7 @@ from serving.handmade import ROW
 
 import longtail as lt
 from longtail.data.features import FeatureSpec
+from longtail.evaluation import bundles
 from longtail.serving import routes
 from longtail.serving.predictor import Predictor
 
@@ -121,3 +122,19 @@ assert seen[0] == "1", seen
 assert not {{"torch", "onnx", "onnxscript"}} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script, bundle.path], check=True)
+
+
+def test_a_file_is_scored_in_order_by_several_threads(bundle, tmp_path, monkeypatch):
+    monkeypatch.setattr(bundles, "cores", lambda: 4)
+    paths, sizes = [tmp_path / f"{n}.csv" for n in range(20)], [3000, 1] * 10
+    prices = iter(range(sum(sizes)))
+    for path, size in zip(paths, sizes, strict=True):
+        rows = (f"ann,7,red,{next(prices)}\n" for _ in range(size))
+        path.write_text("user,item,tags,price\n" + "".join(rows))
+    with bundles.BundleScorer(bundle.path, threads=1) as scorer:
+        table = pa.Table.from_batches(scorer.predict(paths, keep=["price"]))
+        assert table["price"].to_pylist() == list(map(str, range(sum(sizes))))
+        assert table["score"].to_pylist() == list(range(111, 111 + sum(sizes)))
+        paths[-1].write_text("user,item,tags,price\nann,7,red,dear\n")
+        with pytest.raises(lt.LongtailError, match=r"19\.csv.*'dear'"):
+            list(scorer.predict(paths))

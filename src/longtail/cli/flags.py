@@ -37,8 +37,10 @@ def check_apart(out: str, data: Sequence[str]) -> None:
         raise InvalidValueError(f"{out} is also an input; choose another --out")
 
 
-def open_scorer(path: str, memory: str | None, spill: str | None) -> "Scorer":
-    """Opens a run or a bundle for scoring. Only a run loads torch."""
+def open_scorer(
+    path: str, memory: str | None, spill: str | None, threads: int | None = None
+) -> "Scorer":
+    """Opens a run or a bundle for scoring. Only a run loads torch. `threads` is a bundle's."""
     from longtail.bundle.directory import is_bundle
 
     if not is_bundle(path):
@@ -50,5 +52,5 @@ def open_scorer(path: str, memory: str | None, spill: str | None) -> "Scorer":
     from longtail.serving.stores.tiers import storage_from_flags
 
     return BundleScorer(
-        path, None, storage_from_flags(memory, spill or (memory and cache_folder()))
+        path, None, storage_from_flags(memory, spill or (memory and cache_folder())), threads
     )

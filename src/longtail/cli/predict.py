@@ -34,7 +34,7 @@ def predict(
 
     if out:
         check_apart(out, data)
-    with open_scorer(model, memory, spill) as scorer:
+    with open_scorer(model, memory, spill, threads=1) as scorer:
         kept, outputs = keep or (), output or ()
         batches = scorer.predict(data, keep=kept, outputs=outputs, skip_bad_rows=skip_bad_rows)
         if out:

@@ -34,9 +34,9 @@ def ahead(items: Iterable[T], depth: int) -> Generator[T]:
         producer.stop()
 
 
-def in_parallel(jobs: Iterable[Callable[[], T]]) -> Generator[T]:
+def in_parallel(jobs: Iterable[Callable[[], T]], threads: int | None = None) -> Generator[T]:
     """Yields each job's result. The jobs are drawn on another thread, and run on a few more."""
-    threads = min(cores(), _MOST_THREADS)
+    threads = threads or min(cores(), _MOST_THREADS)
     with ThreadPoolExecutor(threads, "longtail-parse") as pool:
         yield from _results(ahead(_submitted(pool, jobs), 2 * threads))
 

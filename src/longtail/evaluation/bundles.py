@@ -23,10 +23,22 @@ class BundleScorer(Scorer):
     """Scores with one version of a bundle, by default the newest.
 
     The data needs only the columns that the wanted outputs read.
+
+    Args:
+        threads: For one run of the network, and by default all cores. `predict` scores as many
+            parts of the data at once as that leaves cores for.
     """
 
-    def __init__(self, path: PathLike, version: int | None = None, storage: Storage = None) -> None:
-        self._follower = Follower(path, version=version, storage=storage, threads=cores())
+    def __init__(
+        self,
+        path: PathLike,
+        version: int | None = None,
+        storage: Storage = None,
+        threads: int | None = None,
+    ) -> None:
+        threads = threads or cores()
+        self._at_once = cores() // threads
+        self._follower = Follower(path, version=version, storage=storage, threads=threads)
         self._path, self._version = path, self._follower.current
         layout = self._version.layout
         read = layout.spec, layout.reading, layout.targets, layout.summaries

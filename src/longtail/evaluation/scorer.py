@@ -2,6 +2,8 @@
 
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import starmap
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +19,7 @@ from longtail.data.features import FeatureSpec, Id, Targets
 from longtail.data.features.near_duplicate_ids import Matching
 from longtail.data.features.summaries import Summaries
 from longtail.data.formats.options import Reading
+from longtail.data.prefetch import in_parallel
 from longtail.data.source import Source
 from longtail.errors import InvalidValueError, LongtailWarning
 from longtail.evaluation import ranking
@@ -34,6 +37,8 @@ _QUERIES = 2048
 
 class Scorer:
     """Reads data as its model's training data was read. A subclass runs the model."""
+
+    _at_once = 1  # How many threads `predict` calls `_score` from.
 
     def __init__(
         self,
@@ -109,9 +114,14 @@ class Scorer:
         plan, stores, clock = self._plan(source, features)
         pairs = with_columns(source, plan.spec, keep, plan.only, self._matching(plan), clock)
 
+        def score(kept: pa.RecordBatch, rows: Batch) -> tuple[pa.RecordBatch, Scores]:
+            return kept, self._score(plan.fill(rows, stores), names)
+
         def scored() -> Iterator[tuple[pa.RecordBatch, Scores]]:
-            for kept, rows in pairs:
-                yield kept, self._score(plan.fill(rows, stores), names)
+            if self._at_once > 1:
+                yield from in_parallel((partial(score, *pair) for pair in pairs), self._at_once)
+            else:
+                yield from starmap(score, pairs)
             self._warn_of_unknown_keys(stores)
 
         return _with_scores(scored(), keep, names)

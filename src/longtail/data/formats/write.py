@@ -11,6 +11,7 @@ from pathlib import PurePath
 from typing import IO, Any, TextIO
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from longtail.data.cells import as_text, is_list, is_numeric, plain
@@ -22,6 +23,7 @@ _OTHER_FORMATS = re.compile(
     re.IGNORECASE,
 )
 _FORMULA = re.compile(r"[=@\t\r]|[-+](?!\d*\.?\d*([eE][-+]?\d+)?\Z)")
+_CAREFUL = r'^[-+=@]|[",\t\r\n]'
 
 
 def write_text(batches: Iterator[pa.RecordBatch], file: TextIO, delimiter: str = ",") -> None:
@@ -31,7 +33,10 @@ def write_text(batches: Iterator[pa.RecordBatch], file: TextIO, delimiter: str =
     writer = csv.writer(_UnixLines(file), delimiter=delimiter, lineterminator="\r\n")
     writer.writerow(map(_inert, first.schema.names))
     for batch in itertools.chain([first], batches):
-        writer.writerows(zip(*map(_as_text, batch.columns), strict=True))
+        if (lines := _plain_lines(batch, delimiter)) is None:
+            writer.writerows(zip(*map(_as_text, batch.columns), strict=True))
+        else:
+            file.write(lines)
 
 
 def write_file(batches: Iterator[pa.RecordBatch], path: PathLike) -> None:
@@ -70,6 +75,24 @@ def _write_parquet(batches: Iterator[pa.RecordBatch], file: IO[bytes]) -> None:
                         "another; write CSV, or one Parquet file for each input"
                     )
             writer.write_batch(batch)
+
+
+def _plain_lines(batch: pa.RecordBatch, delimiter: str) -> str | None:
+    """Has Arrow write the rows, unless a cell may need quotes, an apostrophe or other care."""
+    texts = []
+    for column in map(plain, batch.columns):
+        if is_list(column.type) and is_numeric(column.type.value_type):
+            column = as_text(column)
+        elif column.type == pa.string():
+            if pc.any(pc.match_substring_regex(column, _CAREFUL)).as_py():
+                return None
+        elif not is_numeric(column.type) and column.type != pa.bool_():
+            return None
+        texts.append(column.cast(pa.string()).fill_null(""))
+    lines = pc.binary_join_element_wise(*texts, delimiter)
+    if not pc.min(pc.binary_length(lines)).as_py():  # An empty line needs quotes.
+        return None
+    return str(pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "\n")[0]) + "\n"
 
 
 def _as_text(column: pa.Array) -> list[Any]:
