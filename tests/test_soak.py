@@ -35,9 +35,10 @@ def rows_of(number):
 
 
 def held(process):
-    """Its private resident MiB, and its open files."""
+    """Its resident MiB that are of no file, and its open files."""
     status = Path(f"/proc/{process.pid}/status").read_text()
-    resident = int(status.partition("RssAnon:")[2].split()[0]) / 1024
+    kinds = ("RssAnon:", "RssShmem:")
+    resident = sum(int(status.partition(kind)[2].split()[0]) for kind in kinds) / 1024
     return resident, len(list(Path(f"/proc/{process.pid}/fd").iterdir()))
 
 

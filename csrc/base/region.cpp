@@ -8,6 +8,7 @@
 #include <cstring>
 #include <new>
 
+#include "base/arena.h"
 #include "base/threads.h"
 
 namespace longtail {
@@ -16,6 +17,7 @@ namespace {
 constexpr size_t kLine = 64;
 constexpr size_t kHugePage = size_t{2} << 20;
 constexpr size_t kLargest = size_t{1} << 56;
+constexpr size_t kSharedRoom = size_t{16} << 30;
 
 // From half a huge page up, rounding up to whole ones wastes little and spares the TLB.
 bool is_mapped([[maybe_unused]] size_t bytes) {
@@ -47,8 +49,10 @@ Region::Region(size_t bytes) {
   if (bytes == 0) return;
   if (bytes > kLargest) throw std::bad_alloc();
   bytes = round_up(bytes, kLine);
-  if (is_mapped(bytes)) {
-    bytes = round_up(bytes, kHugePage);
+  if (is_mapped(bytes)) bytes = round_up(bytes, kHugePage);
+  if (arena::Scope::is_active()) {
+    data_ = arena::allocate(bytes);
+  } else if (is_mapped(bytes)) {
     data_ = map_aligned(bytes);
   } else {
     data_ = std::aligned_alloc(kLine, bytes);
@@ -59,7 +63,9 @@ Region::Region(size_t bytes) {
 }
 
 Region::~Region() {
-  if (is_mapped(bytes_)) {
+  if (arena::holds(data_)) {
+    arena::free(data_, bytes_);
+  } else if (is_mapped(bytes_)) {
     munmap(data_, bytes_);
   } else {
     std::free(data_);
@@ -68,9 +74,11 @@ Region::~Region() {
 
 void Region::reserve(size_t bytes) {
   if (bytes <= bytes_) return;
-  Region larger(std::max(bytes, 2 * bytes_));
+  // A shared range cannot move by its page tables, so a large one takes room to grow in place.
+  const bool shared = arena::Scope::is_active();
+  Region larger(std::max({bytes, 2 * bytes_, shared && is_mapped(bytes) ? kSharedRoom : 0}));
 #ifdef __linux__
-  if (is_mapped(bytes_)) {
+  if (is_mapped(bytes_) && !shared) {
     if (mremap(data_, bytes_, larger.bytes_, MREMAP_MAYMOVE | MREMAP_FIXED, larger.data_) ==
         MAP_FAILED) {
       // The kernel may have unmapped the target, and another thread may own that range by now.
@@ -104,7 +112,11 @@ void populate([[maybe_unused]] const std::vector<char*>& pages) {
 void Region::release_before(size_t offset) {
   offset -= offset % kHugePage;
   if (!is_mapped(bytes_) || offset <= released_) return;
-  madvise(as<char>() + released_, offset - released_, MADV_DONTNEED);
+  if (arena::holds(data_)) {
+    arena::give_back(as<char>() + released_, offset - released_);
+  } else {
+    madvise(as<char>() + released_, offset - released_, MADV_DONTNEED);
+  }
   released_ = offset;
 }
 

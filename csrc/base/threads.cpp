@@ -1,7 +1,5 @@
 #include "base/threads.h"
 
-#include <pthread.h>
-
 #include <atomic>
 #include <exception>
 #include <new>
@@ -54,6 +52,24 @@ void run_on_threads(size_t threads, const Worker& worker) {
 #endif
 
 }  // namespace
+
+SharedMutex::SharedMutex() {
+  pthread_mutexattr_t plain;
+  pthread_mutexattr_init(&plain);
+  pthread_mutexattr_setpshared(&plain, PTHREAD_PROCESS_SHARED);
+  pthread_mutex_init(&turnstile_, &plain);
+  pthread_mutexattr_destroy(&plain);
+  pthread_rwlockattr_t readers;
+  pthread_rwlockattr_init(&readers);
+  pthread_rwlockattr_setpshared(&readers, PTHREAD_PROCESS_SHARED);
+  pthread_rwlock_init(&mutex_, &readers);
+  pthread_rwlockattr_destroy(&readers);
+}
+
+SharedMutex::~SharedMutex() {
+  pthread_rwlock_destroy(&mutex_);
+  pthread_mutex_destroy(&turnstile_);
+}
 
 Call::Call(int threads) {
   fork_gate.lock_shared();

@@ -1,6 +1,8 @@
 // Locks and parallel loops. No result may depend on how the work is split.
 #pragma once
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <cstddef>
 #include <functional>
@@ -10,23 +12,28 @@
 
 namespace longtail {
 
-// A readers-writer lock on which a stream of readers cannot starve a writer. Not recursive.
+// A readers-writer lock on which a stream of readers cannot starve a writer. Not recursive. In
+// memory that processes share, it holds among them.
 class SharedMutex {
  public:
-  void lock() {
-    std::lock_guard queue(turnstile_);
-    mutex_.lock();
-  }
-  void lock_shared() {
-    std::lock_guard queue(turnstile_);
-    mutex_.lock_shared();
-  }
-  void unlock() { mutex_.unlock(); }
-  void unlock_shared() { mutex_.unlock_shared(); }
+  SharedMutex();
+  SharedMutex(const SharedMutex&) = delete;
+  ~SharedMutex();
+
+  void lock() { queue_for(pthread_rwlock_wrlock); }
+  void lock_shared() { queue_for(pthread_rwlock_rdlock); }
+  void unlock() { pthread_rwlock_unlock(&mutex_); }
+  void unlock_shared() { pthread_rwlock_unlock(&mutex_); }
 
  private:
-  std::mutex turnstile_;
-  std::shared_mutex mutex_;
+  void queue_for(int (*take)(pthread_rwlock_t*)) {
+    pthread_mutex_lock(&turnstile_);
+    take(&mutex_);
+    pthread_mutex_unlock(&turnstile_);
+  }
+
+  pthread_mutex_t turnstile_;
+  pthread_rwlock_t mutex_;
 };
 
 // Spans one call into the core, and allows it `threads` threads (0: OpenMP's default).

@@ -90,6 +90,7 @@ Column ColumnReader::column(nb::handle object) {
     append_cells(object, column, false);
     return column;
   }
+  if (const Cells* cells; nb::try_cast(object, cells, false) && cells) return cells->column;
   const std::string_view type = Py_TYPE(object.ptr())->tp_name;
   if (type == "numpy.ndarray" || type == "numpy.ma.MaskedArray" || type == "MaskedArray") {
     Column direct = type == "numpy.ndarray" ? from_buffer(object) : unknown();
@@ -115,13 +116,7 @@ Column ColumnReader::from_buffer(nb::handle object) {
   if (!flat.known()) return flat;
   flat.values = view.buf;
   flat.size = view.len / view.itemsize;
-  if (view.ndim < 2) return flat;
-  Column rows;
-  rows.layout = Column::kFixedList;
-  rows.size = view.shape[0];
-  rows.extent = view.shape[1];
-  rows.child = std::make_unique<Column>(std::move(flat));
-  return rows;
+  return view.ndim < 2 ? flat : Column::lists_of(flat, view.shape[0], view.shape[1]);
 }
 
 void ColumnReader::append_cells(nb::handle sequence, Column& column, bool nested) {
@@ -152,7 +147,7 @@ Cell ColumnReader::rarer_cell(nb::handle object, Column& parent, bool nested) {
   const std::string_view type = Py_TYPE(object.ptr())->tp_name;
   if (PyList_Check(object.ptr()) || PyTuple_Check(object.ptr())) {
     if (nested) return kOther;
-    if (!parent.child) parent.child = std::make_unique<Column>();
+    if (!parent.child) parent.child = std::make_shared<Column>();
     const size_t first = parent.child->size;
     append_cells(object, *parent.child, true);
     return Cell::of_list(parent.child.get(), first, parent.child->size - first);

@@ -9,6 +9,12 @@
 
 namespace longtail::bindings {
 
+// A column of a request's body. `owner` keeps what it points into, and needs the GIL to go.
+struct Cells {
+  features::Column column;
+  std::shared_ptr<void> owner;
+};
+
 // Keeps alive whatever its columns point into. Needs the GIL, but the columns do not.
 class ColumnReader {
  public:
@@ -35,6 +41,8 @@ class ColumnReader {
 };
 
 void bind_records(nb::module_& module);
+void bind_requests(nb::module_& module);
+void bind_pages(nb::module_& module);
 void bind_packing(nb::module_& module);
 void bind_regroup(nb::module_& module);
 void bind_events(nb::module_& module);

@@ -144,6 +144,8 @@ void bind_enums(nb::module_& module) {
 void bind_features(nb::module_ module) {
   bind_enums(module);
   bind_records(module);
+  bind_requests(module);
+  bind_pages(module);
   bind_packing(module);
   bind_regroup(module);
   bind_events(module);

@@ -26,6 +26,17 @@ std::vector<serving::Shape> shapes_of(const Shapes& given) {
   return shapes;
 }
 
+std::shared_ptr<Layer> new_layer(const Shapes& shapes, bool overlay) {
+  return std::allocate_shared<Layer>(arena::Allocator<Layer>(), shapes_of(shapes), overlay);
+}
+
+// A layer of the process that forked this one, which must keep it for as long as it is read.
+Layer* layer_at(uintptr_t address) {
+  auto* layer = reinterpret_cast<Layer*>(address);
+  require(arena::holds(layer), "no shared layer is there");
+  return layer;
+}
+
 void put(Layer& layer, size_t table, Keys keys, Maybe<const uint8_t, 2> rows) {
   require(table < layer.shapes().size(), "no such table");
   const uint8_t* data = data_of(rows, keys.size() * layer.shapes()[table].row_bytes());
@@ -142,25 +153,6 @@ bool all_finite(nb::ndarray<const float, nb::c_contig, nb::device::cpu> values) 
   return std::isfinite(kernels().max_abs(values.data(), values.size()));
 }
 
-// The elements of the protocol's BYTES tensor, each of which follows its 4-byte length. Nothing
-// unless `raw` is exactly `count` of them.
-std::optional<nb::list> split_bytes(nb::bytes raw, size_t count) {
-  const auto* next = static_cast<const uint8_t*>(raw.data());
-  size_t left = raw.size();
-  if (count > left / 4) return std::nullopt;
-  nb::list elements;
-  for (size_t i = 0; i < count; ++i) {
-    if (left < 4) return std::nullopt;
-    const size_t size = next[0] | next[1] << 8 | next[2] << 16 | size_t{next[3]} << 24;
-    if (size > left - 4) return std::nullopt;
-    elements.append(nb::bytes(next + 4, size));
-    next += 4 + size;
-    left -= 4 + size;
-  }
-  if (left > 0) return std::nullopt;
-  return elements;
-}
-
 }  // namespace
 
 void bind_serving(nb::module_ module) {
@@ -178,14 +170,11 @@ void bind_serving(nb::module_ module) {
   module.def("search", search, arg(), arg(), arg(), arg(), arg(), out_arg("places"),
              out_arg("scores"));
   module.def("all_finite", all_finite);
-  module.def("split_bytes", split_bytes);
+  module.def("share_layers", arena::open);
   nb::class_<Layer>(module, "Layer")
-      .def(
-          "__init__",
-          [](Layer* layer, const Shapes& shapes, bool overlay) {
-            new (layer) Layer(shapes_of(shapes), overlay);
-          },
-          arg("shapes"), arg("overlay"))
+      .def(nb::new_(&new_layer), arg("shapes"), arg("overlay"))
+      .def("address", [](const Layer& layer) { return reinterpret_cast<uintptr_t>(&layer); })
+      .def_static("at", layer_at, nb::rv_policy::reference)
       .def("put", put, arg("table"), arg("keys"), arg("rows").none())
       .def("absorb", absorb)
       .def("size", size)

@@ -105,7 +105,7 @@ Column::Column(const ArrowSchema& schema, const ArrowArray& array)
   if (layout != kFixedList) values = array.buffers[1];
   if (schema.dictionary) {
     index_layout = std::exchange(layout, kDictionary);
-    child = std::make_unique<Column>(*schema.dictionary, *array.dictionary);
+    child = std::make_shared<Column>(*schema.dictionary, *array.dictionary);
   } else if (layout == kText || layout == kLargeText) {
     // Arrow vouches for the last offset only, so the others are checked against it.
     bytes = static_cast<const char*>(array.buffers[2]);
@@ -114,16 +114,23 @@ Column::Column(const ArrowSchema& schema, const ArrowArray& array)
     buffers = array.buffers + 2;
     extent = array.n_buffers - 3;
   } else if (layout == kList || layout == kLargeList || layout == kFixedList) {
-    child = std::make_unique<Column>(*schema.children[0], *array.children[0]);
+    child = std::make_shared<Column>(*schema.children[0], *array.children[0]);
   }
+}
+
+Column Column::lists_of(Column flat, size_t rows, size_t width) {
+  Column lists;
+  lists.layout = kFixedList;
+  lists.size = rows;
+  lists.extent = width;
+  lists.child = std::make_shared<Column>(std::move(flat));
+  return lists;
 }
 
 Cell Column::rarer(size_t i) const {
   switch (layout) {
     case kNulls:
       return {};
-    case kCells:
-      return cells[i];
     case kBits:
       return Cell::of_bool(value<uint8_t>(i / 8) >> i % 8 & 1);
     case kBools:

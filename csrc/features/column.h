@@ -22,12 +22,15 @@ struct Column {
 
   Column() = default;
   Column(const ArrowSchema& schema, const ArrowArray& array);
+  // A matrix, whose rows are lists. `flat` has `rows * width` cells.
+  static Column lists_of(Column flat, size_t rows, size_t width);
 
   // A column of one cell is shared by all rows. Otherwise `row` must be below `size`.
   __attribute__((always_inline)) Cell at(size_t row) const {
     const size_t i = offset + (size == 1 ? 0 : row);
     if (validity && !(validity[i / 8] >> i % 8 & 1)) return {};
     if (layout == kText) return text<int32_t>(i);
+    if (layout == kCells) return cells[i];
     if (layout == kInt64) return Cell::of_integer(value<int64_t>(i));
     if (layout == kFloat) return Cell::of_real(Cell::kFloat, value<float>(i));
     return rarer(i);
@@ -50,7 +53,7 @@ struct Column {
   const void** buffers = nullptr;  // For text views: `extent` of them, then their sizes.
   Layout index_layout = kNulls;    // For a dictionary.
   std::vector<Cell> cells;         // For kCells.
-  std::unique_ptr<Column> child;   // A list's items, or a dictionary's entries.
+  std::shared_ptr<Column> child;   // A list's items, or a dictionary's entries.
 
  private:
   template <class T>

@@ -58,4 +58,21 @@ const char* unquote(const char* at, const char* end, std::string& out) {
   return nullptr;
 }
 
+bool is_utf8(std::string_view text) {
+  for (size_t i = 0; i < text.size();) {
+    const auto lead = static_cast<uint8_t>(text[i++]);
+    if (lead < 0x80) continue;
+    const size_t more = 1 + (lead >= 0xe0) + (lead >= 0xf0);
+    if (lead < 0xc2 || lead > 0xf4 || i + more > text.size()) return false;
+    uint32_t point = lead & 0x3f >> more;
+    for (const size_t end = i + more; i < end; ++i) {
+      if ((text[i] & 0xc0) != 0x80) return false;
+      point = point << 6 | (text[i] & 0x3f);
+    }
+    constexpr uint32_t kLeast[] = {0, 0x80, 0x800, 0x10000};
+    if (point < kLeast[more] || point > 0x10ffff || point >> 11 == 0xd800 >> 11) return false;
+  }
+  return true;
+}
+
 }  // namespace longtail::features

@@ -16,8 +16,8 @@ size_t Shape::row_bytes() const {
   return dim * (encoding == Encoding::kFloat16 ? sizeof(uint16_t) : sizeof(float));
 }
 
-Layer::Layer(std::vector<Shape> shapes, bool overlay)
-    : shapes_(std::move(shapes)), tables_(shapes_.size()), overlay_(overlay) {}
+Layer::Layer(std::span<const Shape> shapes, bool overlay)
+    : shapes_(shapes.begin(), shapes.end()), tables_(shapes_.size()), overlay_(overlay) {}
 
 size_t Layer::size(size_t table) const {
   const std::shared_lock reading(mutex);
@@ -37,6 +37,7 @@ size_t Layer::bytes() const {
 
 // Each key's row number, a new one where it had none. All allocation comes before any change.
 std::vector<uint32_t> Layer::place(size_t table, std::span<const int64_t> keys) {
+  const arena::Scope shared;
   Rows& rows = tables_[table];
   std::vector<uint32_t> numbers(keys.size());
   const size_t absent = rows.index.find(keys, numbers.data());

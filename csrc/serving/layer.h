@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "base/arena.h"
 #include "base/region.h"
 #include "base/threads.h"
 #include "table/index.h"
@@ -26,12 +27,13 @@ struct Shape {
 // A base forgets a removed key. An overlay remembers it, so as to hide the rows of older layers.
 //
 // Writers lock the layer themselves. Readers hold `mutex` shared for as long as they use a row, and
-// take the locks of a stack of layers from the newest to the oldest.
+// take the locks of a stack of layers from the newest to the oldest. All that `find` reads is in
+// the arena, if this process owns one.
 class Layer {
  public:
-  Layer(std::vector<Shape> shapes, bool overlay);
+  Layer(std::span<const Shape> shapes, bool overlay);
 
-  const std::vector<Shape>& shapes() const { return shapes_; }
+  std::span<const Shape> shapes() const { return shapes_; }
   size_t size(size_t table) const;  // In an overlay, removed keys count too.
   size_t bytes() const;
 
@@ -54,17 +56,17 @@ class Layer {
   struct Rows {
     Index index;
     Region data;
-    size_t used = 0;             // Row numbers that have been handed out.
-    std::vector<uint32_t> free;  // In a base: those that were given back.
-    std::vector<int64_t> keys;   // In an overlay: by row number.
-    std::vector<bool> removed;   // Likewise.
+    size_t used = 0;              // Row numbers that have been handed out.
+    std::vector<uint32_t> free;   // In a base: those that were given back.
+    std::vector<int64_t> keys;    // In an overlay: by row number.
+    arena::Vector<bool> removed;  // Likewise.
   };
 
   std::vector<uint32_t> place(size_t table, std::span<const int64_t> keys);
   void erase(size_t table, std::span<const int64_t> keys);
 
-  std::vector<Shape> shapes_;
-  std::vector<Rows> tables_;
+  arena::Vector<Shape> shapes_;
+  arena::Vector<Rows> tables_;
   bool overlay_;
 };
 

@@ -149,7 +149,8 @@ void Plan::run(std::span<const Layer* const> layers, const Bags& bags,
   }
   std::vector<std::shared_lock<SharedMutex>> locks;
   for (const Layer* layer : layers) {
-    require(layer && layer->shapes() == shapes_ && std::ranges::count(layers, layer) == 1,
+    require(layer && std::ranges::equal(layer->shapes(), shapes_) &&
+                std::ranges::count(layers, layer) == 1,
             "a layer has other tables, or is repeated");
     locks.emplace_back(layer->mutex);
   }

@@ -46,6 +46,13 @@ def test_records_behave_as_a_dict_does(memory, tmp_path_factory, steps):
         assert len(table.table) == sum((len(one) + 15) // 128 + 1 for one in plain.values())
 
 
+def test_an_empty_bag_and_an_unknown_key_read_as_the_missing_record(tmp_path):
+    put(table := RecordTable(None, str(tmp_path)), {5: b"x" * 300, 6: b"y"})
+    keys, offsets = np.array([6, 7, 5, 6]), np.array([0, 1, 1, 2, 3, 4, 4])
+    data, starts, sizes = records.read(table, keys, offsets, np.frombuffer(b"?", np.uint8))
+    assert (data[starts].tobytes(), sizes.tolist()) == (b"y??xy?", [1, 0, 0, 300, 1, 0])
+
+
 def lists(found):
     return [found.pairs[start:end, 1].tolist() for start, end in zip(*found[1:], strict=True)]
 

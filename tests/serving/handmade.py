@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -121,6 +122,13 @@ def command(*arguments, before=(), **environment):
             yield process
         finally:
             process.kill()
+
+
+def helpers(server):
+    """The ids of a command's other processes."""
+    return list(
+        map(int, Path(f"/proc/{server.pid}/task/{server.pid}/children").read_text().split())
+    )
 
 
 class Client:

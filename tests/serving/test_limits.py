@@ -15,7 +15,7 @@ from pathlib import Path
 import grpc
 import numpy as np
 import pytest
-from serving.handmade import ROW, Client, command, serving, until
+from serving.handmade import ROW, Client, command, helpers, serving, until
 
 from longtail.serving.server import limits
 from longtail.serving.server.rpc import SERVICE, message
@@ -232,7 +232,9 @@ def capped(bundle):
             once()
 
     with (
-        command(bundle.path, "--workers", 8, before=["prlimit", "--nofile=1024"]) as server,
+        command(
+            bundle.path, "--processes=2", "--workers=8", before=["prlimit", "--nofile=1024"]
+        ) as server,
         grpc.insecure_channel(server.grpc_address) as channel,
         ThreadPoolExecutor(2) as pool,
     ):
@@ -246,8 +248,8 @@ def capped(bundle):
             done.set()
         for one in good:
             one.result()
-        peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{server.pid}/status").read_text())
-        assert int(peak[1]) < MIB  # In kB.
+        texts = (Path(f"/proc/{pid}/status").read_text() for pid in (server.pid, *helpers(server)))
+        assert sum(int(re.search(r"VmHWM:\s+(\d+)", text)[1]) for text in texts) < MIB  # In kB.
 
 
 def test_under_1024_descriptors_thousands_of_silent_connections_stop_nothing(bundle, connect):

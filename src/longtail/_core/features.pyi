@@ -1,8 +1,8 @@
 """From raw cells to keys: csrc/bindings/features.cpp."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum, IntEnum
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -153,6 +153,33 @@ def select_rows(
     data: _Bytes, starts: _Ints, kept: NDArray[np.bool_], /
 ) -> tuple[_Bytes, _Ints, int]: ...
 def find_rows(data: _Bytes, rows: int, /) -> _Ints: ...
+
+# csrc/bindings/requests.cpp
+
+class Cells:
+    def __len__(self) -> int: ...
+    def __getitem__(self, row: int, /) -> Any: ...
+    def longest(self) -> int: ...
+
+_Request: TypeAlias = tuple[bytes, dict[str, Any], int, dict[str, NDArray[np.bool_]]]
+
+def read_rows(body: bytes, max_rows: int, /) -> _Request | None: ...
+def read_inputs(body: bytes, end_of_json: int, max_rows: int, /) -> _Request | None: ...
+def read_texts(raw: bytes, rows: int, width: int, /) -> Cells | None: ...
+
+# csrc/bindings/pages.cpp
+
+PAGE_BYTES: int
+PAGE_HEADER_BYTES: int
+PAGE_STEP: int
+
+def read_records(
+    pages: Callable[[_Ints], tuple[Any, _Bytes]],
+    keys: _Ints,
+    offsets: _Ints | None,
+    missing: _Bytes | None,
+    /,
+) -> tuple[_Bytes, _Ints, _Ints]: ...
 
 # csrc/bindings/regroup.cpp: keys, offsets, and each key's position in the input.
 

@@ -29,8 +29,12 @@ def serve(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(help="For REST. 0 takes any free port.")] = 8000,
     grpc_port: Annotated[int | None, Option(help="For gRPC. [default: the next port]")] = None,
+    processes: Annotated[
+        int | None, Option(help="They share one copy of the rows. [default: one for each core]")
+    ] = None,
     workers: Annotated[
-        int | None, Option(help="Threads that score. [default: one for each core, up to 8]")
+        int | None,
+        Option(help="Threads that score, in each process. [default: one for each core, up to 8]"),
     ] = None,
     batch_rows: Annotated[int, Option(help="Join waiting requests up to this many rows.")] = 64,
     max_body_bytes: Annotated[int, Option(help="A larger request gets 413.")] = 16 << 20,
@@ -38,7 +42,10 @@ def serve(
     max_queue: Annotated[int, Option(help="With this many waiting, a request gets 503.")] = 1024,
     max_inflight_bytes: Annotated[
         int | None,
-        Option(help="Memory for all requests together. Beyond it, 503. [default: 512 MiB]"),
+        Option(
+            help="Memory for all requests together. Beyond it, 503. "
+            "[default: 256 MiB a process, and at least 512]"
+        ),
     ] = None,
     wait: Annotated[
         bool, Option("--wait", help="Wait, live but not ready, for a BUNDLE that does not exist.")
@@ -78,15 +85,24 @@ def serve(
 
     from longtail.serving.server.limits import ask_for_descriptors
     from longtail.serving.server.listeners import Server
-    from longtail.serving.server.options import NamedBundle, ServerOptions, default_workers
+    from longtail.serving.server.options import (
+        NamedBundle,
+        ServerOptions,
+        default_processes,
+        default_workers,
+    )
     from longtail.serving.stores.tiers import storage_from_flags
     from longtail.signals import StopRequest
 
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("longtail").setLevel(logging.INFO)
+    storage = storage_from_flags(memory, spill, redis, tier or ())
     token = token_file.read_text("latin-1") if token_file else os.environ.get(_TOKEN)
     options = ServerOptions(
         host=host,
         port=port,
         grpc_port=(port and port + 1) if grpc_port is None else grpc_port,
+        processes=default_processes(storage) if processes is None else processes,
         workers=default_workers() if workers is None else workers,
         batch_rows=batch_rows,
         max_body_bytes=max_body_bytes,
@@ -95,13 +111,11 @@ def serve(
         max_inflight_bytes=max_inflight_bytes,
         wait=wait,
         ignore=frozenset(ignore or ()),
-        storage=storage_from_flags(memory, spill, redis, tier or ()),
+        storage=storage,
         token=token and token.strip(),
         tls_cert=tls_cert,
         tls_key=tls_key,
     )
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("longtail").setLevel(logging.INFO)
     served = [NamedBundle.parse(argument) for argument in bundles]
     ask_for_descriptors()
     if signal.getsignal(signal.SIGTERM) is not signal.SIG_IGN:

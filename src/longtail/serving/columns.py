@@ -1,6 +1,6 @@
 """Rows in any of the forms that people have them in, as columns."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from operator import itemgetter
 from typing import Any, cast
@@ -19,7 +19,9 @@ _DICT, _READY = frozenset([dict]), frozenset([list, tuple])
 class PartlyGiven(list[Any]):
     """A column that only some rows have. The others are `absent`, and have None."""
 
-    absent: NDArray[np.bool_]
+    def __init__(self, cells: Iterable[Any], absent: NDArray[np.bool_]) -> None:
+        super().__init__(cells)
+        self.absent = absent
 
 
 def from_records(
@@ -42,11 +44,8 @@ def from_records(
 
 def _column(records: Sequence[Any], name: str) -> list[Any]:
     cells = [record.get(name) for record in records]
-    if not any(absent := [name not in record for record in records]):
-        return cells
-    partly = PartlyGiven(cells)
-    partly.absent = np.array(absent)
-    return partly
+    absent = [name not in record for record in records]
+    return PartlyGiven(cells, np.array(absent)) if any(absent) else cells
 
 
 def as_columns(rows: Any, wanted: Collection[str]) -> Columns:

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from longtail._core import features as core
 from longtail.data.batch import Ints, offsets_of
 from longtail.data.packing import Bytes
 from longtail.table import columns
@@ -19,14 +20,14 @@ from longtail.table.state import state_of
 from longtail.table.storage import Disk, Memory
 from longtail.table.table import Table
 
-PAGE_BYTES = 128
+PAGE_BYTES = core.PAGE_BYTES
 
 Mask: TypeAlias = NDArray[np.bool_]
 Pages: TypeAlias = Callable[[KeyArray], tuple[Mask, Bytes]]
 """Gives, for distinct keys, whether each has a page, and (N, PAGE_BYTES) with zeros if not."""
 
-_HEADER_BYTES = 16  # The record's size, and its key.
-_PAGE_STEP = 0x6C6F6E677461696D  # From the key of one page to that of the next.
+_HEADER_BYTES = core.PAGE_HEADER_BYTES
+_PAGE_STEP = core.PAGE_STEP
 _SCANNED_BYTES = 4 << 20
 
 
@@ -38,18 +39,14 @@ class Records(NamedTuple):
     sizes: Ints
 
 
-def read(pages: Pages, keys: KeyArray) -> Records:
-    """Reads the record of each key. A key that is repeated is read once."""
-    distinct, which = np.unique(keys, return_inverse=True)
-    data = pages(distinct)[1]
-    sizes = _sizes(distinct, data)
-    page_keys, firsts = _page_keys(distinct, sizes)
-    if len(page_keys) > len(distinct):
-        heads, data = data, np.empty((len(page_keys), PAGE_BYTES), np.uint8)
-        data[firsts] = heads
-        later = np.delete(np.arange(len(page_keys)), firsts)
-        data[later] = pages(page_keys[later])[1]
-    return Records(data.ravel(), (firsts * PAGE_BYTES + _HEADER_BYTES)[which], sizes[which])
+def read(
+    pages: Pages, keys: KeyArray, offsets: Ints | None = None, missing: Bytes | None = None
+) -> Records:
+    """Reads the record of each key, or of each bag of at most one. A repeated key is read once.
+
+    `missing` is put at the end of the data, and a row with no record starts there.
+    """
+    return Records(*core.read_records(pages, keys, offsets, missing))
 
 
 class RecordTable:

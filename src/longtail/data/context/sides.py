@@ -35,12 +35,8 @@ class SideRows:
 
         The others read as if all their cells were empty.
         """
-        data, starts, sizes = records.read(pages, keys)
-        known = np.ones(len(keys), np.bool_) if offsets is None else np.diff(offsets) > 0
-        known[known] = sizes > 0
-        places = np.full(len(known), len(data))
-        places[known] = starts[sizes > 0]
-        return unpack(np.append(data, self._missing.data), places, self._missing.shape), known
+        data, starts, sizes = records.read(pages, keys, offsets, self._missing.data)
+        return unpack(data, starts, self._missing.shape), sizes > 0
 
     def write(self, table: RecordTable, keys: KeyArray, batch: Batch, rows: Ints) -> None:
         """Makes some rows, whose keys are distinct, those keys' records."""

@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from longtail import _core
-from longtail._core.features import Decimal, Problem
+from longtail._core.features import Cells, Decimal, Problem
 from longtail.data.cells import is_list, is_scalar, is_time, plain
 from longtail.data.chunk import BadRows, Chunk, DecimalMark, numbered, shown
 from longtail.data.kinds import MAX_LIST, Position
@@ -21,6 +21,7 @@ Rows: TypeAlias = Any
 
 WRONG_TYPE = Problem.TYPE
 
+_INDEXED = (list, tuple, np.ndarray, Cells)  # The core reads these as they are.
 _DECIMALS = {None: Decimal.UNKNOWN, ".": Decimal.POINT, ",": Decimal.COMMA}
 _PROBLEMS = {
     Problem.TYPE: (
@@ -110,7 +111,7 @@ class Encoder:
         """Words a bad cell: its place, its value, what is wrong with it, and the way out."""
         name = self.columns[cell.column]
         column = _columns_of(rows)[name]
-        column = column if isinstance(column, list | tuple | np.ndarray) else plain(column)
+        column = column if isinstance(column, _INDEXED) else plain(column)
         value = _python(column[cell.row if len(column) > 1 else 0])
         if cell.item >= 0 and isinstance(value, list | tuple):
             subject = shown(value[cell.item])
@@ -191,7 +192,7 @@ def _python(value: Any) -> Any:
 
 
 def _readable(name: str, column: Any, locate: Callable[[int], str]) -> Any:
-    if isinstance(column, list | tuple | np.ndarray):
+    if isinstance(column, _INDEXED):
         return column
     try:
         cells = plain([column] if isinstance(column, str | bytes | int | float | None) else column)

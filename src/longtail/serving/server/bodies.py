@@ -1,11 +1,16 @@
-"""The bodies of REST requests and answers: the Open Inference Protocol's, and `/predict`'s."""
+"""The bodies of REST requests and answers: the Open Inference Protocol's, and `/predict`'s.
+
+The core reads the usual ones, and leaves here only what is not in rows or tensors. Any other, and
+so each that is wrong, is read plainly.
+"""
 
 from typing import Any
 
 from pydantic_core import from_json, to_json
 
+from longtail._core.features import read_inputs, read_rows
 from longtail.errors import InvalidValueError
-from longtail.serving.columns import from_records
+from longtail.serving.columns import PartlyGiven, from_records
 from longtail.serving.refusals import shown
 from longtail.serving.server.budget import json_cost
 from longtail.serving.server.service import Query
@@ -32,14 +37,15 @@ class InferCall:
 
     def parse(self, version: Version) -> Query:
         end = self._end_of_json()
-        request = json_object(self._body[:end])
+        read = read_inputs(self._body, end, self._max_rows)
+        request = json_object(self._body[:end], read and read[0])
         self._id = field(request, "id", str, None)
         binary = field(field(request, "parameters", dict, {}), "binary_data_output", bool, False)
         self._binary = {
             _name(output, "output"): field(_parameters(output), "binary_data", bool, binary)
             for output in field(request, "outputs", list, [])
         } or dict.fromkeys(version.layout.outputs, binary)
-        columns = self._columns(field(request, "inputs", list, []), end)
+        columns = read[1] if read else self._columns(field(request, "inputs", list, []), end)
         return Query(columns, columns, list(self._binary))
 
     def answer(self, model: str, scores: Scores) -> tuple[bytes, int | None]:
@@ -92,7 +98,8 @@ class InferCall:
 
 def parse_rows(body: bytes, max_rows: int, version: Version) -> Query:
     """`{"rows": [{column: value}], "shared": {column: value}, "outputs": [name]}`"""
-    request = json_object(body)
+    read = read_rows(body, max_rows)
+    request = json_object(body, read and read[0])
     if "rows" not in request or request.keys() - {"rows", "shared", "outputs"}:
         raise InvalidValueError(
             'the body must be {"rows": [{column: value}]}, perhaps with "shared" and "outputs", '
@@ -106,6 +113,11 @@ def parse_rows(body: bytes, max_rows: int, version: Version) -> Query:
         )
     if not all(type(name) is str for name in outputs):
         raise InvalidValueError(f"`outputs` must be a list of names, not {shown(outputs)}")
+    if read:
+        _, columns, count, given_by = read
+        for name in version.routes.optional.intersection(given_by):
+            columns[name] = PartlyGiven(columns[name], ~given_by[name])
+        return Query(columns, columns, outputs, count)
     columns, given = from_records(rows, version.routes.columns)
     if both := given.intersection(shared):
         raise InvalidValueError(f"{shown(min(both))} is in both `shared` and `rows`")
@@ -118,10 +130,13 @@ def answer_rows(scores: Scores) -> bytes:
     return to_json({"outputs": outputs, "version": scores.version})
 
 
-def json_object(text: bytes) -> dict[str, Any]:
+def json_object(text: bytes, rest: bytes | None = None) -> dict[str, Any]:
+    """Parses `text`, or only the `rest` of it that the core has left."""
     try:
-        request = from_json(text, cache_strings="keys")
+        request = from_json(rest or text, cache_strings="keys")
     except ValueError as error:
+        if rest:  # So that the message has the right place.
+            return json_object(text)
         raise InvalidValueError(f"the body is not JSON: {error}") from None
     if type(request) is not dict:
         raise InvalidValueError(f"the body must be a JSON object, not {shown(request)}")

@@ -8,13 +8,16 @@ from typing import Any, Self
 
 import numpy as np
 
+from longtail._core.features import Cells
 from longtail.data.features import FeatureSpec
 from longtail.errors import InvalidValueError
 from longtail.serving.feeding import Columns
 from longtail.serving.refusals import RefusedError
+from longtail.serving.server.team import Team
 
 _SMALL = 256 << 10  # Up to this, a body is not counted: each worker parses only one at a time.
 _LONGEST_CELL = 500_000
+_RETRY_SECONDS = 0.002
 
 _LEAST = 14  # For each byte of any body.
 _MARKS = {",": 80, '"': 32, ":": 24, "[": 96, "{": 200}  # For JSON's values and containers.
@@ -45,13 +48,18 @@ def check_cells(spec: FeatureSpec, columns: Columns) -> None:
     """Refuses a list so long that splitting it would take far more than any estimate allows for."""
     listed = (name for name, one in spec.features.items() if getattr(one, "separator", None))
     for column in {column for name in listed for column in spec.columns_of(name)}:
-        cells = columns.get(column, ())
-        cells = cells[:1] if isinstance(cells, np.ndarray) else cells  # Its rows are all as long.
-        if (longest := max(map(length_hint, cells), default=0)) > _LONGEST_CELL:
+        if (longest := _longest(columns.get(column, ()))) > _LONGEST_CELL:
             raise InvalidValueError(
                 f"the column {column!r} has a cell of {longest:,} items or characters, but one may "
                 f"have {_LONGEST_CELL:,}; send a shorter list"
             )
+
+
+def _longest(cells: Any) -> int:
+    if isinstance(cells, Cells):
+        return cells.longest()
+    cells = cells[:1] if isinstance(cells, np.ndarray) else cells  # Its rows are all as long.
+    return max(map(length_hint, cells), default=0)
 
 
 def _raw_bytes(rest: memoryview, wanted: dict[int, Any], fields: int = 6) -> int:
@@ -79,12 +87,17 @@ def _varint(data: memoryview) -> tuple[int, memoryview]:
 
 
 class RequestBudget:
-    def __init__(self, size: int) -> None:
+    """Of all the processes. Each has an event loop, on which alone it uses this."""
+
+    def __init__(self, size: int, team: Team) -> None:
         self.for_bodies = self.for_arrivals = size // 4
         self._for_parsing = size // 2
-        self.held = self._parsing = 0
-        self._line, self._parsed = asyncio.Lock(), asyncio.Event()
-        self._turn = asyncio.Lock()
+        self.bodies, self._parsing = team.bodies, team.parsing
+        self._line, self._turn = asyncio.Lock(), asyncio.Lock()
+
+    @property
+    def held(self) -> int:
+        return int(self.bodies)
 
     async def take_turn(self) -> None:
         """Lets the loop do all else that it has. Of many callers, one goes on in each round."""
@@ -97,15 +110,12 @@ class RequestBudget:
         if cost > self._for_parsing:
             raise _too_large(cost, self._for_parsing)
         async with self._line:
-            while self._parsing + cost > self._for_parsing:
-                self._parsed.clear()
-                await self._parsed.wait()
-        self._parsing += cost
+            while not self._parsing.add_within(cost, self._for_parsing):
+                await asyncio.sleep(_RETRY_SECONDS)
         try:
             yield
         finally:
-            self._parsing -= cost
-            self._parsed.set()
+            self._parsing.add(-cost)
 
 
 class MemoryClaim:
@@ -122,17 +132,16 @@ class MemoryClaim:
 
     def resize(self, size: int) -> None:
         """Holds `size` bytes in all, or raises if there is no room for them."""
-        budget = self._budget
-        held = budget.held + size - self._size
-        if size > self._size:
-            room = budget.for_bodies - min(_SPARE * size, budget.for_bodies // 4)
-            if size > room:
-                raise _too_large(size, room)
-            if held > room:
-                raise RefusedError(
-                    503, "the server holds all that --max-inflight-bytes allows; try again shortly"
-                )
-        budget.held, self._size = held, size
+        budget, more = self._budget, size - self._size
+        if more <= 0:
+            budget.bodies.add(more)
+        elif size > (room := budget.for_bodies - min(_SPARE * size, budget.for_bodies // 4)):
+            raise _too_large(size, room)
+        elif not budget.bodies.add_within(more, room):
+            raise RefusedError(
+                503, "the server holds all that --max-inflight-bytes allows; try again shortly"
+            )
+        self._size = size
 
 
 def _too_large(size: int, most: int) -> RefusedError:

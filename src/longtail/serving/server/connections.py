@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sized
 from contextlib import suppress
 from itertools import islice
-from operator import attrgetter
+from operator import attrgetter, sub
 
 import uvicorn
 from pydantic_core import to_json
@@ -17,6 +17,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from longtail.serving.refusals import Refusal, RefusedError, log
 from longtail.serving.server import limits
+from longtail.serving.server.team import Team
 
 _MOST_HEADERS, _MOST_PIPELINED = 100, 128
 _LINGER_SECONDS = 2  # To close while a client is still sending would lose it the refusal.
@@ -154,38 +155,60 @@ class _Connection(HttpToolsProtocol):
 class Connections:
     """Accepts for a uvicorn server, which would neither count nor time a TLS handshake.
 
-    With `most` open, each new one pushes out the one whose deadline is nearest: a silent one
+    With `most` open here, each new one pushes out the one whose deadline is nearest: a silent one
     before one that is slow with a body, and that before an idle one.
     """
 
-    def __init__(self, server: uvicorn.Server, listener: socket.socket, most: int) -> None:
-        self._server, self._listener, self._most = server, listener, most
+    def __init__(self, server: uvicorn.Server, team: Team, most: int) -> None:
+        self._server, self._team, self._most = server, team, most
+        self._listener: socket.socket | None = None
         self._open: dict[_Connection, None] = {}  # From the oldest.
+        self._given = [0] * team.size
         self._loop, self._warned = asyncio.get_running_loop(), -math.inf
-        self._listening = True
-        listener.setblocking(False)
         self._sweep()
 
-    def stop_listening(self) -> None:
-        self._listening = False
-        self._loop.remove_reader(self._listener)
-        self._listener.close()
+    def listen(self, listener: socket.socket) -> None:
+        """Accepts connections, and gives each to the process that has the fewest."""
+        listener.setblocking(False)
+        self._listener = listener
+        self._loop.add_reader(listener, self._accept, listener)
 
-    def _accept(self) -> None:
+    def stop_listening(self) -> None:
+        if listener := self._listener:
+            self._listener = None
+            self._loop.remove_reader(listener)
+            listener.close()
+
+    def take(self, peer: socket.socket) -> None:
+        """Serves a connection in this process."""
+        if len(self._open) >= self._most and not self._make_room():
+            self._team.closed.add(1)
+            peer.close()
+            return
+        self._open[connection := _Connection(self._server, self._forget)] = None
+        connection.open(peer, self._server.config.ssl)
+
+    def _accept(self, listener: socket.socket) -> None:
         for _ in range(_ACCEPTS):
             try:
-                peer = self._listener.accept()[0]
+                peer = listener.accept()[0]
             except (BlockingIOError, ConnectionError):
                 return
             except OSError as error:  # Out of descriptors or memory. The next sweep tries again.
                 self._warn(f"cannot accept a connection: {error.strerror}")
-                self._loop.remove_reader(self._listener)
+                self._loop.remove_reader(listener)
                 return
-            if len(self._open) >= self._most and not self._make_room():
-                peer.close()
-                continue
-            self._open[connection := _Connection(self._server, self._forget)] = None
-            connection.open(peer, self._server.config.ssl)
+            self._given[self._give(peer)] += 1
+
+    def _give(self, peer: socket.socket) -> int:
+        """Returns the process that has it now."""
+        counts = list(map(sub, self._given, self._team.closed.parts))
+        if rank := counts.index(min(counts)):
+            with suppress(OSError):  # It is too far behind to take any more.
+                self._team.send(rank, "connection", peer)
+                return rank
+        self.take(peer)
+        return 0
 
     def _make_room(self) -> bool:
         """Closes one, unless all are being served. The newest have had no time to send yet."""
@@ -197,12 +220,14 @@ class Connections:
         return True
 
     def _forget(self, connection: _Connection) -> None:
-        self._open.pop(connection, None)
+        if connection in self._open:
+            del self._open[connection]
+            self._team.closed.add(1)
 
     def _sweep(self) -> None:
         self._loop.call_later(_SWEEP_SECONDS, self._sweep)
-        if self._listening:
-            self._loop.add_reader(self._listener, self._accept)
+        if self._listener:
+            self.listen(self._listener)
         now = time.monotonic()
         for connection in [one for one in self._open if one.due < now]:
             connection.drop(_LATE)

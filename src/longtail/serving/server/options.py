@@ -6,11 +6,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from longtail import _core
 from longtail.cpus import cores
 from longtail.errors import InvalidValueError
+from longtail.serving.refusals import log
 from longtail.serving.stores.tiers import Storage
 from longtail.table import checks
 
+_NO_SHARING = "processes share rows only on Linux, with no limit on their address space"
+_FEWEST_BODIES = 16  # Of the largest size, that the budget has room for.
 _ARGUMENT = re.compile(r"(?:(\w[\w.-]*)=)?(.+?)(?:@([0-9]{1,18}))?", re.ASCII | re.DOTALL)
 
 
@@ -36,6 +40,16 @@ def default_workers() -> int:
     return min(cores(), 8)
 
 
+def default_processes(storage: Storage) -> int:
+    """One for each core, if they can share the rows."""
+    if storage is not None or cores() == 1:
+        return 1
+    if not _core.serving.share_layers():
+        log.warning("%s, so one process serves", _NO_SHARING)
+        return 1
+    return cores()
+
+
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
     """docs/serving.md describes each. A port of 0 is any free one."""
@@ -43,6 +57,7 @@ class ServerOptions:
     host: str = "127.0.0.1"
     port: int = 8000
     grpc_port: int = 8001
+    processes: int = 1
     workers: int = field(default_factory=default_workers)
     batch_rows: int = 64
     max_body_bytes: int = 16 << 20
@@ -59,14 +74,23 @@ class ServerOptions:
     def __post_init__(self) -> None:
         for name in ("port", "grpc_port"):
             checks.integer(_flag(name), getattr(self, name), 0, 65_535)
-        checks.integer("--workers", self.workers, 1, 1024)
+        for name in ("processes", "workers"):
+            checks.integer(_flag(name), getattr(self, name), 1, 1024)
         for name in ("batch_rows", "max_body_bytes", "max_rows", "max_queue"):
             checks.integer(_flag(name), getattr(self, name), 1, 2**31 - 1)
-        if self.max_inflight_bytes is not None and self.inflight_bytes < 16 * self.max_body_bytes:
+        if not self.grpc_processes:
             raise InvalidValueError(
-                f"--max-inflight-bytes is {self.max_inflight_bytes:,}, but must be at least 16 "
-                f"times --max-body-bytes, which is {self.max_body_bytes:,}; change either"
+                f"--max-inflight-bytes is {self.inflight_bytes:,}, but must be at least "
+                f"{_FEWEST_BODIES} times --max-body-bytes, which is {self.max_body_bytes:,}; "
+                "change either"
             )
+        if self.processes > 1 and self.storage is not None:
+            raise InvalidValueError(
+                "processes share only rows that are all in memory; leave out --processes, or else "
+                "--memory, --spill, --redis and --tier"
+            )
+        if self.processes > 1 and not _core.serving.share_layers():
+            raise InvalidValueError(f"{_NO_SHARING}; leave out --processes")
         if (self.tls_cert is None) != (self.tls_key is None):
             raise InvalidValueError("TLS needs both --tls-cert and --tls-key")
         if self.token is not None and not re.fullmatch(r"[!-~]+", self.token):
@@ -75,8 +99,13 @@ class ServerOptions:
     @property
     def inflight_bytes(self) -> int:
         if self.max_inflight_bytes is None:
-            return max(512 << 20, 32 * self.max_body_bytes)
+            return max(512 << 20, _FEWEST_BODIES * max(self.processes, 2) * self.max_body_bytes)
         return self.max_inflight_bytes
+
+    @property
+    def grpc_processes(self) -> int:
+        """How many of the processes the budget lets take gRPC's messages."""
+        return min(self.processes, self.inflight_bytes // (_FEWEST_BODIES * self.max_body_bytes))
 
 
 def _flag(name: str) -> str:

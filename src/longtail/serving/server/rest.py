@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -177,7 +177,7 @@ class _RestApi:
 
     async def metrics(self, request: Request) -> Response:
         self._authorize(request)
-        text = generate_latest(self._service.metrics.registry)
+        text = await self._service.metrics.text()
         return Response(text, headers={"content-type": CONTENT_TYPE_LATEST})
 
     async def model(self, request: Request) -> Response:

@@ -87,7 +87,7 @@ class Health:
                 raise RefusedError(503, "too many calls are watching; use Check")
             name, told = await self._name(context), None
             while True:
-                stopping = self._service.stopping
+                stopping = bool(self._service.stopping)
                 if told != (told := self._status(name)):
                     await context.write(_answer(told))
                 if stopping:
@@ -139,7 +139,8 @@ async def abort(context: Any, refusal: Refusal) -> None:
 class _GrpcApi:
     def __init__(self, service: Service) -> None:
         self._service = service
-        places = service.budget.for_arrivals // service.options.max_body_bytes
+        options = service.options
+        places = service.budget.for_arrivals // options.grpc_processes // options.max_body_bytes
         self._arrivals = MessageGate(places - 2, patience=1)  # The health check has two.
 
     async def live(self, _: Any, context: Any) -> Any:

@@ -2,9 +2,9 @@
 
 import asyncio
 import hmac
+import socket
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -17,6 +17,8 @@ from longtail.serving.refusals import Refusal, RefusedError, log, refusal_for, s
 from longtail.serving.server.budget import RequestBudget, check_cells
 from longtail.serving.server.metrics import Metrics
 from longtail.serving.server.options import NamedBundle, ServerOptions
+from longtail.serving.server.replicas import Leader, Line, replicate
+from longtail.serving.server.team import Handler, Team
 from longtail.serving.server.watcher import wait_until_published, watch, why_unpublished
 from longtail.serving.server.workers import Prepare, Scores, Workers
 from longtail.serving.version import Job, Version
@@ -39,50 +41,51 @@ class Query(NamedTuple):
 class Service:
     """Holds the models and the workers. It refuses requests until `load` has returned."""
 
-    def __init__(self, bundles: Sequence[NamedBundle], options: ServerOptions) -> None:
-        name, count = Counter(served.name for served in bundles).most_common(1)[0]
-        if count > 1:
-            raise InvalidValueError(
-                f"{count} bundles are named {name!r}; name each one, as in a=BUNDLE b=OTHER"
-            )
-        self.options, self.default_model = options, bundles[0].name
-        self.budget = RequestBudget(options.inflight_bytes)
-        self._loaded = self.stopping = False
+    def __init__(self, bundles: Sequence[NamedBundle], options: ServerOptions, team: Team) -> None:
+        self.options, self.default_model, self._team = options, bundles[0].name, team
+        self.budget, self.stopping = RequestBudget(options.inflight_bytes, team), team.stopping
         self._bundles = {served.name: served for served in bundles}
         self._followers: dict[str, Follower] = {}
-        self.metrics = Metrics(self._followers, lambda: self._workers.waiting())
+        self.metrics = Metrics(
+            self._bundles, self._followers, team, lambda: self._workers.waiting()
+        )
         self._workers: Workers = Workers(
-            options.workers, options.batch_rows, self.metrics.batches.observe
+            options.workers, options.batch_rows, team.queued, self.metrics.batches.observe
         )
         self._closing = threading.Event()
         self._watchers: list[threading.Thread] = []
+        self._lines: list[Line] = []
 
     @property
     def ready(self) -> bool:
-        if self.stopping or not self._loaded:
+        if self.stopping or not self._team.loaded:
             return False
         return not any(follower.current.view.failed for follower in self._followers.values())
 
     def load(self) -> None:
-        """Waits for every bundle, loads it, warms it up and starts to watch it."""
+        """In the leader, waits for every bundle, loads it, warms it up and starts to watch it."""
         for served in self._bundles.values():  # So that no mistyped path hides behind a wait.
             why_unpublished(served.path, self.options.wait)
-        for name, served in self._bundles.items():
-            self.metrics.start(name)
+        for number, (name, served) in enumerate(self._bundles.items()):
             wait_until_published(name, served.path, self.options.wait)
-            refused = partial(self._refused, name)
-            follower = Follower(
+            lines = [Line(self._team.call(rank, f"model {number}")) for rank in self._team.others]
+            self._lines += lines
+            turn, refused = self._team.turns[number], partial(self._refused, name)
+            make = partial(Leader, turn=turn, lines=lines) if lines else Follower
+            follower = make(
                 served.path, version=served.version, storage=self.options.storage, refused=refused
             )
-            follower.current.warm_up(min(self.options.max_rows, 256))
-            self._followers[name] = follower
+            self._add(name, follower)
             pinned = ", pinned" if served.version else ""
             where = redacted(str(served.path))
             log.info("%s: version %d of %r%s", name, follower.current.number, where, pinned)
-            arguments = (name, follower, self._closing)
-            self._watchers.append(threading.Thread(target=watch, args=arguments, daemon=True))
-            self._watchers[-1].start()
-        self._loaded = True
+            self._start(watch, name, follower, self._closing)
+        self._team.loaded.set()
+
+    def handlers(self) -> dict[str, Handler]:
+        """What answers the other processes, by subject."""
+        models = {f"model {n}": partial(self._replicate, n) for n in range(len(self._bundles))}
+        return {"metrics": self.metrics.report, **models}
 
     def close(self) -> None:
         self._closing.set()
@@ -90,6 +93,9 @@ class Service:
         self.metrics.close()
         for watcher in self._watchers:
             watcher.join()
+        for line in self._lines:
+            line.close()
+        self._team.wait()  # The others read these rows.
         for follower in self._followers.values():
             follower.close()
 
@@ -116,7 +122,7 @@ class Service:
     def admit(self, name: str) -> Follower:
         """Raises unless a request for this model could be queued now."""
         follower = self._follower(name)
-        if self._workers.waiting() >= self.options.max_queue:
+        if self._workers.queued() >= self.options.max_queue:
             raise RefusedError(
                 503, f"the queue is full at {self.options.max_queue:,} requests; try again shortly"
             )
@@ -158,6 +164,19 @@ class Service:
         refusal = refusal_for(error)
         self.metrics.failed(name if name in self._bundles else "", protocol, refusal.status)
         return refusal
+
+    def _replicate(self, number: int, leader: socket.socket) -> None:
+        name, served = list(self._bundles.items())[number]
+        loaded = partial(self._add, name)
+        self._start(replicate, served.path, self._team.turns[number], Line(leader), loaded)
+
+    def _add(self, name: str, follower: Follower) -> None:
+        follower.current.warm_up(min(self.options.max_rows, 256))
+        self._followers[name] = follower
+
+    def _start(self, watcher: Callable[..., None], *arguments: object) -> None:
+        self._watchers.append(threading.Thread(target=watcher, args=arguments, daemon=True))
+        self._watchers[-1].start()
 
     def _follower(self, name: str) -> Follower:
         if name not in self._bundles:

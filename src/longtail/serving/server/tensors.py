@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from longtail import _core
+from longtail._core.features import read_texts
 from longtail.bundle.layout import Integers
 from longtail.data.features import Number, Vector
 from longtail.errors import InvalidValueError
@@ -37,16 +37,11 @@ def cells_of(name: str, datatype: Any, shape: Any, contents: Any, max_rows: int)
     try:
         rows, width = _checked(datatype, shape, max_rows)
         if type(contents) is bytes:
-            flat = _from_bytes(datatype, rows * width, contents)
-        else:
-            flat = _from_values(datatype, rows, width, contents)
+            return _from_bytes(datatype, rows, width, contents)
+        flat = _from_values(datatype, rows, width, contents)
     except ValueError as error:
         raise InvalidValueError(f"the input {shown(name)} {error}") from None
-    if width == 1:
-        return flat
-    if type(flat) is list:
-        return [flat[row * width : (row + 1) * width] for row in range(rows)]
-    return flat.reshape(rows, width)
+    return flat if width == 1 else [flat[row * width : (row + 1) * width] for row in range(rows)]
 
 
 def _checked(datatype: Any, shape: Any, max_rows: int) -> tuple[int, int]:
@@ -62,9 +57,10 @@ def _checked(datatype: Any, shape: Any, max_rows: int) -> tuple[int, int]:
     raise ValueError(f"has the shape {shown(shape)}; it must be [rows] or [rows, length]")
 
 
-def _from_bytes(datatype: str, count: int, raw: bytes) -> Any:
+def _from_bytes(datatype: str, rows: int, width: int, raw: bytes) -> Any:
+    count = rows * width
     if datatype == "BYTES":
-        if (texts := _core.serving.split_bytes(raw, count)) is None:
+        if (texts := read_texts(raw, rows, width)) is None:
             raise ValueError(
                 f"must hold the {count:,} elements of its shape, each after its 4-byte length"
             )
@@ -73,9 +69,10 @@ def _from_bytes(datatype: str, count: int, raw: bytes) -> Any:
     if len(raw) != count * dtype.itemsize:
         needed = count * dtype.itemsize
         raise ValueError(f"has {len(raw):,} bytes, but its shape and datatype need {needed:,}")
+    flat = np.frombuffer(raw, np.uint8) != 0 if datatype == "BOOL" else np.frombuffer(raw, dtype)
     if datatype == "FP16":  # The encoder would make a Python object of each.
-        return np.frombuffer(raw, dtype).astype(np.float32)
-    return np.frombuffer(raw, np.uint8) != 0 if datatype == "BOOL" else np.frombuffer(raw, dtype)
+        flat = flat.astype(np.float32)
+    return flat if width == 1 else flat.reshape(rows, width)
 
 
 def _from_values(datatype: str, rows: int, width: int, values: Any) -> list[Any]:

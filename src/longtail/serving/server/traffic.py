@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -11,13 +11,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longtail.bundle.layout import Layout
+from longtail.data.batch import Doubles
 from longtail.data.features import Cross, IdList
 from longtail.data.features.measures import Measure, Measures, is_constant
 from longtail.data.features.summaries import BINS, Histogram, Histograms, moved, shortfall
 from longtail.serving.feeding import Columns, Tensors, digit_features
 from longtail.serving.routes import Route, Routes
 
+Counts = tuple[list[list[float]], list[float]]
+"""A window's counts of each measure, and when it last had rows."""
+
 _HALF_LIFE, _FORGOTTEN = 10.0, 600.0  # Seconds.
+_NEVER = -1e18
 
 _FEWEST_ROWS = 50  # Thin traffic fades only as fast as it is replaced.
 _MOST_ROWS = 512  # Of one request.
@@ -68,7 +73,7 @@ class DriftWindow:
         self._random = np.random.default_rng(0)
         self._recent = np.zeros((len(self._measures), _IDS.stop))
         self._fresh = np.zeros_like(self._recent)
-        self._times = np.full(len(self._measures), -np.inf)
+        self._times = np.full(len(self._measures), _NEVER)
         self._counted = [self._places[Measure(name, 0, "present")] for name in routes.counted]
         self._counters = np.zeros_like(routes.counters)
         if before:
@@ -99,28 +104,29 @@ class DriftWindow:
         counters = self.routes.counters.copy()
         self._fresh[self._counted, _IDS] += counters - self._counters
         self._counters = counters
-        new = self._fresh[:, _COUNTS].sum(axis=1)
-        changed = np.flatnonzero(new)
-        recent, age = self._recent[changed], now - self._times[changed]
-        held = np.maximum(recent[:, _COUNTS].sum(axis=1), 1)
-        kept = np.clip((_FEWEST_ROWS - new[changed]) / held, 0.5 ** (age / _HALF_LIFE), 1)
-        kept[age > _FORGOTTEN] = 0
-        recent *= kept[:, None]
-        recent[:, _SQUARES] *= kept
-        self._recent[changed] = recent + self._fresh[changed]
+        changed = np.flatnonzero(self._fresh[:, _COUNTS].sum(axis=1))
+        age = now - self._times[changed]
+        self._recent[changed] = _followed(self._recent[changed], age, self._fresh[changed])
         self._fresh[changed], self._times[changed] = 0, now
 
-    def figures(self, now: float) -> Iterator[Figures]:
-        """Of the features that have had rows lately."""
-        counts, (ids, unknown) = self._recent[:, _COUNTS], self._recent[:, _IDS].T
+    def counts(self) -> Counts:
+        return self._recent.tolist(), self._times.tolist()
+
+    def figures(self, now: float, others: Iterable[Counts] = ()) -> Iterator[Figures]:
+        """Of the features that have had rows lately, here or in other processes."""
+        recent, times = self._recent, self._times
+        for theirs, then in (map(np.array, one) for one in others):
+            if theirs.shape == recent.shape:  # Or else the model has just been replaced.
+                older, newer = np.where((then > times)[:, None], (recent, theirs), (theirs, recent))
+                recent = _followed(older, abs(then - times), newer)
+                times = np.maximum(times, then)
+        counts, (ids, unknown) = recent[:, _COUNTS], recent[:, _IDS].T
         rows, summaries = counts.sum(axis=1), self.routes.layout.summaries
-        evidence = rows**2 / np.maximum(
-            self._recent[:, _SQUARES], 1
-        )  # Kish's effective sample size.
+        evidence = rows**2 / np.maximum(recent[:, _SQUARES], 1)  # Kish's effective sample size.
         drifts = self._trained.drift(counts, evidence)
         for name in self._features:
             first = self._places[Measure(name, 0, "present")]
-            if now - self._times[first] > _FORGOTTEN:
+            if now - times[first] > _FORGOTTEN:
                 continue
             missing, drift = counts[first, BINS] / rows[first], None
             if summary := summaries.get(name):
@@ -144,6 +150,16 @@ class DriftWindow:
                 self._recent[place], self._times[place] = before._recent[old], before._times[old]
                 counts = self._recent[place, _COUNTS]
                 counts[:] = moved(counts, before._trained.each[old], self._trained.each[place])
+
+
+def _followed(older: Doubles, age: Doubles, newer: Doubles) -> Doubles:
+    """Adds each measure's counts to those from `age` seconds before, which fade."""
+    held, new = np.maximum(older[:, _COUNTS].sum(axis=1), 1), newer[:, _COUNTS].sum(axis=1)
+    kept = np.clip((_FEWEST_ROWS - new) / held, 0.5 ** (age / _HALF_LIFE), 1)
+    kept[age > _FORGOTTEN] = 0
+    faded = older * kept[:, None]
+    faded[:, _SQUARES] *= kept
+    return np.asarray(faded + newer)
 
 
 class Distribution(NamedTuple):
@@ -187,16 +203,22 @@ class Traffic:
         """
         with self._lock:
             self._count_answers()
+            if self._window is None or self._window.routes is not routes:
+                self._window = DriftWindow(routes, self._window)
             now, started = time.monotonic(), time.thread_time()
             credit = min(self._credit + (now - self._time) * share, _MOST_CREDIT)
             if self._requests:
-                self._read_requests(routes, now, started + credit)
+                self._read_requests(self._window, now, started + credit)
             self._time = now
             self._credit = max(credit - (time.thread_time() - started), -_MOST_CREDIT)
 
-    def figures(self) -> list[Figures]:
+    def counts(self) -> Counts:
         with self._lock:
-            return list(self._window.figures(time.monotonic())) if self._window else []
+            return self._window.counts() if self._window else ([], [])
+
+    def figures(self, others: Iterable[Counts] = ()) -> list[Figures]:
+        with self._lock:
+            return list(self._window.figures(time.monotonic(), others)) if self._window else []
 
     def distributions(self, layout: Layout) -> Iterator[Distribution]:
         """Of the layout's outputs that are one number. A probability needs only some bounds."""
@@ -221,12 +243,10 @@ class Traffic:
             self._counts[name] = self._counts.get(name, 0) + counts
             self._totals[name] = self._totals.get(name, 0.0) + float(values.sum(dtype=np.float64))
 
-    def _read_requests(self, routes: Routes, now: float, deadline: float) -> None:
-        if (window := self._window) is None or window.routes is not routes:
-            window = self._window = DriftWindow(routes, window)
+    def _read_requests(self, window: DriftWindow, now: float, deadline: float) -> None:
         for _ in range(len(self._requests)):
             own, route, columns = self._requests.popleft()
-            if own is routes and time.thread_time() < deadline:
+            if own is window.routes and time.thread_time() < deadline:
                 window.add(route, columns)
                 time.sleep(0)  # A request that waits for the interpreter gets it.
         window.advance(now)

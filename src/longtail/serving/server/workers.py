@@ -11,6 +11,7 @@ from typing import NamedTuple
 from longtail.errors import LongtailError
 from longtail.serving.feeding import Tensors
 from longtail.serving.follower import Follower
+from longtail.serving.server.team import Total
 from longtail.serving.version import Job, Version
 
 
@@ -37,11 +38,14 @@ class Workers:
 
     Args:
         batch_rows: A worker takes more requests until it has this many rows.
+        queued: Where it counts the requests that wait, beside the other processes'.
         ran: Told how many requests were in each run of the dense network.
     """
 
-    def __init__(self, count: int, batch_rows: int, ran: Callable[[int], None]) -> None:
-        self._batch_rows, self._ran = batch_rows, ran
+    def __init__(
+        self, count: int, batch_rows: int, queued: Total, ran: Callable[[int], None]
+    ) -> None:
+        self._batch_rows, self._queued, self._ran = batch_rows, queued, ran
         self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         self._threads = [
             threading.Thread(target=self._work, name="longtail-worker", daemon=True)
@@ -53,10 +57,15 @@ class Workers:
     def waiting(self) -> int:
         return self._tasks.qsize()
 
+    def queued(self) -> int:
+        """Counts the requests that wait in all processes, and tells the others of those here."""
+        return self._queued.set(self._tasks.qsize())
+
     def submit(self, follower: Follower, prepare: Prepare) -> "asyncio.Future[Scores]":
         """`prepare` runs on a worker, with the version that will score the request."""
         future = asyncio.get_running_loop().create_future()
         self._tasks.put(_Task(follower, prepare, future))
+        self.queued()
         return future
 
     def close(self) -> None:
@@ -67,7 +76,7 @@ class Workers:
 
     def _work(self) -> None:
         while (task := self._tasks.get()) is not None:
-            task.future.get_loop().call_soon_threadsafe(_deliver, self._score(task))
+            task.future.get_loop().call_soon_threadsafe(self._deliver, self._score(task))
             del task  # Or an idle worker would keep its last body.
         self._tasks.put(None)  # For the next worker.
 
@@ -95,6 +104,16 @@ class Workers:
         for follower, version in pins:
             follower.unpin(version)
         return tasks
+
+    def _deliver(self, tasks: Sequence[_Task]) -> None:
+        self.queued()
+        for task in tasks:
+            if task.future.cancelled():
+                continue
+            if isinstance(task.outcome, Exception):
+                task.future.set_exception(task.outcome)
+            elif task.outcome is not None:
+                task.future.set_result(task.outcome)
 
     def _next(self) -> _Task | None:
         try:
@@ -124,13 +143,3 @@ def _without_frames(error: Exception) -> Exception:
     if isinstance(error, LongtailError):
         error.__traceback__ = error.__context__ = error.__cause__ = None
     return error
-
-
-def _deliver(tasks: Sequence[_Task]) -> None:
-    for task in tasks:
-        if task.future.cancelled():
-            continue
-        if isinstance(task.outcome, Exception):
-            task.future.set_exception(task.outcome)
-        elif task.outcome is not None:
-            task.future.set_result(task.outcome)

@@ -20,11 +20,13 @@ from longtail.table.storage import (
     listed,
 )
 
-Storage = Tier | Redis | Iterable[Tier | Redis] | None
+Storage = Tier | Redis | Iterable[Tier | Redis] | RowStore | None
 
 
 def store_for(storage: Storage) -> RowStore:
     """Tiers as a table takes them, but each limit is for all the bundle's tables together."""
+    if isinstance(storage, RowStore):
+        return storage
     match tiers := listed(storage):
         case [] | [Memory(limit=None, numa_node=None)]:
             return MemoryStore()

@@ -1,0 +1,102 @@
+// A request's body as columns, with no Python object for any cell.
+#include "features/requests.h"
+
+#include "bindings/cells.h"
+#include "features/escapes.h"
+
+namespace longtail::bindings {
+namespace {
+
+using namespace features;
+
+constexpr size_t kQuick = 16 << 10;  // Bytes that take less time than getting the GIL back.
+
+std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+nb::object to_python(const Cell& cell) {
+  switch (cell.kind) {
+    case Cell::kText:
+      if (is_utf8(cell.text())) return nb::str(cell.text().data(), cell.size);
+      return nb::bytes(cell.data, cell.size);
+    case Cell::kInteger:
+      if (cell.size > 0) return nb::int_(nb::str(cell.text().data(), cell.size));
+      return cell.real < 0 ? nb::int_(cell.integer) : nb::int_(uint64_t(cell.integer));
+    case Cell::kFloat:
+    case Cell::kDouble:
+      return nb::float_(cell.real);
+    case Cell::kBool:
+      return nb::bool_(cell.real != 0);
+    case Cell::kList: {
+      nb::list items;
+      for (size_t i = 0; i < cell.size; ++i) {
+        items.append(to_python(cell.items().at(cell.integer + i)));
+      }
+      return items;
+    }
+    default:
+      return nb::none();
+  }
+}
+
+// The most items or characters in any cell.
+size_t longest(const Cells& cells) {
+  const auto starts_character = [](char c) { return (c & 0xc0) != 0x80; };
+  size_t most = 0;
+  for (size_t row = 0; row < cells.column.size; ++row) {
+    const Cell cell = cells.column.at(row);
+    if (cell.kind == Cell::kList) most = std::max(most, cell.size);
+    if (cell.kind == Cell::kText && cell.size > most) {
+      most = std::max<size_t>(most, std::ranges::count_if(cell.text(), starts_character));
+    }
+  }
+  return most;
+}
+
+// The rest of the JSON, the columns, the rows, and for each partly given column who gave it.
+template <class Read>
+nb::object parsed(const nb::bytes& body, const Read& read) {
+  std::optional<Request> request = body.size() > kQuick ? outside(read) : read();
+  if (!request) return nb::none();
+  const auto owner = std::make_shared<std::pair<nb::bytes, std::deque<std::string>>>(
+      body, std::move(request->unescaped));
+  nb::dict columns, partly;
+  for (auto& [text, column, given] : request->columns) {
+    const nb::str name(text.data(), text.size());
+    columns[name] = Cells{std::move(column), owner};
+    if (given.empty()) continue;
+    Buffer<bool> marks(given.size());
+    std::ranges::copy(given, marks.begin());
+    partly[name] = to_numpy(std::move(marks));
+  }
+  const nb::bytes rest(request->rest.data(), request->rest.size());
+  return nb::make_tuple(rest, columns, request->rows, partly);
+}
+
+}  // namespace
+
+void bind_requests(nb::module_& module) {
+  nb::class_<Cells>(module, "Cells")
+      .def("__len__", [](const Cells& cells) { return cells.column.size; })
+      .def("__getitem__",
+           [](const Cells& cells, size_t row) {
+             if (row >= cells.column.size) throw nb::index_error();
+             return to_python(cells.column.at(row));
+           })
+      .def("longest", longest);
+  module.def("read_rows", [](nb::bytes body, size_t max_rows) {
+    return parsed(body, [text = view_of(body), max_rows] { return read_rows(text, max_rows); });
+  });
+  module.def("read_inputs", [](nb::bytes body, size_t end_of_json, size_t max_rows) {
+    require(end_of_json <= body.size(), "the JSON is longer than the body");
+    return parsed(body, [&, text = view_of(body)] {
+      return read_inputs(text.substr(0, end_of_json), text.substr(end_of_json), max_rows);
+    });
+  });
+  module.def("read_texts", [](nb::bytes raw, size_t rows, size_t width) -> std::optional<Cells> {
+    std::optional<Column> column = read_tensor("BYTES", rows, width, view_of(raw));
+    if (!column) return {};
+    return Cells{std::move(*column), std::make_shared<nb::bytes>(raw)};
+  });
+}
+
+}  // namespace longtail::bindings

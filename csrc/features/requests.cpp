@@ -1,0 +1,200 @@
+#include "features/requests.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "features/scanner.h"
+
+namespace longtail::features {
+namespace {
+
+// Rows that lack keys may leave this many cells empty, and this many more for each that they fill.
+constexpr size_t kSpareCells = 1 << 16, kSpareForEach = 3;
+
+struct Datatype {
+  std::string_view name;
+  Column::Layout layout;
+  size_t bytes;
+};
+
+constexpr Datatype kDatatypes[] = {
+    {"FP32", Column::kFloat, 4},    {"INT64", Column::kInt64, 8},   {"FP64", Column::kDouble, 8},
+    {"INT32", Column::kInt32, 4},   {"INT16", Column::kInt16, 2},   {"INT8", Column::kInt8, 1},
+    {"UINT64", Column::kUint64, 8}, {"UINT32", Column::kUint32, 4}, {"UINT16", Column::kUint16, 2},
+    {"UINT8", Column::kUint8, 1},   {"BOOL", Column::kBools, 1},
+};
+
+// Reads the wanted members of the one object in `json`, once each, and notes the rest.
+template <class Read>
+bool read_members(std::string_view json, std::initializer_list<std::string_view> wanted,
+                  Request& request, const Read& read) {
+  Scanner scanner(json, request.unescaped);
+  const char* copied = json.data();
+  std::vector<std::string_view> seen;
+  const bool whole = scanner.object([&](std::string_view key) {
+    if (!std::ranges::count(wanted, key)) return scanner.skip();
+    if (std::ranges::count(seen, key)) return false;
+    seen.push_back(key);
+    request.rest.append(copied, scanner.at()).append("null");
+    if (!read(key, scanner)) return false;
+    copied = scanner.at();
+    return true;
+  });
+  if (whole) request.rest.append(copied, json.data() + json.size());
+  return whole;
+}
+
+bool are_distinct(const std::vector<NamedColumn>& columns) {
+  std::vector<std::string_view> names;
+  for (const NamedColumn& one : columns) names.push_back(one.name);
+  std::ranges::sort(names);
+  return std::ranges::adjacent_find(names) == names.end();
+}
+
+bool append_value(Scanner& scanner, Column& column) {
+  column.layout = Column::kCells;
+  ++column.size;
+  if (!scanner.sees('[')) return scanner.scalar(column.cells.emplace_back());
+  if (!column.child) column.child = std::make_shared<Column>();
+  Column& items = *column.child;
+  const size_t first = items.size;
+  const bool flat =
+      scanner.array([&] { return !scanner.sees('[') && append_value(scanner, items); });
+  column.cells.push_back(Cell::of_list(&items, first, items.size - first));
+  return flat;
+}
+
+// Turns a list of objects into a column for each key.
+class RowReader {
+ public:
+  bool read(Scanner& scanner, size_t max_rows) {
+    const bool whole = scanner.array([&] { return ++rows <= max_rows && read_row(scanner); });
+    return whole && std::ranges::all_of(columns, [&](NamedColumn& one) { return pad(one, rows); });
+  }
+
+  std::vector<NamedColumn> columns;
+  size_t rows = 0;
+
+ private:
+  bool read_row(Scanner& scanner) {
+    size_t place = 0;  // Rows tend to list the same keys in the same order.
+    return scanner.object([&](std::string_view key) {
+      if (place == columns.size() || columns[place].name != key) {
+        place = places_.try_emplace(key, columns.size()).first->second;
+        if (place == columns.size()) columns.emplace_back().name = key;
+      }
+      NamedColumn& one = columns[place++];
+      if (!pad(one, rows - 1)) return false;
+      if (!one.given.empty()) one.given.push_back(true);
+      spare_ += kSpareForEach;
+      return append_value(scanner, one.column);
+    });
+  }
+
+  // Makes cells missing until there are `size`. It fails if a key has given one too many.
+  bool pad(NamedColumn& one, size_t size) {
+    Column& column = one.column;
+    if (column.size == size) return true;
+    if (column.size > size || size - column.size > spare_) return false;
+    spare_ -= size - column.size;
+    one.given.resize(column.size, true);
+    one.given.resize(size, false);
+    column.cells.resize(column.size = size);
+    return true;
+  }
+
+  std::unordered_map<std::string_view, size_t> places_;
+  size_t spare_ = kSpareCells;
+};
+
+bool read_size(Scanner& scanner, size_t& size) {
+  Cell cell;
+  if (!scanner.scalar(cell) || cell.kind != Cell::kInteger) return false;
+  size = cell.integer;
+  return cell.real >= 0 && cell.real <= INT32_MAX;
+}
+
+// Reads one input's description, and takes its contents off the front of `tensors`.
+bool read_input(Scanner& scanner, std::string_view& tensors, size_t max_rows, NamedColumn& out) {
+  std::string_view datatype;
+  size_t shape[2] = {0, 1}, dims = 0, size = SIZE_MAX, members = 0;
+  const bool whole = scanner.object([&](std::string_view key) {
+    ++members;
+    if (key == "name") return scanner.text(out.name);
+    if (key == "datatype") return scanner.text(datatype);
+    if (key == "shape")
+      return scanner.array([&] { return dims < 2 && read_size(scanner, shape[dims++]); });
+    return key == "parameters" && scanner.object([&](std::string_view parameter) {
+      return parameter == "binary_data_size" && read_size(scanner, size);
+    });
+  });
+  if (!whole || members != 4 || out.name.empty() || dims == 0) return false;
+  if (shape[0] > max_rows || size > tensors.size()) return false;
+  std::optional<Column> column = read_tensor(datatype, shape[0], shape[1], tensors.substr(0, size));
+  tensors.remove_prefix(size);
+  if (column) out.column = std::move(*column);
+  return column.has_value();
+}
+
+// Each element of a BYTES tensor follows its 4-byte length.
+bool read_texts(std::string_view raw, Column& flat) {
+  uint32_t size;
+  if (flat.size > raw.size() / sizeof size) return false;
+  flat.layout = Column::kCells;
+  flat.cells.reserve(flat.size);
+  for (size_t i = 0; i < flat.size; ++i) {
+    if (raw.size() < sizeof size) return false;
+    std::memcpy(&size, raw.data(), sizeof size);
+    if (size > raw.size() - sizeof size) return false;
+    flat.cells.push_back(Cell::of_text(raw.data() + sizeof size, size));
+    raw.remove_prefix(sizeof size + size);
+  }
+  return raw.empty();
+}
+
+bool read_numbers(std::string_view datatype, std::string_view raw, Column& flat) {
+  const Datatype* type = std::ranges::find(kDatatypes, datatype, &Datatype::name);
+  if (type == std::end(kDatatypes)) return false;
+  flat.layout = type->layout;
+  flat.values = raw.data();
+  return flat.size <= raw.size() && flat.size * type->bytes == raw.size();
+}
+
+}  // namespace
+
+std::optional<Request> read_rows(std::string_view body, size_t max_rows) {
+  Request request;
+  RowReader reader;
+  const auto read = [&](std::string_view member, Scanner& scanner) {
+    if (member == "rows") return reader.read(scanner, max_rows);
+    return scanner.object([&](std::string_view key) {
+      request.columns.emplace_back().name = key;
+      return append_value(scanner, request.columns.back().column);
+    });
+  };
+  if (!read_members(body, {"rows", "shared"}, request, read) || reader.rows == 0) return {};
+  std::ranges::move(reader.columns, std::back_inserter(request.columns));
+  request.rows = reader.rows;
+  return are_distinct(request.columns) ? std::optional(std::move(request)) : std::nullopt;
+}
+
+std::optional<Request> read_inputs(std::string_view json, std::string_view tensors,
+                                   size_t max_rows) {
+  Request request;
+  const auto read = [&](std::string_view, Scanner& scanner) {
+    return scanner.array(
+        [&] { return read_input(scanner, tensors, max_rows, request.columns.emplace_back()); });
+  };
+  if (!read_members(json, {"inputs"}, request, read) || !tensors.empty()) return {};
+  return are_distinct(request.columns) ? std::optional(std::move(request)) : std::nullopt;
+}
+
+std::optional<Column> read_tensor(std::string_view datatype, size_t rows, size_t width,
+                                  std::string_view raw) {
+  Column flat;
+  if (__builtin_mul_overflow(rows, width, &flat.size)) return {};
+  if (!(datatype == "BYTES" ? read_texts(raw, flat) : read_numbers(datatype, raw, flat))) return {};
+  return width == 1 ? std::move(flat) : Column::lists_of(std::move(flat), rows, width);
+}
+
+}  // namespace longtail::features

@@ -1,0 +1,42 @@
+// Reads the bulk of a request's body as columns, which point into the body.
+//
+// These take only what is well formed and usual. For anything else they give nothing, and
+// longtail/serving/server/bodies.py reads the body plainly, and words what is wrong with it.
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "features/column.h"
+
+namespace longtail::features {
+
+struct NamedColumn {
+  std::string_view name;
+  Column column;
+  std::vector<bool> given;  // By row, whether it has the key. Empty if all have.
+};
+
+struct Request {
+  std::string rest;  // The JSON, unchecked, with null in place of each member that was read.
+  std::vector<NamedColumn> columns;
+  size_t rows = 0;
+  std::deque<std::string> unescaped;  // Text that could not stay in the body.
+};
+
+// `{"rows": [{column: value}], "shared": {column: value}}`, with at least one row. A value is a
+// scalar or a list of them. A shared one becomes a column of one cell.
+std::optional<Request> read_rows(std::string_view body, size_t max_rows);
+
+// The Open Inference Protocol's `{"inputs": [...]}`, all of whose contents are in `tensors`.
+std::optional<Request> read_inputs(std::string_view json, std::string_view tensors,
+                                   size_t max_rows);
+
+// A tensor of shape [rows, width]. Unless `width` is 1, each cell is a list.
+std::optional<Column> read_tensor(std::string_view datatype, size_t rows, size_t width,
+                                  std::string_view raw);
+
+}  // namespace longtail::features

@@ -1,0 +1,131 @@
+"""The core reads a body as the plain way does, or else leaves it to that."""
+
+import json
+import math
+import struct
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from serving.test_fuzz import _edits, _raw_inputs, edited
+
+import longtail as lt
+from longtail._core.features import Cells
+from longtail.data.features import IdList
+from longtail.data.features.encoder import Encoder
+from longtail.serving.server import bodies
+
+NAMES = ["a", "b", "long enough to be read by words", '猫"']
+VERSION = SimpleNamespace(
+    routes=SimpleNamespace(columns=frozenset(NAMES), optional=frozenset("b")),
+    layout=SimpleNamespace(outputs=["score"]),
+)
+KEYS = Encoder(lambda position: [IdList().compile(position("x"), position)])
+
+_scalars = (
+    st.sampled_from([None, True, False, math.nan, -0.0, 2**63, -(2**63), -(2**63) - 1, 10**39])
+    | st.integers()
+    | st.floats(allow_infinity=False)
+    | st.text(max_size=20)
+)
+_records = st.dictionaries(st.sampled_from(NAMES), _scalars | st.lists(_scalars, max_size=3))
+
+
+def plain(cell):
+    """Null, NaN and empty text are one, and so are bytes and text."""
+    cell = cell.tolist() if isinstance(cell, np.ndarray | np.generic) else cell
+    if isinstance(cell, list):
+        return list(map(plain, cell))
+    cell = cell.encode() if isinstance(cell, str) else cell
+    return None if cell in (b"", None) or cell != cell else repr(cell)
+
+
+def outcome(parse):
+    try:
+        query = parse(VERSION)
+    except lt.LongtailError as error:
+        return str(error)
+    columns = {}
+    for name, cells in query.columns.items():
+        keys, offsets, *_, bad = KEYS({"x": cells})
+        absent = getattr(cells, "absent", np.empty(0)).tolist() if name == "b" else None
+        columns[name] = list(map(plain, cells)), keys.tolist(), offsets.tolist(), bad, absent
+    return columns, set(query.given), query.outputs, query.rows
+
+
+def agree(parse, reader):
+    quick = outcome(parse)
+    with mock.patch.object(bodies, reader, return_value=None):
+        slow = outcome(parse)
+    if not isinstance(slow, str):  # It may leave out the columns that no model reads.
+        quick = {name: quick[0][name] for name in slow[0]}, *quick[1:]
+    assert quick == slow
+
+
+def rows_agree(body):
+    agree(lambda version: bodies.parse_rows(body, 3, version), "read_rows")
+
+
+@settings(max_examples=200)
+@given(st.lists(_records, max_size=4), _records, st.booleans(), st.sampled_from([None, 1]), _edits)
+def test_rows(rows, shared, escaped, indent, edits):
+    shared = {name: value for name, value in shared.items() if name not in set().union(*rows)}
+    request = {"outputs": ["]"], "rows": rows, "shared": shared}
+    body = json.dumps(request, ensure_ascii=escaped, indent=indent).encode()
+    assert bool(bodies.read_rows(body, 3)) == (0 < len(rows) <= 3) or "0" * 40 in body.decode()
+    rows_agree(body)
+    rows_agree(edited(body, edits))
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *rb"01 - -0 1. .5 1e 1E+2 +1 1e999 1e-999 0x1 -NaN Infinity nul truefalse".split(),
+        *rb""" "\x41" "\'" "\ud800" "\ud83d\ude00" "\u00e" "\/" 'a' [1,] [[1]] {} """.split(),
+        *(b'"\t"', b'"\xc0\x80"', b'"12345678\xff"', b"9" * 41, b"9" * 5000, b'1,"a":2', b"1,"),
+        *(b'1}],"rows":[{"a":2', b'1}],"shared":{"a":2},"outputs":[{"b":2', b"1}]} {[{"),
+    ],
+)
+def test_json_at_its_edges(value):
+    rows_agree(b'{"rows": [{"a": %b}]}        ' % value)
+
+
+def test_rows_with_keys_of_their_own_cannot_take_memory_by_the_square():
+    body = json.dumps({"rows": [{str(n): 1} for n in range(1000)]}).encode()
+    assert bodies.read_rows(body, 1000) is None
+
+
+def infer(inputs, edits=()):
+    described = [
+        {"name": n, "shape": shape, "datatype": kind, "parameters": {"binary_data_size": len(raw)}}
+        for n, (kind, shape, raw) in inputs.items()
+    ]
+    head = json.dumps({"id": "}", "inputs": described}).encode()
+    body = edited(head + b"".join(raw for *_, raw in inputs.values()), edits)
+    return bodies.InferCall(body, b"%d" % len(head), 3).parse
+
+
+@settings(max_examples=150)
+@given(_raw_inputs, _edits)
+def test_tensors(inputs, edits):
+    agree(infer(inputs), "read_inputs")
+    agree(infer(inputs, edits), "read_inputs")
+
+
+@pytest.mark.parametrize("shape", [[3], [3, 1], [1, 3], [3, 2], [0, 2], [2, 0]])
+def test_every_datatype_is_read_in_place(shape):
+    count, random = math.prod(shape), np.random.default_rng(0)
+    texts = [random.bytes(n + 1) for n in range(count)]
+    inputs = {"BYTES": ("BYTES", shape, b"".join(struct.pack("<I", len(t)) + t for t in texts))}
+    bits = {f"{kind}{n}": n for kind in ("INT", "UINT") for n in (8, 16, 32, 64)}
+    for kind, size in (bits | {"BOOL": 8, "FP32": 32, "FP64": 64}).items():
+        inputs[kind] = kind, shape, random.bytes(count * size // 8 + 1)[1:]
+    columns = infer(inputs)(VERSION).columns
+    assert {type(cells) for cells in columns.values()} == {Cells}
+    assert plain(list(columns["BYTES"])) == plain(
+        np.array(texts, object).reshape(shape if shape[1:] != [1] else -1)
+    )
+    agree(infer(inputs), "read_inputs")
