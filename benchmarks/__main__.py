@@ -22,6 +22,7 @@ NAMES = (
     "publishing",
     "quality",
     "recommending",
+    "server",
     "serving",
     "storage",
     "steps",

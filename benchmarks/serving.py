@@ -1,6 +1,6 @@
-"""DeepFM on Criteo's features: in process, over HTTP, and while it follows a trainer; and int8.
+"""DeepFM on Criteo's features: in process, and while it follows a trainer; and int8.
 
-    python -m benchmarks.serving [process] [http] [live] [quantized] [--keep FOLDER]
+    python -m benchmarks.serving [process] [live] [quantized] [--keep FOLDER]
 
 With --keep, the log, run and bundle are made only if FOLDER does not have them yet.
 """
@@ -12,7 +12,6 @@ import os
 import subprocess
 import tempfile
 import time
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -30,7 +29,7 @@ from benchmarks.workloads import BATCH, ONE_HOT, as_keys
 NUMBERS, IDS = [f"I{i}" for i in range(1, 14)], [f"C{i}" for i in range(1, 27)]
 USER = [*NUMBERS, *IDS[:13]]
 TRAINED, FRESH = 200 * BATCH, 25 * BATCH
-CANDIDATES, ROUNDS = 100, 4
+CANDIDATES = 100
 LIVE_RATE, LIVE_SECONDS, LIVE_ROUNDS = 300, 5, 3
 
 
@@ -102,31 +101,6 @@ def in_process(folder: Path) -> None:
     print_table("In process, one thread", ["rows", "as", "eager ms", "Predictor ms", "rate"], table)
 
 
-def over_http(folder: Path) -> None:
-    """Beside a predictor that is called from as many threads as the server has workers."""
-    predictor, table = lt.Predictor(folder / "bundle"), []
-    shapes = {"one user": USER, "all columns vary": []}
-    asked = {title: requests(folder, CANDIDATES, shared)[:200] for title, shared in shapes.items()}
-    forms = {"binary": traffic.binary_request, "/predict": traffic.rows_request}
-    for workers in (1, 2):
-        with traffic.serving(folder / "bundle", "--workers", workers) as port:
-            connections = [traffic.Connection(port) for _ in range(2 * workers)]
-            for title, columns in asked.items():
-                loads = {"": ([predictor.predict] * workers, columns)}
-                loads |= {
-                    form: (connections, list(map(make, columns))) for form, make in forms.items()
-                }
-                times = defaultdict(list)
-                for _, (form, load) in itertools.product(range(ROUNDS), loads.items()):
-                    times[form] += traffic.drive(*load, seconds=0.5)
-                for form in forms:
-                    rates = [len(times[name]) / (ROUNDS * 0.5) for name in (form, "")]
-                    shown = [f"{rate:,.0f}" for rate in rates] + [f"{rates[0] / rates[1]:.0%}"]
-                    table.append([workers, title, form, *percentiles(times[form]), *shown])
-    header = ["workers", "request", "form", "p50 ms", "p99 ms", "requests/s", "in process", "share"]
-    print_table(f"Over HTTP, {CANDIDATES} candidates, two connections a worker", header, table)
-
-
 def live(folder: Path) -> None:
     """A trainer on the same machine gets a file each second, in every other spell."""
     fresh = pq.read_table(folder / "fresh.parquet")
@@ -142,7 +116,7 @@ def live(folder: Path) -> None:
             while not list(bundle.glob("*/manifest.json")):
                 assert trainer.poll() is None, "the trainer has failed"
                 time.sleep(0.1)
-            with traffic.serving(bundle) as port:
+            with traffic.serving(bundle) as (port, _):
                 connections, feed = (
                     [traffic.Connection(port) for _ in range(4)],
                     Feed(fresh, inbox, port),
@@ -229,7 +203,7 @@ def percentiles(times: list[float]) -> list[str]:
 
 
 def main() -> None:
-    parts = {"process": in_process, "http": over_http, "live": live, "quantized": quantized}
+    parts = {"process": in_process, "live": live, "quantized": quantized}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--keep", type=Path)

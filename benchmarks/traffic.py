@@ -10,16 +10,30 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 LONGTAIL = [sys.executable, "-m", "longtail"]
 
 
+class Server(NamedTuple):
+    port: int
+    pid: int
+
+    def memory(self) -> float:
+        """The MiB of all its processes, with each shared page counted once."""
+        others = Path(f"/proc/{self.pid}/task/{self.pid}/children").read_text().split()
+        texts = (Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in (self.pid, *others))
+        return sum(int(re.search(r"Pss:\s+(\d+)", text)[1]) for text in texts) / 1024
+
+
 @contextmanager
-def running(*arguments: object, **options: Any) -> Iterator[subprocess.Popen[str]]:
-    with subprocess.Popen([*LONGTAIL, *map(str, arguments)], text=True, **options) as process:
+def running(
+    *arguments: object, command: Sequence[str] = LONGTAIL, **options: Any
+) -> Iterator[subprocess.Popen[str]]:
+    with subprocess.Popen([*command, *map(str, arguments)], text=True, **options) as process:
         try:
             yield process
         finally:
@@ -27,11 +41,10 @@ def running(*arguments: object, **options: Any) -> Iterator[subprocess.Popen[str
 
 
 @contextmanager
-def serving(*arguments: object) -> Iterator[int]:
-    """Gives its REST port."""
+def serving(*arguments: object, command: Sequence[str] = LONGTAIL) -> Iterator[Server]:
     quiet = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with running("serve", *arguments, "--port", 0, **quiet) as process:
-        yield int(re.search(r":(\d+),", process.stdout.readline())[1])
+    with running("serve", *arguments, "--port", 0, command=command, **quiet) as process:
+        yield Server(int(re.search(r":(\d+),", process.stdout.readline())[1]), process.pid)
 
 
 def post(path: str, body: bytes, *headers: str) -> bytes:
@@ -65,6 +78,9 @@ class Connection:
     def __init__(self, port: int) -> None:
         self._socket = socket.create_connection(("127.0.0.1", port))
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def __del__(self) -> None:
+        self._socket.close()
 
     def __call__(self, request: bytes) -> bytes:
         """The answer's body. Any status but 200 ends the benchmark."""
