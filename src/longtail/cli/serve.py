@@ -85,12 +85,7 @@ def serve(
 
     from longtail.serving.server.limits import ask_for_descriptors
     from longtail.serving.server.listeners import Server
-    from longtail.serving.server.options import (
-        NamedBundle,
-        ServerOptions,
-        default_processes,
-        default_workers,
-    )
+    from longtail.serving.server.options import NamedBundle, ServerOptions, default_processes
     from longtail.serving.stores.tiers import storage_from_flags
     from longtail.signals import StopRequest
 
@@ -103,7 +98,7 @@ def serve(
         port=port,
         grpc_port=(port and port + 1) if grpc_port is None else grpc_port,
         processes=default_processes(storage) if processes is None else processes,
-        workers=default_workers() if workers is None else workers,
+        workers=workers,
         batch_rows=batch_rows,
         max_body_bytes=max_body_bytes,
         max_rows=max_rows,

@@ -35,11 +35,6 @@ class NamedBundle(NamedTuple):
         return cls(path, name or "model", int(version) if version else None)
 
 
-def default_workers() -> int:
-    """More would only queue for Python's lock."""
-    return min(cores(), 8)
-
-
 def default_processes(storage: Storage) -> int:
     """One for each core, if they can share the rows."""
     if storage is not None or cores() == 1:
@@ -58,7 +53,7 @@ class ServerOptions:
     port: int = 8000
     grpc_port: int = 8001
     processes: int = 1
-    workers: int = field(default_factory=default_workers)
+    workers: int | None = None
     batch_rows: int = 64
     max_body_bytes: int = 16 << 20
     max_rows: int = 10_000
@@ -74,8 +69,9 @@ class ServerOptions:
     def __post_init__(self) -> None:
         for name in ("port", "grpc_port"):
             checks.integer(_flag(name), getattr(self, name), 0, 65_535)
-        for name in ("processes", "workers"):
-            checks.integer(_flag(name), getattr(self, name), 1, 1024)
+        checks.integer("--processes", self.processes, 1, 1024)
+        if self.workers is not None:
+            checks.integer("--workers", self.workers, 1, 1024)
         for name in ("batch_rows", "max_body_bytes", "max_rows", "max_queue"):
             checks.integer(_flag(name), getattr(self, name), 1, 2**31 - 1)
         if not self.grpc_processes:

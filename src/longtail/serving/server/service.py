@@ -49,9 +49,7 @@ class Service:
         self.metrics = Metrics(
             self._bundles, self._followers, team, lambda: self._workers.waiting()
         )
-        self._workers: Workers = Workers(
-            options.workers, options.batch_rows, team.queued, self.metrics.batches.observe
-        )
+        self._workers: Workers = Workers(options, team.queued, self.metrics.batches.observe)
         self._closing = threading.Event()
         self._watchers: list[threading.Thread] = []
         self._lines: list[Line] = []
@@ -151,9 +149,9 @@ class Service:
     async def run(self, name: str, prepare: Prepare, cost: int) -> Scores:
         """Queues work for a model's workers, once there is memory for its `cost`."""
         if not cost:
-            return await self._workers.submit(self.admit(name), prepare)
+            return await self._workers.submit(self.admit(name), prepare, small=True)
         async with self.budget.parsing(cost):
-            future = self._workers.submit(self.admit(name), prepare)
+            future = self._workers.submit(self.admit(name), prepare, small=False)
             try:
                 return await asyncio.shield(future)
             finally:  # If the client has left, a worker still has the memory.

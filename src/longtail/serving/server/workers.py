@@ -3,16 +3,24 @@
 import asyncio
 import queue
 import threading
+import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import length_hint
 from typing import NamedTuple
 
+from longtail.cpus import cores
 from longtail.errors import LongtailError
 from longtail.serving.feeding import Tensors
 from longtail.serving.follower import Follower
+from longtail.serving.server.options import ServerOptions
 from longtail.serving.server.team import Total
 from longtail.serving.version import Job, Version
+
+_MOST_THREADS = 8  # More would only queue for Python's lock.
+_QUICK_SECONDS = 0.002  # For all that arrive in one turn of the loop.
+_KEPT = 0.9  # Of the slowest request's time, after each run.
 
 
 class Scores(NamedTuple):
@@ -36,37 +44,46 @@ class _Task:
 class Workers:
     """They share each version's rows and weights.
 
+    To wake a thread and be woken by it takes as long as a small request. So unless their number
+    was chosen, or the rows may have to be waited for, the loop scores what is quick itself.
+
     Args:
-        batch_rows: A worker takes more requests until it has this many rows.
         queued: Where it counts the requests that wait, beside the other processes'.
         ran: Told how many requests were in each run of the dense network.
     """
 
-    def __init__(
-        self, count: int, batch_rows: int, queued: Total, ran: Callable[[int], None]
-    ) -> None:
-        self._batch_rows, self._queued, self._ran = batch_rows, queued, ran
+    def __init__(self, options: ServerOptions, queued: Total, ran: Callable[[int], None]) -> None:
+        self._batch_rows, self._queued, self._ran = options.batch_rows, queued, ran
+        self._loop_scores = options.workers is None and options.storage is None
+        self._seconds = _QUICK_SECONDS  # The most that a request has taken lately.
+        self._arrived: list[_Task] = []  # In this turn of the loop.
         self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         self._threads = [
             threading.Thread(target=self._work, name="longtail-worker", daemon=True)
-            for _ in range(count)
+            for _ in range(options.workers or min(cores(), _MOST_THREADS))
         ]
         for thread in self._threads:
             thread.start()
 
     def waiting(self) -> int:
-        return self._tasks.qsize()
+        return self._tasks.qsize() + len(self._arrived)
 
     def queued(self) -> int:
         """Counts the requests that wait in all processes, and tells the others of those here."""
-        return self._queued.set(self._tasks.qsize())
+        return self._queued.set(self.waiting())
 
-    def submit(self, follower: Follower, prepare: Prepare) -> "asyncio.Future[Scores]":
-        """`prepare` runs on a worker, with the version that will score the request."""
-        future = asyncio.get_running_loop().create_future()
-        self._tasks.put(_Task(follower, prepare, future))
+    def submit(self, follower: Follower, prepare: Prepare, small: bool) -> "asyncio.Future[Scores]":
+        """`prepare` is called with the version that will score the request."""
+        loop = asyncio.get_running_loop()
+        task = _Task(follower, prepare, loop.create_future())
+        if small and self._loop_scores:
+            if not self._arrived:
+                loop.call_soon(self._score_or_queue)
+            self._arrived.append(task)
+        else:
+            self._tasks.put(task)
         self.queued()
-        return future
+        return task.future
 
     def close(self) -> None:
         """Finishes what is waiting."""
@@ -74,17 +91,28 @@ class Workers:
         for thread in self._threads:
             thread.join()
 
+    def _score_or_queue(self) -> None:
+        arrived, self._arrived = iter(self._arrived), []
+        quick = length_hint(arrived) * self._seconds < _QUICK_SECONDS and self._tasks.empty()
+        for task in arrived:
+            if quick:
+                self._deliver(self._score(task, arrived))
+            else:
+                self._tasks.put(task)
+
     def _work(self) -> None:
         while (task := self._tasks.get()) is not None:
-            task.future.get_loop().call_soon_threadsafe(self._deliver, self._score(task))
+            loop = task.future.get_loop()
+            loop.call_soon_threadsafe(self._deliver, self._score(task, iter(self._next, None)))
             del task  # Or an idle worker would keep its last body.
         self._tasks.put(None)  # For the next worker.
 
-    def _score(self, first: _Task) -> list[_Task]:
+    def _score(self, first: _Task, others: Iterator[_Task]) -> list[_Task]:
+        """Scores a task, and as many of the others as make a batch with it."""
         tasks: list[_Task] = []
         pins: list[tuple[Follower, Version]] = []
         batches: dict[Version, list[tuple[_Task, Job]]] = defaultdict(list)
-        rows = 0
+        rows, started = 0, time.thread_time()
         task: _Task | None = first
         while task is not None:
             tasks.append(task)
@@ -98,12 +126,22 @@ class Workers:
                     rows += job.rows
             except Exception as error:
                 task.outcome = _without_frames(error)
-            task = self._next() if max(rows, len(tasks)) < self._batch_rows else None
+            task = next(others, None) if max(rows, len(tasks)) < self._batch_rows else None
         for version, batch in batches.items():
             self._run(version, batch)
         for follower, version in pins:
             follower.unpin(version)
+        self._seconds = max((time.thread_time() - started) / len(tasks), _KEPT * self._seconds)
         return tasks
+
+    def _next(self) -> _Task | None:
+        try:
+            task = self._tasks.get_nowait()
+        except queue.Empty:
+            return None
+        if task is None:
+            self._tasks.put(None)
+        return task
 
     def _deliver(self, tasks: Sequence[_Task]) -> None:
         self.queued()
@@ -114,15 +152,6 @@ class Workers:
                 task.future.set_exception(task.outcome)
             elif task.outcome is not None:
                 task.future.set_result(task.outcome)
-
-    def _next(self) -> _Task | None:
-        try:
-            task = self._tasks.get_nowait()
-        except queue.Empty:
-            return None
-        if task is None:
-            self._tasks.put(None)
-        return task
 
     def _run(self, version: Version, batch: Sequence[tuple[_Task, Job]]) -> None:
         try:
