@@ -68,7 +68,8 @@ def binary_request(columns: dict[str, list[Any]]) -> bytes:
 
 
 def rows_request(columns: dict[str, list[Any]]) -> bytes:
-    shared = {name: cells[0] for name, cells in columns.items() if len(cells) == 1}
+    several = max(map(len, columns.values())) > 1
+    shared = {name: cells[0] for name, cells in columns.items() if several and len(cells) == 1}
     varying = {name: cells for name, cells in columns.items() if name not in shared}
     rows = [dict(zip(varying, row, strict=True)) for row in zip(*varying.values(), strict=True)]
     return post("/predict", json.dumps({"shared": shared, "rows": rows}).encode())

@@ -5,19 +5,27 @@ import math
 import socket
 import ssl
 import time
+import weakref
 from collections.abc import Callable, Sized
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from operator import attrgetter, sub
 
 import uvicorn
 from pydantic_core import to_json
 from uvicorn.protocols.http.flow_control import FlowControl
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import (
+    STATUS_LINE,
+    HttpToolsProtocol,
+    RequestResponseCycle,
+)
 
 from longtail.serving.refusals import Refusal, RefusedError, log
 from longtail.serving.server import limits
 from longtail.serving.server.team import Team
+
+Headers = list[tuple[bytes, bytes]]
 
 _MOST_HEADERS, _MOST_PIPELINED = 100, 128
 _LINGER_SECONDS = 2  # To close while a client is still sending would lose it the refusal.
@@ -31,6 +39,18 @@ _CROWDED = Refusal(503, "the server has too many connections; try again shortly"
 _LATE = Refusal(
     408, f"headers must arrive in {limits.HEAD_SECONDS} s, and a body in {limits.BODY_SECONDS} s"
 )
+
+
+def _reply(alive: "weakref.ref[RequestResponseCycle]", headers: Headers, body: bytes) -> bool:
+    """Sends a whole answer in one packet, where ASGI takes two. Says whether it could."""
+    cycle = alive()
+    if cycle is None or cycle.disconnected or cycle.flow.write_paused or not cycle.keep_alive:
+        return False
+    lines = map(b"%b: %b\r\n".__mod__, cycle.default_headers + headers)
+    cycle.transport.write(b"".join([STATUS_LINE[200], *lines, b"\r\n", body]))
+    cycle.response_started = cycle.response_complete = True
+    cycle.on_response()
+    return True
 
 
 class _Flow(FlowControl):
@@ -115,6 +135,7 @@ class _Connection(HttpToolsProtocol):
         self._unparsed = 0
         self._allow(limits.BODY_SECONDS)
         super().on_headers_complete()
+        self.scope["extensions"] = {"reply": {"send": partial(_reply, weakref.ref(self.cycle))}}
 
     def on_body(self, body: bytes) -> None:
         self._unparsed = 0

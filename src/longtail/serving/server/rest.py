@@ -81,8 +81,10 @@ class ScoringRequest:
 
     async def _reply(self, body: bytes, headers: list[tuple[bytes, bytes]]) -> None:
         headers.append((b"content-length", b"%d" % len(body)))
-        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         large = len(body) > _BUFFERED
+        if not large and self._scope["extensions"]["reply"]["send"](headers, body):
+            return
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         await self._send({"type": "http.response.body", "body": body, "more_body": large})
         if large:  # This waits for the client to read, and so keeps the claim until it has.
             await self._send({"type": "http.response.body"})
