@@ -1,9 +1,11 @@
-// A bundle's rows, and the lookups in them.
+// A bundle's rows, the lookups in them, and its networks' products.
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <cstring>
 
 #include "bindings/common.h"
+#include "dense/product.h"
 #include "kernels/dispatch.h"
 #include "serving/plan.h"
 #include "serving/search.h"
@@ -16,6 +18,7 @@ using serving::Plan;
 using Shapes = std::vector<std::pair<size_t, serving::Encoding>>;
 using Sources = std::vector<std::tuple<size_t, bool, uint64_t, uint64_t>>;
 using Floats = nb::ndarray<float, nb::c_contig, nb::device::cpu>;
+using Inputs = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
 
 std::vector<serving::Shape> shapes_of(const Shapes& given) {
   std::vector<serving::Shape> shapes;
@@ -64,7 +67,7 @@ void new_lookup(serving::Lookup* lookup, size_t feature, const Sources& given,
 
 void run(const Plan& plan, const std::vector<const Layer*>& layers, Keys keys, Keys offsets,
          Maybe<const float> weights, size_t bags, const std::vector<Floats>& arrays,
-         Maybe<int64_t, 2> counters) {
+         std::optional<nb::ndarray<int64_t, nb::c_contig, nb::device::cpu>> counters) {
   std::vector<serving::Output> outputs;
   for (const Floats& array : arrays) {
     require(array.ndim() >= 2, "an output has a row for each bag");
@@ -77,7 +80,22 @@ void run(const Plan& plan, const std::vector<const Layer*>& layers, Keys keys, K
   // Getting the GIL back would take longer than a small call. No writer of a layer needs the GIL.
   std::optional<Outside> outside;
   if (bags > 1 || keys.size() > 256) outside.emplace();
-  plan.run(layers, input, outputs, tallies);
+  plan.run(layers, input, outputs, tallies, counters && counters->ndim() == 3);
+}
+
+// Adds the sums of the rows' last columns to the counters at these places, atomically.
+void add_counts(Array<const float, 2> rows, const std::vector<size_t>& places,
+                Array<int64_t, 2> counters) {
+  require(places.size() <= rows.shape(1), "an array has the wrong size");
+  std::vector<int64_t> sums(places.size());
+  for (size_t row = 1; row <= rows.shape(0); ++row) {
+    const float* counts = rows.data() + row * rows.shape(1) - places.size();
+    for (size_t i = 0; i < sums.size(); ++i) sums[i] += static_cast<int32_t>(counts[i]);
+  }
+  for (size_t i = 0; i < sums.size(); ++i) {
+    require(places[i] < counters.size(), "too few counters");
+    std::atomic_ref(counters.data()[places[i]]).fetch_add(sums[i], std::memory_order_relaxed);
+  }
 }
 
 nb::dict wanted(const Plan& plan, Keys keys, Keys offsets, size_t bags) {
@@ -138,7 +156,31 @@ std::pair<size_t, size_t> search(std::pair<size_t, serving::Encoding> given,
   return {best.size(), ahead};
 }
 
-bool all_finite(nb::ndarray<const float, nb::c_contig, nb::device::cpu> values) {
+void new_weights(dense::Weights* weights, Array<const float, 2> b, bool transposed,
+                 dense::Precision precision) {
+  const size_t k = b.shape(transposed), n = b.shape(!transposed);
+  require(k > 0 && n > 0, "the weights are empty");
+  const dense::View view = {b.data(), transposed ? 1 : n, transposed ? k : 1};
+  const Outside outside;
+  new (weights) dense::Weights(view, k, n, precision);
+}
+
+// out = a b + start, and perhaps a ReLU. `start` has one row or all, and may be `out` itself.
+void multiply(const dense::Weights& b, Inputs a, std::optional<Inputs> start, bool relu, Floats out,
+              int threads) {
+  const size_t m = a.size() / b.k, size = m * b.n;
+  require(a.size() == m * b.k && out.size() == size &&
+              (!start || start->size() == b.n || start->size() == size),
+          "an array has the wrong size");
+  const bool adds = start && start->size() == size;
+  const float* bias = start && !adds ? start->data() : nullptr;
+  std::optional<Outside> outside;  // Getting the GIL back would take longer than one row does.
+  if (m > 1) outside.emplace(threads);
+  if (adds && start->data() != out.data()) std::copy_n(start->data(), size, out.data());
+  b.multiply({m, b.n, b.k, {a.data(), b.k, 1}, {}, bias, relu, {}, {out.data(), b.n}, adds});
+}
+
+bool all_finite(Inputs values) {
   return std::isfinite(kernels().max_abs(values.data(), values.size()));
 }
 
@@ -174,9 +216,18 @@ void bind_serving(nb::module_ module) {
       .value("add", Combine::kAdd)
       .value("mul", Combine::kMul)
       .value("first", Combine::kFirst);
+  nb::enum_<dense::Precision>(module, "Precision")
+      .value("float32", dense::Precision::kFloat32)
+      .value("bfloat16", dense::Precision::kBfloat16)
+      .value("int8", dense::Precision::kInt8);
+  module.def("has_products", dense::has_products);
+  nb::class_<dense::Weights>(module, "Weights")
+      .def("__init__", new_weights)
+      .def("multiply", multiply, arg(), arg().none(), arg(), out_arg("out"), arg("threads"));
   module.def("read_rows", read_rows, arg(), arg(), arg(), out_arg("found"), out_arg("out"));
   module.def("search", search, arg(), arg(), arg(), arg(), arg(), out_arg("places"),
              out_arg("scores"));
+  module.def("add_counts", add_counts, arg(), arg(), out_arg("counters"));
   module.def("all_finite", all_finite);
   module.def("split_bytes", split_bytes);
   nb::class_<Layer>(module, "Layer")

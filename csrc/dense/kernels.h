@@ -28,6 +28,7 @@ struct Product {
   bool relu;
   Matrix<const float> gate;  // Its data may be null.
   Matrix<float> out;
+  bool adds = false;  // Whether the sum includes what `out` holds.
 };
 
 // A product is cut into strips of a's rows and panels of b's columns. Packed, a panel holds its
@@ -48,6 +49,7 @@ struct Multiplier {
   // `panels` starts at that stretch, in the first panel. `scratch` has room for so many strips.
   void (*multiply)(const Product& product, Panels panels, Range rows, Range columns, Range inner,
                    float* scratch);
+  size_t words_after = 0;  // That follow a packed row or column.
 };
 
 // The operations of a chain. A truth value is 0 or 1.
@@ -128,7 +130,8 @@ struct AttentionGrads {
 constexpr size_t kTwisterWords = 624;
 
 struct Kernels {
-  Multiplier product, halved_product;  // The second is null but for AVX-512, and needs its BF16.
+  // The last two are null but for AVX-512, and need its BF16 and its VNNI.
+  Multiplier product, halved_product, byte_product;
 
   void (*apply)(Op op, const float* a, const float* b, const float* c, float* out, size_t n);
   // Converts a block of elements, whose strides count elements, to floats end to end.

@@ -50,7 +50,8 @@ void multiply_slab(const Multiplier& kernels, const Product& p, Panels panels, R
     const Range columns = {all_panels * j / across * width,
                            std::min(p.n, all_panels * (j + 1) / across * width)};
     const bool in_place = p.a.column == 1 && kernels.per_word == 1;
-    const Buffer<float> scratch(in_place ? 0 : kStripsInTask * kStrip * stretch / kernels.per_word);
+    const size_t words = stretch / kernels.per_word + kernels.words_after;
+    const Buffer<float> scratch(in_place ? 0 : kStripsInTask * kStrip * words);
     size_t at = slab.begin;
     do {  // At least once: an empty product still writes its bias.
       const Panels from = {panels.data + (at - slab.begin) / kernels.per_word * width,
@@ -81,6 +82,13 @@ void pack_and_multiply(const Multiplier& kernels, const Product& p) {
     pack(kernels, {p.b.data + at * p.b.row, p.b.row, p.b.column}, k, p.n, panels.data());
     multiply_slab(kernels, p, {panels.data(), stride}, {at, at + k}, stretch);
   } while ((at += depth) < p.k);
+}
+
+const Multiplier& multiplier_for(Precision precision, size_t k) {
+  const Kernels& all = *kernels().dense;
+  if (precision == Precision::kFloat32 || !has_products(precision)) return all.product;
+  if (precision == Precision::kBfloat16) return all.halved_product;
+  return k <= INT32_MAX / 255 / 127 ? all.byte_product : all.product;
 }
 
 }  // namespace
@@ -129,5 +137,30 @@ bool can_halve() {
 }
 
 void multiply_halved(const Product& p) { pack_and_multiply(kernels().dense->halved_product, p); }
+
+bool has_products(Precision precision) {
+#if defined(__x86_64__)
+  if (precision == Precision::kInt8) {
+    return kernels().dense->byte_product.multiply && __builtin_cpu_supports("avx512vnni");
+  }
+#endif
+  return precision == Precision::kFloat32 || (precision == Precision::kBfloat16 && can_halve());
+}
+
+Weights::Weights(View b, size_t rows, size_t columns, Precision precision)
+    : k(rows),
+      n(columns),
+      kernels_(multiplier_for(precision, k)),
+      stride_((divided_up(k, kernels_.per_word) + kernels_.words_after) * kernels_.panel_width),
+      panels_((divided_up(n, kernels_.panel_width) * stride_ + 1) * sizeof(float)) {
+  kernels_.pack(b, k, n, panels_.as<float>(), stride_);
+}
+
+void Weights::multiply(const Product& p) const {
+  if (p.m == 0 || n == 0) return;
+  const size_t each = kernels_.per_word;
+  const size_t stretch = kernels_.words_after ? round_up(k, each) : stretch_of(k, each);
+  multiply_slab(kernels_, p, {panels_.as<float>(), stride_}, {0, k}, stretch);
+}
 
 }  // namespace longtail::dense

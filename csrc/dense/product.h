@@ -34,4 +34,26 @@ bool can_halve();
 // The same product, with a and b rounded to bfloat16. Each must be contiguous along an axis.
 void multiply_halved(const Product& product);
 
+enum class Precision { kFloat32, kBfloat16, kInt8 };
+
+// Whether this CPU and the current kernels have products in that precision.
+bool has_products(Precision precision);
+
+// A right-hand side that never changes, rounded and packed once. Any thread may use it.
+class Weights {
+ public:
+  // `b` must be contiguous along one of its axes. It stays float32 unless `has_products`.
+  Weights(View b, size_t k, size_t n, Precision precision);
+
+  // Stands in for the product's b. The rows of its a must be contiguous.
+  void multiply(const Product& product) const;
+
+  const size_t k, n;
+
+ private:
+  const Multiplier& kernels_;
+  size_t stride_;
+  Region panels_;
+};
+
 }  // namespace longtail::dense

@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, as kernels/variant.cpp is, but with fused multiply-adds.
 #include "kernels/dense/attention.h"
+#include "kernels/dense/byte_product.h"
 #include "kernels/dense/elementwise.h"
 #include "kernels/dense/halved_product.h"
 #include "kernels/dense/interactions.h"
@@ -14,6 +15,7 @@ namespace longtail::dense {
 extern constinit const Kernels LONGTAIL_TABLE = {
     .product = {kPanel, 1, pack, multiply},
     .halved_product = kHalvedProduct,
+    .byte_product = kByteProduct,
     .apply = apply,
     .load = load,
     .store = store,

@@ -147,6 +147,29 @@ LONGTAIL_INLINE Floats<16> add_pair_products(Floats<16> sum, Floats<16> a, Float
   asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 }
+
+// Adds each lane's four products, of a's unsigned bytes and b's signed ones, to its int32. A caller
+// has to check that the CPU has AVX-512 VNNI.
+LONGTAIL_INLINE Floats<16> add_byte_products(Floats<16> sum, Words<16> a, Floats<16> b) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+
+// Rounds each float to the nearest unsigned byte.
+LONGTAIL_INLINE void store_bytes(void* to, Floats<16> x) {
+  const auto bytes = _mm512_maskz_cvtusepi32_epi8(0xffff, _mm512_maskz_cvtps_epi32(0xffff, x));
+  __builtin_memcpy(to, &bytes, sizeof bytes);
+}
+
+LONGTAIL_INLINE bool has_nan(Floats<16> x) { return _mm512_cmp_ps_mask(x, x, _CMP_UNORD_Q) != 0; }
+
+LONGTAIL_INLINE float largest_lane(Floats<16> x) {
+  for (uint32_t apart = 8; apart > 0; apart /= 2) {
+    const auto others = bits_as<__m512i>(Columns<16>{0}.numbers() ^ apart);
+    x = _mm512_maskz_max_ps(0xffff, x, _mm512_maskz_permutexvar_ps(0xffff, others, x));
+  }
+  return x[0];
+}
 #endif
 
 // Asks for the cache lines of `bytes` bytes. Past the first few, the hardware follows on its own.

@@ -94,9 +94,10 @@ void fill(const Lookup& lookup, const Feature& feature, size_t bags, Reader& rea
   }
 }
 
-void count(const Lookup& lookup, const Feature& feature, const Reader& reader, int64_t* counters) {
+void count(const Lookup& lookup, const Feature& feature, size_t first_bag, size_t end_bag,
+           const Reader& reader, int64_t* counters) {
   int64_t seen = 0, unknown = 0;
-  for (size_t t = 0; t < feature.keys.size(); ++t) {
+  for (size_t t = feature.start(first_bag), end = feature.start(end_bag); t < end; ++t) {
     const bool real = feature.keys[t] != lookup.padding;
     seen += real;
     unknown += real && !reader.knows(t);
@@ -137,15 +138,16 @@ void Plan::check(const Bags& bags) const {
 }
 
 void Plan::run(std::span<const Layer* const> layers, const Bags& bags,
-               std::span<const Output> outputs, std::span<int64_t> counters) const {
+               std::span<const Output> outputs, std::span<int64_t> counters, bool by_bag) const {
   check(bags);
+  const size_t parts = by_bag && bags.count > 0 ? bags.count : 1, each = counters.size() / parts;
   for (size_t i = 0; i < lookups_.size(); ++i) {
     const Lookup& lookup = lookups_[i];
     require(lookup.output < outputs.size(), "an output is missing");
     const Output& output = outputs[lookup.output];
     require(lookup.column + dims_[i] <= output.width, "an output is too narrow");
     require(output.rows == bags.count || (bags.count == 1 && output.rows > 1), "the rows differ");
-    require(counters.empty() || lookup.tally.value_or(0) < counters.size() / 2, "too few counters");
+    require(counters.empty() || lookup.tally.value_or(0) < each / 2, "too few counters");
   }
   std::vector<std::shared_lock<SharedMutex>> locks;
   for (const Layer* layer : layers) {
@@ -161,8 +163,9 @@ void Plan::run(std::span<const Layer* const> layers, const Bags& bags,
     vector.resize(dims_[i]);
     reader.seek(lookup, dims_[i], feature.keys);
     fill(lookup, feature, bags.count, reader, vector, outputs[lookup.output]);
-    if (lookup.tally && !counters.empty()) {
-      count(lookup, feature, reader, &counters[2 * *lookup.tally]);
+    for (size_t part = 0; part < parts && lookup.tally && !counters.empty(); ++part) {
+      int64_t* pair = &counters[part * each + 2 * *lookup.tally];
+      count(lookup, feature, part, by_bag ? part + 1 : bags.count, reader, pair);
     }
   }
 }

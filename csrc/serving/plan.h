@@ -58,9 +58,10 @@ class Plan {
   Plan(std::vector<Shape> shapes, std::vector<Lookup> lookups);
 
   // `layers` go from the newest to the oldest. If there is one bag for each feature, it fills all
-  // the rows of an output. Counters are added to atomically, and may be empty.
+  // the rows of an output. Counters are added to atomically, and may be empty. With `by_bag`, each
+  // bag has an equal part of them to itself.
   void run(std::span<const Layer* const> layers, const Bags& bags, std::span<const Output> outputs,
-           std::span<int64_t> counters) const;
+           std::span<int64_t> counters, bool by_bag) const;
 
   // For each table, the keys that `run` would look for, sorted and distinct.
   std::vector<std::vector<int64_t>> wanted(const Bags& bags) const;

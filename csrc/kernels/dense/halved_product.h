@@ -14,7 +14,7 @@ namespace {
 
 constexpr size_t kWordsAcross = kStripsInTask * kStrip;  // Of a transposed a, once it is packed.
 
-struct InPairs {
+struct InPairs : InFloats {
   static LONGTAIL_INLINE Floats<16> add(Floats<16> sum, float a, Floats<16> b) {
     return add_pair_products(sum, bits_as<Floats<16>>(Words<16>{} + bits_as<uint32_t>(a)), b);
   }

@@ -64,18 +64,22 @@ struct InFloats {
   static LONGTAIL_INLINE Floats<kLanes> add(Floats<kLanes> sum, float a, Floats<kLanes> b) {
     return sum + a * b;
   }
+  // Makes floats of the finished sums, given what follows their packed row and columns.
+  static LONGTAIL_INLINE Floats<kLanes> total(Floats<kLanes> sum, const float*, const float*) {
+    return sum;
+  }
 };
 
 // a[row][i * kStep] is the strip's word (row, i), of k.
-template <size_t kVectors, size_t kStep, class Terms>
+template <size_t kRows, size_t kVectors, size_t kStep, class Terms>
 __attribute__((noinline)) void multiply_tile(const float* const* strip, const float* panel,
                                              size_t k, const Finish& finish) {
   using Vector = Floats<kLanes>;
   const Finish f = finish;
-  const float* a[kStrip];
-  Vector sums[kStrip][kVectors] = {};
+  const float* a[kRows];
+  Vector sums[kRows][kVectors] = {};
 #pragma GCC unroll 8
-  for (size_t row = 0; row < kStrip; ++row) {
+  for (size_t row = 0; row < kRows; ++row) {
     a[row] = kStep == 1 ? strip[row] : strip[0] + row;
     prefetch<true>(f.out.data + row * f.out.stride, kPanel * sizeof(float));
     if (f.gate.data) prefetch(f.gate.data + row * f.gate.stride, kPanel * sizeof(float));
@@ -87,18 +91,18 @@ __attribute__((noinline)) void multiply_tile(const float* const* strip, const fl
     for (size_t v = 0; v < kVectors; ++v)
       b[v] = Columns<kLanes>{v * kLanes}.load(panel + i * kPanel);
 #pragma GCC unroll 8
-    for (size_t row = 0; row < kStrip; ++row) {
+    for (size_t row = 0; row < kRows; ++row) {
 #pragma GCC unroll 4
       for (size_t v = 0; v < kVectors; ++v)
         sums[row][v] = Terms::add(sums[row][v], a[row][i * kStep], b[v]);
     }
   }
 #pragma GCC unroll 8
-  for (size_t row = 0; row < kStrip; ++row) {
+  for (size_t row = 0; row < kRows; ++row) {
 #pragma GCC unroll 4
     for (size_t v = 0; v < kVectors; ++v) {
       const Columns<kLanes> at{v * kLanes};
-      Vector x = sums[row][v];
+      Vector x = Terms::total(sums[row][v], a[row] + k * kStep, panel + k * kPanel + at.first);
       if (f.adds) x += at.load(f.out.data + row * f.out.stride);
       if (f.bias) x += at.load(f.bias);
       if (f.relu) x = x < 0 ? Vector{} : x;
@@ -126,7 +130,7 @@ void multiply_narrow(const float* const* strip, const float* panel, size_t k, co
       return multiply_narrow<kVectors - 1, kStep, Terms>(strip, panel, k, f, columns);
     }
   }
-  multiply_tile<kVectors, kStep, Terms>(strip, panel, k, f);
+  multiply_tile<kStrip, kVectors, kStep, Terms>(strip, panel, k, f);
 }
 
 // A tile that reaches past the edge of `out` is worked out in a copy.
@@ -152,7 +156,7 @@ void multiply_strip(const Product& p, const float* const* strip, Panels panels, 
   for (size_t column = columns.begin; column < columns.end; column += kPanel) {
     const float* gate = last && p.gate.data ? p.gate.data + row * p.gate.stride + column : nullptr;
     const Finish finish = {{p.out.data + row * p.out.stride + column, p.out.stride},
-                           inner.begin > 0,
+                           p.adds || inner.begin > 0,
                            last && p.bias ? p.bias + column : nullptr,
                            last && p.relu,
                            {gate, p.gate.stride}};
@@ -160,6 +164,8 @@ void multiply_strip(const Product& p, const float* const* strip, Panels panels, 
     const size_t width = least(kPanel, columns.end - column);
     if (rows == kStrip && width % kLanes == 0) {
       multiply_narrow<kMostVectors, kStep, Terms>(strip, panel, k, finish, width);
+    } else if (rows == 1 && width == kPanel) {
+      multiply_tile<1, kMostVectors, kStep, Terms>(strip, panel, k, finish);
     } else {
       multiply_edge<kStep, Terms>(strip, panel, k, finish, rows, width);
     }

@@ -1,5 +1,6 @@
 """How a bundle's parts fit together, from raw columns to outputs. docs/bundles.md specifies it."""
 
+from collections.abc import Collection
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
@@ -14,6 +15,7 @@ from longtail.settings import Settings
 
 Combine = Literal["concat", "add", "mul", "first"]
 Pooling = Literal["sum", "mean", "sqrtn", "max"]
+Precision = Literal["float32", "bfloat16", "int8"]
 _Key = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 
 
@@ -132,6 +134,7 @@ class Layout(Settings):
         targets: How it read its labels.
         summaries: What each feature was like in training.
         context: What is looked up by a row's keys. Its records are in the last of the `tables`.
+        dense: What the factors of large linear layers may be rounded to.
     """
 
     spec: FeatureSpec
@@ -143,6 +146,21 @@ class Layout(Settings):
     targets: Targets = Targets()
     summaries: Summaries = Field(default_factory=dict)
     context: ContextSpec = ContextSpec()
+    dense: Precision = "float32"
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """All that the networks are fed."""
+        return {name: one for network in self.networks for name, one in network.tensors.items()}
+
+    def tensors_for(self, given: Collection[str]) -> dict[str, Tensor]:
+        """Those that are fed to compute some of what the networks give."""
+        wanted, tensors = set(given), dict[str, Tensor]()
+        for network in reversed(self.networks):
+            if wanted.intersection(network.gives):
+                wanted.update(network.takes)
+                tensors = network.tensors | tensors
+        return tensors
 
     @property
     def record_tables(self) -> range:

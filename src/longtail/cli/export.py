@@ -13,6 +13,12 @@ def export(
     quantize: Annotated[
         str | None, Option(metavar="int8|float16", help="Store the tables' rows in fewer bits.")
     ] = None,
+    dense: Annotated[
+        str,
+        Option(
+            metavar="float32|bfloat16|int8", help="What the network's large layers multiply in."
+        ),
+    ] = "float32",
     join: Annotated[
         list[str] | None,
         Option(metavar="[KEY=]FILE", help="A newer edition of a joined table. Repeatable."),
@@ -30,5 +36,8 @@ def export(
     """Write a run's best model as a bundle, to serve without torch."""
     from longtail.exporting.command import export_run
 
-    for line in export_run(run, out, quantize, data or (), tabulate=tabulate, join=join or ()):
+    lines = export_run(
+        run, out, quantize, data or (), tabulate=tabulate, join=join or (), dense=dense
+    )
+    for line in lines:
         print(line, flush=True)

@@ -5,6 +5,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from longtail._core import serving as core
 from longtail.bundle.directory import BundleManifest
 from longtail.bundle.layout import Layout
 from longtail.data.context.records import PAGE_BYTES
@@ -29,6 +30,7 @@ def export_run(
     *,
     tabulate: bool = False,
     join: Sequence[str] = (),
+    dense: str = "float32",
 ) -> Iterator[str]:
     """Exports a run, and yields lines to print. Unreadable `data` stops it before it writes."""
     run = TrainedRun(path)
@@ -36,7 +38,7 @@ def export_run(
     for table in join:
         yield from map(printable, run.refresh(checked(SideTable, **SideTable.parsed(table))))
     before = run.evaluate(data) if data else None
-    exporter = exporter_for(run.config, run.model, out, quantize, numbers, run.store.tables)
+    exporter = exporter_for(run.config, run.model, out, quantize, numbers, run.store.tables, dense)
     rollback = wait_out(exporter.writer.bundle.rollback)
     manifest = wait_out(lambda: exporter.write(run.origin))
     where = printable(redacted(str(out)))
@@ -63,7 +65,13 @@ def _sizes(manifest: BundleManifest, layout: Layout, rows: int, records: int) ->
         yield f"  tables   {size} for {rows:,} rows; as {widest.encoding}, each takes {each}"
     if records:
         yield f"  records  {decimal(records)} of side tables and histories"
-    yield f"  network  {decimal(sum(file.size for file in manifest.networks))}"
+    network = f"  network  {decimal(sum(file.size for file in manifest.networks))}"
+    if layout.dense == "float32":
+        yield network
+    elif core.has_products(core.Precision[layout.dense]):
+        yield f"{network}; its large layers run in {layout.dense}"
+    else:
+        yield f"{network}; this CPU has no {layout.dense} products, so here it runs in float32"
 
 
 def _changes(before: Evaluation, after: Evaluation) -> Iterator[str]:

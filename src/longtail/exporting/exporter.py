@@ -4,24 +4,25 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
 from torch import nn
 
 from longtail.bundle.directory import BundleManifest, Origin
-from longtail.bundle.layout import Layout, NetworkSpec, Vectors
+from longtail.bundle.layout import Layout, NetworkSpec, Precision, Vectors
 from longtail.bundle.writer import Writer
 from longtail.errors import InvalidValueError
 from longtail.exporting.graph import Graph
 from longtail.exporting.tables import Tables
 from longtail.files import PathLike
+from longtail.serving.dense.networks import Networks
 from longtail.serving.feeding import Columns, Tensors
 from longtail.serving.routes import Routes
-from longtail.serving.sessions import open_session
-from longtail.serving.version import RequestScorer
+from longtail.serving.version import RequestScorer, stores_of
 from longtail.table.state import write_locked
+from longtail.wording import suggest
 
 _TRACED = (5, 4)  # Rows, and the longest list.
 _CHECKED = ((1, 1), (9, 7))
@@ -76,15 +77,22 @@ class Exporter:
     The model's mode and torch's generator stay as they were.
     """
 
-    def __init__(self, cut: Cut, path: PathLike, quantize: str | None) -> None:
+    def __init__(
+        self, cut: Cut, path: PathLike, quantize: str | None, dense: str = "float32"
+    ) -> None:
+        if dense not in (known := get_args(Precision)):
+            raise InvalidValueError(
+                f"a dense network cannot be {dense!r}; {suggest(str(dense), known)}"
+            )
         self._cut, self.writer, self.tables = cut, Writer(path), cut.tables
         shapes = cut.tables.shapes(quantize)
         with evaluating(cut.model):
             self._graphs = list(self._trace())
         networks = tuple(map(_pruned, cut.layout.networks, self._graphs))
         self._routes = Routes(cut.layout.model_copy(update={"networks": networks}))
-        self.layout = self._routes.layout.model_copy(update={"tables": shapes})
+        self.layout = self._routes.layout.model_copy(update={"tables": shapes, "dense": dense})
         self.probe, self._written = cache(cut.probe), False
+        self._checked: Networks | None = None
 
     def write(self, origin: Origin | None = None, *, follow: bool = False) -> BundleManifest:
         """Adds a version, as of one step boundary. With `follow`, the next one may be a delta."""
@@ -103,8 +111,11 @@ class Exporter:
 
     def _trace(self) -> Iterator[Graph | Finished]:
         cut = self._cut
-        scorer = RequestScorer(Routes(cut.layout), cut.tables.view(), [])
-        fed = scorer.prepare(cut.probe(*_TRACED), tuple(cut.layout.outputs)).tensors
+        routes, view, columns = Routes(cut.layout), cut.tables.view(), cut.probe(*_TRACED)
+        split = routes.to(tuple(cut.layout.outputs), routes.optional.intersection(columns)).split(
+            None
+        )
+        fed = split.feed(split.encode(columns, stores_of(routes, view), {}), _TRACED[0], view)
         tensors = {name: torch.from_numpy(array) for name, array in fed.items()}
         for network, module in zip(cut.layout.networks, cut.modules(), strict=True):
             example = {name: tensors[name] for name in (*network.tensors, *network.takes)}
@@ -124,8 +135,8 @@ class Exporter:
     def _check(self, networks: Sequence[bytes]) -> None:
         layout = self._routes.layout
         with _running():
-            sessions = list(map(open_session, networks, layout.networks))
-        scorer = RequestScorer(self._routes, self._cut.tables.view(), sessions)
+            self._checked = Networks(layout, networks, earlier=self._checked)
+        scorer = RequestScorer(self._routes, self._cut.tables.view(), self._checked)
         tolerance = _LIVE_TOLERANCE if self._written else _TOLERANCE
         for columns, expected in self._cases():
             if not all(np.isfinite(values).all() for values in expected.values()):

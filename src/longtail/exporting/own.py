@@ -30,6 +30,7 @@ def export(
     example: Any,
     outputs: str | Sequence[str],
     quantize: str | None = None,
+    dense: str = "float32",
 ) -> int:
     """Adds a full version of `model` to the bundle `out`, and returns its number.
 
@@ -45,13 +46,13 @@ def export(
         outputs: A name for each column of the tensor that it returns, or for each tensor of its
             tuple, or some keys of its dict. They are served as they are: no sigmoid is added.
         quantize: "int8" or "float16", for the tables.
+        dense: "bfloat16" or "int8", for large linear layers, on CPUs that have the instructions.
     """
     names = [outputs] if isinstance(outputs, str) else list(outputs)
     if not names or len(set(names)) != len(names) or not all(type(n) is str for n in names):
         raise InvalidValueError(f"outputs must be distinct names, not {outputs!r}")
-    return (
-        Exporter(_OwnCut(unwrapped(model), features, example, names), out, quantize).write().version
-    )
+    cut = _OwnCut(unwrapped(model), features, example, names)
+    return Exporter(cut, out, quantize, dense).write().version
 
 
 class _OwnCut(Cut):

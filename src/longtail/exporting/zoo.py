@@ -46,17 +46,18 @@ def exporter_for(
     quantize: str | None,
     numbers: NumberTables | None = None,
     records: Sequence[Table] = (),
+    dense: str = "float32",
 ) -> Exporter:
     """Makes the exporter of a run's model. `records` has its side tables and histories."""
     # A user's network that loops over a sequence is traced at the sequences' greatest length.
 
     def at(length: int | Literal["longest"]) -> Exporter:
         cut = _RunCut(config, model, length, records)
-        return Exporter(TabulatedCut(cut, numbers) if numbers else cut, path, quantize)
+        return Exporter(TabulatedCut(cut, numbers) if numbers else cut, path, quantize, dense)
 
     assert len(records) == config.context.tables
     if isinstance(model, NextItemModel):
-        return Exporter(NextItemCut(config, model, records), path, quantize)
+        return Exporter(NextItemCut(config, model, records), path, quantize, dense)
     try:
         return at("longest")
     except UntraceableError:

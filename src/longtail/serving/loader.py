@@ -11,9 +11,9 @@ from longtail.bundle.directory import Bundle, BundleManifest
 from longtail.bundle.rows import Rows
 from longtail.checkpoint.manifest import BadVersionError, File, Parent
 from longtail.errors import LongtailError
+from longtail.serving.dense.networks import Networks
 from longtail.serving.retrieval.shelf import Shelf, SortedRows
 from longtail.serving.routes import Routes
-from longtail.serving.sessions import AnySession, open_session
 from longtail.serving.stores.base import RowStore, View
 from longtail.serving.version import Version
 
@@ -93,11 +93,11 @@ class Loader:
         target = steps[-1].manifest
         routes = base.routes if base else Routes(self._bundle.layout(steps[0].manifest))
         try:
-            sessions = self._sessions(target, routes)
+            networks = self._networks(target, routes, base)
             with ExitStack() as undo:
                 view = self._rows(steps, routes, base.view if base else None)
                 undo.callback(view.release)
-                version = Version(target, routes, view, sessions, self._shelf(steps, routes, base))
+                version = Version(target, routes, view, networks, self._shelf(steps, routes, base))
                 version.warm_up(_WARM_ROWS)
                 undo.pop_all()
         except LongtailError:
@@ -107,12 +107,9 @@ class Loader:
             raise BadVersionError(f"{where} will not run: {problem}") from error
         return version
 
-    def _sessions(self, manifest: BundleManifest, routes: Routes) -> list[AnySession]:
-        models = [self._bundle.read(manifest.version, file) for file in manifest.networks]
-        return [
-            open_session(model.tobytes(), network, self._threads)
-            for model, network in zip(models, routes.layout.networks, strict=True)
-        ]
+    def _networks(self, manifest: BundleManifest, routes: Routes, base: Version | None) -> Networks:
+        files = [self._bundle.read(manifest.version, file).tobytes() for file in manifest.networks]
+        return Networks(routes.layout, files, self._threads, base.networks if base else None)
 
     def _shelf(self, steps: Sequence[_Step], routes: Routes, base: Version | None) -> Shelf | None:
         shapes = routes.layout.tables

@@ -1,37 +1,25 @@
-"""Works out which columns, lookups and networks some outputs need, and feeds those networks."""
+"""Works out which columns, lookups and networks some outputs need."""
 
-import dataclasses
 from collections.abc import Collection, Sequence
 from functools import lru_cache, partial
-from typing import NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from longtail.bundle.layout import Layout
-from longtail.data.batch import Batch
-from longtail.data.context.completion import Completion, KeyCounts, Stores
-from longtail.data.features import Cross, FeatureSpec, IdList, column_of
+from longtail.data.context.completion import Completion, KeyCounts
+from longtail.data.features import Cross, FeatureSpec, Id, IdList, column_of
 from longtail.data.features.encoder import Encoder
 from longtail.errors import InvalidValueError
-from longtail.serving.columns import PartlyGiven
-from longtail.serving.feeding import Allocator, Columns, Feeder, Tensors, allocator, id_features
-from longtail.serving.stores.base import View
+from longtail.serving.feeding import Columns, id_features
+from longtail.serving.scopes import Sharing, is_divisible
+from longtail.serving.splits import Split
 from longtail.wording import suggest
 
 Multiplying = dict[str, list[Encoder]]
 """By feature, the lists whose lengths multiply in it."""
 
 _CACHED = 64
-
-
-class _Split(NamedTuple):
-    """The work for one choice of shared columns. A tensor is marked if it needs only one row."""
-
-    completions: list[Completion]
-    feeders: list[Feeder]
-    tensors: list[tuple[str, Allocator, bool]]
 
 
 class Route:
@@ -44,6 +32,8 @@ class Route:
     Attributes:
         features: Those that it encodes: the ones that it needs, or with `whole`, all.
         sent: Those of them that are not looked up.
+        wanted: The networks' tensors that hold the outputs.
+        split: Gives the work for rows whose columns are shared as `sizes` says.
     """
 
     def __init__(
@@ -62,12 +52,11 @@ class Route:
                 )
         self._layout = layout
         self.outputs = {name: layout.outputs[name] for name in outputs}
-        self.networks = _networks_for(layout, {output.tensor for output in self.outputs.values()})
-        self._tensors = {n: t for i in self.networks for n, t in layout.networks[i].tensors.items()}
+        self.wanted = tuple(sorted({output.tensor for output in self.outputs.values()}))
+        self._tensors = layout.tensors_for(self.wanted)
         used = {feature for tensor in self._tensors.values() for feature in tensor.features}
         self.features = tuple(name for name in layout.spec.features if whole or name in used)
         self._completing = partial(Completion, layout.spec, layout.context, carried, partly=partly)
-        self._partly = partly
         self.completion = plan = self._completing(self.features)
         self.sent = tuple(name for name in self.features if not plan.is_looked_up(name))
         time = [name for name in (plan.clock.columns if plan.clock else ()) if name in carried]
@@ -76,7 +65,7 @@ class Route:
         self.columns = list(dict.fromkeys(plan.columns + time))
         self.multiplying = multiplying(layout.spec, self.features, self.columns)
         self._needed = frozenset(self.columns)
-        self._split = lru_cache(_CACHED)(self._make_split)
+        self.split = lru_cache(_CACHED)(self._make_split)
 
     def sizes(self, columns: Columns) -> tuple[int, tuple[bool, ...] | None]:
         """Count the rows, and flag the columns that they all share, if there are any."""
@@ -102,55 +91,30 @@ class Route:
             )
         return first, tuple([length == 1 for length in lengths])
 
-    def encode(
-        self, columns: Columns, shared: tuple[bool, ...] | None, stores: Stores
-    ) -> list[Batch]:
-        """Encode one batch of all features, or one of the shared ones and one of the others."""
-        batches, decimal = [], self._layout.reading.mark
-        absent = {name: cast(PartlyGiven, columns[name]).absent for name in self._partly}
-        for plan in self._split(shared).completions:
-            batch = plan.spec.encode(columns, only=plan.only, decimal=decimal)
-            if plan.clock and self._clock:
-                times = self._clock(columns, decimal)[0].view(np.float64)
-                batch = batch.repeated(len(times))
-                batch = dataclasses.replace(batch, times=np.broadcast_to(times, len(batch)).copy())
-            batches.append(plan.fill(batch, stores, absent))
-        return batches
-
-    def feed(
-        self,
-        batches: Sequence[Batch],
-        shared: tuple[bool, ...] | None,
-        view: View,
-        counters: NDArray[np.int64] | None,
-        max_positions: int | None,
-    ) -> Tensors:
-        _, feeders, tensors = self._split(shared)
-        rows, longest = len(batches[-1]), max(map(Feeder.longest, feeders, batches))
-        if max_positions and rows * longest > max_positions:
-            raise InvalidValueError(
-                f"{rows:,} rows with sequences of up to {longest:,} ids make over "
-                f"{max_positions:,} positions; send fewer rows at a time"
-            )
-        out = {name: make(1 if once else rows, longest) for name, make, once in tensors}
-        for feeder, batch in zip(feeders, batches, strict=True):
-            feeder.fill(batch, view, out, counters)
-        return out
-
-    def _make_split(self, shared: tuple[bool, ...] | None) -> _Split:
+    def _make_split(self, shared: tuple[bool, ...] | None) -> Split:
         single = {name for name, one in zip(self.columns, shared or (), strict=False) if one}
-        common = tuple(name for name in self.features if single.issuperset(self._reads[name]))
-        varying = tuple(name for name in self.features if name not in common)
-        tensors: list[tuple[str, Allocator, bool]] = []
-        given_once: set[str] = set()
-        for network in (self._layout.networks[i] for i in self.networks):
-            features = {name for tensor in network.tensors.values() for name in tensor.features}
-            once = features.isdisjoint(varying) and given_once.issuperset(network.takes)
-            given_once.update(network.gives if once else ())
-            tensors += [(name, allocator(tensor), once) for name, tensor in network.tensors.items()]
-        groups = [some for some in (common, varying) if some]
-        feeders = [Feeder(self._layout, self._tensors, some) for some in groups]
-        return _Split(list(map(self._completing, groups)), feeders, tensors)
+        common = frozenset(name for name in self.features if single.issuperset(self._reads[name]))
+        keys = [
+            join.key for join in self._layout.context.joins if common and join.key not in single
+        ]
+        key, item = max(
+            ((key, self._decided_by(key)) for key in keys),
+            key=lambda pair: len(pair[1]),
+            default=("", frozenset[str]()),
+        )
+        sharing = Sharing(self.wanted, common, item)
+        return Split(self._layout, sharing, self.features, self._completing, self._clock, key)
+
+    def _decided_by(self, key: str) -> frozenset[str]:
+        """Finds the features whose part of a network can be kept by a joined column's key."""
+        whole = {f for one in self._tensors.values() if not is_divisible(one) for f in one.features}
+        found = []
+        for name in self.features:
+            if self._reads[name] == [key] and name not in whole:
+                plan = self._completing([name])
+                if all(isinstance(plan.spec.features[one], Id) for one in plan.only or ()):
+                    found.append(name)
+        return frozenset(found if any(map(self.completion.is_looked_up, found)) else ())
 
 
 class Routes:
@@ -175,15 +139,6 @@ class Routes:
         self.counted = id_features(layout)
         self.counters = np.zeros((len(self.counted), 2), np.int64)
         self.to = lru_cache(_CACHED)(partial(Route, layout))
-
-
-def _networks_for(layout: Layout, wanted: set[str]) -> list[int]:
-    needed: list[int] = []
-    for number, network in reversed(list(enumerate(layout.networks))):
-        if wanted.intersection(network.gives):
-            wanted = wanted.union(network.takes)
-            needed.insert(0, number)
-    return needed
 
 
 def multiplying(spec: FeatureSpec, features: tuple[str, ...], sent: Collection[str]) -> Multiplying:

@@ -1,5 +1,6 @@
-"""Runs a bundle's dense networks: on ONNX Runtime, or as tables of polynomials."""
+"""Runs the parts of a dense network: on ONNX Runtime, or as tables of polynomials."""
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,7 +10,6 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from longtail._core import tabulated as core
-from longtail.bundle.layout import NetworkSpec
 from longtail.errors import InvalidValueError
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is on by default, and this is read at import.
@@ -52,6 +52,15 @@ class Polynomials:
             batch["coefficients"].flatten().to_numpy().reshape(-1, _TERMS, size // _TERMS)
         )
 
+    def only(self, inputs: Sequence[int] | None) -> "Polynomials":
+        """Makes the table of some of the F inputs, or gives this one for None."""
+        if inputs is None:
+            return self
+        some, spans = copy.copy(self), [np.arange(*self._starts[i : i + 2]) for i in inputs]
+        some._starts, pieces = np.cumsum([0, *map(len, spans)]).tolist(), np.concatenate(spans)
+        some._origins, some._coefficients = self._origins[pieces], self._coefficients[pieces]
+        return some
+
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
         (x,) = inputs.values()
         out = np.empty((len(x), x.shape[1] * self._coefficients.shape[2]), np.float32)
@@ -65,19 +74,34 @@ def _schema(size: int) -> pa.Schema:
 
 
 class OnnxSession:
-    """Runs one ONNX network, from any number of threads at once."""
+    """Runs one ONNX graph, from any number of threads at once.
 
-    def __init__(self, model: bytes, gives: Sequence[str], threads: int = 1) -> None:
+    Attributes:
+        types: Those of what it gives, such as `tensor(float)`.
+    """
+
+    def __init__(
+        self, model: bytes, gives: Sequence[str], threads: int = 1, *, optimized: bool = True
+    ) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
         options.log_severity_level = 4  # Its errors are raised too.
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # Other steps follow.
+        if not optimized:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
         self._session.disable_fallback()
         self._gives = list(gives)
+        self.types: list[str] = [output.type for output in self._session.get_outputs()]
+
+    def evaluate(self, inputs: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
+        """Runs it on values that are no request's."""
+        outputs: list[NDArray[Any]] = self._session.run(self._gives, inputs)
+        return outputs
 
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
         try:
-            outputs: list[NDArray[Any]] = self._session.run(self._gives, inputs)
+            return self.evaluate(inputs)
         except (InvalidArgument, Fail, RuntimeException) as error:
             reason = str(error).rpartition("Status Message: ")[2]
             if str(BAD_INDEX) in reason:
@@ -87,13 +111,3 @@ class OnnxSession:
             elif not isinstance(error, InvalidArgument):  # As an index past an embedding's end is.
                 raise
             raise InvalidValueError(f"the network cannot take these values: {reason}") from None
-        return outputs
-
-
-AnySession = OnnxSession | Polynomials
-
-
-def open_session(file: bytes, network: NetworkSpec, threads: int = 1) -> AnySession:
-    if network.kind == "polynomials":
-        return Polynomials(file, threads)
-    return OnnxSession(file, network.gives, threads)

@@ -1,4 +1,4 @@
-"""One version of a bundle, loaded: rows and dense sessions that never change."""
+"""One version of a bundle, loaded: rows and dense networks that never change."""
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
@@ -9,19 +9,21 @@ from numpy.typing import NDArray
 
 from longtail import _core
 from longtail.bundle.directory import BundleManifest
-from longtail.bundle.layout import NetworkSpec
 from longtail.data.batch import Batch
 from longtail.data.context import events
 from longtail.data.context.completion import Stores
 from longtail.data.context.spec import HISTORY
 from longtail.errors import InvalidValueError
 from longtail.serving.columns import PartlyGiven
+from longtail.serving.dense.networks import Networks, Run
+from longtail.serving.dense.sharing import ITEMS
 from longtail.serving.feeding import Columns, Tensors
+from longtail.serving.items import ItemCache
 from longtail.serving.retrieval.ranker import Ranker
 from longtail.serving.retrieval.retriever import NO_RETRIEVER, Retriever
 from longtail.serving.retrieval.shelf import Shelf
 from longtail.serving.routes import Route, Routes, check_keys
-from longtail.serving.sessions import AnySession
+from longtail.serving.scopes import Sharing
 from longtail.serving.stores.base import View
 
 _ROWS_AT_ONCE = 1024
@@ -33,31 +35,29 @@ class Job(NamedTuple):
     route: Route
     rows: int
     tensors: Tensors
+    sharing: Sharing
 
 
 class RequestScorer:
-    """Scores requests with rows and dense sessions, from any number of threads at once."""
+    """Scores requests with rows and dense networks, from any number of threads at once."""
 
-    def __init__(self, routes: Routes, view: View, sessions: Sequence[AnySession]) -> None:
-        self.routes, self.layout, self.view, self._sessions = routes, routes.layout, view, sessions
-        pages = [partial(view.pages, number) for number in self.layout.record_tables]
-        joins = len(self.layout.context.joins)
-        pasts = [*map(events.stored, pages[joins : joins + 1])]
-        self.stores = Stores(pages[:joins], pasts, routes.keys, *pages[joins + 1 :])
+    def __init__(self, routes: Routes, view: View, networks: Networks) -> None:
+        self.routes, self.layout, self.view, self.networks = routes, routes.layout, view, networks
+        self.stores, self.items = stores_of(routes, view), ItemCache()
 
     def score(self, columns: Columns, outputs: Sequence[str] = ()) -> Tensors:
         job = self.prepare(columns, outputs)
-        self.run([job])
+        self._run(job)
         return self.results(job)
 
     def score_encoded(self, batch: Batch, route: Route) -> Tensors:
         """Scores any number of rows that were encoded with the route's features."""
-        parts = []
+        parts, split = [], route.split(None)
         for some in batch.split(_ROWS_AT_ONCE):
-            job = Job(route, len(some), route.feed([some], None, self.view, None, None))
-            self.run([job])
+            job = Job(route, len(some), split.feed([some], len(some), self.view), split.sharing)
+            self._run(job)
             parts.append(self.results(job))
-        parts = parts or [self.results(Job(route, 0, {}))]
+        parts = parts or [self.results(Job(route, 0, {}, split.sharing))]
         return {name: np.concatenate([part[name] for part in parts]) for name in route.outputs}
 
     def prepare(
@@ -69,34 +69,47 @@ class RequestScorer:
         max_positions: int | None = None,
     ) -> Job:
         """Encodes and looks up, or raises with the column and the value that are wrong."""
-        routes, wanted = self.routes, tuple(outputs) or self.routes.defaults
+        routes, wanted, absent = self.routes, tuple(outputs) or self.routes.defaults, {}
         if carried := routes.optional and routes.optional.intersection(_names(columns)):
-            stored = carried.intersection(self.layout.context.columns)
-            partly = frozenset(name for name in stored if isinstance(columns[name], PartlyGiven))
-            route = routes.to(wanted, carried, partly)
+            stored = (
+                (name, columns[name]) for name in carried.intersection(self.layout.context.columns)
+            )
+            absent = {name: one.absent for name, one in stored if isinstance(one, PartlyGiven)}
+            route = routes.to(wanted, carried, frozenset(absent))
         else:
             route = routes.to(wanted)
         rows, shared = route.sizes(columns)
         if not rows:
-            return Job(route, 0, {})
+            return Job(route, 0, {}, Sharing(route.wanted))
         if max_positions and route.multiplying:
             check_keys(route.multiplying, columns, rows, max_positions)
         stores = self.stores if count else self.stores._replace(counts=None)
-        batches, counters = (
-            route.encode(columns, shared, stores),
-            routes.counters if count else None,
+        split, counters, view = route.split(shared), routes.counters if count else None, self.view
+        tensors = split.feed(
+            split.encode(columns, stores, absent), rows, view, counters, max_positions
         )
-        return Job(route, rows, route.feed(batches, shared, self.view, counters, max_positions))
+        if split.items:
+            network = self.networks.bound(split.sharing)
+            tensors[ITEMS] = split.items.rows(
+                columns, split.sharing, network, self.items, view, stores, counters
+            )
+        return Job(route, rows, tensors, split.sharing)
 
     def run(self, jobs: Sequence[Job]) -> None:
-        """Runs each network once for all the jobs that need it, and adds its outputs to theirs."""
-        for number, network in enumerate(self.layout.networks):
-            needing = [job.tensors for job in jobs if job.rows and number in job.route.networks]
-            if len(needing) == 1:
-                outputs = self._sessions[number].run(_inputs(network, needing[0]))
-                needing[0].update(zip(network.gives, outputs, strict=True))
-            elif needing:
-                _run_together(self._sessions[number], network, needing)
+        """Adds the networks' outputs to each job's tensors. Those that share nothing run as one."""
+        alike: dict[Sharing, list[Job]] = {}
+        for job in jobs:
+            if job.sharing.shared or len(jobs) == 1:
+                self._run(job)
+            elif job.rows:
+                alike.setdefault(job.sharing, []).append(job)
+        for sharing, some in alike.items():
+            _run_together(self.networks.bound(sharing).request, sharing, [j.tensors for j in some])
+
+    def _run(self, job: Job) -> None:
+        if job.rows:
+            outputs = self.networks.bound(job.sharing).request(job.tensors)
+            job.tensors.update(zip(job.sharing.outputs, outputs, strict=True))
 
     def results(self, job: Job) -> Tensors:
         """Returns each output as (rows,) or (rows, size) float32."""
@@ -128,19 +141,22 @@ class Version(RequestScorer):
         manifest: BundleManifest,
         routes: Routes,
         view: View,
-        sessions: Sequence[AnySession],
+        networks: Networks,
         shelf: Shelf | None = None,
     ) -> None:
-        super().__init__(routes, view, sessions)
+        super().__init__(routes, view, networks)
         self.manifest, self.number, self.shelf = manifest, manifest.version, shelf
 
     @cached_property
     def retriever(self) -> Retriever:
-        layout, session = self.layout, self._sessions[0]
+        layout, run = (
+            self.layout,
+            self.networks.bound(Sharing(self.layout.networks[0].gives)).request,
+        )
         if self.shelf is None:
             raise InvalidValueError(NO_RETRIEVER)
         length = getattr(layout.spec.features[HISTORY], "max_length")  # noqa: B009
-        ranker = Ranker(self.shelf, lambda i, n: session.run({"items": i, "lengths": n})[0], length)
+        ranker = Ranker(self.shelf, lambda i, n: run({"items": i, "lengths": n})[0], length)
         return Retriever(ranker, layout.spec, layout.context, self.stores)
 
 
@@ -148,21 +164,20 @@ def _names(columns: Columns) -> Iterable[str]:
     return getattr(columns, "column_names", columns)
 
 
-def _inputs(network: NetworkSpec, tensors: Tensors) -> Tensors:
-    inputs = {name: tensors[name] for name in network.tensors}
-    if network.takes:
-        rows = max(len(tensors[name]) for name in (*inputs, *network.takes))
-        inputs |= {name: _repeated(tensors[name], rows) for name in network.takes}
-    return inputs
+def stores_of(routes: Routes, view: View) -> Stores:
+    """Gives the side tables and histories that are among a view's rows."""
+    pages = [partial(view.pages, number) for number in routes.layout.record_tables]
+    joins = len(routes.layout.context.joins)
+    pasts = [*map(events.stored, pages[joins : joins + 1])]
+    return Stores(pages[:joins], pasts, routes.keys, *pages[joins + 1 :])
 
 
-def _run_together(session: AnySession, network: NetworkSpec, jobs: Sequence[Tensors]) -> None:
-    inputs = [_inputs(network, tensors) for tensors in jobs]
-    outputs = session.run({name: _joined([one[name] for one in inputs]) for name in inputs[0]})
-    end = 0
-    for tensors, given in zip(jobs, inputs, strict=True):
-        start, end = end, end + len(next(iter(given.values())))
-        tensors.update(zip(network.gives, [output[start:end] for output in outputs], strict=True))
+def _run_together(run: Run, sharing: Sharing, jobs: Sequence[Tensors]) -> None:
+    fed = [name for name in jobs[0] if name not in sharing.outputs]
+    outputs, end = run({name: _joined([one[name] for one in jobs]) for name in fed}), 0
+    for tensors in jobs:
+        start, end = end, end + len(tensors[fed[0]])
+        tensors.update(zip(sharing.outputs, [output[start:end] for output in outputs], strict=True))
 
 
 def _joined(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:

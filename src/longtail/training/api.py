@@ -62,7 +62,14 @@ class Run:
         """Finds the items that are most like this one, as `lt.Predictor.similar` does."""
         return self._trained.retriever.similar(item, k=k)
 
-    def export(self, out: PathLike, *, quantize: str | None = None, join: Any = None) -> int:
+    def export(
+        self,
+        out: PathLike,
+        *,
+        quantize: str | None = None,
+        dense: str = "float32",
+        join: Any = None,
+    ) -> int:
         """Adds a version to the bundle `out`, as `longtail export` does, and returns its number.
 
         `join` is as for `train`, and has newer editions of the run's side tables.
@@ -73,7 +80,7 @@ class Run:
         run = TrainedRun(self.path) if tables else self._trained
         for table in tables or ():
             run.refresh(checked(SideTable, **table), None if "path" in table else frames.pop(0))
-        exporter = exporter_for(run.config, run.model, out, quantize, records=run.store.tables)
+        exporter = exporter_for(run.config, run.model, out, quantize, None, run.store.tables, dense)
         return exporter.write(run.origin).version
 
     @cached_property

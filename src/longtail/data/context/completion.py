@@ -71,6 +71,7 @@ class Completion:
     Attributes:
         columns: the raw columns that the rows need.
         clock: what reads the rows' times, if the history is looked up.
+        joins: the numbers of those that are read.
     """
 
     def __init__(
@@ -85,6 +86,7 @@ class Completion:
         self.context, self._model = context, spec
         self.clock: Targets | None = None
         self.spec, self.only, self._every = spec, only, spec
+        self.joins: list[int] = []
         self._steps: list[_Step] = []
         self._needs: dict[str, list[str]] = {}
         self._both: set[str] = set()  # Features that are looked up, and that some rows have.
@@ -148,6 +150,7 @@ class Completion:
         wanted = needed & self._needs.keys()
         for number, side in enumerate(stored):
             if names := wanted & side.features.keys():
+                self.joins.append(number)
                 self._add(functools.partial(self._joined, number), side.features, names)
         self._sides = list(map(SideRows, stored, context.joins))
         if history and HISTORY in wanted:

@@ -1,0 +1,298 @@
+"""Rewrites a graph so that what rows share is computed once, and what an item decides is kept.
+
+A node whose operands have one scope runs in that scope. One whose operands mix scopes is taken
+apart if there is a rule for it, and otherwise runs for every row.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import reduce
+from operator import or_
+from typing import NamedTuple
+
+import numpy as np
+
+from longtail.serving.dense import nodes
+from longtail.serving.dense.cells import CACHED, ELEMENTWISE, Builder, Cells, fact_of_piece
+from longtail.serving.dense.facts import TRIED_ROWS, Fact
+from longtail.serving.dense.nodes import Node
+from longtail.serving.dense.products import Products
+from longtail.serving.dense.program import POLYNOMIALS, Graph, Program
+from longtail.serving.scopes import Part, Scope
+from longtail.serving.sessions import OnnxSession
+
+ITEMS = "longtail.items"
+"""The input that has what was kept for each row's item."""
+
+_ROW_APART = 1 << 58  # Tells the cells of one row from the next row's.
+# fmt: off
+_MOVES = frozenset([
+    "Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "Reshape",
+    "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze",
+])
+_REDUCTIONS = frozenset([
+    "ReduceL1", "ReduceL2", "ReduceLogSumExp", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd",
+    "ReduceSum", "ReduceSumSquare",
+])
+# fmt: on
+
+
+class Programs(NamedTuple):
+    """What runs for each request, and what gives `ITEMS`, of this width, for new items."""
+
+    request: Program
+    items: Program | None = None
+    width: int = 0
+
+
+def share(
+    graph: Graph,
+    facts: Mapping[str, Fact],
+    parts: Mapping[str, Sequence[Part]],
+    outputs: Sequence[str],
+) -> Programs:
+    """Makes the programs for some outputs, whose inputs come in these parts.
+
+    An output that depends only on shared columns has one row.
+    """
+    built, kept = Builder(facts, graph.constants()), nodes.needed(graph.nodes, outputs)
+    for name, some in parts.items():
+        _add_input(built, name, some)
+    rewriter = _Rewriter(built, graph, kept, outputs)
+    for node in kept:
+        rewriter.visit(node)
+    once = [built.scopes[name] <= Scope.SHARED and facts[name].axis == 0 for name in outputs]
+    results = [
+        built.at(n, Scope.SHARED if one else Scope.ROW)
+        for n, one in zip(outputs, once, strict=True)
+    ]
+    inputs = {part.name: graph.inputs[name] for name, some in parts.items() for part in some}
+    marks = [node for node in nodes.needed(built.nodes, results) if node.op_type == CACHED]
+    if not marks:
+        return Programs(Program(graph._replace(nodes=built.nodes, inputs=inputs), results))
+    cached = built.joined([mark.input[0] for mark in marks], Scope.ITEM)
+    items = Program(graph._replace(nodes=built.nodes, inputs=inputs), [cached])
+    rewritten = graph._replace(
+        nodes=list(_reading_cache(built, marks)), inputs=inputs | {ITEMS: nodes.FLOATS}
+    )
+    return Programs(Program(rewritten, results), items, math.prod(built.row(cached)))
+
+
+def _add_input(built: Builder, name: str, parts: Sequence[Part]) -> None:
+    if len(parts) == 1:
+        built.declare(name, parts[0].scope, built.facts[name])
+        return
+    cells = np.empty(math.prod(built.row(name)), np.int64)
+    for part in parts:
+        built.declare(part.name, part.scope, fact_of_piece([len(part.places)]))
+        cells[part.places] = built.piece(part.name)
+    built.hold(name, cells.reshape(built.row(name)))
+
+
+def _reading_cache(built: Builder, marks: Sequence[Node]) -> Iterator[Node]:
+    """Yields the nodes, with slices of `ITEMS` in place of what the marks read."""
+    count, start, slices = len(built.nodes), 0, {}
+    built.declare(ITEMS, Scope.ROW, Fact())
+    for mark in marks:
+        row = built.row(mark.output[0])
+        slices[mark.output[0]] = built.shaped(built.sliced(ITEMS, start, math.prod(row)), row)
+        start += math.prod(row)
+    constants = [node for node in built.nodes if node.op_type == "Constant"]
+    others = [*built.nodes[count:], *built.nodes[:count]]
+    for node in (*constants, *(one for one in others if one.op_type not in ("Constant", CACHED))):
+        yield nodes.renamed(node, lambda name: slices.get(name, name), node.output)
+
+
+class _Rewriter:
+    """Visits the old graph's nodes in order. A rule tells whether it could take its node apart."""
+
+    def __init__(
+        self, built: Builder, graph: Graph, kept: Sequence[Node], outputs: Sequence[str]
+    ) -> None:
+        self._built, self._header, self._facts = built, graph.header, built.facts
+        self._products = Products(built, self._cells_of, kept, outputs)
+        self._known: dict[str, Cells] = {}
+        self._rules: dict[str, Callable[[Node], bool]] = {
+            **dict.fromkeys(_MOVES, self._move),
+            **dict.fromkeys([*ELEMENTWISE, "BatchNormalization"], self._elementwise),
+            **dict.fromkeys(_REDUCTIONS, self._reduction),
+            **dict.fromkeys(["LayerNormalization", "LogSoftmax", "Softmax"], self._along_axis),
+            "MatMul": self._pairs,
+            POLYNOMIALS: self._polynomials,
+        }
+
+    def visit(self, node: Node) -> None:
+        built, read = self._built, nodes.reads(node)
+        outputs = [name for name in node.output if name]
+        if outputs[0] in built.constants:
+            built.nodes.append(node)
+            return
+        if outputs[0] in built.cells or self._products.add(node):
+            return
+        scopes = [built.scopes[name] for name in read]
+        mixed = len({*scopes} - {Scope.NONE}) > 1 or any(map(self._is_divided, read))
+        rule = self._rules.get(node.op_type) if mixed and not node.domain else None
+        if rule and all(map(self._has_cells, outputs)) and rule(node):
+            return
+        scope = Scope.ROW if self._facts[outputs[0]].crosses_rows else reduce(or_, scopes)
+        if node.op_type == "Shape" and self._facts[read[0]].axis == 0:
+            only_rows = nodes.attribute(node, "end") == 1 and not nodes.attribute(node, "start")
+            scope = Scope.NONE if only_rows or self._facts[read[0]].row is not None else scope
+        built.keep(node, scope)
+
+    def _has_cells(self, name: str) -> bool:
+        row = self._facts[name].row
+        return row is not None and math.prod(row) > 0
+
+    def _is_divided(self, name: str) -> bool:
+        cells = self._built.cells.get(name)
+        return cells is not None and bool(np.ptp(self._built.scopes_of(cells)))
+
+    def _cells_of(self, name: str) -> Cells:
+        """Gives a value's cells, from before they were moved about."""
+        built = self._built
+        if name not in built.cells and name not in self._known:
+            node = built.producers.get(name)
+            moved = self._moved(node) if node and node.op_type in _MOVES else {}
+            self._known |= moved or {name: built.piece(name)}
+        return built.cells[name] if name in built.cells else self._known[name]
+
+    def _moved(self, node: Node) -> dict[str, Cells]:
+        """Runs a node that only moves numbers, on its operands' cells."""
+        data = node.input if node.op_type == "Concat" else node.input[:1]
+        fed = {name: self._facts[name].integers for name in node.input[len(data) :] if name}
+        if any(self._facts[name].row is None for name in (*data, *node.output)) or any(
+            value is None or self._built.scopes[name] for name, value in fed.items()
+        ):
+            return {}
+        for name in data:
+            fed[name] = np.add.outer(np.arange(TRIED_ROWS) * _ROW_APART, self._cells_of(name))
+        types = dict.fromkeys(fed, nodes.INTEGERS)
+        session = OnnxSession(
+            nodes.write(self._header, [node], types, node.output, {}), node.output
+        )
+        found = session.evaluate({name: np.asarray(value) for name, value in fed.items()})
+        if any((np.diff(cells, axis=0) != _ROW_APART).any() for cells in found):
+            return {}
+        return {name: np.asarray(cells[0]) for name, cells in zip(node.output, found, strict=True)}
+
+    def _move(self, node: Node) -> bool:
+        for name, cells in (moved := self._moved(node)).items():
+            self._built.hold(name, cells)
+        return bool(moved)
+
+    def _elementwise(self, node: Node) -> bool:
+        built, row = self._built, self._built.row(node.output[0])
+        varying = [name for name in node.input if name and name not in built.constants]
+        if len(node.output) > 1 or not all(
+            self._has_cells(name) and len(built.row(name)) == len(row) for name in varying
+        ):
+            return False
+        cells = {name: np.broadcast_to(self._cells_of(name), row) for name in varying}
+        scopes = reduce(or_, map(built.scopes_of, cells.values()))
+        if not np.ptp(scopes) and scopes.flat[0] == Scope.ROW:
+            return False
+
+        def operand(name: str, scope: Scope, chosen: Cells) -> str:
+            if name in cells:
+                return built.take(cells[name][chosen], scope)
+            dims = self._facts[name].dims
+            if not dims:
+                return name
+            if node.op_type == "BatchNormalization":
+                dims += (1,) * (len(row) - 1)
+            places = np.broadcast_to(np.arange(math.prod(dims)).reshape(dims), (1, *row))[0]
+            flat = built.emit("Reshape", [name, built.integers(-1)], Scope.NONE)
+            return built.emit("Gather", [flat, built.integers(places[chosen])], Scope.NONE)
+
+        result = np.empty(row, np.int64)
+        for scope, chosen in _groups(scopes):
+            part = nodes.renamed(node, lambda name: operand(name, scope, chosen), [])  # noqa: B023
+            result[chosen] = built.piece(built.add(part, scope, [int(chosen.sum())]))
+        built.hold(node.output[0], result)
+        return True
+
+    def _reduction(self, node: Node) -> bool:
+        built, name = self._built, node.input[0]
+        axes = self._facts[node.input[1]].integers if len(node.input) > 1 else None
+        if axes is None or not axes.size or not self._has_cells(name):
+            return False
+        cells = self._cells_of(name)
+        if (axes % (cells.ndim + 1)).min() > 1:
+            return self._by_field(node)
+        scopes = built.scopes_of(cells).reshape(len(cells), -1)
+        if node.op_type not in ("ReduceSum", "ReduceMean") or np.ptp(scopes, axis=1).any():
+            return False
+        row, terms = built.row(node.output[0]), []
+        for scope, chosen in _groups(scopes[:, 0]):
+            inputs, kept = (
+                [built.take(cells[chosen], scope), node.input[1]],
+                nodes.attribute(node, "keepdims", 1),
+            )
+            terms.append(built.emit("ReduceSum", inputs, scope, row, keepdims=kept))
+        total = reduce(built.sum, terms)
+        if node.op_type == "ReduceMean":
+            count = built.emit("Constant", [], Scope.NONE, value_float=cells.size / math.prod(row))
+            total = built.emit("Div", [total, count], built.scopes[total], row)
+        built.hold(node.output[0], built.piece(total))
+        return True
+
+    def _along_axis(self, node: Node) -> bool:
+        rank = len(self._facts[node.output[0]].dims)
+        return nodes.attribute(node, "axis", -1) % rank > 1 and self._by_field(node)
+
+    def _by_field(self, node: Node) -> bool:
+        """Takes apart a node that treats each place along the second axis alike, and alone."""
+        built, (name, *others) = self._built, node.input
+        if len(node.output) > 1 or not built.constants.issuperset(filter(None, others)):
+            return False
+        cells, result = self._cells_of(name), np.empty(built.row(node.output[0]), np.int64)
+        scopes = np.bitwise_or.reduce(built.scopes_of(cells).reshape(len(cells), -1), axis=1)
+        for scope, chosen in _groups(scopes):
+            part = nodes.renamed(node, str, [])
+            part.input[0] = built.take(cells[chosen], scope)
+            result[chosen] = built.piece(built.add(part, scope, result[chosen].shape))
+        built.hold(node.output[0], result)
+        return True
+
+    def _pairs(self, node: Node) -> bool:
+        """Takes apart the products of a row's vectors with a matrix, or with other vectors."""
+        built, (left, right) = self._built, node.input
+        if not self._has_cells(left) or len(built.row(left)) != 2:
+            return False
+        if right in built.constants:
+            return len(self._facts[right].dims) == 2 and self._by_field(node)
+        if not self._has_cells(right) or len(built.row(right)) != 2:
+            return False
+        a, b = self._cells_of(left), self._cells_of(right).T
+        down, across = (np.bitwise_or.reduce(built.scopes_of(one), axis=1) for one in (a, b))
+        result = np.empty((len(a), len(b)), np.int64)
+        for first, rows in _groups(down):
+            for second, columns in _groups(across):
+                scope, turned = first | second, b[columns].T.shape
+                other = built.take(b[columns], second)
+                other = built.emit("Transpose", [other], second, turned, perm=[0, 2, 1])
+                operands = [
+                    built.broadcast(one, scope) for one in (built.take(a[rows], first), other)
+                ]
+                made = built.emit("MatMul", operands, scope, [int(rows.sum()), turned[1]])
+                result[np.ix_(rows, columns)] = built.piece(made)
+        built.hold(node.output[0], result)
+        return True
+
+    def _polynomials(self, node: Node) -> bool:
+        built, (table, name), (output,) = self._built, node.input, node.output
+        cells = self._cells_of(name)
+        result = np.empty(built.row(output), np.int64).reshape(len(cells), -1)
+        for scope, chosen in _groups(built.scopes_of(cells)):
+            inputs, which = [table, built.take(cells[chosen], scope)], np.flatnonzero(chosen)
+            made = built.emit(
+                POLYNOMIALS, inputs, scope, [result[chosen].size], which=which.tolist()
+            )
+            result[chosen] = built.piece(made).reshape(len(which), -1)
+        built.hold(output, result.ravel())
+        return True
+
+
+def _groups(scopes: Cells) -> list[tuple[Scope, Cells]]:
+    return [(Scope(int(scope)), scopes == scope) for scope in np.unique(scopes)]
