@@ -129,13 +129,17 @@ void ColumnReader::append_cells(nb::handle sequence, Column& column, bool nested
   const nb::tuple items(held_.emplace_back(nb::tuple(sequence)));
   column.layout = Column::kCells;
   if (!nested) column.cells.reserve(items.size());
-  for (const nb::handle item : items) column.cells.push_back(cell(item, column, nested));
+  for (const nb::handle item : items)
+    new (&column.cells.emplace_back()) Cell(cell(item, column, nested));
   column.size = column.cells.size();
 }
 
 Cell ColumnReader::cell(nb::handle object, Column& parent, bool nested) {
   PyObject* raw = object.ptr();
   if (PyUnicode_Check(raw)) {
+    if (PyUnicode_IS_COMPACT_ASCII(raw)) {
+      return Cell::of_text(static_cast<char*>(PyUnicode_DATA(raw)), PyUnicode_GET_LENGTH(raw));
+    }
     Py_ssize_t size;
     const char* text = PyUnicode_AsUTF8AndSize(raw, &size);
     return text ? Cell::of_text(text, size) : (PyErr_Clear(), kOther);

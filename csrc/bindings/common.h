@@ -102,6 +102,7 @@ void bind_rows(nb::class_<Table>& table);
 void bind_changes(nb::class_<Table>& table);
 void bind_storage(nb::module_& module, nb::class_<Table>& table);
 void bind_step(nb::module_& module);
+void bind_network(nb::module_& module);
 
 // Each of these fills a submodule.
 void bind_pooling(nb::module_ module);

@@ -1,11 +1,10 @@
-// A bundle's rows, the lookups in them, and its networks' products.
+// A bundle's rows, and the lookups in them.
 #include <algorithm>
 #include <atomic>
 #include <cmath>
 #include <cstring>
 
 #include "bindings/common.h"
-#include "dense/product.h"
 #include "kernels/dispatch.h"
 #include "serving/plan.h"
 #include "serving/search.h"
@@ -18,7 +17,6 @@ using serving::Plan;
 using Shapes = std::vector<std::pair<size_t, serving::Encoding>>;
 using Sources = std::vector<std::tuple<size_t, bool, uint64_t, uint64_t>>;
 using Floats = nb::ndarray<float, nb::c_contig, nb::device::cpu>;
-using Inputs = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
 
 std::vector<serving::Shape> shapes_of(const Shapes& given) {
   std::vector<serving::Shape> shapes;
@@ -156,31 +154,7 @@ std::pair<size_t, size_t> search(std::pair<size_t, serving::Encoding> given,
   return {best.size(), ahead};
 }
 
-void new_weights(dense::Weights* weights, Array<const float, 2> b, bool transposed,
-                 dense::Precision precision) {
-  const size_t k = b.shape(transposed), n = b.shape(!transposed);
-  require(k > 0 && n > 0, "the weights are empty");
-  const dense::View view = {b.data(), transposed ? 1 : n, transposed ? k : 1};
-  const Outside outside;
-  new (weights) dense::Weights(view, k, n, precision);
-}
-
-// out = a b + start, and perhaps a ReLU. `start` has one row or all, and may be `out` itself.
-void multiply(const dense::Weights& b, Inputs a, std::optional<Inputs> start, bool relu, Floats out,
-              int threads) {
-  const size_t m = a.size() / b.k, size = m * b.n;
-  require(a.size() == m * b.k && out.size() == size &&
-              (!start || start->size() == b.n || start->size() == size),
-          "an array has the wrong size");
-  const bool adds = start && start->size() == size;
-  const float* bias = start && !adds ? start->data() : nullptr;
-  std::optional<Outside> outside;  // Getting the GIL back would take longer than one row does.
-  if (m > 1) outside.emplace(threads);
-  if (adds && start->data() != out.data()) std::copy_n(start->data(), size, out.data());
-  b.multiply({m, b.n, b.k, {a.data(), b.k, 1}, {}, bias, relu, {}, {out.data(), b.n}, adds});
-}
-
-bool all_finite(Inputs values) {
+bool all_finite(nb::ndarray<const float, nb::c_contig, nb::device::cpu> values) {
   return std::isfinite(kernels().max_abs(values.data(), values.size()));
 }
 
@@ -216,14 +190,7 @@ void bind_serving(nb::module_ module) {
       .value("add", Combine::kAdd)
       .value("mul", Combine::kMul)
       .value("first", Combine::kFirst);
-  nb::enum_<dense::Precision>(module, "Precision")
-      .value("float32", dense::Precision::kFloat32)
-      .value("bfloat16", dense::Precision::kBfloat16)
-      .value("int8", dense::Precision::kInt8);
-  module.def("has_products", dense::has_products);
-  nb::class_<dense::Weights>(module, "Weights")
-      .def("__init__", new_weights)
-      .def("multiply", multiply, arg(), arg().none(), arg(), out_arg("out"), arg("threads"));
+  bind_network(module);
   module.def("read_rows", read_rows, arg(), arg(), arg(), out_arg("found"), out_arg("out"));
   module.def("search", search, arg(), arg(), arg(), arg(), arg(), out_arg("places"),
              out_arg("scores"));

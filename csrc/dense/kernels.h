@@ -170,6 +170,14 @@ struct Kernels {
   void (*sum_rows)(Matrix<const float> from, const uint32_t* starts, const uint32_t* rows,
                    size_t groups, size_t n, float* out);
 
+  // Each row's sum of `count` vectors or of their squares, plus any start, and perhaps a ReLU.
+  void (*sum_vectors)(Matrix<const float> from, size_t rows, size_t count, size_t dim, bool squared,
+                      Matrix<const float> start, bool relu, float* out);
+  // Copies the rows' vectors without most repeats, says which each row has, and counts them. It
+  // stops at one more than `most`. There are under 2^16 rows, of at least two floats.
+  size_t (*distinct_vectors)(Matrix<const float> from, size_t rows, size_t dim, size_t most,
+                             uint32_t* slots, float* out);
+
   void (*pair_dots)(Vectors vectors, Pairs pairs, Matrix<float> out, Range samples, float* scratch);
   void (*pair_dots_backward)(Vectors vectors, Pairs pairs, View grad, float* out, Range samples,
                              float* scratch);

@@ -156,11 +156,11 @@ Weights::Weights(View b, size_t rows, size_t columns, Precision precision)
   kernels_.pack(b, k, n, panels_.as<float>(), stride_);
 }
 
-void Weights::multiply(const Product& p) const {
-  if (p.m == 0 || n == 0) return;
-  const size_t each = kernels_.per_word;
-  const size_t stretch = kernels_.words_after ? round_up(k, each) : stretch_of(k, each);
-  multiply_slab(kernels_, p, {panels_.as<float>(), stride_}, {0, k}, stretch);
+void Weights::multiply(const Product& p, size_t top, size_t left) const {
+  const size_t each = kernels_.per_word, width = kernels_.panel_width;
+  const size_t stretch = kernels_.words_after ? round_up(p.k, each) : stretch_of(p.k, each);
+  const float* panels = panels_.as<float>() + left / width * stride_ + top / each * width;
+  if (p.m > 0) multiply_slab(kernels_, p, {panels, stride_}, {0, p.k}, stretch);
 }
 
 }  // namespace longtail::dense

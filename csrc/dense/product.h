@@ -45,8 +45,13 @@ class Weights {
   // `b` must be contiguous along one of its axes. It stays float32 unless `has_products`.
   Weights(View b, size_t k, size_t n, Precision precision);
 
-  // Stands in for the product's b. The rows of its a must be contiguous.
-  void multiply(const Product& product) const;
+  // Stands in for the product's b, whose a has contiguous rows. That may be a block of these
+  // weights, from a row that they divide at and the first column of a panel.
+  void multiply(const Product& product, size_t top = 0, size_t left = 0) const;
+  bool divides_at(size_t row) const {
+    return !kernels_.words_after && row % kernels_.per_word == 0;
+  }
+  size_t panel_width() const { return kernels_.panel_width; }
 
   const size_t k, n;
 

@@ -2,6 +2,7 @@
 #include "kernels/dense/attention.h"
 #include "kernels/dense/byte_product.h"
 #include "kernels/dense/elementwise.h"
+#include "kernels/dense/fields.h"
 #include "kernels/dense/halved_product.h"
 #include "kernels/dense/interactions.h"
 #include "kernels/dense/norm.h"
@@ -31,6 +32,8 @@ extern constinit const Kernels LONGTAIL_TABLE = {
     .picked_fm = picked_fm,
     .picked_fm_backward = picked_fm_backward,
     .sum_rows = sum_rows,
+    .sum_vectors = sum_vectors,
+    .distinct_vectors = distinct_vectors,
     .pair_dots = pair_dots,
     .pair_dots_backward = pair_dots_backward,
     .fm = fm,

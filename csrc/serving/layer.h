@@ -47,6 +47,7 @@ class Layer {
   // this layer knows nothing of the key. `numbers` is scratch of the keys' size.
   void find(size_t table, std::span<const int64_t> keys, uint32_t* numbers,
             const uint8_t** found) const;
+  void prefetch(size_t table, int64_t key) const { tables_[table].index.prefetch(key); }
 
   mutable SharedMutex mutex;
 

@@ -94,6 +94,13 @@ void fill(const Lookup& lookup, const Feature& feature, size_t bags, Reader& rea
   }
 }
 
+// A lookup of one key has no others to work on while it waits for memory.
+void prefetch(const Lookup& lookup, const Feature& feature, std::span<const Layer* const> layers) {
+  if (feature.keys.size() != 1) return;
+  const Source& source = lookup.sources[0];
+  layers.back()->prefetch(source.table, source.sharing.row_key(feature.keys[0]));
+}
+
 void count(const Lookup& lookup, const Feature& feature, size_t first_bag, size_t end_bag,
            const Reader& reader, int64_t* counters) {
   int64_t seen = 0, unknown = 0;
@@ -154,6 +161,9 @@ void Plan::run(std::span<const Layer* const> layers, const Bags& bags,
     require(layer && layer->shapes() == shapes_ && std::ranges::count(layers, layer) == 1,
             "a layer has other tables, or is repeated");
     locks.emplace_back(layer->mutex);
+  }
+  for (size_t i = 0; i < lookups_.size() && !layers.empty(); ++i) {
+    prefetch(lookups_[i], Feature(bags, lookups_[i]), layers);
   }
   Reader reader(shapes_, layers);
   std::vector<float> vector;

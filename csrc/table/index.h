@@ -24,6 +24,11 @@ class Index {
   // Writes each key's row, or kNoRow. Returns how many were absent.
   size_t find(std::span<const int64_t> keys, uint32_t* rows) const;
 
+  // Asks for the cache line that `find` will read first.
+  void prefetch(int64_t key) const {
+    if (size_ > 0) __builtin_prefetch(home_of(key));
+  }
+
   // Does all the allocation and growth that the next `extra` inserts need.
   void reserve(size_t extra);
   // Room must be reserved. Returns false if a key was not new, which spoils the index.

@@ -8,7 +8,6 @@ import onnx.parser
 import pytest
 
 import longtail as lt
-from longtail import _core
 from longtail.bundle.layout import (
     Layout,
     Lengths,
@@ -174,29 +173,13 @@ def test_sharing_changes_no_output(name, tmp_path):
     assert len(job.tensors["head"]) == (1 if own else ROWS)
 
 
-@pytest.fixture
-def products(monkeypatch):
-    """The shapes of the left-hand sides that the core has multiplied, with flat rows."""
-    shapes, real = [], _core.serving.Weights
-
-    class Weights:
-        def __init__(self, *arguments):
-            self.real = real(*arguments)
-
-        def multiply(self, a, *others):
-            shapes.append((len(a), a[0].size))
-            self.real.multiply(a, *others)
-
-    monkeypatch.setattr(_core.serving, "Weights", Weights)
-    return shapes
-
-
-def test_a_layer_multiplies_shared_columns_once(tmp_path, products):
+def test_a_layer_multiplies_shared_columns_once(tmp_path):
     write(Writer(tmp_path), network(GRAPHS["a layer"][1]))
-    predictor = lt.Predictor(tmp_path)
-    products.clear()
-    predictor.predict(request("acpq")[0])
-    assert products == [(1, 2 * DIM), (1, 2), (ROWS, DIM)]
+    version = lt.Predictor(tmp_path)._follower.current
+    job = version.prepare(request("acpq")[0])
+    (products, _) = version.networks._programs(job.sharing).request.stages
+    shapes = [job.tensors[node.input[0]].shape for node in products.nodes]
+    assert shapes == [(1, 2 * DIM), (1, 2), (ROWS, DIM)]
 
 
 def test_a_delta_brings_its_own_weights_and_may_bring_another_graph(tmp_path):
@@ -205,7 +188,8 @@ def test_a_delta_brings_its_own_weights_and_may_bring_another_graph(tmp_path):
     predictor = lt.Predictor(tmp_path)
     for seed, name in enumerate(["a layer", "a small layer", "a small layer", "a gate"], 1):
         predictor.predict(short)
-        assert write(writer, file := network(GRAPHS[name][1], seed)).newest().parent
+        file = network(GRAPHS[name][1], seed)
+        assert write(writer, file).newest().parent
         assert predictor.refresh()
         expected = plainly(predictor, file, full)
         np.testing.assert_allclose(predictor.predict(short)["out"], expected, atol=1e-5)

@@ -24,19 +24,29 @@ class Precision(Enum):
     bfloat16 = ...
     int8 = ...
 
-class Weights:
+class Step:
     def __init__(
-        self, b: NDArray[np.float32], transposed: bool, precision: Precision, /
-    ) -> None: ...
-    def multiply(
         self,
-        a: NDArray[np.float32],
-        start: NDArray[np.float32] | None,
-        relu: bool,
-        /,
-        out: NDArray[np.float32],
-        threads: int,
+        input: int,
+        start: int | None,
+        bias: NDArray[np.float32] | None,
+        weights: NDArray[np.float32] | None,
+        precision: Precision,
+        *,
+        transposed: bool = False,
+        relu: bool = False,
+        width: int,
+        dim: int = 0,
+        first: int = 0,
+        count: int = 1,
+        squared: bool = False,
     ) -> None: ...
+
+class Steps:
+    def __init__(self, inputs: int, steps: Sequence[Step], outputs: Sequence[int], /) -> None: ...
+    def run(
+        self, inputs: Sequence[NDArray[np.float32]], threads: int, /
+    ) -> list[NDArray[np.float32]]: ...
 
 class Layer:
     def __init__(self, shapes: Sequence[tuple[int, Encoding]], overlay: bool) -> None: ...

@@ -63,9 +63,12 @@ class Predictor:
                 None is a missing value. Columns that the model does not read are ignored.
             outputs: By default, the labels. Only the columns that these need must be given.
         """
-        with self._pinned() as version:
+        version = self._follower.pin()  # `_pinned` would add a twentieth to a row's time.
+        try:
             columns = as_columns(rows, version.routes.columns)
             return version.score(columns, [outputs] if isinstance(outputs, str) else outputs)
+        finally:
+            self._follower.unpin(version)
 
     def recommend(self, user: Any = None, **options: Any) -> Recommendations:
         """Finds a next-item model's best `items` for a user, with their `scores`.

@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -91,12 +92,13 @@ class OnnxSession:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
         self._session.disable_fallback()
-        self._gives = list(gives)
+        # The checks of its Python wrapper take as long as a small graph, and are made again inside.
+        self._run = partial(getattr(self._session, "_sess", self._session).run, list(gives))
         self.types: list[str] = [output.type for output in self._session.get_outputs()]
 
     def evaluate(self, inputs: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
         """Runs it on values that are no request's."""
-        outputs: list[NDArray[Any]] = self._session.run(self._gives, inputs)
+        outputs: list[NDArray[Any]] = self._run(inputs, None)
         return outputs
 
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:

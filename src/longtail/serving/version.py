@@ -15,7 +15,8 @@ from longtail.data.context.completion import Stores
 from longtail.data.context.spec import HISTORY
 from longtail.errors import InvalidValueError
 from longtail.serving.columns import PartlyGiven
-from longtail.serving.dense.networks import Networks, Run
+from longtail.serving.dense.networks import Networks
+from longtail.serving.dense.program import Run
 from longtail.serving.dense.sharing import ITEMS
 from longtail.serving.feeding import Columns, Tensors
 from longtail.serving.items import ItemCache

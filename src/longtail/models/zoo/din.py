@@ -56,8 +56,7 @@ class LocalActivation(HistoryEncoder):
         _, real, target = history
         if torch.compiler.is_exporting():
             events = history.events()
-            targets = target.unsqueeze(1).expand_as(events).flatten(0, 1)
-            weights = self._weights(self._score(events.flatten(0, 1), targets).view_as(real), real)
+            weights = self._weights(self._score_apart(events, target), real)
             return (weights.unsqueeze(1) @ events).squeeze(1)
         e, places = history.real_events()
         rows = places // real.shape[1]
@@ -72,3 +71,16 @@ class LocalActivation(HistoryEncoder):
     def _score(self, e: Tensor, q: Tensor) -> Tensor:
         scores: Tensor = self.unit(torch.cat([e, q, e - q, e * q], dim=1))
         return scores.squeeze(1)
+
+    def _score_apart(self, events: Tensor, q: Tensor) -> Tensor:
+        """Gives `_score` of (B, L, E) events as (B, L), with each target folded into the weights.
+
+        So no event is repeated, and a server needs one copy of a history that all rows share.
+        """
+        first, activation, last = self.unit
+        of_e, of_q, of_difference, of_product = first.weight.chunk(4, dim=1)
+        weights = of_e + of_difference + of_product * q.unsqueeze(1)
+        bias = nn.functional.linear(q, of_q - of_difference, first.bias).unsqueeze(2)
+        hidden = activation(weights @ events.transpose(1, 2) + bias)
+        scores: Tensor = (last.weight @ hidden).squeeze(1)
+        return scores if last.bias is None else scores + last.bias

@@ -41,6 +41,8 @@ class Builder:
 
     Attributes:
         scopes: By value. That of a constant, or of what only the count of rows decides, is NONE.
+        inputs: The new graph's.
+        dims: For some of those, the size of the vectors that their rows are made of.
         cells: Those of the values that are not computed as a whole.
         producers: The old graph's node for each of the others.
     """
@@ -48,6 +50,7 @@ class Builder:
     def __init__(self, facts: Mapping[str, Fact], constants: set[str]) -> None:
         self.facts, self.constants, self.nodes = dict(facts), constants, list[Node]()
         self.scopes = dict.fromkeys(constants, Scope.NONE)
+        self.inputs, self.dims = set[str](), dict[str, int]()
         self.cells: dict[str, Cells] = {}
         self.producers: dict[str, Node] = {}
         self._pieces: list[str] = []
@@ -89,12 +92,6 @@ class Builder:
         self.cells[name] = cells
         self.scopes[name] = Scope(int(np.bitwise_or.reduce(self.scopes_of(cells), axis=None)))
 
-    def sum(self, first: str, second: str) -> str:
-        """Adds up pieces of one shape."""
-        scope = self.scopes[first] | self.scopes[second]
-        operands = [self.broadcast(one, scope) for one in (first, second)]
-        return self.emit("Add", operands, scope, self.row(first))
-
     def integers(self, values: Any) -> str:
         return self.emit("Constant", [], Scope.NONE, value_ints=np.ravel(values).tolist())
 
@@ -109,6 +106,14 @@ class Builder:
         row = self.facts[name].row
         assert row is not None
         return row
+
+    def has_cells(self, name: str) -> bool:
+        row = self.facts[name].row
+        return row is not None and math.prod(row) > 0
+
+    def is_divided(self, name: str) -> bool:
+        """Whether a value's cells have several scopes."""
+        return name in self.cells and bool(np.ptp(self.scopes_of(self.cells[name])))
 
     def scopes_of(self, cells: Cells) -> NDArray[np.int64]:
         each = [self.scopes[name] or Scope.SHARED for name in self._pieces]
@@ -131,7 +136,7 @@ class Builder:
             starts = np.cumsum([0, *(math.prod(self.row(one)) for one in pieces)])
             places = self.integers(starts[which] + flat % (1 << _PLACE_BITS))
             every = self.joined([self.at(one, scope) for one in pieces], scope)
-            name = self.emit("Gather", [self._flat(every), places], scope, flat.shape, axis=1)
+            name = self.emit("Gather", [self.flat(every), places], scope, flat.shape, axis=1)
         return name if any_shape else self.shaped(name, cells.shape)
 
     def joined(self, pieces: Sequence[str], scope: Scope) -> str:
@@ -139,7 +144,7 @@ class Builder:
         if len(pieces) == 1:
             return pieces[0]
         width = sum(math.prod(self.row(one)) for one in pieces)
-        return self.emit("Concat", list(map(self._flat, pieces)), scope, [width], axis=1)
+        return self.emit("Concat", list(map(self.flat, pieces)), scope, [width], axis=1)
 
     def shaped(self, piece: str, row: Sequence[int]) -> str:
         if self.row(piece) == tuple(row):
@@ -154,8 +159,8 @@ class Builder:
             own, fact = self.scopes[name], self.facts[name]
             if name in self.cells:
                 made = self.take(self.cells[name], scope)
-            elif (own, scope) == (Scope.ITEM, Scope.ROW) and fact.row and math.prod(fact.row):
-                made = self.emit(CACHED, [self.at(name, own)], scope, fact.row)
+            elif (own, scope) == (Scope.ITEM, Scope.ROW) and self.has_cells(name):
+                made = self.emit(CACHED, [self.at(name, own)], scope, self.row(name))
             elif (own, scope) == (Scope.SHARED, Scope.ROW) and fact.axis is not None:
                 made = self._repeated(self.at(name, own), fact)
             else:
@@ -168,7 +173,7 @@ class Builder:
         shared = self.scopes.get(name) == Scope.SHARED and self.facts[name].axis is not None
         return self.at(name, Scope.SHARED if shared else scope)
 
-    def _flat(self, piece: str) -> str:
+    def flat(self, piece: str) -> str:
         return self.shaped(piece, [math.prod(self.row(piece))])
 
     def _run(self, run: Cells) -> str:
@@ -176,11 +181,8 @@ class Builder:
         if len(run) == math.prod(self.row(piece)):
             return piece
         scope = self.scopes[piece] or Scope.SHARED
-        return self.sliced(self._flat(self.at(piece, scope)), start, len(run))
-
-    def sliced(self, piece: str, start: int, width: int) -> str:
-        bounds = map(self.integers, (start, start + width, 1))
-        return self.emit("Slice", [piece, *bounds], self.scopes[piece], [width])
+        bounds = map(self.integers, (start, start + len(run), 1))
+        return self.emit("Slice", [self.flat(self.at(piece, scope)), *bounds], scope, [len(run)])
 
     def _rows(self, scope: Scope) -> str:
         return self.integers(1) if scope == Scope.SHARED else ROWS
@@ -228,7 +230,7 @@ class Builder:
 
     def _shape(self, node: Node, scope: Scope) -> str:
         """Gives a shape without computing the value for the scope's rows."""
-        (name,), start, end = node.input, *(nodes.attribute(node, n) for n in ("start", "end"))
+        (name,), (start, end) = node.input, map(nodes.attributes(node).get, ("start", "end"))
         if end == 1 and not start:
             return self._rows(scope)
         if (row := self.facts[name].row) is not None:
@@ -239,6 +241,11 @@ class Builder:
         bounds = map(self.integers, (start or 0, 2**31 if end is None else end))
         every = self._sizes(self._rows(scope), *rest)
         return self._unlike_others(nodes.make("Slice", [every, *bounds], []))
+
+
+def groups(scopes: NDArray[np.int64]) -> list[tuple[Scope, Any]]:
+    """Lists the scopes that there are, from the narrowest on, each with a mask of its places."""
+    return [(Scope(int(scope)), scopes == scope) for scope in np.unique(scopes)]
 
 
 def fact_of_piece(row: Sequence[int]) -> Fact:

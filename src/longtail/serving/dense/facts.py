@@ -1,6 +1,6 @@
 """Finds out how each value of a graph is laid out, by running it on made-up rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,6 @@ from longtail.bundle.layout import Keys, Layout, Lengths, Vectors
 from longtail.serving.dense import nodes
 from longtail.serving.dense.program import Graph, Options, Program
 from longtail.serving.feeding import Tensors, allocator
-from longtail.serving.sessions import OnnxSession
 
 TRIED_ROWS = 3
 _USUAL_LENGTH, _MOST_LENGTH = 7, 257
@@ -49,7 +48,7 @@ def facts_of(graph: Graph, layout: Layout, weights: Mapping[str, Any]) -> dict[s
     names = [name for node in graph.nodes for name in node.output if name]
     constants = graph.constants()
     try:
-        fixed = _constants(graph, [name for name in names if name in constants], weights)
+        fixed = graph.evaluator([name for name in names if name in constants])(weights)
         varying = [name for name in names if name not in constants]
         run = Program(graph, varying, optimized=False).bind(weights, Options())
         trials = [inputs | dict(zip(varying, run(inputs), strict=True)) for inputs in trials]
@@ -77,14 +76,6 @@ def facts_of(graph: Graph, layout: Layout, weights: Mapping[str, Any]) -> dict[s
             elif name in learned or name not in sizes:
                 facts[name] = facts[name]._replace(integers=None)
     return facts | {name: facts[name]._replace(integers=None) for name in graph.inputs}
-
-
-def _constants(graph: Graph, names: Sequence[str], weights: Mapping[str, Any]) -> Tensors:
-    own = nodes.needed(graph.nodes, names)
-    fed = {n: weights[n] for node in own for n in nodes.reads(node) if n in graph.weights}
-    file = nodes.write(graph.header, own, dict.fromkeys(fed, nodes.FLOATS), names, {})
-    values = OnnxSession(file, names, optimized=False).evaluate(fed) if names else []
-    return dict(zip(names, values, strict=True))
 
 
 def _made_up(layout: Layout, rows: int, longest: int) -> Tensors:

@@ -1,23 +1,20 @@
 """One version's dense networks, joined into one graph, and run as each kind of request needs."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from longtail.bundle.layout import Layout, NetworkSpec, Numbers, Vectors
 from longtail.serving.dense import nodes
-from longtail.serving.dense.facts import facts_of
+from longtail.serving.dense.facts import Fact, facts_of
 from longtail.serving.dense.nodes import Model, Node
-from longtail.serving.dense.program import POLYNOMIALS, Graph, Options
+from longtail.serving.dense.program import POLYNOMIALS, Graph, Options, Run
 from longtail.serving.dense.sharing import Programs, share
-from longtail.serving.feeding import Tensors
 from longtail.serving.scopes import Sharing
 from longtail.serving.sessions import Polynomials
 
 _MOST_KINDS = 16  # Of request. Each has its own packed weights.
-
-Run = Callable[[Tensors], list[Any]]
 
 
 class Bound(NamedTuple):
@@ -87,8 +84,16 @@ class Networks:
         return model
 
 
-def _programs(layout: Layout, graph: Graph, facts: Any, sharing: Sharing) -> Programs:
-    return share(graph, facts, sharing.parts(layout), sharing.outputs)
+def _programs(
+    layout: Layout, graph: Graph, facts: Mapping[str, Fact], sharing: Sharing
+) -> Programs:
+    make = partial(share, graph, facts, sharing.parts(layout), sharing.outputs)
+    programs = make()
+    calls = sum(stage.kind == "onnx" for stage in programs.request.stages)
+    # For a single row, going back and forth to the core costs more than it gains.
+    if calls > 1 and not sharing.shared and layout.dense == "float32":
+        return make(in_core=False)
+    return programs
 
 
 def _joined(layout: Layout, models: Sequence[Model | None], weights: frozenset[str]) -> Graph:

@@ -114,7 +114,7 @@ def make(op: str, inputs: Sequence[str], outputs: Sequence[str], **attributes: A
         if isinstance(value, float):
             node.attribute.add(name=name, type=_FLOAT, f=value)
         elif isinstance(value, int):
-            node.attribute.add(name=name, type=_INT, i=value)
+            node.attribute.add(name=name, type=_INT, i=int(value))
         elif isinstance(value, list | tuple):
             node.attribute.add(name=name, type=_INTS, ints=value)
         else:
@@ -122,12 +122,12 @@ def make(op: str, inputs: Sequence[str], outputs: Sequence[str], **attributes: A
     return node
 
 
-def attribute(node: Node, name: str, default: Any = None) -> Any:
-    """Reads a float, an integer, or a list of integers."""
-    for one in node.attribute:
-        if one.name == name:
-            return {_FLOAT: one.f, _INT: one.i}.get(one.type, list(one.ints))
-    return default
+def attributes(node: Node) -> dict[str, Any]:
+    """Reads those that are floats, integers, or lists of integers."""
+    return {
+        one.name: {_FLOAT: one.f, _INT: one.i}.get(one.type, list(one.ints))
+        for one in node.attribute
+    }
 
 
 def reads(node: Node) -> list[str]:

@@ -7,17 +7,18 @@ apart if there is a rule for it, and otherwise runs for every row.
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
+from itertools import accumulate
 from operator import or_
 from typing import NamedTuple
 
 import numpy as np
 
 from longtail.serving.dense import nodes
-from longtail.serving.dense.cells import CACHED, ELEMENTWISE, Builder, Cells, fact_of_piece
+from longtail.serving.dense.cells import CACHED, ELEMENTWISE, Builder, Cells, fact_of_piece, groups
 from longtail.serving.dense.facts import TRIED_ROWS, Fact
 from longtail.serving.dense.nodes import Node
 from longtail.serving.dense.products import Products
-from longtail.serving.dense.program import POLYNOMIALS, Graph, Program
+from longtail.serving.dense.program import POLYNOMIALS, STEP, Graph, Program
 from longtail.serving.scopes import Part, Scope
 from longtail.serving.sessions import OnnxSession
 
@@ -38,7 +39,7 @@ _REDUCTIONS = frozenset([
 
 
 class Programs(NamedTuple):
-    """What runs for each request, and what gives `ITEMS`, of this width, for new items."""
+    """What runs for each request, and what gives the parts of `ITEMS`, of this width in all."""
 
     request: Program
     items: Program | None = None
@@ -50,6 +51,8 @@ def share(
     facts: Mapping[str, Fact],
     parts: Mapping[str, Sequence[Part]],
     outputs: Sequence[str],
+    *,
+    in_core: bool = True,
 ) -> Programs:
     """Makes the programs for some outputs, whose inputs come in these parts.
 
@@ -58,59 +61,67 @@ def share(
     built, kept = Builder(facts, graph.constants()), nodes.needed(graph.nodes, outputs)
     for name, some in parts.items():
         _add_input(built, name, some)
-    rewriter = _Rewriter(built, graph, kept, outputs)
+    rewriter = _Rewriter(built, graph, kept, outputs, in_core)
     for node in kept:
         rewriter.visit(node)
-    once = [built.scopes[name] <= Scope.SHARED and facts[name].axis == 0 for name in outputs]
-    results = [
-        built.at(n, Scope.SHARED if one else Scope.ROW)
-        for n, one in zip(outputs, once, strict=True)
-    ]
+    once = {n for n in outputs if built.scopes[n] <= Scope.SHARED and facts[n].axis == 0}
+    results = [built.at(name, Scope.SHARED if name in once else Scope.ROW) for name in outputs]
     inputs = {part.name: graph.inputs[name] for name, some in parts.items() for part in some}
+    graph = graph._replace(nodes=built.nodes, inputs=inputs | {ITEMS: nodes.FLOATS})
     marks = [node for node in nodes.needed(built.nodes, results) if node.op_type == CACHED]
     if not marks:
-        return Programs(Program(graph._replace(nodes=built.nodes, inputs=inputs), results))
-    cached = built.joined([mark.input[0] for mark in marks], Scope.ITEM)
-    items = Program(graph._replace(nodes=built.nodes, inputs=inputs), [cached])
-    rewritten = graph._replace(
-        nodes=list(_reading_cache(built, marks)), inputs=inputs | {ITEMS: nodes.FLOATS}
-    )
-    return Programs(Program(rewritten, results), items, math.prod(built.row(cached)))
+        return Programs(Program(graph, results))
+    widths = [math.prod(built.row(mark.output[0])) for mark in marks]
+    items = Program(graph, [mark.input[0] for mark in marks])
+    starts = dict(zip((mark.output[0] for mark in marks), accumulate([0, *widths]), strict=False))
+    reading = [one for node in built.nodes for one in _reading_items(node, starts, built)]
+    return Programs(Program(graph._replace(nodes=reading), results), items, sum(widths))
 
 
 def _add_input(built: Builder, name: str, parts: Sequence[Part]) -> None:
     if len(parts) == 1:
-        built.declare(name, parts[0].scope, built.facts[name])
+        built.inputs.add(built.declare(name, parts[0].scope, built.facts[name]))
         return
-    cells = np.empty(math.prod(built.row(name)), np.int64)
+    row = built.row(name)
+    cells = np.empty(math.prod(row), np.int64)
     for part in parts:
-        built.declare(part.name, part.scope, fact_of_piece([len(part.places)]))
+        built.inputs.add(built.declare(part.name, part.scope, fact_of_piece([len(part.places)])))
+        built.dims[part.name] = row[-1] if len(row) == 2 else 0
         cells[part.places] = built.piece(part.name)
-    built.hold(name, cells.reshape(built.row(name)))
+    built.hold(name, cells.reshape(row))
 
 
-def _reading_cache(built: Builder, marks: Sequence[Node]) -> Iterator[Node]:
-    """Yields the nodes, with slices of `ITEMS` in place of what the marks read."""
-    count, start, slices = len(built.nodes), 0, {}
-    built.declare(ITEMS, Scope.ROW, Fact())
-    for mark in marks:
-        row = built.row(mark.output[0])
-        slices[mark.output[0]] = built.shaped(built.sliced(ITEMS, start, math.prod(row)), row)
-        start += math.prod(row)
-    constants = [node for node in built.nodes if node.op_type == "Constant"]
-    others = [*built.nodes[count:], *built.nodes[:count]]
-    for node in (*constants, *(one for one in others if one.op_type not in ("Constant", CACHED))):
-        yield nodes.renamed(node, lambda name: slices.get(name, name), node.output)
+def _reading_items(node: Node, starts: Mapping[str, int], built: Builder) -> Iterator[Node]:
+    """Turns a mark into a slice of `ITEMS`. A sum in the core reads its columns where they are."""
+    if (name := node.output[0]) in starts:
+        row = built.row(name)
+        sizes = {"start": [starts[name]], "end": [starts[name] + math.prod(row)], "axis": [1]}
+        for part, values in (sizes | {"shape": [-1, *row]}).items():
+            yield nodes.make("Constant", [], [f"{name}:{part}"], value_ints=values)
+        yield nodes.make("Slice", [ITEMS, *(f"{name}:{part}" for part in sizes)], [f"{name}:flat"])
+        yield nodes.make("Reshape", [f"{name}:flat", f"{name}:shape"], [name])
+    elif node.op_type == STEP and node.input[0] in starts and not node.input[1]:
+        given = nodes.attributes(node) | {"first": starts[node.input[0]]}
+        yield nodes.make(STEP, [ITEMS, *node.input[1:]], node.output, **given)
+    else:
+        yield node
 
 
 class _Rewriter:
     """Visits the old graph's nodes in order. A rule tells whether it could take its node apart."""
 
     def __init__(
-        self, built: Builder, graph: Graph, kept: Sequence[Node], outputs: Sequence[str]
+        self,
+        built: Builder,
+        graph: Graph,
+        kept: Sequence[Node],
+        outputs: Sequence[str],
+        in_core: bool,
     ) -> None:
         self._built, self._header, self._facts = built, graph.header, built.facts
-        self._products = Products(built, self._cells_of, kept, outputs)
+        products = Products(built, self._cells_of, kept, outputs, in_core)
+        self._linear = dict.fromkeys(["Gemm", "MatMul"], products.layer)
+        self._linear |= dict.fromkeys(["ReduceSum", "ReduceMean"], products.sum)
         self._known: dict[str, Cells] = {}
         self._rules: dict[str, Callable[[Node], bool]] = {
             **dict.fromkeys(_MOVES, self._move),
@@ -127,26 +138,19 @@ class _Rewriter:
         if outputs[0] in built.constants:
             built.nodes.append(node)
             return
-        if outputs[0] in built.cells or self._products.add(node):
+        linear = self._linear.get(node.op_type)
+        if outputs[0] in built.cells or (linear and linear(node)):
             return
         scopes = [built.scopes[name] for name in read]
-        mixed = len({*scopes} - {Scope.NONE}) > 1 or any(map(self._is_divided, read))
+        mixed = len({*scopes} - {Scope.NONE}) > 1 or any(map(built.is_divided, read))
         rule = self._rules.get(node.op_type) if mixed and not node.domain else None
-        if rule and all(map(self._has_cells, outputs)) and rule(node):
+        if rule and all(map(built.has_cells, outputs)) and rule(node):
             return
         scope = Scope.ROW if self._facts[outputs[0]].crosses_rows else reduce(or_, scopes)
         if node.op_type == "Shape" and self._facts[read[0]].axis == 0:
-            only_rows = nodes.attribute(node, "end") == 1 and not nodes.attribute(node, "start")
+            only_rows = {"start": 0} | nodes.attributes(node) == {"start": 0, "end": 1}
             scope = Scope.NONE if only_rows or self._facts[read[0]].row is not None else scope
         built.keep(node, scope)
-
-    def _has_cells(self, name: str) -> bool:
-        row = self._facts[name].row
-        return row is not None and math.prod(row) > 0
-
-    def _is_divided(self, name: str) -> bool:
-        cells = self._built.cells.get(name)
-        return cells is not None and bool(np.ptp(self._built.scopes_of(cells)))
 
     def _cells_of(self, name: str) -> Cells:
         """Gives a value's cells, from before they were moved about."""
@@ -185,7 +189,7 @@ class _Rewriter:
         built, row = self._built, self._built.row(node.output[0])
         varying = [name for name in node.input if name and name not in built.constants]
         if len(node.output) > 1 or not all(
-            self._has_cells(name) and len(built.row(name)) == len(row) for name in varying
+            built.has_cells(name) and len(built.row(name)) == len(row) for name in varying
         ):
             return False
         cells = {name: np.broadcast_to(self._cells_of(name), row) for name in varying}
@@ -206,40 +210,20 @@ class _Rewriter:
             return built.emit("Gather", [flat, built.integers(places[chosen])], Scope.NONE)
 
         result = np.empty(row, np.int64)
-        for scope, chosen in _groups(scopes):
+        for scope, chosen in groups(scopes):
             part = nodes.renamed(node, lambda name: operand(name, scope, chosen), [])  # noqa: B023
             result[chosen] = built.piece(built.add(part, scope, [int(chosen.sum())]))
         built.hold(node.output[0], result)
         return True
 
     def _reduction(self, node: Node) -> bool:
-        built, name = self._built, node.input[0]
         axes = self._facts[node.input[1]].integers if len(node.input) > 1 else None
-        if axes is None or not axes.size or not self._has_cells(name):
-            return False
-        cells = self._cells_of(name)
-        if (axes % (cells.ndim + 1)).min() > 1:
-            return self._by_field(node)
-        scopes = built.scopes_of(cells).reshape(len(cells), -1)
-        if node.op_type not in ("ReduceSum", "ReduceMean") or np.ptp(scopes, axis=1).any():
-            return False
-        row, terms = built.row(node.output[0]), []
-        for scope, chosen in _groups(scopes[:, 0]):
-            inputs, kept = (
-                [built.take(cells[chosen], scope), node.input[1]],
-                nodes.attribute(node, "keepdims", 1),
-            )
-            terms.append(built.emit("ReduceSum", inputs, scope, row, keepdims=kept))
-        total = reduce(built.sum, terms)
-        if node.op_type == "ReduceMean":
-            count = built.emit("Constant", [], Scope.NONE, value_float=cells.size / math.prod(row))
-            total = built.emit("Div", [total, count], built.scopes[total], row)
-        built.hold(node.output[0], built.piece(total))
-        return True
+        rank = len(self._facts[node.input[0]].dims)
+        return axes is not None and axes.size > 0 and min(axes % rank) > 1 and self._by_field(node)
 
     def _along_axis(self, node: Node) -> bool:
         rank = len(self._facts[node.output[0]].dims)
-        return nodes.attribute(node, "axis", -1) % rank > 1 and self._by_field(node)
+        return nodes.attributes(node).get("axis", -1) % rank > 1 and self._by_field(node)
 
     def _by_field(self, node: Node) -> bool:
         """Takes apart a node that treats each place along the second axis alike, and alone."""
@@ -248,7 +232,7 @@ class _Rewriter:
             return False
         cells, result = self._cells_of(name), np.empty(built.row(node.output[0]), np.int64)
         scopes = np.bitwise_or.reduce(built.scopes_of(cells).reshape(len(cells), -1), axis=1)
-        for scope, chosen in _groups(scopes):
+        for scope, chosen in groups(scopes):
             part = nodes.renamed(node, str, [])
             part.input[0] = built.take(cells[chosen], scope)
             result[chosen] = built.piece(built.add(part, scope, result[chosen].shape))
@@ -258,17 +242,17 @@ class _Rewriter:
     def _pairs(self, node: Node) -> bool:
         """Takes apart the products of a row's vectors with a matrix, or with other vectors."""
         built, (left, right) = self._built, node.input
-        if not self._has_cells(left) or len(built.row(left)) != 2:
+        if not built.has_cells(left) or len(built.row(left)) != 2:
             return False
         if right in built.constants:
             return len(self._facts[right].dims) == 2 and self._by_field(node)
-        if not self._has_cells(right) or len(built.row(right)) != 2:
+        if not built.has_cells(right) or len(built.row(right)) != 2:
             return False
         a, b = self._cells_of(left), self._cells_of(right).T
         down, across = (np.bitwise_or.reduce(built.scopes_of(one), axis=1) for one in (a, b))
         result = np.empty((len(a), len(b)), np.int64)
-        for first, rows in _groups(down):
-            for second, columns in _groups(across):
+        for first, rows in groups(down):
+            for second, columns in groups(across):
                 scope, turned = first | second, b[columns].T.shape
                 other = built.take(b[columns], second)
                 other = built.emit("Transpose", [other], second, turned, perm=[0, 2, 1])
@@ -284,7 +268,7 @@ class _Rewriter:
         built, (table, name), (output,) = self._built, node.input, node.output
         cells = self._cells_of(name)
         result = np.empty(built.row(output), np.int64).reshape(len(cells), -1)
-        for scope, chosen in _groups(built.scopes_of(cells)):
+        for scope, chosen in groups(built.scopes_of(cells)):
             inputs, which = [table, built.take(cells[chosen], scope)], np.flatnonzero(chosen)
             made = built.emit(
                 POLYNOMIALS, inputs, scope, [result[chosen].size], which=which.tolist()
@@ -292,7 +276,3 @@ class _Rewriter:
             result[chosen] = built.piece(made).reshape(len(which), -1)
         built.hold(output, result.ravel())
         return True
-
-
-def _groups(scopes: Cells) -> list[tuple[Scope, Cells]]:
-    return [(Scope(int(scope)), scopes == scope) for scope in np.unique(scopes)]

@@ -1,0 +1,88 @@
+#include "serving/steps.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "base/threads.h"
+#include "kernels/dispatch.h"
+#include "serving/repeats.h"
+
+namespace longtail::serving {
+namespace {
+
+void require(bool condition, const char* what) {
+  if (!condition) throw std::invalid_argument(what);
+}
+
+size_t rows_of(const Step& step, Rows input) {
+  if (!step.weights) {
+    require(step.first + step.count * step.width <= input.width, "an input is too narrow");
+    return input.count;
+  }
+  require(input.count * input.width % step.weights->k == 0, "an input does not fit its weights");
+  return input.count * input.width / step.weights->k;
+}
+
+// `start` may be `out` itself.
+void compute(const Step& step, Rows input, Rows start, size_t rows, float* out) {
+  const size_t n = step.width, stride = start.count == 1 ? 0 : n;
+  if (!step.weights) {
+    return kernels().dense->sum_vectors({input.data + step.first, input.width}, rows, step.count, n,
+                                        step.squared, {start.data, stride}, step.relu, out);
+  }
+  const bool adds = start.count == rows;
+  if (adds && start.data != out) std::copy_n(start.data, rows * n, out);
+  const size_t k = step.weights->k;
+  const float* bias = adds ? nullptr : start.data;
+  const dense::Product product = {rows, n,         k,  {input.data, k, 1}, {},
+                                  bias, step.relu, {}, {out, n},           adds};
+  multiply_repeats(*step.weights, product, step.dim);
+}
+
+}  // namespace
+
+Steps::Steps(size_t inputs, std::vector<Step> steps, std::vector<size_t> outputs)
+    : inputs_(inputs), steps_(std::move(steps)), outputs_(std::move(outputs)), uses_(inputs) {
+  for (const Step& step : steps_) {
+    require(std::max(step.input, step.start.value_or(0)) < uses_.size(), "a value comes too late");
+    require(step.width > 0 && std::max({step.width, step.first, step.count}) >> 30 == 0 &&
+                (step.bias.empty() || step.bias.size() == step.width) &&
+                (!step.weights || step.weights->n == step.width),
+            "a step's sizes do not fit");
+    ++uses_[step.input];
+    if (step.start) ++uses_[*step.start];
+    uses_.push_back(0);
+  }
+  for (const size_t output : outputs_) {
+    require(output >= inputs_ && output < uses_.size(), "an output is no step's");
+    ++uses_[output];
+  }
+}
+
+std::vector<std::pair<Buffer<float>, size_t>> Steps::run(std::vector<Rows> values) const {
+  require(values.size() == inputs_, "the inputs are too many or too few");
+  std::vector<Buffer<float>> results(uses_.size());
+  values.reserve(uses_.size());
+  for (const Step& step : steps_) {
+    const size_t rows = rows_of(step, values[step.input]);
+    Rows start = {step.bias.empty() ? nullptr : step.bias.data(), !step.bias.empty(), step.width};
+    Buffer<float>& out = results[values.size()];
+    if (step.start) {
+      start = values[*step.start];
+      require(start.width == step.width && (start.count == 1 || start.count == rows),
+              "a start does not fit its step");
+      if (uses_[*step.start] == 1 && start.count == rows) out = std::move(results[*step.start]);
+    }
+    out.resize(rows * step.width);
+    if (rows > 0) compute(step, values[step.input], start, rows, out.data());
+    if (uses_[step.input] == 1) Buffer<float>{std::move(results[step.input])};
+    values.push_back({out.data(), rows, step.width});
+  }
+  std::vector<std::pair<Buffer<float>, size_t>> outputs;
+  for (const size_t output : outputs_) {
+    outputs.emplace_back(std::move(results[output]), values[output].width);
+  }
+  return outputs;
+}
+
+}  // namespace longtail::serving
