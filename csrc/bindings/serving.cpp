@@ -1,5 +1,6 @@
 // A bundle's rows, and the lookups in them.
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <cstring>
 
@@ -75,7 +76,7 @@ void new_lookup(serving::Lookup* lookup, size_t feature, const Sources& given,
 
 void run(const Plan& plan, const std::vector<const Layer*>& layers, Keys keys, Keys offsets,
          Maybe<const float> weights, size_t bags, const std::vector<Floats>& arrays,
-         Maybe<int64_t, 2> counters) {
+         std::optional<nb::ndarray<int64_t, nb::c_contig, nb::device::cpu>> counters) {
   std::vector<serving::Output> outputs;
   for (const Floats& array : arrays) {
     require(array.ndim() >= 2, "an output has a row for each bag");
@@ -88,7 +89,22 @@ void run(const Plan& plan, const std::vector<const Layer*>& layers, Keys keys, K
   // Getting the GIL back would take longer than a small call. No writer of a layer needs the GIL.
   std::optional<Outside> outside;
   if (bags > 1 || keys.size() > 256) outside.emplace();
-  plan.run(layers, input, outputs, tallies);
+  plan.run(layers, input, outputs, tallies, counters && counters->ndim() == 3);
+}
+
+// Adds the sums of the rows' last columns to the counters at these places, atomically.
+void add_counts(Array<const float, 2> rows, const std::vector<size_t>& places,
+                Array<int64_t, 2> counters) {
+  require(places.size() <= rows.shape(1), "an array has the wrong size");
+  std::vector<int64_t> sums(places.size());
+  for (size_t row = 1; row <= rows.shape(0); ++row) {
+    const float* counts = rows.data() + row * rows.shape(1) - places.size();
+    for (size_t i = 0; i < sums.size(); ++i) sums[i] += static_cast<int32_t>(counts[i]);
+  }
+  for (size_t i = 0; i < sums.size(); ++i) {
+    require(places[i] < counters.size(), "too few counters");
+    std::atomic_ref(counters.data()[places[i]]).fetch_add(sums[i], std::memory_order_relaxed);
+  }
 }
 
 nb::dict wanted(const Plan& plan, Keys keys, Keys offsets, size_t bags) {
@@ -166,9 +182,11 @@ void bind_serving(nb::module_ module) {
       .value("add", Combine::kAdd)
       .value("mul", Combine::kMul)
       .value("first", Combine::kFirst);
+  bind_network(module);
   module.def("read_rows", read_rows, arg(), arg(), arg(), out_arg("found"), out_arg("out"));
   module.def("search", search, arg(), arg(), arg(), arg(), arg(), out_arg("places"),
              out_arg("scores"));
+  module.def("add_counts", add_counts, arg(), arg(), out_arg("counters"));
   module.def("all_finite", all_finite);
   module.def("share_layers", arena::open);
   nb::class_<Layer>(module, "Layer")
