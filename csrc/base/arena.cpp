@@ -21,7 +21,7 @@ constexpr size_t kReturned = size_t{1} << 16;  // A freed block this large gives
 
 char* start = nullptr;
 bool owner = false;
-thread_local int scopes = 0;
+thread_local bool sharing = false;
 
 std::mutex mutex;
 size_t used = 0;
@@ -50,8 +50,6 @@ bool open() {
 #endif
   return owner;
 }
-
-bool is_owner() { return owner; }
 
 bool holds(const void* data) {
   return start && reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(start) < kSize;
@@ -90,8 +88,8 @@ void free(void* data, size_t bytes) {
   *static_cast<void**>(data) = std::exchange(freed[std::countr_zero(size)], data);
 }
 
-Scope::Scope() { ++scopes; }
-Scope::~Scope() { --scopes; }
-bool Scope::is_active() { return owner && scopes > 0; }
+Scope::Scope(bool shared) : before_(std::exchange(sharing, shared)) {}
+Scope::~Scope() { sharing = before_; }
+bool Scope::is_active() { return owner && sharing; }
 
 }  // namespace longtail::arena

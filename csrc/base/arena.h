@@ -11,7 +11,6 @@ namespace longtail::arena {
 
 // Reserves the addresses, once, and says whether the system allows that. Pages come when written.
 bool open();
-bool is_owner();
 bool holds(const void* data);
 
 // Zero-filled, and aligned to a cache line, or if it is that large to a huge page. Throws
@@ -21,17 +20,19 @@ void free(void* data, size_t bytes);
 // Frees the memory of whole pages, which then read as zeros. Says whether it could.
 bool give_back(void* data, size_t bytes);
 
-// While one is alive in the owner, the Regions that its thread makes are in the arena.
+// Says whether its thread's new Regions and Vectors go in the arena, if this process owns one.
 class Scope {
  public:
-  Scope();
+  explicit Scope(bool shared);
   Scope(const Scope&) = delete;
   ~Scope();
 
   static bool is_active();
+
+ private:
+  bool before_;
 };
 
-// Allocates in the arena if this process owns it, and otherwise on the heap.
 template <class T>
 struct Allocator {
   using value_type = T;
@@ -41,8 +42,8 @@ struct Allocator {
   Allocator(const Allocator<Other>&) {}
 
   T* allocate(size_t n) {
-    return is_owner() ? static_cast<T*>(arena::allocate(n * sizeof(T)))
-                      : std::allocator<T>().allocate(n);
+    return Scope::is_active() ? static_cast<T*>(arena::allocate(n * sizeof(T)))
+                              : std::allocator<T>().allocate(n);
   }
   void deallocate(T* data, size_t n) {
     holds(data) ? arena::free(data, n * sizeof(T)) : std::allocator<T>().deallocate(data, n);

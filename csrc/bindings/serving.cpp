@@ -27,7 +27,8 @@ std::vector<serving::Shape> shapes_of(const Shapes& given) {
   return shapes;
 }
 
-std::shared_ptr<Layer> new_layer(const Shapes& shapes, bool overlay) {
+std::shared_ptr<Layer> new_layer(const Shapes& shapes, bool overlay, bool shared) {
+  const arena::Scope scope(shared);
   return std::allocate_shared<Layer>(arena::Allocator<Layer>(), shapes_of(shapes), overlay);
 }
 
@@ -190,7 +191,7 @@ void bind_serving(nb::module_ module) {
   module.def("all_finite", all_finite);
   module.def("share_layers", arena::open);
   nb::class_<Layer>(module, "Layer")
-      .def(nb::new_(&new_layer), arg("shapes"), arg("overlay"))
+      .def(nb::new_(&new_layer), arg("shapes"), arg("overlay"), arg("shared") = false)
       .def("address", [](const Layer& layer) { return reinterpret_cast<uintptr_t>(&layer); })
       .def_static("at", layer_at, nb::rv_policy::reference)
       .def("put", put, arg("table"), arg("keys"), arg("rows").none())

@@ -37,7 +37,7 @@ size_t Layer::bytes() const {
 
 // Each key's row number, a new one where it had none. All allocation comes before any change.
 std::vector<uint32_t> Layer::place(size_t table, std::span<const int64_t> keys) {
-  const arena::Scope shared;
+  const arena::Scope scope(arena::holds(this));
   Rows& rows = tables_[table];
   std::vector<uint32_t> numbers(keys.size());
   const size_t absent = rows.index.find(keys, numbers.data());

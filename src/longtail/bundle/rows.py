@@ -88,9 +88,18 @@ def core_shapes(shapes: Sequence[TableShape]) -> list[tuple[int, _core.serving.E
     return [(shape.dim, _ENCODINGS[shape.encoding]) for shape in shapes]
 
 
-def layer_of(shapes: Sequence[TableShape], rows: Iterable[Rows], *, overlay: bool = False) -> Layer:
-    """Loads rows into a layer in memory, in order. An overlay also hides the keys it removes."""
-    layer = Layer(core_shapes(shapes), overlay)
+def layer_of(
+    shapes: Sequence[TableShape],
+    rows: Iterable[Rows],
+    *,
+    overlay: bool = False,
+    shared: bool = False,
+) -> Layer:
+    """Loads rows into a layer in memory, in order. An overlay also hides the keys it removes.
+
+    A server's other processes can read one that is `shared`.
+    """
+    layer = Layer(core_shapes(shapes), overlay, shared)
     for table, keys, data in rows:
         try:
             layer.put(table, keys, data)

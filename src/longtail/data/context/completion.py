@@ -15,7 +15,7 @@ from longtail.data.context.events import Happened, Past
 from longtail.data.context.records import Mask, Pages
 from longtail.data.context.sides import SideRows
 from longtail.data.context.spec import HISTORY, ContextSpec, key_feature, parts_of, riding
-from longtail.data.context.stitching import Place, either, places_in, stitched
+from longtail.data.context.stitching import Place, Stitcher, either, places_in
 from longtail.data.features import Cross, Feature, FeatureSpec, IdList, Targets
 from longtail.data.kinds import GAP
 from longtail.errors import InvalidValueError
@@ -31,7 +31,8 @@ class KeyCounts:
 
     def add(self, join: int, known: Mask) -> None:
         with self._lock:
-            self.each[join] += len(known), len(known) - np.count_nonzero(known)
+            self.each[join, 0] += len(known)
+            self.each[join, 1] += len(known) - np.count_nonzero(known)
 
     def by_key(self, context: ContextSpec) -> dict[str, list[int]]:
         """The two counts of each column that is joined on, over all its tables."""
@@ -119,7 +120,7 @@ class Completion:
         found = _Found([batch], stores, absent or {})
         for step in self._steps:
             found.batches.append(step(found))
-        return stitched(found.batches, self._wanted, self._weighted)
+        return self._stitch(found.batches)
 
     def happened(self, batch: Batch, targets: Targets) -> Happened:
         """The events among rows that are encoded with `spec`."""
@@ -163,9 +164,9 @@ class Completion:
                 self._add(step, dict.fromkeys(map(riding, some), IdList()))
         for name in filter(wanted.__contains__, crosses):
             self._add(functools.partial(self._cross, name), {name: every.features[name]})
-        self._wanted = [self._where[name] for name in self.names]
         self._width = sum(every.features[name].width for name in self.names)
-        self._weighted = any(getattr(every.features[n], "weighted", False) for n in self.names)
+        weighted = any(getattr(every.features[n], "weighted", False) for n in self.names)
+        self._stitch = Stitcher([self._where[name] for name in self.names], weighted)
 
     def _add(
         self, step: _Step, gives: Mapping[str, Feature], used: Collection[str] | None = None

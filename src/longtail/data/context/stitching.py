@@ -1,6 +1,5 @@
 """Makes one batch from some features of each of several, which have the same rows."""
 
-import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,6 +9,8 @@ from numpy.typing import NDArray
 
 from longtail.data.batch import Batch
 from longtail.data.features import Feature
+
+_NO_WEIGHTS, _NO_TEXTS = np.empty(0, np.float32), pa.nulls(0, pa.large_binary())
 
 
 class Place(NamedTuple):
@@ -39,38 +40,50 @@ def _runs(spans: Iterable[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
     return runs
 
 
-def stitched(batches: Sequence[Batch], wanted: Sequence[Place], weighted: bool) -> Batch:
-    """Makes one batch of features from several, with the first one's labels and the like."""
-    own, rows = batches[0], len(batches[0])
-    keys, offsets, count = [own.keys[:0]], [own.offsets[:1]], 0
-    weights, texts = [np.empty(0, np.float32)], [pa.nulls(0, pa.large_binary())]
-    for number, first, end in _runs((n, bag, bag + 1) for n, bag, _ in wanted if bag is not None):
-        batch = batches[number]
-        bounds = batch.offsets[first * rows : end * rows + 1]
-        run, size = slice(bounds[0], bounds[-1]), int(bounds[-1] - bounds[0])
-        keys.append(batch.keys[run])
-        offsets.append(bounds[1:] + (count - bounds[0]))
-        count += size
-        if weighted:
-            weights.append(
-                np.ones(size, np.float32) if batch.weights is None else batch.weights[run]
-            )
-        if own.texts is not None:
-            texts.append(pa.nulls(size, texts[0].type) if batch.texts is None else batch.texts[run])
-    spans = _runs((n, span.start, span.stop) for n, _, span in wanted if span.stop > span.start)
-    numbers = [batches[number].numbers[:, start:stop] for number, start, stop in spans]
-    return dataclasses.replace(
-        own,
-        keys=np.concatenate(keys),
-        offsets=np.concatenate(offsets),
-        numbers=np.concatenate([own.numbers[:, :0], *numbers], axis=1),
-        weights=np.concatenate(weights) if weighted else None,
-        texts=None if own.texts is None else pa.concat_arrays(texts),
-    )
+class Stitcher:
+    """Makes one batch of the wanted features of several, with the first's labels and the like."""
+
+    def __init__(self, wanted: Sequence[Place], weighted: bool) -> None:
+        self._weighted = weighted
+        self._bags = _runs((n, bag, bag + 1) for n, bag, _ in wanted if bag is not None)
+        self._numbers = _runs((n, s.start, s.stop) for n, _, s in wanted if s.stop > s.start)
+
+    def __call__(self, batches: Sequence[Batch]) -> Batch:
+        own, rows = batches[0], len(batches[0])
+        keys, offsets, count = [own.keys[:0]], [own.offsets[:1]], 0
+        weights, texts = [_NO_WEIGHTS], [_NO_TEXTS]
+        for number, first, end in self._bags:
+            batch = batches[number]
+            bounds = batch.offsets[first * rows : end * rows + 1]
+            start, stop = bounds.item(0), bounds.item(-1)
+            run, size = slice(start, stop), stop - start
+            keys.append(batch.keys[run])
+            offsets.append(bounds[1:] + (count - start))
+            count += size
+            if self._weighted:
+                weights.append(
+                    np.ones(size, np.float32) if batch.weights is None else batch.weights[run]
+                )
+            if own.texts is not None:
+                texts.append(
+                    pa.nulls(size, _NO_TEXTS.type) if batch.texts is None else batch.texts[run]
+                )
+        numbers = [batches[number].numbers[:, start:stop] for number, start, stop in self._numbers]
+        return Batch(
+            np.concatenate(keys),
+            np.concatenate(offsets),
+            np.concatenate(numbers or [own.numbers[:, :0]], axis=1),
+            own.labels,
+            None if own.texts is None else pa.concat_arrays(texts),
+            np.concatenate(weights) if self._weighted else None,
+            own.sample_weights,
+            own.groups,
+            own.times,
+        )
 
 
 def either(batches: Sequence[Batch], first: Place, second: Place, rows: NDArray[np.bool_]) -> Batch:
     """Makes a batch of one feature, from its `first` place, or in the marked rows its `second`."""
     weighted = any(batches[place.batch].weights is not None for place in (first, second))
-    both = Batch.concatenate([stitched(batches, [place], weighted) for place in (first, second)])
+    both = Batch.concatenate([Stitcher([place], weighted)(batches) for place in (first, second)])
     return both.take(np.arange(len(rows)) + len(rows) * rows)

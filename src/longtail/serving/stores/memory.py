@@ -9,7 +9,7 @@ from longtail.serving.stores.base import OverlayView, RowStore, View, Wanted
 
 class MemoryStore(RowStore):
     def load(self, version: Stamp, shapes: Sequence[TableShape], rows: Iterable[Rows]) -> View:
-        return _MemoryView(shapes, [layer_of(shapes, rows)], family=[])
+        return _MemoryView(shapes, [layer_of(shapes, rows, shared=True)], family=[])
 
 
 class _MemoryView(OverlayView[Layer]):
@@ -23,5 +23,5 @@ class _MemoryView(OverlayView[Layer]):
         return self._stack
 
     def apply(self, version: Stamp, changes: Iterable[Rows]) -> View:
-        overlay = layer_of(self._shapes, changes, overlay=True)
+        overlay = layer_of(self._shapes, changes, overlay=True, shared=True)
         return _MemoryView(self._shapes, [overlay, *self._stack], self._family)
