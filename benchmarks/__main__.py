@@ -15,6 +15,7 @@ NAMES = (
     "scaling",
     "asynchronous",
     "bounded",
+    "candidates",
     "checkpoints",
     "compact",
     "input",

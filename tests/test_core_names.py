@@ -19,6 +19,7 @@ from longtail.table.state import LARGEST
         (get_args(kinds.TimePart), _core.features.TimePart),
         (get_args(layout.Pooling), _core.lookup.Mode),
         (get_args(layout.Combine), _core.serving.Combine),
+        (get_args(layout.Precision), _core.serving.Precision),
         (get_args(rows.Encoding), _core.serving.Encoding),
         ([problem.name for problem in encoder._PROBLEMS], _core.features.Problem),
     ],

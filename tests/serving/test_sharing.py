@@ -8,6 +8,7 @@ import onnx.parser
 import pytest
 
 import longtail as lt
+from longtail._core import serving as core
 from longtail.bundle.layout import (
     Layout,
     Lengths,
@@ -203,3 +204,12 @@ def test_only_so_many_kinds_of_request_keep_their_weights(tmp_path, monkeypatch)
         expected = plainly(predictor, file, full)
         np.testing.assert_allclose(predictor.predict(short)["out"], expected, atol=1e-5)
     assert len(predictor._follower.current.networks._bound) == 3
+
+
+@pytest.mark.parametrize("dense", ["bfloat16", "int8"])
+def test_rounded_layers_are_close_and_on_other_cpus_exact(dense, isa, tmp_path):
+    write(Writer(tmp_path), file := network(GRAPHS["a layer"][1]), dense)
+    predictor, able = lt.Predictor(tmp_path), core.has_products(core.Precision[dense])
+    for short, full in map(request, ["", "ap"]):
+        gap = abs(predictor.predict(short)["out"] - plainly(predictor, file, full)).max()
+        assert 1e-4 < gap < 0.05 if able else gap < 1e-5

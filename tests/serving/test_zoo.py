@@ -16,15 +16,17 @@ from serving import logs
 from serving.handmade import COMMAND, WITHOUT_TORCH, command
 from typer.testing import CliRunner
 
+from longtail import _core
 from longtail.cli import app
 from longtail.evaluation.bundles import BundleScorer
 from longtail.evaluation.runs import TrainedRun
 from longtail.serving.predictor import Predictor
-from longtail.serving.sessions import OnnxSession
 from longtail.training.trainer import train
 
 MODELS = VARIANTS | {"own-loop": {"name": "serving.logs:Looping"}}
 QUICK = ("din", "dssm")
+TAGS = ("tags", "tag_weights")
+EVERY = [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in MODELS]
 
 
 def longtail(*arguments):
@@ -52,9 +54,7 @@ def exported(folder):
     return make
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in MODELS]
-)
+@pytest.mark.parametrize("name", EVERY)
 def test_stock_clients_get_what_the_run_predicts(name, exported, folder):
     (run, bundle), test = exported(name), folder / "test.parquet"
     expected = pa.Table.from_batches(TrainedRun(run).predict([test])).to_pydict()
@@ -73,6 +73,25 @@ def test_stock_clients_get_what_the_run_predicts(name, exported, folder):
         np.testing.assert_allclose(
             [one[label][0] for one in singly], scores[:40], atol=1e-5, rtol=0
         )
+
+
+@pytest.mark.filterwarnings("ignore:.*the model knows")
+@pytest.mark.parametrize("name", EVERY)
+def test_whichever_columns_are_shared_the_scores_are_the_runs(name, exported, folder):
+    (run, bundle), random = exported(name), np.random.default_rng(0)
+    predictor, trained = Predictor(bundle), TrainedRun(run)
+    columns, names = pq.read_table(folder / "test.parquet")[:60].to_pydict(), predictor.columns
+    alike = [set(names) - {"item_id", "category", "item_picture"}, {"item_id", "category"}]
+    alike += [set(random.choice(names, count, replace=False)) for count in range(1, len(names))]
+    for shared in alike:
+        row = random.integers(60)
+        one = {n: columns[n][row : row + 1] for n in shared}
+        if "tags" in shared or "tag_weights" in shared:  # They must be equally long.
+            one |= {n: columns[n][row : row + 1] * (1 if n in shared else 60) for n in TAGS}
+        rows = pa.table(columns | {n: cells * (60 // len(cells)) for n, cells in one.items()})
+        expected = pa.Table.from_batches(trained.predict([rows]))
+        for label, scores in predictor.predict(columns | one).items():
+            np.testing.assert_allclose(scores, expected[label], atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("name", QUICK)
@@ -98,20 +117,15 @@ def test_a_long_shared_history_cannot_take_unbounded_memory(exported, folder):
         version.prepare(columns, max_positions=2000)
 
 
-def test_the_user_tower_runs_once_for_many_candidates(exported, folder, monkeypatch):
-    predictor, sizes, run = Predictor(exported("dssm")[1]), [], OnnxSession.run
+def test_the_user_tower_runs_once_for_many_candidates(exported, folder):
+    predictor = Predictor(exported("dssm")[1])
     columns = pq.read_table(folder / "test.parquet").to_pydict()
-    user = predictor._follower.current.routes.to(("user_vector",)).columns
-
-    def note(session, inputs):
-        sizes.append({len(array) for array in inputs.values()})
-        return run(session, inputs)
-
-    monkeypatch.setattr(OnnxSession, "run", note)
-    found = predictor.predict(
-        columns | {name: columns[name][:1] for name in user}, predictor.outputs
-    )
-    assert sizes == [{1}, {257}, {257}]
+    version = predictor._follower.current
+    user = version.routes.to(("user_vector",)).columns
+    job = version.prepare(columns | {name: columns[name][:1] for name in user}, predictor.outputs)
+    version.run([job])
+    found = version.results(job)
+    assert [len(job.tensors[n]) for n in ("user_vector", "item_vector", "scores")] == [1, 257, 257]
     alone = predictor.predict({name: columns[name][:1] for name in user}, "user_vector")
     np.testing.assert_array_equal(found["user_vector"], alone["user_vector"].repeat(257, 0))
     cosines = (found["user_vector"] * found["item_vector"]).sum(1)
@@ -156,3 +170,17 @@ def test_export_quantizes_adds_a_version_and_reports_size_and_quality(exported, 
         Predictor(path).predict(pq.read_table(test))["click"] for path in (bundle, copy)
     )
     assert 0 < abs(exact - rounded).max() < 0.01
+
+
+@pytest.mark.parametrize("dense", ["bfloat16", pytest.param("int8", marks=pytest.mark.slow)])
+def test_export_rounds_the_dense_layers_and_reports_what_that_costs(dense, exported, folder):
+    (run, bundle), test, out = exported("dssm"), folder / "test.parquet", folder / dense
+    report = longtail("export", run, "--out", out, "--dense", dense, "--data", test)
+    assert f"{BundleScorer(out).evaluate([test]).metrics['click'].auc:.6f} in the bundle" in report
+    exact, rounded = (Predictor(one).predict(pq.read_table(test))["click"] for one in (bundle, out))
+    able = _core.serving.has_products(_core.serving.Precision[dense])
+    assert (f"run in {dense}" if able else "runs in float32") in report
+    assert (abs(exact - rounded).max() > 0) == able
+    assert abs(exact - rounded).max() < 0.02
+    refused = CliRunner().invoke(app, ["export", str(run), "--out", str(out), "--dense", "int4"])
+    assert "cannot be 'int4'" in f"{refused.output}{refused.exception}"

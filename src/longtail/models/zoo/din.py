@@ -81,6 +81,7 @@ class LocalActivation(HistoryEncoder):
         of_e, of_q, of_difference, of_product = first.weight.chunk(4, dim=1)
         weights = of_e + of_difference + of_product * q.unsqueeze(1)
         bias = nn.functional.linear(q, of_q - of_difference, first.bias).unsqueeze(2)
-        hidden = activation(weights @ events.transpose(1, 2) + bias)
-        scores: Tensor = (last.weight @ hidden).squeeze(1)
+        hidden = weights @ events.transpose(1, 2) + bias
+        linear = last.weight * activation.weight  # ONNX Runtime's own PReLU is slow.
+        scores: Tensor = (linear @ hidden + (last.weight - linear) @ hidden.relu()).squeeze(1)
         return scores if last.bias is None else scores + last.bias
