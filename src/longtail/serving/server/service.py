@@ -149,9 +149,12 @@ class Service:
     async def run(self, name: str, prepare: Prepare, cost: int) -> Scores:
         """Queues work for a model's workers, once there is memory for its `cost`."""
         if not cost:
-            return await self._workers.submit(self.admit(name), prepare, small=True)
+            follower, workers = self.admit(name), self._workers
+            return workers.score_if_quick(follower, prepare) or await workers.submit(
+                follower, prepare
+            )
         async with self.budget.parsing(cost):
-            future = self._workers.submit(self.admit(name), prepare, small=False)
+            future = self._workers.submit(self.admit(name), prepare)
             try:
                 return await asyncio.shield(future)
             finally:  # If the client has left, a worker still has the memory.

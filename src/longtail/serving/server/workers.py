@@ -5,9 +5,8 @@ import queue
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from operator import length_hint
 from typing import NamedTuple
 
 from longtail.cpus import cores
@@ -19,7 +18,7 @@ from longtail.serving.server.team import Total
 from longtail.serving.version import Job, Version
 
 _MOST_THREADS = 8  # More would only queue for Python's lock.
-_QUICK_SECONDS = 0.002  # For all that arrive in one turn of the loop.
+_TURN_SECONDS = 0.002  # That the loop may spend on scoring before it looks at its sockets.
 _KEPT = 0.9  # Of the slowest request's time, after each run.
 
 
@@ -55,8 +54,8 @@ class Workers:
     def __init__(self, options: ServerOptions, queued: Total, ran: Callable[[int], None]) -> None:
         self._batch_rows, self._queued, self._ran = options.batch_rows, queued, ran
         self._loop_scores = options.workers is None and options.storage is None
-        self._seconds = _QUICK_SECONDS  # The most that a request has taken lately.
-        self._arrived: list[_Task] = []  # In this turn of the loop.
+        self._seconds = _TURN_SECONDS  # The most that a request has taken lately.
+        self._spent = 0.0  # On scoring, in this turn of the loop.
         self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         self._threads = [
             threading.Thread(target=self._work, name="longtail-worker", daemon=True)
@@ -66,24 +65,33 @@ class Workers:
             thread.start()
 
     def waiting(self) -> int:
-        return self._tasks.qsize() + len(self._arrived)
+        return self._tasks.qsize()
 
     def queued(self) -> int:
         """Counts the requests that wait in all processes, and tells the others of those here."""
         return self._queued.set(self.waiting())
 
-    def submit(self, follower: Follower, prepare: Prepare, small: bool) -> "asyncio.Future[Scores]":
-        """`prepare` is called with the version that will score the request."""
-        loop = asyncio.get_running_loop()
-        task = _Task(follower, prepare, loop.create_future())
-        if small and self._loop_scores:
-            if not self._arrived:
-                loop.call_soon(self._score_or_queue)
-            self._arrived.append(task)
-        else:
-            self._tasks.put(task)
+    def submit(self, follower: Follower, prepare: Prepare) -> "asyncio.Future[Scores]":
+        """`prepare` runs on a worker, with the version that will score the request."""
+        future = asyncio.get_running_loop().create_future()
+        self._tasks.put(_Task(follower, prepare, future))
         self.queued()
-        return task.future
+        return future
+
+    def score_if_quick(self, follower: Follower, prepare: Prepare) -> Scores | None:
+        """Scores a request on the loop, unless others wait or this turn would take too long."""
+        if not self._loop_scores or self._spent + self._seconds >= _TURN_SECONDS or self.waiting():
+            return None
+        if not self._spent:
+            asyncio.get_running_loop().call_soon(setattr, self, "_spent", 0.0)
+        started, version = time.thread_time(), follower.pin()
+        try:
+            if isinstance(job := prepare(version), Scores):
+                return job
+            return self._results(version, [job])[0]
+        finally:
+            follower.unpin(version)
+            self._spent += self._took(started, 1)
 
     def close(self) -> None:
         """Finishes what is waiting."""
@@ -91,24 +99,13 @@ class Workers:
         for thread in self._threads:
             thread.join()
 
-    def _score_or_queue(self) -> None:
-        arrived, self._arrived = iter(self._arrived), []
-        quick = length_hint(arrived) * self._seconds < _QUICK_SECONDS and self._tasks.empty()
-        for task in arrived:
-            if quick:
-                self._deliver(self._score(task, arrived))
-            else:
-                self._tasks.put(task)
-
     def _work(self) -> None:
         while (task := self._tasks.get()) is not None:
-            loop = task.future.get_loop()
-            loop.call_soon_threadsafe(self._deliver, self._score(task, iter(self._next, None)))
+            task.future.get_loop().call_soon_threadsafe(self._deliver, self._score(task))
             del task  # Or an idle worker would keep its last body.
         self._tasks.put(None)  # For the next worker.
 
-    def _score(self, first: _Task, others: Iterator[_Task]) -> list[_Task]:
-        """Scores a task, and as many of the others as make a batch with it."""
+    def _score(self, first: _Task) -> list[_Task]:
         tasks: list[_Task] = []
         pins: list[tuple[Follower, Version]] = []
         batches: dict[Version, list[tuple[_Task, Job]]] = defaultdict(list)
@@ -126,13 +123,19 @@ class Workers:
                     rows += job.rows
             except Exception as error:
                 task.outcome = _without_frames(error)
-            task = next(others, None) if max(rows, len(tasks)) < self._batch_rows else None
+            task = self._next() if max(rows, len(tasks)) < self._batch_rows else None
         for version, batch in batches.items():
             self._run(version, batch)
         for follower, version in pins:
             follower.unpin(version)
-        self._seconds = max((time.thread_time() - started) / len(tasks), _KEPT * self._seconds)
+        self._took(started, len(tasks))
         return tasks
+
+    def _took(self, started: float, requests: int) -> float:
+        """Notes this thread's time for each of some requests, and returns it."""
+        seconds = (time.thread_time() - started) / requests
+        self._seconds = max(seconds, _KEPT * self._seconds)
+        return seconds
 
     def _next(self) -> _Task | None:
         try:
@@ -153,12 +156,17 @@ class Workers:
             elif task.outcome is not None:
                 task.future.set_result(task.outcome)
 
+    def _results(self, version: Version, jobs: Sequence[Job]) -> list[Scores]:
+        version.run(jobs)
+        results = [Scores(version.number, job.rows, version.results(job)) for job in jobs]
+        self._ran(len(jobs))
+        return results
+
     def _run(self, version: Version, batch: Sequence[tuple[_Task, Job]]) -> None:
         try:
-            version.run([job for _, job in batch])
-            for task, job in batch:
-                task.outcome = Scores(version.number, job.rows, version.results(job))
-            self._ran(len(batch))
+            results = self._results(version, [job for _, job in batch])
+            for (task, _), scores in zip(batch, results, strict=True):
+                task.outcome = scores
         except Exception as error:
             if len(batch) == 1:
                 batch[0][0].outcome = _without_frames(error)
