@@ -122,10 +122,8 @@ def _in_turns(
     for lap, name in itertools.product(range(ROUNDS), ports):
         start = lap * len(bodies[name]) // ROUNDS
         asked = bodies[name][start:] + bodies[name][:start]
-        alone = traffic.drive([lines[name][lap % BUSY]], asked, SPELL_SECONDS)
-        busy = traffic.drive(lines[name], asked[::-1], SPELL_SECONDS)
-        times[name] += alone
-        rates[name].append(len(busy) / SPELL_SECONDS)
+        rates[name].append(traffic.flood(lines[name], asked[::-1], SPELL_SECONDS))
+        times[name] += traffic.drive(lines[name][:1], asked, SPELL_SECONDS)
     return {name: (np.median(times[name]), np.median(rates[name])) for name in ports}
 
 

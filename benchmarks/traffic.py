@@ -2,6 +2,7 @@
 
 import json
 import re
+import select
 import socket
 import struct
 import subprocess
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 LONGTAIL = [sys.executable, "-m", "longtail"]
+_LENGTH = re.compile(rb"content-length: (\d+)")
 
 
 class Server(NamedTuple):
@@ -84,15 +86,40 @@ class Connection:
         self._socket.close()
 
     def __call__(self, request: bytes) -> bytes:
-        """The answer's body. Any status but 200 ends the benchmark."""
+        self.send(request)
+        return self.receive()
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def send(self, request: bytes) -> None:
         self._socket.sendall(request)
+
+    def receive(self) -> bytes:
+        """The answer's body. Any status but 200 ends the benchmark."""
         head, _, body = self._socket.recv(1 << 16).partition(b"\r\n\r\n")
-        size = int(re.search(rb"content-length: (\d+)", head)[1])
+        size = int(_LENGTH.search(head)[1])
         while len(body) < size:
             body += self._socket.recv(1 << 16)
         if not head.startswith(b"HTTP/1.1 200"):
             raise RuntimeError(f"a request failed: {head[:12]!r} {body!r}")
         return body
+
+
+def flood(connections: Sequence[Connection], requests: Sequence[bytes], seconds: float) -> float:
+    """Keeps every connection busy from one thread, and returns the answers a second."""
+    start, sent, busy = time.perf_counter(), len(connections), list(connections)
+    for connection, request in zip(connections, requests, strict=False):
+        connection.send(request)
+    while busy:
+        for connection in select.select(busy, [], [])[0]:
+            connection.receive()
+            if time.perf_counter() < start + seconds:
+                connection.send(requests[sent % len(requests)])
+                sent += 1
+            else:
+                busy.remove(connection)
+    return sent / (time.perf_counter() - start)
 
 
 def drive(

@@ -16,6 +16,7 @@ from longtail.cli.flags import CacheWays, Cpus
 from longtail.cpus import confine
 
 _TOKEN = "LONGTAIL_TOKEN"
+_SWITCH_SECONDS = 0.0001  # Or a request could wait 5 ms, several times, for a delta's Python.
 
 
 def serve(
@@ -113,6 +114,7 @@ def serve(
     )
     served = [NamedBundle.parse(argument) for argument in bundles]
     ask_for_descriptors()
+    sys.setswitchinterval(_SWITCH_SECONDS)
     if signal.getsignal(signal.SIGTERM) is not signal.SIG_IGN:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # While it waits or loads.
     with ExitStack() as until_drained, Server(served, options) as server:
