@@ -116,6 +116,45 @@ def test_a_warm_start_on_rows_that_it_has_learned_counts_them_anew(tmp_path):
     assert_counts(fit(window, tmp_path / "b", warm_start=source), gone, window)
 
 
+def follow(folder, out, **options):
+    live = {"online.follow": True, "online.stop_when_idle": 0, "train.checkpoint_every": 4}
+    only = ["user_id", "item_id", "price"]
+    return lt.train(folder, label="click", only=only, out=out, settings=SMALL | live, **options)
+
+
+@pytest.mark.parametrize(("first", "second"), [(fit, follow), (follow, fit), (follow, follow)])
+@pytest.mark.parametrize("again", [False, True])
+def test_a_warm_start_to_or_from_a_stream_counts_each_row_once(tmp_path, first, second, again):
+    for name, days in {"a": [0], "b": [0, 1] if again else [1]}.items():
+        (tmp_path / name).mkdir()
+        for day in days:
+            timed = log(day).assign(
+                time=pd.date_range(f"2024-03-0{day + 1}", periods=2000, freq="s")
+            )
+            timed.to_csv(tmp_path / name / f"{day}.csv", index=False)
+    source = first(tmp_path / "a", tmp_path / "source", **{"time": "time"} if first is fit else {})
+    assert_counts(second(tmp_path / "b", tmp_path / "run", warm_start=source), log(0), log(1))
+
+
+def test_a_resumed_stream_remembers_all_the_rows_that_it_has_learned(tmp_path):
+    (folder := tmp_path / "log").mkdir()
+    for day in (0, 1):
+        log(day).to_csv(folder / f"{day}.csv", index=False)
+        source = follow(folder, tmp_path / "source")
+    assert_counts(fit(folder / "0.csv", tmp_path / "run", warm_start=source), log(0))
+
+
+def test_a_warm_start_with_a_new_feature_counts_the_same_rows_once(tmp_path):
+    source = fit(log(0), tmp_path / "a", only=["user_id", "item_id"])
+    assert_counts(fit(log(0), tmp_path / "b", warm_start=source), log(0))
+
+
+def test_all_the_history_is_counted_once_after_a_short_day(tmp_path):
+    day, source = log(1, rows=150), fit(log(0), tmp_path / "a", only=["user_id", "item_id"])
+    source = fit(day, tmp_path / "b", warm_start=source)
+    assert_counts(fit(pd.concat([log(0), day]), tmp_path / "c", warm_start=source), log(0), day)
+
+
 @pytest.mark.parametrize(("update", "staleness"), [("gradient", 9), ("delta", 0)])
 def test_workers_count_each_row_once(tmp_path, monkeypatch, update, staleness):
     log(0).to_parquet(path := tmp_path / "log.parquet")

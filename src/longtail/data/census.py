@@ -55,6 +55,11 @@ class Sketch:
         unique = np.count_nonzero(np.unique(self.hashes, return_counts=True)[1] == 1)
         return float(1 - unique / max(len(self.hashes), 1))
 
+    @property
+    def rows(self) -> float:
+        """About how many rows the data has."""
+        return len(self.hashes) * 2.0**64 / (float(self.bound) + 1)
+
     def lacks(self, hashes: Hashes) -> NDArray[np.bool_]:
         """Marks the rows that are sure not to be in the data."""
         return (hashes <= self.bound) & ~among(hashes, self.hashes)
@@ -88,13 +93,17 @@ class Census:
 
     Args:
         most: how many hashes are kept, at least half of the time.
+        earlier: the sketch that it goes on from.
     """
 
-    def __init__(self, most: float = MOST_HASHES) -> None:
+    def __init__(self, most: float = MOST_HASHES, earlier: Sketch | None = None) -> None:
         self.rows: collections.Counter[int] = collections.Counter()
         self._sums: collections.Counter[int] = collections.Counter()
         self._most, self._bound, self._kept = most, _ALL, 0
         self._parts: list[tuple[int, Hashes]] = []
+        if earlier:
+            self._bound = earlier.bound
+            self.add(0, earlier.hashes)
 
     def add(self, origin: int, hashes: Hashes) -> None:
         """Count some rows of one input."""

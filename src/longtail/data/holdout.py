@@ -31,6 +31,12 @@ class Learned(NamedTuple):
     def columns(self) -> list[str]:
         return [*self.spec.columns, *self.targets.columns]
 
+    def reads_as(self, spec: FeatureSpec, targets: Targets) -> bool:
+        """Whether a run with these features and targets hashes its rows in the same way."""
+        columns = [*targets.labels, *filter(None, [targets.time])]
+        own = self.spec, self.targets.columns, self.targets.subsecond
+        return own == (spec, columns, targets.subsecond)
+
     def hashes(self, chunk: Chunk) -> Hashes:
         """Hashes each row as the earlier model read it. A row that it could not read gets 0."""
         batch, kept, _ = self.spec.encode_good(chunk, self.targets)

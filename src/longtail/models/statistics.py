@@ -95,9 +95,11 @@ class Statistics(Lookups):
         for table in self.own:
             columns.rewrite(state_of(table), lambda rows: rows["vector"][:, half] != 0, change)
 
-    def forget(self, batches: Iterable[Batch]) -> None:
-        """Drops all that is known of these rows' ids, since it includes the rows themselves."""
-        for batch in batches:
+    def forget(self, batches: Iterable[Batch] | None) -> None:
+        """Drops all that is known of these rows' ids, or of every id, since it has their labels."""
+        for table in self.own if batches is None else ():
+            table.clear()
+        for batch in batches or ():
             for table, keys in self.wanted(batch):
                 table.remove(keys)
 

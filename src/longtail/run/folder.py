@@ -248,6 +248,10 @@ class RunFolder:
         self._publish(_START, start.model_dump_json(indent=2).encode() + b"\n")
         summaries = RunSummaries(features=start.config.data.summaries)
         self._publish(_SUMMARIES, summaries.model_dump_json().encode() + b"\n")
+        self.write_sketches(sketches)
+
+    def write_sketches(self, sketches: Mapping[str, Sketch]) -> None:
+        """Replaces what `read_sketch` reads."""
         if arrays := {name: np.append(one.hashes, one.bound) for name, one in sketches.items()}:
             self._publish(_ROWS, safetensors.numpy.save(arrays))
 

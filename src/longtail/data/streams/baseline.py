@@ -162,6 +162,9 @@ class StreamSample(Reader):
     Args:
         left_out: columns, or objects, that are not even read unless they are `needed`.
         only: if there are any, all other columns are left out.
+
+    Attributes:
+        total: about how many rows it is a sample of.
     """
 
     def __init__(
@@ -178,7 +181,7 @@ class StreamSample(Reader):
         self._read: dict[str, None] = {}
         self._common: set[str] | None = None
         self._parts: list[tuple[Chunk, NDArray[np.float64]]] = []  # With each row's lot.
-        self._random, self._chance, self._total, self._bytes = np.random.default_rng(0), 1.0, 0.0, 0
+        self._random, self._chance, self.total, self._bytes = np.random.default_rng(0), 1.0, 0.0, 0
 
     def pick(self, offered: Sequence[str]) -> list[str]:
         """The columns to read, of those that a file or some messages offer."""
@@ -202,7 +205,7 @@ class StreamSample(Reader):
             return
         names = set(map(folded, chunk.cells.schema.names))
         self._common = names if self._common is None else self._common & names
-        self._total += len(chunk) / share
+        self.total += len(chunk) / share
         self.declared = merged_kinds([self.declared, chunk.declared])
         self.found = self.found or chunk.found
         self._keep(chunk, self._random.random(len(chunk)))
@@ -222,7 +225,7 @@ class StreamSample(Reader):
         """What later rows are checked against."""
         optional = [name for name in spec.columns if folded(name) not in (self._common or ())]
         chunks = [self._select(chunk, spec.columns) for chunk, _ in self._parts]
-        return Baseline.of(spec, chunks, self.columns, optional, self.rows / self._total)
+        return Baseline.of(spec, chunks, self.columns, optional, self.rows / self.total)
 
     def estimate_rows(self) -> int:
         return self.rows

@@ -43,8 +43,11 @@ class TrainingData(Protocol):
     def describe_validation(self) -> str | None:
         """Says which rows the run validates on, if any are set aside for that."""
 
-    def met_again(self) -> Iterable[Batch]:
-        """Returns a new run's training rows, if its warm start has learned many of them."""
+    def met_again(self) -> Iterable[Batch] | None:
+        """Returns a new run's training rows, if its warm start may have learned many of them.
+
+        None stands for those of a feed, which cannot be listed.
+        """
 
     def sketches(self) -> dict[str, Sketch]:
         """Returns the samples of row hashes that the run's folder keeps."""

@@ -42,7 +42,6 @@ from longtail.urls import redacted
 
 _RESIDENT_ROWS = holdout.MOST_ROWS  # The most validation rows that stay in memory between checks.
 _VALIDATION_BATCH = 8192
-_FEW = 0.1  # Of the rows. So many may meet their own labels in a warm start's statistics.
 
 
 class Dataset:
@@ -242,19 +241,15 @@ class Dataset:
         return self._train.survey()
 
     def met_again(self) -> Iterable[Batch]:
-        hashes = self.survey().census.sketch.hashes
-        return self.epoch(1) if self.learned and self.learned.sketch.overlap(hashes) > _FEW else ()
+        again = splits.may_meet_again(self.learned, self._source, self.split.rows)
+        return self.epoch(1) if again else ()
 
     def sketches(self) -> dict[str, Sketch]:
         """Returns sketches of the run's rows, and of its warm start's if resuming needs them."""
         own, learned = self.survey().census.sketch, self.learned
         if not learned:
             return {"own": own}
-        read_alike = learned.spec == self._train.spec and learned.targets.columns == [
-            *self.config.data.labels,
-            *filter(None, [self.config.data.time]),
-        ]
-        read_alike &= learned.targets.subsecond == self._train.targets.subsecond
+        read_alike = learned.reads_as(self._train.spec, self._train.targets)
         overlapping = learned.sketch.overlap(own.hashes) > 0
         found = {"own": own.joined(learned.sketch, overlapping=overlapping) if read_alike else own}
         return found | ({"source": learned.sketch} if self.split.only_new else {})

@@ -11,10 +11,12 @@ from longtail.config.resolve import resolved
 from longtail.config.resume import with_free_changes, with_urls_of
 from longtail.config.run import ResolvedConfig, RunConfig
 from longtail.config.statistics import with_statistics
-from longtail.data.census import Sketch
+from longtail.data.batch import Batch
+from longtail.data.census import Census, Sketch, row_hashes
 from longtail.data.context.spec import ContextSpec, Join
 from longtail.data.context.store import ContextStore
 from longtail.data.features import Cross, Feature, column_of
+from longtail.data.holdout import Learned
 from longtail.data.inference.infer import Inference, resolve
 from longtail.data.inference.joining import Joining
 from longtail.data.inference.labels import with_rates
@@ -32,6 +34,7 @@ from longtail.run.start import RunStart, Split
 from longtail.settings import WITH_SECRETS
 from longtail.training.inputs.context import filled_store, side_tables
 from longtail.training.inputs.live import LiveContext, stamps_of
+from longtail.training.inputs.split import learned_by, may_meet_again
 from longtail.training.launcher import Launch
 
 _ENOUGH_ROWS = 1000
@@ -45,12 +48,16 @@ class FeedData:
     Attributes:
         baseline: for a new run, what the rows were like when the features were inferred.
         live: on the leader, what keeps any side tables and histories up to date.
+        repeats: whether a new run's warm start may have learned many of the feed's rows.
+        census: on the leader, of the rows that have been learned.
     """
 
     config: ResolvedConfig
     feed: Feed | None
     found: Inference | None = None
     baseline: Baseline | None = None
+    repeats: bool = False
+    census: Census = dataclasses.field(default_factory=Census)
     live: LiveContext | None = None
     files: dict[str, Fingerprint] = dataclasses.field(default_factory=dict)
     split: Split = dataclasses.field(default_factory=Split)
@@ -64,7 +71,13 @@ class FeedData:
                 return None
             stamps = stamps_of(config)
             tables = list(side_tables(config, source, launch.frames.join, say))
-            data = cls(*infer_from(feed, config, source, say, tables))
+            learned = None
+            if config.warm_start and source:
+                folder = RunFolder(config.warm_start)
+                learned = learned_by(folder, source, folder.read_sketch("own"))
+            data = cls(*infer_from(feed, config, source, say, tables, learned))
+            if learned and learned.reads_as(data.config.completion.spec, data.config.data.targets):
+                data.census = Census(earlier=learned.sketch)
             if data.found and data.config.context:
                 store = filled_store(data.config, data.found.sides, source)
                 data.live = LiveContext(data.config, store, stamps)
@@ -73,12 +86,14 @@ class FeedData:
         own: Self | None = launch.ranks.run_on_all(begin)
         shared = launch.ranks.gather(own and own.config.model_dump_json(context=WITH_SECRETS))[0]
         assert shared
-        return own or cls(ResolvedConfig.model_validate_json(shared), None)
+        repeats = launch.ranks.gather(bool(own and own.repeats))[0]
+        return own or cls(ResolvedConfig.model_validate_json(shared), None, repeats=repeats)
 
     @classmethod
     def resume(cls, config: RunConfig, start: RunStart, launch: Launch) -> Self:
         stored = with_free_changes(start.config, config)
         data = cls(stored, _leaders_feed(config, launch))
+        data.census = Census(earlier=launch.folder.read_sketch("own"))
         if data.feed and stored.context:
             whole = with_urls_of(config, stored)
             data.live = LiveContext(whole, new_store(stored, stored.storage), [])
@@ -91,14 +106,15 @@ class FeedData:
     def save_context(self, folder: RunFolder) -> None:
         pass
 
-    def met_again(self) -> tuple[()]:
-        return ()
+    def met_again(self) -> tuple[()] | None:
+        return None if self.repeats else ()
 
     def describe_validation(self) -> None:
         return None
 
     def sketches(self) -> dict[str, Sketch]:
-        return {}
+        self.census = Census(earlier=(sketch := self.census.sketch))  # In one piece from now on.
+        return {"own": sketch} if self.feed else {}
 
     def stream(self, observer: RawRowObserver | None = None) -> Stream | None:
         """Makes the stream that batches the feed's rows. Ranks other than the leader get None."""
@@ -116,8 +132,13 @@ class FeedData:
             skip_bad_rows=data.skip_bad_rows,
             watch=ColumnMonitor(spec, self.baseline, unread, names_new=not data.only),
             observer=observer,
-            complete=self.live.complete if self.live else None,
+            complete=self._complete,
         )
+
+    def _complete(self, batch: Batch) -> Batch:
+        config = self.config
+        self.census.add(0, row_hashes(batch, config.completion.spec, config.data.targets))
+        return self.live.complete(batch) if self.live else batch
 
 
 def open_feed(config: RunConfig, say: Callable[[str], None]) -> Feed:
@@ -140,7 +161,8 @@ def infer_from(
     earlier: RunConfig | None,
     say: Callable[[str], None],
     tables: Sequence[Joining] = (),
-) -> tuple[ResolvedConfig, Feed, Inference, Baseline]:
+    learned: Learned | None = None,
+) -> tuple[ResolvedConfig, Feed, Inference, Baseline, bool]:
     """Infers the features from a feed's rows, and leaves it where the run starts."""
     inherited = earlier.features if earlier else None
     oldest = feed.position()
@@ -149,6 +171,7 @@ def infer_from(
     start = feed.position()
     needed = [*config.data.targets.columns, *_columns_of({**(inherited or {}), **config.features})]
     needed += [name for name in (config.data.user, config.data.item) if name]
+    needed += learned.columns if learned else ()
     for table, side in tables:  # Any of their columns may be a key.
         needed += (
             [table.key] if table.key else [side.key] if isinstance(side, Join) else side.columns
@@ -187,7 +210,9 @@ def infer_from(
     data = with_rates(found.options, found.sample)
     config = config.model_copy(update={"data": data, "features": found.spec.features})
     whole = resolved(with_statistics(config, found.sample, earlier), None)
-    return whole, feed, found, sample.baseline(whole.completion.spec)
+    repeats = bool(earlier and whole.tables.statistics) and config.online.start != "latest"
+    repeats = repeats and may_meet_again(learned, config.data.open([sample]), sample.total)
+    return whole, feed, found, sample.baseline(whole.completion.spec), repeats
 
 
 def _columns_of(features: Mapping[str, Feature]) -> Iterator[str]:

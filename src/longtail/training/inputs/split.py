@@ -10,7 +10,7 @@ import numpy as np
 
 from longtail.config.run import ResolvedConfig
 from longtail.data import holdout
-from longtail.data.census import Census, Hashes, Sketch, row_hashes
+from longtail.data.census import Census, Hashes, Sketch, among, row_hashes
 from longtail.data.chunk import Chunk
 from longtail.data.encoding import Tally, processed
 from longtail.data.epochs import Epochs
@@ -30,6 +30,8 @@ from longtail.urls import redacted
 _ANY, _MUCH, _NEARLY_ALL = 0.02, 0.3, 0.99
 _FEWEST_NEW_ROWS, _ROWS_TO_LOOK_AT = 20, 10_000
 _MOST_TWINS = 0.3
+_FEW = 0.1  # Of the rows. So many may meet their own labels in a warm start's statistics.
+_FEWEST_TO_TELL = 64  # Rows that a sketch would have sampled. With fewer, one twin counts.
 _FEW_TWINS, _FEWEST_KINDS = (0.1, 3), 500  # Of a row, on average; and different rows.
 
 Say = Callable[[str], None]
@@ -117,9 +119,26 @@ def _has_repeats(found: Inference) -> bool:
 
 def has_learned(learned: Learned, valid: Source) -> bool:
     """Whether the source of a warm start was trained on the validation data."""
-    sample = Sample(valid, learned.columns, part_to_parse(valid))
-    overlap = learned.sketch.overlap(np.concatenate([*map(learned.hashes, sample.chunks)]))
+    overlap = learned.sketch.overlap(_sampled(learned, valid))
     return overlap >= (_ANY if learned.targets.time else _MUCH)
+
+
+def may_meet_again(learned: Learned | None, source: Source, rows: float) -> bool:
+    """Whether about `rows` rows may share many with a warm start's source, or it with them.
+
+    Data that has the source's rows is likely to have those of the source's own warm start too.
+    """
+    if not learned or not all(map(source.find, learned.columns)):
+        return True
+    sketch, hashes = learned.sketch, _sampled(learned, source)
+    if sketch.rows > len(sketch.hashes) * len(hashes) / _FEWEST_TO_TELL:
+        return bool(among(hashes, sketch.hashes).any())
+    return sketch.overlap(hashes) * max(rows / max(sketch.rows, 1), 1) > _FEW
+
+
+def _sampled(learned: Learned, source: Source) -> Hashes:
+    sample = Sample(source, learned.columns, part_to_parse(source))
+    return np.concatenate([*map(learned.hashes, sample.chunks)])
 
 
 def repeats(train: Epochs, valid: Epochs | None, say: Say) -> tuple[list[str], list[str], bool]:

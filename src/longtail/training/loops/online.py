@@ -155,6 +155,8 @@ class OnlineLoop(Loop[FeedData, LocalBackend]):
         live, folder = self._live, self.folder
         if self.config.data.context:
             state.context = self.ranks.run_on_leader(lambda: live.save(folder) if live else None)
+        with folder.writing():
+            folder.write_sketches(self.data.sketches())
         super().save()
         if state.context:
             self.ranks.run_on_leader(lambda: live.prune(folder) if live else None)
