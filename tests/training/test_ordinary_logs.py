@@ -194,7 +194,7 @@ def test_a_column_that_hardly_varied_hardly_moves_a_score(shop, usual, rare, lat
         )
     # Eight rows teach a noisy vector, as they would any rare id. A new value may read as that one.
     assert after == pytest.approx(before, abs=0.02) or (not online and after == trained)
-    assert after == pytest.approx(before, abs=0.07)
+    assert after == pytest.approx(before, abs=0.04)
 
 
 def test_a_day_with_a_few_rows_of_the_next_teaches_no_weekday(shop):

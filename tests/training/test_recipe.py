@@ -12,6 +12,7 @@ import torch
 from plain.cluster import Threads
 
 import longtail as lt
+from longtail.config.layers import build_config
 from longtail.data.batch import Batch
 from longtail.distributed.servers import cluster
 from longtail.errors import InvalidValueError
@@ -218,6 +219,29 @@ def test_only_the_last_epochs_rows_fade_and_the_rare_ones_most(configure, rule):
     assert is_old.sum() > 100
     assert (kept[is_old] == 1).all()
     assert kept[~is_old & (before["count"] == 1)].max() < kept[before["count"].idxmax()] < 1
+
+
+@pytest.mark.parametrize(
+    ("rows", "label", "patience"),
+    [(500, "click", 4), (8000, "click", 1), (8000, "rare", 4), (2500, "stars", 1)],
+)
+def test_little_evidence_makes_a_run_patient(rows, label, patience):
+    frames = (one.assign(rare=one.click * (one.price < 0.1)) for one in (log(0), log(1, rows)))
+    settings = {"data": {"labels": [label], "train": "log"}, "train": {"batch_size": 8}}
+    data = Dataset(build_config(settings), **dict(zip(["train", "valid"], frames, strict=True)))
+    assert data.config.train.patience == patience
+
+
+def test_an_id_fades_alike_in_a_short_log_and_a_long_one(configure):
+    dataset, found = Dataset(configure("train.epochs=2")), []
+    for steps in (3, 3000):
+        torch.manual_seed(0)
+        backend = LocalBackend(dataset.config)
+        for batch in list(dataset.epoch(1))[:3]:
+            backend.step(batch)
+        backend.prepare_repeat(steps, 1)
+        found.append(backend.model.tables_of("user_id")[0].to_arrow())
+    assert found[0].equals(found[1])
 
 
 def test_a_validated_network_is_the_average_of_its_last_steps(configure):

@@ -24,21 +24,24 @@ _SMALLEST_BATCH, _USUAL_BATCH, _FEWEST_STEPS_PER_EPOCH = 128, 1024, 24
 # this, one epoch lost up to 0.002 of AUC.
 _LARGEST_BATCH, _FEWEST_LARGE_STEPS = 4096, 900
 _STEPS_OF_PATIENCE, _MOST_PATIENCE = 250, 4
+_LITTLE_EVIDENCE = 2000  # With less, noise often passes for a plateau while epochs still gain.
 _EVENTS_PER_STEP, _MOST_EVENTS, _MOST_EVENT_EPOCHS = 2048, 60_000_000, 100
 _SPARSE = 50  # Events for each item.
 _FEWEST_ROWS_TO_HALVE = 1_000_000  # A smaller job has little time to gain.
 _CHECKS_PER_EPOCH, _FEWEST_STEPS_PER_CHECK, _MOST_STEPS_PER_CHECK = 4, 8, 10_000
 
 
-def resolved(given: RunConfig, rows: int | None) -> ResolvedConfig:
+def resolved(given: RunConfig, rows: int | None, evidence: float = math.inf) -> ResolvedConfig:
     """Completes a config whose features are known, for an epoch of about `rows` rows.
 
-    None is for a source without an end.
+    Args:
+        rows: None is for a source without an end.
+        evidence: about how many validation rows have the rarest class of any label.
     """
     fade = given.optimizer.fade
     fade = (0 if given.optimizer.auto_shrink else _FADE) if fade is None else fade
     relearns = bool(fade or given.tables.statistics)
-    train = _online(given.train) if rows is None else _fitted(given, rows, relearns)
+    train = _online(given.train) if rows is None else _fitted(given, rows, relearns, evidence)
     config = ResolvedConfig.model_construct(given.model_fields_set, **dict(given, train=train))
     _check_sections(config)
     if config.data.is_events:
@@ -113,7 +116,7 @@ def _precision(config: RunConfig, rows: int) -> str:
     return "bfloat16" if suits and cpu_flags() & {"avx512_bf16", "amx_bf16"} else "float32"
 
 
-def _fitted(config: RunConfig, rows: int, relearns: bool) -> ResolvedTrainOptions:
+def _fitted(config: RunConfig, rows: int, relearns: bool, evidence: float) -> ResolvedTrainOptions:
     given = config.train
     batch_size = given.batch_size or _batch_size(config, rows)
     steps = math.ceil(rows / batch_size)
@@ -128,12 +131,14 @@ def _fitted(config: RunConfig, rows: int, relearns: bool) -> ResolvedTrainOption
         "precision": given.precision or _precision(config, rows),
         "validate_every": every,
         # An epoch's worth at least, so that noise never cuts the first pass short.
-        "patience": given.patience or max(math.ceil(steps / every), _patience(every)),
+        "patience": given.patience or max(math.ceil(steps / every), _patience(every, evidence)),
     }
     return ResolvedTrainOptions.model_validate(dict(given) | fitted)
 
 
-def _patience(every: int) -> int:
+def _patience(every: int, evidence: float) -> int:
+    if evidence < _LITTLE_EVIDENCE:
+        return _MOST_PATIENCE
     return min(math.ceil(_STEPS_OF_PATIENCE / every), _MOST_PATIENCE)
 
 

@@ -167,7 +167,11 @@ class Dataset:
         return split.model_copy(update={"rows": max(self.survey().rows, 1)})
 
     def _settled(self, split: Split) -> tuple[Split, ResolvedConfig]:
-        return split, resolved(self._asked, split.rows)
+        survey, data = self.survey(), self.config.data
+        rows = self._valid.estimate_rows() if self._valid else survey.held.rows
+        means = zip(data.labels, survey.means, strict=True)
+        shares = [min(mean, 1 - mean) for label, mean in means if label not in data.regression]
+        return split, resolved(self._asked, split.rows, rows * min(shares, default=1))
 
     def _infer(
         self, source: Source, earlier: RunConfig | None, tables: Sequence[Joining]

@@ -13,7 +13,7 @@ from longtail.models.recommender import Recommender
 from longtail.table import columns
 from longtail.table.state import state_of
 
-_MOST_ROWS = 200_000  # A longer epoch fades no more, or it would wipe out the common ids too.
+_ROWS = 200_000  # Whose penalty is paid. It is fixed, so an id fades by its own rows alone.
 
 
 def prepare_repeat(config: ResolvedConfig, model: Recommender, steps: int, rate: float) -> None:
@@ -25,7 +25,7 @@ def prepare_repeat(config: ResolvedConfig, model: Recommender, steps: int, rate:
     if model.statistics:
         model.statistics.count_anew()
     options, settings = config.optimizer, config.table_settings
-    strength = (options.fade or 0) * rate * min(steps, _MOST_ROWS / config.train.batch_size)
+    strength = (options.fade or 0) * rate * _ROWS / config.train.batch_size
     for feature, tables in model.embeddings.tables.items():
         rule = options.rule_of(feature)
         if not (strength and rule.fades and settings[feature].starts_near_zero):
@@ -40,7 +40,7 @@ def _trained_since(clock: int, rows: columns.Columns) -> np.ndarray:
 
 
 def _fade(strength: float, rows: columns.Columns) -> None:
-    """Applies at once the epoch's L2 penalty, at each element's own rate of learning."""
+    """Applies at once an L2 penalty, at each element's own rate of learning."""
     vectors = rows["vector"]
     exponents = strength / np.sqrt(rows["state"][:, : vectors.shape[1]])
     vectors *= np.exp(-exponents) * (exponents < 20)  # Subnormal numbers would be slow.
