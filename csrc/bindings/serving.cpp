@@ -1,5 +1,6 @@
 // A bundle's rows, and the lookups in them.
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <cstring>
 
@@ -24,6 +25,18 @@ std::vector<serving::Shape> shapes_of(const Shapes& given) {
     shapes.push_back({dim, encoding});
   }
   return shapes;
+}
+
+std::shared_ptr<Layer> new_layer(const Shapes& shapes, bool overlay, bool shared) {
+  const arena::Scope scope(shared);
+  return std::allocate_shared<Layer>(arena::Allocator<Layer>(), shapes_of(shapes), overlay);
+}
+
+// A layer of the process that forked this one, which must keep it for as long as it is read.
+Layer* layer_at(uintptr_t address) {
+  auto* layer = reinterpret_cast<Layer*>(address);
+  require(arena::holds(layer), "no shared layer is there");
+  return layer;
 }
 
 void put(Layer& layer, size_t table, Keys keys, Maybe<const uint8_t, 2> rows) {
@@ -64,7 +77,7 @@ void new_lookup(serving::Lookup* lookup, size_t feature, const Sources& given,
 
 void run(const Plan& plan, const std::vector<const Layer*>& layers, Keys keys, Keys offsets,
          Maybe<const float> weights, size_t bags, const std::vector<Floats>& arrays,
-         Maybe<int64_t, 2> counters) {
+         std::optional<nb::ndarray<int64_t, nb::c_contig, nb::device::cpu>> counters) {
   std::vector<serving::Output> outputs;
   for (const Floats& array : arrays) {
     require(array.ndim() >= 2, "an output has a row for each bag");
@@ -77,7 +90,22 @@ void run(const Plan& plan, const std::vector<const Layer*>& layers, Keys keys, K
   // Getting the GIL back would take longer than a small call. No writer of a layer needs the GIL.
   std::optional<Outside> outside;
   if (bags > 1 || keys.size() > 256) outside.emplace();
-  plan.run(layers, input, outputs, tallies);
+  plan.run(layers, input, outputs, tallies, counters && counters->ndim() == 3);
+}
+
+// Adds the sums of the rows' last columns to the counters at these places, atomically.
+void add_counts(Array<const float, 2> rows, const std::vector<size_t>& places,
+                Array<int64_t, 2> counters) {
+  require(places.size() <= rows.shape(1), "an array has the wrong size");
+  std::vector<int64_t> sums(places.size());
+  for (size_t row = 1; row <= rows.shape(0); ++row) {
+    const float* counts = rows.data() + row * rows.shape(1) - places.size();
+    for (size_t i = 0; i < sums.size(); ++i) sums[i] += static_cast<int32_t>(counts[i]);
+  }
+  for (size_t i = 0; i < sums.size(); ++i) {
+    require(places[i] < counters.size(), "too few counters");
+    std::atomic_ref(counters.data()[places[i]]).fetch_add(sums[i], std::memory_order_relaxed);
+  }
 }
 
 nb::dict wanted(const Plan& plan, Keys keys, Keys offsets, size_t bags) {
@@ -142,25 +170,6 @@ bool all_finite(nb::ndarray<const float, nb::c_contig, nb::device::cpu> values) 
   return std::isfinite(kernels().max_abs(values.data(), values.size()));
 }
 
-// The elements of the protocol's BYTES tensor, each of which follows its 4-byte length. Nothing
-// unless `raw` is exactly `count` of them.
-std::optional<nb::list> split_bytes(nb::bytes raw, size_t count) {
-  const auto* next = static_cast<const uint8_t*>(raw.data());
-  size_t left = raw.size();
-  if (count > left / 4) return std::nullopt;
-  nb::list elements;
-  for (size_t i = 0; i < count; ++i) {
-    if (left < 4) return std::nullopt;
-    const size_t size = next[0] | next[1] << 8 | next[2] << 16 | size_t{next[3]} << 24;
-    if (size > left - 4) return std::nullopt;
-    elements.append(nb::bytes(next + 4, size));
-    next += 4 + size;
-    left -= 4 + size;
-  }
-  if (left > 0) return std::nullopt;
-  return elements;
-}
-
 }  // namespace
 
 void bind_serving(nb::module_ module) {
@@ -174,18 +183,17 @@ void bind_serving(nb::module_ module) {
       .value("add", Combine::kAdd)
       .value("mul", Combine::kMul)
       .value("first", Combine::kFirst);
+  bind_network(module);
   module.def("read_rows", read_rows, arg(), arg(), arg(), out_arg("found"), out_arg("out"));
   module.def("search", search, arg(), arg(), arg(), arg(), arg(), out_arg("places"),
              out_arg("scores"));
+  module.def("add_counts", add_counts, arg(), arg(), out_arg("counters"));
   module.def("all_finite", all_finite);
-  module.def("split_bytes", split_bytes);
+  module.def("share_layers", arena::open);
   nb::class_<Layer>(module, "Layer")
-      .def(
-          "__init__",
-          [](Layer* layer, const Shapes& shapes, bool overlay) {
-            new (layer) Layer(shapes_of(shapes), overlay);
-          },
-          arg("shapes"), arg("overlay"))
+      .def(nb::new_(&new_layer), arg("shapes"), arg("overlay"), arg("shared") = false)
+      .def("address", [](const Layer& layer) { return reinterpret_cast<uintptr_t>(&layer); })
+      .def_static("at", layer_at, nb::rv_policy::reference)
       .def("put", put, arg("table"), arg("keys"), arg("rows").none())
       .def("absorb", absorb)
       .def("size", size)

@@ -28,6 +28,7 @@ struct Product {
   bool relu;
   Matrix<const float> gate;  // Its data may be null.
   Matrix<float> out;
+  bool adds = false;  // Whether the sum includes what `out` holds.
 };
 
 // A product is cut into strips of a's rows and panels of b's columns. Packed, a panel holds its
@@ -48,6 +49,7 @@ struct Multiplier {
   // `panels` starts at that stretch, in the first panel. `scratch` has room for so many strips.
   void (*multiply)(const Product& product, Panels panels, Range rows, Range columns, Range inner,
                    float* scratch);
+  size_t words_after = 0;  // That follow a packed row or column.
 };
 
 // The operations of a chain. A truth value is 0 or 1.
@@ -128,7 +130,8 @@ struct AttentionGrads {
 constexpr size_t kTwisterWords = 624;
 
 struct Kernels {
-  Multiplier product, halved_product;  // The second is null but for AVX-512, and needs its BF16.
+  // The last two are null but for AVX-512, and need its BF16 and its VNNI.
+  Multiplier product, halved_product, byte_product;
 
   void (*apply)(Op op, const float* a, const float* b, const float* c, float* out, size_t n);
   // Converts a block of elements, whose strides count elements, to floats end to end.
@@ -166,6 +169,14 @@ struct Kernels {
   // For each group, the sum of rows[starts[group]] to rows[starts[group + 1] - 1] of `from`.
   void (*sum_rows)(Matrix<const float> from, const uint32_t* starts, const uint32_t* rows,
                    size_t groups, size_t n, float* out);
+
+  // Each row's sum of `count` vectors or of their squares, plus any start, and perhaps a ReLU.
+  void (*sum_vectors)(Matrix<const float> from, size_t rows, size_t count, size_t dim, bool squared,
+                      Matrix<const float> start, bool relu, float* out);
+  // Copies the rows' vectors without most repeats, says which each row has, and counts them. It
+  // stops at one more than `most`. There are under 2^16 rows, of at least two floats.
+  size_t (*distinct_vectors)(Matrix<const float> from, size_t rows, size_t dim, size_t most,
+                             uint32_t* slots, float* out);
 
   void (*pair_dots)(Vectors vectors, Pairs pairs, Matrix<float> out, Range samples, float* scratch);
   void (*pair_dots_backward)(Vectors vectors, Pairs pairs, View grad, float* out, Range samples,

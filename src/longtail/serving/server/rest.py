@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -81,8 +81,10 @@ class ScoringRequest:
 
     async def _reply(self, body: bytes, headers: list[tuple[bytes, bytes]]) -> None:
         headers.append((b"content-length", b"%d" % len(body)))
-        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         large = len(body) > _BUFFERED
+        if not large and self._scope["extensions"]["reply"]["send"](headers, body):
+            return
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         await self._send({"type": "http.response.body", "body": body, "more_body": large})
         if large:  # This waits for the client to read, and so keeps the claim until it has.
             await self._send({"type": "http.response.body"})
@@ -177,7 +179,7 @@ class _RestApi:
 
     async def metrics(self, request: Request) -> Response:
         self._authorize(request)
-        text = generate_latest(self._service.metrics.registry)
+        text = await self._service.metrics.text()
         return Response(text, headers={"content-type": CONTENT_TYPE_LATEST})
 
     async def model(self, request: Request) -> Response:
