@@ -12,6 +12,7 @@ import torch
 from plain.cluster import Threads
 
 import longtail as lt
+from longtail.config.layers import build_config
 from longtail.data.batch import Batch
 from longtail.distributed.servers import cluster
 from longtail.errors import InvalidValueError
@@ -116,6 +117,45 @@ def test_a_warm_start_on_rows_that_it_has_learned_counts_them_anew(tmp_path):
     assert_counts(fit(window, tmp_path / "b", warm_start=source), gone, window)
 
 
+def follow(folder, out, **options):
+    live = {"online.follow": True, "online.stop_when_idle": 0, "train.checkpoint_every": 4}
+    only = ["user_id", "item_id", "price"]
+    return lt.train(folder, label="click", only=only, out=out, settings=SMALL | live, **options)
+
+
+@pytest.mark.parametrize(("first", "second"), [(fit, follow), (follow, fit), (follow, follow)])
+@pytest.mark.parametrize("again", [False, True])
+def test_a_warm_start_to_or_from_a_stream_counts_each_row_once(tmp_path, first, second, again):
+    for name, days in {"a": [0], "b": [0, 1] if again else [1]}.items():
+        (tmp_path / name).mkdir()
+        for day in days:
+            timed = log(day).assign(
+                time=pd.date_range(f"2024-03-0{day + 1}", periods=2000, freq="s")
+            )
+            timed.to_csv(tmp_path / name / f"{day}.csv", index=False)
+    source = first(tmp_path / "a", tmp_path / "source", **{"time": "time"} if first is fit else {})
+    assert_counts(second(tmp_path / "b", tmp_path / "run", warm_start=source), log(0), log(1))
+
+
+def test_a_resumed_stream_remembers_all_the_rows_that_it_has_learned(tmp_path):
+    (folder := tmp_path / "log").mkdir()
+    for day in (0, 1):
+        log(day).to_csv(folder / f"{day}.csv", index=False)
+        source = follow(folder, tmp_path / "source")
+    assert_counts(fit(folder / "0.csv", tmp_path / "run", warm_start=source), log(0))
+
+
+def test_a_warm_start_with_a_new_feature_counts_the_same_rows_once(tmp_path):
+    source = fit(log(0), tmp_path / "a", only=["user_id", "item_id"])
+    assert_counts(fit(log(0), tmp_path / "b", warm_start=source), log(0))
+
+
+def test_all_the_history_is_counted_once_after_a_short_day(tmp_path):
+    day, source = log(1, rows=150), fit(log(0), tmp_path / "a", only=["user_id", "item_id"])
+    source = fit(day, tmp_path / "b", warm_start=source)
+    assert_counts(fit(pd.concat([log(0), day]), tmp_path / "c", warm_start=source), log(0), day)
+
+
 @pytest.mark.parametrize(("update", "staleness"), [("gradient", 9), ("delta", 0)])
 def test_workers_count_each_row_once(tmp_path, monkeypatch, update, staleness):
     log(0).to_parquet(path := tmp_path / "log.parquet")
@@ -179,6 +219,29 @@ def test_only_the_last_epochs_rows_fade_and_the_rare_ones_most(configure, rule):
     assert is_old.sum() > 100
     assert (kept[is_old] == 1).all()
     assert kept[~is_old & (before["count"] == 1)].max() < kept[before["count"].idxmax()] < 1
+
+
+@pytest.mark.parametrize(
+    ("rows", "label", "patience"),
+    [(500, "click", 4), (8000, "click", 1), (8000, "rare", 4), (2500, "stars", 1)],
+)
+def test_little_evidence_makes_a_run_patient(rows, label, patience):
+    frames = (one.assign(rare=one.click * (one.price < 0.1)) for one in (log(0), log(1, rows)))
+    settings = {"data": {"labels": [label], "train": "log"}, "train": {"batch_size": 8}}
+    data = Dataset(build_config(settings), **dict(zip(["train", "valid"], frames, strict=True)))
+    assert data.config.train.patience == patience
+
+
+def test_an_id_fades_alike_in_a_short_log_and_a_long_one(configure):
+    dataset, found = Dataset(configure("train.epochs=2")), []
+    for steps in (3, 3000):
+        torch.manual_seed(0)
+        backend = LocalBackend(dataset.config)
+        for batch in list(dataset.epoch(1))[:3]:
+            backend.step(batch)
+        backend.prepare_repeat(steps, 1)
+        found.append(backend.model.tables_of("user_id")[0].to_arrow())
+    assert found[0].equals(found[1])
 
 
 def test_a_validated_network_is_the_average_of_its_last_steps(configure):
