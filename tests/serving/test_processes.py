@@ -167,3 +167,8 @@ def test_a_mistake_is_named_once(tmp_path, flags, message):
     done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.returncode == 2
     assert done.stderr.count("\n") == done.stderr.count(message) == 1
+
+
+def test_where_rows_cannot_be_shared_one_process_serves(bundle):
+    with command(bundle.path, before=["prlimit", f"--as={1 << 40}"]) as server:
+        assert (helpers(server), Client(server.url).score()) == ([], (1, 111.5))

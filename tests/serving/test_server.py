@@ -1,5 +1,6 @@
 """Running a server: following bundles, limits, metrics, access, starting and stopping."""
 
+import json
 import shutil
 import signal
 import socket
@@ -7,6 +8,7 @@ import ssl
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tritonclient.grpc
@@ -14,7 +16,9 @@ from serving.handmade import ROW, Client, Handmade, command, damage, serving, un
 from tritonclient.utils import InferenceServerException
 
 import longtail as lt
+from longtail.serving.server import workers
 from longtail.serving.server.options import NamedBundle
+from longtail.serving.version import Version
 
 
 def test_it_follows_deltas_and_counts_a_refused_one(bundle, caplog, tmp_path):
@@ -122,6 +126,26 @@ def test_waiting_requests_run_together_and_a_full_queue_is_told_at_once(bundle, 
         gate.open.set()
         assert [future.result()[1] for future in sent] == [111, 112, 113, 114, 115]
         assert client.metric("longtail_batch_requests_count") == before + 2
+
+
+def test_quick_requests_are_scored_by_the_loop_and_slow_ones_by_workers(bundle, monkeypatch):
+    on_worker, clock, run = [], [0.0], Version.run
+
+    def timed(version, jobs):
+        on_worker.append(threading.current_thread().name == "longtail-worker")
+        clock[0] += seconds
+        run(version, jobs)
+
+    with serving(bundle.path, workers=None) as server:
+        monkeypatch.setattr(Version, "run", timed)
+        monkeypatch.setattr(workers, "time", SimpleNamespace(thread_time=lambda: clock[0]))
+        client = Client(server.url)
+        for seconds in [1e-4, 1e-4, 1e-4, 0.003, 0.003] + [1e-4] * 5:  # noqa: B007
+            assert client.score() == (1, 111.5)
+        assert on_worker == [True, False, False, False] + [True] * 5 + [False]
+        assert "'dear'" in client.send("/predict", {"rows": [ROW | {"price": "dear"}]})[1]["error"]
+        assert client.send("/predict", json.dumps({"rows": [ROW]}).ljust(300_000))[0] == 200
+        assert on_worker[-1]
 
 
 def test_it_is_live_but_not_ready_until_it_has_warmed_up(bundle, gate):

@@ -16,7 +16,7 @@ from longtail.cli.flags import CacheWays, Cpus
 from longtail.cpus import confine
 
 _TOKEN = "LONGTAIL_TOKEN"
-_SWITCH_SECONDS = 0.0001  # Or a request could wait 5 ms, several times, for a delta's Python.
+_SWITCH_SECONDS = 0.00002  # Or a request could wait 5 ms, several times, for a delta's Python.
 
 
 def serve(
@@ -86,7 +86,8 @@ def serve(
 
     from longtail.serving.server.limits import ask_for_descriptors
     from longtail.serving.server.listeners import Server
-    from longtail.serving.server.options import NamedBundle, ServerOptions, default_processes
+    from longtail.serving.server.options import NamedBundle, ServerOptions
+    from longtail.serving.server.team import default_processes
     from longtail.serving.stores.tiers import storage_from_flags
     from longtail.signals import StopRequest
 

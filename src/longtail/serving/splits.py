@@ -151,7 +151,7 @@ class Items:
         bounds = batch.bounds(self._bag)
         keys, width = batch.keys[bounds[0] : bounds[-1]], network.width
 
-        def compute(some: NDArray[np.intp]) -> NDArray[np.float32]:
+        def compute(some: "NDArray[np.intp]") -> "NDArray[np.float32]":
             return self._compute(batch.take(some), network, view, stores)
 
         if len(keys) == len(batch):

@@ -20,6 +20,7 @@ ROWS = "longtail.rows"
 """An input of every program, with the count of its rows."""
 
 Run = Callable[[Tensors], list[Any]]
+_SMALL = 1024  # Elements of a weight that gains little from being packed.
 _Kind = Literal["steps", "polynomials", "onnx"]
 _KINDS: dict[str, _Kind] = {STEP: "steps", POLYNOMIALS: "polynomials"}
 
@@ -91,6 +92,7 @@ class Program:
         factors = {name for node in varying if node.op_type == STEP for name in nodes.reads(node)}
         self._factors = graph.evaluator(sorted(factors & constants - graph.weights))
         self._sessions: dict[int, tuple[bytes, OnnxSession]] = {}
+        self._small: dict[str, bytes | None] = {}  # By weight, its value until that changes.
 
     def bind(self, weights: Mapping[str, Any], options: Options) -> Run:
         """Packs one version's weights, and returns what computes the outputs from the inputs."""
@@ -99,9 +101,9 @@ class Program:
         calls: list[tuple[Run, Sequence[str]]] = []
         for number, stage in enumerate(self.stages):
             if stage.kind == "onnx":
-                session = self._session(number, types, weights, options.threads)
+                session, fed = self._session(number, types, weights, options.threads)
                 types |= zip(stage.outputs, session.types, strict=True)
-                call = _on_session(session, stage.inputs)
+                call = _on_session(session, stage.inputs, fed)
             elif stage.kind == "steps":
                 call = _in_core(stage, factors, options)
             else:
@@ -121,17 +123,26 @@ class Program:
 
     def _session(
         self, number: int, types: Mapping[str, str], weights: Mapping[str, Any], threads: int
-    ) -> OnnxSession:
-        """Opening one holds up all other threads, so an unchanged one is kept."""
+    ) -> tuple[OnnxSession, Tensors]:
+        """Gives a session, and the weights that it must be fed.
+
+        Opening one holds up all other threads. So an unchanged one is kept, and small weights that
+        have changed once become its inputs.
+        """
         graph, stage = self._graph, self.stages[number]
         inputs = {name: types.get(name, nodes.FLOATS) for name in stage.inputs}
         own = {name: weights[name] for name in graph.weights_of(stage.nodes)}
+        for name in (name for name in own if own[name].size <= _SMALL):
+            if self._small.setdefault(name, value := own[name].tobytes()) != value:
+                self._small[name] = None
+        fed = {name: own.pop(name) for name in list(own) if self._small.get(name, b"") is None}
+        inputs |= dict.fromkeys(fed, nodes.FLOATS)
         file = nodes.write(graph.header, stage.nodes, inputs, stage.outputs, own)
         last = self._sessions.get(number)
         if last is None or last[0] != file:
             session = OnnxSession(file, stage.outputs, threads, optimized=self._optimized)
             self._sessions[number] = last = file, session
-        return last[1]
+        return last[1], fed
 
 
 def _in_stages(some: Sequence[Node], known: set[str]) -> Iterator[tuple[_Kind, list[Node]]]:
@@ -152,8 +163,8 @@ def _in_stages(some: Sequence[Node], known: set[str]) -> Iterator[tuple[_Kind, l
         waiting = later
 
 
-def _on_session(session: OnnxSession, inputs: Sequence[str]) -> Run:
-    return lambda values: session.run({name: values[name] for name in inputs})
+def _on_session(session: OnnxSession, inputs: Sequence[str], fed: Tensors) -> Run:
+    return lambda values: session.run({name: values[name] for name in inputs} | fed)
 
 
 def _in_core(stage: Stage, factors: Tensors, options: Options) -> Run:

@@ -6,14 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from longtail import _core
-from longtail.cpus import cores
 from longtail.errors import InvalidValueError
-from longtail.serving.refusals import log
 from longtail.serving.stores.tiers import Storage
 from longtail.table import checks
 
-_NO_SHARING = "processes share rows only on Linux, with no limit on their address space"
 _FEWEST_BODIES = 16  # Of the largest size, that the budget has room for.
 _ARGUMENT = re.compile(r"(?:(\w[\w.-]*)=)?(.+?)(?:@([0-9]{1,18}))?", re.ASCII | re.DOTALL)
 
@@ -33,16 +29,6 @@ class NamedBundle(NamedTuple):
             return cls(argument)
         name, path, version = match.groups()
         return cls(path, name or "model", int(version) if version else None)
-
-
-def default_processes(storage: Storage) -> int:
-    """One for each core, if they can share the rows."""
-    if storage is not None or cores() == 1:
-        return 1
-    if not _core.serving.share_layers():
-        log.warning("%s, so one process serves", _NO_SHARING)
-        return 1
-    return cores()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,8 +71,6 @@ class ServerOptions:
                 "processes share only rows that are all in memory; leave out --processes, or else "
                 "--memory, --spill, --redis and --tier"
             )
-        if self.processes > 1 and not _core.serving.share_layers():
-            raise InvalidValueError(f"{_NO_SHARING}; leave out --processes")
         if (self.tls_cert is None) != (self.tls_key is None):
             raise InvalidValueError("TLS needs both --tls-cert and --tls-key")
         if self.token is not None and not re.fullmatch(r"[!-~]+", self.token):

@@ -13,11 +13,26 @@ import threading
 from collections.abc import Callable, Mapping
 from multiprocessing.process import BaseProcess
 
+from longtail import _core
+from longtail.cpus import cores
+from longtail.errors import InvalidValueError
 from longtail.serving.refusals import log
+from longtail.serving.stores.tiers import Storage
 
 Handler = Callable[[socket.socket], None]
 
 _SET_DEATH_SIGNAL = 1  # Of Linux's `prctl`.
+_NO_SHARING = "processes share rows only on Linux, with no limit on their address space"
+
+
+def default_processes(storage: Storage) -> int:
+    """One for each core, if they can share the rows."""
+    if storage is not None or cores() == 1:
+        return 1
+    if not _core.serving.share_layers():
+        log.warning("%s, so one process serves", _NO_SHARING)
+        return 1
+    return cores()
 
 
 def shared_integers(count: int) -> "memoryview[int]":
@@ -92,6 +107,8 @@ class Team:
         """Starts the other processes, which do `work`. Call it before any thread is started."""
         if self.size == 1:
             return
+        if not _core.serving.share_layers():
+            raise InvalidValueError(f"{_NO_SHARING}; leave out --processes")
         self._inboxes = [socket.socketpair(type=socket.SOCK_DGRAM) for _ in range(self.size)]
         gc.freeze()  # Or else a collection would copy every page that the libraries are on.
         make = multiprocessing.get_context("fork").Process
