@@ -77,7 +77,7 @@ def test_all_move_to_each_version_at_once_and_a_refused_one_moves_none(tmp_path)
 
     def ask(clients):
         answers = []
-        while not done.is_set():
+        while not done.wait(0.002):
             answers += [client.score(row) for client in clients]
         return answers
 
