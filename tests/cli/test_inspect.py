@@ -117,3 +117,35 @@ def test_a_feature_stands_for_its_tables_and_a_key_for_its_shared_rows(run):
 def test_a_mistake_is_explained(run, flags, message):
     with pytest.raises(InvalidValueError, match=message):
         inspect(run, *flags)
+
+
+def test_a_bundle_has_the_runs_rows(run, tmp_path):
+    CliRunner().invoke(app, ["export", str(run), "--out", str(bundle := tmp_path / "bundle")])
+    own, served = (
+        {cells[0]: cells[3] for cells in map(str.split, inspect(path).splitlines())}
+        for path in (run, bundle)
+    )
+    assert served["counted"] == own["counted"] == "1"
+    assert served["pair.quotient"] == own["pair.quotient"]
+    for key in ("often", "twice"):
+        assert facts(bundle, "counted", key)[0]["vector"] == facts(run, "counted", key)[0]["vector"]
+    with pytest.raises(InvalidValueError, match="no vector for each id"):
+        facts(bundle, "pair", "often")
+
+
+def test_a_bundles_deltas_add_and_remove_rows(tmp_path):
+    (folder := tmp_path / "log").mkdir()
+    ids = [f"u{n // 10}" for n in range(2000)]
+    pd.DataFrame({"user_id": ids, "click": [0, 1] * 1000}).to_csv(folder / "a.csv", index=False)
+    settings = {"online.stop_when_idle": 0, "publish.every": 0, "tables.evict.capacity.rows": 120}
+    live = {"follow": True, "publish": tmp_path / "bundle", "publish_anyway": True}
+    run = lt.train(
+        folder, label="click", out=tmp_path / "run", batch_size=100, settings=settings, **live
+    )
+    own, served = (
+        inspect(p, "--table", "user_id").split()[-n]
+        for p, n in [(run.path, 5), (live["publish"], 2)]
+    )
+    assert own == served
+    assert facts(live["publish"], "user_id", "u0")[0]["vector"] == "none"
+    assert facts(live["publish"], "user_id", "u199")[0]["vector"] != "none"

@@ -12,8 +12,10 @@ import typer
 from typer.core import TyperCommand
 
 from longtail import __version__
+from longtail.cli.compare import compare
 from longtail.cli.demo import demo
 from longtail.cli.evaluate import evaluate
+from longtail.cli.explain import explain
 from longtail.cli.export import export
 from longtail.cli.inspect import inspect
 from longtail.cli.output import let_the_leader_speak
@@ -44,7 +46,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_MODELS = (demo, train, evaluate, predict, recommend, similar, inspect)
+_MODELS = (demo, train, evaluate, explain, compare, predict, recommend, similar, inspect)
 for command in (*_MODELS, export, serve, versions, rollback):
     app.command(cls=_Command)(command)
 

@@ -16,6 +16,10 @@ CacheWays = Annotated[
     int | None,
     Option(metavar="N", help="Reserve N ways of the last-level cache, through Linux resctrl."),
 ]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
+SkipBadRows = Annotated[
+    bool, Option("--skip-bad-rows", help="Count and leave out rows that cannot be read.")
+]
 MemorySize = Annotated[
     str | None,
     Option("--memory", metavar="SIZE", help="For the tables. The other rows go to --spill."),

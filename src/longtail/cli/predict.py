@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from longtail.cli.flags import MemorySize, SpillFolder, check_apart, open_scorer
+from longtail.cli.flags import MemorySize, SkipBadRows, SpillFolder, check_apart, open_scorer
 
 
 def predict(
@@ -23,9 +23,7 @@ def predict(
         list[str] | None,
         Option(metavar="NAME", help="Write only this label, or a bundle's vector. Repeatable."),
     ] = None,
-    skip_bad_rows: Annotated[
-        bool, Option("--skip-bad-rows", help="Count and leave out rows that cannot be read.")
-    ] = False,
+    skip_bad_rows: SkipBadRows = False,
     memory: MemorySize = None,
     spill: SpillFolder = None,
 ) -> None:

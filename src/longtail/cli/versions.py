@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from longtail.cli.flags import AsJson
 from longtail.cli.output import aligned
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ _HOW_TO_RELEASE = "No trainer publishes here until `longtail rollback BUNDLE --r
 
 def versions(
     bundle: _Bundle,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """List the versions that a bundle holds, and tell which is live."""
     import json

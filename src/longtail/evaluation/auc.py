@@ -106,6 +106,14 @@ class GroupAuc:
         self._rows.close()
 
 
+def group_aucs(
+    scores: NDArray[Any], positive: NDArray[np.bool_], weights: NDArray[Any], groups: NDArray[Any]
+) -> NDArray[np.float64]:
+    """Gives the AUC of each group, in the order of their numbers. With one class it is NaN."""
+    ones, zeros, right = _tally_groups(_records(groups, scores, positive, weights))
+    return right / np.where(ones * zeros > 0, ones * zeros, np.nan)
+
+
 def _records(*columns: NDArray[Any]) -> NDArray[Any]:
     records = np.empty(len(columns[0]), _ROW)
     records["group"], records["score"], records["positive"], records["weight"] = columns

@@ -1,5 +1,6 @@
 """Scores files with a bundle. It needs no torch."""
 
+import functools
 from collections.abc import Collection, Iterable
 
 import numpy as np
@@ -7,7 +8,7 @@ from numpy.typing import NDArray
 
 from longtail.bundle.layout import Vectors
 from longtail.cpus import cores
-from longtail.data.batch import Batch
+from longtail.data.batch import Batch, Floats
 from longtail.evaluation.evaluator import Evaluator
 from longtail.evaluation.scorer import Scorer, Scores
 from longtail.files import PathLike
@@ -17,6 +18,8 @@ from longtail.serving.retrieval.retriever import Retriever
 from longtail.serving.routes import Route
 from longtail.serving.stores.tiers import Storage
 from longtail.table.keys import KeyArray
+
+_ROWS = 8192
 
 
 class BundleScorer(Scorer):
@@ -58,6 +61,14 @@ class BundleScorer(Scorer):
         outputs = outputs or self._version.routes.defaults
         return outputs, self._version.routes.to(outputs).features
 
+    def scores(self, batch: Batch) -> Floats:
+        parts = (self._version.score_encoded(rows, self._to_labels) for rows in batch.split(_ROWS))
+        return np.concatenate([np.stack([one[n] for n in self.labels], axis=1) for one in parts])
+
+    @functools.cached_property
+    def _to_labels(self) -> Route:
+        return Route(self._version.layout, list(self.labels), whole=True)
+
     def _score(self, batch: Batch, outputs: tuple[str, ...]) -> Scores:
         return self._version.score_encoded(batch, self._version.routes.to(outputs))
 
@@ -73,7 +84,7 @@ class BundleScorer(Scorer):
                 evaluator.add_towers(users, items, self._item_ids(batch), batch)
 
     def _item_ids(self, batch: Batch) -> NDArray[np.uint64]:
-        spec, tower = self._spec, self._version.routes.to(("item_vector",))
+        spec, tower = self.spec, self._version.routes.to(("item_vector",))
         keyed = [i for i, name in enumerate(spec.keyed) if name in tower.features]
         spans = [span for name, span in spec.number_slices.items() if name in tower.features]
         return batch.hashes(

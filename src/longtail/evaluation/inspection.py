@@ -59,8 +59,6 @@ def summary(entry: Entry) -> list[str]:
 
 def about_key(entry: Entry, raw: str, spec: FeatureSpec) -> dict[str, str]:
     """Describes the standing of the id `raw` in one table, as labelled facts."""
-    if not raw:
-        raise InvalidValueError("--key is empty, and an empty cell is no key; give an id")
     key = int(lt.keys([raw])[0])
     row = entry.settings.compact.shared_row(entry.name, key)
     info, clock = entry.table.describe(key if row is None else row), entry.table.stats().clock

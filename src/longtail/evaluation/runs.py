@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longtail.bundle.directory import Origin
-from longtail.data.batch import Batch
+from longtail.data.batch import Batch, Floats
 from longtail.data.context.sides import Side
 from longtail.data.context.spec import SideTable
 from longtail.data.context.store import LEAST_KEPT
@@ -60,7 +60,7 @@ class TrainedRun(Scorer):
     def retriever(self) -> Retriever:
         if not isinstance(self.model, NextItemModel):
             return super().retriever
-        return Retriever(ranker_of(self.model), self._spec, self._context, self._stores)
+        return Retriever(ranker_of(self.model), self.spec, self.context, self._stores)
 
     def refresh(self, table: SideTable, frame: Data = None) -> list[str]:
         """Replaces a side table with a newer edition, in memory alone, and says what changed."""
@@ -118,10 +118,13 @@ class TrainedRun(Scorer):
                 raise InvalidValueError(f"the run has no output {name!r}; {suggest(name, labels)}")
         return outputs or labels, None
 
-    def _score(self, batch: Batch, outputs: tuple[str, ...]) -> Scores:
+    def scores(self, batch: Batch) -> Floats:
         scores = as_scores(self.model, logits_of(self.model, batch))
         self._storage.enforce_budget()
-        return dict(zip(self.config.data.labels, scores.T, strict=True))
+        return scores
+
+    def _score(self, batch: Batch, outputs: tuple[str, ...]) -> Scores:
+        return dict(zip(self.labels, self.scores(batch).T, strict=True))
 
     def _measure(self, batches: Iterable[Batch], evaluator: Evaluator) -> None:
         measure(self.model, self._storage.within_budget(batches), evaluator)

@@ -1,5 +1,6 @@
 """Measures a trained model on files, or scores their rows. Runs and bundles share all of it."""
 
+import contextlib
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -11,6 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from longtail.data.batch import Batch, Floats, Ints
+from longtail.data.cells import as_text
 from longtail.data.context.completion import Completion, KeyCounts, Stores
 from longtail.data.context.spec import ContextSpec
 from longtail.data.context.store import events_in
@@ -25,12 +27,15 @@ from longtail.errors import InvalidValueError, LongtailWarning
 from longtail.evaluation import ranking
 from longtail.evaluation.evaluator import Evaluator
 from longtail.evaluation.recall import KS
+from longtail.evaluation.scored import Scored
 from longtail.run.results import Evaluation
 from longtail.serving.retrieval.retriever import NO_RETRIEVER, Retriever
 from longtail.table.keys import KeyArray
 from longtail.wording import listed
 
 Scores = Mapping[str, Floats]
+Cells = dict[str, pa.Array]
+"""Some raw columns, as text."""
 
 _QUERIES = 2048
 
@@ -49,8 +54,8 @@ class Scorer:
         context: ContextSpec,
         stores: Stores,
     ) -> None:
-        self._spec, self._reading, self._targets = spec, reading, targets
-        self._summaries, self._context, self._stores = summaries, context, stores
+        self.spec, self.reading, self._targets = spec, reading, targets
+        self._summaries, self.context, self._stores = summaries, context, stores
 
     def evaluate(
         self,
@@ -64,20 +69,73 @@ class Scorer:
 
         A row's history has the stored events and the data's own, from before the row's time.
         """
-        if self._context.catalogue:
-            source = Source(data, self._reading, skip_bad_rows=skip_bad_rows)
+        if self.context.catalogue:
+            source = Source(data, self.reading, skip_bad_rows=skip_bad_rows)
             return self._rank(source, ks or ranking.KS, group_by)
+        pairs = self.labelled(data, group_by=group_by, skip_bad_rows=skip_bad_rows)
+        with Evaluator(self.labels, self._targets.regression, ks=ks or KS) as evaluator:
+            self._measure((batch for _, batch in pairs), evaluator)
+            return evaluator.result()
+
+    def row_by_row(
+        self, data: Sequence[Any], keep: Sequence[str] = (), *, skip_bad_rows: bool = False
+    ) -> tuple[dict[str, Scored], Cells]:
+        """Scores the rows as `evaluate` does, and keeps every score and the `keep` columns."""
+        kept: list[Cells] = []
+
+        def batches() -> Iterator[Batch]:
+            for cells, batch in self.labelled(data, keep=keep, skip_bad_rows=skip_bad_rows):
+                kept.append(cells)
+                yield batch
+
+        scored = self.scored(batches())
+        return scored, {name: pa.concat_arrays([one[name] for one in kept]) for name in keep}
+
+    def scored(self, batches: Iterable[Batch]) -> dict[str, Scored]:
+        """Scores some of `labelled`'s batches."""
+        parts = [
+            (
+                self.scores(b),
+                b.labels,
+                np.ones(len(b)) if b.sample_weights is None else b.sample_weights,
+            )
+            for b in batches
+        ]
+        values, labels, weights = (
+            np.concatenate(x, dtype=np.float64) for x in zip(*parts, strict=True)
+        )
+        if not weights.any():
+            raise InvalidValueError("all the rows have a weight of 0; check the weight column")
+        regression = self._targets.regression
+        return {
+            name: Scored("regression" if name in regression else "binary", *columns, weights)
+            for name, *columns in zip(self.labels, values.T, labels.T, strict=True)
+        }
+
+    @property
+    def labels(self) -> tuple[str, ...]:
         if not self._targets.labels:
             raise InvalidValueError(
                 f"{self} came from lt.export and has no labels; measure what `predict` gives"
             )
-        source = Source(data, self._reading, skip_bad_rows=skip_bad_rows)
+        return self._targets.labels
+
+    def labelled(
+        self,
+        data: Sequence[Any],
+        *,
+        group_by: str | None = None,
+        keep: Sequence[str] = (),
+        skip_bad_rows: bool = False,
+    ) -> Iterator[tuple[Cells, Batch]]:
+        """Yields whole rows with their labels, whose histories have the data's earlier events."""
+        source = Source(data, self.reading, skip_bad_rows=skip_bad_rows)
         targets = targets_in(source, self._targets, group_by).as_they_come()
         plan, stores, clock = self._plan(source, None)
         if clock.time:
             targets = targets.timed_by(clock)
             source.require([*plan.columns, *targets.columns])
-            own = events_in(source, self._context, targets)
+            own = events_in(source, self.context, targets)
             stores = stores._replace(pasts=[*stores.pasts, own])
         elif plan.clock:
             message = (
@@ -85,14 +143,31 @@ class Scorer:
                 "stored events; if those include its own or later ones, the figures are too good"
             )
             warnings.warn(message, LongtailWarning, stacklevel=2)
-        batches = encoded(source, plan.spec, targets, matching=self._matching(plan))
-        with Evaluator(targets.labels, targets.regression, ks=ks or KS) as evaluator:
-            self._measure((plan.fill(batch, stores) for batch in batches), evaluator)
-            result = evaluator.result()
+        return self._completed(source, plan, stores, targets, keep)
+
+    def unlabelled(
+        self, data: Sequence[Any], keep: Iterable[str], *, skip_bad_rows: bool = False
+    ) -> Iterator[tuple[Cells, Batch]]:
+        """Yields whole rows as `predict` reads them, with those of `keep` that the data has."""
+        source = Source(data, self.reading, skip_bad_rows=skip_bad_rows)
+        return self._completed(source, *self._plan(source, None), [*filter(source.find, keep)])
+
+    def _completed(
+        self,
+        source: Source,
+        plan: Completion,
+        stores: Stores,
+        targets: Targets,
+        keep: Sequence[str],
+    ) -> Iterator[tuple[Cells, Batch]]:
+        pairs, rows = with_columns(source, plan.spec, keep, None, self._matching(plan), targets), 0
+        with contextlib.closing(pairs):
+            for cells, batch in pairs:
+                rows += len(batch)
+                yield {name: as_text(cells[name]) for name in keep}, plan.fill(batch, stores)
         self._warn_of_unknown_keys(stores)
-        if not result.rows:
+        if not rows:
             raise InvalidValueError(f"{source} has no rows; there is nothing to evaluate")
-        return result
 
     def predict(
         self,
@@ -107,8 +182,8 @@ class Scorer:
         A kept column that is named like an output gets `_actual` added to its name. No rows give
         one empty batch.
         """
-        source = Source(data, self._reading, skip_bad_rows=skip_bad_rows)
-        if self._context.catalogue and not outputs:
+        source = Source(data, self.reading, skip_bad_rows=skip_bad_rows)
+        if self.context.catalogue and not outputs:
             raise InvalidValueError("a next-item model has no label to predict; use `recommend`")
         names, features = self._choose(tuple(outputs))
         plan, stores, clock = self._plan(source, features)
@@ -135,17 +210,17 @@ class Scorer:
         """Yields the data's users as it writes them, beside their keys."""
         user = self.retriever.user
         spec = FeatureSpec(features={user: Id()})
-        for kept, batch in with_columns(Source(data, self._reading), spec, [user]):
+        for kept, batch in with_columns(Source(data, self.reading), spec, [user]):
             yield kept.column(0), batch
 
     def _rank(self, source: Source, ks: Sequence[int], group_by: str | None) -> Evaluation:
         """Measures how high each row's item ranks, after all that its user had seen before."""
         if group_by:
             raise InvalidValueError("--group-by gives an AUC, and a next-item model has none")
-        retriever, history = self.retriever, self._context.history
+        retriever, history = self.retriever, self.context.history
         assert history
         source.require([history.user, history.item, history.time])
-        own = events_in(source, self._context, Targets())
+        own = events_in(source, self.context, Targets())
         spec = FeatureSpec(features={history.user: Id(), history.item: Id()})
 
         def events() -> Iterator[tuple[KeyArray, Ints, KeyArray]]:
@@ -175,14 +250,14 @@ class Scorer:
         self, source: Source, features: Collection[str] | None
     ) -> tuple[Completion, Stores, Targets]:
         """Gives the way to complete a source's rows, and what reads their times if those count."""
-        context = self._context
-        plan = Completion(self._spec, context, context.carried(source.find), features)
+        context = self.context
+        plan = Completion(self.spec, context, context.carried(source.find), features)
         clock = targets_in(source, plan.clock or Targets())
         return plan, self._stores._replace(counts=KeyCounts(len(context.joins))), clock
 
     def _warn_of_unknown_keys(self, stores: Stores) -> None:
         assert stores.counts
-        for join, (rows, unknown) in zip(self._context.joins, stores.counts.each, strict=True):
+        for join, (rows, unknown) in zip(self.context.joins, stores.counts.each, strict=True):
             if unknown:
                 message = (
                     f"the side table lacks the {join.key} of {unknown:,} of the {rows:,} rows, so "
@@ -195,6 +270,10 @@ class Scorer:
 
     def _choose(self, outputs: tuple[str, ...]) -> tuple[tuple[str, ...], Collection[str] | None]:
         """Checks some outputs, or picks the default ones. Also gives their features, if not all."""
+        raise NotImplementedError
+
+    def scores(self, batch: Batch) -> Floats:
+        """Gives (B, T): each label's probability or value, for rows that have every feature."""
         raise NotImplementedError
 
     def _score(self, batch: Batch, outputs: tuple[str, ...]) -> Scores:

@@ -11,11 +11,14 @@ import pyarrow as pa
 from longtail.config.layers import flags_layer, read_layer, settings_layer
 from longtail.data.context.spec import SideTable
 from longtail.errors import InvalidTypeError
+from longtail.evaluation.importance import explained
 from longtail.evaluation.runs import TrainedRun
+from longtail.evaluation.segments import segments
 from longtail.files import PathLike
 from longtail.run.fingerprints import Frames
 from longtail.serving.retrieval.retriever import Recommendations
 from longtail.settings import checked
+from longtail.table import checks
 from longtail.training import trainer, warm_start
 from longtail.urls import redacted
 
@@ -42,10 +45,19 @@ class Run:
     def __repr__(self) -> str:
         return f"Run(path={redacted(self.path)!r}, step={self.step}, metrics={self.metrics})"
 
-    def evaluate(self, data: Any, *, group_by: str | None = None) -> dict[str, Any]:
+    def evaluate(
+        self, data: Any, *, by: str | None = None, group_by: str | None = None
+    ) -> dict[str, Any]:
         """Measures the model as `longtail evaluate --json` does. `data` is as for `train`."""
         _check_names("group_by", [] if group_by is None else [group_by])
-        return self._trained.evaluate(_listed(data), group_by=group_by).summary()
+        _check_names("by", [] if by is None else [by])
+        parts = {"by": by, "segments": segments(self._trained, _listed(data), by)} if by else {}
+        return self._trained.evaluate(_listed(data), group_by=group_by).summary() | parts
+
+    def explain(self, data: Any, *, row: int | None = None) -> dict[str, Any]:
+        """Tells which columns matter, or what moved a row's score, as `explain --json` does."""
+        number = None if row is None else checks.integer("row", row, 1)
+        return explained(self._trained, _listed(data), number)
 
     def predict(self, data: Any, *, keep: Names = ()) -> pa.Table:
         """Scores `data` in input order, giving the `keep` columns and a column for each label."""
