@@ -52,7 +52,8 @@ class Scored:
         """Each row's log loss, or its squared error."""
         if self.kind == "regression":
             return np.square(self.values - self.labels)
-        return -np.log(np.where(self.labels > 0, self.values, 1 - self.values).clip(min=_TINY))
+        chances: Doubles = np.where(self.labels > 0, self.values, 1 - self.values)
+        return -np.log(np.maximum(chances, _TINY))
 
     def terms(self) -> dict[str, Doubles]:
         """The figures that are means, row by row. Those of `rmse` are the squares."""

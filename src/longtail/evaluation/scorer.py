@@ -108,8 +108,8 @@ class Scorer:
             raise InvalidValueError("all the rows have a weight of 0; check the weight column")
         regression = self._targets.regression
         return {
-            name: Scored("regression" if name in regression else "binary", *columns, weights)
-            for name, *columns in zip(self.labels, values.T, labels.T, strict=True)
+            name: Scored("regression" if name in regression else "binary", own, truth, weights)
+            for name, own, truth in zip(self.labels, values.T, labels.T, strict=True)
         }
 
     @property
