@@ -128,6 +128,7 @@ struct AttentionGrads {
 };
 
 constexpr size_t kTwisterWords = 624;
+constexpr size_t kMostDistinct = 1024;
 
 struct Kernels {
   // The last two are null but for AVX-512, and need its BF16 and its VNNI.
@@ -173,8 +174,8 @@ struct Kernels {
   // Each row's sum of `count` vectors or of their squares, plus any start, and perhaps a ReLU.
   void (*sum_vectors)(Matrix<const float> from, size_t rows, size_t count, size_t dim, bool squared,
                       Matrix<const float> start, bool relu, float* out);
-  // Copies the rows' vectors without most repeats, says which each row has, and counts them. It
-  // stops at one more than `most`. There are under 2^16 rows, of at least two floats.
+  // Copies the rows' vectors without most repeats, says which each row has, and counts them,
+  // unless they are more than `most`. There are up to kMostDistinct rows, of at least two floats.
   size_t (*distinct_vectors)(Matrix<const float> from, size_t rows, size_t dim, size_t most,
                              uint32_t* slots, float* out);
 

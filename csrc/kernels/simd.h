@@ -107,6 +107,9 @@ LONGTAIL_INLINE Floats<kLanes> load_bytes(const int8_t* from) {
 // Whether any lane of a comparison's result is true.
 template <class Mask>
 LONGTAIL_INLINE bool any(Mask mask) {
+#if defined(__AVX512DQ__)
+  if constexpr (sizeof mask == 64) return _mm512_movepi32_mask(bits_as<__m512i>(mask)) != 0;
+#endif
 #if defined(__AVX__)
   if constexpr (sizeof mask == 32) return _mm256_movemask_ps(bits_as<__m256>(mask)) != 0;
 #endif

@@ -1,6 +1,7 @@
 #include "serving/layer.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <stdexcept>
 
@@ -120,10 +121,12 @@ void Layer::find(size_t table, std::span<const int64_t> keys, uint32_t* numbers,
   for (size_t i = 0; i < keys.size(); ++i) {
     // Whether a key is known is hard to predict, so the common path has no branch on it.
     const bool known = numbers[i] != kNoRow;
-    const uint8_t* row = data + (known ? numbers[i] : 0) * width;
+    const uintptr_t mask = -uintptr_t{known};
+    const uint8_t* row = data + (numbers[i] & mask) * width;
     __builtin_prefetch(row);
     if (overlay_ && known && rows.removed[numbers[i]]) row = nullptr;
-    found[i] = known ? row : found[i];
+    found[i] = std::bit_cast<const uint8_t*>((std::bit_cast<uintptr_t>(row) & mask) |
+                                             (std::bit_cast<uintptr_t>(found[i]) & ~mask));
   }
 }
 

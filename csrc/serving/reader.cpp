@@ -33,11 +33,16 @@ void Reader::seek(const Lookup& lookup, size_t dim, std::span<const int64_t> key
 template <size_t kDim>
 void Reader::copy_rows(const int64_t* offsets, size_t bags, float* out, size_t stride) const {
   constexpr size_t kAhead = 8;  // The hardware does not foresee stores this far apart.
+  // Whether a bag is empty, or its key unknown, is hard to predict, so masks choose.
+  const auto zeros = reinterpret_cast<uintptr_t>(zeros_.data());
+  const uint8_t* const* rows = rows_.data();
+  const int64_t first = offsets[0];
   for (size_t bag = 0; bag < bags; ++bag, out += stride) {
     if (kDim > 1 && bag + kAhead < bags) __builtin_prefetch(out + kAhead * stride + kDim - 1, 1);
-    const uint8_t* row =
-        rows_[offsets[bag + 1] > offsets[bag] ? offsets[bag] - offsets[0] : count_];
-    std::memcpy(out, row ? row : zeros_.data(), kDim * sizeof(float));
+    auto row = reinterpret_cast<uintptr_t>(rows[offsets[bag] - first]);
+    row &= -uintptr_t{offsets[bag + 1] > offsets[bag]};
+    row |= zeros & -uintptr_t{row == 0};
+    std::memcpy(out, reinterpret_cast<const void*>(row), kDim * sizeof(float));
   }
 }
 

@@ -12,7 +12,7 @@ namespace {
 using dense::kStrip;
 using dense::Product;
 
-constexpr size_t kFewestRows = 32, kMostRows = 1024, kLeastDim = 8;
+constexpr size_t kFewestRows = 32, kMostRows = dense::kMostDistinct, kLeastDim = 8;
 constexpr size_t kCachedFloats = 64 * 1024;  // Of the distinct vectors' products, in the L2 cache.
 
 struct Field {
@@ -22,8 +22,8 @@ struct Field {
 
 void multiply_block(const dense::Weights& weights, const Product& p, size_t dim) {
   const dense::Kernels& loops = *kernels().dense;
-  const size_t most = p.m * 2 / 3;
-  const Buffer<float> vectors(p.k * (most + kStrip + 1));
+  const size_t most = p.m / 2;  // With more, adding up the products takes longer than it saves.
+  const Buffer<float> vectors(p.k * (most + kStrip));
   const Buffer<uint32_t> slots(p.k / dim * p.m);
   std::vector<Field> repeated;
   std::vector<dense::Range> others;

@@ -26,29 +26,39 @@ void sum_vectors(Matrix<const float> from, size_t rows, size_t count, size_t dim
   });
 }
 
-// A vector whose place in the hash table has been taken since is counted again.
+// A vector that shares its hash with an earlier one is counted each time. No pass waits for what
+// it has written itself, nor branches on it.
 size_t distinct_vectors(Matrix<const float> from, size_t rows, size_t dim, size_t most,
                         uint32_t* slots, float* out) {
-  constexpr int kBits = 11;
-  uint16_t latest[1 << kBits] = {};
+  constexpr int kBits = 12;
+  uint16_t firsts[1 << kBits], numbers[kMostDistinct], sources[kMostDistinct];
+  for (size_t row = rows; row-- > 0;) {
+    uint64_t word;
+    __builtin_memcpy(&word, from.data + row * from.stride, sizeof word);
+    firsts[slots[row] = word * 0x9e3779b97f4a7c15 >> (64 - kBits)] = row;
+  }
   size_t count = 0;
+  for (size_t row = 0; row < rows; ++row) count += (slots[row] = firsts[slots[row]]) == row;
+  if (count > most) return count;
+  count = 0;
   with_dim(dim, [&](auto size) {
-    for (size_t row = 0; row < rows && count <= most; ++row) {
-      const float* x = from.data + row * from.stride;
-      uint64_t word;
-      __builtin_memcpy(&word, x, sizeof word);
-      uint16_t& seen = latest[word * 0x9e3779b97f4a7c15 >> (64 - kBits)];
-      const float* other = from.data + seen * from.stride;
-      uint32_t differs = row == 0;
-      for (size_t i = 0; i < size; ++i)
-        differs |= bits_as<uint32_t>(x[i]) ^ bits_as<uint32_t>(other[i]);
-      __builtin_memcpy(out + count * size, x, size * sizeof(float));
-      slots[row] = count;
-      seen = differs ? row : seen;
-      slots[row] = slots[seen];
-      count += differs != 0;
+    for (size_t row = 0; row < rows; ++row) {
+      const float *x = from.data + row * from.stride, *first = from.data + slots[row] * from.stride;
+      bool differs = false;
+      for_columns(size, [&](auto at) __attribute__((always_inline)) {
+        differs |= any(at.load(x) != at.load(first));
+      });
+      if (differs) [[unlikely]]
+        slots[row] = row;
+      numbers[row] = count;
+      sources[count] = row;
+      count += slots[row] == row;
+    }
+    for (size_t i = 0; i < count && count <= most; ++i) {
+      __builtin_memcpy(out + i * size, from.data + sources[i] * from.stride, size * sizeof(float));
     }
   });
+  for (size_t row = 0; row < rows; ++row) slots[row] = numbers[slots[row]];
   return count;
 }
 

@@ -127,7 +127,8 @@ class Feeder:
         """Of the sequences that are padded to the longest."""
         longest = 1
         for position in self._stretching:
-            longest = max(longest, int(_lengths(batch, position).max()))
+            lengths = _lengths(batch, position)
+            longest = max(longest, lengths.item(lengths.argmax()))  # `max` is slow to start.
         return longest
 
     def fill(
