@@ -1,4 +1,4 @@
-// A request's body as columns, with no Python object for any cell.
+// The bodies of requests and answers, with no Python object for any cell.
 #include "features/requests.h"
 
 #include "bindings/cells.h"
@@ -72,6 +72,22 @@ nb::object parsed(const nb::bytes& body, const Read& read) {
   return nb::make_tuple(rest, columns, request->rows, partly);
 }
 
+// A vector as a list, or a matrix as a list of its rows.
+nb::bytes json_floats(nb::ndarray<const float, nb::c_contig, nb::device::cpu> values) {
+  require(values.ndim() == 1 || values.ndim() == 2, "only vectors and matrices are written");
+  const bool nested = values.ndim() == 2;
+  const auto write = [&] {
+    std::string text;
+    const size_t rows = nested ? values.shape(0) : 1, width = values.shape(nested);
+    for (size_t row = 0; row < rows; ++row) {
+      write_json({values.data() + row * width, width}, text.append(row ? "," : ""));
+    }
+    return nested ? '[' + text + ']' : text;
+  };
+  const std::string text = values.nbytes() > kQuick ? outside(write) : write();
+  return nb::bytes(text.data(), text.size());
+}
+
 }  // namespace
 
 void bind_requests(nb::module_& module) {
@@ -83,6 +99,7 @@ void bind_requests(nb::module_& module) {
              return to_python(cells.column.at(row));
            })
       .def("longest", longest);
+  module.def("json_floats", json_floats);
   module.def("read_rows", [](nb::bytes body, size_t max_rows) {
     return parsed(body, [text = view_of(body), max_rows] { return read_rows(text, max_rows); });
   });

@@ -1,6 +1,7 @@
 #include "features/requests.h"
 
 #include <algorithm>
+#include <charconv>
 #include <unordered_map>
 
 #include "features/scanner.h"
@@ -10,6 +11,7 @@ namespace {
 
 // Rows that lack keys may leave this many cells empty, and this many more for each that they fill.
 constexpr size_t kSpareCells = 1 << 16, kSpareForEach = 3;
+constexpr size_t kMostColumns = 4096;  // Each takes more memory than the server's budget counts.
 
 struct Datatype {
   std::string_view name;
@@ -81,6 +83,7 @@ class RowReader {
     return scanner.object([&](std::string_view key) {
       if (place == columns.size() || columns[place].name != key) {
         place = places_.try_emplace(key, columns.size()).first->second;
+        if (place == kMostColumns) return false;
         if (place == columns.size()) columns.emplace_back().name = key;
       }
       NamedColumn& one = columns[place++];
@@ -169,7 +172,8 @@ std::optional<Request> read_rows(std::string_view body, size_t max_rows) {
     if (member == "rows") return reader.read(scanner, max_rows);
     return scanner.object([&](std::string_view key) {
       request.columns.emplace_back().name = key;
-      return append_value(scanner, request.columns.back().column);
+      return request.columns.size() <= kMostColumns &&
+             append_value(scanner, request.columns.back().column);
     });
   };
   if (!read_members(body, {"rows", "shared"}, request, read) || reader.rows == 0) return {};
@@ -182,8 +186,10 @@ std::optional<Request> read_inputs(std::string_view json, std::string_view tenso
                                    size_t max_rows) {
   Request request;
   const auto read = [&](std::string_view, Scanner& scanner) {
-    return scanner.array(
-        [&] { return read_input(scanner, tensors, max_rows, request.columns.emplace_back()); });
+    return scanner.array([&] {
+      return request.columns.size() < kMostColumns &&
+             read_input(scanner, tensors, max_rows, request.columns.emplace_back());
+    });
   };
   if (!read_members(json, {"inputs"}, request, read) || !tensors.empty()) return {};
   return are_distinct(request.columns) ? std::optional(std::move(request)) : std::nullopt;
@@ -195,6 +201,18 @@ std::optional<Column> read_tensor(std::string_view datatype, size_t rows, size_t
   if (__builtin_mul_overflow(rows, width, &flat.size)) return {};
   if (!(datatype == "BYTES" ? read_texts(raw, flat) : read_numbers(datatype, raw, flat))) return {};
   return width == 1 ? std::move(flat) : Column::lists_of(std::move(flat), rows, width);
+}
+
+void write_json(std::span<const float> values, std::string& out) {
+  out += '[';
+  for (const float& value : values) {
+    if (&value != values.data()) out += ',';
+    char digits[32];
+    const std::string_view text(digits, std::to_chars(digits, std::end(digits), double{value}).ptr);
+    out += text;
+    if (std::ranges::none_of(text, [](char c) { return c == '.' || c == 'e'; })) out += ".0";
+  }
+  out += ']';
 }
 
 }  // namespace longtail::features

@@ -1,11 +1,12 @@
-// Reads the bulk of a request's body as columns, which point into the body.
+// Reads the bulk of a request's body as columns that point into it, and writes an answer's.
 //
-// These take only what is well formed and usual. For anything else they give nothing, and
+// The readers take only what is well formed and usual. For anything else they give nothing, and
 // longtail/serving/server/bodies.py reads the body plainly, and words what is wrong with it.
 #pragma once
 
 #include <deque>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -38,5 +39,8 @@ std::optional<Request> read_inputs(std::string_view json, std::string_view tenso
 // A tensor of shape [rows, width]. Unless `width` is 1, each cell is a list.
 std::optional<Column> read_tensor(std::string_view datatype, size_t rows, size_t width,
                                   std::string_view raw);
+
+// Appends a list of finite numbers, each of which reads back as a double of the same value.
+void write_json(std::span<const float> values, std::string& out);
 
 }  // namespace longtail::features

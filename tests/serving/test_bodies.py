@@ -17,6 +17,7 @@ from longtail._core.features import Cells
 from longtail.data.features import IdList
 from longtail.data.features.encoder import Encoder
 from longtail.serving.server import bodies
+from longtail.serving.server.workers import Scores
 
 NAMES = ["a", "b", "long enough to be read by words", '猫"']
 VERSION = SimpleNamespace(
@@ -96,6 +97,20 @@ def test_json_at_its_edges(value):
 def test_rows_with_keys_of_their_own_cannot_take_memory_by_the_square():
     body = json.dumps({"rows": [{str(n): 1} for n in range(1000)]}).encode()
     assert bodies.read_rows(body, 1000) is None
+    many = dict.fromkeys(range(5000), 1)
+    for request in ({"rows": [many]}, {"rows": [{}], "shared": many}):
+        assert bodies.read_rows(json.dumps(request).encode(), 1000) is None
+
+
+@pytest.mark.parametrize("shape", [(0,), (0, 2), (1,), (9000,), (3, 1), (50, 4)])
+def test_an_answer_has_each_score_exactly_and_as_a_float(shape):
+    bits = np.random.default_rng(0).integers(2**32, size=(*shape, 2), dtype=np.uint32)
+    scores = np.nan_to_num(bits.view(np.float32))[..., 0]
+    scores.flat[:3] = 0, 7, 2**70
+    answer = json.loads(bodies.answer_rows(Scores(3, len(scores), {'"a"': scores, "b": scores})))
+    assert repr(answer) == repr(
+        {"outputs": dict.fromkeys(['"a"', "b"], scores.tolist()), "version": 3}
+    )
 
 
 def infer(inputs, edits=()):

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic_core import from_json, to_json
 
-from longtail._core.features import read_inputs, read_rows
+from longtail._core.features import json_floats, read_inputs, read_rows
 from longtail.errors import InvalidValueError
 from longtail.serving.columns import PartlyGiven, from_records
 from longtail.serving.refusals import shown
@@ -52,14 +52,17 @@ class InferCall:
         """The body, and the length of its JSON if binary tensors follow."""
         outputs, tails = [], []
         for name, values in scores.outputs.items():
-            output: dict[str, Any] = {"name": name, "datatype": "FP32", "shape": values.shape}
             if self._binary[name]:
                 tails.append(values.tobytes())
-                outputs.append(output | {"parameters": {"binary_data_size": values.nbytes}})
+                contents = b'"parameters":{"binary_data_size":%d}' % values.nbytes
             else:
-                outputs.append(output | {"data": values.ravel().tolist()})
-        answer = {"model_name": model, "model_version": str(scores.version), "outputs": outputs}
-        head = to_json(answer if self._id is None else {"id": self._id, **answer})
+                contents = b'"data":' + json_floats(values.ravel())
+            outputs.append(
+                _with({"name": name, "datatype": "FP32", "shape": values.shape}, contents)
+            )
+        answer = {"model_name": model, "model_version": str(scores.version)}
+        answer = answer if self._id is None else {"id": self._id, **answer}
+        head = _with(answer, b'"outputs":[%b]' % b",".join(outputs))
         return (b"".join([head, *tails]), len(head)) if tails else (head, None)
 
     def _end_of_json(self) -> int:
@@ -126,8 +129,13 @@ def parse_rows(body: bytes, max_rows: int, version: Version) -> Query:
 
 
 def answer_rows(scores: Scores) -> bytes:
-    outputs = {name: values.tolist() for name, values in scores.outputs.items()}
-    return to_json({"outputs": outputs, "version": scores.version})
+    outputs = [b"%b:%b" % (to_json(n), json_floats(values)) for n, values in scores.outputs.items()]
+    return b'{"outputs":{%b},"version":%d}' % (b",".join(outputs), scores.version)
+
+
+def _with(members: dict[str, Any], written: bytes) -> bytes:
+    """Writes an object, and last in it a member that is JSON already."""
+    return b"%b,%b}" % (to_json(members)[:-1], written)
 
 
 def json_object(text: bytes, rest: bytes | None = None) -> dict[str, Any]:
