@@ -138,7 +138,8 @@ def test_quick_requests_are_scored_by_the_loop_and_slow_ones_by_workers(bundle, 
 
     with serving(bundle.path, workers=None) as server:
         monkeypatch.setattr(Version, "run", timed)
-        monkeypatch.setattr(workers, "time", SimpleNamespace(thread_time=lambda: clock[0]))
+        clocks = dict.fromkeys(["thread_time", "perf_counter"], lambda: clock[0])
+        monkeypatch.setattr(workers, "time", SimpleNamespace(**clocks))
         client = Client(server.url)
         for seconds in [1e-4, 1e-4, 1e-4, 0.003, 0.003] + [1e-4] * 5:  # noqa: B007
             assert client.score() == (1, 111.5)

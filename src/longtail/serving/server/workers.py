@@ -84,14 +84,15 @@ class Workers:
             return None
         if not self._spent:
             asyncio.get_running_loop().call_soon(setattr, self, "_spent", 0.0)
-        started, version = time.thread_time(), follower.pin()
+        started, version = time.perf_counter(), follower.pin()  # A thread's own clock is slow.
         try:
             if isinstance(job := prepare(version), Scores):
                 return job
             return self._results(version, [job])[0]
         finally:
             follower.unpin(version)
-            self._spent += self._took(started, 1)
+            self._spent += (seconds := time.perf_counter() - started)
+            self._note(seconds)
 
     def close(self) -> None:
         """Finishes what is waiting."""
@@ -128,14 +129,11 @@ class Workers:
             self._run(version, batch)
         for follower, version in pins:
             follower.unpin(version)
-        self._took(started, len(tasks))
+        self._note((time.thread_time() - started) / len(tasks))
         return tasks
 
-    def _took(self, started: float, requests: int) -> float:
-        """Notes this thread's time for each of some requests, and returns it."""
-        seconds = (time.thread_time() - started) / requests
+    def _note(self, seconds: float) -> None:
         self._seconds = max(seconds, _KEPT * self._seconds)
-        return seconds
 
     def _next(self) -> _Task | None:
         try:
