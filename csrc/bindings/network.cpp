@@ -36,8 +36,8 @@ nb::list run(const Steps& steps, const std::vector<Inputs>& inputs, int threads)
   }
   std::vector<std::pair<Buffer<float>, size_t>> results;
   {
-    std::optional<Outside> outside;  // Getting the GIL back would take longer than a row does.
-    if (floats > 1024) outside.emplace(threads);
+    std::optional<Outside> outside;  // Getting the GIL back would take longer than a small row.
+    if (floats > 1024 || steps.weights() > 1 << 19) outside.emplace(threads);
     results = steps.run(std::move(values));
   }
   nb::list outputs;

@@ -49,6 +49,7 @@ Steps::Steps(size_t inputs, std::vector<Step> steps, std::vector<size_t> outputs
                 (step.bias.empty() || step.bias.size() == step.width) &&
                 (!step.weights || step.weights->n == step.width),
             "a step's sizes do not fit");
+    weights_ += step.weights ? step.weights->k * step.width : 0;
     ++uses_[step.input];
     if (step.start) ++uses_[*step.start];
     uses_.push_back(0);

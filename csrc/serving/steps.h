@@ -37,11 +37,13 @@ class Steps {
  public:
   Steps(size_t inputs, std::vector<Step> steps, std::vector<size_t> outputs);
 
+  size_t weights() const { return weights_; }  // How many all its products have.
+
   // Gives each output, with its width.
   std::vector<std::pair<Buffer<float>, size_t>> run(std::vector<Rows> values) const;
 
  private:
-  size_t inputs_;
+  size_t inputs_, weights_ = 0;
   std::vector<Step> steps_;
   std::vector<size_t> outputs_;
   std::vector<size_t> uses_;  // Of each value.

@@ -22,6 +22,7 @@ from longtail.bundle.layout import (
 from longtail.bundle.rows import Rows, encode, shape_for
 from longtail.bundle.writer import Writer
 from longtail.data.features import FeatureSpec, Id, IdList, Vector
+from longtail.errors import LongtailWarning
 from longtail.serving.dense import networks
 from longtail.serving.sessions import OnnxSession
 
@@ -79,6 +80,11 @@ GRAPHS = {
         h = MatMul(p, m)  r = ReduceSum(h, last)  t = Transpose <perm = [0, 2, 1]> (r)
         y = MatMul(t, s)""",
     ),
+    "a layer on joined sequences": (
+        False,
+        """q = Slice(e, one, two, one)  p = Mul(s, q)  j = Concat <axis = 2> (p, s)
+        t = Transpose(u)  h = MatMul(j, t)  r = Tanh(h)  y = ReduceSum(r, one)""",
+    ),
     "the rows' positions": (
         False,
         """size = Shape(s)  rows = Gather(size, s0)  longest = Gather(size, s1)
@@ -90,6 +96,13 @@ GRAPHS = {
         False,
         """most = ReduceMax(lengths)  cut = Slice(s, zero, most, one)  t = ReduceSum(cut, one)
         y = Add(e, t)""",
+    ),
+    "sequences in one list of positions": (
+        False,
+        """q = Slice(e, one, two, one)  size = Shape(s)  qs = Expand(q, size)
+        p = Flatten <axis = 2> (qs)  g = Flatten <axis = 2> (s)  j = Concat <axis = 1> (g, p)
+        h = Gemm <transB = 1> (j, u)  r = ReduceMax(h, one)  outer = Shape <end = 2> (s)
+        y = Reshape(r, outer)""",
     ),
     "a loop": (
         False,
@@ -103,7 +116,6 @@ GRAPHS = {
         f"""parts = SplitToSequence <axis = 1> (n)  {FLAT}  h = Gemm <transB = 1> (x, w, b)
         more = SequenceInsert(parts, h)  y = ConcatFromSequence <axis = 1> (more)""",
     ),
-    "a type that NumPy lacks": (False, "h = Cast <to = 16> (e)  y = Cast <to = 1> (h)"),
 }
 
 
@@ -172,6 +184,14 @@ def test_sharing_changes_no_output(name, tmp_path):
     version = predictor._follower.current
     version.run([job := version.prepare(request("a")[0])])
     assert len(job.tensors["head"]) == (1 if own else ROWS)
+
+
+def test_a_network_that_cannot_be_divided_runs_whole_and_says_so(tmp_path):
+    write(Writer(tmp_path), file := network("h = Cast <to = 16> (e)  y = Cast <to = 1> (h)"))
+    predictor, (short, full) = lt.Predictor(tmp_path), request("a")
+    with pytest.warns(LongtailWarning, match="runs in full for each row"):
+        found = predictor.predict(short)["out"]
+    np.testing.assert_array_equal(found, plainly(predictor, file, full))
 
 
 def test_a_layer_multiplies_shared_columns_once(tmp_path):

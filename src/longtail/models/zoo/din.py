@@ -1,6 +1,6 @@
 """Deep Interest Network (Zhou et al., 2018): a history is pooled by relevance to the target."""
 
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -77,7 +77,7 @@ class LocalActivation(HistoryEncoder):
 
         So no event is repeated, and a server needs one copy of a history that all rows share.
         """
-        first, activation, last = self.unit
+        first, activation, last = cast(tuple[nn.Linear, nn.PReLU, nn.Linear], self.unit)
         of_e, of_q, of_difference, of_product = first.weight.chunk(4, dim=1)
         weights = of_e + of_difference + of_product * q.unsqueeze(1)
         bias = nn.functional.linear(q, of_q - of_difference, first.bias).unsqueeze(2)

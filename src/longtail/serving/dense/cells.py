@@ -177,7 +177,7 @@ class Builder:
         return self.shaped(piece, [math.prod(self.row(piece))])
 
     def _run(self, run: Cells) -> str:
-        piece, start = self._pieces[run[0] >> _PLACE_BITS], int(run[0] % (1 << _PLACE_BITS))
+        piece, start = self._pieces[int(run[0] >> _PLACE_BITS)], int(run[0] % (1 << _PLACE_BITS))
         if len(run) == math.prod(self.row(piece)):
             return piece
         scope = self.scopes[piece] or Scope.SHARED

@@ -35,8 +35,10 @@ class Fact(NamedTuple):
     crosses_rows: bool = False
 
 
-def facts_of(graph: Graph, layout: Layout, weights: Mapping[str, Any]) -> dict[str, Fact]:
-    """Describes every value. If the graph will not show them all, only its inputs are known."""
+def facts_of(
+    graph: Graph, layout: Layout, weights: Mapping[str, Any]
+) -> tuple[dict[str, Fact], str]:
+    """Describes every value; or if the graph will not show them, its inputs and the reason."""
     lengths = [
         getattr(layout.spec.features[feature], "max_length", None) or _USUAL_LENGTH
         for tensor in layout.tensors.values()
@@ -46,16 +48,24 @@ def facts_of(graph: Graph, layout: Layout, weights: Mapping[str, Any]) -> dict[s
     longest = min(max(lengths, default=1), _MOST_LENGTH)
     trials = [_made_up(layout, *size) for size in [(1, longest), (TRIED_ROWS, longest), (1, 1)]]
     names = [name for node in graph.nodes for name in node.output if name]
-    constants = graph.constants()
+    constants, trouble = graph.constants(), ""
     try:
         fixed = graph.evaluator([name for name in names if name in constants])(weights)
         varying = [name for name in names if name not in constants]
         run = Program(graph, varying, optimized=False).bind(weights, Options())
         trials = [inputs | dict(zip(varying, run(inputs), strict=True)) for inputs in trials]
-    except Exception:  # Such as for a type that NumPy lacks. A graph that is wrong fails later too.
-        fixed = {}
+    except Exception as error:  # Such as for a type that NumPy lacks. A wrong graph fails later.
+        fixed, trouble = {}, str(error) or repr(error)
     facts = {name: _constant(value) for name, value in {**weights, **fixed}.items()}
     facts |= {name: _varying(*(trial[name] for trial in trials)) for name in trials[0]}
+    return _trusted(graph, facts, trials[0], trials[1]), trouble
+
+
+def _trusted(
+    graph: Graph, facts: dict[str, Fact], one: Tensors, several: Tensors
+) -> dict[str, Fact]:
+    """Drops what may hold only for the made-up rows, or for this version's weights."""
+    constants = graph.constants()
     sizes, learned = set(constants), set(graph.weights)
     for node in graph.nodes:
         read, outputs = nodes.reads(node), [name for name in node.output if name]
@@ -69,7 +79,7 @@ def facts_of(graph: Graph, layout: Layout, weights: Mapping[str, Any]) -> dict[s
                 and (
                     node.op_type in _UNFORESEEABLE
                     or any(facts[one].crosses_rows for one in read)
-                    or (name not in sizes and not _grows(trials[0][name], trials[1][name]))
+                    or (name not in sizes and not _grows(one[name], several[name]))
                 )
             ):
                 facts[name] = Fact(crosses_rows=True)

@@ -1,11 +1,13 @@
 """One version's dense networks, joined into one graph, and run as each kind of request needs."""
 
 import threading
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from longtail.bundle.layout import Layout, NetworkSpec, Numbers, Vectors
+from longtail.errors import LongtailWarning
 from longtail.serving.dense import nodes
 from longtail.serving.dense.facts import Fact, facts_of
 from longtail.serving.dense.nodes import Model, Node
@@ -46,11 +48,12 @@ class Networks:
         models = [self._read(number, network, file) for number, (network, file) in pairs]
         self._structure: list[bytes] = [model.SerializeToString() for model in models if model]
         self._programs: Callable[[Sharing], Programs]
+        self._lock: threading.Lock
         if earlier and earlier._structure == self._structure:
             self._programs, self._lock = earlier._programs, earlier._lock
         else:
             graph = _joined(layout, models, frozenset(self._weights))
-            make = partial(_programs, layout, graph, facts_of(graph, layout, self._weights))
+            make = partial(_programs, layout, graph, *facts_of(graph, layout, self._weights))
             self._programs, self._lock = lru_cache(_MOST_KINDS)(make), threading.Lock()
         self._bound: dict[Sharing, Bound] = {}
         self._used: set[Sharing] = set()
@@ -67,7 +70,9 @@ class Networks:
                 request, items, width = self._programs(sharing)
                 weights, options = self._weights, self._options
                 bound = Bound(
-                    request.bind(weights, options), items and items.bind(weights, options), width
+                    request.bind(weights, options),
+                    items.bind(weights, options) if items else None,
+                    width,
                 )
                 if len(self._bound) == _MOST_KINDS:
                     self._used.discard(oldest := next(iter(self._bound)))
@@ -85,8 +90,11 @@ class Networks:
 
 
 def _programs(
-    layout: Layout, graph: Graph, facts: Mapping[str, Fact], sharing: Sharing
+    layout: Layout, graph: Graph, facts: Mapping[str, Fact], trouble: str, sharing: Sharing
 ) -> Programs:
+    if trouble and sharing.shared:
+        message = f"the network runs in full for each row, since it cannot be divided: {trouble}"
+        warnings.warn(message, LongtailWarning, stacklevel=2)
     make = partial(share, graph, facts, sharing.parts(layout), sharing.outputs)
     programs = make()
     calls = sum(stage.kind == "onnx" for stage in programs.request.stages)

@@ -59,7 +59,7 @@ class Products:
         width = dims[not transposed]
         large = self._in_core and math.prod(dims) >= _LARGE and width >= _WIDE
         if built.facts[x].row != (dims[transposed],):
-            return large and self._on_last_axis(node, width, transposed)
+            return self._on_joined(node) or (large and self._on_last_axis(node, width, transposed))
         cells = self._cells_of(x)
         if not large and not np.ptp(built.scopes_of(cells)):
             return False
@@ -164,6 +164,31 @@ class Products:
             places, pieces = np.flatnonzero(chosen), self._built.by_piece(cells[chosen])
             for piece in pieces if len(pieces) <= _MOST_PIECES else [np.concatenate(pieces)]:
                 yield scope, places[piece]
+
+    def _on_joined(self, node: Node) -> bool:
+        """Adds a layer on sequences that are joined side by side, if some of them are shared."""
+        built, (x, weights, *_), (output,) = self._built, node.input, node.output
+        join, fact = built.producers.get(x), built.facts[x]
+        if node.op_type != "MatMul" or not join or join.op_type != "Concat" or fact.axis != 0:
+            return False
+        shared = np.array([built.scopes[name] == Scope.SHARED for name in join.input])
+        last = nodes.attributes(join)["axis"] in (-1, len(fact.dims) - 1)
+        if not last or shared.all() or not shared.any():
+            return False
+        places = shared.repeat([built.facts[name].dims[-1] for name in join.input])
+        for mine, scope in ((True, Scope.SHARED), (False, Scope.ROW)):
+            part, term = f"{output}:{mine}:input", f"{output}:{mine}"
+            rows = np.flatnonzero(places == mine)
+            own = built.emit("Gather", [weights, built.integers(rows)], Scope.NONE)
+            built.facts[own] = Fact((len(rows), built.facts[weights].dims[1]))
+            built.facts[part] = Fact((*fact.dims[:-1], len(rows)), is_float=True, axis=0)
+            built.facts[term] = built.facts[output]
+            names = [name for name, one in zip(join.input, shared, strict=True) if one == mine]
+            built.keep(nodes.make("Concat", names, [part], axis=-1), scope)
+            if not self.layer(product := nodes.make("MatMul", [part, own], [term])):
+                built.keep(product, scope)
+        built.keep(nodes.make("Add", [f"{output}:True", f"{output}:False"], [output]), Scope.ROW)
+        return True
 
     def _on_last_axis(self, node: Node, width: int, transposed: int) -> bool:
         """Adds a layer on each position of a sequence or the like."""

@@ -1,5 +1,6 @@
 """Runs a graph in stages: products, sums and polynomials in the core, the rest on ONNX Runtime."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -127,10 +128,10 @@ class Program:
         inputs = {name: types.get(name, nodes.FLOATS) for name in stage.inputs}
         own = {name: weights[name] for name in graph.weights_of(stage.nodes)}
         file = nodes.write(graph.header, stage.nodes, inputs, stage.outputs, own)
-        last = self._sessions.get(number)
-        if last is None or last[0] != file:
+        last, digest = self._sessions.get(number), hashlib.sha256(file).digest()
+        if last is None or last[0] != digest:
             session = OnnxSession(file, stage.outputs, threads, optimized=self._optimized)
-            self._sessions[number] = last = file, session
+            self._sessions[number] = last = digest, session
         return last[1]
 
 
@@ -164,8 +165,8 @@ def _in_core(stage: Stage, factors: Tensors, options: Options) -> Run:
         (x, weights, start), given = node.input, nodes.attributes(node)
         precision = core.Precision[options.precision if given.pop("rounds", 0) else "float32"]
         flags = {name: bool(given.pop(name, 0)) for name in ("transposed", "relu", "squared")}
-        arrays = factors.get(start), factors.get(weights)
-        steps.append(core.Step(numbers[x], numbers.get(start), *arrays, precision, **flags | given))
+        given |= flags | {"bias": factors.get(start), "weights": factors.get(weights)}
+        steps.append(core.Step(numbers[x], numbers.get(start), precision=precision, **given))
     run = core.Steps(len(inputs), steps, [numbers[name] for name in stage.outputs]).run
     return lambda values: run([values[name] for name in inputs], threads)
 

@@ -64,7 +64,8 @@ def share(
     rewriter = _Rewriter(built, graph, kept, outputs, in_core)
     for node in kept:
         rewriter.visit(node)
-    once = {n for n in outputs if built.scopes[n] <= Scope.SHARED and facts[n].axis == 0}
+    shares = any(built.scopes[name] == Scope.SHARED for name in built.inputs)
+    once = {n for n in outputs if shares and built.scopes[n] <= Scope.SHARED and facts[n].axis == 0}
     results = [built.at(name, Scope.SHARED if name in once else Scope.ROW) for name in outputs]
     inputs = {part.name: graph.inputs[name] for name, some in parts.items() for part in some}
     graph = graph._replace(nodes=built.nodes, inputs=inputs | {ITEMS: nodes.FLOATS})
