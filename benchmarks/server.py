@@ -204,7 +204,7 @@ def _compare(bundle: Path, asked: list[Columns], answers: list[tuple[int, bytes]
         with lt.Predictor(bundle, version=version) as predictor:
             for number, scores in given.items():
                 worst = max(worst, np.abs(predictor.predict(asked[number])["label"] - scores).max())
-    print(f"{len(answers):,} answers from {len(by_version)} versions are within {worst:.1g}")
+    print(f"{len(answers):,} answers from {len(by_version)} versions are within {worst:.1e}")
 
 
 def over_file(folder: Path, beside: list[str]) -> None:

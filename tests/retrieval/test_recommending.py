@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from plain.films import figures, film
-from serving.handmade import COMMAND, Client, serving
+from serving.handmade import COMMAND, Client, command, serving
 
 import longtail as lt
 from longtail.errors import InvalidValueError
@@ -160,6 +160,13 @@ def test_the_server_answers_as_the_predictor_does(server, predictor):
 
 
 @pytest.mark.parametrize(("device", "genre"), [("tv", "horror"), ("phone", "comedy")])
+def test_each_of_a_servers_processes_recommends_alike(cinema, predictor):
+    items = predictor.recommend(history=[film(1)]).items
+    with command(cinema.bundle) as server:
+        for client in [Client(server.url), Client(server.url)]:
+            assert client.send("/recommend", {"history": [film(1)]})[1]["items"] == items
+
+
 def test_a_second_model_reorders_what_was_found(server, cinema, device, genre):
     shared = {"device": device}
     _, found = server.send(

@@ -150,9 +150,8 @@ class Service:
         """Queues work for a model's workers, once there is memory for its `cost`."""
         if not cost:
             follower, workers = self.admit(name), self._workers
-            return workers.score_if_quick(follower, prepare) or await workers.submit(
-                follower, prepare
-            )
+            scores = workers.score_if_quick(follower, prepare)
+            return scores or await workers.submit(follower, prepare)
         async with self.budget.parsing(cost):
             future = self._workers.submit(self.admit(name), prepare)
             try:
