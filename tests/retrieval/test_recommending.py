@@ -149,6 +149,13 @@ def server(cinema):
         yield Client(running.url)
 
 
+def test_each_of_a_servers_processes_recommends_alike(cinema, predictor):
+    items = predictor.recommend(history=[film(1)]).items
+    with command(cinema.bundle) as server:
+        for client in [Client(server.url), Client(server.url)]:
+            assert client.send("/recommend", {"history": [film(1)]})[1]["items"] == items
+
+
 def test_the_server_answers_as_the_predictor_does(server, predictor):
     asked = {"user": "v1", "k": 4, "where": {"tags": ["t1", "t2"]}, "exclude": [3]}
     for path, body, found in [
@@ -160,13 +167,6 @@ def test_the_server_answers_as_the_predictor_does(server, predictor):
 
 
 @pytest.mark.parametrize(("device", "genre"), [("tv", "horror"), ("phone", "comedy")])
-def test_each_of_a_servers_processes_recommends_alike(cinema, predictor):
-    items = predictor.recommend(history=[film(1)]).items
-    with command(cinema.bundle) as server:
-        for client in [Client(server.url), Client(server.url)]:
-            assert client.send("/recommend", {"history": [film(1)]})[1]["items"] == items
-
-
 def test_a_second_model_reorders_what_was_found(server, cinema, device, genre):
     shared = {"device": device}
     _, found = server.send(
