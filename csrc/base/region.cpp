@@ -91,7 +91,10 @@ void Region::reserve(size_t bytes) {
     return;
   }
 #endif
-  if (bytes_ > 0) std::memcpy(larger.data_, data_, bytes_);
+  for (size_t done = 0; done < bytes_; done += kHugePage) {  // So there are never two copies.
+    std::memcpy(larger.as<char>() + done, as<char>() + done, std::min(kHugePage, bytes_ - done));
+    release_before(std::min(done + kHugePage, bytes_));
+  }
   *this = std::move(larger);
 }
 

@@ -16,6 +16,9 @@ import pytest
 from serving.handmade import COMMAND, ROW, Client, Handmade, command, damage, helpers, until
 from serving.test_limits import INFER, MIB, padded, post, request, status
 
+from longtail.serving.server import team
+from longtail.table.spiller import Limit
+
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has several")
 
 
@@ -172,3 +175,11 @@ def test_a_mistake_is_named_once(tmp_path, flags, message):
 def test_where_rows_cannot_be_shared_one_process_serves(bundle):
     with command(bundle.path, before=["prlimit", f"--as={1 << 40}"]) as server:
         assert (helpers(server), Client(server.url).score()) == ([], (1, 111.5))
+
+
+@pytest.mark.parametrize(("gib", "count"), [(1, 1), (4, 4), (500, 64)])
+def test_a_small_container_on_a_large_host_gets_few_processes(monkeypatch, gib, count):
+    monkeypatch.setattr(team, "cores", lambda: 64)
+    monkeypatch.setattr(team, "limits", lambda: [Limit("the container", gib << 30, 0)])
+    monkeypatch.setattr(team._core.serving, "share_layers", lambda: True)
+    assert team.default_processes(None) == count

@@ -74,6 +74,20 @@ GRAPHS = {
         """rows = Shape <end = 1> (n)  size = Concat <axis = 0> (rows, two)
         z = ConstantOfShape(size)  f = Flatten(e)  y = Concat <axis = 1> (f, z)""",
     ),
+    "a layer on learned queries": (
+        False,
+        """rows = Shape <end = 1> (n)  rest = Constant <value_ints = [2, 32]> ()
+        size = Concat <axis = 0> (rows, rest)  z = Expand(d, size)  q = MatMul(z, m)
+        h = MatMul(s, m)  t = Transpose <perm = [0, 2, 1]> (h)  r = MatMul(q, t)
+        g = ReduceSum(r, last)  f = Flatten(g)  y = Add(f, n)""",
+    ),
+    "a layer on a constant for each row": (
+        False,
+        """rows = Shape <end = 1> (n)  rest = Constant <value_ints = [66]> ()
+        size = Concat <axis = 0> (rows, rest)  z = ConstantOfShape <value = float[1] {0.5}> (size)
+        q = Gather <axis = 1> (e, s1)  x = Concat <axis = 1> (q, z)
+        y = Gemm <transB = 1> (x, w, b)""",
+    ),
     "attention": (
         False,
         """q = Slice(e, one, two, one)  size = Shape(s)  qs = Expand(q, size)  p = Mul(s, qs)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from longtail.serving.dense import nodes
 from longtail.serving.dense.facts import TRIED_ROWS, Fact
 from longtail.serving.dense.nodes import Node
-from longtail.serving.dense.program import ROWS
+from longtail.serving.dense.program import ONE_ROW, ROWS
 from longtail.serving.scopes import Scope
 
 Cells: TypeAlias = NDArray[np.int64]
@@ -185,7 +185,7 @@ class Builder:
         return self.emit("Slice", [self.flat(self.at(piece, scope)), *bounds], scope, [len(run)])
 
     def _rows(self, scope: Scope) -> str:
-        return self.integers(1) if scope == Scope.SHARED else ROWS
+        return ONE_ROW if scope == Scope.SHARED else ROWS
 
     def _sizes(self, *parts: str) -> str:
         return self._unlike_others(nodes.make("Concat", parts, [], axis=0))
@@ -216,7 +216,7 @@ class Builder:
 
     def _broadcasts(self, node: Node, scope: Scope) -> bool:
         """Whether an operand that is not shared gives the result its rows."""
-        result = self.facts[node.output[0]]
+        result = self.facts[next(filter(None, node.output))]
         batched = node.op_type == "MatMul" and result.axis == 0 and len(result.dims) > 2
         if node.op_type not in ELEMENTWISE and not batched:
             return False

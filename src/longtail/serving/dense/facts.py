@@ -12,7 +12,7 @@ from longtail.serving.dense.program import Graph, Options, Program
 from longtail.serving.feeding import Tensors, allocator
 
 TRIED_ROWS = 3
-_USUAL_LENGTH, _MOST_LENGTH = 7, 257
+_USUAL_LENGTH, _MOST_LENGTH = 101, 257
 _UNFORESEEABLE = {"Compress", "If", "Loop", "NonZero", "Unique"}  # Values decide their shapes.
 
 

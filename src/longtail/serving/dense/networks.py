@@ -61,8 +61,9 @@ class Networks:
             self._bind(sharing)
 
     def bound(self, sharing: Sharing) -> Bound:
-        self._used.add(sharing)
-        return self._bound.get(sharing) or self._bind(sharing)
+        bound = self._bound.get(sharing) or self._bind(sharing)
+        self._used.add(sharing)  # Only now, since every later version binds these.
+        return bound
 
     def _bind(self, sharing: Sharing) -> Bound:
         with self._lock:

@@ -17,8 +17,8 @@ STEP = "longtail.Step"
 """A `Step` of the core. It reads its input, weights and start, and its attributes are the rest."""
 POLYNOMIALS = "longtail.Polynomials"
 """Reads a table of polynomials and numbers. With `which`, those are only some of its inputs."""
-ROWS = "longtail.rows"
-"""An input of every program, with the count of its rows."""
+ROWS, ONE_ROW = "longtail.rows", "longtail.one"
+"""Inputs of every program: the count of its rows, and that of a shared value's."""
 
 Run = Callable[[Tensors], list[Any]]
 _SMALL = 1024  # Elements of a weight that gains little from being packed.
@@ -79,9 +79,11 @@ class Program:
         graph = graph._replace(nodes=nodes.needed(graph.nodes, outputs))
         self._graph, self._outputs, self._optimized = graph, outputs, optimized
         constants, wanted = graph.constants(), set(outputs)
-        varying = [node for node in graph.nodes if node.output[0] not in constants]
+        varying = [node for node in graph.nodes if constants.isdisjoint(filter(None, node.output))]
         self.stages: list[Stage] = []
-        for kind, own in reversed(list(_in_stages(varying, {*constants, *graph.inputs, ROWS}))):
+        for kind, own in reversed(
+            list(_in_stages(varying, {*constants, *graph.inputs, ROWS, ONE_ROW}))
+        ):
             read = {name for node in own for name in nodes.reads(node)}
             made = [name for node in own for name in node.output]
             if kind == "onnx":
@@ -89,7 +91,7 @@ class Program:
             inputs = sorted(read.difference(made, constants))
             self.stages.insert(0, Stage(kind, own, inputs, [n for n in made if n in wanted]))
             wanted.update(inputs)
-        self._counts_rows = ROWS in wanted
+        self._counts_rows = not wanted.isdisjoint([ROWS, ONE_ROW])
         factors = {name for node in varying if node.op_type == STEP for name in nodes.reads(node)}
         self._factors = graph.evaluator(sorted(factors & constants - graph.weights))
         self._sessions: dict[int, tuple[bytes, OnnxSession]] = {}
@@ -98,7 +100,7 @@ class Program:
     def bind(self, weights: Mapping[str, Any], options: Options) -> Run:
         """Packs one version's weights, and returns what computes the outputs from the inputs."""
         factors = {**weights, **self._factors(weights)}
-        types = {**self._graph.inputs, ROWS: nodes.INTEGERS}
+        types = {**self._graph.inputs, ROWS: nodes.INTEGERS, ONE_ROW: nodes.INTEGERS}
         calls: list[tuple[Run, Sequence[str]]] = []
         for number, stage in enumerate(self.stages):
             if stage.kind == "onnx":
@@ -115,7 +117,7 @@ class Program:
         def run(inputs: Tensors) -> list[Any]:
             values = inputs.copy()
             if counts_rows:
-                values[ROWS] = np.array([max(map(len, inputs.values()))])
+                values[ROWS], values[ONE_ROW] = np.array([[max(map(len, inputs.values()))], [1]])
             for call, names in calls:
                 values.update(zip(names, call(values), strict=True))
             return [values[name] for name in outputs]

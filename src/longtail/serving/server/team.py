@@ -18,21 +18,24 @@ from longtail.cpus import cores
 from longtail.errors import InvalidValueError
 from longtail.serving.refusals import log
 from longtail.serving.stores.tiers import Storage
+from longtail.table.spiller import limits
 
 Handler = Callable[[socket.socket], None]
 
+_BYTES_A_PROCESS = 1 << 30  # Twice its libraries, weights, item cache and requests' budget.
 _SET_DEATH_SIGNAL = 1  # Of Linux's `prctl`.
 _NO_SHARING = "processes share rows only on Linux, with no limit on their address space"
 
 
 def default_processes(storage: Storage) -> int:
-    """One for each core, if they can share the rows."""
-    if storage is not None or cores() == 1:
+    """One for each core that there is memory for, if they can share the rows."""
+    count = min([cores(), *(limit.total // _BYTES_A_PROCESS for limit in limits())])
+    if storage is not None or count <= 1:
         return 1
     if not _core.serving.share_layers():
         log.warning("%s, so one process serves", _NO_SHARING)
         return 1
-    return cores()
+    return count
 
 
 def shared_integers(count: int) -> "memoryview[int]":
