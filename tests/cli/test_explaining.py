@@ -101,6 +101,11 @@ def test_a_rows_effects_are_what_predict_gives_with_other_rows_values(home, runs
     )
     assert float(found["values"]["price"]) == rows.price.max()
     assert "(not in the data)" in said("explain", home / "bundle", home / "test.csv", "--row", 1)
+    german = runs["a"].explain(rows[rows.country == "de"], row=1)
+    assert german["same_in_all_rows"] == ["country"]
+    assert "country" not in german["effects"]["click"]
+    with pytest.raises(InvalidValueError, match="beside other rows"):
+        runs["a"].explain(rows[:1], row=1)
     with pytest.raises(InvalidValueError, match="no row 301; the rows are 1 to 300"):
         runs["a"].explain(rows, row=301)
 

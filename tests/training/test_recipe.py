@@ -117,13 +117,17 @@ def test_a_warm_start_on_rows_that_it_has_learned_counts_them_anew(tmp_path):
     assert_counts(fit(window, tmp_path / "b", warm_start=source), gone, window)
 
 
+def once(frame, out, **options):
+    return fit(frame, out, epochs=1, **options)
+
+
 def follow(folder, out, **options):
     live = {"online.follow": True, "online.stop_when_idle": 0, "train.checkpoint_every": 4}
     only = ["user_id", "item_id", "price"]
     return lt.train(folder, label="click", only=only, out=out, settings=SMALL | live, **options)
 
 
-@pytest.mark.parametrize(("first", "second"), [(fit, follow), (follow, fit), (follow, follow)])
+@pytest.mark.parametrize(("first", "second"), [(once, follow), (follow, once), (follow, follow)])
 @pytest.mark.parametrize("again", [False, True])
 def test_a_warm_start_to_or_from_a_stream_counts_each_row_once(tmp_path, first, second, again):
     for name, days in {"a": [0], "b": [0, 1] if again else [1]}.items():
@@ -133,8 +137,19 @@ def test_a_warm_start_to_or_from_a_stream_counts_each_row_once(tmp_path, first, 
                 time=pd.date_range(f"2024-03-0{day + 1}", periods=2000, freq="s")
             )
             timed.to_csv(tmp_path / name / f"{day}.csv", index=False)
-    source = first(tmp_path / "a", tmp_path / "source", **{"time": "time"} if first is fit else {})
+    source = first(tmp_path / "a", tmp_path / "source", **{"time": "time"} if first is once else {})
     assert_counts(second(tmp_path / "b", tmp_path / "run", warm_start=source), log(0), log(1))
+
+
+def test_rows_are_known_past_a_run_that_reads_them_otherwise(tmp_path, capsys):
+    timed = log(0).assign(time=pd.date_range("2024-03-01", periods=2000, freq="s"))
+    source = once(timed, tmp_path / "a", time="time")
+    (folder := tmp_path / "log").mkdir()
+    timed.assign(**log(1)).to_csv(folder / "1.csv", index=False)
+    source = follow(folder, tmp_path / "b", warm_start=source)
+    assert "counted anew" not in capsys.readouterr().err
+    assert_counts(once(timed, tmp_path / "c", warm_start=source), log(0))
+    assert "counted anew" in capsys.readouterr().err
 
 
 def test_a_resumed_stream_remembers_all_the_rows_that_it_has_learned(tmp_path):
@@ -142,18 +157,18 @@ def test_a_resumed_stream_remembers_all_the_rows_that_it_has_learned(tmp_path):
     for day in (0, 1):
         log(day).to_csv(folder / f"{day}.csv", index=False)
         source = follow(folder, tmp_path / "source")
-    assert_counts(fit(folder / "0.csv", tmp_path / "run", warm_start=source), log(0))
+    assert_counts(once(folder / "0.csv", tmp_path / "run", warm_start=source), log(0))
 
 
 def test_a_warm_start_with_a_new_feature_counts_the_same_rows_once(tmp_path):
-    source = fit(log(0), tmp_path / "a", only=["user_id", "item_id"])
-    assert_counts(fit(log(0), tmp_path / "b", warm_start=source), log(0))
+    source = once(log(0), tmp_path / "a", only=["user_id", "item_id"])
+    assert_counts(once(log(0), tmp_path / "b", warm_start=source), log(0))
 
 
 def test_all_the_history_is_counted_once_after_a_short_day(tmp_path):
-    day, source = log(1, rows=150), fit(log(0), tmp_path / "a", only=["user_id", "item_id"])
-    source = fit(day, tmp_path / "b", warm_start=source)
-    assert_counts(fit(pd.concat([log(0), day]), tmp_path / "c", warm_start=source), log(0), day)
+    day, source = log(1, rows=150), once(log(0), tmp_path / "a", only=["user_id", "item_id"])
+    source = once(day, tmp_path / "b", warm_start=source)
+    assert_counts(once(pd.concat([log(0), day]), tmp_path / "c", warm_start=source), log(0), day)
 
 
 @pytest.mark.parametrize(("update", "staleness"), [("gradient", 9), ("delta", 0)])

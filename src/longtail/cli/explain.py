@@ -51,4 +51,7 @@ def _effects(found: dict[str, Any]) -> str:
             value = value[:_MOST_CHARACTERS] + "…" * (len(value) > _MOST_CHARACTERS)
             lines.append((label, f"{found['scores'][label]:.4f}", column, f"{effect:+.4f}", value))
     heading = f"How far each value of row {found['row']:,} moves its score, beside other rows':"
-    return f"{heading}\n{aligned(lines, '<><><')}"
+    same = [
+        [f"The same in all rows, so not measured: {name}"] for name in found["same_in_all_rows"]
+    ]
+    return "\n".join([heading, aligned(lines, "<><><"), *(aligned([one], "<") for one in same)])

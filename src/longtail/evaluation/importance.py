@@ -1,6 +1,5 @@
 """Which columns a model's scores depend on, found by giving each the values of other rows."""
 
-import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -75,12 +74,23 @@ def _effects(
     others = _sample(watched(), _STAND_INS, np.random.default_rng(0))
     if own is None:
         raise InvalidValueError(f"there is no row {number:,}; the rows are 1 to {seen:,}")
-    scores = scorer.scores(own)[0]
+    if seen < 2:
+        raise InvalidValueError(
+            "a row is explained beside other rows' values; give a file that has usual rows too"
+        )
+    scores, both = scorer.scores(own)[0], Batch.concatenate([own, others])
+    same = [
+        column
+        for column, names in columns.items()
+        if not any(np.ptp(scorer.spec.hashes_of(name, both)) for name in names)
+    ]
+    columns = {column: names for column, names in columns.items() if column not in same}
     mixed = _with_values_of(others, own.repeated(len(others)), scorer.spec, columns)
     moved = {name: (scores - scorer.scores(rows).mean(axis=0)).tolist() for name, rows in mixed}
     return {
         "row": number,
         "values": values,
+        "same_in_all_rows": same,
         "scores": dict(zip(scorer.labels, scores.tolist(), strict=True)),
         "effects": {
             label: dict(sorted(((n, x[i]) for n, x in moved.items()), key=lambda x: -abs(x[1])))
@@ -124,7 +134,7 @@ def _sample(batches: Iterable[Batch], most: int, rng: np.random.Generator) -> Ba
 
     for batch in batches:
         rows = np.flatnonzero((drawn := rng.random(len(batch))) < bound)
-        parts.append(dataclasses.replace(batch, groups=None, times=None).take(rows))
+        parts.append(batch.take(rows))
         lots.append(drawn[rows])
         if sum(map(len, lots)) > 2 * most:
             thin()

@@ -147,15 +147,15 @@ class RunFolder:
         """Reads the result of a finished run."""
         return self._read(_RESULT, RunResult)
 
-    def read_sketch(self, name: Literal["own", "source"]) -> Sketch | None:
-        """Reads the sketch of the rows that the run or its warm start learned, if it is here."""
+    def read_sketches(self) -> dict[str, Sketch]:
+        """Reads the sketches of the rows that the run ("own") and earlier ones have learned."""
         if not self.files.exists(_ROWS):
-            return None
+            return {}
         try:
             arrays = safetensors.numpy.load(self.files.read(_ROWS).tobytes())
         except safetensors.SafetensorError:
             raise CheckpointError(f"{self.files.where(_ROWS)} is damaged; restore it") from None
-        return Sketch(arrays[name][:-1], arrays[name][-1]) if name in arrays else None
+        return {name: Sketch(array[:-1], array[-1]) for name, array in arrays.items()}
 
     def load_best(
         self, config: ResolvedConfig, model: Any, optimizers: Sequence[Any] = ()
@@ -251,7 +251,7 @@ class RunFolder:
         self.write_sketches(sketches)
 
     def write_sketches(self, sketches: Mapping[str, Sketch]) -> None:
-        """Replaces what `read_sketch` reads."""
+        """Replaces what `read_sketches` reads."""
         if arrays := {name: np.append(one.hashes, one.bound) for name, one in sketches.items()}:
             self._publish(_ROWS, safetensors.numpy.save(arrays))
 

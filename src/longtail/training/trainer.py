@@ -102,7 +102,12 @@ def _new_job(config: RunConfig, data_type: type[D], launch: Launch) -> TrainingJ
         launch.progress.warm_start(config.warm_start, warm_start.take_over(source, config, backend))
         if statistics := backend.model.statistics:
             statistics.count_anew(keep=True)
-            statistics.forget(data.met_again())
+            if (again := data.met_again()) != ():
+                launch.progress.say(
+                    "The ids' statistics are counted anew: the warm start has learned many of "
+                    "these rows, or they lack a column that would tell"
+                )
+                statistics.forget(again)
     fill_tables(config, backend.model, source)
     return TrainingJob(launch, data, start, backend, first)
 

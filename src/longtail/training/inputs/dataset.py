@@ -36,6 +36,7 @@ from longtail.run.start import RunStart, Split
 from longtail.table.ranks import ALONE, Ranks
 from longtail.training.inputs import split as splits
 from longtail.training.inputs.context import Replay, side_tables
+from longtail.training.inputs.lineage import Lineage, learned_by
 from longtail.training.inputs.split import Say
 from longtail.training.launcher import Launch, check_same
 from longtail.urls import redacted
@@ -60,6 +61,7 @@ class Dataset:
 
     config: ResolvedConfig
     _replay: Replay
+    _lineage = Lineage()
     _caches = True  # Whether this process keeps the encoded rows, where the config asks for that.
     _completes = True  # Whether rows get what is looked up by their keys.
 
@@ -97,16 +99,16 @@ class Dataset:
 
     @classmethod
     def start(cls, config: RunConfig, source: ResolvedConfig | None, launch: Launch) -> Self:
-        learned, frames = None, launch.frames._asdict()
-        if config.warm_start and source:
-            folder = RunFolder(config.warm_start)
-            learned = splits.learned_by(folder, source, folder.read_sketch("own"))
+        lineage, frames = Lineage.of(config, source), launch.frames._asdict()
         with ThreadPoolExecutor(1) as pool:  # Inference leaves a core idle.
             hashed = pool.submit(of_files, config)
             if (ranks := launch.ranks).size > 1:
                 check_same(ranks, config, ranks.run_on_all(hashed.result))
-            data = cls(config, source, learned, **frames, say=launch.progress.say, ranks=ranks)
+            data = cls(
+                config, source, lineage.learned, **frames, say=launch.progress.say, ranks=ranks
+            )
         data.check_validation()
+        data._lineage = lineage
         data.files = hashed.result() | dict(of_frames(data.config, launch.frames))
         return data
 
@@ -115,8 +117,8 @@ class Dataset:
         folder, source = launch.folder, start.source
         changes = start.changed_data(config, launch.frames)
         folder.refuse_changes("data that has since changed", changes)
-        sketch = folder.read_sketch("source") if start.split.only_new else None
-        learned = splits.learned_by(folder, source, sketch) if source and sketch else None
+        sketch = folder.read_sketches().get("source") if start.split.only_new else None
+        learned = learned_by(folder, source, sketch) if source and sketch else None
         config = with_first_choices(start.config, config)
         going_on, frames = None if folder.finished else folder, launch.frames._asdict()
         return cls(config, None, learned, start.split, going_on, **frames, ranks=launch.ranks)
@@ -245,18 +247,14 @@ class Dataset:
         return self._train.survey()
 
     def met_again(self) -> Iterable[Batch]:
-        again = splits.may_meet_again(self.learned, self._source, self.split.rows)
+        again = self._lineage.may_meet(self._source, self.split.rows)
         return self.epoch(1) if again else ()
 
     def sketches(self) -> dict[str, Sketch]:
         """Returns sketches of the run's rows, and of its warm start's if resuming needs them."""
         own, learned = self.survey().census.sketch, self.learned
-        if not learned:
-            return {"own": own}
-        read_alike = learned.reads_as(self._train.spec, self._train.targets)
-        overlapping = learned.sketch.overlap(own.hashes) > 0
-        found = {"own": own.joined(learned.sketch, overlapping=overlapping) if read_alike else own}
-        return found | ({"source": learned.sketch} if self.split.only_new else {})
+        found = self._lineage.sketches(own, self._train.spec, self._train.targets)
+        return found | ({"source": learned.sketch} if learned and self.split.only_new else {})
 
     def validation(self) -> Iterable[Batch]:
         """Returns the rows of the validation files, or else those held out of training."""

@@ -16,7 +16,6 @@ from longtail.data.census import Census, Sketch, row_hashes
 from longtail.data.context.spec import ContextSpec, Join
 from longtail.data.context.store import ContextStore
 from longtail.data.features import Cross, Feature, column_of
-from longtail.data.holdout import Learned
 from longtail.data.inference.infer import Inference, resolve
 from longtail.data.inference.joining import Joining
 from longtail.data.inference.labels import with_rates
@@ -33,10 +32,11 @@ from longtail.run.folder import RunFolder
 from longtail.run.start import RunStart, Split
 from longtail.settings import WITH_SECRETS
 from longtail.training.inputs.context import filled_store, side_tables
+from longtail.training.inputs.lineage import Lineage
 from longtail.training.inputs.live import LiveContext, stamps_of
-from longtail.training.inputs.split import learned_by, may_meet_again
 from longtail.training.launcher import Launch
 
+_NO_LINEAGE = Lineage()
 _ENOUGH_ROWS = 1000
 _SECONDS_FOR_MORE = 3.0
 
@@ -50,6 +50,7 @@ class FeedData:
         live: on the leader, what keeps any side tables and histories up to date.
         repeats: whether a new run's warm start may have learned many of the feed's rows.
         census: on the leader, of the rows that have been learned.
+        kept: the sketches in the run's folder.
     """
 
     config: ResolvedConfig
@@ -58,6 +59,7 @@ class FeedData:
     baseline: Baseline | None = None
     repeats: bool = False
     census: Census = dataclasses.field(default_factory=Census)
+    kept: dict[str, Sketch] = dataclasses.field(default_factory=dict)
     live: LiveContext | None = None
     files: dict[str, Fingerprint] = dataclasses.field(default_factory=dict)
     split: Split = dataclasses.field(default_factory=Split)
@@ -71,13 +73,10 @@ class FeedData:
                 return None
             stamps = stamps_of(config)
             tables = list(side_tables(config, source, launch.frames.join, say))
-            learned = None
-            if config.warm_start and source:
-                folder = RunFolder(config.warm_start)
-                learned = learned_by(folder, source, folder.read_sketch("own"))
-            data = cls(*infer_from(feed, config, source, say, tables, learned))
-            if learned and learned.reads_as(data.config.completion.spec, data.config.data.targets):
-                data.census = Census(earlier=learned.sketch)
+            lineage = Lineage.of(config, source)
+            data = cls(*infer_from(feed, config, source, say, tables, lineage))
+            reading = data.config.completion.spec, data.config.data.targets
+            data.go_on_from(lineage.sketches(data.census.sketch, *reading))
             if data.found and data.config.context:
                 store = filled_store(data.config, data.found.sides, source)
                 data.live = LiveContext(data.config, store, stamps)
@@ -93,7 +92,7 @@ class FeedData:
     def resume(cls, config: RunConfig, start: RunStart, launch: Launch) -> Self:
         stored = with_free_changes(start.config, config)
         data = cls(stored, _leaders_feed(config, launch))
-        data.census = Census(earlier=launch.folder.read_sketch("own"))
+        data.go_on_from(launch.folder.read_sketches())
         if data.feed and stored.context:
             whole = with_urls_of(config, stored)
             data.live = LiveContext(whole, new_store(stored, stored.storage), [])
@@ -113,8 +112,11 @@ class FeedData:
         return None
 
     def sketches(self) -> dict[str, Sketch]:
-        self.census = Census(earlier=(sketch := self.census.sketch))  # In one piece from now on.
-        return {"own": sketch} if self.feed else {}
+        self.go_on_from(self.kept | {"own": self.census.sketch})  # In one piece from now on.
+        return self.kept if self.feed else {}
+
+    def go_on_from(self, sketches: dict[str, Sketch]) -> None:
+        self.kept, self.census = sketches, Census(earlier=sketches.get("own"))
 
     def stream(self, observer: RawRowObserver | None = None) -> Stream | None:
         """Makes the stream that batches the feed's rows. Ranks other than the leader get None."""
@@ -161,7 +163,7 @@ def infer_from(
     earlier: RunConfig | None,
     say: Callable[[str], None],
     tables: Sequence[Joining] = (),
-    learned: Learned | None = None,
+    lineage: Lineage = _NO_LINEAGE,
 ) -> tuple[ResolvedConfig, Feed, Inference, Baseline, bool]:
     """Infers the features from a feed's rows, and leaves it where the run starts."""
     inherited = earlier.features if earlier else None
@@ -171,7 +173,7 @@ def infer_from(
     start = feed.position()
     needed = [*config.data.targets.columns, *_columns_of({**(inherited or {}), **config.features})]
     needed += [name for name in (config.data.user, config.data.item) if name]
-    needed += learned.columns if learned else ()
+    needed += lineage.columns
     for table, side in tables:  # Any of their columns may be a key.
         needed += (
             [table.key] if table.key else [side.key] if isinstance(side, Join) else side.columns
@@ -211,7 +213,7 @@ def infer_from(
     config = config.model_copy(update={"data": data, "features": found.spec.features})
     whole = resolved(with_statistics(config, found.sample, earlier), None)
     repeats = bool(earlier and whole.tables.statistics) and config.online.start != "latest"
-    repeats = repeats and may_meet_again(learned, config.data.open([sample]), sample.total)
+    repeats = repeats and lineage.may_meet(config.data.open([sample]), sample.total)
     return whole, feed, found, sample.baseline(whole.completion.spec), repeats
 
 

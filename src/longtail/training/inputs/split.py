@@ -1,6 +1,5 @@
 """Decide which rows a run trains on and validates on, so that its figures are honest."""
 
-import contextlib
 import math
 import os
 import warnings
@@ -8,9 +7,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from longtail.config.run import ResolvedConfig
 from longtail.data import holdout
-from longtail.data.census import Census, Hashes, Sketch, among, row_hashes
+from longtail.data.census import Census, Hashes, row_hashes
 from longtail.data.chunk import Chunk
 from longtail.data.encoding import Tally, processed
 from longtail.data.epochs import Epochs
@@ -20,9 +18,9 @@ from longtail.data.inference.fitting import usual_value
 from longtail.data.inference.infer import Inference
 from longtail.data.inference.sample import Sample, part_to_parse
 from longtail.data.source import Source
-from longtail.errors import InvalidValueError, LongtailError, LongtailWarning
-from longtail.run.folder import RunFolder
+from longtail.errors import InvalidValueError, LongtailWarning
 from longtail.run.start import Split
+from longtail.training.inputs.lineage import sampled
 from longtail.urls import redacted
 
 # The shares of rows in common from which it is the same data. Without a time to tell them apart,
@@ -30,8 +28,6 @@ from longtail.urls import redacted
 _ANY, _MUCH, _NEARLY_ALL = 0.02, 0.3, 0.99
 _FEWEST_NEW_ROWS, _ROWS_TO_LOOK_AT = 20, 10_000
 _MOST_TWINS = 0.3
-_FEW = 0.1  # Of the rows. So many may meet their own labels in a warm start's statistics.
-_FEWEST_TO_TELL = 64  # Rows that a sketch would have sampled. With fewer, one twin counts.
 _FEW_TWINS, _FEWEST_KINDS = (0.1, 3), 500  # Of a row, on average; and different rows.
 
 Say = Callable[[str], None]
@@ -119,26 +115,8 @@ def _has_repeats(found: Inference) -> bool:
 
 def has_learned(learned: Learned, valid: Source) -> bool:
     """Whether the source of a warm start was trained on the validation data."""
-    overlap = learned.sketch.overlap(_sampled(learned, valid))
+    overlap = learned.sketch.overlap(sampled(learned, valid))
     return overlap >= (_ANY if learned.targets.time else _MUCH)
-
-
-def may_meet_again(learned: Learned | None, source: Source, rows: float) -> bool:
-    """Whether about `rows` rows may share many with a warm start's source, or it with them.
-
-    Data that has the source's rows is likely to have those of the source's own warm start too.
-    """
-    if not learned or not all(map(source.find, learned.columns)):
-        return True
-    sketch, hashes = learned.sketch, _sampled(learned, source)
-    if sketch.rows > len(sketch.hashes) * len(hashes) / _FEWEST_TO_TELL:
-        return bool(among(hashes, sketch.hashes).any())
-    return sketch.overlap(hashes) * max(rows / max(sketch.rows, 1), 1) > _FEW
-
-
-def _sampled(learned: Learned, source: Source) -> Hashes:
-    sample = Sample(source, learned.columns, part_to_parse(source))
-    return np.concatenate([*map(learned.hashes, sample.chunks)])
 
 
 def repeats(train: Epochs, valid: Epochs | None, say: Say) -> tuple[list[str], list[str], bool]:
@@ -208,14 +186,3 @@ def rows_to_drop(
         return dropped
     theirs = whole(valid).sketch.hashes
     return {n: np.union1d(dropped[n], theirs) if n in dropped else theirs for n in train.names}
-
-
-def learned_by(folder: RunFolder, source: ResolvedConfig, sketch: Sketch | None) -> Learned | None:
-    """Finds the rows that the source has learned, from its sketch or else its remaining files."""
-    targets = source.data.targets.model_copy(update={"weight": None, "group": None, "limits": {}})
-    if sketch is None and (start := folder.read_start()) and start.files:
-        with contextlib.suppress(LongtailError, OSError):
-            data = source.data.open(source.data.train)
-            data = data.without([n for n, name in enumerate(data.names) if name not in start.files])
-            sketch = Epochs(data, source.completion.spec, targets).survey().census.sketch
-    return Learned(sketch, source.completion.spec, targets) if sketch else None
