@@ -8,14 +8,13 @@ With --keep, the logs, runs and bundles are made only if FOLDER does not have th
 
 import argparse
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -29,26 +28,30 @@ from longtail.data.formats.options import CRITEO_IDS, CRITEO_NUMBERS
 OURS = Path(sys.executable).with_name("longtail")
 USER, ITEM = [*CRITEO_NUMBERS, *CRITEO_IDS[:13]], list(CRITEO_IDS[13:])
 TRAINED, FRESH, ITEMS, HISTORY = 100_000, 50_000, 20_000, 50
-TURNS, ROUNDS = {1: 200, 100: 50, 500: 20}, 15
+TURNS, ROUNDS = {1: 200, 100: 50, 500: 20}, 25
 PRECISIONS = ("bfloat16", "int8")
 
-# Each line names a file of requests, the first to time, and how many.
+# It scores all of a file's requests when it is given the file, and then times some for each number.
 TIMER = """
-import functools, json, sys, time, longtail
+import itertools, json, sys, time, longtail
 predict = longtail.Predictor(sys.argv[1]).predict
-load = functools.lru_cache(1)(lambda file: json.load(open(file)))
-for line in sys.stdin:
-    file, first, count = json.loads(line)
-    requests, times = load(file), []
-    for number in range(first, first + count):
-        columns, start = requests[number % len(requests)], time.perf_counter()
+for order in map(json.loads, sys.stdin):
+    if isinstance(order, str):
+        every = json.load(open(order))
+        requests, order = itertools.cycle(every), len(every)
+    times = []
+    for columns in itertools.islice(requests, order):
+        start = time.perf_counter()
         predict(columns)
         times.append(time.perf_counter() - start)
     print(json.dumps(times), flush=True)
 """
 
-Contenders = dict[str, tuple[Path, Path]]
-"""By name, a `longtail` command and its bundle."""
+
+class Contender(NamedTuple):
+    command: Path
+    bundle: Path
+    rows: pa.Table
 
 
 def bundle(command: Path, log: Path, name: str, *flags: object, dense: str = "") -> Path:
@@ -61,32 +64,43 @@ def bundle(command: Path, log: Path, name: str, *flags: object, dense: str = "")
     return out
 
 
-def contenders(log: Path, beside: Path | None, *flags: object) -> Contenders:
-    found = (
-        {"before": (beside, bundle(beside, log, f"{log.stem}-before", *flags))} if beside else {}
-    )
-    return found | {
-        dense or "float32": (OURS, bundle(OURS, log, log.stem, *flags, dense=dense))
-        for dense in ("", *PRECISIONS)
-    }
+def contenders(
+    log: Path, fresh: pa.Table, beside: Path | None, *flags: object
+) -> dict[str, Contender]:
+    found = {}
+    if beside:
+        found["before"] = Contender(
+            beside, bundle(beside, log, f"{log.stem}-before", *flags), fresh
+        )
+    for dense in ("", *PRECISIONS):
+        made = bundle(OURS, log, log.stem, *flags, dense=dense)
+        found[dense or "float32"] = Contender(OURS, made, fresh)
+    return found
 
 
-def compare(title: str, who: Contenders, fresh: pa.Table, shared: Sequence[str]) -> None:
+def compare(title: str, who: Mapping[str, Contender], shared: Sequence[str]) -> None:
     """Each runs in a process of its own, on one thread, and they take turns."""
-    columns, table = fresh.drop_columns("label").to_pydict(), []
+    table = []
     with ExitStack() as stack:
-        timers = {name: stack.enter_context(timer(*pair)) for name, pair in who.items()}
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        timers = [stack.enter_context(timer(one.command, one.bundle)) for one in who.values()]
+        file, held = Path(stack.enter_context(tempfile.TemporaryDirectory()), "requests.json"), None
         for rows, turn in TURNS.items():
-            requests = [
-                {n: cells[i : i + (1 if n in shared else rows)] for n, cells in columns.items()}
-                for i in range(0, min(len(fresh), 2000 * rows), rows)
-            ]
-            (file := folder / f"{rows}.json").write_text(json.dumps(requests))
-            ms = in_turns(timers, file, turn)
-            first = next(iter(ms.values()))
-            table.append([rows, *(f"{one:.3f} ({first / one:.2f}x)" for one in ms.values())])
+            for process, one in zip(timers, who.values(), strict=True):
+                if held != (held := (id(one.rows), rows)):
+                    file.write_text(json.dumps(requests(one.rows, rows, shared)))
+                timed(process, str(file))
+            laps = [[timed(process, turn) for process in timers] for _ in range(ROUNDS)]
+            ms = 1000 * np.median(laps, axis=(0, 2))
+            table.append([rows, *(f"{one:.3f} ({ms[0] / one:.2f}x)" for one in ms)])
     print_table(f"{title}: median ms", ["Candidates", *who], table)
+
+
+def requests(fresh: pa.Table, rows: int, shared: Sequence[str]) -> list[dict[str, list[Any]]]:
+    columns = {name: fresh[name] for name in fresh.column_names if name != "label"}
+    return [
+        {n: cells[i : i + (1 if n in shared else rows)].to_pylist() for n, cells in columns.items()}
+        for i in range(0, min(len(fresh), 1000 * rows), rows)
+    ]
 
 
 def timer(command: Path, path: Path) -> "subprocess.Popen[str]":
@@ -95,13 +109,9 @@ def timer(command: Path, path: Path) -> "subprocess.Popen[str]":
     return subprocess.Popen([python, "-c", TIMER, path], text=True, cwd=path, **pipes)
 
 
-def in_turns(timers: Mapping[str, Any], file: Path, turn: int) -> dict[str, float]:
-    times: dict[str, list[float]] = {name: [] for name in timers}
-    for lap in range(ROUNDS + 1):
-        for name, process in timers.items():
-            print(json.dumps([str(file), lap * turn, turn]), file=process.stdin, flush=True)
-            times[name] += json.loads(process.stdout.readline())
-    return {name: 1000 * statistics.median(some[turn:]) for name, some in times.items()}
+def timed(process: Any, order: str | int) -> list[float]:
+    print(json.dumps(order), file=process.stdin, flush=True)
+    return json.loads(process.stdout.readline())
 
 
 def written(rows: pa.Table, path: Path) -> tuple[Path, pa.Table]:
@@ -114,7 +124,8 @@ def written(rows: pa.Table, path: Path) -> tuple[Path, pa.Table]:
 def deepfm(folder: Path, beside: Path | None) -> None:
     rows = some_rows(np.random.default_rng(0), TRAINED + FRESH)
     log, fresh = written(rows, folder / "criteo.parquet")
-    compare("DeepFM, with 26 of Criteo's 39 columns shared", contenders(log, beside), fresh, USER)
+    who = contenders(log, fresh, beside)
+    compare("DeepFM, with 26 of Criteo's 39 columns shared", who, USER)
 
 
 def din(folder: Path, beside: Path | None) -> None:
@@ -126,11 +137,10 @@ def din(folder: Path, beside: Path | None) -> None:
         history = f"{name.removesuffix('_id')}_history"
         columns |= {name: ids[:, 0], history: list(ids[:, 1:])}
     log, fresh = written(pa.table(columns), folder / "histories.parquet")
-    shared, who = (
-        ["user_id", "item_history", "category_history"],
-        contenders(log, beside, "--model=din"),
+    who = contenders(log, fresh, beside, "--model=din")
+    compare(
+        f"DIN, with a history of {HISTORY}", who, ["user_id", "item_history", "category_history"]
     )
-    compare(f"DIN, with a history of {HISTORY}", who, fresh, shared)
 
 
 def items(folder: Path, _: Path | None) -> None:
@@ -141,10 +151,11 @@ def items(folder: Path, _: Path | None) -> None:
     rows = rows.drop_columns(ITEM).append_column("item_id", pa.array(ids))
     pq.write_table(side.append_column("item_id", pa.array(range(ITEMS))), folder / "items.parquet")
     log, fresh = written(rows, folder / "joined.parquet")
-    who = {"float32": (OURS, bundle(OURS, log, log.stem, "--join", folder / "items.parquet"))}
+    made = bundle(OURS, log, log.stem, "--join", folder / "items.parquet")
     whole = pa.table(fresh.columns + side.take(fresh["item_id"]).columns, fresh.column_names + ITEM)
-    for title, asked in {"each item's 13 columns": whole, "only items' ids": fresh}.items():
-        compare(f"DeepFM with a side table, sent {title}", who, asked, USER)
+    asked = {"each item's 13 columns": whole, "only items' ids": fresh}
+    who = {name: Contender(OURS, made, rows) for name, rows in asked.items()}
+    compare("DeepFM with a side table", who, USER)
 
 
 def auc(folder: Path, _: Path | None) -> None:

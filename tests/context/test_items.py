@@ -34,9 +34,9 @@ def computed(monkeypatch):
     """How many items each run of the items' network had."""
     counts, compute = [], splits.Items._compute
 
-    def counting(self, batch, *others):
-        counts.append(len(batch))
-        return compute(self, batch, *others)
+    def counting(*arguments):
+        counts.append(len(arguments[-1]))
+        return compute(*arguments)
 
     monkeypatch.setattr(splits.Items, "_compute", counting)
     return counts

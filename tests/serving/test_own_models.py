@@ -135,9 +135,8 @@ def test_shared_columns_give_what_repeated_ones_do(kitchen):
     for shared in (["history", "user", "place"], ["basket", "amounts", "words", "age", "day"]):
         columns = {n: [rows[0][n]] if n in shared else [row[n] for row in rows] for n in rows[0]}
         repeated = [row | {name: rows[0][name] for name in shared} for row in rows]
-        np.testing.assert_array_equal(
-            *(predictor.predict(r)["hidden"] for r in (columns, repeated))
-        )
+        found, expected = (predictor.predict(r)["hidden"] for r in (columns, repeated))
+        np.testing.assert_allclose(found, expected, atol=1e-6, rtol=0)  # Sums go in another order.
 
 
 def test_the_network_is_a_plain_onnx_file_that_tells_nothing_of_this_machine(kitchen):

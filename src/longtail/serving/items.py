@@ -41,6 +41,6 @@ class ItemCache:
         if self.nbytes + made.nbytes > MOST_BYTES:
             self._layers = {}
         if made.nbytes <= MOST_BYTES:
-            empty = core.Layer([(width, core.Encoding.float32)], overlay=False)
-            self._layers.setdefault(kind, empty).put(0, new, made.view(np.uint8))
+            layer = self._layers.get(kind) or core.Layer([(width, core.Encoding.float32)], False)
+            self._layers.setdefault(kind, layer).put(0, new, made.view(np.uint8))
         return rows

@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from longtail import _core
-from longtail.bundle.layout import Layout
+from longtail.bundle.layout import Layout, Tensor
 from longtail.data.batch import Batch
 from longtail.data.context.completion import Completion, KeyCounts, Stores
 from longtail.data.context.records import Mask
@@ -121,7 +121,7 @@ class Items:
     def __init__(
         self,
         layout: Layout,
-        tensors: Mapping[str, Any],
+        tensors: Mapping[str, Tensor],
         plan: Completion,
         key: str,
         counted: Sequence[int],
@@ -150,10 +150,7 @@ class Items:
         batch = self._plan.spec.encode(columns, only=self._plan.only, decimal=self._decimal)
         bounds = batch.bounds(self._bag)
         keys, width = batch.keys[bounds[0] : bounds[-1]], network.width
-
-        def compute(some: "NDArray[np.intp]") -> "NDArray[np.float32]":
-            return self._compute(batch.take(some), network, view, stores)
-
+        compute = partial(self._compute, batch, network, view, stores)
         if len(keys) == len(batch):
             every = width + len(self._joins) + len(self._places)
             rows = cache.rows((sharing, self._key, *self._joins), keys, every, compute)
@@ -167,10 +164,10 @@ class Items:
         return rows
 
     def _compute(
-        self, batch: Batch, network: Bound, view: View, stores: Stores
+        self, batch: Batch, network: Bound, view: View, stores: Stores, some: NDArray[np.intp]
     ) -> NDArray[np.float32]:
-        known, rows = _Known(), len(batch)
-        batch = self._plan.fill(batch, stores._replace(counts=known))
+        known, rows = _Known(), len(some)
+        batch = self._plan.fill(batch.take(some), stores._replace(counts=known))
         tensors = {name: make(rows, 1) for name, make in self._tensors.items()}
         counts = np.zeros((rows, self._pairs, 2), np.int64)
         self._feeder.fill(batch, view, tensors, counts)
