@@ -31,16 +31,17 @@ TRAINED, FRESH, ITEMS, HISTORY = 100_000, 50_000, 20_000, 50
 TURNS, ROUNDS = {1: 200, 100: 50, 500: 20}, 25
 PRECISIONS = ("bfloat16", "int8")
 
-# It scores all of a file's requests when it is given the file, and then times some for each number.
+# Given a file, it scores all its requests, and given a number, so many more. Each has just been
+# parsed, as in a service, and that is not timed.
 TIMER = """
 import itertools, json, sys, time, longtail
 predict = longtail.Predictor(sys.argv[1]).predict
 for order in map(json.loads, sys.stdin):
     if isinstance(order, str):
-        every = json.load(open(order))
+        every = open(order).readlines()
         requests, order = itertools.cycle(every), len(every)
     times = []
-    for columns in itertools.islice(requests, order):
+    for columns in map(json.loads, itertools.islice(requests, order)):
         start = time.perf_counter()
         predict(columns)
         times.append(time.perf_counter() - start)
@@ -87,7 +88,7 @@ def compare(title: str, who: Mapping[str, Contender], shared: Sequence[str]) -> 
         for rows, turn in TURNS.items():
             for process, one in zip(timers, who.values(), strict=True):
                 if held != (held := (id(one.rows), rows)):
-                    file.write_text(json.dumps(requests(one.rows, rows, shared)))
+                    file.write_text("\n".join(map(json.dumps, requests(one.rows, rows, shared))))
                 timed(process, str(file))
             laps = [[timed(process, turn) for process in timers] for _ in range(ROUNDS)]
             ms = 1000 * np.median(laps, axis=(0, 2))

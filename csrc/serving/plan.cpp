@@ -11,6 +11,7 @@ namespace longtail::serving {
 namespace {
 
 constexpr size_t kLargest = size_t{1} << 30;  // So that no product of two sizes overflows.
+constexpr size_t kKeysAtOnce = 768, kKeysAhead = 16;
 
 void require(bool condition, const char* what) {
   if (!condition) throw std::invalid_argument(what);
@@ -94,11 +95,21 @@ void fill(const Lookup& lookup, const Feature& feature, size_t bags, Reader& rea
   }
 }
 
-// A lookup of one key has no others to work on while it waits for memory.
-void prefetch(const Lookup& lookup, const Feature& feature, std::span<const Layer* const> layers) {
-  if (feature.keys.size() != 1) return;
-  const Source& source = lookup.sources[0];
-  layers.back()->prefetch(source.table, source.sharing.row_key(feature.keys[0]));
+// Finds the rows of the next few lookups, and says how many those are. One alone has too few keys
+// to keep the memory busy.
+size_t find_some(std::span<const Lookup> lookups, const Bags& bags,
+                 std::span<const Layer* const> layers, Reader& reader) {
+  size_t count = 0;
+  for (size_t keys = 0; count < lookups.size() && keys < kKeysAtOnce; ++count) {
+    const Feature feature(bags, lookups[count]);
+    const Source& source = lookups[count].sources[0];
+    for (size_t t = 0; t < std::min(feature.keys.size(), kKeysAhead) && !layers.empty(); ++t) {
+      layers.back()->prefetch(source.table, source.sharing.row_key(feature.keys[t]));
+    }
+    keys += feature.keys.size();
+  }
+  for (const Lookup& lookup : lookups.first(count)) reader.find(lookup, Feature(bags, lookup).keys);
+  return count;
 }
 
 void count(const Lookup& lookup, const Feature& feature, size_t first_bag, size_t end_bag,
@@ -163,16 +174,14 @@ void Plan::run(std::span<const Layer* const> layers, const Bags& bags,
             "a layer has other tables, or is repeated");
     locks.emplace_back(layer->mutex);
   }
-  for (size_t i = 0; i < lookups_.size() && !layers.empty(); ++i) {
-    prefetch(lookups_[i], Feature(bags, lookups_[i]), layers);
-  }
   Reader reader(shapes_, layers);
   std::vector<float> vector;
-  for (size_t i = 0; i < lookups_.size() && bags.count > 0; ++i) {
+  for (size_t i = 0, found = 0; i < lookups_.size() && bags.count > 0; ++i) {
+    if (i == found) found += find_some(std::span(lookups_).subspan(i), bags, layers, reader);
     const Lookup& lookup = lookups_[i];
     const Feature feature(bags, lookup);
     vector.resize(dims_[i]);
-    reader.seek(lookup, dims_[i], feature.keys);
+    reader.next(lookup, dims_[i], feature.keys.size());
     fill(lookup, feature, bags.count, reader, vector, outputs[lookup.output]);
     for (size_t part = 0; part < parts && lookup.tally && !counters.empty(); ++part) {
       int64_t* pair = &counters[part * each + 2 * *lookup.tally];

@@ -5,29 +5,36 @@
 
 namespace longtail::serving {
 
-void Reader::seek(const Lookup& lookup, size_t dim, std::span<const int64_t> keys) {
-  lookup_ = &lookup;
-  first_ = shapes_[lookup.sources[0].table];
-  plain_ = lookup.sources.size() == 1 && lookup.max_norm == 0;
-  dim_ = dim;
-  count_ = keys.size();
-  rows_.assign(count_ * lookup.sources.size() + 1, nullptr);
-  zeros_.resize(std::max(zeros_.size(), (dim + 1) * sizeof(float)));
-  numbers_.resize(count_);
-  if (!plain_) other_.resize(dim);
+void Reader::find(const Lookup& lookup, std::span<const int64_t> keys) {
+  if (used_ == found_.size()) found_.clear(), used_ = 0;
+  const size_t first = found_.size(), count = keys.size();
+  found_.resize(first + count * lookup.sources.size() + 1);
+  numbers_.resize(count);
   for (size_t s = 0; s < lookup.sources.size(); ++s) {
     const Source& source = lookup.sources[s];
     std::span<const int64_t> wanted = keys;
     if (source.sharing.modulus.value != 0) {
-      row_keys_.resize(count_);
+      row_keys_.resize(count);
       std::ranges::transform(keys, row_keys_.begin(),
                              [&](auto key) { return source.sharing.row_key(key); });
       wanted = row_keys_;
     }
     for (size_t layer = layers_.size(); layer-- > 0;) {
-      layers_[layer]->find(source.table, wanted, numbers_.data(), rows_.data() + s * count_);
+      layers_[layer]->find(source.table, wanted, numbers_.data(), &found_[first + s * count]);
     }
   }
+}
+
+void Reader::next(const Lookup& lookup, size_t dim, size_t keys) {
+  lookup_ = &lookup;
+  first_ = shapes_[lookup.sources[0].table];
+  plain_ = lookup.sources.size() == 1 && lookup.max_norm == 0;
+  dim_ = dim;
+  count_ = keys;
+  rows_ = &found_[used_];
+  used_ += keys * lookup.sources.size() + 1;
+  zeros_.resize(std::max(zeros_.size(), (dim + 1) * sizeof(float)));
+  if (!plain_) other_.resize(dim);
 }
 
 template <size_t kDim>
@@ -35,7 +42,7 @@ void Reader::copy_rows(const int64_t* offsets, size_t bags, float* out, size_t s
   constexpr size_t kAhead = 8;  // The hardware does not foresee stores this far apart.
   // Whether a bag is empty, or its key unknown, is hard to predict, so masks choose.
   const auto zeros = reinterpret_cast<uintptr_t>(zeros_.data());
-  const uint8_t* const* rows = rows_.data();
+  const uint8_t* const* rows = rows_;
   const int64_t first = offsets[0];
   for (size_t bag = 0; bag < bags; ++bag, out += stride) {
     if (kDim > 1 && bag + kAhead < bags) __builtin_prefetch(out + kAhead * stride + kDim - 1, 1);

@@ -15,8 +15,12 @@ class Reader {
   Reader(std::span<const Shape> shapes, std::span<const Layer* const> layers)
       : shapes_(shapes), layers_(layers) {}
 
-  // Finds the rows of `keys`, which the other calls then name by position.
-  void seek(const Lookup& lookup, size_t dim, std::span<const int64_t> keys);
+  // Finds the rows of a lookup's keys, and asks for their cache lines. Several lookups may be found
+  // before the first is read, so that they wait for memory together.
+  void find(const Lookup& lookup, std::span<const int64_t> keys);
+
+  // Moves on to the next lookup that was found. The other calls name its keys by position.
+  void next(const Lookup& lookup, size_t dim, size_t keys);
 
   // Whether the lookup's first source has a row for the key.
   bool knows(size_t i) const { return rows_[i] != nullptr; }
@@ -52,7 +56,9 @@ class Reader {
   bool plain_ = true;
   size_t dim_ = 0;
   size_t count_ = 0;
-  std::vector<const uint8_t*> rows_;  // count_ for each source, and then a null.
+  std::vector<const uint8_t*> found_;  // By lookup: a row for each source and key, and a null.
+  size_t used_ = 0;
+  const uint8_t* const* rows_ = nullptr;  // This lookup's.
   std::vector<int64_t> row_keys_;
   std::vector<uint32_t> numbers_;
   std::vector<float> other_;
