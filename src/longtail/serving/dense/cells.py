@@ -237,6 +237,8 @@ class Builder:
             rest = [self.integers(size) for size in row]
         else:
             whole = self.at(name, Scope.SHARED if self.scopes[name] == Scope.SHARED else scope)
+            if self.scopes[whole] == scope or (start or 0) > 0:
+                return self._unlike_others(nodes.renamed(node, lambda _: whole, []))
             rest = [self._unlike_others(nodes.make("Shape", [whole], [], start=1))]
         bounds = map(self.integers, (start or 0, 2**31 if end is None else end))
         every = self._sizes(self._rows(scope), *rest)
