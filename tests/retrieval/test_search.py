@@ -9,7 +9,7 @@ from longtail.bundle.rows import Rows, TableShape, encode
 from longtail.models.next_item import _Softmax
 from longtail.models.schema import Schema
 from longtail.models.zoo.sasrec import SASRecOptions
-from longtail.serving.retrieval.shelf import SortedRows
+from longtail.serving.retrieval.rows import SortedRows
 
 
 @pytest.mark.usefixtures("isa")
@@ -63,12 +63,14 @@ def test_the_softmax_is_cross_entropy_and_a_sample_estimates_the_whole():
     )
     right = torch.arange(5)
     whole = torch.nn.functional.cross_entropy(users @ items.T, right, reduction="sum")
-    full = _Softmax.apply(users, items, right, torch.zeros(2000, dtype=torch.float64))
+    full = _Softmax.apply(users, items, right, torch.zeros(2000, dtype=torch.float64), right[:0])
     torch.testing.assert_close(*(torch.autograd.grad(one, (users, items)) for one in (full, whole)))
     chances, estimates = 0.05 + 0.9 * torch.rand(2000, dtype=torch.float64), []
     for _ in range(50):
         drawn = (torch.rand(2000) < chances) | (torch.arange(2000) < 5)
-        estimates.append(_Softmax.apply(users, items[drawn], right, chances[drawn].log()).item())
+        estimates.append(
+            _Softmax.apply(users, items[drawn], right, chances[drawn].log(), right[:0]).item()
+        )
     assert_allclose([full.item(), np.mean(estimates)], whole.item(), atol=0.1)
 
 

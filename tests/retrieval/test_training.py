@@ -36,7 +36,7 @@ def test_an_epoch_has_each_event_once_and_in_order(cinema):
     dataset = Sequences(build_config({"data": data, "features": short}))
     model, found = dataset.config.build_model(), []
     for batch in dataset.epoch(1):
-        history, offsets, following = model.events_of(batch)
+        history, offsets, following, _ = model.events_of(batch)
         found += [
             (*one, last)
             for one, last in zip(np.split(history, offsets[1:-1]), following, strict=True)

@@ -33,6 +33,7 @@ _FOR_EVENTS = {
     "tables": {"dim": 64},
     "optimizer": {"fade": 0.0},
 }
+_DSSM_FOR_EVENTS = {"model": {"hidden": [], "negatives": "in_batch", "gamma": 8.0}}
 _FLAGS = {
     "data": "data.train",
     "label": "data.labels",
@@ -70,6 +71,8 @@ def validated(kind: type[_Config], *layers: Layer) -> _Config:
     settings = merged(*layers)
     if isinstance(data := settings["data"], dict) and data.get("user") and not data.get("labels"):
         settings = _under(settings, _FOR_EVENTS if kind is RunConfig else {})
+        if isinstance(model := settings.get("model"), dict) and model.get("name") == "dssm":
+            settings = _under(settings, _DSSM_FOR_EVENTS)
     if isinstance(model := settings.get("model"), dict):
         # Only now, or a later name would drop the keys of a section that had named no model.
         model.setdefault("name", RunConfig.model_fields["model"].default.name)

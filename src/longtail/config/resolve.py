@@ -7,8 +7,8 @@ from longtail.config.optimizer import Schedule
 from longtail.config.run import ResolvedConfig, RunConfig
 from longtail.config.sections import ResolvedTrainOptions, TrainOptions
 from longtail.cpus import cpu_flags
-from longtail.data.context.catalogue import ItemFeatures
-from longtail.data.context.spec import HISTORY
+from longtail.data.batch import Batch
+from longtail.data.context.spec import HISTORY, features_of
 from longtail.data.options import DataOptions
 from longtail.errors import InvalidValueError, LongtailWarning
 from longtail.models.custom import CustomOptions
@@ -44,12 +44,12 @@ def resolved(given: RunConfig, rows: int | None, evidence: float = math.inf) -> 
     train = _online(given.train) if rows is None else _fitted(given, rows, relearns, evidence)
     config = ResolvedConfig.model_construct(given.model_fields_set, **dict(given, train=train))
     _check_sections(config)
-    if config.data.is_events:
-        _check_all_are_read(config)
     steps = None if rows is None else train.epochs * math.ceil(rows / train.batch_size)
     schedule = _ended(config.optimizer.schedule, steps)
     optimizer = config.optimizer.model_copy(update={"fade": float(fade), "schedule": schedule})
     model = with_sides(config).resolved(config.spec, config.tasks)
+    if config.data.is_events:
+        _check_all_are_read(config, model)
     changes = {"model": model, "optimizer": optimizer, "data": _expecting(config)}
     return config.model_copy(update=changes)
 
@@ -71,16 +71,46 @@ def for_events(config: RunConfig, sequences: int, events: int, items: int) -> Ru
     return config.model_copy(update={"train": train.model_copy(update=fitted), "model": model})
 
 
+def with_negatives(config: RunConfig, sample: Batch) -> RunConfig:
+    """Gives two towers in-batch negatives, unless they are set, if the sample has no others."""
+    model, labels = config.model, sample.labels
+    is_open = isinstance(model, DSSMOptions) and "negatives" not in model.model_fields_set
+    if is_open and labels.shape[1] == 1 and (labels == 1).all():
+        model = model.model_copy(update={"negatives": "in_batch"})
+    return config.model_copy(update={"model": model})
+
+
 def with_sides(config: ResolvedConfig) -> ModelOptions:
     """Gives the item's tower, unless the sides are set, the item and all that is joined to it."""
-    model, item = config.model, config.data.item
-    if not item or not isinstance(model, DSSMOptions) or model.user or model.item:
+    model, data, dim = config.model, config.data, config.tables.dim
+    if not isinstance(model, DSSMOptions):
         return model
-    columns = {item}
-    for join in config.data.joined:
-        columns.update(join.columns if join.key in columns else ())
-    own = tuple(name for name in config.features if columns >= {*config.spec.columns_of(name)})
-    return model.model_copy(update={"item": own})
+    if data.is_events or not model.hidden:
+        if "vector_dim" in model.model_fields_set and model.vector_dim != dim:
+            raise InvalidValueError(
+                f"with no hidden layers or no label, model.vector_dim must be tables.dim, {dim}"
+            )
+        model = model.model_copy(update={"vector_dim": dim})
+    if data.is_events:
+        return model.model_copy(update=_sides_of_events(config, model))
+    if not data.item or model.user or model.item:
+        return model
+    return model.model_copy(update={"item": features_of(data.item, config.spec, data.joined)})
+
+
+def _sides_of_events(config: ResolvedConfig, model: DSSMOptions) -> dict[str, tuple[str, ...]]:
+    """The user's id is read only if it is asked for. Beside a history, it is learned by heart."""
+    data, user = config.data, str(config.data.user)
+    of_item, of_user = (features_of(str(n), config.spec, data.joined) for n in (data.item, user))
+    readable = (HISTORY, *(of_user if user in of_user else ()))
+    if model.item and {*model.item} != {*of_item}:
+        raise InvalidValueError(f"with no label, the item's tower reads {listed(of_item)}")
+    for name in {*(model.user or ())} - {*readable}:
+        raise InvalidValueError(
+            f"model.user names {name!r}, which is not the history, the user or joined to the user; "
+            + suggest(name, readable)
+        )
+    return {"item": of_item, "user": model.user or tuple(n for n in readable if n != user)}
 
 
 def _expecting(config: ResolvedConfig) -> DataOptions:
@@ -168,12 +198,14 @@ def _within(value: int, low: int, high: int) -> int:
     return min(max(value, low), high)
 
 
-def _check_all_are_read(config: ResolvedConfig) -> None:
-    read = {HISTORY, config.data.user, *ItemFeatures(config.spec, config.context).spec.features}
+def _check_all_are_read(config: ResolvedConfig, model: ModelOptions) -> None:
+    data, of_user = config.data, getattr(model, "user", ())
+    read = {HISTORY, data.user, *features_of(str(data.item), config.spec, data.joined), *of_user}
     if others := [name for name in config.features if name not in read]:
+        reads = "model.user, the items" if of_user else "the users' items"
         raise InvalidValueError(
-            f"sasrec reads only the users' items, and what is joined to those, so it has no use "
-            f"for {listed(others)}; leave out that --join or --only"
+            f"{model.name} reads only {reads}, and what is joined to those, so it has no use for "
+            f"{listed(others)}; leave out that --join or --only"
         )
 
 

@@ -21,14 +21,16 @@ from longtail.config.storage import StorageOptions
 from longtail.config.tables import FeatureTable, TableOptions
 from longtail.config.upgrade import upgraded
 from longtail.data.context.completion import Completion
-from longtail.data.context.spec import ContextSpec
+from longtail.data.context.spec import HISTORY, ContextSpec
 from longtail.data.features import Feature, FeatureSpec
 from longtail.data.options import DataOptions
+from longtail.models.in_batch import InBatchModel
 from longtail.models.next_item import NextItemModel
 from longtail.models.recommender import Recommender
 from longtail.models.schema import Task
 from longtail.models.zoo import ModelOptions
 from longtail.models.zoo.deepfm import DeepFMOptions
+from longtail.models.zoo.dssm import DSSMOptions
 from longtail.models.zoo.sasrec import SASRecOptions
 from longtail.settings import Fitted, Free, Place, Settings
 
@@ -93,14 +95,16 @@ class RunConfig(Settings):
             if isinstance(self.model, SASRecOptions):
                 raise ValueError("sasrec learns each user's next item; remove --label")
             return self
-        if not isinstance(self.model, SASRecOptions):
-            raise ValueError(f"{self.model.name} needs --label; without one, the model is sasrec")
+        if not isinstance(self.model, SASRecOptions | DSSMOptions):
+            raise ValueError(f"{self.model.name} needs --label; without one, use sasrec or dssm")
         given = {
             "--ignore history": not data.has_history,
             "--weight": data.weight,
             "data.group": data.group,
             "--ray": self.ray.address,
             "model.numbers": self.model.numbers,
+            "model.negatives='labels'": getattr(self.model, "negatives", None) == "labels",
+            "model.correct=false": not getattr(self.model, "correct", True),
             "tables.statistics": self.tables.statistics,
             "train.micro_batches": train.micro_batches > 1,
             "train.compile": train.compile,
@@ -117,8 +121,8 @@ class RunConfig(Settings):
 
     @property
     def is_gated(self) -> bool:
-        """Whether the run publishes a model whose scores its labels can judge."""
-        return bool(self.publish.bundle) and not self.is_retrieval
+        """Whether the run publishes a model that its labels or its events can judge."""
+        return bool(self.publish.bundle) and (self.data.is_events or not self.is_retrieval)
 
     @property
     def is_online(self) -> bool:
@@ -206,8 +210,18 @@ class ResolvedConfig(RunConfig):
         """Makes an untrained model."""
         spec, model = self.spec, self.model
         tables = self.tables.maker(spec, self.seed)
-        if isinstance(model, SASRecOptions):
-            return NextItemModel(spec, self.context, model, tables, not self.is_online)
+        if self.data.is_events:
+            return NextItemModel(
+                spec,
+                self.context,
+                model,
+                tables,
+                learns_histories=not self.is_online,
+                of_users=[name for name in getattr(model, "user", ()) if name != HISTORY],
+                negatives=model.negatives if isinstance(model, SASRecOptions) else 0,
+            )
+        if isinstance(model, DSSMOptions) and self.is_retrieval and model.correct:
+            return InBatchModel(spec, model, tables, self.tasks)
         return Recommender(spec, model, tables, self.tasks)
 
 

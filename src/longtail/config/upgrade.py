@@ -41,6 +41,8 @@ def upgraded(config: Any) -> Any:
     if "fade" not in sections["optimizer"] and "precision" in sections["train"]:  # It is resolved.
         found |= {key: {**without, **sections[key]} for key, without in _RECIPE.items()}
         found["optimizer"] |= _first_sums(sections["optimizer"])
+    if isinstance(model := config.get("model"), Mapping) and model.get("negatives") == "in_batch":
+        found["model"] = {"correct": False, **model}
     if config["format_version"] == 2:
         return found
     data, train = sections["data"], found.get("train", {})

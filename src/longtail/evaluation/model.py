@@ -52,10 +52,8 @@ def measure(model: Recommender, batches: Iterable[Batch], evaluator: Evaluator) 
     for batch in (batch for rows in batches for batch in rows.split(_BATCH_SIZE)):
         outputs = _run(model, batch)
         evaluator.add(outputs["logits"], batch)
-        if tower := model.net._towers.get("item"):
-            keyed = [i for i, name in enumerate(model.features) if name in tower.features]
-            ids = batch.hashes(keyed, batch.numbers[:, list(tower.numbers)])
-            evaluator.add_towers(outputs["user"], outputs["item"], ids, batch)
+        if model.net._towers:
+            evaluator.add_towers(outputs["user"], outputs["item"], model.item_ids(batch), batch)
 
 
 def evaluator_for(model: Recommender, **options: Any) -> Evaluator:

@@ -3,63 +3,63 @@
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
-from longtail.data.batch import Ints
+from longtail.data.batch import Doubles
+from longtail.data.context.catalogue import Events
 from longtail.run.results import Evaluation, LabelMetrics
-from longtail.serving.retrieval.ranker import Query, Ranker
-from longtail.table.keys import KeyArray
+from longtail.serving.retrieval.ranker import Ranker
 
 KS = (10,)
 
 
-class _Ranks:
-    """Sums the metrics. An item that the user has seen, or that the model lacks, is a miss."""
+def ranks_of(
+    ranker: Ranker, events: Events, listed: NDArray[np.bool_] | None = None, k: int = 0
+) -> Doubles:
+    """Gives (B, 2): each event's rank from 1, by the model and by popularity.
 
-    def __init__(self, items: int, ks: Sequence[int]) -> None:
-        self._ks, self._listed = np.array(sorted(set(ks))), np.zeros(items, np.bool_)
-        self._hits, self._gains, self._reciprocal = (
-            np.zeros(len(self._ks)),
-            np.zeros(len(self._ks)),
-            0.0,
-        )
+    That of an item which the user has seen, or which the model lacks, is infinite.
 
-    def add(self, query: Query, target: int) -> None:
-        target = -1 if target in query.seen else target
-        found = query.rows.search(query.vector, self._ks[0], query.seen, target=target)
-        self._listed[found.places] = True
-        if target >= 0:
-            self._hits += (hit := found.ahead < self._ks)
-            self._gains += hit / np.log2(found.ahead + 2)
-            self._reciprocal += 1 / (found.ahead + 1)
+    Args:
+        listed: (items, 2), in which it marks those that are in anyone's top `k`.
+    """
+    places, ranks = ranker.shelf.items.whole.places, np.full((len(events.following), 2), np.inf)
+    queries = ranker.queries(events.earlier, events.offsets, events.users)
+    for row, (query, target) in enumerate(zip(queries, places(events.following), strict=True)):
+        seen = places(query.seen)
+        target = -1 if target in seen else int(target)
+        for way, (rows, vector, _) in enumerate((query, ranker.popular(query.seen))):
+            found = rows.whole.search(vector, k, seen, target=target)
+            if listed is not None:
+                listed[found.places, way] = True
+            if target >= 0:
+                ranks[row, way] = found.ahead + 1
+    return ranks
 
-    def result(self, rows: int) -> dict[str, float]:
-        sums = {"hit_rate": self._hits, "ndcg": self._gains}
-        figures = {
-            f"{name}@{k}": each[n] for n, k in enumerate(self._ks) for name, each in sums.items()
-        }
-        means = {
-            name: float(total / rows)
-            for name, total in (figures | {"mrr": self._reciprocal}).items()
-        }
-        return means | {"coverage": float(self._listed.sum() / max(len(self._listed), 1))}
+
+def evaluation_of(
+    item: str, ranks: Doubles, ks: Sequence[int] = KS, listed: NDArray[np.bool_] | None = None
+) -> Evaluation:
+    """Sums up what `ranks_of` gave."""
+    if not len(ranks):
+        return Evaluation(rows=0, metrics={})
+    terms = {}
+    for k in sorted(set(ks)):
+        terms |= {f"hit_rate@{k}": ranks <= k, f"ndcg@{k}": (ranks <= k) / np.log2(ranks + 1)}
+    terms |= {"mrr": 1 / ranks} | ({} if listed is None else {"coverage": listed})
+    own, popular = (
+        {name: float(each[:, way].sum() / max(len(each), 1)) for name, each in terms.items()}
+        for way in range(2)
+    )
+    return Evaluation(
+        rows=len(ranks), metrics={item: LabelMetrics(ranking=own, popularity=popular)}
+    )
 
 
 def measure(
-    ranker: Ranker,
-    item: str,
-    events: Iterable[tuple[KeyArray, Ints, KeyArray]],
-    ks: Sequence[int] = KS,
+    ranker: Ranker, item: str, events: Iterable[Events], ks: Sequence[int] = KS
 ) -> Evaluation:
-    """Measures a model on users' seen items, with their offsets, and the item that came next."""
-    own, popular = (_Ranks(len(ranker.shelf.items.keys), ks) for _ in range(2))
-    rows = 0
-    for seen, offsets, following in events:
-        targets = ranker.shelf.items.places(following).tolist()
-        for query, target in zip(ranker.queries(seen, offsets), targets, strict=True):
-            own.add(query, target)
-            popular.add(ranker.popular(query.seen), target)
-        rows += len(targets)
-    if not rows:
-        return Evaluation(rows=0, metrics={})
-    metrics = LabelMetrics(ranking=own.result(rows), popularity=popular.result(rows))
-    return Evaluation(rows=rows, metrics={item: metrics})
+    """Measures a model on users' seen items, and the item that came next."""
+    listed = np.zeros((len(ranker.shelf.items.whole.keys), 2), np.bool_)
+    ranks = [np.empty((0, 2)), *(ranks_of(ranker, some, listed, min(ks)) for some in events)]
+    return evaluation_of(item, np.concatenate(ranks), ks, listed)

@@ -11,8 +11,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from longtail.data.batch import Batch, Floats, Ints
+from longtail.data.batch import Batch, Floats
 from longtail.data.cells import as_text
+from longtail.data.context.catalogue import Events
 from longtail.data.context.completion import Completion, KeyCounts, Stores
 from longtail.data.context.spec import ContextSpec
 from longtail.data.context.store import events_in
@@ -223,7 +224,7 @@ class Scorer:
         own = events_in(source, self.context, Targets())
         spec = FeatureSpec(features={history.user: Id(), history.item: Id()})
 
-        def events() -> Iterator[tuple[KeyArray, Ints, KeyArray]]:
+        def events() -> Iterator[Events]:
             for batch in encoded(source, spec, history.clock):
                 assert batch.times is not None
                 if np.isnan(batch.times).any():
@@ -231,7 +232,8 @@ class Scorer:
                         f"a row of {source} has no {history.time}, so its history is unknown"
                     )
                 for rows in batch.take(np.flatnonzero(np.diff(batch.bounds(1)))).split(_QUERIES):
-                    yield *retriever.seen(*rows.bag(0)[:2], rows.times, own), rows.bag(1)[0]
+                    users = rows.bag(0)[:2]
+                    yield Events.of(*retriever.seen(*users, rows.times, own), rows.bag(1)[0], users)
 
         if not (result := ranking.measure(retriever.ranker, history.item, events(), ks)).rows:
             raise InvalidValueError(f"{source} has no rows; there is nothing to evaluate")

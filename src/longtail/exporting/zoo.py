@@ -75,6 +75,8 @@ def exporter_for(
 
 def numbered_tables(config: ResolvedConfig, model: Recommender) -> Tables:
     """Numbers a model's tables as an exporter would, without tracing anything."""
+    if isinstance(model, NextItemModel):
+        return NextItemCut(config, model, ()).tables
     return _RunCut(config, model, "longest").tables
 
 

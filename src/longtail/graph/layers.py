@@ -62,6 +62,13 @@ def linear(x: Tensor, layer: nn.Linear, halved: bool = False) -> Tensor:
     return out if x.ndim == 2 else torch.unflatten(out, 0, x.shape[:-1])
 
 
+def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Multiplies matrices and adds any bias, with no backward. The core does where it is faster."""
+    if a.is_cpu and a.dtype == torch.float32 and current_isa() in PRODUCT_INSTRUCTION_SETS:
+        return _product(a, b, False, bias)
+    return a @ b if bias is None else torch.addmm(bias, a, b)
+
+
 def core_halves() -> bool:
     """Whether products in bfloat16 are the core's, which round as they pack and need no casts."""
     return dense.can_halve() and not _HAS_AMX

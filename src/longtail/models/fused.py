@@ -38,10 +38,14 @@ class FusedNetwork:
 
     def __call__(self, inputs: Inputs, halved: bool = False) -> Any:
         """Runs the network. If `halved`, ordinary products are in bfloat16."""
+        return self.in_mode(halved)(_FusedInputs(*inputs))
+
+    def in_mode(self, halved: bool = False) -> nn.Module:
+        """Returns the twin, in training mode if the network is."""
         training, self._halved = self._original.training, halved
         for module in self._copies:
             vars(module)["training"] = training
-        return self.twin(_FusedInputs(*inputs))
+        return self.twin
 
     def _twin(self, module: nn.Module) -> nn.Module:
         if isinstance(module, nn.BatchNorm1d) and module.affine:

@@ -124,6 +124,20 @@ class PairProducts(nn.Module):
         return 0.5 * (e.sum(1).square() - (e * e).sum(1))
 
 
+class Sum(nn.Module):
+    """Sums (B, F, D) embeddings and a linear map of (B, N) numbers, as (B, D)."""
+
+    def __init__(self, numbers: Size, dim: int) -> None:
+        super().__init__()
+        self.numbers = Linear(numbers, dim, bias=False) if numbers else None
+        if self.numbers:
+            nn.init.zeros_(self.numbers.weight)
+
+    def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
+        vectors = embeddings.sum(1)
+        return vectors + self.numbers(numbers) if self.numbers else vectors
+
+
 def mlp(
     inputs: Size, hidden: Sequence[int], outputs: Size | None = None, *, dropout: float = 0.0
 ) -> nn.Sequential:

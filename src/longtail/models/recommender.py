@@ -3,7 +3,9 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from longtail.data.batch import Batch
@@ -111,6 +113,12 @@ class Recommender(nn.Module):
             torch.as_tensor(batch.labels, device=device),
             None if weights is None else torch.as_tensor(weights, device=device),
         )
+
+    def item_ids(self, batch: Batch) -> NDArray[np.uint64]:
+        """Hashes what the item's tower reads of each row."""
+        tower = self.net._towers["item"]
+        keyed = [i for i, name in enumerate(self.features) if name in tower.features]
+        return batch.hashes(keyed, batch.numbers[:, list(tower.numbers)])
 
     def reads(self) -> list[Read]:
         """Describes each lookup that `look_up` makes."""

@@ -12,7 +12,7 @@ from longtail.bundle.rows import Rows
 from longtail.checkpoint.manifest import BadVersionError, File, Parent
 from longtail.errors import LongtailError
 from longtail.serving.dense.networks import Networks
-from longtail.serving.retrieval.shelf import Shelf, SortedRows
+from longtail.serving.retrieval.shelf import Layers, Shelf
 from longtail.serving.routes import Routes
 from longtail.serving.stores.base import RowStore, View
 from longtail.serving.version import Version
@@ -115,7 +115,7 @@ class Loader:
         shapes = routes.layout.tables
         if not routes.layout.context.catalogue:
             return None
-        shelf = base.shelf if base and base.shelf else Shelf(*map(SortedRows.empty, shapes[:2]))
+        shelf = base.shelf if base and base.shelf else Shelf(*map(Layers, shapes[:2]))
         parts = (self._bundle.rows(step.manifest.version, step.files, shapes) for step in steps)
         return shelf.changed(itertools.chain.from_iterable(parts))
 

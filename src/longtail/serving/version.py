@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from longtail import _core
 from longtail.bundle.directory import BundleManifest
-from longtail.data.batch import Batch
+from longtail.data.batch import Batch, Floats, Ints
 from longtail.data.context import events
+from longtail.data.context.catalogue import as_column
 from longtail.data.context.completion import Stores
 from longtail.data.context.spec import HISTORY
 from longtail.errors import InvalidValueError
@@ -150,15 +151,24 @@ class Version(RequestScorer):
 
     @cached_property
     def retriever(self) -> Retriever:
-        layout, run = (
-            self.layout,
-            self.networks.bound(Sharing(self.layout.networks[0].gives)).request,
-        )
         if self.shelf is None:
             raise InvalidValueError(NO_RETRIEVER)
+        layout, scorer = self.layout, RequestScorer(self.routes, self.view, self.networks)
+        run = self.networks.bound(Sharing(layout.networks[0].gives)).request
         length = getattr(layout.spec.features[HISTORY], "max_length")  # noqa: B009
-        ranker = Ranker(self.shelf, lambda i, n: run({"items": i, "lengths": n})[0], length)
+        ranker = Ranker(self.shelf, partial(_encode_users, scorer, run), length)
         return Retriever(ranker, layout.spec, layout.context, self.stores)
+
+
+def _encode_users(
+    scorer: RequestScorer, run: Run, items: Floats, lengths: Ints, users: Ints
+) -> Floats:
+    """Runs a next-item model's network, with any features of the users' own."""
+    layout, tensors = scorer.layout, dict[str, NDArray[Any]](items=items, lengths=lengths)
+    if (history := layout.context.history) and layout.networks[0].tensors.keys() - tensors:
+        columns = {history.user: as_column(users), HISTORY: [[]] * len(users)}
+        tensors = scorer.prepare(columns, tuple(layout.outputs)).tensors | tensors
+    return run(tensors)[0]
 
 
 def _names(columns: Columns) -> Iterable[str]:

@@ -8,7 +8,6 @@ from longtail.config.resume import differences
 from longtail.config.run import ResolvedConfig, RunConfig
 from longtail.cpus import cores
 from longtail.distributed.exchange import TorchExchange
-from longtail.errors import InvalidValueError
 from longtail.evaluation.runs import TrainedRun
 from longtail.files import PathLike
 from longtail.models.next_item import NextItemModel
@@ -47,14 +46,8 @@ def train(config: RunConfig, out: PathLike, frames: Frames = _NO_FRAMES) -> RunR
     loop: type[Loop[Any, Any]] = (
         OnlineLoop if config.is_online else RayLoop if config.ray.address else EpochLoop
     )
-    events = config.data.is_events
-    data_type = Sequences if events and not config.is_online else loop.data_type
+    data_type = Sequences if config.data.is_events and not config.is_online else loop.data_type
     with launched(config, out, frames) as launch:
-        if events and launch.ranks.size > 1 and (config.is_online or config.publish.bundle):
-            raise InvalidValueError(
-                "under torchrun, a next-item model can neither train online nor publish; use one "
-                "process, or `longtail export` the finished run"
-            )
         if (start := launch.earlier) is None:
             job = _new_job(config, data_type, launch)
         else:

@@ -42,7 +42,16 @@ _DATA_KEYS = {
     "item",
     "skip_bad_rows",
 }
-_NOT_SHAPE = {"dropout", "histories", "user", "item", "parents", "auxiliary_weight", "gamma"}
+_NOT_SHAPE = {
+    "dropout",
+    "histories",
+    "user",
+    "item",
+    "parents",
+    "auxiliary_weight",
+    "gamma",
+    "correct",
+}
 
 
 def configure(out: PathLike, file: Layer, *flags: Layer) -> RunConfig:
@@ -90,7 +99,10 @@ def _inheritance(source: ResolvedConfig, sections: set[str]) -> Layer:
         layer.get("optimizer", {}).pop(fitted, None)
     layer.get("tables", {}).pop("statistics", None)  # `with_statistics` keeps those that remain.
     if "model" in sections:
-        layer["model"] = source.model.unresolved(source.spec).model_dump(mode="json")
+        model = source.model if source.data.is_events else source.model.unresolved(source.spec)
+        layer["model"] = model.model_dump(
+            mode="json", exclude={"item"} if source.data.is_events else None
+        )
     for part in sections & {"tables", "optimizer"}:
         own = layer[part]["features"]
         layer[part]["features"] = {name: own[name] for name in own if name in source.features}

@@ -1,5 +1,8 @@
 """The items of a next-item model: each one's count of events, its id as written, its features."""
 
+from collections.abc import Collection
+from typing import NamedTuple, Self
+
 import numpy as np
 import pyarrow as pa
 
@@ -7,12 +10,14 @@ from longtail.data.batch import Batch, Ints
 from longtail.data.context import records
 from longtail.data.context.completion import Completion, Stores
 from longtail.data.context.records import Pages, RecordTable
-from longtail.data.context.spec import ContextSpec
+from longtail.data.context.spec import ContextSpec, features_of
 from longtail.data.features import FeatureSpec
 from longtail.table.keys import KeyArray
 
 Name = int | str
+Bags = tuple[KeyArray, Ints]
 
+_NO_KEYS = pa.nulls(0, pa.int64())
 _COUNT_BYTES = 8  # A record is the count, and then the id's text unless that is its key's digits.
 
 
@@ -64,22 +69,56 @@ def names(pages: Pages, keys: KeyArray) -> list[Name]:
     ]
 
 
-class ItemFeatures:
-    """Makes a row for each item, of its id and all that is joined to it.
+class Events(NamedTuple):
+    """Rows of a user's earlier items, end to end, and the one that followed them.
 
     Attributes:
-        spec: those features.
+        users: their keys, or nulls.
     """
 
-    def __init__(self, spec: FeatureSpec, context: ContextSpec) -> None:
+    earlier: KeyArray
+    offsets: Ints
+    following: KeyArray
+    users: pa.Array
+
+    @classmethod
+    def of(
+        cls, earlier: KeyArray, offsets: Ints, following: KeyArray, users: Bags | None = None
+    ) -> Self:
+        nobody = pa.nulls(len(following), pa.int64())
+        return cls(earlier, offsets, following, nobody if users is None else one_each(*users))
+
+
+def one_each(keys: KeyArray, offsets: Ints) -> pa.Array:
+    """Turns bags of at most one key into a column."""
+    return pa.array(keys).take(pa.array(offsets[:-1], mask=offsets[1:] == offsets[:-1]))
+
+
+class Described:
+    """Makes a row for each item, of its id and all that is joined to it, and likewise for users.
+
+    Args:
+        of_users: the users' features that are wanted.
+
+    Attributes:
+        spec: the features of the rows.
+    """
+
+    def __init__(
+        self, spec: FeatureSpec, context: ContextSpec, of_users: Collection[str] = ()
+    ) -> None:
         assert context.history
-        self._item, columns = context.history.item, {context.history.item}
-        for join in context.joins:
-            columns.update(join.columns if join.key in columns else ())
-        own = {n: one for n, one in spec.features.items() if columns >= {*spec.columns_of(n)}}
+        self._item, self._user = context.history.item, context.history.user
+        names = {*features_of(self._item, spec, context.joins), *of_users}
+        own = {name: one for name, one in spec.features.items() if name in names}
         self.spec, self._plan = FeatureSpec(features=own), Completion(spec, context, only=own)
 
-    def __call__(self, keys: KeyArray, stores: Stores) -> Batch:
-        plan = self._plan
-        batch = plan.spec.encode({self._item: keys}, only=plan.only)
-        return plan.fill(batch, stores._replace(counts=None))
+    def __call__(self, items: KeyArray, stores: Stores, users: pa.Array = _NO_KEYS) -> Batch:
+        """Gives the items' rows and then the users'. Each lacks the other side's features."""
+        gaps = [pa.nulls(len(side), pa.int64()) for side in (users, items)]
+        columns = {
+            self._item: pa.concat_arrays([pa.array(items), gaps[0]]),
+            self._user: pa.concat_arrays([gaps[1], users]),
+        }
+        batch = self._plan.spec.encode(columns, only=self._plan.only)
+        return self._plan.fill(batch, stores._replace(counts=None))

@@ -15,6 +15,7 @@ from longtail.data.packing import Bytes
 from longtail.table import columns
 from longtail.table.budget import Budget
 from longtail.table.keys import KeyArray
+from longtail.table.ranks import Ranks
 from longtail.table.spiller import Spiller
 from longtail.table.state import state_of
 from longtail.table.storage import Disk, Memory
@@ -120,6 +121,19 @@ class RecordTable:
                 changed = True
         gone = [keys[~other.table.contains(keys)] for keys, _ in self._scan()]
         return bool(sum(map(self.table.remove, gone))) or changed
+
+    def share(self, ranks: Ranks) -> None:
+        """Gives every rank the leader's records, in place of its own."""
+        if not ranks.leads:
+            self.table.clear()
+        parts = (keys.tobytes() + pages.tobytes() for keys, pages in self._scan() if len(keys))
+        while part := ranks.all_to_all([next(parts, b"") if ranks.leads else b""] * ranks.size)[0]:
+            if not ranks.leads:
+                count, data = (
+                    len(part) // (8 + PAGE_BYTES),
+                    np.frombuffer(bytearray(part), np.uint8),
+                )
+                self._write(data[: 8 * count].view(np.int64), data[8 * count :].reshape(count, -1))
 
     def enforce_budget(self) -> None:
         """Spills pages until the table fits its memory, as far as its index lets it."""

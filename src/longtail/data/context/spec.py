@@ -4,13 +4,13 @@ import contextlib
 import glob
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from pydantic import model_validator
 
 from longtail.data.chunk import DecimalMark
-from longtail.data.features import Cross, Feature, FeatureSpec, Id, Targets
+from longtail.data.features import Cross, Feature, FeatureSpec, Id, IdList, Number, Targets
 from longtail.data.formats.options import Reading
 from longtail.data.source import Data, Source
 from longtail.errors import InvalidValueError
@@ -169,10 +169,25 @@ class ContextSpec(Settings):
         A cross of looked-up columns is then made from its parts' keys, wherever those come from.
         """
         features: dict[str, Feature] = dict(spec.features)
+        features |= dict(self.filters(spec).values())
         features |= {key_feature(column): Id(column=column) for column in self.keys}
         for name in self.crosses(spec):
             features |= dict(parts_of(spec, name))
         return FeatureSpec(features=features)
+
+    def filters(self, spec: FeatureSpec) -> dict[str, tuple[str, Feature]]:
+        """Gives, by column, the feature that `where` goes by, and its name.
+
+        A model's own feature may read two values alike, and then a plainer one is stored too.
+        """
+        found: dict[str, tuple[str, Feature]] = {}
+        item = self.history.item if self.history and self.catalogue else None
+        for name in features_of(item, spec, self.joins) if item else ():
+            column, one = spec.columns_of(name)[0], spec.features[name]
+            if isinstance(one, Id | IdList | Number) and column not in found:
+                plain = _plain(one, column) if column != item else None
+                found[column] = (f"{column}, as written", plain) if plain else (name, one)
+        return found
 
     def crosses(self, spec: FeatureSpec) -> list[str]:
         """The crosses that read a column which is looked up."""
@@ -210,6 +225,28 @@ def own_settings() -> Iterator[None]:
                 f"""--set 'data.join=[{{path="FILE", key="KEY", {named[1]}=...}}]'"""
             ) from None
         raise
+
+
+def features_of(column: str, spec: FeatureSpec, joins: Collection[Join]) -> tuple[str, ...]:
+    """Names the features that read only a column, and what is joined to it."""
+    columns = {column}
+    for join in joins:
+        columns.update(join.columns if join.key in columns else ())
+    return tuple(name for name in spec.features if columns >= {*spec.columns_of(name)})
+
+
+def _plain(feature: Id | IdList | Number, column: str) -> Feature | None:
+    """Makes a feature with a last key for each value, unless this is one."""
+    if isinstance(feature, Number):
+        same = feature.model_dump(include={"float64", "separator"})
+        return Number(column=column, normalize=False, boundaries=(), codes=True, **same)
+    lossless = {"default": None} | (
+        {"usual": False} if isinstance(feature, Id) else {"max_length": None}
+    )
+    if all(getattr(feature, key) is value for key, value in lossless.items()):
+        return None
+    own = {"pooling": "sum", "aligned": False} if isinstance(feature, IdList) else {}
+    return feature.model_copy(update=lossless | own | {"column": column, "table": None})
 
 
 def riding(feature: str) -> str:

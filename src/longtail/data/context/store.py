@@ -17,6 +17,7 @@ from longtail.data.encoding import Tally, processed
 from longtail.data.features import Checked, FeatureSpec, Id, Targets
 from longtail.data.shuffle import cache_folder
 from longtail.data.source import Data, Source
+from longtail.table.ranks import Ranks
 from longtail.table.table import Table
 
 # More than a model reads, so that a history which is cut at an earlier time is still whole.
@@ -87,6 +88,13 @@ class ContextStore:
         """The share of a join's keys that a newer table has too."""
         keys = self.sides[number].keys()
         return float(np.count_nonzero(newer.table.contains(keys)) / max(len(keys), 1))
+
+    def share(self, ranks: Ranks) -> None:
+        """Gives every rank the leader's catalogue, if it has one, and the side tables with it."""
+        if self.catalogue and ranks.size > 1:
+            for table in (*self.sides, self.catalogue.table):
+                table.share(ranks)
+            self.catalogue = Catalogue(self.catalogue.table)
 
     def add_events(self, index: EventIndex) -> None:
         """Adds events to their users' stored histories."""

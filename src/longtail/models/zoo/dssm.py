@@ -10,14 +10,17 @@ from pydantic import BeforeValidator, PositiveFloat
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
+from longtail.data.context.spec import HISTORY
 from longtail.data.features import FeatureSpec
 from longtail.errors import InvalidValueError
-from longtail.models.base import NetOptions, Network, Share, Width, Widths, weighted_mean
-from longtail.models.layers import mlp, name_axis
+from longtail.models.base import NetOptions, Network, Share, Width, weighted_mean
+from longtail.models.layers import Dropout, Sum, mlp, name_axis
 from longtail.models.roles import infer_sides
 from longtail.models.schema import Inputs, Schema, Task
-from longtail.settings import Completed
+from longtail.models.sequences import NextItemNetwork, Packed
+from longtail.settings import Completed, Kept
 
+_AGES = 200  # Older items of a history share the last weight.
 _Side = Annotated[tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
 
@@ -25,10 +28,14 @@ class DSSMOptions(NetOptions):
     """The features of each side, inferred if left out, and the shape of both towers.
 
     Attributes:
-        vector_dim: the width of the vectors that are compared.
+        hidden: with none, a side's vector is the sum of its rows, and is not made a unit one. Over
+            two ids, that is matrix factorisation.
+        vector_dim: the width of the vectors that are compared. With no `hidden` layers or no label,
+            it is the tables'.
         negatives: `labels` learns each row's label. `in_batch` learns to pick the item of each
-            positive row from all the items of its batch.
-        gamma: what multiplies the cosine. With `labels` it is learned from there.
+            positive row from all the items of its batch, and is chosen if all rows are positive.
+        correct: whether in-batch negatives are corrected for popularity and accidental hits.
+        gamma: what multiplies the vectors' product. With `labels` it is learned from there.
     """
 
     wants_statistics = False
@@ -36,13 +43,16 @@ class DSSMOptions(NetOptions):
     name: Literal["dssm"] = "dssm"
     user: Completed[_Side | None] = None
     item: Completed[_Side | None] = None
-    hidden: Widths = (256, 128)
-    vector_dim: Width = 64
+    hidden: tuple[Width, ...] = (256, 128)
+    vector_dim: Completed[Width] = 64
     dropout: Share = 0.1
-    negatives: Literal["labels", "in_batch"] = "labels"
+    negatives: Kept[Literal["labels", "in_batch"]] = "labels"
+    correct: Kept[bool] = True
     gamma: PositiveFloat = 5.0
 
     def resolved(self, spec: FeatureSpec, tasks: Sequence[Task]) -> Self:
+        if not tasks:  # The sides of a model of events follow from its joins.
+            return self
         if self.negatives == "in_batch" and (len(tasks) != 1 or tasks[0].regression):
             raise InvalidValueError(
                 "model.negatives='in_batch' needs one binary label, which marks the positive rows; "
@@ -62,11 +72,11 @@ class DSSMOptions(NetOptions):
         return [f"{side} tower: {', '.join(names or ())}" for side, names in sides.items()]
 
     def build(self, schema: Schema) -> Network:
-        return DSSM(schema, self)
+        return DSSM(schema, self) if schema.tasks else NextItemDSSM(schema, self)
 
 
 class DSSMOutputs(NamedTuple):
-    """(B, T) logits, and each side's (B, K) unit vectors."""
+    """(B, T) logits, and each side's (B, K) vectors."""
 
     logits: Tensor
     user: Tensor
@@ -74,7 +84,10 @@ class DSSMOutputs(NamedTuple):
 
 
 class Tower(nn.Module):
-    """Maps one side's (B, f, D) embeddings and (B, n) numbers to (B, K) float32 unit vectors.
+    """Maps one side's (B, f, D) embeddings and (B, n) numbers to (B, K) float32 vectors.
+
+    Args:
+        history: whether the embeddings have one more, for a user's history.
 
     Attributes:
         features: the names of its features.
@@ -82,24 +95,33 @@ class Tower(nn.Module):
         numbers: the n places in `Inputs.numbers`.
     """
 
-    def __init__(self, schema: Schema, features: Sequence[str], options: DSSMOptions) -> None:
+    def __init__(
+        self, schema: Schema, features: Sequence[str], options: DSSMOptions, history: bool = False
+    ) -> None:
         super().__init__()
         self.features = tuple(features)
         self.fields = [i for i, name in enumerate(schema.fields) if name in features]
         self.numbers = [i for i, name in enumerate(schema.numbers) if name in features]
-        numbers = schema.number_cells()
-        columns = schema.cells(schema.fields[i] for i in self.fields)
-        columns += [numbers[i] for i in self.numbers]
-        self.layers = mlp(columns, options.hidden, options.vector_dim, dropout=options.dropout)
+        numbers = [cell for i, cell in enumerate(schema.number_cells()) if i in self.numbers]
+        columns = schema.cells([*(schema.fields[i] for i in self.fields), *[HISTORY] * history])
+        self.layers = (
+            mlp(columns + numbers, options.hidden, options.vector_dim, dropout=options.dropout)
+            if options.hidden
+            else Sum(numbers, schema.dim)
+        )
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
+        if isinstance(self.layers, Sum):
+            return self.layers.forward(embeddings, numbers).float()
         return normalize(self.layers(torch.cat([embeddings.flatten(1), numbers], dim=1)).float())
+
+    def picked(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """Picks this tower's embeddings and numbers from the inputs of both sides."""
+        return _pick(inputs.embeddings, self.fields), _pick(inputs.numbers, self.numbers)
 
     def read(self, inputs: Inputs) -> Tensor:
         """Computes this tower's vectors from the inputs of both sides."""
-        vectors: Tensor = self(
-            _pick(inputs.embeddings, self.fields), _pick(inputs.numbers, self.numbers)
-        )
+        vectors: Tensor = self(*self.picked(inputs))
         return vectors
 
 
@@ -139,9 +161,63 @@ class DSSM(Network):
     def loss(self, outputs: Any, labels: Tensor, weights: Tensor | None = None) -> Tensor:
         if not self._in_batch:
             return super().loss(outputs, labels, weights)
-        logits = self._gamma * outputs.user @ outputs.item.T
-        return weighted_mean(-labels[:, 0] * logits.log_softmax(1).diagonal(), weights)
+        return in_batch_loss(self._gamma * outputs.user @ outputs.item.T, labels, weights)
 
     def _compare(self, user: Tensor, item: Tensor) -> Tensor:
         cosine = (user * item).sum(1, keepdim=True)
         return self._gamma * cosine if self._in_batch else self.log_gamma.exp() * cosine + self.bias
+
+
+def in_batch_loss(logits: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
+    """Averages, from (B, B) logits, how badly each positive row picks its own item."""
+    return weighted_mean(-labels[:, 0] * logits.log_softmax(1).diagonal(), weights)
+
+
+class NextItemDSSM(NextItemNetwork):
+    """score = gamma * <user, item>, for events with no label.
+
+    To the user's tower, the history is one more field: the direction of the sum of its items'
+    vectors, each with a learned weight for how many have come since.
+    """
+
+    def __init__(self, schema: Schema, options: DSSMOptions) -> None:
+        super().__init__(schema)
+        self._gamma, self._has_history = options.gamma, HISTORY in (options.user or ())
+        self.user = Tower(schema, options.user or (), options, self._has_history)
+        self.item = Tower(schema, options.item or (), options)
+        self.log_weights = nn.Parameter(-torch.arange(1.0, _AGES + 1).log())
+        self.dropout = Dropout(options.dropout)
+
+    def items(self, inputs: Inputs) -> Tensor:
+        return self._through(self.item, *self.item.picked(inputs))
+
+    def own(self, inputs: Inputs) -> tuple[Tensor, ...]:
+        return self.user.picked(inputs)
+
+    def forward(self, items: Tensor, lengths: Tensor, *own: Tensor) -> Tensor:
+        return self._users((self._weights(lengths, items)[:, :, None] * items).sum(1), own)
+
+    def before_each(self, items: Tensor, lengths: Sequence[int], *own: Tensor) -> Tensor:
+        def pooled(grid: Tensor) -> Tensor:
+            return self._weights(torch.arange(grid.shape[1], device=grid.device), grid) @ grid
+
+        counts = torch.tensor(lengths, device=items.device)
+        if self._has_history:
+            items = Packed(lengths, items.device).padded(pooled, self.dropout(items))
+        return self._users(items, [one.repeat_interleave(counts, 0) for one in own])
+
+    def _weights(self, lengths: Tensor, items: Tensor) -> Tensor:
+        """Gives the (B, L) weights of histories that are the first so many of (..., L, D) items."""
+        ages = lengths[:, None] - 1 - torch.arange(items.shape[1], device=items.device)
+        weights = self.log_weights.exp().index_select(0, ages.clamp(0, _AGES - 1).flatten())
+        return weights.view_as(ages) * (ages >= 0)
+
+    def _users(self, history: Tensor, own: Sequence[Tensor]) -> Tensor:
+        fields = [*own[:1], *[normalize(history)[:, None]] * self._has_history]
+        numbers = own[1] if own else history[:, :0]
+        return self._gamma * self._through(self.user, torch.cat(fields, 1), numbers)
+
+    def _through(self, tower: Tower, *inputs: Tensor) -> Tensor:
+        if self.training and len(inputs[0]) == 1:  # Batch norm needs two rows.
+            return tower.forward(*(torch.cat([one, one]) for one in inputs))[:1]
+        return tower.forward(*inputs)

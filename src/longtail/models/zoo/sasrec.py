@@ -1,8 +1,7 @@
 """SASRec (Kang and McAuley, 2018): causal self-attention over a user's items, for the next one."""
 
-import itertools
-import math
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
@@ -12,11 +11,10 @@ from torch.nn import functional
 
 from longtail.errors import InvalidValueError
 from longtail.models.base import Count, NetOptions, Network, Share, Width
-from longtail.models.layers import Dropout, Linear
-from longtail.models.schema import Schema
+from longtail.models.layers import Dropout, Sum
+from longtail.models.schema import Inputs, Schema
+from longtail.models.sequences import Mix, NextItemNetwork, Packed
 from longtail.settings import Kept
-
-_GROWTH = 3  # Sequences are padded together if none is this many times as long as another.
 
 
 class SASRecOptions(NetOptions):
@@ -52,13 +50,13 @@ class Block(nn.Module):
         self.feed = nn.Sequential(nn.Linear(dim, 2 * dim), nn.ReLU(), nn.Linear(2 * dim, dim))
         self.dropout = Dropout(dropout)
 
-    def forward(self, x: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
+    def forward(self, x: Tensor, attend: Mix) -> Tensor:
         x = x + self.dropout(self.merge(attend(self.project(self.attention_norm(x)))))
         out: Tensor = x + self.dropout(self.feed(self.feed_norm(x)))
         return out
 
 
-class SASRec(Network):
+class SASRec(NextItemNetwork):
     """score = <the transformer's output after the user's last item, the candidate's vector>.
 
     A sequence begins with a learned vector, so that its first item is predicted too.
@@ -67,51 +65,28 @@ class SASRec(Network):
     def __init__(self, schema: Schema, options: SASRecOptions) -> None:
         super().__init__(schema)
         dim, dropout = schema.dim, 0.2 if options.dropout is None else options.dropout
-        self.numbers = Linear(schema.number_cells(), dim, bias=False) if schema.numbers else None
-        if self.numbers:
-            nn.init.zeros_(self.numbers.weight)
+        self.item = Sum(schema.number_cells(), dim)
         self.positions = nn.Parameter(0.01 * torch.randn(options.positions + 1, dim))
         self.first_norm, self.last_norm = nn.LayerNorm(dim), nn.LayerNorm(dim)
         self.blocks = nn.ModuleList(Block(dim, dropout) for _ in range(options.blocks))
         self.dropout, self._heads = Dropout(dropout), options.heads
 
-    def items(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        """Sums (C, F, D) embeddings and what (C, N) numbers add, as the items' (C, D) vectors."""
-        vectors = embeddings.sum(1)
-        return vectors + self.numbers(numbers) if self.numbers else vectors
+    def items(self, inputs: Inputs) -> Tensor:
+        vectors: Tensor = self.item(inputs.embeddings, inputs.numbers)
+        return vectors
 
-    def forward(self, items: Tensor, lengths: Tensor) -> Tensor:
-        """Maps (B, L, D) items' vectors, and how many of them are real, to (B, D)."""
+    def forward(self, items: Tensor, lengths: Tensor, *own: Tensor) -> Tensor:
         tokens = functional.pad(items, (0, 0, 1, 0))
         places = torch.arange(tokens.shape[1], device=tokens.device)
         outputs = self._run(tokens, places, self._attend)
         return (outputs * (places == lengths[:, None])[:, :, None]).sum(1)
 
-    def before_each(self, items: Tensor, lengths: Sequence[int]) -> Tensor:
-        """Gives what `forward` would for all that comes before each of (N, D) items in sequences.
+    def before_each(self, items: Tensor, lengths: Sequence[int], *own: Tensor) -> Tensor:
+        packed = Packed(lengths, items.device)
+        tokens = items.roll(1, 0) * (packed.places > 0)[:, None]
+        return self._run(tokens, packed.places, functools.partial(packed.padded, self._attend))
 
-        They are end to end, the shortest first, and only attention pads them.
-        """
-        counts, device = torch.tensor(lengths), items.device
-        starts = counts.cumsum(0) - counts
-        places = (torch.arange(len(items)) - starts.repeat_interleave(counts)).to(device)
-        alike = itertools.groupby(lengths, lambda length: int(math.log(length, _GROWTH)))
-        groups = [[*group] for _, group in alike]
-        masks = [torch.arange(one[-1]) < torch.tensor(one)[:, None] for one in groups]
-        spots = [mask.flatten().nonzero().squeeze(1).to(device) for mask in masks]
-
-        def attend(projected: Tensor) -> Tensor:
-            parts = []
-            for x, mask, real in zip(
-                torch.split(projected, [*map(len, spots)]), masks, spots, strict=True
-            ):
-                padded = x.new_zeros(mask.numel(), x.shape[1]).index_copy(0, real, x)
-                parts.append(self._attend(padded.view(*mask.shape, -1)).flatten(0, 1)[real])
-            return torch.cat(parts)
-
-        return self._run(items.roll(1, 0) * (places > 0)[:, None], places, attend)
-
-    def _run(self, tokens: Tensor, places: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
+    def _run(self, tokens: Tensor, places: Tensor, attend: Mix) -> Tensor:
         positions = functional.embedding(places.clamp(max=len(self.positions) - 1), self.positions)
         x = self.dropout(self.first_norm(tokens + positions))
         for block in self.blocks:

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from longtail.data.batch import Batch, Doubles, Ints
 from longtail.data.context import catalogue, events
-from longtail.data.context.catalogue import ItemFeatures, Name
+from longtail.data.context.catalogue import Described, Name, one_each
 from longtail.data.context.completion import Stores
 from longtail.data.context.spec import MOST_SEEN, ContextSpec
-from longtail.data.features import FeatureSpec, Id, IdList, Number
+from longtail.data.features import FeatureSpec, Id, Number
 from longtail.errors import InvalidTypeError, InvalidValueError
 from longtail.serving.retrieval.ranker import Query, Ranker
 from longtail.table import checks
@@ -59,16 +59,11 @@ class Retriever:
     ) -> Recommendations:
         """Finds the best `k` items for a user, or for a `history`, which wins."""
         k, suits = checks.integer("k", k, 1, MOST_K), self._filter(where or {})
-        if history is None:
-            seen = self.seen(*_encoded("user", [user]))[0]
-        else:
-            seen = _ids("history", history, MOST_SEEN)
-        (query,) = self.ranker.queries(seen, np.array([0, len(seen)]))
-        places = self.ranker.shelf.items.places
-        hidden = places(_ids("exclude", exclude))
-        among = None if candidates is None else places(_ids("candidates", candidates))
-        among = None if among is None else np.unique(among[among >= 0])
-        hidden = hidden if include_seen else np.append(hidden, query.seen)
+        users = _encoded("user", [user])
+        seen = self.seen(*users)[0] if history is None else _ids("history", history, MOST_SEEN)
+        (query,) = self.ranker.queries(seen, np.array([0, len(seen)]), one_each(*users))
+        hidden = np.append(_ids("exclude", exclude), seen[:0] if include_seen else seen)
+        among = None if candidates is None else _ids("candidates", candidates)
         return self._best(query._replace(seen=hidden), k, among, suits)
 
     def recommend_all(
@@ -76,17 +71,17 @@ class Retriever:
     ) -> Iterator[Recommendations]:
         """Recommends to each bag of at most one user."""
         k = checks.integer("k", k, 1, MOST_K)
-        for query in self.ranker.queries(*self.seen(users, offsets)):
-            yield self._best(query._replace(seen=query.seen[:0]) if include_seen else query, k)
+        for query in self.ranker.queries(*self.seen(users, offsets), one_each(users, offsets)):
+            hidden = query.seen[:0] if include_seen else query.seen
+            yield self._best(query._replace(seen=hidden), k, exact=True)
 
     def similar(self, item: Any, *, k: int = 10) -> Recommendations:
         """Finds the `k` other items whose vectors have the largest cosines with this one's."""
-        k, rows = checks.integer("k", k, 1, MOST_K), self.ranker.shelf.items
-        place = rows.places(_encoded("item", [item])[0])
-        if not len(place) or place[0] < 0:
+        k, units = checks.integer("k", k, 1, MOST_K), self.ranker.shelf.items.units
+        vectors, known = units.vectors(key := _encoded("item", [item])[0])
+        if not known.any():
             raise InvalidValueError(f"the model knows no {self.item} {str(item)[:200]!r}")
-        units = self._units
-        return self._best(Query(units, units.vectors(place)[0], place), k)
+        return self._best(Query(units, vectors[0], key), k)
 
     def seen(
         self, users: KeyArray, offsets: Ints, times: Doubles | None = None, *more: events.Past
@@ -94,20 +89,17 @@ class Retriever:
         """Gives the items of each bag's user, oldest first, from before its time if it has one."""
         return events.items_before([*self._stores.pasts, *more], users, offsets, times, MOST_SEEN)
 
-    @functools.cached_property
-    def _units(self) -> Any:
-        rows = self.ranker.shelf.items
-        vectors = rows.vectors(np.arange(len(rows.keys)))
-        vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-30)
-        return rows.of(rows.shape, rows.keys, vectors)
-
     def _best(
-        self, query: Query, k: int, among: Ints | None = None, suits: _Filter | None = None
+        self,
+        query: Query,
+        k: int,
+        among: KeyArray | None = None,
+        suits: _Filter | None = None,
+        exact: bool = False,
     ) -> Recommendations:
         wanted = k
         while True:  # A filter reads records, so it is asked about no more items than it must be.
-            places, scores, _ = query.rows.search(query.vector, wanted, query.seen, among)
-            keys = query.rows.keys[places]
+            keys, scores = query.rows.search(query.vector, wanted, query.seen, among, exact)
             kept = suits(keys) if suits and len(keys) else np.ones(len(keys), np.bool_)
             if kept.sum() >= k or len(keys) < wanted:
                 assert self._stores.catalogue
@@ -120,12 +112,7 @@ class Retriever:
             raise InvalidTypeError("`where` must map columns to values")
         if not where:
             return None
-        features, tests = ItemFeatures(self._spec, self._context), []
-        kinds = {
-            features.spec.columns_of(name)[0]: name
-            for name, one in features.spec.features.items()
-            if isinstance(one, Id | IdList | Number)
-        }
+        (kinds, features), tests = self._filtered, []
         for column, given in where.items():
             if column not in kinds:
                 raise InvalidValueError(
@@ -146,14 +133,19 @@ class Retriever:
 
         return suits
 
+    @functools.cached_property
+    def _filtered(self) -> tuple[dict[str, str], Described]:
+        """The name of each column's feature for `where`, and what reads those."""
+        filters = self._context.filters(self._spec)
+        spec = FeatureSpec(features={**self._spec.features, **dict(filters.values())})
+        return {column: one[0] for column, one in filters.items()}, Described(spec, self._context)
+
 
 def _matches(spec: FeatureSpec, name: str, asked: Batch, batch: Batch) -> NDArray[np.bool_]:
     """Marks the rows whose feature is one of the asked values, or as a list has one of them."""
-    feature = spec.features[name]
-    if isinstance(feature, Number):
-        alone = FeatureSpec(features={name: feature})
-        return np.isin(spec.hashes_of(name, batch), alone.hashes_of(name, asked))
     keys, offsets, _ = batch.bag(spec.keyed.index(name))
+    if isinstance(spec.features[name], Number):
+        return np.isin(keys[offsets[1:] - 1], asked.keys[asked.offsets[1:] - 1])
     hits = np.diff(np.append(0, np.isin(keys, asked.keys).cumsum())[offsets]) > 0
     return np.asarray(hits | (np.diff(offsets) == 0) & (np.diff(asked.offsets) == 0).any())
 

@@ -1,100 +1,143 @@
-"""The items that can be recommended, laid out for a scan."""
+"""The items that can be recommended, laid out so that a delta costs about its own size."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from longtail import _core
-from longtail.bundle.rows import Rows, TableShape, core_shapes, decode, encode
+from longtail.bundle.rows import Rows, TableShape
 from longtail.data.batch import Floats, Ints
+from longtail.serving.retrieval.index import Index
+from longtail.serving.retrieval.rows import SortedRows
 from longtail.table.keys import KeyArray
 
 VECTORS, COUNTS = 0, 1
 """The numbers of a bundle's tables of its items' vectors, and of how many events each has."""
 
-
-class Found(NamedTuple):
-    """The best items' places and scores, the best first, and how many rank before the target."""
-
-    places: Ints
-    scores: Floats
-    ahead: int
+_GROWTH, _FEWEST_APART = 4, 4096  # A layer is merged once a quarter as many rows have changed.
+_NONE = np.empty(0, np.int64)
 
 
-class SortedRows(NamedTuple):
-    """One table's rows as a bundle stores them, in the order of their keys. They never change."""
+class _Part:
+    """Rows that many versions share, with what is made from them on demand."""
 
-    shape: TableShape
-    keys: KeyArray
-    data: NDArray[np.uint8]
+    def __init__(self, rows: SortedRows) -> None:
+        self.rows, self.index = rows, Index(rows)
 
-    @classmethod
-    def of(cls, shape: TableShape, keys: KeyArray, vectors: Floats) -> Self:
-        return cls(shape, keys, encode(shape, vectors))
+    @functools.cached_property
+    def units(self) -> "_Part":
+        rows, data = self.rows, np.empty_like(self.rows.data)
+        for places in rows.in_blocks():
+            vectors = rows.vectors(places)
+            vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-30)
+            data[places] = rows.of(rows.shape, places, vectors).data
+        return _Part(rows._replace(data=data))
 
-    @classmethod
-    def empty(cls, shape: TableShape) -> Self:
-        return cls(shape, np.empty(0, np.int64), np.empty((0, shape.row_bytes), np.uint8))
 
-    def changed(self, changes: Iterable[Rows]) -> Self:
-        """Returns a copy with the changes made, in order."""
-        parts = [Rows(0, self.keys, self.data), *changes]
-        if len(parts) == 1:
-            return self
-        keys = np.concatenate([part.keys for part in parts])
-        kept = np.concatenate([np.full(len(part.keys), part.data is not None) for part in parts])
-        order = np.argsort(keys, kind="stable")
-        last = order[np.append(keys[order][1:] != keys[order][:-1], True)[: len(keys)]]
-        last = last[kept[last]]
-        data = np.concatenate([part.data for part in parts if part.data is not None])
-        return type(self)(self.shape, keys[last], data[(kept.cumsum() - 1)[last]])
+class _Layer(NamedTuple):
+    """A part as one version sees it: without the rows at the sorted places in `gone`."""
+
+    part: _Part
+    gone: Ints = _NONE
 
     def places(self, keys: KeyArray) -> Ints:
-        """Finds each key's place, or -1."""
-        if not len(self.keys):
-            return np.full(len(keys), -1)
-        places = self.keys.searchsorted(keys).clip(max=len(self.keys) - 1)
-        return np.where(self.keys[places] == keys, places, -1)
+        places = self.part.rows.places(keys)
+        if len(self.gone):
+            places[self.gone.take(self.gone.searchsorted(places), mode="clip") == places] = -1
+        return places
 
-    def vectors(self, places: Ints) -> Floats:
-        """Reads the rows at these places. That of -1 is zeros."""
-        vectors = np.zeros((len(places), self.shape.dim), np.float32)
-        vectors[places >= 0] = decode(self.shape, self.data[places[places >= 0]])
-        return vectors
+    def without(self, keys: KeyArray) -> Self:
+        places = self.places(keys)
+        return self._replace(gone=np.sort(np.append(self.gone, places[places >= 0]), kind="stable"))
+
+    def left(self) -> Rows:
+        _, *arrays = self.part.rows
+        return Rows(0, *(np.delete(one, self.gone, axis=0) for one in arrays))  # type: ignore[call-overload]
+
+
+class Layers:
+    """One version of a table, as layers of rows, the largest first. No two show the same key."""
+
+    def __init__(self, shape: TableShape, layers: Sequence[_Layer] = ()) -> None:
+        self.shape, self._layers = shape, layers
+
+    @classmethod
+    def of(cls, rows: SortedRows) -> Self:
+        return cls(rows.shape, [_Layer(_Part(rows))])
+
+    @functools.cached_property
+    def whole(self) -> SortedRows:
+        """All the rows, in one piece."""
+        if len(self._layers) == 1 and not len(self._layers[0].gone):
+            return self._layers[0].part.rows
+        return SortedRows.empty(self.shape).changed(map(_Layer.left, self._layers))
+
+    @property
+    def units(self) -> Self:
+        """The same rows at a length of 1."""
+        return type(self)(self.shape, [one._replace(part=one.part.units) for one in self._layers])
+
+    def changed(self, changes: Sequence[Rows]) -> Self:
+        """Returns the version with these changes made, in order."""
+        if not changes:
+            return self
+        keys = np.unique(np.concatenate([rows.keys for rows in changes])) if self._layers else _NONE
+        layers = [one.without(keys) for one in self._layers]
+        layers.append(_Layer(_Part(SortedRows.empty(self.shape).changed(changes))))
+        sizes = [len(one.part.rows.keys) for one in layers]
+        for n, one in enumerate(layers[:-1]):
+            if sizes[n] < max(_GROWTH * (len(one.gone) + sum(sizes[n + 1 :])), _FEWEST_APART):
+                layers[n:] = [_Layer(_Part(Layers(self.shape, layers[n:]).whole))]
+                break
+        return type(self)(self.shape, layers)
+
+    def vectors(self, keys: KeyArray) -> tuple[Floats, NDArray[np.bool_]]:
+        """Reads the keys' rows, or zeros, and marks those that have one."""
+        vectors, found = (
+            np.zeros((len(keys), self.shape.dim), np.float32),
+            np.zeros(len(keys), bool),
+        )
+        for layer in self._layers:
+            here = (places := layer.places(keys)) >= 0
+            vectors[here], found[here] = layer.part.rows.vectors(places[here]), True
+        return vectors, found
 
     def search(
-        self, query: Floats, k: int, hidden: Ints, among: Ints | None = None, target: int = -1
-    ) -> Found:
-        """Finds the `k` rows with the largest inner products, of all or `among` some."""
-        if among is not None:
-            among = np.setdiff1d(among, hidden)
-            found = self._replace(data=self.data[among]).search(query, k, hidden[:0])
-            return found._replace(places=among[found.places])
-        k = min(k, len(self.data))
-        places, scores = np.empty(k, np.int64), np.empty(k, np.float32)
-        (shape,), hidden = core_shapes([self.shape]), np.sort(hidden[hidden >= 0])
-        count, ahead = _core.serving.search(shape, self.data, query, hidden, target, places, scores)
-        return Found(places[:count], scores[:count], ahead)
+        self, query: Floats, k: int, hidden: KeyArray, among: KeyArray | None, exact: bool
+    ) -> tuple[KeyArray, Floats]:
+        """Finds the `k` largest inner products. Of equal ones, the lower key comes first."""
+        keys, scores = [_NONE], [np.empty(0, np.float32)]
+        for layer in self._layers:
+            rows, index = layer.part.rows, layer.part.index
+            passed = np.append(layer.gone, rows.places(hidden))
+            some = None if among is None else rows.places(among)
+            if among is None and not exact:
+                some = index.candidates(query, k, passed)
+            found = rows.search(query, k, passed, some)
+            keys.append(rows.keys[found.places])
+            scores.append(found.scores)
+        every, values = np.concatenate(keys), np.concatenate(scores)
+        best = np.lexsort((every, -values))[:k]
+        return every[best], values[best]
 
 
 class Shelf(NamedTuple):
     """The items' vectors and their counts of events, under the same keys."""
 
-    items: SortedRows
-    counts: SortedRows
+    items: Layers
+    counts: Layers
 
     @classmethod
     def of(cls, keys: KeyArray, vectors: Floats, counts: Floats) -> Self:
         """Makes one in float32 from sorted keys."""
         shapes = (TableShape(name="", dim=dim, encoding="float32") for dim in (vectors.shape[1], 1))
-        return cls(*map(SortedRows.of, shapes, (keys, keys), (vectors, counts[:, None])))
+        tables = map(SortedRows.of, shapes, (keys, keys), (vectors, counts[:, None]))
+        return cls(*map(Layers.of, tables))
 
     def changed(self, changes: Iterable[Rows]) -> Self:
-        """Returns a copy with those of a version's changes that are to its two tables."""
+        """Returns the version with those of some changes that are to its two tables."""
         own = [rows for rows in changes if rows.table in (VECTORS, COUNTS)]
         tables = enumerate(self)
-        return type(self)(
-            *(one.changed(rows for rows in own if rows.table == n) for n, one in tables)
-        )
+        return type(self)(*(one.changed([r for r in own if r.table == n]) for n, one in tables))

@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
-from longtail.config.resolve import resolved
+from longtail.config.resolve import resolved, with_negatives
 from longtail.config.resume import with_first_choices
 from longtail.config.run import ResolvedConfig, RunConfig
 from longtail.config.statistics import with_statistics
@@ -200,7 +200,7 @@ class Dataset:
         rows = source.estimate_rows() + (self._valid.estimate_rows() if self._valid else 0)
         data = with_cache(data, found.sample, rows)
         config = config.model_copy(update={"features": found.spec.features, "data": data})
-        self._asked = with_statistics(config, found.sample, earlier)
+        self._asked = with_statistics(with_negatives(config, found.sample), found.sample, earlier)
         # With an estimate for now, so that the config's mistakes are reported before the pass.
         self.config = resolved(self._asked, max(source.estimate_rows(), 1))
         if data.reading != config.data.reading and (data.default_decimal == "," or source.found):

@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
-from longtail.config.resolve import resolved
+from longtail.config.resolve import resolved, with_negatives
 from longtail.config.resume import with_free_changes, with_urls_of
 from longtail.config.run import ResolvedConfig, RunConfig
 from longtail.config.statistics import with_statistics
@@ -98,9 +99,11 @@ class FeedData:
             data.live = LiveContext(whole, new_store(stored, stored.storage), [])
         return data
 
-    @property
+    @functools.cached_property
     def store(self) -> ContextStore:
-        return self.live.store if self.live else ContextStore(self.config.spec, ContextSpec())
+        if self.live or not self.config.data.is_events:
+            return self.live.store if self.live else ContextStore(self.config.spec, ContextSpec())
+        return new_store(self.config, self.config.storage)  # For a copy of the leader's.
 
     def save_context(self, folder: RunFolder) -> None:
         pass
@@ -211,6 +214,7 @@ def infer_from(
         )
     data = with_rates(found.options, found.sample)
     config = config.model_copy(update={"data": data, "features": found.spec.features})
+    config = with_negatives(config, found.sample)
     whole = resolved(with_statistics(config, found.sample, earlier), None)
     repeats = bool(earlier and whole.tables.statistics) and config.online.start != "latest"
     repeats = repeats and lineage.may_meet(config.data.open([sample]), sample.total)

@@ -43,8 +43,6 @@ class LiveContext:
         fresh = EventBatch(self._plan.happened(batch, self._config.data.targets))
         whole = self._plan.fill(batch, stores._replace(pasts=[*stores.pasts, fresh]))
         self.store.add_events(fresh)
-        if catalogue := self.store.catalogue:
-            catalogue.add(batch, self._plan.spec.keyed.index(str(self._config.data.item)))
         self._unsaved = True
         return dataclasses.replace(whole, times=None)
 

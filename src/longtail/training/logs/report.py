@@ -17,7 +17,7 @@ from longtail.training.logs.progress import describe_leaks
 from longtail.wording import printable
 
 _COUNTS = ("groups", "candidates")
-_CURVES = ("auc", "group_auc", "logloss", "rmse", "recall@10", "ndcg@10")
+_CURVES = ("auc", "group_auc", "logloss", "rmse", "recall@10", "ndcg@10", "hit_rate@10", "coverage")
 _GROWTH_STYLES = {"evicted": "third", "admitted": "second", "rows": "first"}
 
 
@@ -135,6 +135,8 @@ def _cards(
         for name, value in metrics.figures().items()
         if name not in _COUNTS
     }
+    popular = (measured.summary().get("popularity") if measured else None) or {}
+    figures |= {f"{title(name)} by popularity": shown(value) for name, value in popular.items()}
     return figures | {
         "samples": f"{state.samples:,}",
         "samples/s": f"{state.samples / (state.seconds or 1):,.0f}",

@@ -1,5 +1,6 @@
 """The loop over a source that has no end, and the metrics of the rows that it is about to learn."""
 
+import math
 import time
 from typing import Any
 
@@ -7,20 +8,25 @@ import numpy as np
 import torch
 
 from longtail.data.batch import Batch
-from longtail.evaluation.model import evaluator_for, logits_of
+from longtail.evaluation import ranking
+from longtail.evaluation.model import evaluator_for, logits_of, ranker_of
+from longtail.models.next_item import NextItemModel
 from longtail.models.recommender import Recommender
 from longtail.run.folder import RunResult
 from longtail.run.results import Evaluation
 from longtail.run.state import Best
+from longtail.table.discovery import ranks_for
 from longtail.training.inputs.broadcast import BroadcastStream
 from longtail.training.inputs.feed import FeedData
 from longtail.training.loops.base import Loop, TrainingJob, table_rows
 from longtail.training.loops.forgetting import Forgetting
 from longtail.training.publishing.gate import StreamGate
+from longtail.training.publishing.next_item import NextItemStreamGate
 from longtail.training.publishing.schedule import PublishSchedule
 from longtail.training.step.local import LocalBackend
 
 ROWS = 50_000
+_RANKED_ROWS, _ITEMS_PER_STEP = 128, 1 << 15
 _FEWEST_STEPS_PER_LINE, _MOST_SECONDS_PER_LINE = 16, 10
 
 
@@ -35,7 +41,7 @@ class ProgressiveMetrics:
 
     _saved_as = "Recent"  # Checkpoints match its state by this name.
 
-    def __init__(self, model: Recommender, gate: StreamGate | None) -> None:
+    def __init__(self, model: Recommender, gate: Any) -> None:
         self.fresh = 0
         self._model, self._gate = model, gate
         self._idle_gate = None  # Its state, for when the run publishes again.
@@ -44,8 +50,6 @@ class ProgressiveMetrics:
     def add(self, batch: Batch) -> None:
         """Score a batch as a server would."""
         self.fresh += len(batch)
-        if not self._model.schema.tasks:  # Ranking the catalogue would take longer than the step.
-            return
         logits = logits_of(self._model, batch)
         if self._gate:
             self._gate.see(batch, logits)
@@ -90,6 +94,38 @@ class ProgressiveMetrics:
         return joined
 
 
+class ProgressiveRanks(ProgressiveMetrics):
+    """Keeps a next-item model's ranks of a sample of the rows' items. The others' are NaN.
+
+    Each sample takes a pass over the catalogue, so with a large one, most batches have none.
+    """
+
+    _model: NextItemModel
+    _waited = 0
+
+    def add(self, batch: Batch) -> None:
+        self.fresh, self._waited = self.fresh + len(batch), self._waited + 1
+        ranks_for(self._model).run_on_leader(lambda: self._rank(batch))
+
+    def measure(self, rows: int = ROWS) -> Evaluation:
+        ranks = self._joined().get("ranks", np.empty((0, 2)))[-rows:]
+        return ranking.evaluation_of(self._model.item, ranks[~np.isnan(ranks[:, 0])])
+
+    def _rank(self, batch: Batch) -> None:
+        model, ranks = self._model, np.full((len(batch), 2), np.nan)
+        self._parts.append({"ranks": ranks})
+        rows = model.with_items(batch[:: math.ceil(len(batch) / _RANKED_ROWS)])
+        assert model.store.catalogue
+        if not len(rows) or self._waited * _ITEMS_PER_STEP < len(model.store.catalogue.arrays[0]):
+            return
+        ranker, nothing = ranker_of(model), np.empty((len(rows), 0), np.float32)
+        ranks[: len(rows)] = found = ranking.ranks_of(ranker, model.events_of(rows))
+        if self._gate:
+            ids = Batch(rows.keys, rows.offsets, nothing, nothing)
+            self._gate.see(ranker, ids, found, self._waited * len(batch))
+        self._waited = 0
+
+
 class OnlineLoop(Loop[FeedData, LocalBackend]):
     """Scores each batch, then trains on it. The run never ends.
 
@@ -101,7 +137,8 @@ class OnlineLoop(Loop[FeedData, LocalBackend]):
     @classmethod
     def train(cls, job: TrainingJob[FeedData]) -> RunResult:
         config, model, spill = job.data.config, job.backend.model, job.backend.storage.spill
-        gate = StreamGate(config, model, spill) if config.is_gated else None
+        kind = NextItemStreamGate if config.data.is_events else StreamGate
+        gate = kind(config, model, spill) if config.is_gated else None
         with PublishSchedule(config, model, gate, job.data.store) as publishing:
             if gate:  # It compares the rows as they are read.
                 gate.meet(None, waits=True)
@@ -112,16 +149,22 @@ class OnlineLoop(Loop[FeedData, LocalBackend]):
                 return loop.run()
 
     def __init__(
-        self, job: TrainingJob[FeedData], publishing: PublishSchedule, gate: StreamGate | None
+        self,
+        job: TrainingJob[FeedData],
+        publishing: PublishSchedule,
+        gate: StreamGate | NextItemStreamGate | None,
     ) -> None:
-        stream, self._gate = job.data.stream(gate), gate
-        self.recent = ProgressiveMetrics(job.backend.model, gate)
+        stream, self._gate = job.data.stream(gate if isinstance(gate, StreamGate) else None), gate
+        kind = ProgressiveRanks if job.data.config.data.is_events else ProgressiveMetrics
+        self.recent = kind(job.backend.model, gate)
         super().__init__(job, job.backend, publishing, *filter(None, [stream, self.recent]))
         self.stream, self._first_step = BroadcastStream(stream, self.ranks), self.state.step
         self._live = live = job.data.live
-        self._forget = Forgetting(self.config, self.backend.model, job.data.store.histories)
+        histories = live.store.histories if live else None
+        self._forget = Forgetting(self.config, self.backend.model, histories)
         if version := self.state.context:
             self.ranks.run_on_leader(lambda: live.load(self.folder, version) if live else None)
+        job.data.store.share(self.ranks)
 
     def run(self) -> RunResult:
         """Trains until a signal comes. It returns only for `online.stop_when_idle`."""
@@ -170,8 +213,10 @@ class OnlineLoop(Loop[FeedData, LocalBackend]):
         live, step = self._live, self.state.step
         if not self.config.data.join:
             return
-        if self.ranks.run_on_leader(lambda: live and live.follow(now=now)) and step:
-            self.publishing.note_change(step)
+        if self.ranks.run_on_leader(lambda: live and live.follow(now=now)):
+            self.data.store.share(self.ranks)
+            if step:
+                self.publishing.note_change(step)
 
     def _go_back(self) -> None:
         """Loads the last good model. The rows that were read since then stay read."""
@@ -179,7 +224,8 @@ class OnlineLoop(Loop[FeedData, LocalBackend]):
         if gate and best and best.version and gate.harm():
             self.progress.say(f"Going on from the last good model, of step {best.step:,}")
             self.checkpoints.go_back(best.version)
-            gate.older.trust()
+            if isinstance(gate, StreamGate):
+                gate.older.trust()
             self.save()
 
     def _train_on_next(self) -> bool:
@@ -189,6 +235,8 @@ class OnlineLoop(Loop[FeedData, LocalBackend]):
         if batch is not None:
             self.recent.add(batch)
             self.stopwatch.lap("scoring")
+            if catalogue := self.data.store.catalogue:
+                catalogue.add(batch, self.config.spec.keyed.index(str(self.config.data.item)))
             self._step(self.backend, 1, batch)
             self._forget(batch)
         return batch is not None

@@ -17,6 +17,7 @@ from longtail.training.loops.calibration import calibrate, temper
 from longtail.training.loops.checkpoints import CheckpointManager
 from longtail.training.loops.forgetting import Forgetting
 from longtail.training.publishing.gate import EpochGate
+from longtail.training.publishing.next_item import NextItemEpochGate
 from longtail.training.publishing.schedule import PublishSchedule
 from longtail.training.step.local import LocalBackend
 
@@ -29,11 +30,15 @@ _RECALL_QUERIES = 5000  # Each is scored against every item, so more would rival
 D = TypeVar("D", bound=Dataset)
 
 
-def gate_for(job: TrainingJob[D]) -> EpochGate | None:
+def gate_for(job: TrainingJob[D]) -> EpochGate | NextItemEpochGate | None:
     """Makes the gate that judges a job's versions on its validation rows, if it needs one."""
     config, backend = job.data.config, job.backend
     if not config.is_gated:
         return None
+    if config.data.is_events:
+        return NextItemEpochGate(
+            config, backend.model, backend.storage.spill, job.data.validation()
+        )
     return EpochGate(config, backend.model, backend.storage.spill, job.data)
 
 
@@ -49,7 +54,7 @@ class ValidatingLoop(Loop[D, B]):
         job: TrainingJob[D],
         backend: B,
         publishing: PublishSchedule,
-        gate: EpochGate | None,
+        gate: EpochGate | NextItemEpochGate | None,
         *others: object,
     ) -> None:
         super().__init__(job, backend, publishing, *others)

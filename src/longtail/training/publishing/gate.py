@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from longtail.bundle.directory import Bundle
+from longtail.bundle.directory import Bundle, BundleManifest
 from longtail.config.run import ResolvedConfig
 from longtail.data.batch import Batch, Floats, Ints
 from longtail.data.cells import taken
@@ -124,12 +124,15 @@ class Gate:
         if newest is None or newest.id in (own, self._met):
             return
         self.close()
-        auc, labels = newest.origin.auc, self._config.data.labels
-        # An export without figures may be good, but a trainer would have said so.
-        if max(auc.values(), default=newest.origin.by != "train") > _CHANCE:
+        labels = self._config.data.labels
+        if self._may_be_good(newest):
             with contextlib.suppress(CheckpointError):  # Then no server can load it either.
                 self._served = ServedModel(self._config.publish.bundle, labels, self._spill)
         self._met = newest.id
+
+    def _may_be_good(self, newest: BundleManifest) -> bool:
+        """An export without figures may be, but a trainer would have said so."""
+        return max(newest.origin.auc.values(), default=newest.origin.by != "train") > _CHANCE
 
     def _against_served(
         self, rows: Batch, unseen: Floats, raw: Chunk, now: Floats

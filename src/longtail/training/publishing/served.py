@@ -14,6 +14,7 @@ from longtail.data.features import Targets
 from longtail.files import PathLike
 from longtail.models.schema import Task
 from longtail.serving.follower import Follower
+from longtail.serving.retrieval.ranker import Ranker
 from longtail.storage import Disk
 from longtail.training.publishing.ranking import Objection, Ranking, moved, rankings, worse
 
@@ -60,6 +61,11 @@ class ServedModel:
         for name, scores in self._version.score_encoded(batch, self._route).items():
             found[slice(None) if kept is None else kept, self._labels.index(name)] = scores
         return found
+
+    def ranker(self, item: str) -> Ranker | None:
+        """What ranks its catalogue, if it is a next-item model of this column."""
+        retriever = self._version.retriever if self._version.shelf else None
+        return retriever.ranker if retriever and retriever.item == item else None
 
     def close(self) -> None:
         self._follower.close()
