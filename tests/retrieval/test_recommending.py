@@ -104,6 +104,26 @@ def test_filters_are_exact_and_still_fill_k(cinema, predictor, options, allowed)
     assert texts(found) == [one for one in every if one in allowed][:5]
 
 
+def test_filters_tell_apart_values_that_the_model_reads_alike(cinema, tmp_path):
+    count = 2000
+    films = pd.DataFrame({"film": map(film, range(count)), "state": "on", "stock": 1.0})
+    films.loc[[7, 1500], ["state", "stock"]] = [["off", 0], [None, np.nan]]
+    films["price"] = np.append(np.arange(count - 2), [1e6, 2e6])
+    flags = {"join": films, "epochs": 1, "valid": None}
+    run = lt.train(out=tmp_path, **cinema.flags | flags | {"data": cinema.train[:900]})
+    assert run._trained.config.features["state"].usual is not False
+    for column, value in [
+        ("state", "on"),
+        ("stock", 1),
+        ("price", 1e6),
+        ("price", 3e6),
+        ("state", None),
+        ("stock", None),
+    ]:
+        expected = films.film[films[column].isna() if value is None else films[column] == value]
+        assert set(texts(run.recommend(k=count, where={column: value}))) == set(expected)
+
+
 def test_an_item_with_no_events_is_placed_by_its_joined_columns(predictor):
     new = [film(n) for n in range(60, 66)]  # Dramas.
     scores = [

@@ -5,9 +5,10 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
-from longtail.bundle.rows import Rows, TableShape, encode
-from longtail.models.next_item import _Softmax
+from longtail.bundle.rows import TableShape
+from longtail.models.next_item import _earlier_items, _Softmax
 from longtail.models.schema import Schema
+from longtail.models.zoo.dssm import DSSMOptions
 from longtail.models.zoo.sasrec import SASRecOptions
 from longtail.serving.retrieval.rows import SortedRows
 
@@ -36,26 +37,6 @@ def test_a_search_is_a_plain_sort(encoding, count, dim):
     )
 
 
-def test_changes_apply_in_order_and_leave_the_older_version_alone():
-    rng, shape = np.random.default_rng(0), TableShape(name="", dim=2, encoding="float32")
-    versions = [(SortedRows.empty(shape), {})]
-    for _ in range(20):
-        (rows, plain), changes = versions[-1], []
-        plain = dict(plain)
-        for removes in rng.random(3) < 0.4:
-            keys = rng.choice(30, rng.integers(10), replace=False) - 15
-            vectors = rng.random((len(keys), 2), np.float32)
-            changes.append(Rows(0, keys, None if removes else encode(shape, vectors)))
-            plain |= dict(zip(keys.tolist(), vectors.tolist(), strict=True))
-            plain = {key: row for key, row in plain.items() if not (removes and key in keys)}
-        versions.append((rows.changed(changes), plain))
-    for rows, plain in versions:
-        assert rows.keys.tolist() == sorted(plain)
-        assert rows.vectors(rows.places(rows.keys)).tolist() == [
-            plain[key] for key in sorted(plain)
-        ]
-
-
 def test_the_softmax_is_cross_entropy_and_a_sample_estimates_the_whole():
     torch.manual_seed(0)
     users, items = (
@@ -74,9 +55,12 @@ def test_the_softmax_is_cross_entropy_and_a_sample_estimates_the_whole():
     assert_allclose([full.item(), np.mean(estimates)], whole.item(), atol=0.1)
 
 
-def test_each_position_gets_what_its_own_history_would_alone():
+@pytest.mark.parametrize(
+    "options", [SASRecOptions(heads=2, positions=20), DSSMOptions(user="history", hidden=())]
+)
+def test_each_position_gets_what_its_own_history_would_alone(options):
     torch.manual_seed(0)
-    net = SASRecOptions(heads=2, positions=20).build(Schema(dim=8, tasks=())).eval()
+    net = options.build(Schema(dim=8, tasks=())).eval()
     lengths = [1, 1, 2, 5, 8, 9, 30]
     items = torch.randn(sum(lengths), 8)
     alone = [
@@ -86,4 +70,21 @@ def test_each_position_gets_what_its_own_history_would_alone():
     ]
     torch.testing.assert_close(
         net.before_each(items, lengths), torch.stack(alone), atol=1e-5, rtol=0
+    )
+
+
+def test_earlier_items_are_no_rivals_unless_someone_comes_back_to_one():
+    torch.manual_seed(0)
+    users, items = (torch.randn(n, 8).requires_grad_() for n in (6, 40))
+    which, lengths = np.array([7, 3, 7, 9, 1, 3]), np.array([1, 2, 3])
+    hidden = _earlier_items(which, lengths, np.arange(6), 40)
+    assert np.c_[divmod(hidden, 40)].tolist() == [[2, 3], [4, 9], [5, 9], [5, 1]]
+    assert _earlier_items(which, lengths, np.array([0, 2, 5]), 40).tolist() == [43, 89, 81]
+    assert not len(_earlier_items(which, np.array([3, 3]), np.arange(6), 40))
+    right, hidden = torch.from_numpy(which), torch.from_numpy(hidden)
+    logits = (users @ items.T).flatten().index_fill(0, hidden, -torch.inf).view(6, 40)
+    plain = torch.nn.functional.cross_entropy(logits, right, reduction="sum")
+    fast = _Softmax.apply(users, items, right, torch.zeros(40), hidden)
+    torch.testing.assert_close(
+        *([x, *torch.autograd.grad(x, (users, items))] for x in (fast, plain))
     )

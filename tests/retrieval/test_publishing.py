@@ -1,0 +1,123 @@
+"""The gate of a next-item model, its online figures, and both under torchrun."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from plain.films import ROLES, film, viewings
+from plain.ranks import on_ranks
+
+import longtail as lt
+from longtail.bundle.directory import Bundle
+from longtail.errors import LongtailWarning
+from longtail.evaluation.bundles import BundleScorer
+
+ONLINE = {"online.stop_when_idle": 0, "train.tensorboard": False, "train.validate_every": 4}
+
+
+def scrambled(log):
+    return log.assign(film=np.random.default_rng(0).permutation(log.film))
+
+
+def in_time(log, stream, name="0"):
+    stream.mkdir(exist_ok=True)
+    log.sort_values("at", kind="stable").to_csv(stream / f"{name}.csv", index=False)
+    return stream
+
+
+def strangers(count, seed):
+    log = viewings(count, seed, start=100 * seed)
+    log["at"] += log.groupby("viewer", sort=False).ngroup() / 10
+    return log.assign(viewer=log.viewer + f" of {seed}")
+
+
+def served(bundle):
+    with BundleScorer(bundle) as scorer:
+        rows = strangers(100, 9).groupby("viewer").head(4)
+        return scorer.evaluate([rows]).summary()["metrics"]["film"]["ndcg@10"]
+
+
+def logged(run, kind):
+    lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if line["kind"] == kind]
+
+
+@pytest.fixture
+def bundle(cinema, tmp_path):
+    cinema.run.export(tmp_path / "bundle")
+    return tmp_path / "bundle"
+
+
+def test_only_a_model_as_good_replaces_the_served_one(cinema, bundle, tmp_path):
+    flags = cinema.flags | {"publish": bundle, "epochs": 1}
+    broken = {"data": scrambled(cinema.train), "valid": scrambled(cinema.valid)}
+    for name, changes, reason in [
+        ("young", {}, "the served model's is"),
+        ("broken", broken, "popularity's"),
+    ]:
+        with pytest.warns(LongtailWarning, match=reason):
+            lt.train(out=tmp_path / name, **flags | changes)
+    assert Bundle(bundle).latest() == 1
+    lt.train(out=tmp_path / "good", **flags | {"epochs": 8, "seed": 1})
+    assert Bundle(bundle).latest() == 2
+
+
+def test_a_stream_is_measured_before_it_is_learned_and_a_broken_one_is_held_back(
+    cinema, bundle, tmp_path
+):
+    stream, out, before = (
+        in_time(strangers(300, 1), tmp_path / "stream"),
+        tmp_path / "run",
+        served(bundle),
+    )
+    flags = {"follow": True, "warm_start": cinema.run, "publish": bundle, "publish_every": 0.2}
+    flags |= {"out": out, "batch_size": 128, "settings": ONLINE | {"optimizer.dense.lr": 0.01}}
+    run = lt.train(stream, **flags)
+    assert not logged(out, "held")
+    assert (
+        run.metrics["film"]["ndcg@10"]
+        > 0.6
+        > 0.2
+        > logged(out, "online")[-1]["popularity"]["ndcg@10"]
+    )
+    assert "NDCG@10 by popularity" in (out / "report.html").read_text()
+
+    in_time(scrambled(strangers(1500, 2)), stream, "1")
+    with pytest.warns(LongtailWarning, match="older events"):
+        lt.train(stream, **flags)
+    assert logged(out, "online")[-1]["metrics"]["film"]["ndcg@10"] < 0.15
+    assert served(bundle) > 0.9 * before
+
+    held = len(logged(out, "held"))
+    in_time(strangers(20, 3), stream, "2")
+    lt.train(stream, from_last_good=True, **flags)
+    assert len(logged(out, "held")) == held
+
+
+def on_a_rank(rank, size, jobs):
+    for flags in jobs:
+        lt.train(**flags)
+
+
+def test_ranks_publish_and_go_on_online(cinema, tmp_path):
+    bundle, towers = tmp_path / "bundle", {"model.user": ["viewer", "history"], "tables.dim": 16}
+    first = cinema.flags | {"out": tmp_path / "first", "model": "dssm", "epochs": 3}
+    first |= {"publish": bundle, "settings": towers | {"train.tensorboard": False}}
+    news = pd.concat(
+        [strangers(100, 1), pd.DataFrame([("v1", "premiere", 900)], columns=list(ROLES.values()))]
+    )
+    online = {
+        "data": in_time(news, tmp_path / "stream"),
+        "follow": True,
+        "warm_start": first["out"],
+    }
+    online |= {"out": tmp_path / "online", "publish": bundle, "batch_size": 128, "settings": ONLINE}
+    on_ranks(2, on_a_rank, [first, online, online])
+    run = lt.Run(online["out"])
+    with lt.Predictor(bundle) as predictor:
+        for user in ("v2", "v3", "v7 of 1"):
+            found = predictor.recommend(user, k=100)
+            assert found.scores == pytest.approx(run.recommend(user, k=100).scores, abs=1e-4)
+            assert {"premiere", film(65)} <= set(map(str, found.items))
+    assert run.metrics["film"]["ndcg@10"] > 0.3
