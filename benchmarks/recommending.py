@@ -1,28 +1,39 @@
-"""Next-item quality beside popularity, and the speed of a search.
+"""Next-item quality beside popularity and two peers, and the speed of finding items.
 
-`python -m benchmarks.recommending [search] [quality]`.
+`python -m benchmarks.recommending [search] [index] [http] [quality]`. PEERS_PYTHON names a Python
+that has `rectools[torch]`, which brings implicit, and BASELINE another Longtail's command.
 """
 
+import contextlib
+import json
+import os
+import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import torch
 
 import longtail as lt
-from benchmarks import public
+from benchmarks import public, traffic
 from benchmarks.harness import interleave, print_table
-from longtail.bundle.rows import TableShape
-from longtail.serving.retrieval.shelf import SortedRows
+from longtail.bundle.rows import TableShape, encode
+from longtail.serving.retrieval.index import SEARCHES
+from longtail.serving.retrieval.rows import SortedRows
+from longtail.serving.retrieval.shelf import Layers
 
-ITEMS, DIM, K = 1_000_000, 64, 10
+ITEMS, MANY_ITEMS, DIM, K = 1_000_000, 10_000_000, 64, 10
 SETS = ("beauty_events", "ml1m_events")
+ROLES = {"user": "user_id", "item": "item_id", "time": "position"}
+NONE = np.empty(0, np.int64)
 
 
 def search() -> None:
     torch.set_num_threads(1)
-    rng, hidden = np.random.default_rng(0), np.empty(0, np.int64)
+    rng = np.random.default_rng(0)
     vectors, queries = (rng.standard_normal((n, DIM), np.float32) for n in (ITEMS, 60))
     matrix = torch.from_numpy(vectors)
     contenders = {"`torch.mv`, `topk`": lambda n: matrix.mv(torch.from_numpy(queries[n])).topk(K)}
@@ -30,28 +41,142 @@ def search() -> None:
         shape = TableShape(name="", dim=DIM, encoding=encoding)
         rows = SortedRows.of(shape, np.arange(ITEMS), vectors)
         plain = np.argsort(-rows.vectors(rows.keys) @ queries[0])[:K]
-        assert (rows.search(queries[0], K, hidden).places == plain).all()
-        contenders[encoding] = lambda n, rows=rows: rows.search(queries[n], K, hidden)
+        assert (rows.search(queries[0], K, NONE).places == plain).all()
+        contenders[encoding] = lambda n, rows=rows: rows.search(queries[n], K, NONE)
     times = interleave(contenders, rounds=6, turn=10)
     peer = next(iter(times.values()))
     rows = [[name, f"{ms:.1f}", f"{peer / ms:.1f}x"] for name, ms in times.items()]
     print_table(f"The top {K} of {ITEMS:,} items, on one thread", ["", "ms", "speed"], rows)
 
 
+def index() -> None:
+    """Each item is one of a model's, moved by noise of half its length. The users are its own."""
+    if not public.at_hand(SETS[0]):
+        return
+    with tempfile.TemporaryDirectory() as out:
+        retriever = fit(SETS[0], out, model="dssm", epochs=3)._trained.retriever
+    users = pq.read_table(public.files(SETS[0])["test"])["user_id"][
+        : SEARCHES + 200
+    ].combine_chunks()
+    seen = retriever.seen(users.to_numpy().astype(np.int64), np.arange(len(users) + 1))
+    queries = [query.vector for query in retriever.ranker.queries(*seen, users)]
+    real, rng = retriever.ranker.shelf.items.whole, np.random.default_rng(0)
+    shape = TableShape(name="", dim=DIM, encoding="int8")
+    rows = SortedRows(
+        shape, np.arange(MANY_ITEMS), np.empty((MANY_ITEMS, shape.row_bytes), np.uint8)
+    )
+    for places in rows.in_blocks():
+        vectors = real.vectors(rng.integers(len(real.keys), size=len(places)))
+        spread = 0.5 * vectors.std(axis=1, keepdims=True)
+        rows.data[places] = encode(
+            shape, vectors + spread * rng.standard_normal(vectors.shape, np.float32)
+        )
+    layers = Layers.of(rows)
+    for query in queries[:SEARCHES]:
+        layers.search(query, K, NONE, None, exact=False)
+    start = time.process_time()
+    layers._layers[0].part.index.builder.join()
+    seconds, table, lists = time.process_time() - start, [], {}
+    for name, exact in {"Scan": True, "faiss": False}.items():
+        start = time.process_time()
+        lists[name] = [layers.search(one, K, NONE, None, exact)[0] for one in queries[SEARCHES:]]
+        each = 1000 * (time.process_time() - start) / len(lists[name])
+        recall = np.mean([np.isin(*pair) for pair in zip(lists["Scan"], lists[name], strict=True)])
+        table.append([name, f"{each:.1f}", f"{recall:.3f}", f"{seconds * (not exact):.0f}"])
+    print_table(
+        f"The top {K} of {MANY_ITEMS:,} items in int8",
+        ["", "CPU ms", "recall", "to build, s"],
+        table,
+    )
+
+
+def http() -> None:
+    """Beside `/predict` of DeepFM, for one user and 100 of the same items."""
+    if not (public.at_hand(SETS[0]) and public.at_hand("amazon_beauty")):
+        return
+    labelled, command = (
+        public.files("amazon_beauty"),
+        [os.environ["BASELINE"]] if "BASELINE" in os.environ else traffic.LONGTAIL,
+    )
+    rows = pq.read_table(labelled["test"]).drop_columns("label").to_pydict()
+    of_user = [
+        name for name, cells in rows.items() if name == "user_id" or isinstance(cells[0], list)
+    ]
+    users = pq.read_table(public.files(SETS[0])["test"])["user_id"].to_pylist()
+    with tempfile.TemporaryDirectory() as out, contextlib.ExitStack() as servers:
+        fit(SETS[0], f"{out}/run", epochs=1).export(f"{out}/next")
+        for line in (
+            f"train {labelled['valid']} --label label --epochs 1 --out old",
+            "export old --out ranks",
+        ):
+            subprocess.run([*command, *line.split()], cwd=out, check=True, capture_output=True)
+        ours = traffic.Connection(servers.enter_context(traffic.serving(f"{out}/next")))
+        theirs = traffic.Connection(
+            servers.enter_context(traffic.serving(f"{out}/ranks", command=command))
+        )
+        finding = [traffic.post("/recommend", json.dumps({"user": one}).encode()) for one in users]
+        scoring = [
+            traffic.rows_request(
+                {n: c[i : i + (1 if n in of_user else 100)] for n, c in rows.items()}
+            )
+            for i in range(2000)
+        ]
+        contenders = {
+            "`/recommend`": lambda n: ours(finding[n]),
+            "`/predict`": lambda n: theirs(scoring[n]),
+        }
+        times = interleave(contenders, rounds=20, turn=100)
+    print_table(
+        "One connection", ["", "median ms"], [[name, f"{ms:.2f}"] for name, ms in times.items()]
+    )
+
+
+def fit(name: str, out: str, **flags):
+    paths = public.files(name)
+    return lt.train(paths["train"], valid=paths["valid"], out=out, **ROLES, **flags)
+
+
+def own(name: str, **flags) -> tuple[dict, list[float]]:
+    """Gives the test's figures with the CPU's seconds, and each epoch's NDCG in validation."""
+    with tempfile.TemporaryDirectory() as out:
+        start = time.process_time()
+        run = fit(name, out, **flags)
+        seconds, found = time.process_time() - start, run.evaluate(public.files(name)["test"])
+        lines = map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines())
+        curve = [one["metrics"]["item_id"]["ndcg@10"] for one in lines if one["kind"] == "valid"]
+    return found["metrics"]["item_id"] | {
+        "seconds": seconds,
+        "popularity": found["popularity"],
+    }, curve
+
+
+def peer(which: str, name: str) -> dict:
+    script = Path(__file__).with_name("recommending_peer.py")
+    threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+    command = [os.environ["PEERS_PYTHON"], script, which, public.DATA / name]
+    return json.loads(subprocess.check_output(command, env=os.environ | threads).splitlines()[-1])
+
+
 def quality() -> None:
-    rows = []
+    torch.set_num_threads(1)
     for name in filter(public.at_hand, SETS):
-        paths, start = public.files(name), time.perf_counter()
-        roles = {"user": "user_id", "item": "item_id", "time": "position"}
-        with tempfile.TemporaryDirectory() as out:
-            run = lt.train(paths["train"], valid=paths["valid"], out=out, **roles)
-            minutes, found = (time.perf_counter() - start) / 60, run.evaluate(paths["test"])
-        figures = found["metrics"]["item_id"], found["popularity"]
-        shown = [f"{one['hit_rate@10']:.4f} / {one['ndcg@10']:.4f}" for one in figures]
-        rows.append([name, *shown, f"{minutes:.0f}"])
-    print_table("Hit rate and NDCG at 10", ["set", "`sasrec`", "popularity", "minutes"], rows)
+        ours, curve = own(name)
+        found = {"Popularity": ours["popularity"] | {"seconds": 0}, "`sasrec`": ours}
+        found["`dssm`"] = own(name, model="dssm")[0]
+        if "PEERS_PYTHON" in os.environ:
+            found["implicit's ALS"] = peer("als", name)
+        if "PEERS_PYTHON" in os.environ and name == SETS[0]:
+            found["RecTools' SASRec"] = theirs = peer("rectools", name)
+            epochs = next((n for n, score in enumerate(curve, 1) if score >= theirs["valid"]), None)
+            found["`sasrec`, until it validates as well"] = own(name, epochs=epochs)[0]
+        rows = [
+            [model, f"{one['hit_rate@10']:.4f}", f"{one['ndcg@10']:.4f}", f"{one['seconds']:.0f}"]
+            for model, one in found.items()
+        ]
+        print_table(name, ["", "hit rate@10", "NDCG@10", "CPU seconds"], rows)
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ("search", "quality"):
-        {"search": search, "quality": quality}[part]()
+    parts = {"search": search, "index": index, "http": http, "quality": quality}
+    for part in sys.argv[1:] or parts:
+        parts[part]()

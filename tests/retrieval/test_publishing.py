@@ -12,6 +12,7 @@ import longtail as lt
 from longtail.bundle.directory import Bundle
 from longtail.errors import LongtailWarning
 from longtail.evaluation.bundles import BundleScorer
+from longtail.training.api import Run
 
 ONLINE = {"online.stop_when_idle": 0, "train.tensorboard": False, "train.validate_every": 4}
 
@@ -100,6 +101,7 @@ def on_a_rank(rank, size, jobs):
         lt.train(**flags)
 
 
+@pytest.mark.slow
 def test_ranks_publish_and_go_on_online(cinema, tmp_path):
     bundle, towers = tmp_path / "bundle", {"model.user": ["viewer", "history"], "tables.dim": 16}
     first = cinema.flags | {"out": tmp_path / "first", "model": "dssm", "epochs": 3}
@@ -114,10 +116,10 @@ def test_ranks_publish_and_go_on_online(cinema, tmp_path):
     }
     online |= {"out": tmp_path / "online", "publish": bundle, "batch_size": 128, "settings": ONLINE}
     on_ranks(2, on_a_rank, [first, online, online])
-    run = lt.Run(online["out"])
+    run = Run(str(online["out"]), 0, {})
     with lt.Predictor(bundle) as predictor:
         for user in ("v2", "v3", "v7 of 1"):
             found = predictor.recommend(user, k=100)
             assert found.scores == pytest.approx(run.recommend(user, k=100).scores, abs=1e-4)
             assert {"premiere", film(65)} <= set(map(str, found.items))
-    assert run.metrics["film"]["ndcg@10"] > 0.3
+    assert logged(online["out"], "online")[-1]["metrics"]["film"]["ndcg@10"] > 0.5

@@ -43,7 +43,7 @@ def evaluation_of(
     """Sums up what `ranks_of` gave."""
     if not len(ranks):
         return Evaluation(rows=0, metrics={})
-    terms = {}
+    terms: dict[str, np.ndarray] = {}
     for k in sorted(set(ks)):
         terms |= {f"hit_rate@{k}": ranks <= k, f"ndcg@{k}": (ranks <= k) / np.log2(ranks + 1)}
     terms |= {"mrr": 1 / ranks} | ({} if listed is None else {"coverage": listed})

@@ -195,7 +195,9 @@ class NextItemModel(Recommender):
             found = Inputs(*(torch.zeros(0, *shape) for shape in shapes)).to(self.net._device)  # type: ignore[arg-type]
         if not len(users):
             return found, ()
-        first, second = zip(*(part.split([count, len(users)]) for part in found[:3]), strict=True)
+        first, second = zip(
+            *(torch.split(part, [count, len(users)]) for part in found[:3]), strict=True
+        )
         return Inputs(*first), self.net.own(Inputs(*second))
 
 

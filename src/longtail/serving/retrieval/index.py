@@ -69,7 +69,7 @@ def _build(
         return warnings.warn(message, LongtailWarning, stacklevel=1)
     faiss.omp_set_num_threads(1)  # For this thread, which leaves the other cores to requests.
     size, codes = math.isqrt(count) // 3, dim if dim % 2 else dim // 2
-    lists = faiss.index_factory(dim, f"IVF{size},PQ{codes}x4fsr", faiss.METRIC_INNER_PRODUCT)
+    lists: Any = faiss.index_factory(dim, f"IVF{size},PQ{codes}x4fsr", faiss.METRIC_INNER_PRODUCT)
     sample = np.random.default_rng(0).integers(count, size=size * _ROWS_TO_FIT_EACH)
     lists.train(rows.vectors(sample))
     for places in rows.in_blocks():

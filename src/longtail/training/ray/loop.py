@@ -21,6 +21,7 @@ from longtail.training.loops.base import TrainingJob
 from longtail.training.loops.checkpoints import CheckpointManager
 from longtail.training.loops.validating import ValidatingLoop, gate_for
 from longtail.training.publishing.gate import EpochGate
+from longtail.training.publishing.next_item import NextItemEpochGate
 from longtail.training.publishing.schedule import PublishSchedule
 from longtail.training.ray.actors import Report, RunServer, Worker
 from longtail.training.ray.backend import ServerBackend
@@ -69,7 +70,7 @@ class RayLoop(ValidatingLoop[QueuedDataset, ServerBackend]):
         job: TrainingJob[QueuedDataset],
         backend: ServerBackend,
         publishing: PublishSchedule,
-        gate: EpochGate | None,
+        gate: EpochGate | NextItemEpochGate | None,
         workers: list[Actor],
         spawn: Callable[[int], Actor],
     ) -> None:
