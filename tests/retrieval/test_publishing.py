@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from plain.films import ROLES, film, viewings
+from plain.films import ROLES, SMALL, film, viewings
 from plain.ranks import on_ranks
 
 import longtail as lt
@@ -94,6 +94,26 @@ def test_a_stream_is_measured_before_it_is_learned_and_a_broken_one_is_held_back
     in_time(strangers(20, 3), stream, "2")
     lt.train(stream, from_last_good=True, **flags)
     assert len(logged(out, "held")) == held
+
+
+def test_a_stream_forgets_evicted_items_and_users(tmp_path):
+    at = np.arange(4096)  # Each viewer comes four times, and each film lasts for 64 rows.
+    log = pd.DataFrame({"viewer": at // 4, "film": at // 64 * 8 + at % 8, "at": at})
+    settings = ONLINE | SMALL | {"tables.evict.idle.steps": 4}
+    flags = {
+        "follow": True,
+        "batch_size": 128,
+        "publish": tmp_path / "bundle",
+        "publish_every": 0.1,
+    }
+    run = lt.train(
+        in_time(log, tmp_path / "in"), out=tmp_path / "run", settings=settings, **ROLES | flags
+    )
+    assert len(run._trained.store.catalogue.arrays[0]) == 80
+    assert len(run._trained.store.histories.keys()) == 160
+    with lt.Predictor(tmp_path / "bundle") as predictor:
+        assert set(predictor.recommend(k=1000).items) == set(log.film[-640:])
+        assert predictor.recommend(0) == predictor.recommend() != predictor.recommend(1023)
 
 
 def on_a_rank(rank, size, jobs):

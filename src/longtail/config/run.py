@@ -211,6 +211,7 @@ class ResolvedConfig(RunConfig):
         spec, model = self.spec, self.model
         tables = self.tables.maker(spec, self.seed)
         if self.data.is_events:
+            users = self.table_settings.get(user := str(self.data.user))
             return NextItemModel(
                 spec,
                 self.context,
@@ -218,6 +219,7 @@ class ResolvedConfig(RunConfig):
                 tables,
                 learns_histories=not self.is_online,
                 of_users=[name for name in getattr(model, "user", ()) if name != HISTORY],
+                counted=[user] if users and users.evict.build() else [],
                 negatives=model.negatives if isinstance(model, SASRecOptions) else 0,
             )
         if isinstance(model, DSSMOptions) and self.is_retrieval and model.correct:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from longtail.data.batch import Batch, Floats, Ints, offsets_of
 from longtail.data.context.catalogue import Described, Events
+from longtail.data.context.records import Mask
 from longtail.data.context.spec import HISTORY, ContextSpec
 from longtail.data.context.store import ContextStore
 from longtail.data.features import FeatureSpec
@@ -24,6 +25,7 @@ from longtail.table.remote import Wanted
 from longtail.table.state import state_of
 
 _ITEMS_AT_ONCE = 1 << 16
+_ITEMS_PER_STEP, _FEWEST_STEPS = 1024, 16  # Of the catalogue, and between passes over it.
 
 
 class Step(NamedTuple):
@@ -55,6 +57,7 @@ class NextItemModel(Recommender):
     Args:
         learns_histories: whether the items of a history are predicted too.
         of_users: the features of a user that the network reads, beside the history.
+        counted: features that are looked up only so that their tables can evict idle users.
         negatives: how many of the catalogue's items join each step's own.
     """
 
@@ -70,9 +73,11 @@ class NextItemModel(Recommender):
         *,
         learns_histories: bool,
         of_users: Sequence[str] = (),
+        counted: Sequence[str] = (),
         negatives: int = 0,
     ) -> None:
-        self.described, self.of_users = Described(spec, context, of_users), of_users
+        self.described, self.of_users = Described(spec, context, [*of_users, *counted]), of_users
+        self._reads_users = bool(of_users or counted)
         super().__init__(self.described.spec, net, tables, ())
         assert context.history
         self.item, user = context.history.item, context.history.user
@@ -151,10 +156,16 @@ class NextItemModel(Recommender):
             own = items.embeddings[:, self.schema.fields.index(self.item)]
             has_row[part] = own.any(1).numpy(force=True)
         self.train(was_training)
-        sides = zip(self.store.context.joins, self.store.sides, strict=True)
-        listed = np.any([side.sizes(keys) for join, side in sides if join.key == self.item], axis=0)
-        kept = has_row | listed & ((counts == 0) | (not self._evicts))
+        kept = has_row | self._are_listed(keys) & ((counts == 0) | (not self._evicts))
         return keys[kept], vectors[kept], counts[kept].astype(np.float32)
+
+    def forget_evicted(self, step: int) -> None:
+        """Now and then, drops from the catalogue the items that have no row and no side table's."""
+        assert self.store.catalogue
+        keys = self.store.catalogue.arrays[0]
+        if self._evicts and step % max(len(keys) // _ITEMS_PER_STEP, _FEWEST_STEPS) == 0:
+            gone = np.setdiff1d(keys[~self._are_listed(keys)], self.catalogue()[0], True)
+            self.store.catalogue.remove(gone)
 
     @torch.no_grad()
     def encode(self, items: Floats, lengths: Ints, users: pa.Array) -> Floats:
@@ -168,6 +179,12 @@ class NextItemModel(Recommender):
     def inputs_of(self, features: Batch) -> Inputs:
         """Looks up rows of its own `features`."""
         return super().look_up(features).to(self.net._device)
+
+    def _are_listed(self, items: KeyArray) -> Mask:
+        listed = np.zeros(len(items), np.bool_)
+        for join, side in zip(self.store.context.joins, self.store.sides, strict=True):
+            listed |= join.key == self.item and side.sizes(items) > 0
+        return listed
 
     def _candidates(self, events: KeyArray) -> tuple[KeyArray, Ints, Floats]:
         """Gives a step's distinct items, each event's among them, and the logs of their chances."""
@@ -187,7 +204,7 @@ class NextItemModel(Recommender):
 
     def _inputs(self, items: KeyArray, users: pa.Array) -> tuple[Inputs, tuple[Tensor, ...]]:
         """Looks up items and users in one exchange. Gives what the network reads of each."""
-        count, users = len(items), users if self.of_users else users[:0]
+        count, users = len(items), users if self._reads_users else users[:0]
         if count + len(users):
             found = self.inputs_of(self.described(items, self.store.stores, users))
         else:

@@ -56,6 +56,11 @@ class Catalogue:
         self.table.first_words(keys, adding=counts)
         self._arrays = known, totals
 
+    def remove(self, keys: KeyArray) -> None:
+        """Forgets distinct items."""
+        self.table.remove(keys)
+        self._arrays = None
+
 
 def names(pages: Pages, keys: KeyArray) -> list[Name]:
     """Gives the items' ids as the data wrote them."""

@@ -239,6 +239,8 @@ class OnlineLoop(Loop[FeedData, LocalBackend]):
                 catalogue.add(batch, self.config.spec.keyed.index(str(self.config.data.item)))
             self._step(self.backend, 1, batch)
             self._forget(batch)
+            if isinstance(model := self.backend.model, NextItemModel):
+                model.forget_evicted(self.state.step)
         return batch is not None
 
     def _line_is_due(self) -> bool:
