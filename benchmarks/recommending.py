@@ -16,9 +16,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 import torch
+from pyarrow import csv
 
 import longtail as lt
-from benchmarks import public, traffic
+from benchmarks import public, serving, traffic
 from benchmarks.harness import interleave, print_table
 from longtail.bundle.rows import TableShape, encode
 from longtail.serving.retrieval.index import SEARCHES
@@ -58,7 +59,8 @@ def index() -> None:
     users = pq.read_table(public.files(SETS[0])["test"])["user_id"][
         : SEARCHES + 200
     ].combine_chunks()
-    seen = retriever.seen(users.to_numpy().astype(np.int64), np.arange(len(users) + 1))
+    users = users.to_numpy().astype(np.int64)
+    seen = retriever.seen(users, np.arange(len(users) + 1))
     queries = [query.vector for query in retriever.ranker.queries(*seen, users)]
     real, rng = retriever.ranker.shelf.items.whole, np.random.default_rng(0)
     shape = TableShape(name="", dim=DIM, encoding="int8")
@@ -91,44 +93,45 @@ def index() -> None:
 
 
 def http() -> None:
-    """Beside `/predict` of DeepFM, for one user and 100 of the same items."""
-    if not (public.at_hand(SETS[0]) and public.at_hand("amazon_beauty")):
+    """Beside `/predict` of DeepFM for one user and 100 candidates, with few columns and with many."""
+    if not all(map(public.at_hand, (SETS[0], "amazon_beauty", "criteo"))):
         return
-    labelled, command = (
-        public.files("amazon_beauty"),
-        [os.environ["BASELINE"]] if "BASELINE" in os.environ else traffic.LONGTAIL,
-    )
-    rows = pq.read_table(labelled["test"]).drop_columns("label").to_pydict()
-    of_user = [
-        name for name, cells in rows.items() if name == "user_id" or isinstance(cells[0], list)
-    ]
+    command = [os.environ["BASELINE"]] if "BASELINE" in os.environ else traffic.LONGTAIL
+    names = ["label", *serving.NUMBERS, *serving.IDS]
+    options = csv.ReadOptions(column_names=names), csv.ParseOptions(delimiter="\t")
+    logs = {
+        "Beauty's 5 columns": (
+            pq.read_table(public.files("amazon_beauty")["test"])[:5000],
+            ["user_id", "item_history", "category_history"],
+        ),
+        "Criteo's 39": (csv.read_csv(public.files("criteo")["test"], *options), serving.USER),
+    }
     users = pq.read_table(public.files(SETS[0])["test"])["user_id"].to_pylist()
     with tempfile.TemporaryDirectory() as out, contextlib.ExitStack() as servers:
+
+        def sender(bundle: str, requests: list[bytes], **options):
+            port = servers.enter_context(traffic.serving(f"{out}/{bundle}", **options))
+            send = traffic.Connection(port)
+            return lambda number: send(requests[number])
+
         fit(SETS[0], f"{out}/run", epochs=1).export(f"{out}/next")
-        for line in (
-            f"train {labelled['valid']} --label label --epochs 1 --out old",
-            "export old --out ranks",
-        ):
-            subprocess.run([*command, *line.split()], cwd=out, check=True, capture_output=True)
-        ours = traffic.Connection(servers.enter_context(traffic.serving(f"{out}/next")))
-        theirs = traffic.Connection(
-            servers.enter_context(traffic.serving(f"{out}/ranks", command=command))
-        )
-        finding = [traffic.post("/recommend", json.dumps({"user": one}).encode()) for one in users]
-        scoring = [
-            traffic.rows_request(
-                {n: c[i : i + (1 if n in of_user else 100)] for n, c in rows.items()}
+        asked = [traffic.post("/recommend", json.dumps({"user": one}).encode()) for one in users]
+        contenders = {"`/recommend`": sender("next", asked)}
+        for n, (title, (log, shared)) in enumerate(logs.items()):
+            pq.write_table(log, f"{out}/{n}.parquet")
+            for line in (
+                f"train {n}.parquet --label label --epochs 1 --out {n}",
+                f"export {n} --out b{n}",
+            ):
+                subprocess.run([*command, *line.split()], cwd=out, check=True, capture_output=True)
+            rows = log.drop_columns("label").to_pydict().items()
+            each = (
+                {k: v[i : i + (1 if k in shared else 100)] for k, v in rows} for i in range(2000)
             )
-            for i in range(2000)
-        ]
-        contenders = {
-            "`/recommend`": lambda n: ours(finding[n]),
-            "`/predict`": lambda n: theirs(scoring[n]),
-        }
+            asked = list(map(traffic.rows_request, each))
+            contenders[f"`/predict`, {title}"] = sender(f"b{n}", asked, command=command)
         times = interleave(contenders, rounds=20, turn=100)
-    print_table(
-        "One connection", ["", "median ms"], [[name, f"{ms:.2f}"] for name, ms in times.items()]
-    )
+    print_table("One connection", ["", "median ms"], [[n, f"{ms:.2f}"] for n, ms in times.items()])
 
 
 def fit(name: str, out: str, **flags):

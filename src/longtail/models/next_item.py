@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 import torch
 from torch import Tensor
 
@@ -151,7 +150,7 @@ class NextItemModel(Recommender):
         self.eval()
         for start in range(0, len(keys), _ITEMS_AT_ONCE):
             part = slice(start, start + _ITEMS_AT_ONCE)
-            items = self._inputs(keys[part], pa.nulls(0, pa.int64()))[0]
+            items = self._inputs(keys[part], keys[:0])[0]
             vectors[part] = self.net.items(items).numpy(force=True)
             own = items.embeddings[:, self.schema.fields.index(self.item)]
             has_row[part] = own.any(1).numpy(force=True)
@@ -168,12 +167,12 @@ class NextItemModel(Recommender):
             self.store.catalogue.remove(gone)
 
     @torch.no_grad()
-    def encode(self, items: Floats, lengths: Ints, users: pa.Array) -> Floats:
+    def encode(self, items: Floats, lengths: Ints, users: KeyArray) -> Floats:
         """Maps (B, L, D) items' vectors, (B,) lengths and the users' keys to their vectors."""
         if self.training:
             self.eval()
         given = (torch.from_numpy(one).to(self.net._device) for one in (items, lengths))
-        vectors: Tensor = self.net(*given, *self._inputs(np.empty(0, np.int64), users)[1])
+        vectors: Tensor = self.net(*given, *self._inputs(users[:0], users)[1])
         return vectors.numpy(force=True)
 
     def inputs_of(self, features: Batch) -> Inputs:
@@ -202,7 +201,7 @@ class NextItemModel(Recommender):
         chances = np.maximum(1 - missed, 1 / max(len(known), 1))
         return keys, which[: len(events)], np.log(chances, dtype=np.float32)
 
-    def _inputs(self, items: KeyArray, users: pa.Array) -> tuple[Inputs, tuple[Tensor, ...]]:
+    def _inputs(self, items: KeyArray, users: KeyArray) -> tuple[Inputs, tuple[Tensor, ...]]:
         """Looks up items and users in one exchange. Gives what the network reads of each."""
         count, users = len(items), users if self._reads_users else users[:0]
         if count + len(users):

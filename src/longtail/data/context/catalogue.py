@@ -12,12 +12,15 @@ from longtail.data.context.completion import Completion, Stores
 from longtail.data.context.records import Pages, RecordTable
 from longtail.data.context.spec import ContextSpec, features_of
 from longtail.data.features import FeatureSpec
+from longtail.data.features.targets import NO_GROUP
 from longtail.table.keys import KeyArray
 
 Name = int | str
 Bags = tuple[KeyArray, Ints]
 
-_NO_KEYS = pa.nulls(0, pa.int64())
+NOBODY = NO_GROUP
+
+_NO_KEYS = np.empty(0, np.int64)
 _COUNT_BYTES = 8  # A record is the count, and then the id's text unless that is its key's digits.
 
 
@@ -78,25 +81,31 @@ class Events(NamedTuple):
     """Rows of a user's earlier items, end to end, and the one that followed them.
 
     Attributes:
-        users: their keys, or nulls.
+        users: their keys, or `NOBODY`.
     """
 
     earlier: KeyArray
     offsets: Ints
     following: KeyArray
-    users: pa.Array
+    users: KeyArray
 
     @classmethod
     def of(
         cls, earlier: KeyArray, offsets: Ints, following: KeyArray, users: Bags | None = None
     ) -> Self:
-        nobody = pa.nulls(len(following), pa.int64())
+        nobody = np.full(len(following), NOBODY)
         return cls(earlier, offsets, following, nobody if users is None else one_each(*users))
 
 
-def one_each(keys: KeyArray, offsets: Ints) -> pa.Array:
-    """Turns bags of at most one key into a column."""
-    return pa.array(keys).take(pa.array(offsets[:-1], mask=offsets[1:] == offsets[:-1]))
+def one_each(keys: KeyArray, offsets: Ints) -> KeyArray:
+    """Gives the key of each bag of at most one, or `NOBODY`."""
+    found = np.full(len(offsets) - 1, NOBODY)
+    found[offsets[1:] > offsets[:-1]] = keys
+    return found
+
+
+def as_column(keys: KeyArray) -> pa.Array:
+    return pa.array(keys, mask=keys == NOBODY)
 
 
 class Described:
@@ -118,12 +127,12 @@ class Described:
         own = {name: one for name, one in spec.features.items() if name in names}
         self.spec, self._plan = FeatureSpec(features=own), Completion(spec, context, only=own)
 
-    def __call__(self, items: KeyArray, stores: Stores, users: pa.Array = _NO_KEYS) -> Batch:
+    def __call__(self, items: KeyArray, stores: Stores, users: KeyArray = _NO_KEYS) -> Batch:
         """Gives the items' rows and then the users'. Each lacks the other side's features."""
         gaps = [pa.nulls(len(side), pa.int64()) for side in (users, items)]
         columns = {
             self._item: pa.concat_arrays([pa.array(items), gaps[0]]),
-            self._user: pa.concat_arrays([gaps[1], users]),
+            self._user: pa.concat_arrays([gaps[1], as_column(users)]),
         }
         batch = self._plan.spec.encode(columns, only=self._plan.only)
         return self._plan.fill(batch, stores._replace(counts=None))

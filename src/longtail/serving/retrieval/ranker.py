@@ -1,10 +1,10 @@
 """Ranks a shelf's items for users who are known by their events."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from longtail.data.batch import Floats, Ints
 from longtail.serving.retrieval.shelf import Layers, Shelf
@@ -32,27 +32,38 @@ class Ranker(NamedTuple):
     """
 
     shelf: Shelf
-    encode: Callable[[Floats, Ints, pa.Array], Floats]
+    encode: Callable[[Floats, Ints, KeyArray], Floats]
     length: int
 
-    def queries(self, items: KeyArray, offsets: Ints, users: pa.Array) -> Iterator[Query]:
+    def queries(self, items: KeyArray, offsets: Ints, users: KeyArray) -> Iterator[Query]:
         """Yields a query for each user. If nothing is known of one, it is for the popular items."""
-        seen = np.split(items, offsets[1:-1]) if len(users) else []
-        lengths = np.minimum(np.diff(offsets), self.length)
-        vectors = np.zeros((len(seen), self.shelf.items.shape.dim), np.float32)
-        waiting = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
-        while len(waiting):  # Users with about as many items go together.
-            longest = lengths[waiting[0]]
-            some, waiting = np.split(waiting, [max(_POSITIONS_AT_ONCE // longest, 1)])
-            real = np.arange(longest) < lengths[some, None]
-            grid, known = np.zeros((*real.shape, vectors.shape[1]), np.float32), real.copy()
-            recent = np.concatenate([seen[n][-self.length :] for n in some])
-            grid[real], known[real] = self.shelf.items.vectors(recent)
-            found = self.encode(grid, lengths[some], users.take(some) if len(users) > 1 else users)
-            vectors[some] = found * known.any(axis=1, keepdims=True)
-        for own, vector in zip(seen, vectors, strict=True):
-            yield Query(self.shelf.items, vector, own) if vector.any() else self.popular(own)
+        seen = [items[start:end] for start, end in itertools.pairwise(offsets.tolist())]
+        recent, vectors = [one[-self.length :] for one in seen], {}
+        waiting = sorted(
+            (n for n, one in enumerate(seen) if len(one)), key=lambda n: -len(recent[n])
+        )
+        while waiting:  # Users with about as many items go together.
+            count = max(_POSITIONS_AT_ONCE // len(recent[waiting[0]]), 1)
+            some, waiting = waiting[:count], waiting[count:]
+            vectors.update(
+                zip(some, self._encoded([recent[n] for n in some], users[some]), strict=True)
+            )
+        for number, own in enumerate(seen):
+            is_known = number in vectors and vectors[number].any()
+            yield Query(self.shelf.items, vectors[number], own) if is_known else self.popular(own)
 
     def popular(self, seen: KeyArray) -> Query:
         """Makes the query that ranks items by their counts of events."""
         return Query(self.shelf.counts, _ONE, seen)
+
+    def _encoded(self, histories: list[KeyArray], users: KeyArray) -> Floats:
+        """Gives the users' vectors, or zeros where none of the items is known."""
+        lengths = np.array([len(one) for one in histories])
+        rows, known = self.shelf.items.vectors(np.concatenate(histories))
+        real = np.arange(lengths[0]) < lengths[:, None]
+        grid = np.zeros((*real.shape, rows.shape[1]), np.float32)
+        grid[real] = rows
+        vectors = self.encode(grid, lengths, users)
+        if not known.all():
+            vectors[~np.logical_or.reduceat(known, lengths.cumsum() - lengths)] = 0
+        return vectors

@@ -62,7 +62,7 @@ class Retriever:
         users = _encoded("user", [user])
         seen = self.seen(*users)[0] if history is None else _ids("history", history, MOST_SEEN)
         (query,) = self.ranker.queries(seen, np.array([0, len(seen)]), one_each(*users))
-        hidden = np.append(_ids("exclude", exclude), seen[:0] if include_seen else seen)
+        hidden = np.concatenate([_ids("exclude", exclude), seen[:0] if include_seen else seen])
         among = None if candidates is None else _ids("candidates", candidates)
         return self._best(query._replace(seen=hidden), k, among, suits)
 

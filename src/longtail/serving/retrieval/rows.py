@@ -59,8 +59,9 @@ class SortedRows(NamedTuple):
         """Finds each key's place, or -1."""
         if not len(self.keys):
             return np.full(len(keys), -1)
-        places = self.keys.searchsorted(keys).clip(max=len(self.keys) - 1)
-        return np.where(self.keys[places] == keys, places, -1)
+        places = self.keys.searchsorted(keys)
+        places[self.keys.take(places, mode="clip") != keys] = -1
+        return places
 
     def vectors(self, places: Ints) -> Floats:
         return decode(self.shape, self.data[places])

@@ -52,6 +52,17 @@ class _Layer(NamedTuple):
         places = self.places(keys)
         return self._replace(gone=np.sort(np.append(self.gone, places[places >= 0]), kind="stable"))
 
+    def search(
+        self, query: Floats, k: int, hidden: KeyArray, among: KeyArray | None, exact: bool
+    ) -> tuple[KeyArray, Floats]:
+        rows = self.part.rows
+        passed = np.concatenate([self.gone, rows.places(hidden)])
+        some = None if among is None else rows.places(among)
+        if among is None and not exact:
+            some = self.part.index.candidates(query, k, passed)
+        places, scores, _ = rows.search(query, k, passed, some)
+        return rows.keys[places], scores
+
     def left(self) -> Rows:
         _, *arrays = self.part.rows
         return Rows(0, *(np.delete(one, self.gone, axis=0) for one in arrays))  # type: ignore[call-overload]
@@ -108,19 +119,12 @@ class Layers:
         self, query: Floats, k: int, hidden: KeyArray, among: KeyArray | None, exact: bool
     ) -> tuple[KeyArray, Floats]:
         """Finds the `k` largest inner products. Of equal ones, the lower key comes first."""
-        keys, scores = [_NONE], [np.empty(0, np.float32)]
-        for layer in self._layers:
-            rows, index = layer.part.rows, layer.part.index
-            passed = np.append(layer.gone, rows.places(hidden))
-            some = None if among is None else rows.places(among)
-            if among is None and not exact:
-                some = index.candidates(query, k, passed)
-            found = rows.search(query, k, passed, some)
-            keys.append(rows.keys[found.places])
-            scores.append(found.scores)
-        every, values = np.concatenate(keys), np.concatenate(scores)
-        best = np.lexsort((every, -values))[:k]
-        return every[best], values[best]
+        found = [one.search(query, k, hidden, among, exact) for one in self._layers]
+        if len(found) == 1:
+            return found[0]
+        keys, scores = map(np.concatenate, zip((_NONE, query[:0]), *found, strict=True))
+        best = np.lexsort((keys, -scores))[:k]
+        return keys[best], scores[best]
 
 
 class Shelf(NamedTuple):
