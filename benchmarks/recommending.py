@@ -93,7 +93,7 @@ def index() -> None:
 
 
 def http() -> None:
-    """Beside `/predict` of DeepFM for one user and 100 candidates, with few columns and with many."""
+    """Beside DeepFM's `/predict` of one user's 100 candidates, with few columns and with many."""
     if not all(map(public.at_hand, (SETS[0], "amazon_beauty", "criteo"))):
         return
     command = [os.environ["BASELINE"]] if "BASELINE" in os.environ else traffic.LONGTAIL
@@ -110,8 +110,8 @@ def http() -> None:
     with tempfile.TemporaryDirectory() as out, contextlib.ExitStack() as servers:
 
         def sender(bundle: str, requests: list[bytes], **options):
-            port = servers.enter_context(traffic.serving(f"{out}/{bundle}", **options))
-            send = traffic.Connection(port)
+            server = servers.enter_context(traffic.serving(f"{out}/{bundle}", **options))
+            send = traffic.Connection(server.port)
             return lambda number: send(requests[number])
 
         fit(SETS[0], f"{out}/run", epochs=1).export(f"{out}/next")
