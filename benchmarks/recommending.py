@@ -1,7 +1,7 @@
 """Next-item quality beside popularity and two peers, and the speed of finding items.
 
 `python -m benchmarks.recommending [search] [index] [http] [quality]`. PEERS_PYTHON names a Python
-that has `rectools[torch]`, which brings implicit, and BASELINE another Longtail's command.
+with `rectools[torch]`, which brings implicit, and `pyarrow<22`; BASELINE names another Longtail's command.
 """
 
 import contextlib
@@ -155,9 +155,11 @@ def own(name: str, **flags) -> tuple[dict, list[float]]:
 
 def peer(which: str, name: str) -> dict:
     script = Path(__file__).with_name("recommending_peer.py")
-    threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+    env = os.environ | dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+    # Or else RecTools spends half of its time on page faults.
+    env |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000"}
     command = [os.environ["PEERS_PYTHON"], script, which, public.DATA / name]
-    return json.loads(subprocess.check_output(command, env=os.environ | threads).splitlines()[-1])
+    return json.loads(subprocess.check_output(command, env=env).splitlines()[-1])
 
 
 def quality() -> None:

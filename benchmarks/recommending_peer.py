@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-K, SECONDS = 10, 600
+K, SECONDS, MOST_FACTORS = 10, 540, 512
 
 
 def figures(rows: pd.DataFrame, lists: pd.DataFrame) -> dict[str, float]:
@@ -51,8 +51,10 @@ def als(train: pd.DataFrame, valid: pd.DataFrame, test: pd.DataFrame) -> dict[st
         print(factors, alpha, penalty, score, seconds, file=sys.stderr)
         return score, (factors, alpha, penalty), seconds, model
 
-    best = max(tried(64, *pair) for pair in itertools.product((2, 10, 50), (10, 100)))
-    _, settings, seconds, model = max(best, tried(256, *best[1][1:]))
+    best = max(tried(64, *pair) for pair in itertools.product((2, 10, 50, 200), (10, 100)))
+    while best[1][0] < MOST_FACTORS and (wider := tried(2 * best[1][0], *best[1][1:])) > best:
+        best = wider
+    _, settings, seconds, model = best
     found = measured(model, test, pd.concat([train, valid]), recalculate_user=True)
     return found | {"seconds": seconds, "settings": settings}
 

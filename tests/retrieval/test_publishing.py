@@ -1,6 +1,7 @@
 """The gate of a next-item model, its online figures, and both under torchrun."""
 
 import json
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
@@ -94,6 +95,25 @@ def test_a_stream_is_measured_before_it_is_learned_and_a_broken_one_is_held_back
     in_time(strangers(20, 3), stream, "2")
     lt.train(stream, from_last_good=True, **flags)
     assert len(logged(out, "held")) == held
+
+
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_a_warm_start_of_the_served_model_is_judged_from_its_first_row(
+    cinema, bundle, tmp_path, is_broken
+):
+    rush = pd.DataFrame({"viewer": cinema.test.viewer[:150], "film": film(65), "at": 900})
+    before = served(bundle)
+    stream = in_time(scrambled(strangers(800, 1)) if is_broken else rush, tmp_path / "stream")
+    flags = {"follow": True, "warm_start": cinema.run, "publish": bundle, "publish_every": 0.2}
+    flags |= {
+        "batch_size": 128,
+        "settings": ONLINE | {"optimizer.dense.lr": 0.01 if is_broken else None},
+    }
+    with pytest.warns(LongtailWarning, match="older events") if is_broken else nullcontext():
+        lt.train(stream, out=tmp_path / "run", **flags)
+    assert served(bundle) > 0.9 * before
+    with lt.Predictor(bundle) as predictor:
+        assert (predictor.recommend(k=1).items == [film(65)]) != is_broken
 
 
 def test_a_stream_forgets_evicted_items_and_users(tmp_path):

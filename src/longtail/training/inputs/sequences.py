@@ -9,7 +9,7 @@ import numpy as np
 
 from longtail.config.resolve import for_events
 from longtail.config.run import ResolvedConfig
-from longtail.data.batch import Batch, offsets_of
+from longtail.data.batch import Batch, Ints, offsets_of
 from longtail.data.context import events
 from longtail.data.context.catalogue import Bags
 from longtail.data.context.events import EventFile, Past, Windows
@@ -17,6 +17,7 @@ from longtail.data.context.spec import HISTORY, MOST_SEEN, key_feature
 from longtail.data.prefetch import ahead
 from longtail.errors import InvalidValueError
 from longtail.run.start import Split
+from longtail.table.keys import KeyArray
 from longtail.training.inputs.dataset import Dataset
 
 _MOST_QUERIES, _QUERIES_AT_ONCE = 10_000, 2048  # Each is scored against every item.
@@ -57,7 +58,9 @@ class Sequences(Dataset):
         for rows in self._queries:
             users, offsets, _ = rows.bag(self._valid_bag(self.config.data.user))
             seen = events.items_before(pasts, users, offsets, rows.times, MOST_SEEN)
-            yield self._batch((users, offsets), seen, rows.bag(self._valid_bag(self._item))[:2])
+            yield _batch(
+                self.config, (users, offsets), seen, rows.bag(self._valid_bag(self._item))[:2]
+            )
 
     @property
     def _item(self) -> str:
@@ -105,17 +108,21 @@ class Sequences(Dataset):
             # Events of one time have no order to learn.
             lots = np.random.default_rng([seed, epoch, number]).random(len(pairs))
             items = pairs[np.lexsort((lots, pairs[:, 0].view(np.float64), owners)), 1]
-            history, each = (
-                (np.delete(items, stops - 1), offsets_of(sizes - 1)),
-                np.arange(len(rows) + 1),
-            )
-            yield self._batch((users, each), history, (items[stops - 1], each))
+            yield rows_of(self.config, users, items, offsets_of(sizes))
 
-    def _batch(self, users: Bags, history: Bags, following: Bags) -> Batch:
-        """Makes rows of the model's features, of which all others are empty."""
-        none = history[0][:0], np.zeros_like(history[1])
-        given = {self.config.data.user: users, HISTORY: history, self._item: following}
-        bags = [given.get(name, none) for name in self.config.spec.keyed]
-        offsets = offsets_of(np.concatenate([np.diff(bounds) for _, bounds in bags]))
-        nothing = np.empty((len(history[1]) - 1, 0), np.float32)
-        return Batch(np.concatenate([keys for keys, _ in bags]), offsets, nothing, nothing)
+
+def rows_of(config: ResolvedConfig, users: KeyArray, items: KeyArray, offsets: Ints) -> Batch:
+    """Makes a row of each user's items: the last, and those before it as the history."""
+    each, lasts = np.arange(len(users) + 1), offsets[1:] - 1
+    history = np.delete(items, lasts), offsets - each
+    return _batch(config, (users, each), history, (items[lasts], each))
+
+
+def _batch(config: ResolvedConfig, users: Bags, history: Bags, following: Bags) -> Batch:
+    """Makes rows of the model's features, of which all others are empty."""
+    none = history[0][:0], np.zeros_like(history[1])
+    given = {config.data.user: users, HISTORY: history, config.data.item: following}
+    bags = [given.get(name, none) for name in config.spec.keyed]
+    offsets = offsets_of(np.concatenate([np.diff(bounds) for _, bounds in bags]))
+    nothing = np.empty((len(history[1]) - 1, 0), np.float32)
+    return Batch(np.concatenate([keys for keys, _ in bags]), offsets, nothing, nothing)

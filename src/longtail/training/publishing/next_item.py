@@ -11,18 +11,20 @@ from longtail.bundle.directory import BundleManifest
 from longtail.config.run import ResolvedConfig
 from longtail.data.batch import Batch, Doubles
 from longtail.data.context.catalogue import Events
+from longtail.data.context.events import items_before
 from longtail.evaluation.model import ranker_of
 from longtail.evaluation.ranking import ranks_of
 from longtail.models.next_item import NextItemModel
 from longtail.models.recommender import Recommender
 from longtail.serving.retrieval.ranker import Ranker
+from longtail.training.inputs.sequences import rows_of
 from longtail.training.publishing.gate import Gate, Probe
 from longtail.training.publishing.ranking import Objection
 from longtail.training.publishing.served import FEWEST_ROWS
 
 _VALIDATION_EVENTS, _KEPT_EVENTS, _WINDOW_ROWS = 2048, 256, 4096
 _LOSS, _DRIFT = 0.05, 0.2  # Shares of the NDCG.
-_ALIKE, _PROBED, _TOP = 0.8, 64, 10
+_ALIKE, _TOP, _FEWEST_EVENTS = 0.8, 10, 50
 
 
 class _Judged(NamedTuple):
@@ -72,6 +74,9 @@ class NextItemGate(Gate):
         )
         return Objection(*verdict) if verdict else None
 
+    def _served_ranker(self) -> Ranker | None:
+        return self._served.ranker(self._model.item) if self._served else None
+
     def _rank(self, ranker: Ranker, rows: Batch) -> Doubles:
         return ranks_of(ranker, self._model.events_of(rows))
 
@@ -85,14 +90,13 @@ class NextItemGate(Gate):
 
     def _against(self, ranker: Ranker) -> Objection | None:
         """Objects unless it may replace a version that this process did not publish."""
-        served = self._served.ranker(self._model.item) if self._served else None
-        if served is None:
+        if (served := self._served_ranker()) is None:
             return None
         latest, ours = self._newest(ranker)
-        events = [self._model.events_of(latest.rows)] if latest else []
-        if all(_are_alike(ranker, served, some) for some in (_made_up(served), *events)):
+        events = self._model.events_of(latest.rows) if latest else None
+        if events and len(ours) >= _FEWEST_EVENTS and _are_alike(ranker, served, events):
             return None
-        theirs = ranks_of(served, events[0])[:, 0] if events else ours
+        theirs = ranks_of(served, events)[:, 0] if events else ours
         if _falls_short(ours, theirs, _LOSS):
             return _objection(ours, theirs, "events", "the served model's")
         if not self.follows_itself:
@@ -103,7 +107,8 @@ class NextItemGate(Gate):
                     {},
                 )
             if not latest.beats_popularity:
-                return _objection(*latest.ranks.T, "events", "popularity's, which may be as good,")  # type: ignore[call-arg]
+                unseen, popular = latest.ranks.T
+                return _objection(unseen, popular, "events", "popularity's, which may be as good,")
         self.close()
         return None
 
@@ -151,6 +156,13 @@ class NextItemStreamGate(NextItemGate):
         self._window: list[_Judged] = []
         self._last: list[_Judged] = []
         self._seen = self._opened = 0
+        self._has_begun = False
+
+    def objection(self, probe: Probe) -> Objection | None:
+        if not self._has_begun:
+            self._ranks.run_on_leader(self._begin)
+        self._has_begun = True
+        return super().objection(probe)
 
     def see(self, ranker: Ranker, rows: Batch, ranks: Doubles, stands_for: int) -> None:
         """Records a sample of so many rows that are about to be learned. Only the leader does."""
@@ -188,6 +200,21 @@ class NextItemStreamGate(NextItemGate):
             nothing = np.empty((len(ranks), 0), np.float32)
             self._good.append(_Judged(Batch(keys, offsets, nothing, nothing), ranks))
 
+    def _begin(self) -> None:
+        """Trusts a model that starts as the served one, and keeps its users' last events."""
+        store, served = self._model.store, self._served_ranker()
+        assert store.histories
+        if self._good or not len(users := np.sort(store.histories.keys())):
+            return
+        users = users[:: math.ceil(len(users) / _KEPT_EVENTS)]
+        each = np.arange(len(users) + 1)
+        seen = items_before(store.stores.pasts, users, each, None, self._model.length + 1)
+        ranker, rows = ranker_of(self._model), rows_of(self._config, users, *seen)
+        if served is None or _are_alike(ranker, served, self._model.events_of(rows)):
+            self.close()
+            first = _Judged(rows, self._rank(ranker, rows))
+            self._good = [first] * first.beats_popularity
+
     def _newest(self, ranker: Ranker) -> tuple[_Judged | None, Doubles]:
         latest = _joined(parts) if (parts := self._last + self._window) else None
         return latest, latest.ranks[:, 0] if latest else np.empty(0)
@@ -204,7 +231,7 @@ def _gains(ranks: Doubles) -> Doubles:
 
 def _falls_short(ours: Doubles, theirs: Doubles, share: float) -> bool:
     """Whether some ranks' NDCG is lower than others', by this share and beyond chance."""
-    if len(ours) < FEWEST_ROWS / 4:
+    if len(ours) < _FEWEST_EVENTS:
         return False
     gaps = _gains(theirs) - _gains(ours)
     error = gaps.std() / math.sqrt(len(gaps))
@@ -217,22 +244,9 @@ def _objection(ours: Doubles, theirs: Doubles, events: str, whose: str) -> Objec
     return Objection(reason.format(len(ours), events, whose, **figures), figures)
 
 
-def _made_up(served: Ranker) -> Events:
-    """Makes a history of each of the most popular items."""
-    none = np.empty(0, np.int64)
-    rows, vector, _ = served.popular(none)
-    items = rows.search(vector, _PROBED, none, None, exact=True)[0]
-    return Events.of(items, np.arange(len(items) + 1), items)
-
-
 def _are_alike(ours: Ranker, theirs: Ranker, events: Events) -> bool:
     """Whether two models' lists share so many items that no outcome is needed to judge them."""
-    count = min(len(events.following), _PROBED)
-    asked = (
-        events.earlier[: events.offsets[count]],
-        events.offsets[: count + 1],
-        events.users[:count],
-    )
+    asked = events.earlier, events.offsets, events.users
     lists = (
         [
             rows.search(vector, _TOP, seen, None, exact=True)[0]
