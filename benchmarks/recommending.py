@@ -1,10 +1,12 @@
 """Next-item quality beside popularity and two peers, and the speed of finding items.
 
 `python -m benchmarks.recommending [search] [index] [http] [quality]`. PEERS_PYTHON names a Python
-with `rectools[torch]`, which brings implicit, and `pyarrow<22`; BASELINE names another Longtail's command.
+with `rectools[torch]`, which brings implicit, and `pyarrow<22`. BASELINE names the command of the
+Longtail that answers `/predict`.
 """
 
 import contextlib
+import functools
 import json
 import os
 import subprocess
@@ -111,8 +113,10 @@ def http() -> None:
 
         def sender(bundle: str, requests: list[bytes], **options):
             server = servers.enter_context(traffic.serving(f"{out}/{bundle}", **options))
-            send = traffic.Connection(server.port)
-            return lambda number: send(requests[number])
+            connection = functools.cache(
+                lambda: traffic.Connection(server.port)
+            )  # Not till needed.
+            return lambda number: connection()(requests[number])
 
         fit(SETS[0], f"{out}/run", epochs=1).export(f"{out}/next")
         asked = [traffic.post("/recommend", json.dumps({"user": one}).encode()) for one in users]

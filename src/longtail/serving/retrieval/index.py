@@ -18,7 +18,7 @@ FEWEST_ROWS, SEARCHES, MOST_K = 3_000_000, 100, 256
 _RECALL = 0.98
 _CANDIDATES_EACH, _FEWEST_CANDIDATES = 16, 512
 _ROWS_TO_FIT_EACH = 64  # For each list.
-_MOST_PROBED = 0.5  # Of the lists. Beyond it, a scan is about as fast.
+_MOST_PROBED = 0.5  # Of the lists.
 
 
 class Index:
@@ -80,6 +80,7 @@ def _build(
     while lists.nprobe <= _MOST_PROBED * size:
         found = (_candidates(lists, *one) for one in asked)
         if np.mean([np.isin(*pair).mean() for pair in zip(best, found, strict=True)]) >= _RECALL:
+            lists.nprobe *= 2  # Other searches may be harder.
             if index := owner():
                 index._lists, index._most_k = lists, max(k for _, k in asked)
             return None
