@@ -168,7 +168,8 @@ def _encode_users(
     if (history := layout.context.history) and layout.networks[0].tensors.keys() - tensors:
         columns = {history.user: as_column(users), HISTORY: [[]] * len(users)}
         tensors = scorer.prepare(columns, tuple(layout.outputs)).tensors | tensors
-    return run(tensors)[0]
+    vectors: Floats = run(tensors)[0]
+    return vectors
 
 
 def _names(columns: Columns) -> Iterable[str]:

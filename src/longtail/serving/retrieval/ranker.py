@@ -38,7 +38,7 @@ class Ranker(NamedTuple):
     def queries(self, items: KeyArray, offsets: Ints, users: KeyArray) -> Iterator[Query]:
         """Yields a query for each user. If nothing is known of one, it is for the popular items."""
         seen = [items[start:end] for start, end in itertools.pairwise(offsets.tolist())]
-        recent, vectors = [one[-self.length :] for one in seen], {}
+        recent, vectors = [one[-self.length :] for one in seen], dict[int, Floats]()
         waiting = sorted(
             (n for n, one in enumerate(seen) if len(one)), key=lambda n: -len(recent[n])
         )
