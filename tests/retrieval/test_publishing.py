@@ -65,6 +65,7 @@ def test_only_a_model_as_good_replaces_the_served_one(cinema, bundle, tmp_path):
     assert Bundle(bundle).latest() == 2
 
 
+@pytest.mark.slow
 def test_a_stream_is_measured_before_it_is_learned_and_a_broken_one_is_held_back(
     cinema, bundle, tmp_path
 ):
@@ -112,6 +113,8 @@ def test_a_warm_start_of_the_served_model_is_judged_from_its_first_row(
     with pytest.warns(LongtailWarning, match="older events") if is_broken else nullcontext():
         lt.train(stream, out=tmp_path / "run", **flags)
     assert served(bundle) > 0.9 * before
+    assert logged(tmp_path / "run", "online")[0]["metrics"]["film"]["ndcg@10"] < 0.3
+    assert "NDCG@10 by popularity" in (tmp_path / "run" / "report.html").read_text()
     with lt.Predictor(bundle) as predictor:
         assert (predictor.recommend(k=1).items == [film(65)]) != is_broken
 
