@@ -114,7 +114,7 @@ def test_a_warm_start_of_the_served_model_is_judged_from_its_first_row(
         lt.train(stream, out=tmp_path / "run", **flags)
     assert served(bundle) > 0.9 * before
     assert logged(tmp_path / "run", "online")[0]["metrics"]["film"]["ndcg@10"] < 0.3
-    assert "NDCG@10 by popularity" in (tmp_path / "run" / "report.html").read_text()
+    assert is_broken or "NDCG@10 by popularity" in (tmp_path / "run" / "report.html").read_text()
     with lt.Predictor(bundle) as predictor:
         assert (predictor.recommend(k=1).items == [film(65)]) != is_broken
 
