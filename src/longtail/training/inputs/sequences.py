@@ -11,6 +11,7 @@ from longtail.config.resolve import for_events
 from longtail.config.run import ResolvedConfig
 from longtail.data.batch import Batch, Ints, offsets_of
 from longtail.data.context import events
+from longtail.data.context.catalogue import Bags
 from longtail.data.context.events import EventFile, Past, Windows
 from longtail.data.context.spec import HISTORY, MOST_SEEN, key_feature
 from longtail.data.prefetch import ahead
@@ -57,7 +58,9 @@ class Sequences(Dataset):
         for rows in self._queries:
             users, offsets, _ = rows.bag(self._valid_bag(self.config.data.user))
             seen = events.items_before(pasts, users, offsets, rows.times, MOST_SEEN)
-            yield self._batch(seen, rows.bag(self._valid_bag(self._item))[:2])
+            yield _batch(
+                self.config, (users, offsets), seen, rows.bag(self._valid_bag(self._item))[:2]
+            )
 
     @property
     def _item(self) -> str:
@@ -105,15 +108,21 @@ class Sequences(Dataset):
             # Events of one time have no order to learn.
             lots = np.random.default_rng([seed, epoch, number]).random(len(pairs))
             items = pairs[np.lexsort((lots, pairs[:, 0].view(np.float64), owners)), 1]
-            history = np.delete(items, stops - 1), offsets_of(sizes - 1)
-            yield self._batch(history, (items[stops - 1], np.arange(len(rows) + 1)))
+            yield rows_of(self.config, users, items, offsets_of(sizes))
 
-    def _batch(self, history: tuple[KeyArray, Ints], following: tuple[KeyArray, Ints]) -> Batch:
-        """Makes rows of the model's features, of which all others are empty."""
-        none = history[0][:0], np.zeros_like(history[1])
-        bags = [
-            {HISTORY: history, self._item: following}.get(n, none) for n in self.config.spec.keyed
-        ]
-        offsets = offsets_of(np.concatenate([np.diff(bounds) for _, bounds in bags]))
-        nothing = np.empty((len(history[1]) - 1, 0), np.float32)
-        return Batch(np.concatenate([keys for keys, _ in bags]), offsets, nothing, nothing)
+
+def rows_of(config: ResolvedConfig, users: KeyArray, items: KeyArray, offsets: Ints) -> Batch:
+    """Makes a row of each user's items: the last, and those before it as the history."""
+    each, lasts = np.arange(len(users) + 1), offsets[1:] - 1
+    history = np.delete(items, lasts), offsets - each
+    return _batch(config, (users, each), history, (items[lasts], each))
+
+
+def _batch(config: ResolvedConfig, users: Bags, history: Bags, following: Bags) -> Batch:
+    """Makes rows of the model's features, of which all others are empty."""
+    none = history[0][:0], np.zeros_like(history[1])
+    given = {config.data.user: users, HISTORY: history, config.data.item: following}
+    bags = [given.get(name, none) for name in config.spec.keyed]
+    offsets = offsets_of(np.concatenate([np.diff(bounds) for _, bounds in bags]))
+    nothing = np.empty((len(history[1]) - 1, 0), np.float32)
+    return Batch(np.concatenate([keys for keys, _ in bags]), offsets, nothing, nothing)
