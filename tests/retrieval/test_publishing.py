@@ -65,6 +65,16 @@ def test_only_a_model_as_good_replaces_the_served_one(cinema, bundle, tmp_path):
     assert Bundle(bundle).latest() == 2
 
 
+def test_users_with_no_history_do_not_hide_a_broken_model(cinema, bundle, tmp_path):
+    once = cinema.train.sample(20 * len(cinema.valid), replace=True, random_state=0)
+    once = once.assign(viewer=[f"once {n}" for n in range(len(once))], at=cinema.valid["at"].max())
+    broken = cinema.train.assign(film=scrambled(cinema.train).film)
+    flags = cinema.flags | {"data": broken, "valid": pd.concat([cinema.valid, once]), "epochs": 1}
+    with pytest.warns(LongtailWarning, match="held back"):
+        lt.train(out=tmp_path / "run", publish=bundle, **flags)
+    assert Bundle(bundle).latest() == 1
+
+
 @pytest.mark.slow
 def test_a_stream_is_measured_before_it_is_learned_and_a_broken_one_is_held_back(
     cinema, bundle, tmp_path

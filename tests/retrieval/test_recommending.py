@@ -1,5 +1,6 @@
 """From events to lists: in Python, on the command line and over HTTP."""
 
+import dataclasses
 import io
 import json
 import subprocess
@@ -13,6 +14,7 @@ from serving.handmade import COMMAND, Client, command, serving
 import longtail as lt
 from longtail.errors import InvalidValueError
 from longtail.evaluation.bundles import BundleScorer
+from longtail.evaluation.comparison import compare
 
 
 def texts(found):
@@ -224,3 +226,17 @@ def test_a_bad_request_is_named(server, path, body, status, message):
 def test_a_next_item_model_has_nothing_to_predict(cinema):
     with pytest.raises(InvalidValueError, match="use `recommend`"):
         cinema.run.predict(cinema.test)
+
+
+def test_segments_and_comparisons_agree_with_evaluate(cinema):
+    rows = cinema.test.assign(half=np.arange(len(cinema.test)) % 2)
+    halves = cinema.run.evaluate(rows, by="half")["segments"]
+    for half in halves:
+        own = cinema.run.evaluate(rows[rows.half == int(half["value"])])["metrics"]["film"]
+        assert half["metrics"]["film"] == pytest.approx({n: own[n] for n in own if n != "coverage"})
+    scored = cinema.run._trained.row_by_row([rows])[0]
+    worse = {"film": dataclasses.replace(scored["film"], values=scored["film"].values + 5)}
+    found = compare("abc", [scored, scored, worse])["models"][1:]
+    assert [one["metrics"]["film"]["ndcg@10"]["verdict"] for one in found] == ["tie", "worse"]
+    with pytest.raises(InvalidValueError, match="no columns to shuffle"):
+        cinema.run.explain(rows)

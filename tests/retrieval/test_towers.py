@@ -10,6 +10,8 @@ import longtail as lt
 from longtail.config.layers import build_config
 from longtail.errors import InvalidValueError
 from longtail.evaluation.bundles import BundleScorer
+from longtail.table import columns
+from longtail.table.state import state_of
 
 SMALL = {"tables.dim": 16, "train.tensorboard": False, "optimizer.tables.lr": 0.1}
 
@@ -39,6 +41,12 @@ def test_with_no_label_it_reads_the_history(cinema, tmp_path):
     ours, popular = served_alike(run, cinema, tmp_path)
     assert ours > 0.5 > 0.2 > popular
     assert film(24) in map(str, run.recommend(history=[film(22), film(23)], k=4).items)
+
+
+def test_items_that_wait_for_admission_freeze_no_row(cinema, tmp_path):
+    run = fit(cinema, tmp_path, {"tables.admit.min_count": 20}, join=None)
+    rows = columns.read_all(state_of(lt.tables(run._trained.model)["film"]), "rows")
+    assert 0 < rows["state"].max() < 1e4
 
 
 def test_it_can_be_plain_matrix_factorisation(cinema, tmp_path):

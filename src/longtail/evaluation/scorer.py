@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import starmap
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,7 @@ from longtail.data.context.catalogue import Events
 from longtail.data.context.completion import Completion, KeyCounts, Stores
 from longtail.data.context.spec import ContextSpec
 from longtail.data.context.store import events_in
-from longtail.data.encoding import encoded, targets_in, with_columns
+from longtail.data.encoding import targets_in, with_columns
 from longtail.data.features import FeatureSpec, Id, Targets
 from longtail.data.features.near_duplicate_ids import Matching
 from longtail.data.features.summaries import Summaries
@@ -34,6 +34,7 @@ from longtail.serving.retrieval.retriever import NO_RETRIEVER, Retriever
 from longtail.table.keys import KeyArray
 from longtail.wording import listed
 
+T = TypeVar("T")
 Scores = Mapping[str, Floats]
 Cells = dict[str, pa.Array]
 """Some raw columns, as text."""
@@ -84,12 +85,22 @@ class Scorer:
         """Scores the rows as `evaluate` does, and keeps every score and the `keep` columns."""
         kept: list[Cells] = []
 
-        def batches() -> Iterator[Batch]:
-            for cells, batch in self.labelled(data, keep=keep, skip_bad_rows=skip_bad_rows):
+        def rows(pairs: Iterable[tuple[Cells, T]]) -> Iterator[T]:
+            for cells, some in pairs:
                 kept.append(cells)
-                yield batch
+                yield some
 
-        scored = self.scored(batches())
+        if self.context.catalogue:
+            pairs = self._events(Source(data, self.reading, skip_bad_rows=skip_bad_rows), keep)
+            ranker = self.retriever.ranker
+            ranks = np.concatenate(
+                [ranking.ranks_of(ranker, one, k=1)[:, 0] for one in rows(pairs)]
+            )
+            scored = {
+                self._item: Scored("ranking", ranks, np.ones(len(ranks)), np.ones(len(ranks)))
+            }
+        else:
+            scored = self.scored(rows(self.labelled(data, keep=keep, skip_bad_rows=skip_bad_rows)))
         return scored, {name: pa.concat_arrays([one[name] for one in kept]) for name in keep}
 
     def scored(self, batches: Iterable[Batch]) -> dict[str, Scored]:
@@ -218,26 +229,35 @@ class Scorer:
         """Measures how high each row's item ranks, after all that its user had seen before."""
         if group_by:
             raise InvalidValueError("--group-by gives an AUC, and a next-item model has none")
-        retriever, history = self.retriever, self.context.history
+        events = (some for _, some in self._events(source))
+        return ranking.measure(self.retriever.ranker, self._item, events, ks)
+
+    @property
+    def _item(self) -> str:
+        assert self.context.history
+        return self.context.history.item
+
+    def _events(self, source: Source, keep: Sequence[str] = ()) -> Iterator[tuple[Cells, Events]]:
+        """Yields the rows that have an item, each with all that its user had seen before."""
+        retriever, history, count = self.retriever, self.context.history, 0
         assert history
         source.require([history.user, history.item, history.time])
         own = events_in(source, self.context, Targets())
         spec = FeatureSpec(features={history.user: Id(), history.item: Id()})
-
-        def events() -> Iterator[Events]:
-            for batch in encoded(source, spec, history.clock):
-                assert batch.times is not None
-                if np.isnan(batch.times).any():
-                    raise InvalidValueError(
-                        f"a row of {source} has no {history.time}, so its history is unknown"
-                    )
-                for rows in batch.take(np.flatnonzero(np.diff(batch.bounds(1)))).split(_QUERIES):
-                    users = rows.bag(0)[:2]
-                    yield Events.of(*retriever.seen(*users, rows.times, own), rows.bag(1)[0], users)
-
-        if not (result := ranking.measure(retriever.ranker, history.item, events(), ks)).rows:
+        for cells, batch in with_columns(source, spec, keep, labels=history.clock):
+            assert batch.times is not None
+            if np.isnan(batch.times).any():
+                raise InvalidValueError(
+                    f"a row of {source} has no {history.time}, so its history is unknown"
+                )
+            having = np.flatnonzero(np.diff(batch.bounds(1)))
+            for start in range(0, len(having), _QUERIES):
+                rows = batch.take(some := having[start : start + _QUERIES])
+                users, count = rows.bag(0)[:2], count + len(rows)
+                events = Events.of(*retriever.seen(*users, rows.times, own), rows.bag(1)[0], users)
+                yield {name: as_text(cells[name]).take(some) for name in keep}, events
+        if not count:
             raise InvalidValueError(f"{source} has no rows; there is nothing to evaluate")
-        return result
 
     def close(self) -> None:
         """Frees the model's rows now."""

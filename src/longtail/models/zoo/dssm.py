@@ -213,7 +213,9 @@ class NextItemDSSM(NextItemNetwork):
         return weights.view_as(ages) * (ages >= 0)
 
     def _users(self, history: Tensor, own: Sequence[Tensor]) -> Tensor:
-        fields = [*own[:1], *[normalize(history)[:, None]] * self._has_history]
+        # Items with no rows sum to zeros, where the gradient of a direction is immense.
+        direction = normalize(history) * (history.abs().amax(1, keepdim=True) > 0)
+        fields = [*own[:1], *[direction[:, None]] * self._has_history]
         numbers = own[1] if own else history[:, :0]
         return self._gamma * self._through(self.user, torch.cat(fields, 1), numbers)
 

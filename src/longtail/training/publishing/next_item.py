@@ -9,7 +9,7 @@ import torch
 
 from longtail.bundle.directory import BundleManifest
 from longtail.config.run import ResolvedConfig
-from longtail.data.batch import Batch, Doubles
+from longtail.data.batch import Batch, Doubles, Ints
 from longtail.data.context.catalogue import Events
 from longtail.data.context.events import items_before
 from longtail.evaluation.model import ranker_of
@@ -77,6 +77,10 @@ class NextItemGate(Gate):
     def _served_ranker(self) -> Ranker | None:
         return self._served.ranker(self._model.item) if self._served else None
 
+    def _telling(self, rows: Batch) -> Ints:
+        """Finds the rows that have a history. For the others, any model lists the popular items."""
+        return np.flatnonzero(np.diff(self._model.events_of(rows).offsets))
+
     def _rank(self, ranker: Ranker, rows: Batch) -> Doubles:
         return ranks_of(ranker, self._model.events_of(rows))
 
@@ -122,8 +126,9 @@ class NextItemEpochGate(NextItemGate):
         self, config: ResolvedConfig, model: Recommender, spill: str, rows: Iterable[Batch]
     ) -> None:
         super().__init__(config, model, spill)
-        every = Batch.concatenate(list(rows))
-        self._rows = self._model.with_items(every[:: math.ceil(len(every) / _VALIDATION_EVENTS)])
+        every = self._model.with_items(Batch.concatenate(list(rows)))
+        every = every.take(telling) if len(telling := self._telling(every)) else every
+        self._rows = every[:: math.ceil(len(every) / _VALIDATION_EVENTS) or 1]
         self._unseen: Doubles | None = None
 
     def before_learning(self, model: Recommender) -> None:
@@ -166,10 +171,10 @@ class NextItemStreamGate(NextItemGate):
 
     def see(self, ranker: Ranker, rows: Batch, ranks: Doubles, stands_for: int) -> None:
         """Records a sample of so many rows that are about to be learned. Only the leader does."""
-        self._window, self._seen = (
-            [_joined([*self._window, _Judged(rows, ranks)])],
-            self._seen + stands_for,
-        )
+        self._seen += stands_for
+        if not len(telling := self._telling(rows)):
+            return
+        self._window = [_joined([*self._window, _Judged(rows.take(telling), ranks[telling])])]
         is_long = self._seen - self._opened >= min(self._seen / 4, _WINDOW_ROWS)
         if is_long and len(self._window[0].rows) >= FEWEST_ROWS:
             self._last, self._window, self._opened = self._window, [], self._seen
@@ -210,6 +215,8 @@ class NextItemStreamGate(NextItemGate):
         each = np.arange(len(users) + 1)
         seen = items_before(store.stores.pasts, users, each, None, self._model.length + 1)
         ranker, rows = ranker_of(self._model), rows_of(self._config, users, *seen)
+        if not len(rows := rows.take(self._telling(rows))):
+            return
         if served is None or _are_alike(ranker, served, self._model.events_of(rows)):
             self.close()
             first = _Judged(rows, self._rank(ranker, rows))
