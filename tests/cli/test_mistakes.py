@@ -66,7 +66,8 @@ def test_usage_names_the_arguments_as_the_manual_does(longtail):
     [
         ("evaluate rnu log.csv", "rnu is not a run: it does not exist"),
         ("evaluate log.csv run", "log.csv is not a run; "),
-        ("inspect bundle", "bundle is not a run, but a bundle"),
+        ("export bundle --out new", "bundle is not a run, but a bundle"),
+        ("inspect bundle", "bundle has no version"),
         ("train log.csv --label click --out new --warm-start bundle", "but a bundle"),
         ("train log.csv --out new --config typo.toml", "did you mean 'data.labels'"),
         ("train log.csv --label click,price --out new", "give 'click', 'price' one by one"),

@@ -249,7 +249,7 @@ def test_little_evidence_makes_a_run_patient(rows, label, patience):
 
 def test_an_id_fades_alike_in_a_short_log_and_a_long_one(configure):
     dataset, found = Dataset(configure("train.epochs=2")), []
-    for steps in (3, 3000):
+    for steps in (200, 3000):
         torch.manual_seed(0)
         backend = LocalBackend(dataset.config)
         for batch in list(dataset.epoch(1))[:3]:

@@ -14,6 +14,7 @@ from longtail.table import columns
 from longtail.table.state import state_of
 
 _ROWS = 200_000  # Whose penalty is paid. It is fixed, so an id fades by its own rows alone.
+_MOST_EPOCHS = 5  # Of penalty. A tiny log has too few steps to relearn more.
 
 
 def prepare_repeat(config: ResolvedConfig, model: Recommender, steps: int, rate: float) -> None:
@@ -25,7 +26,8 @@ def prepare_repeat(config: ResolvedConfig, model: Recommender, steps: int, rate:
     if model.statistics:
         model.statistics.count_anew()
     options, settings = config.optimizer, config.table_settings
-    strength = (options.fade or 0) * rate * _ROWS / config.train.batch_size
+    paid = min(_ROWS / config.train.batch_size, _MOST_EPOCHS * steps)
+    strength = (options.fade or 0) * rate * paid
     for feature, tables in model.embeddings.tables.items():
         rule = options.rule_of(feature)
         if not (strength and rule.fades and settings[feature].starts_near_zero):
