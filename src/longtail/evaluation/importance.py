@@ -1,6 +1,7 @@
 """Which columns a model's scores depend on, found by giving each the values of other rows."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,13 @@ from longtail.data.context.spec import HISTORY, ContextSpec
 from longtail.data.context.stitching import Stitcher, places_in
 from longtail.data.features import Cross, FeatureSpec, IdList, column_of
 from longtail.errors import InvalidValueError
-from longtail.evaluation.scored import DEVIATIONS, Estimate
+from longtail.evaluation.scored import Estimate
 from longtail.evaluation.scorer import Scorer
 
 _MOST_ROWS, _STAND_INS = 50_000, 500
 _SHUFFLES_OF_A_ROW = 32  # More columns share the rows out, so time does not grow as their square.
 _FEWEST_ROWS = 1000
+_FALSE_ALARMS = 0.05  # The chance that any of a label's useless columns seems to matter.
 
 
 def explained(
@@ -41,12 +43,13 @@ def _importance(scorer: Scorer, data: Sequence[Any], skip_bad_rows: bool) -> dic
         raise InvalidValueError("a column cannot be shuffled in one row; give more rows")
     count = min(len(rows), max(len(rows) * _SHUFFLES_OF_A_ROW // len(columns), _FEWEST_ROWS))
     others = rows.take(np.roll(np.arange(len(rows)), 1))[:count]
+    deviations = NormalDist().inv_cdf(1 - _FALSE_ALARMS / 2 / len(columns))
     before = scorer.scored([rows := rows[:count]])
     found: dict[str, dict[str, dict[str, float]]] = {label: {} for label in before}
     for column, mixed in _with_values_of(others, rows, scorer.spec, columns):
         for label, after in scorer.scored([mixed]).items():
             added = Estimate.mean(after.losses() - before[label].losses(), after.weights)
-            loss, reach = added.value, DEVIATIONS * added.error
+            loss, reach = added.value, deviations * added.error
             found[label][column] = {"loss": loss, "low": loss - reach, "high": loss + reach}
     ranked = {n: dict(sorted(of.items(), key=lambda x: -x[1]["loss"])) for n, of in found.items()}
     return {"rows": count, "importance": ranked}
