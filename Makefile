@@ -55,7 +55,8 @@ proto: install
 sanitize: install
 	tests/sanitize.sh address,undefined tests/table tests/nn tests/optim tests/checkpoint \
 		tests/storage tests/data tests/models/test_fused.py tests/serving/test_rows.py \
-		tests/serving/test_bodies.py tests/distributed/test_wire.py
+		tests/serving/test_bodies.py tests/serving/test_steps.py tests/retrieval/test_search.py \
+		tests/context/test_stores.py tests/distributed/test_wire.py
 	tests/sanitize.sh thread tests/table/test_concurrency.py -k 'not forked'  # TSan cannot follow a fork.
 	tests/sanitize.sh thread tests/storage/test_prefetch.py -k 'not fork'
 
