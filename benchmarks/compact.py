@@ -1,6 +1,6 @@
 """Test AUC against table bytes on public data, for each way to make a table smaller.
 
-`python -m benchmarks.compact [SET...]`. docs/compact-benchmark.md gives the method and the results.
+`python -m benchmarks.compact [SET...]`. docs/table-size.md gives the method and the results.
 """
 
 import math

@@ -1,4 +1,4 @@
-// Reads records of any size from the pages that hold them. docs/bundles.md specifies those.
+// Reads records of any size from the pages that hold them. docs/bundle-format.md specifies those.
 #include <cstring>
 
 #include "bindings/cells.h"

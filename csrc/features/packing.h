@@ -1,5 +1,5 @@
 // Encoded rows, each in one run of bytes, so that moving a row at random touches a few cache lines
-// and not a few for each feature. Runs and bundles store side tables so (docs/bundles.md):
+// and not a few for each feature. Runs and bundles store side tables so (docs/bundle-format.md):
 //
 //   uint32 size, uint32 keys | the row's part of each matrix | for each feature, its bag
 //   bag: a tag (count << 2 | log2 of the bytes in a key), [uint32 count], keys, [weights], [texts]

@@ -1,4 +1,4 @@
-// A counting Bloom filter that never fills up. docs/format.md specifies its bits.
+// A counting Bloom filter that never fills up. docs/checkpoint-format.md specifies its bits.
 #pragma once
 
 #include <cstdint>

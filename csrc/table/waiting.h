@@ -6,7 +6,7 @@
 
 namespace longtail {
 
-// Two counts share the one number that a counter has. docs/format.md specifies its bits.
+// Two counts share the one number that a counter has. docs/checkpoint-format.md specifies its bits.
 struct Waiting {
   static constexpr int64_t kMostCount = UINT32_MAX, kMostRecount = (1 << 20) - 1, kPasses = 1023;
 

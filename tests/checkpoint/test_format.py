@@ -68,7 +68,7 @@ def checked(folder, file):
 
 
 def read(path, version, name):
-    """A reader that knows only docs/format.md."""
+    """A reader that knows only docs/checkpoint-format.md."""
     folder = path / f"v{version:08d}"
     text = (folder / "manifest.json").read_bytes()
     manifest = json.loads(text)

@@ -1,4 +1,4 @@
-"""The core's integer hash, as docs/format.md describes it."""
+"""The core's integer hash, as docs/checkpoint-format.md describes it."""
 
 
 def mix(x):

@@ -1,1 +1,1 @@
-"""A bundle's format, its writer, and its versions. docs/bundles.md specifies it. No torch."""
+"""A bundle's format, its writer, and its versions. docs/bundle-format.md specifies it. No torch."""

@@ -1,4 +1,4 @@
-"""How a bundle's parts fit together, from raw columns to outputs. docs/bundles.md specifies it."""
+"""How a bundle's parts fit together, from raw columns to outputs. See docs/bundle-format.md."""
 
 from collections.abc import Collection
 from typing import Annotated, Literal

@@ -1,4 +1,4 @@
-"""Checkpoints: a directory of numbered, immutable versions. docs/format.md has the layout."""
+"""Checkpoints: a directory of numbered, immutable versions. See docs/checkpoint-format.md."""
 
 from longtail.checkpoint.loading import load
 from longtail.checkpoint.report import LoadReport

@@ -44,7 +44,7 @@ _Count = Annotated[int, Field(ge=0, lt=2**62)]
 
 
 class _HeaderPart(BaseModel):
-    model_config = ConfigDict(frozen=True)  # Unknown fields are ignored: see docs/format.md.
+    model_config = ConfigDict(frozen=True)  # The format says to ignore unknown fields.
 
 
 class State(_HeaderPart):

@@ -1,4 +1,4 @@
-"""Records of any size by key, kept as rows of a table. docs/bundles.md specifies the pages.
+"""Records of any size by key, kept as rows of a table. docs/bundle-format.md specifies the pages.
 
 So they go into checkpoints, deltas, storage tiers and Redis just as a model's rows do.
 """
