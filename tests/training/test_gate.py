@@ -1,9 +1,11 @@
 """What is live only changes for a reason."""
 
+import itertools
 import json
 import shutil
 import signal
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -19,6 +21,7 @@ from longtail.bundle.directory import Bundle
 from longtail.bundle.rollback import release, roll_back
 from longtail.errors import LongtailWarning
 from longtail.run.folder import RunFolder
+from longtail.training.publishing import schedule
 from longtail.training.publishing.ranking import Ranking
 
 pytestmark = pytest.mark.filterwarnings("ignore:the model of step .* is held back")
@@ -82,6 +85,12 @@ def live(started):
     return live
 
 
+@pytest.fixture
+def by_steps(monkeypatch):
+    """Makes `publish_every` count steps, so that a machine's speed cannot change the versions."""
+    monkeypatch.setattr(schedule, "time", SimpleNamespace(monotonic=itertools.count().__next__))
+
+
 def test_the_lift_is_the_auc_less_a_half():
     rng = np.random.default_rng(0)
     scores = rng.normal(size=500).round(1)
@@ -132,11 +141,11 @@ def test_a_restart_without_publishing_keeps_the_last_good_model(live):
     assert "older rows" in live.held()[-1]["reason"]
 
 
-def test_publishing_starts_again_by_itself_once_the_labels_are_mended(live):
+def test_publishing_starts_again_by_itself_once_the_labels_are_mended(live, by_steps):
     good = live.served()
     live.add(visits(5000, 1).assign(click=0))
     live.add(visits(40_000, 2))
-    run = live.follow(publish_every=0.3)
+    run = live.follow(publish_every=8)
     assert live.served() == pytest.approx(live.test(run, TEST), abs=1e-4)
     assert live.served() > good - 0.01
     assert live.held()
@@ -151,12 +160,12 @@ def drifting(rows):
 
 
 @pytest.mark.parametrize("kind", ["drift", "new ids"])
-def test_an_honest_stream_is_never_held_back(tmp_path, kind):
+def test_an_honest_stream_is_never_held_back(tmp_path, by_steps, kind):
     live, log = Live(tmp_path), drifting(50_000) if kind == "drift" else visits(40_000)
     if kind == "new ids":
         log.loc[20_000:, ["user_id", "item_id"]] += 1000
     live.add(log)
-    live.follow(publish_every=0.05)
+    live.follow(publish_every=4)
     assert len(live.bundle.versions()) > 5
     assert not live.held()
     assert live.served(test=log[-3000:]) > 0.75
