@@ -1,9 +1,10 @@
 """Whole commands, from raw text to a finished model, beside Vowpal Wabbit and LightGBM.
 
-Arguments: models, public sets (for the default model), `vw` and `lightgbm`. LONGTAIL_BENCH_BEFORE
-names the `longtail` command of another build to compare with. LONGTAIL_BENCH_ROWS and
-LONGTAIL_BENCH_ROUNDS change the job's size and how often each is run, and the files are made once,
-in LONGTAIL_BENCH_DATA if that is set.
+Arguments: models, public sets (for the default model), `vw` and `lightgbm`, which each make one
+pass, and `defaults`, which has no flags and stops by itself. LONGTAIL_BENCH_BEFORE names the
+`longtail` command of another build to compare with. LONGTAIL_BENCH_ROWS and LONGTAIL_BENCH_ROUNDS
+change the job's size and how often each is run, and the files are made once, in
+LONGTAIL_BENCH_DATA if that is set.
 """
 
 import functools
@@ -31,7 +32,7 @@ from benchmarks.input import TYPES, log_file, some_rows
 from longtail.data.formats.options import CRITEO_IDS, CRITEO_NUMBERS
 from longtail.evaluation.evaluator import BinaryMetrics
 
-MODELS = ("deepfm", "lr", "mmoe", "dcnv2", "din")
+MODELS = ("defaults", "deepfm", "lr", "mmoe", "dcnv2", "din")
 ROWS = int(os.environ.get("LONGTAIL_BENCH_ROWS", 2_000_000))
 ROUNDS = int(os.environ.get("LONGTAIL_BENCH_ROUNDS", 3))
 GOAL = 0.69  # Of validation AUC on the simulated log.
@@ -82,7 +83,7 @@ def longtail(command: str, flags: list[object], label: str, test: object, out: P
     def train() -> None:
         shutil.rmtree(out, ignore_errors=True)
         started.append(time.time())
-        run(command, "train", *flags, "--label", label, "--epochs=1", "--out", out)
+        run(command, "train", *flags, "--label", label, "--out", out)
 
     def auc() -> float:
         return json.loads(run(command, "evaluate", out, test, "--json"))["metrics"][label]["auc"]
@@ -103,13 +104,15 @@ def longtail(command: str, flags: list[object], label: str, test: object, out: P
 def job(name: str, log: Path, test: Path) -> tuple[list[object], str, object] | None:
     """The flags, the label and the test file for a model or a public set."""
     if name in MODELS and name != "din":  # Criteo's layout has no history.
-        return [log, "--format=criteo", "--model", name], "label", test
+        flags = [] if name == "defaults" else ["--epochs=1", "--model", name]
+        return [log, "--format=criteo", *flags], "label", test
     model, name = ("din", "amazon_beauty") if name == "din" else ("deepfm", name)
     if not public.at_hand(name):
         return None
     paths, options = public.files(name), public.SETS[name]
     others = [*options["labels"][1:], *options.get("ignore", ())]
-    flags = [paths["train"], "--model", model, "--format", options.get("format", "auto")]
+    flags = [paths["train"], "--epochs=1", "--model", model]
+    flags += ["--format", options.get("format", "auto")]
     return [*flags, *(f"--ignore={one}" for one in others)], options["labels"][0], paths["test"]
 
 
@@ -170,7 +173,7 @@ def main(folder: Path, out: Path) -> None:
         gain = f"{ms[f'{name}, before'] / ms[name]:.2f}x" if f"{name}, before" in ms else ""
         soon = f"{seconds:.1f}" if (seconds := contender.seconds_to_goal()) else ""
         rows.append([name, f"{ms[name] / 1000:.1f}", f"{contender.auc():.4f}", soon, gain])
-    title = f"One pass over {ROWS:,} rows, the mean of {ROUNDS}"
+    title = f"Training on {ROWS:,} rows, the mean of {ROUNDS}"
     print_table(title, ["", "Seconds", "Test AUC", f"Seconds to {GOAL}", "Beside before"], rows)
 
 

@@ -2,14 +2,15 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 #include <vector>
 
-#include "lookup/bags.h"
+#include "lookup/lookup.h"
 
 namespace longtail {
 
 // Only a feature whose bags all have one key at a weight of 1, or none, loses any. The others keep
-// a bag for each row. Immutable, so any thread may use it.
+// a bag for each row. Any thread may use it.
 class DistinctBags {
  public:
   // Throws a Fault on bad offsets, as a lookup does.
@@ -25,7 +26,9 @@ class DistinctBags {
     Buffer<uint32_t> slots;            // By row of the batch, which of the bags it has.
     size_t first;                      // How many bags the fields before it have.
     size_t size;
+    mutable Found found = {};  // By the latest lookup, which holds `looking_up`.
   };
+  mutable std::mutex looking_up;
 
   size_t rows() const { return rows_; }
   size_t size() const { return size_; }  // The bags of all the fields.

@@ -10,12 +10,12 @@
 namespace longtail {
 
 void Lookup::forward(const Table& table, std::shared_ptr<const Bags> bags,
-                     const LookupOptions& options, Matrix<float> out) {
+                     const LookupOptions& options, Matrix<float> out, Found* found) {
   dim_ = table.dim;
   options_ = options;
   bags_ = std::move(bags);
   const bool keep_copies = options.max_norm || options.weight_grads;
-  const Buffer<const float*> vectors = locate(table, keep_copies);
+  const Buffer<const float*> vectors = locate(table, find(table.rows, found), keep_copies);
   if (options.max_norm) clip_copies();
   if (options.mode == Mode::kMax) {
     pool_max(vectors.data(), out);
@@ -27,13 +27,24 @@ void Lookup::forward(const Table& table, std::shared_ptr<const Bags> bags,
   if (!keep_copies) copies_ = {};
 }
 
+// Sets each distinct key's row, and returns how many have none.
+size_t Lookup::find(const Rows& rows, Found* found) {
+  epoch_ = rows.epoch();
+  if (found && found->placement == rows.placement()) {
+    rows.store.check();
+    rows_ = Buffer<uint32_t>({found->rows.data(), found->rows.size()});
+    return found->absent;
+  }
+  rows_.resize(bags_->distinct.keys.size());
+  const size_t absent = rows.find(bags_->distinct.keys, rows_.data());
+  if (found) *found = {rows.placement(), Buffer<uint32_t>({rows_.data(), rows_.size()}), absent};
+  return absent;
+}
+
 // Returns the address of each distinct key's vector.
-Buffer<const float*> Lookup::locate(const Table& table, bool keep_copies) {
+Buffer<const float*> Lookup::locate(const Table& table, size_t absent, bool keep_copies) {
   const Buffer<int64_t>& keys = bags_->distinct.keys;
   const size_t n = keys.size();
-  rows_.resize(n);
-  epoch_ = table.rows.epoch();
-  const size_t absent = table.rows.find(keys, rows_.data());
   const RowStore& store = table.rows.store;
   const bool copy_all = keep_copies || store.dtype() != Dtype::kFloat32 || store.tiers();
   const bool initialise = options_.training && table.settings.min_count == 0;

@@ -16,12 +16,20 @@ struct LookupOptions {
   bool weight_grads = false;  // Keep what the weights' gradient needs.
 };
 
+// The rows that some keys have in any table of this placement.
+struct Found {
+  std::optional<uint64_t> placement;
+  Buffer<uint32_t> rows;
+  size_t absent = 0;
+};
+
 // Remembers what backward needs, so the table may change in between.
 class Lookup {
  public:
-  // Needs a read lock. Writes one row of `out` for each bag.
+  // Needs a read lock. Writes one row of `out` for each bag. `found`, unless null, is kept between
+  // lookups of the same bags, and spares the probes where it fits the table.
   void forward(const Table& table, std::shared_ptr<const Bags> bags, const LookupOptions& options,
-               Matrix<float> out);
+               Matrix<float> out, Found* found = nullptr);
 
   // Needs a write lock. Adds to the table's pending gradient, and may be repeated.
   void backward(Table& table, Matrix<const float> grads) const;
@@ -32,7 +40,8 @@ class Lookup {
   size_t cost() const { return (bags_->terms() + bags_->count) * (dim_ + 8); }
 
  private:
-  Buffer<const float*> locate(const Table& table, bool keep_copies);
+  size_t find(const Rows& rows, Found* found);
+  Buffer<const float*> locate(const Table& table, size_t absent, bool keep_copies);
   void clip_copies();
   void pool_max(const float* const* vectors, Matrix<float> out);
   Buffer<float> sum_by_key(Matrix<const float> grads) const;

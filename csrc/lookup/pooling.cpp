@@ -40,11 +40,13 @@ void Pooling::forward(const DistinctBags& input, float* out) {
     places_[i] = {fields[i].first, 0};
     costs[i] = (fields[i].bags->terms() + fields[i].size) * (width_ + 8);
   }
+  const std::lock_guard turn(input.looking_up);
   const TableLock lock(tables_, TableLock::kRead);
   run_jobs(costs, [&](size_t i) {
     LookupOptions options = options_;
     options.mode = fields[i].mode;
-    lookups_[i].forward(*tables_[i], fields[i].bags, options, places_[i].in(Matrix{out, width_}));
+    lookups_[i].forward(*tables_[i], fields[i].bags, options, places_[i].in(Matrix{out, width_}),
+                        &fields[i].found);
   });
 }
 

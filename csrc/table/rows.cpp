@@ -13,6 +13,11 @@ namespace {
 constexpr size_t kAhead = 16;
 constexpr size_t kProbeCost = 16;
 
+uint64_t placement_of(int64_t key, uint32_t row) {
+  static const uint64_t salt = random_salt();
+  return mix64(mix64(key ^ salt) + row);
+}
+
 }  // namespace
 
 Absent::Absent(std::span<const int64_t> batch, const uint32_t* rows, size_t count)
@@ -84,6 +89,9 @@ Buffer<uint32_t> Rows::create(std::span<const int64_t> keys, const int64_t* coun
   if (keys.empty()) return rows;
   epoch_ = new_epoch();
   for (uint32_t& row : rows) row = store.allocate();
+  uint64_t added = 0;
+  for (size_t i = 0; i < keys.size(); ++i) added += placement_of(keys[i], rows[i]);
+  placement_ += added;
   if (!index_.insert(keys, rows.data())) {
     clear();
     throw Fault{"repeated_key"};
@@ -156,6 +164,7 @@ void Rows::restore(std::span<const uint32_t> rows, const float* values, const fl
 void Rows::release(uint32_t row, int64_t key) {
   changes.removed(row, key);
   store.release(row);
+  placement_ -= placement_of(key, row);
 }
 
 size_t Rows::remove(std::span<const int64_t> keys) {

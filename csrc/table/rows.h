@@ -44,6 +44,9 @@ class Rows {
   uint64_t epoch() const { return epoch_; }
   // Changes with every insert() and write(), so that a cache of the rows knows when to let go.
   uint64_t revision() const { return revision_; }
+  // A salted hash of which key has which row. Sets that gain and lose the same keys in the same
+  // order, as a feature's vectors and its first-order weights do, share it, and so their probes.
+  uint64_t placement() const { return placement_; }
 
   // Writes each key's row number, or kNoRow. Returns how many were absent.
   size_t find(std::span<const int64_t> keys, uint32_t* rows) const;
@@ -88,6 +91,7 @@ class Rows {
   Index index_;
   uint64_t epoch_ = new_epoch();
   uint64_t revision_ = new_epoch();
+  uint64_t placement_ = 0;
 };
 
 }  // namespace longtail

@@ -18,6 +18,8 @@ from plain.runs import signal_in_step
 from plain.sharded import assert_same, contents
 
 import longtail as lt
+from longtail.data.formats import columnar
+from longtail.data.formats.columnar import ParquetFile
 from longtail.data.formats.delimited import TextFile
 from longtail.errors import InvalidValueError, LongtailError
 from longtail.evaluation.runs import TrainedRun
@@ -185,6 +187,55 @@ def test_each_rank_reads_and_parses_its_share(cache, clicks, tmp_path):
     assert max(size for *_, size in shares) <= 0.45 * read  # Finding the blocks is one more pass.
     assert shares[0][1] == skipped
     assert "line 701" in skipped[0]
+    one, four = (TrainedRun(tmp_path / name) for name in ("one", "four"))
+    assert one.config.features == four.config.features
+    assert_same([contents(four.model)], contents(one.model))
+
+
+def counting_rows(rank, size, log, out, cache):
+    """Trains, and returns how many rows this process took from the files, and what it skipped."""
+    rows, batches, blocks = [], ParquetFile._batches, TextFile._blocks
+
+    def counted_batches(self, roots):
+        for batch in batches(self, roots):
+            rows.append(len(batch))
+            yield batch
+
+    def counted_blocks(self):
+        for block in blocks(self):
+            rows.append(block[0]().tobytes().count(b"\n"))
+            yield block
+
+    with (
+        mock.patch.object(ParquetFile, "_batches", counted_batches),
+        mock.patch.object(TextFile, "_blocks", counted_blocks),
+        mock.patch.multiple(columnar, CHUNK_ROWS=32, _FEWEST_ROWS_A_PIECE=100),
+        mock.patch("longtail.data.sharing._MOST_BYTES_IN_MEMORY", 10_000),
+        warnings.catch_warnings(record=True) as said,
+    ):
+        warnings.simplefilter("always")
+        settings = EXACT | {"data.cache": cache}
+        options = {"label": "click", "epochs": 1, "settings": settings, "skip_bad_rows": True}
+        lt.train(log, out=out, batch_size=256, **options)
+    return sum(rows), [str(one.message) for one in said if "skipped" in str(one.message)]
+
+
+@pytest.mark.parametrize("form", ["row groups", "compressed files", "one row group"])
+def test_each_rank_reads_its_share_of_parquet_and_compressed_files(form, clicks, tmp_path):
+    rows = pd.read_csv(clicks / "train.csv")
+    rows.loc[700, "click"] = None
+    (log := tmp_path / "log").mkdir()
+    if form == "compressed files":
+        for number, part in enumerate(np.array_split(rows.index, 15)):
+            rows.loc[part].to_csv(log / f"{number:02}.csv.gz", index=False)
+    else:
+        rows.to_parquet(log / "all.parquet", row_group_size=70 if form == "row groups" else None)
+    cache = form != "compressed files"
+    whole, skipped = counting_rows(0, 1, log, tmp_path / "one", cache)
+    shares = on_ranks(4, counting_rows, log, tmp_path / "four", cache)
+    assert max(read for read, _ in shares) <= (1 if form == "one row group" else 0.3) * whole
+    assert shares[0][1] == skipped
+    assert (".csv.gz, line" if form == "compressed files" else "row 701") in skipped[0]
     one, four = (TrainedRun(tmp_path / name) for name in ("one", "four"))
     assert one.config.features == four.config.features
     assert_same([contents(four.model)], contents(one.model))

@@ -114,6 +114,24 @@ def on_repeats(batch, dim, others, outputs, threads):
     return outs, layer.weight.grad, list(map(contents, tables.values()))
 
 
+def test_tables_share_a_probe_only_while_their_keys_have_the_same_rows():
+    rng, keys = np.random.default_rng(0), np.arange(12)
+    batch = FeatureSpec(features={"id": {"kind": "id"}}).encode({"id": keys})
+    tables, bags = [lt.Table(1), lt.Table(1)], distinct_bags(batch, [0], ["sum"])
+    for _ in range(400):
+        some, action = rng.permutation(keys)[: rng.integers(4)], rng.choice(3, p=[0.5, 0.4, 0.1])
+        odd = rng.choice(["nothing", "order", "one table"], p=[0.8, 0.1, 0.1])
+        for table in tables[: 1 if odd == "one table" else 2]:
+            some = some[::-1] if odd == "order" else some
+            if action == 0:
+                table.upsert(some, rng.normal(size=(len(some), 1)))
+            else:
+                table.remove(some) if action == 1 else table.clear()
+        for table in rng.permutation(2):
+            found = pool_distinct([tables[table]], bags, False).detach()
+            np.testing.assert_array_equal(found[:12], tables[table].lookup(keys))
+
+
 @pytest.fixture
 def threads():
     before = torch.get_num_threads()

@@ -1,7 +1,6 @@
 """Encodes a source's rows in their own order, on background threads."""
 
 import contextlib
-import functools
 import warnings
 from collections.abc import Callable, Collection, Generator, Sequence
 from typing import TypeVar
@@ -119,13 +118,12 @@ def processed(
         checked, result = encode(job())
         return len(checked.batch), checked.bad, result
 
-    def jobs() -> Generator[Callable[[], tuple[int, BadRows, T | None]]]:
-        with contextlib.closing(source.jobs(columns)) as parts:
-            yield from (functools.partial(work, job) for job in parts)
-
     if ranks.size > 1:
         source.find_blocks()
-    results = shared(jobs(), ranks) if threaded or ranks.size > 1 else (job() for job in jobs())
+    if threaded or ranks.size > 1:
+        results = shared(source.turns(columns), work, ranks)
+    else:
+        results = (work(job) for job in source.jobs(columns))
     with contextlib.closing(results):
         for rows, bad, result in results:
             if not source.skip_bad_rows:

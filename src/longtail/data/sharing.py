@@ -4,7 +4,8 @@ import contextlib
 import functools
 import itertools
 import json
-from collections.abc import Callable, Generator, Iterator
+import tempfile
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -17,8 +18,12 @@ from longtail.data.packing import Packed, Shape
 from longtail.data.prefetch import in_parallel
 from longtail.table.ranks import Ranks
 
+J = TypeVar("J")
 T = TypeVar("T")
 Arrays: TypeAlias = dict[str, np.ndarray]
+
+_TURN_OVER, _NO_TURN = b".", b""
+_MOST_BYTES_IN_MEMORY = 128 << 20
 
 # A message names the class of each record in it, and can name only these.
 _RECORDS: dict[str, type] = {kind.__name__: kind for kind in (BadRows, Batch, Packed, Shape)}
@@ -30,27 +35,47 @@ def sendable(kind: type[T]) -> type[T]:
     return kind
 
 
-def shared(jobs: Generator[Callable[[], T]], ranks: Ranks) -> Generator[T]:
-    """Yields every job's result, in order. Each rank runs its turns, and hears of the others'.
+def shared(turns: Generator[Iterable[J]], work: Callable[[J], T], ranks: Ranks) -> Generator[T]:
+    """Yields what `work` makes of every job, in order. Ranks take turns, and hear of the others'.
 
-    All ranks must draw the same jobs, on the thread that makes their other calls together.
+    All ranks must draw the same turns, on the thread that makes their other calls together.
     """
     if ranks.size == 1:
-        yield from in_parallel(jobs)
+        yield from in_parallel(functools.partial(work, job) for turn in turns for job in turn)
         return
 
-    def turns() -> Iterator[Callable[[], bytes]]:
-        with contextlib.closing(jobs):
-            for job in itertools.islice(jobs, ranks.rank, None, ranks.size):
-                yield functools.partial(lambda work: encode(work()), job)
+    def messages() -> Iterator[Callable[[], bytes]]:
+        with contextlib.closing(turns):
+            for turn in itertools.islice(turns, ranks.rank, None, ranks.size):
+                for job in turn:
+                    yield functools.partial(lambda one: encode(work(one)), job)
+                yield lambda: _TURN_OVER
 
-    with contextlib.closing(in_parallel(turns())) as own:
-        while True:
-            message = ranks.run_on_all(lambda: next(own, b""))
-            for heard in ranks.all_to_all([message] * ranks.size):
-                if not heard:
-                    return
-                yield decode(heard)
+    with contextlib.closing(in_parallel(messages())) as own:
+        while (yield from _exchange_turns(own, ranks)):
+            pass
+
+
+def _exchange_turns(own: Iterator[bytes], ranks: Ranks) -> Generator[Any, None, bool]:
+    """Yields the results of one turn of each rank. Returns whether every rank had a turn."""
+    places: list[list[tuple[int, int]]] = [[] for _ in range(ranks.size)]
+    heard: list[bytes] = []
+    ends = _TURN_OVER, _NO_TURN
+
+    def next_message() -> bytes:
+        """Keeps what was heard last. Once this rank's turn is over, it only says so again."""
+        for kept, message in zip(places, heard, strict=False):
+            if message not in ends:
+                kept.append((spool.tell(), spool.write(message)))
+        return heard[ranks.rank] if heard and heard[ranks.rank] in ends else next(own, _NO_TURN)
+
+    with tempfile.SpooledTemporaryFile(_MOST_BYTES_IN_MEMORY) as spool:
+        while not heard or any(message not in ends for message in heard):
+            heard = ranks.all_to_all([ranks.run_on_all(next_message)] * ranks.size)
+        for start, size in itertools.chain(*places):
+            spool.seek(start)
+            yield decode(spool.read(size))
+    return _NO_TURN not in heard
 
 
 def encode(value: object) -> bytes:

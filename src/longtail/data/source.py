@@ -4,8 +4,10 @@ import codecs
 import dataclasses
 import functools
 import itertools
+import math
+import operator
 import os
-from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from longtail.data.chunk import Chunk, DecimalMark
@@ -33,6 +35,7 @@ Data: TypeAlias = Any
 
 _CHECKED_FILES = 64  # Of more files than this, the rest are first opened when their turn comes.
 _HEAD_BYTES = 128 << 10
+_MOST_BYTES_A_TURN = 256 << 20  # Every rank keeps all ranks' turns on disk until they are over.
 
 
 def open_file(path: PathLike, reading: Reading) -> Reader:
@@ -201,28 +204,51 @@ class Source:
                     yield place, reader, reader.limits()
 
         found = self.ranks.run_on_all(lambda: list(texts()))
-        jobs = (
-            functools.partial(reader.guess_span, limit)
+        turns = (
+            [functools.partial(reader.guess_span, limit)]
             for _, reader, limits in found
             for limit in limits[:-1]
         )
-        guesses = iter(list(shared(jobs, self.ranks)))
+        guesses = iter(list(shared(turns, operator.call, self.ranks)))
         self._spans = {
             place: reader.checked_spans(limits, itertools.islice(guesses, len(limits) - 1))
             for place, reader, limits in found
             if limits
         }
 
-    def jobs(self, columns: Sequence[str], part: Part | None = None) -> Generator[Job]:
-        """Yields calls that each make a chunk of the named columns, or a `part` of one."""
+    def turns(self, columns: Sequence[str], part: Part | None = None) -> Generator[Iterable[Job]]:
+        """Yields the jobs in order, in runs that are each for one rank.
+
+        A compressed file, or some of Parquet's row groups, is one run, and only the rank that draws
+        its jobs reads it. If that would leave other ranks idle, all read it and divide its jobs.
+        """
 
         def numbered(job: Job, origin: int) -> Chunk:
             return dataclasses.replace(job(), origin=origin)
 
+        def jobs_of(piece: Reader, origin: int, own: Part | None) -> Generator[Job]:
+            for job in piece.jobs(columns, own):
+                yield functools.partial(numbered, job, origin)
+
         self.require(columns)
+        ranks = self.ranks.size
+        most = min(2 * self.estimate_bytes() / ranks, _MOST_BYTES_A_TURN) if ranks > 1 else 0
         for number, each in enumerate(self._inputs):
-            for job in self._reader(each, columns).jobs(columns, part):
-                yield functools.partial(numbered, job, number)
+            reader = self._reader(each, columns)
+            size = math.inf
+            if most and isinstance(each, Place) and each not in (self._spans or ()):
+                size = _size_of(each)
+            for piece, share in reader.pieces():
+                jobs = jobs_of(piece, number, part and part.spawn())
+                if size * share < most:
+                    yield jobs
+                else:
+                    yield from ([job] for job in jobs)
+
+    def jobs(self, columns: Sequence[str]) -> Generator[Job]:
+        """Yields calls that each make a chunk of the named columns."""
+        for turn in self.turns(columns):
+            yield from turn
 
     def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
         """Stream the named columns. A malformed line is an error, unless bad rows are skipped."""
@@ -231,10 +257,7 @@ class Source:
 
     def estimate_bytes(self) -> float:
         """Roughly how large the files are, as they are stored."""
-        sizes = []
-        for place in _spread(self._places, _CHECKED_FILES) if self._places else ():
-            with opened_data(place.path) as file:
-                sizes.append(file.seek(0, 2))
+        sizes = [*map(_size_of, _spread(self._places, _CHECKED_FILES))] if self._places else []
         return sum(sizes) * len(self._places) / max(len(sizes), 1)
 
     def estimate_rows(self) -> int:
@@ -282,6 +305,11 @@ class Source:
         if not self.skip_bad_rows:
             chunk.malformed.refuse()
         return chunk
+
+
+def _size_of(place: Place) -> int:
+    with opened_data(place.path) as file:
+        return file.seek(0, 2)
 
 
 def _spread(items: list[T], most: int) -> list[T]:

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import copy
 import functools
 import itertools
 import re
@@ -25,6 +26,7 @@ _CHUNK_BYTES = 32 << 20
 _SHORT_BYTES = 64  # The least at which writers cut a column's bounds short, or leave them out.
 _USUAL_COMPRESSION = 8
 _PROBED_ROWS = 1024
+_FEWEST_ROWS_A_PIECE = 8 * CHUNK_ROWS
 
 
 def rows_of_batch(batch: pa.RecordBatch) -> int:
@@ -180,6 +182,8 @@ class ParquetFile(Columnar):
         group_rows: how many rows each of the file's row groups has.
     """
 
+    _metadata: pq.FileMetaData | None = None  # A piece has it, and need not parse it again.
+
     def __init__(self, path: str, groups: range | None = None) -> None:
         self.name = path
         with self._open() as file:
@@ -192,8 +196,21 @@ class ParquetFile(Columnar):
     def estimate_rows(self) -> int:
         return sum(self.group_rows[self._groups.start : self._groups.stop])
 
-    def _batches(self, roots: list[str]) -> Iterator[pa.RecordBatch]:
+    def pieces(self) -> Iterator[tuple[Reader, float]]:
         with self._open() as file:
+            metadata = file.metadata
+        start, first_row, rows = self._groups.start, self._first_row, 0
+        for group in self._groups:
+            rows += self.group_rows[group]
+            if rows >= _FEWEST_ROWS_A_PIECE or (rows and group == self._groups[-1]):
+                piece = copy.copy(self)
+                piece._metadata, piece._groups = metadata, range(start, group + 1)
+                piece._first_row = first_row
+                yield piece, rows / max(metadata.num_rows, rows)
+                start, first_row, rows = group + 1, first_row + rows, 0
+
+    def _batches(self, roots: list[str]) -> Iterator[pa.RecordBatch]:
+        with self._open(metadata=self._metadata) as file:
             # Arrow cannot join nested dictionaries across row groups.
             apart = any(t.num_fields and "dictionary<" in str(t) for t in file.schema_arrow.types)
             for (rows, _), run in itertools.groupby(

@@ -10,6 +10,7 @@ import unicodedata
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 
 from longtail.data.chunk import Chunk, DecimalMark
@@ -19,12 +20,25 @@ from longtail.wording import closest, joined, listed
 
 Job: TypeAlias = Callable[[], Chunk]
 """The part of making a chunk that any thread may do, in any order."""
-Part: TypeAlias = Callable[[int], slice]
-"""Chooses a part of so many rows or bytes, a new one at each call."""
 Columns: TypeAlias = Sequence[str] | Callable[[Sequence[str]], list[str]] | None
 """Their names, a function that picks them from those on offer, or None for all."""
 TYPED_NAME = re.compile(r"(.+):((?:token|float)(?:_seq)?)", re.IGNORECASE)
 """A column's name and type, as RecBole writes them."""
+
+
+class Part(NamedTuple):
+    """Chooses one of `parts` equal parts of so many rows or bytes, a new one at each call."""
+
+    parts: int
+    rng: np.random.Generator
+
+    def __call__(self, size: int) -> slice:
+        chosen = int(self.rng.integers(self.parts))
+        return slice(size * chosen // self.parts, size * (chosen + 1) // self.parts)
+
+    def spawn(self) -> "Part":
+        """Makes another, whose calls do not change what this one chooses."""
+        return Part(self.parts, self.rng.spawn(1)[0])
 
 
 class Declared(NamedTuple):
@@ -92,6 +106,10 @@ class Reader(abc.ABC):
         for job in self._jobs(own):
             chunk = job()
             yield functools.partial(Chunk, chunk.cells[part(len(chunk))], decimal=chunk.decimal)
+
+    def pieces(self) -> Iterator[tuple["Reader", float]]:
+        """Splits it into parts that can be read alone, each with its share of the rows."""
+        yield self, 1
 
     def find_all_columns(self, part: Part | None = None) -> None:  # noqa: B027
         """Look harder, where `columns` comes from the first rows alone."""

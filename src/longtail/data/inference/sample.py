@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -57,13 +56,7 @@ class _Drawn(NamedTuple):
 def part_to_parse(source: Source) -> Part | None:
     """Chooses enough of each block of a large source for a sample. A small one is parsed whole."""
     parts = int(min(source.estimate_rows() / (1.5 * ROWS), source.estimate_bytes() / _PARSED_BYTES))
-    rng = np.random.default_rng(0)
-
-    def part(size: int) -> slice:
-        chosen = int(rng.integers(parts))
-        return slice(size * chosen // parts, size * (chosen + 1) // parts)
-
-    return part if parts > 1 else None
+    return Part(parts, np.random.default_rng(0)) if parts > 1 else None
 
 
 class Sample:
@@ -78,8 +71,8 @@ class Sample:
         self.source, self._malformed = source, BadRows()
         self.added: dict[str, Side | None] = {}
         source.find_blocks()
-        jobs = (functools.partial(_parsed, job) for job in source.jobs(columns, part))
-        with contextlib.closing(shared(jobs, source.ranks)) as chunks:
+        turns = source.turns(columns, part)
+        with contextlib.closing(shared(turns, _parsed, source.ranks)) as chunks:
             drawn, bound = self._draw(chunks)
         self.chunks = [Chunk(each.cells, decimal=each.decimal) for each in drawn]
         self.rows, self.is_whole = sum(map(len, self.chunks)), bound == 1 and not part
