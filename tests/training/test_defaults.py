@@ -43,6 +43,11 @@ def test_the_sweep_replaces_fading(fit):
     )
 
 
+def test_only_a_long_epoch_must_gain_enough_to_earn_another(fit):
+    gains = [fit(rows).train.min_gain for rows in (200_000, 2_000_000, 10**9)]
+    assert gains == [0, 0.0003, 0]  # The last has one epoch, which nothing should cut short.
+
+
 def test_what_is_set_stays(fit):
     given = {"epochs": 3, "batch_size": 7, "validate_every": 2, "patience": 9}
     train = fit(10**9, *(f"train.{key}={value}" for key, value in given.items())).train

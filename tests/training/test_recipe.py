@@ -103,6 +103,18 @@ def test_going_back_within_an_epoch_forgets_the_rows_still_to_come(tmp_path, mon
     assert all(rows <= 200 * (number % 10) for number, rows in enumerate(counted))
 
 
+def test_a_run_that_stops_on_a_slight_gain_keeps_it_even_after_a_crash(tmp_path, monkeypatch):
+    settings = {"train.min_gain": 1, "train.patience": 1, "train.lr_cuts": 0}
+    with monkeypatch.context() as patch:
+        patch.setattr("longtail.training.loops.validating.temper", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            fit(log(0), tmp_path, settings)
+    fit(log(0), tmp_path, settings)
+    lines = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
+    assert max(line["step"] for line in lines) == 20
+    assert RunFolder(tmp_path).read_result().step == 20
+
+
 def test_a_warm_start_adds_its_rows_once(tmp_path):
     days = [log(0), log(1, users=(75, 225)), log(2)]
     run = None

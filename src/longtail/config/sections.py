@@ -3,7 +3,14 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from longtail.settings import Free, Kept, Place, Settings
 
@@ -47,6 +54,7 @@ class TrainOptions(Settings):
     compile: Free[bool | None] = None  # Stored runs have None, which is false.
     validate_every: Kept[PositiveInt | None] = None
     patience: Kept[PositiveInt | None] = None
+    min_gain: Kept[NonNegativeFloat | None] = None
     lr_cuts: int = Field(default=1, ge=0)
     lr_cut_factor: float = Field(default=0.2, gt=0, lt=1)
     average: Kept[bool] = True

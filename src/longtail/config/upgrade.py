@@ -20,7 +20,7 @@ _DATA = {"time": False, "weight_unit": 1.0, "limits": {}, "per_file": (), "backs
 _TRAIN = {"calibrate": False, "learn_held_out": False}
 # What a run went without, if its config has no `fade`.
 _RECIPE: dict[str, dict[str, Any]] = {
-    "train": {"average": False, "temper": False},
+    "train": {"average": False, "temper": False, "min_gain": 0.0},
     "tables": {"statistics": ()},
     "optimizer": {"fade": 0.0},
 }

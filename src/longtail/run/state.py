@@ -21,30 +21,40 @@ class Verdict(enum.Enum):
     KEEP = "best so far"
     WAIT = ""
     CUT = "back to the best, with lower learning rates"
-    STOP = "no more gain: stopping"
+    STOP = "too little gain: stopping"
 
 
 @dataclass(kw_only=True)
 class EarlyStopping:
     """The early-stopping rule, and its state.
 
-    After `patience` checks without a gain it cuts the rates, and after `max_cuts` cuts it stops.
+    After `patience` checks that gain no more than `min_gain` each, it cuts the rates, and after
+    `max_cuts` cuts it stops.
     """
 
     patience: int
     max_cuts: int
+    min_gain: float = 0.0
     best: float | None = None
     waited: int = 0
     cuts: int = 0
 
+    @property
+    def is_over(self) -> bool:
+        """Whether the last verdict was to stop."""
+        return self.waited >= max(self.patience, 1)
+
+    def is_best(self, score: float) -> bool:
+        """Whether a score beats all before it, however slightly; higher is better."""
+        return self.best is None or score > self.best
+
     def judge(self, score: float) -> Verdict:
-        """Take note of a validation score; higher is better."""
-        if self.best is None or score > self.best:
-            self.best, self.waited = score, 0
-            return Verdict.KEEP
-        self.waited += 1
-        if self.waited < self.patience:
-            return Verdict.WAIT
+        """Take note of a validation score. A best one may yet have gained too little to go on."""
+        is_best = self.is_best(score)
+        gains = self.best is None or score > self.best + self.min_gain
+        self.best, self.waited = score if is_best else self.best, 0 if gains else self.waited + 1
+        if not self.is_over:
+            return Verdict.KEEP if is_best else Verdict.WAIT
         if self.cuts == self.max_cuts:
             return Verdict.STOP
         self.cuts, self.waited = self.cuts + 1, 0

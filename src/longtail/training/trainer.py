@@ -108,7 +108,10 @@ def _new_job(config: RunConfig, data_type: type[D], launch: Launch) -> TrainingJ
 def _first_state(asked: RunConfig, data: TrainingData, launch: Launch) -> TrainerState:
     """Shows what was made of the data, and keeps what the summary will repeat."""
     config, say = data.config, launch.progress.say
-    stopping = EarlyStopping(patience=config.train.patience or 0, max_cuts=config.train.lr_cuts)
+    train = config.train
+    stopping = EarlyStopping(
+        patience=train.patience or 0, max_cuts=train.lr_cuts, min_gain=train.min_gain or 0
+    )
     state = TrainerState(stopping=stopping)
     if data.found:
         launch.progress.columns(data.found, config.model.roles())

@@ -91,10 +91,11 @@ class ValidatingLoop(Loop[D, B]):
     def _train_and_validate(self) -> None:
         state = self.state
         with self.stop_request:
-            while True:
+            while not state.stopping.is_over:
                 self._train_until(state.validated_step + self._every)
-                if state.step == state.validated_step or self._validate() is Verdict.STOP:
+                if state.step == state.validated_step:
                     return
+                self._validate()
 
     def _validation_batches(self) -> Iterator[Batch]:
         for batch in self.backend.ready_to_score(self.data.validation()):
@@ -102,7 +103,7 @@ class ValidatingLoop(Loop[D, B]):
             self.run_due_hooks()
             yield batch
 
-    def _validate(self) -> Verdict:
+    def _validate(self) -> None:
         state, retrieval = self.state, self.config.is_retrieval
         self.log_training()
         self.backend.settle()
@@ -113,9 +114,10 @@ class ValidatingLoop(Loop[D, B]):
         if state.best and state.best.step < self._epoch <= state.step:
             state.stopping.best = None  # A model that has seen every row replaces one that has not.
         score = self.ranks.run_on_leader(lambda: valid.score(retrieval=retrieval))
+        is_best = state.stopping.is_best(score)
         verdict, state.validated_step = state.stopping.judge(score), state.step
         self.log.add("valid", **valid.summary(), verdict=verdict.name.lower())
-        if verdict is Verdict.KEEP:
+        if is_best:
             rows = table_rows(self.backend)
             state.best = Best(version=None, step=state.step, valid=valid, table_rows=rows)
             self.save()
@@ -124,7 +126,6 @@ class ValidatingLoop(Loop[D, B]):
             if not self._is_presentable():  # It may have counted rows that are still to come.
                 self.backend.prepare_repeat(0, 0)
         self.progress.validated(state.position.epoch, state.step, valid, verdict)
-        return verdict
 
     def _go_back(self, best: Best) -> None:
         assert best.version
