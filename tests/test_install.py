@@ -99,10 +99,11 @@ def test_the_wheel_needs_no_compiler_and_its_server_no_torch(wheel, environment)
     code = (
         "from longtail.serving.server.listeners import Server; from urllib.request import urlopen\n"
         "from longtail.serving.server.options import NamedBundle, ServerOptions\n"
-        f"with Server([NamedBundle({str(demo / 'bundle')!r})], ServerOptions(port=0, grpc_port=0))"
-        " as s: print(urlopen(s.url + '/v2/models/model').read().decode())"
+        f"bundle = NamedBundle({str(demo / 'next-item-bundle')!r})\n"
+        "with Server([bundle], ServerOptions(port=0, grpc_port=0)) as server:\n"
+        "    print(urlopen(server.url + '/recommend', b'{}').read().decode())"
     )
-    assert json.loads(server.run("python", "-c", code))["outputs"][0]["name"] == "click"
+    assert len(set(json.loads(server.run("python", "-c", code))["items"])) == 10
 
 
 def test_the_wheel_works_with_another_torch(wheel, environment):

@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -23,6 +25,23 @@ def test_tables_and_keys_work_without_loading_torch():
         "print(table.lookup(['a']).tolist(), 'torch' in sys.modules)"
     )
     assert result.stdout == "False\n[[1.0, 2.0]] False\n", result.stderr
+
+
+def test_a_server_and_every_command_load_with_only_the_serve_group():
+    root = Path(__file__).parent.parent
+    listed = tomllib.loads((root / "pyproject.toml").read_text())
+    extra = {*listed["project"]["dependencies"]} - {*listed["dependency-groups"]["serve"]}
+    absent = [name.partition(">")[0].replace("-", "_") for name in extra]
+    result = run(
+        f"import sys; sys.modules.update(dict.fromkeys({absent}))\n"
+        "import longtail.cli, longtail.evaluation.comparison, longtail.evaluation.importance\n"
+        "from longtail.serving.server.listeners import Server\n"
+        "from longtail.serving.server.options import NamedBundle, ServerOptions\n"
+        f"bundle = NamedBundle({str(root / 'tests/serving/format1/published')!r})\n"
+        "with Server([bundle], ServerOptions(port=0, grpc_port=0)) as server: print(server.url)"
+    )
+    assert "torch" in absent
+    assert result.stdout.startswith("http://"), result.stderr
 
 
 def test_the_instruction_set_can_be_chosen():

@@ -28,7 +28,8 @@ from longtail.cpus import confine
 from longtail.errors import LongtailError
 from longtail.urls import redacted
 
-_FOR_TRAINING = ("onnx", "onnxscript", "safetensors", "tomli_w", "torch")  # A server may lack them.
+# A server may lack them.
+_FOR_TRAINING = ("jinja2", "onnx", "onnxscript", "safetensors", "tomli_w", "torch")
 
 
 class _Command(TyperCommand):
@@ -96,8 +97,8 @@ def main() -> None:
         if (package := str(error.name).partition(".")[0]) not in _FOR_TRAINING:
             raise
         _fail(
-            f"{package} is not installed, so this Longtail can only read bundles, with `serve`, "
-            "`predict` and `evaluate`; name a bundle, or install Longtail with all its dependencies"
+            f"{package} is not installed, so this Longtail can only read bundles; name a bundle, "
+            "or install Longtail with all its dependencies"
         )
 
 

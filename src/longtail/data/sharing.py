@@ -10,7 +10,6 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
-import safetensors.numpy
 
 from longtail.data.batch import Batch
 from longtail.data.chunk import BadRows
@@ -80,6 +79,8 @@ def _exchange_turns(own: Iterator[bytes], ranks: Ranks) -> Generator[Any, None, 
 
 def encode(value: object) -> bytes:
     """Serializes arrays, Arrow's cells and JSON's scalars, in any tuples and sendable records."""
+    import safetensors.numpy  # A server may lack it.
+
     arrays: Arrays = {}
 
     def stored(array: np.ndarray) -> str:
@@ -106,6 +107,8 @@ def encode(value: object) -> bytes:
 
 def decode(message: bytes) -> Any:
     """Rebuilds what `encode` was given."""
+    import safetensors.numpy
+
     arrays = safetensors.numpy.load(message)
 
     def rebuilt(part: Any) -> Any:
