@@ -17,8 +17,6 @@ from benchmarks.workloads import BATCH, LR, ONE_HOT, as_keys
 from longtail.table.shard import owners
 
 ROUNDS, TURN = 100, 2  # Short turns, since the speed of a shared machine drifts within seconds.
-BYTES_A_SECOND, LATENCY_SECONDS = 25e9 / 8, 50e-6  # The sizing model's network.
-EXCHANGES = 6  # In a step: three for the pull, one after forward, two for the push.
 
 
 class Model(nn.Module):
@@ -88,17 +86,6 @@ def unevenness(shards: int) -> float:
     return float(abs(counts / counts.mean() - 1).max())
 
 
-def sizing(ms: float, tables: float, dense: float) -> list[list[object]]:
-    """`ms` and `tables` are of two ranks, which keep half of their messages at home."""
-    rows = []
-    for n in (2, 4, 16, 64, 256):
-        sent = (2 * tables + 2 * dense) * (n - 1) / n
-        rounds = EXCHANGES + 2 * (n - 1)  # A ring sums the dense gradients.
-        step = ms + 1000 * (sent / BYTES_A_SECOND + rounds * LATENCY_SECONDS)
-        rows.append([n, f"{sent / 1e6:.1f}", f"{step:.0f}", f"{n * BATCH / step * 1000:,.0f}"])
-    return rows
-
-
 def on_a_rank() -> None:
     torch.set_num_threads(1)
     distributed.init_process_group("gloo")
@@ -121,8 +108,6 @@ def on_a_rank() -> None:
         print_table("Sent", ["", "MB"], [[name, f"{n / 1e6:.2f}"] for name, n in sizes.items()])
         evenness = [[n, f"{unevenness(n):.1%}"] for n in (2, 3, 8, 48, 256)]
         print_table("Shards", ["shards", "furthest from even"], evenness)
-        model = [[1, 0, f"{ms['one']:.0f}", rows[0][2]], *sizing(ms["each"], tables, dense)]
-        print_table("A model", ["machines", "MB sent by each", "ms a step", "samples/s"], model)
     distributed.barrier()
     distributed.destroy_process_group()
 

@@ -49,7 +49,7 @@ Every key of a run's config, for `--config FILE`, `--set KEY=VALUE` and `lt.trai
 A key with no default is off, inferred or fitted to the data, and one marked * must be given.
 One marked † may change when a run resumes, as may all of `publish`, `storage` and `ray`.
 Their meanings are on the pages for [training](training.md), [data](data.md), [models](models.md),
-[tables and optimizers](table-settings.md), [storage](storage.md), [Ray](ray.md) and
+[table settings](table-settings.md), [storage](storage.md), [Ray](ray.md) and
 [online training](online.md).
 `make docs` writes this page from the code.
 """
