@@ -1,18 +1,20 @@
 """`longtail recommend` and `longtail similar`."""
 
+import csv
 import sys
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from longtail.cli.flags import check_apart, open_scorer
-from longtail.errors import InvalidValueError
+from longtail.errors import InvalidValueError, LongtailWarning
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from longtail.serving.retrieval.retriever import Recommendations
+    from longtail.serving.retrieval.retriever import Recommendations, Retriever
 
 Model = Annotated[str, Argument(metavar="RUN|BUNDLE", help="A model trained with no --label.")]
 K = Annotated[int, Option("-k", metavar="N", help="How many items.")]
@@ -25,7 +27,10 @@ def recommend(
     data: Annotated[list[str] | None, Argument(metavar="[DATA...]", help="Lists users.")] = None,
     user: Annotated[list[str] | None, Option(metavar="ID", help="A user. Repeatable.")] = None,
     history: Annotated[
-        str | None, Option(metavar="ID,ID", help="Recommend after these items, the oldest first.")
+        str | None,
+        Option(
+            metavar="ID,ID", help="Recommend after these items, the oldest first. A line of CSV."
+        ),
     ] = None,
     k: K = 10,
     include_seen: Annotated[
@@ -49,7 +54,7 @@ def recommend(
         names = retriever.user, "rank", retriever.item, "score"
 
         def batches() -> Iterator["pa.RecordBatch"]:
-            items = None if history is None else [*filter(None, map(str.strip, history.split(",")))]
+            items = None if history is None else _history(history, retriever)
             users: list[Any] = [] if data else [*user] if user else [None]
             options: dict[str, Any] = {"history": items, "k": k, "include_seen": include_seen}
             yield _batch(names, users, [retriever.recommend(one, **options) for one in users])
@@ -70,7 +75,7 @@ def similar(
     items: Annotated[list[str], Argument(metavar="ITEM...", help="Items' ids.")],
     k: K = 10,
 ) -> None:
-    """Write the items most like each of these as CSV, with the cosines of their vectors."""
+    """Write the items most like each of these as CSV. Scores are cosines."""
     from longtail.data.formats.write import write_text
 
     with open_scorer(model, None, None) as scorer:
@@ -78,6 +83,26 @@ def similar(
         lists = [retriever.similar(item, k=k) for item in items]
         names = "like", "rank", retriever.item, "score"
         write_text(iter([_batch(names, items, lists)]), sys.stdout)
+
+
+def _history(line: str, retriever: "Retriever") -> list[str]:
+    """Reads `--history`, and warns of the items that the model does not know."""
+    try:
+        rows = csv.reader(line.splitlines(), skipinitialspace=True, strict=True)
+        items = [item for row in rows for cell in row if (item := cell.strip())]
+    except csv.Error as error:
+        raise InvalidValueError(f"--history is no line of CSV: {error}") from None
+    known = retriever.recommend(
+        history=items, candidates=items, k=len(items) or 1, include_seen=True
+    )
+    if unknown := sorted(set(items) - set(map(str, known.items))):
+        warnings.warn(
+            f"the model does not know {len(unknown):,} of --history's items, such as "
+            f"{unknown[0][:200]!r}; put an id that has a comma in double quotes",
+            LongtailWarning,
+            stacklevel=2,
+        )
+    return items
 
 
 def _batch(

@@ -6,6 +6,7 @@ import gc
 import platform
 import shlex
 import sys
+from contextlib import suppress
 from typing import Annotated
 
 from typer import Argument, Exit, Option
@@ -13,6 +14,7 @@ from typer import Argument, Exit, Option
 from longtail.cli.flags import CacheWays, Cpus
 from longtail.cli.output import is_follower
 from longtail.cpus import confine
+from longtail.errors import LongtailError
 from longtail.urls import redacted
 
 Texts = list[str] | None
@@ -132,7 +134,7 @@ def train(
     cpus: Cpus = None,
     cache_ways: CacheWays = None,
 ) -> None:
-    """Train a model on a click log, and keep the best one in RUN. Run it again to resume."""
+    """Train a model on a log, and keep it in RUN. Run it again to resume."""
     flags = {name: value for name, value in locals().items() if _is_set_flag(name, value)}
     confine(cpus, cache_ways)
     _keep_freed_memory()
@@ -150,7 +152,7 @@ def train(
 
     gc.freeze()
     gc.enable()
-    atexit.register(gc.freeze)  # Nor need the interpreter search as it ends.
+    atexit.register(_skip_last_collection)
 
     file = read_layer(config) if config else {}
     settings = configure(out, file, flags_layer(flags), *map(parse_assignment, assignments or ()))
@@ -179,9 +181,26 @@ def train(
         print(f"Versions that were held back: {result.held_back:,}")
     if result.objection:
         print(f"The last one is not published: {printable(result.objection)}")
+    if bundle := settings.publish.bundle:
+        _tell_what_is_live(bundle)
     for line in describe_leaks(result.suspects):
         print(line)
     print(f"Report: {redacted(folder.report_file)}")
+
+
+def _tell_what_is_live(bundle: str) -> None:
+    from longtail.bundle.directory import Bundle
+
+    with suppress(LongtailError, OSError):  # The run is whole, even if the store is down by now.
+        if live := Bundle(bundle).newest():
+            by = f", as a {live.origin.by} left it" if live.origin.same_as else ""
+            print(f"Live: version {live.version} of {redacted(bundle)}{by}")
+
+
+def _skip_last_collection() -> None:
+    """Spares the interpreter its search for garbage as it ends."""
+    if "triton" not in sys.modules:  # That would report its objects as leaks, in 30 lines.
+        gc.freeze()
 
 
 def _is_set_flag(name: str, value: object) -> bool:

@@ -1,18 +1,19 @@
 """`longtail versions` and `longtail rollback`."""
 
+import shlex
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from longtail.cli.flags import AsJson
 from longtail.cli.output import aligned
+from longtail.urls import redacted
 
 if TYPE_CHECKING:
     from longtail.bundle.directory import BundleManifest
 
 _Bundle = Annotated[str, Argument(metavar="BUNDLE", help="What `export` or `--publish` made.")]
 _HEADINGS = ("version", "created (UTC)", "kind", "size", "by", "step", "AUC", "")
-_HOW_TO_RELEASE = "No trainer publishes here until `longtail rollback BUNDLE --release`"
 
 
 def versions(
@@ -38,7 +39,7 @@ def versions(
         return
     print(aligned([_HEADINGS, *(_row(one, live) for one in listed)], "><<><><<"))
     if held:
-        print(f"Rolled back to version {held.origin.same_as}. {_HOW_TO_RELEASE}")
+        print(f"Rolled back to version {held.origin.same_as}. {_how_to_release(bundle)}")
 
 
 def rollback(
@@ -56,11 +57,18 @@ def rollback(
     if not release:
         added = bundles.roll_back(bundle, version)
         print(f"Version {added.origin.same_as} is live again, as version {added.version}.")
-        print(_HOW_TO_RELEASE)
+        print(_how_to_release(bundle))
     elif bundles.release(bundle, version):
         print("Trainers may publish again")
     else:
         print("No rollback holds")
+
+
+def _how_to_release(bundle: str) -> str:
+    from longtail.bundle.directory import split_version
+
+    command = shlex.join(["longtail", "rollback", redacted(str(split_version(bundle)[0]))])
+    return f"No trainer publishes here until `{command} --release`"
 
 
 def _row(one: "BundleManifest", live: int | None) -> list[str]:

@@ -98,7 +98,8 @@ def resolve(
     options = (offer := Offer(source, options, tables)).options
     uses = columns.left_out(offer, offer.narrowed(options), optional)
     if options.is_events and not options.only:
-        uses = {n: use.replace("not in --only", "not of the item") for n, use in uses.items()}
+        unread = "a next-item model reads only joined columns"
+        uses = {name: use.replace("not in --only", unread) for name, use in uses.items()}
     known = columns.spoken_for(offer, uses, *offer.with_history(given or {}, inherited or {}))
     free = [] if complete else columns.free_columns(offer, uses, known)
     check_width(offer, free)
