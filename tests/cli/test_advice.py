@@ -55,6 +55,8 @@ def test_train_tells_which_version_is_live(tmp_path):
 
 def test_train_ends_quietly_once_triton_is_loaded():
     pytest.importorskip("triton")
-    code = "import atexit, triton; from longtail.cli.train import _skip_last_collection as skip; "
-    command = [sys.executable, "-c", code + "atexit.register(skip)"]
+    code = (
+        "import atexit, gc, triton; from longtail.cli.train import _skip_last_collection as skip; "
+    )
+    command = [sys.executable, "-c", code + "gc.freeze(); atexit.register(skip)"]
     assert subprocess.run(command, capture_output=True, check=True).stderr == b""

@@ -199,7 +199,9 @@ def _tell_what_is_live(bundle: str) -> None:
 
 def _skip_last_collection() -> None:
     """Spares the interpreter its search for garbage as it ends."""
-    if "triton" not in sys.modules:  # That would report its objects as leaks, in 30 lines.
+    if "triton" in sys.modules:  # It would report its frozen objects as leaks, in 30 lines.
+        gc.unfreeze()
+    else:
         gc.freeze()
 
 
