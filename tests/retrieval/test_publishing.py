@@ -65,6 +65,17 @@ def test_only_a_model_as_good_replaces_the_served_one(cinema, bundle, tmp_path):
     assert Bundle(bundle).latest() == 2
 
 
+def test_each_version_has_its_ndcg_and_only_a_runs_last_is_final(cinema, tmp_path):
+    flags = cinema.flags | {"publish": tmp_path / "bundle", "publish_every": 0, "epochs": 3}
+    run = lt.train(out=tmp_path / "run", publish_anyway=True, **flags)
+    run.export(tmp_path / "bundle")
+    *earlier, last, exported = (one.origin for one in Bundle(flags["publish"]).manifests().values())
+    assert {one.interim for one in earlier} == {True}
+    assert (last.interim, exported.interim) == (False, False)
+    assert last.ndcg == pytest.approx(exported.ndcg, abs=1e-3)
+    assert exported.ndcg == pytest.approx({"film": run.metrics["film"]["ndcg@10"]}, abs=1e-4)
+
+
 def test_users_with_no_history_do_not_hide_a_broken_model(cinema, bundle, tmp_path):
     once = cinema.train.sample(20 * len(cinema.valid), replace=True, random_state=0)
     once = once.assign(viewer=[f"once {n}" for n in range(len(once))], at=cinema.valid["at"].max())

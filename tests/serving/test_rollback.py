@@ -58,6 +58,14 @@ def test_each_rollback_goes_one_further_back_and_a_release_lets_the_trainer_go_o
     assert score(server) == made.scores[3]
 
 
+def test_a_rollback_passes_over_what_a_run_published_on_its_way(made):
+    for step in (20, 21, 22):
+        made.origin = Origin(by="train", step=step, interim=step < 22)
+        made.publish({"ann": step})
+    assert longtail("versions", made.path).count("train, interim") == 2
+    assert "Version 3 is live again" in longtail("rollback", made.path)
+
+
 def test_an_export_is_a_persons_choice_and_ends_a_rollback(made):
     longtail("rollback", made.path, 1)
     Handmade(made.path).publish()

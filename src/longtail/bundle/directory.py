@@ -41,12 +41,16 @@ class Origin(BaseModel):
         by: `export`, `train`, `rollback` or `release`.
         same_as: for the last two, the version whose model it is.
         auc: by label, the model's on rows that it had not learned.
+        ndcg: by the item's column, a next-item model's NDCG@10 on such events.
+        interim: whether a run with epochs published it on the way to its final model.
     """
 
     by: str = "export"
     same_as: int | None = None
     step: int | None = None
     auc: dict[str, float] = {}
+    ndcg: dict[str, float] = {}
+    interim: bool = False
 
 
 class BundleManifest(Stamp):

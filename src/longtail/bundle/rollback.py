@@ -3,6 +3,8 @@
 Each adds a version with no rows of its own, so servers follow it as they do any other.
 """
 
+from contextlib import suppress
+
 from longtail.bundle.directory import Bundle, BundleManifest, Origin, existing
 from longtail.bundle.writer import Writer
 from longtail.checkpoint.manifest import BadVersionError
@@ -36,17 +38,16 @@ def _origin(by: str, target: BundleManifest) -> Origin:
 
 
 def _previous(bundle: Bundle) -> BundleManifest:
+    """Finds the model before the served one. A run's interim versions are the last resort."""
     newest = bundle.newest()
     served = (newest.origin.same_as or newest.version) if newest else 0
     step = newest.origin.step if newest else None
-    for number in reversed([number for number in bundle.versions() if number < served]):
-        try:
-            origin = bundle.manifest(number).origin
-            # A trainer that is restarted publishes the same step again.
-            if not origin.same_as and not (origin.by == "train" and origin.step == step):
+    earlier = [(n, one.origin) for n, one in bundle.manifests().items() if n < served]
+    for number, origin in sorted(earlier, key=lambda pair: (pair[1].interim, -pair[0])):
+        # A trainer that is restarted publishes the same step again.
+        if not origin.same_as and not (origin.by == "train" and origin.step == step):
+            with suppress(BadVersionError):
                 return _whole(bundle, number)
-        except BadVersionError:
-            continue
     raise InvalidValueError(f"{bundle} has no earlier version to go back to")
 
 

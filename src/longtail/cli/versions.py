@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from longtail.bundle.directory import BundleManifest
 
 _Bundle = Annotated[str, Argument(metavar="BUNDLE", help="What `export` or `--publish` made.")]
-_HEADINGS = ("version", "created (UTC)", "kind", "size", "by", "step", "AUC", "")
+_HEADINGS = ("version", "created (UTC)", "kind", "size", "by", "step")
 
 
 def versions(
@@ -37,7 +37,12 @@ def versions(
         ]
         print(json.dumps({"live": live, "rolled_back": bool(held), "versions": facts}))
         return
-    print(aligned([_HEADINGS, *(_row(one, live) for one in listed)], "><<><><<"))
+    figures = {
+        "AUC": any(one.origin.auc for one in listed),
+        "NDCG@10": any(one.origin.ndcg for one in listed),
+    }
+    headings = (*_HEADINGS, " or ".join(name for name, some in figures.items() if some), "")
+    print(aligned([headings, *(_row(one, live) for one in listed)], "><<><><<"))
     if held:
         print(f"Rolled back to version {held.origin.same_as}. {_how_to_release(bundle)}")
 
@@ -75,13 +80,14 @@ def _row(one: "BundleManifest", live: int | None) -> list[str]:
     from rich.filesize import decimal
 
     origin = one.origin
+    by = f"{origin.by}, interim" if origin.interim else origin.by
     return [
         str(one.version),
         one.created[:19].replace("T", " "),
         "delta" if one.parent else "full",
         decimal(one.size),
-        f"{origin.by}, as {origin.same_as}" if origin.same_as else origin.by,
+        f"{origin.by}, as {origin.same_as}" if origin.same_as else by,
         "" if origin.step is None else f"{origin.step:,}",
-        ", ".join(f"{label} {auc:.4f}" for label, auc in origin.auc.items()),
+        ", ".join(f"{name} {value:.4f}" for name, value in (origin.auc | origin.ndcg).items()),
         "live" if one.version == live else "",
     ]

@@ -54,7 +54,8 @@ class TrainedRun(Scorer):
         best = TrainerState.of(report.extra, report.version).best
         metrics = best.valid.metrics if best else {}
         auc = {label: round(each.auc, 4) for label, each in metrics.items() if each.auc is not None}
-        self.origin = Origin(step=best.step if best else None, auc=auc)
+        ndcg = {item: round(each.score(), 4) for item, each in metrics.items() if each.ranking}
+        self.origin = Origin(step=best.step if best else None, auc=auc, ndcg=ndcg)
 
     @functools.cached_property
     def retriever(self) -> Retriever:

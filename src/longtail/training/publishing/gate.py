@@ -42,11 +42,13 @@ class Gate:
 
     Attributes:
         auc: by label, the latest on rows that the model had not learned, where it beat chance.
+        ndcg: likewise a next-item model's NDCG@10, by the item's column.
         follows_itself: whether the served version is this run's, so that nothing must be proved.
     """
 
     def __init__(self, config: ResolvedConfig, model: Recommender, spill: str) -> None:
         self.auc: dict[str, float] = {}
+        self.ndcg: dict[str, float] = {}
         self._config, self._model, self._spill = config, model, spill
         self._ranks, self._tasks = ranks_for(model), model.schema.tasks
         self._served: ServedModel | None = None  # Only the leader has it.

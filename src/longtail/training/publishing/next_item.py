@@ -59,7 +59,16 @@ class NextItemGate(Gate):
         return self._on_leader(self._harm)
 
     def objection(self, probe: Probe) -> Objection | None:
+        self._ranks.run_on_leader(self._measure)
         return self._on_leader(lambda ranker: self._harm(ranker) or self._against(ranker))
+
+    def _measure(self) -> None:
+        if len(ranks := self._unseen_ranks()):
+            self.ndcg = {self._model.item: float((_gains(ranks) * (ranks <= _TOP)).mean())}
+
+    def _unseen_ranks(self) -> Doubles:
+        """Gives the ranks of the latest events, from before the model learned them."""
+        raise NotImplementedError
 
     def _newest(self, ranker: Ranker) -> tuple[_Judged | None, Doubles]:
         """Gives the latest events, and the ranks that stand for the model on them."""
@@ -142,6 +151,11 @@ class NextItemEpochGate(NextItemGate):
             if all(_gains(now[:, 0]).sum() > _gains(one[:, 0]).sum() for _, one in self._good):
                 self._good = [_Judged(self._rows, now)]
 
+    def _unseen_ranks(self) -> Doubles:
+        if self._unseen is None:
+            return self._rank(ranker_of(self._model), self._rows)[:, 0]
+        return self._unseen[:, 0]
+
     def _newest(self, ranker: Ranker) -> tuple[_Judged, Doubles]:
         now = self._rank(ranker, self._rows)  # The served model may have learned them too.
         return _Judged(self._rows, now if self._unseen is None else self._unseen), now[:, 0]
@@ -221,6 +235,11 @@ class NextItemStreamGate(NextItemGate):
             self.close()
             first = _Judged(rows, self._rank(ranker, rows))
             self._good = [first] * first.beats_popularity
+
+    def _unseen_ranks(self) -> Doubles:
+        return np.concatenate(
+            [np.empty(0), *(one.ranks[:, 0] for one in self._last + self._window)]
+        )
 
     def _newest(self, ranker: Ranker) -> tuple[_Judged | None, Doubles]:
         latest = _joined(parts) if (parts := self._last + self._window) else None

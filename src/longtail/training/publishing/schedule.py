@@ -86,7 +86,7 @@ class PublishSchedule:
         try:
             if self._publisher.may_publish():
                 refresh()
-                self._judge_and_publish(self._publisher, on_verdict)
+                self._judge_and_publish(self._publisher, on_verdict, last)
             self.is_stale, self._trouble = False, ""
         except RolledBackError as error:
             self._warn_once("rollback", str(error))
@@ -99,7 +99,7 @@ class PublishSchedule:
             end = time.monotonic()
             self._time = max(start, end + (end - start) - self._every)
 
-    def _judge_and_publish(self, publisher: "Publisher", on_verdict: OnVerdict) -> None:
+    def _judge_and_publish(self, publisher: "Publisher", on_verdict: OnVerdict, last: bool) -> None:
         gate, objection = self._gate, None
         if gate:
             gate.meet(publisher.last, waits=publisher.waits)
@@ -107,7 +107,10 @@ class PublishSchedule:
         if objection and not self._config.publish.anyway:
             on_verdict(objection)
             return
-        if publisher.publish(Origin(by="train", step=self._step, auc=gate.auc if gate else {})):
+        auc, ndcg = (gate.auc, gate.ndcg) if gate else ({}, {})
+        interim = not (last or self._config.is_online)
+        origin = Origin(by="train", step=self._step, auc=auc, ndcg=ndcg, interim=interim)
+        if publisher.publish(origin):
             if gate:
                 gate.overruled() if objection else gate.passed()
             on_verdict(None)
