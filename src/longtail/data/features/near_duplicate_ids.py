@@ -62,8 +62,8 @@ class Matching:
                 share = self.known(name, seen).mean()
                 if share < STOPPED * expected:
                     yield (
-                        f"the model knows {share:.0%} of the ids of {name!r}, where {expected:.0%} "
-                        "were common in training; they are new, or written another way"
+                        f"the model knows {share:.0%} of the ids of {name!r}, where about "
+                        f"{expected:.0%} is expected; the others are new, or written another way"
                     )
 
 

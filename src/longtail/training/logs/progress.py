@@ -77,7 +77,7 @@ class Progress:
         self.say(f"Warm start from {source}")
         skipped = [f"{name}: {reason}" for name, reason in report.skipped.items()]
         for heading, lines in {
-            "loaded": report.loaded,
+            "loaded": report.loaded if report.new or skipped else ["everything"],
             "new": report.new,
             "skipped": skipped,
         }.items():
