@@ -18,6 +18,7 @@ NAMES = (
     "candidates",
     "checkpoints",
     "compact",
+    "explain",
     "input",
     "operators",
     "publishing",

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 import longtail as lt
 from longtail.cli import app
+from longtail.data.source import Source
 from longtail.errors import InvalidValueError
 from longtail.evaluation import importance
 from longtail.evaluation.comparison import compare
@@ -100,7 +101,8 @@ def test_a_rows_effects_are_what_predict_gives_with_other_rows_values(home, runs
         pytest.approx(score - others.mean(), abs=1e-5),
     )
     assert float(found["values"]["price"]) == rows.price.max()
-    assert "(not in the data)" in said("explain", home / "bundle", home / "test.csv", "--row", 1)
+    lines = said("explain", home / "bundle", home / "test.csv", "--row", 1).splitlines()
+    assert next(line for line in lines if "genre" in line).split()[-1].startswith("#")
     german = runs["a"].explain(rows[rows.country == "de"], row=1)
     assert german["same_in_all_rows"] == ["country"]
     assert "country" not in german["effects"]["click"]
@@ -156,6 +158,35 @@ def test_a_quantity_is_cut_into_ranges_and_an_id_is_not(runs):
     assert items[-1]["metrics"]["click"]["auc"] is None
 
 
+def test_joined_columns_are_segmented_and_shown_as_if_the_data_had_them(tmp_path):
+    rng = np.random.default_rng(0)
+    items = ITEMS.assign(
+        shelf=rng.integers(3, size=3000).astype(str),
+        grams=np.where(ITEMS.item_id % 9, rng.integers(1, 900, size=3000) / 4, np.nan),
+        tags=["a|b", "c", ""] * 1000,
+    )
+    items.to_csv(side := tmp_path / "items.csv", index=False)
+    options = {"label": "click", "join": side, "model": "lr", "epochs": 1, "ignore": "spent"}
+    run, rows = lt.train(log(4000, 0), out=tmp_path / "run", **options), log(500, 1)
+    whole = rows.merge(items, how="left")
+    for by in ("genre", "shelf", "grams", "tags"):
+        assert run.evaluate(rows, by=by) == run.evaluate(whole, by=by)
+    values = run.explain(rows, row=2)["values"]
+    assert (values["genre"], float(values["grams"])) == (whole.genre[1], whole.grams[1])
+    side.unlink()
+    hashed, named = (run.evaluate(one, by="genre")["segments"] for one in (rows, whole))
+    assert [one["metrics"] for one in hashed] == [one["metrics"] for one in named]
+    assert all(one["value"].startswith("#") for one in hashed)
+
+
+def test_segments_take_no_second_reading(runs, monkeypatch):
+    rows, readings, jobs = log(300, 1), [], Source.jobs
+    monkeypatch.setattr(Source, "jobs", lambda *given: readings.append(1) or jobs(*given))
+    plain, once = runs["a"].evaluate(rows), len(readings)
+    assert runs["a"].evaluate(rows, by="country")["metrics"] == plain["metrics"]
+    assert len(readings) == 2 * once > 0
+
+
 def test_seeds_tie_and_a_side_table_gains(home, runs):
     words = "compare", *(home / name for name in ("a", "b", "plain", "bundle"))
     found = json.loads(said(*words, "--data", home / "test.csv", "--json"))["models"]
@@ -171,7 +202,17 @@ def test_seeds_tie_and_a_side_table_gains(home, runs):
     ]
     r2 = runs["b"].evaluate(home / "test.csv")["metrics"]["spent"]["r2"]
     assert found[1]["metrics"]["spent"]["r2"]["value"] == pytest.approx(r2, abs=1e-6)
+    assert found[1]["metrics"]["spent"]["r2"]["verdict"] == "tie"
     assert "worse" in said(*words[:4], "--data", home / "test.csv")
+
+
+def test_a_small_difference_counts_only_between_models_of_many_rows():
+    rng = np.random.default_rng(0)
+    truth, noise, own = rng.normal(size=(3, 100_000))
+    labels, ones = 3 * truth + noise, np.ones(len(truth))
+    pair = [{"y": Scored("regression", 3 * truth + x * own, labels, ones)} for x in (0.25, 0)]
+    for rows, verdict in (([6000, 6000], "tie"), ([10**6, None], "better")):
+        assert compare("ab", pair, rows)["models"][1]["metrics"]["y"]["r2"]["verdict"] == verdict
 
 
 def test_the_error_of_a_difference_is_its_spread_over_new_rows():

@@ -234,6 +234,8 @@ def test_segments_and_comparisons_agree_with_evaluate(cinema):
     for half in halves:
         own = cinema.run.evaluate(rows[rows.half == int(half["value"])])["metrics"]["film"]
         assert half["metrics"]["film"] == pytest.approx({n: own[n] for n in own if n != "coverage"})
+    whole = rows.merge(pd.read_csv(cinema.folder / "films.csv")[["film", "genre"]], how="left")
+    assert cinema.run.evaluate(rows, by="genre") == cinema.run.evaluate(whole, by="genre")
     scored = cinema.run._trained.row_by_row([rows])[0]
     worse = {"film": dataclasses.replace(scored["film"], values=scored["film"].values + 5)}
     found = compare("abc", [scored, scored, worse])["models"][1:]

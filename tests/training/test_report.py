@@ -1,9 +1,17 @@
 import re
 from html.parser import HTMLParser
 
+import numpy as np
 import pandas as pd
 import pytest
+from plain.shop import coin
+from sklearn.metrics import log_loss
 
+import longtail as lt
+from longtail.data.features import FeatureSpec, Id
+from longtail.evaluation.scored import Scored
+from longtail.evaluation.weak_segments import weakest
+from longtail.training.logs import findings, report
 from longtail.training.logs.metrics_log import Curves
 from longtail.training.logs.report import TEMPLATES, LineChart
 from longtail.training.trainer import train
@@ -41,7 +49,15 @@ def run(configure, logs, tmp_path_factory):
 def test_the_page_has_the_runs_own_figures(run):
     result, text = run
     page = Page(text)
-    sections = ["Learning curves", "Calibration", "Tables", "Where the time went", "Config"]
+    sections = [
+        "What it relies on",
+        "Where it is weakest",
+        "Learning curves",
+        "Calibration",
+        "Tables",
+        "Where the time went",
+        "Config",
+    ]
     assert [each for each in page.texts if each in sections] == sections
     assert f"{result.valid.metrics[LABEL].auc:.4f}" in page.texts
     assert {"1,234", "evicted", "backward", "validation"} <= set(page.texts)
@@ -55,6 +71,93 @@ def test_names_stay_text_and_nothing_is_fetched(run):
     assert not {"script", "img", "link", "iframe"} & set(page.tags)
     assert not {"src", "href", "onerror"} & page.attributes
     assert not re.search(r"url\(|@import", run[1])
+
+
+def words(run):
+    return " ".join(" ".join(Page((run / "report.html").read_text()).texts).split())
+
+
+def shop_log(rows, seed):
+    """The price tells both labels, but for one genre's items. The country tells nothing."""
+    rng = np.random.default_rng(seed)
+    frame = pd.DataFrame(
+        {
+            "day": np.arange(rows) // 100 + seed * 1000,
+            "item_id": rng.integers(3000, size=rows),
+            "price": rng.normal(size=rows).round(3),
+            "country": rng.choice(["de", "fr", "it"], rows),
+        }
+    )
+    is_odd, noise = frame.item_id % 3 == 0, rng.normal(size=rows)
+    spent = 3 * frame.price + noise * np.where(is_odd, 4, 1)
+    return frame.assign(click=coin(rng, 3 * frame.price * ~is_odd - 1), spent=spent)
+
+
+def test_it_leads_with_baselines_causes_and_weak_segments(tmp_path):
+    items = pd.DataFrame({"item_id": range(3000), "genre": [COLUMN, "pop", "rock"] * 1000})
+    valid = shop_log(3000, 1)
+    options = {"label": ["click", "spent"], "join": items, "time": "day", "epochs": 2}
+    settings = {"model.hidden": [32], "train.tensorboard": False}
+    lt.train(shop_log(12_000, 0), valid=valid, out=tmp_path, settings=settings, **options)
+    top, click, spent = words(tmp_path).split("Learning curves")[0].split("It beats always")
+    assert re.search(r"Measured on 3,000 rows of .* \(1000 to 1029\)", top)
+    trivial = log_loss(valid.click, [valid.click.mean()] * len(valid))
+    assert f"rate, {100 * valid.click.mean():.3g}%" in click
+    assert f"with no model {trivial:.4f}" in click
+    assert f"with no model {valid.spent.std(ddof=0):.4f}" in spent
+    for part, figure in ((click, "AUC"), (spent, "RMSE")):
+        assert "added loss price" in part
+        assert f"{figure} genre {COLUMN} 3" in part
+        assert "country" not in part
+
+
+def test_a_leak_comes_first_and_a_useless_model_is_called_that(tmp_path):
+    rows = shop_log(3000, 0)[["country", "click"]]
+    options = {"label": "click", "model": "lr", "epochs": 1}
+    lt.train(rows.assign(paid=rows.click * (rows.index % 2)), out=tmp_path / "leak", **options)
+    assert re.search(r"A possible leak paid alone gives click.* It beats", words(tmp_path / "leak"))
+    lt.train(rows, out=tmp_path / "useless", **options)
+    assert "does not clearly beat" in words(tmp_path / "useless")
+
+
+@pytest.mark.parametrize("kind", ["binary", "regression"])
+def test_chance_makes_no_weak_segment_and_nor_does_a_telling_column(kind):
+    spec, alarms = FeatureSpec(features={f"c{n}": Id() for n in range(10)}), 0
+    for rng in map(np.random.default_rng, range(20)):
+        columns = {name: rng.zipf(1.3, 4000) % 40 for name in spec.features}
+        values = rng.normal(size=4000) + (columns["c0"] % 2) * 2 - 1
+        labels = values + rng.standard_t(5, 4000) if kind == "regression" else coin(rng, values)
+        values = values if kind == "regression" else 1 / (1 + np.exp(-values))
+        scored = {"y": Scored(kind, values, np.asarray(labels, float), np.ones(4000))}
+        alarms += bool(weakest(spec, spec.encode(columns), scored)["y"])
+    assert alarms <= 1
+
+
+def test_the_samples_are_what_recommend_gives(tmp_path):
+    rng = np.random.default_rng(0)
+    users, times = np.divmod(np.arange(480), 8)
+    items = [f"<i>{n}" for n in rng.integers(40, size=len(users))]
+    rows = pd.DataFrame({"user": [f"<b>{n}" for n in users], "item": items, "at": times})
+    run = lt.train(rows, user="user", item="item", time="at", epochs=1, out=tmp_path)
+    pattern = r"user (\S+) latest items, newest first (.*?) recommended, best first ((?:<i>\d+ )+)"
+    samples = re.findall(pattern, words(tmp_path))
+    assert len(samples) == 5
+    for user, latest, top in samples:
+        assert latest.split() == list(rows.item[rows.user == user])[::-1][:5]
+        assert top.split() == run.recommend(user, k=5).items
+
+
+def test_a_failing_report_neither_loses_nor_changes_a_run(
+    configure, outcome, tmp_path, monkeypatch, capsys
+):
+    config = configure("data.valid=[]", "data.holdout=0.2", "model.dropout=0.2")
+    train(config, tmp_path / "whole")
+    assert "added loss" in words(tmp_path / "whole")
+    for module, name in ((findings, "measure"), (report, "render")):
+        monkeypatch.setattr(module, name, lambda *_: 1 / 0)
+    train(config, tmp_path / "failed")
+    assert capsys.readouterr().err.count("report.html is incomplete: ZeroDivisionError") == 2
+    assert outcome(tmp_path / "failed") == outcome(tmp_path / "whole")
 
 
 @pytest.mark.parametrize("steps", [1, 10])

@@ -29,11 +29,12 @@ def compare(
     from longtail.evaluation import comparison
     from longtail.run.results import shown, title
 
-    scored = []
+    scored, trained_rows = [], []
     for path in models:
         with open_scorer(path, None, None) as scorer:
             scored.append(scorer.row_by_row(data, skip_bad_rows=skip_bad_rows)[0])
-    found = comparison.compare(models, scored)
+            trained_rows.append(scorer.trained_rows)
+    found = comparison.compare(models, scored, trained_rows)
     if as_json:
         print(json.dumps(found))
         return

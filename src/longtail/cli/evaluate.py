@@ -35,13 +35,13 @@ def evaluate(
     """Measure a trained model: AUC, log loss and calibration, or RMSE."""
     import json
 
-    from longtail.evaluation.segments import segments
+    from longtail.evaluation.segments import evaluate_by
     from longtail.run.results import describe
 
     with open_scorer(run, memory, spill) as scorer:
-        ks = recall_at or ()
-        parts = segments(scorer, data, by, skip_bad_rows=skip_bad_rows) if by else []
-        result = scorer.evaluate(data, group_by=group_by, ks=ks, skip_bad_rows=skip_bad_rows)
+        result, parts = evaluate_by(
+            scorer, data, by, group_by=group_by, ks=recall_at or (), skip_bad_rows=skip_bad_rows
+        )
     if recall_at and not any(each.recall or each.ranking for each in result.metrics.values()):
         warnings.warn(
             "--recall-at was not used; recall needs two towers (--model dssm), and positive rows",

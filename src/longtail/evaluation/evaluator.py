@@ -13,6 +13,7 @@ from longtail.data.features.targets import NO_GROUP
 from longtail.errors import InvalidValueError
 from longtail.evaluation.auc import RUN_LENGTH, Auc, Floats, GroupAuc
 from longtail.evaluation.recall import KS, MOST_QUERIES, Recall
+from longtail.evaluation.scored import Part
 from longtail.run.results import Bin, Evaluation, LabelMetrics
 
 _BINS = 10
@@ -177,6 +178,7 @@ class Evaluator:
     Args:
         regression: those of the labels that are numbers.
         ks, queries: for recall@k, the ks, and the most positive rows to rank for.
+        kept: a list to add every row's scores to.
     """
 
     def __init__(
@@ -186,8 +188,9 @@ class Evaluator:
         *,
         ks: Sequence[int] = KS,
         queries: int = MOST_QUERIES,
+        kept: list[Part] | None = None,
     ) -> None:
-        self._open = contextlib.ExitStack()
+        self._open, self._kept = contextlib.ExitStack(), kept
         self._labels: dict[str, BinaryMetrics | RegressionMetrics] = {
             name: RegressionMetrics()
             if name in regression
@@ -225,6 +228,9 @@ class Evaluator:
                 "--group-by or data.group"
             )
         self._rows += len(labels)
+        if self._kept is not None:
+            binary = [logits and isinstance(one, BinaryMetrics) for one in self._labels.values()]
+            self._kept.append((np.where(binary, probabilities(values), values), labels, weights))
         self._weightless &= weights is not None and not weights.any()
         for metrics, value, label in zip(self._labels.values(), values.T, labels.T, strict=True):
             if isinstance(metrics, RegressionMetrics):

@@ -1,7 +1,6 @@
 """Which columns a model's scores depend on, found by giving each the values of other rows."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from statistics import NormalDist
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,13 +10,13 @@ from longtail.data.context.spec import HISTORY, ContextSpec
 from longtail.data.context.stitching import Stitcher, places_in
 from longtail.data.features import Cross, FeatureSpec, IdList, column_of
 from longtail.errors import InvalidValueError
-from longtail.evaluation.scored import Estimate
+from longtail.evaluation.scored import Estimate, Scored, deviations_for
 from longtail.evaluation.scorer import Scorer
+from longtail.evaluation.values import features_by_column
 
 _MOST_ROWS, _STAND_INS = 50_000, 500
 _SHUFFLES_OF_A_ROW = 32  # More columns share the rows out, so time does not grow as their square.
 _FEWEST_ROWS = 1000
-_FALSE_ALARMS = 0.05  # The chance that any of a label's useless columns seems to matter.
 
 
 def explained(
@@ -35,24 +34,41 @@ def explained(
 
 
 def _importance(scorer: Scorer, data: Sequence[Any], skip_bad_rows: bool) -> dict[str, Any]:
-    """Gives, by label, the loss that shuffling each column adds, with its interval."""
-    rng, columns = np.random.default_rng(0), _columns(scorer.spec, scorer.context)
+    columns = features_of_columns(scorer.spec, scorer.context)
     pairs = scorer.labelled(data, skip_bad_rows=skip_bad_rows)
-    rows = _sample((batch for _, batch in pairs), _MOST_ROWS, rng)
+    rows = even_sample((batch for _, batch in pairs), _MOST_ROWS)
     if len(rows) < 2:
         raise InvalidValueError("a column cannot be shuffled in one row; give more rows")
     count = min(len(rows), max(len(rows) * _SHUFFLES_OF_A_ROW // len(columns), _FEWEST_ROWS))
-    others = rows.take(np.roll(np.arange(len(rows)), 1))[:count]
-    deviations = NormalDist().inv_cdf(1 - _FALSE_ALARMS / 2 / len(columns))
-    before = scorer.scored([rows := rows[:count]])
+    before = scorer.scored(rows := rows[:count])
+    return {
+        "rows": count,
+        "importance": added_losses(scorer.scored, rows, before, scorer.spec, columns),
+    }
+
+
+def added_losses(
+    score: Callable[[Batch], dict[str, Scored]],
+    rows: Batch,
+    before: Mapping[str, Scored],
+    spec: FeatureSpec,
+    columns: dict[str, list[str]],
+) -> dict[str, dict[str, dict[str, float]]]:
+    """Gives, by label, the loss that shuffling each column adds and its interval, largest first.
+
+    Args:
+        rows: in a random order.
+        before: their scores.
+    """
+    others = rows.take(np.roll(np.arange(len(rows)), 1))
+    deviations, losses = deviations_for(len(columns)), {n: x.losses() for n, x in before.items()}
     found: dict[str, dict[str, dict[str, float]]] = {label: {} for label in before}
-    for column, mixed in _with_values_of(others, rows, scorer.spec, columns):
-        for label, after in scorer.scored([mixed]).items():
-            added = Estimate.mean(after.losses() - before[label].losses(), after.weights)
+    for column, mixed in _with_values_of(others, rows, spec, columns):
+        for label, after in score(mixed).items():
+            added = Estimate.mean(after.losses() - losses[label], after.weights)
             loss, reach = added.value, deviations * added.error
             found[label][column] = {"loss": loss, "low": loss - reach, "high": loss + reach}
-    ranked = {n: dict(sorted(of.items(), key=lambda x: -x[1]["loss"])) for n, of in found.items()}
-    return {"rows": count, "importance": ranked}
+    return {n: dict(sorted(of.items(), key=lambda x: -x[1]["loss"])) for n, of in found.items()}
 
 
 def _effects(
@@ -63,7 +79,7 @@ def _effects(
     Args:
         number: the row's, from 1.
     """
-    columns, own, values, seen = _columns(scorer.spec, scorer.context), None, {}, 0
+    columns, own, values, seen = features_of_columns(scorer.spec, scorer.context), None, {}, 0
 
     def watched() -> Iterator[Batch]:
         nonlocal own, values, seen
@@ -74,13 +90,17 @@ def _effects(
             seen += len(batch)
             yield batch
 
-    others = _sample(watched(), _STAND_INS, np.random.default_rng(0))
+    others = even_sample(watched(), _STAND_INS)
     if own is None:
         raise InvalidValueError(f"there is no row {number:,}; the rows are 1 to {seen:,}")
     if seen < 2:
         raise InvalidValueError(
             "a row is explained beside other rows' values; give a file that has usual rows too"
         )
+    told = features_by_column(scorer.spec)
+    for join in scorer.context.joins:
+        for column in (name for name in join.columns if name in told and name not in values):
+            values[column] = scorer.reader_of(column)(own)[0].as_py()
     scores, both = scorer.scores(own)[0], Batch.concatenate([own, others])
     same = [
         column
@@ -102,7 +122,7 @@ def _effects(
     }
 
 
-def _columns(spec: FeatureSpec, context: ContextSpec) -> dict[str, list[str]]:
+def features_of_columns(spec: FeatureSpec, context: ContextSpec) -> dict[str, list[str]]:
     """Lists the features of each column. Lists that run side by side go under the first."""
     found: dict[str, list[str]] = {}
     firsts: dict[object, str] = {}
@@ -126,10 +146,10 @@ def _with_values_of(
         yield column, Stitcher(wanted, spec.weighted)([rows, others])
 
 
-def _sample(batches: Iterable[Batch], most: int, rng: np.random.Generator) -> Batch:
+def even_sample(batches: Iterable[Batch], most: int) -> Batch:
     """Draws up to so many rows evenly, in a random order."""
     parts: list[Batch] = []
-    lots, bound = [np.empty(0)], 1.0
+    lots, bound, rng = [np.empty(0)], 1.0, np.random.default_rng(0)
 
     def thin() -> None:
         kept = np.argsort(every := np.concatenate(lots))[:most]
@@ -137,6 +157,8 @@ def _sample(batches: Iterable[Batch], most: int, rng: np.random.Generator) -> Ba
 
     for batch in batches:
         rows = np.flatnonzero((drawn := rng.random(len(batch))) < bound)
+        if len(rows) > most:
+            rows = rows[np.argpartition(drawn[rows], most)[:most]]
         parts.append(batch.take(rows))
         lots.append(drawn[rows])
         if sum(map(len, lots)) > 2 * most:

@@ -57,9 +57,15 @@ def evaluation_of(
 
 
 def measure(
-    ranker: Ranker, item: str, events: Iterable[Events], ks: Sequence[int] = KS
+    ranker: Ranker,
+    item: str,
+    events: Iterable[Events],
+    ks: Sequence[int] = KS,
+    kept: list[Doubles] | None = None,
 ) -> Evaluation:
-    """Measures a model on users' seen items, and the item that came next."""
+    """Measures a model on users' seen items and the next one. Adds its ranks to `kept`."""
     listed = np.zeros((len(ranker.shelf.items.whole.keys), 2), np.bool_)
     ranks = [np.empty((0, 2)), *(ranks_of(ranker, some, listed, min(ks)) for some in events)]
+    if kept is not None:
+        kept += [some[:, 0] for some in ranks]
     return evaluation_of(item, np.concatenate(ranks), ks, listed)

@@ -2,16 +2,18 @@
 
 import functools
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from longtail.bundle.directory import Origin
+from longtail.config.run import ResolvedConfig
 from longtail.data.batch import Batch, Floats
+from longtail.data.chunk import Chunk
 from longtail.data.context.sides import Side
 from longtail.data.context.spec import SideTable
-from longtail.data.context.store import LEAST_KEPT
+from longtail.data.context.store import LEAST_KEPT, ContextStore
 from longtail.data.formats.reader import folded
 from longtail.data.source import Data
 from longtail.errors import InvalidValueError, LongtailWarning
@@ -51,7 +53,9 @@ class TrainedRun(Scorer):
         saved.load(folder.context, self.store.records)
         if isinstance(self.model, NextItemModel):
             self.model.store = self.store
-        best = TrainerState.of(report.extra, report.version).best
+        best = (state := TrainerState.of(report.extra, report.version)).best
+        if not self.config.warm_start:  # Whose rows are not counted.
+            self.trained_rows = state.samples // state.position.epoch
         metrics = best.valid.metrics if best else {}
         auc = {label: round(each.auc, 4) for label, each in metrics.items() if each.auc is not None}
         self.origin = Origin(step=best.step if best else None, auc=auc)
@@ -109,6 +113,9 @@ class TrainedRun(Scorer):
             )
         return sides
 
+    def _side_chunks(self, column: str) -> Iterable[Chunk]:
+        return side_chunks(self.config, self.store, column)
+
     def _choose(self, outputs: tuple[str, ...]) -> tuple[tuple[str, ...], None]:
         labels = self.config.data.labels
         for name in outputs:
@@ -132,3 +139,14 @@ class TrainedRun(Scorer):
     def _known(self, feature: str, keys: KeyArray) -> NDArray[np.bool_]:
         lookup = next((read.lookup for read in self.model.reads() if read.feature == feature), None)
         return lookup.contains(keys) if isinstance(lookup, Table) else np.ones(len(keys), np.bool_)
+
+
+def side_chunks(
+    config: ResolvedConfig, store: ContextStore, column: str, frames: Sequence[Data] = ()
+) -> Iterator[Chunk]:
+    """Reads a joined column from its file or frame, or nothing if that is gone."""
+    left = iter(frames)
+    for number, (table, join) in enumerate(zip(config.data.join, config.data.joined, strict=True)):
+        data = table.path or next(left, None)
+        if column in join.columns and data is not None and not table.is_gone:
+            yield from store.side(number, table, data, skip_bad_rows=True).chunks([column])

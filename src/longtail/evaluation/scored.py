@@ -1,16 +1,21 @@
 """Every row's score, kept in memory, and the figures that follow with their uncertainty."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from statistics import NormalDist
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from longtail.data.batch import Doubles
-
-DEVIATIONS = 1.96  # To each side, for an interval of 95%.
+from longtail.data.batch import Doubles, Floats, Ints
+from longtail.errors import InvalidValueError
 
 _TINY = 2.0**-25  # A float32 probability that was rounded to 1 is taken as this much less.
+
+
+def deviations_for(count: int) -> float:
+    """How far to each side so many intervals must reach, to hold with 95% all together."""
+    return NormalDist().inv_cdf(1 - 0.025 / count)
 
 
 class Estimate(NamedTuple):
@@ -47,6 +52,9 @@ class Scored:
     values: Doubles
     labels: Doubles
     weights: Doubles
+
+    def take(self, rows: Ints | slice) -> "Scored":
+        return Scored(self.kind, self.values[rows], self.labels[rows], self.weights[rows])
 
     def losses(self) -> Doubles:
         """Each row's log loss, or its squared error."""
@@ -86,3 +94,23 @@ class Scored:
 
         auc = Estimate.mean(share_below(zeros), ones)
         return Estimate(auc.value, auc.pulls + Estimate.mean(1 - share_below(ones), zeros).pulls)
+
+
+Part = tuple[Floats, Floats, Floats | None]
+"""Some rows' (B, T) scores and labels, and their weights."""
+
+
+def by_label(
+    parts: Iterable[Part], names: Sequence[str], regression: Collection[str]
+) -> dict[str, Scored]:
+    """Joins the parts, and gives each label its own column of them."""
+    whole = [(x, y, np.ones(len(y)) if weights is None else weights) for x, y, weights in parts]
+    values, labels, weights = (
+        np.concatenate(x, dtype=np.float64) for x in zip(*whole, strict=True)
+    )
+    if not weights.any():
+        raise InvalidValueError("all the rows have a weight of 0; check the weight column")
+    return {
+        name: Scored("regression" if name in regression else "binary", own, truth, weights)
+        for name, own, truth in zip(names, values.T, labels.T, strict=True)
+    }

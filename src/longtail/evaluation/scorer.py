@@ -2,10 +2,10 @@
 
 import contextlib
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import starmap
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -13,22 +13,24 @@ from numpy.typing import NDArray
 
 from longtail.data.batch import Batch, Floats
 from longtail.data.cells import as_text
-from longtail.data.context.catalogue import Events
+from longtail.data.chunk import Chunk
+from longtail.data.context.catalogue import Described, Events
 from longtail.data.context.completion import Completion, KeyCounts, Stores
-from longtail.data.context.spec import ContextSpec
+from longtail.data.context.spec import ContextSpec, features_of
 from longtail.data.context.store import events_in
 from longtail.data.encoding import targets_in, with_columns
-from longtail.data.features import FeatureSpec, Id, Targets
+from longtail.data.features import FeatureSpec, Id, IdList, Targets
 from longtail.data.features.near_duplicate_ids import Matching
 from longtail.data.features.summaries import Summaries
 from longtail.data.formats.options import Reading
 from longtail.data.prefetch import in_parallel
 from longtail.data.source import Source
-from longtail.errors import InvalidValueError, LongtailWarning
+from longtail.errors import InvalidValueError, LongtailError, LongtailWarning
 from longtail.evaluation import ranking
 from longtail.evaluation.evaluator import Evaluator
 from longtail.evaluation.recall import KS
-from longtail.evaluation.scored import Scored
+from longtail.evaluation.scored import Scored, by_label
+from longtail.evaluation.values import Texts, as_cells, features_by_column, texts_in
 from longtail.run.results import Evaluation
 from longtail.serving.retrieval.retriever import NO_RETRIEVER, Retriever
 from longtail.table.keys import KeyArray
@@ -42,9 +44,22 @@ Cells = dict[str, pa.Array]
 _QUERIES = 2048
 
 
-class Scorer:
-    """Reads data as its model's training data was read. A subclass runs the model."""
+class _Kept(NamedTuple):
+    """What `row_by_row` collects, batch by batch."""
 
+    columns: Sequence[str]
+    cells: list[Cells]
+    scores: list[Any]
+
+
+class Scorer:
+    """Reads data as its model's training data was read. A subclass runs the model.
+
+    Attributes:
+        trained_rows: about how many different rows the model has learned, if that is known.
+    """
+
+    trained_rows: int | None = None
     _at_once = 1  # How many threads `predict` calls `_score` from.
 
     def __init__(
@@ -71,58 +86,60 @@ class Scorer:
 
         A row's history has the stored events and the data's own, from before the row's time.
         """
-        if self.context.catalogue:
-            source = Source(data, self.reading, skip_bad_rows=skip_bad_rows)
-            return self._rank(source, ks or ranking.KS, group_by)
-        pairs = self.labelled(data, group_by=group_by, skip_bad_rows=skip_bad_rows)
-        with Evaluator(self.labels, self._targets.regression, ks=ks or KS) as evaluator:
-            self._measure((batch for _, batch in pairs), evaluator)
-            return evaluator.result()
+        return self._evaluated(data, group_by, ks, skip_bad_rows)
 
     def row_by_row(
-        self, data: Sequence[Any], keep: Sequence[str] = (), *, skip_bad_rows: bool = False
-    ) -> tuple[dict[str, Scored], Cells]:
-        """Scores the rows as `evaluate` does, and keeps every score and the `keep` columns."""
-        kept: list[Cells] = []
+        self,
+        data: Sequence[Any],
+        keep: Sequence[str] = (),
+        *,
+        group_by: str | None = None,
+        ks: Sequence[int] = (),
+        skip_bad_rows: bool = False,
+    ) -> tuple[dict[str, Scored], Cells, Evaluation]:
+        """Does what `evaluate` does, and keeps every score and the `keep` columns too."""
+        kept = _Kept(keep, [], [])
+        evaluation = self._evaluated(data, group_by, ks, skip_bad_rows, kept)
+        if self.context.catalogue:
+            ones = np.ones(len(ranks := np.concatenate(kept.scores)))
+            scored = {self._item: Scored("ranking", ranks, ones, ones)}
+        else:
+            scored = by_label(kept.scores, self.labels, self._targets.regression)
+        cells = {name: pa.concat_arrays([one[name] for one in kept.cells]) for name in keep}
+        return scored, cells, evaluation
+
+    def _evaluated(
+        self,
+        data: Sequence[Any],
+        group_by: str | None,
+        ks: Sequence[int],
+        skip_bad_rows: bool,
+        kept: _Kept | None = None,
+    ) -> Evaluation:
+        keep, scores = (kept.columns, kept.scores) if kept else ((), None)
 
         def rows(pairs: Iterable[tuple[Cells, T]]) -> Iterator[T]:
             for cells, some in pairs:
-                kept.append(cells)
+                if kept:
+                    kept.cells.append(cells)
                 yield some
 
         if self.context.catalogue:
-            pairs = self._events(Source(data, self.reading, skip_bad_rows=skip_bad_rows), keep)
-            ranker = self.retriever.ranker
-            ranks = np.concatenate(
-                [ranking.ranks_of(ranker, one, k=1)[:, 0] for one in rows(pairs)]
-            )
-            scored = {
-                self._item: Scored("ranking", ranks, np.ones(len(ranks)), np.ones(len(ranks)))
-            }
-        else:
-            scored = self.scored(rows(self.labelled(data, keep=keep, skip_bad_rows=skip_bad_rows)))
-        return scored, {name: pa.concat_arrays([one[name] for one in kept]) for name in keep}
-
-    def scored(self, batches: Iterable[Batch]) -> dict[str, Scored]:
-        """Scores some of `labelled`'s batches."""
-        parts = [
-            (
-                self.scores(b),
-                b.labels,
-                np.ones(len(b)) if b.sample_weights is None else b.sample_weights,
-            )
-            for b in batches
-        ]
-        values, labels, weights = (
-            np.concatenate(x, dtype=np.float64) for x in zip(*parts, strict=True)
-        )
-        if not weights.any():
-            raise InvalidValueError("all the rows have a weight of 0; check the weight column")
+            source = Source(data, self.reading, skip_bad_rows=skip_bad_rows)
+            if group_by:
+                raise InvalidValueError("--group-by gives an AUC, and a next-item model has none")
+            events, ranker = rows(self._events(source, keep)), self.retriever.ranker
+            return ranking.measure(ranker, self._item, events, ks or ranking.KS, scores)
+        pairs = self.labelled(data, group_by=group_by, keep=keep, skip_bad_rows=skip_bad_rows)
         regression = self._targets.regression
-        return {
-            name: Scored("regression" if name in regression else "binary", own, truth, weights)
-            for name, own, truth in zip(self.labels, values.T, labels.T, strict=True)
-        }
+        with Evaluator(self.labels, regression, ks=ks or KS, kept=scores) as evaluator:
+            self._measure(rows(pairs), evaluator)
+            return evaluator.result()
+
+    def scored(self, batch: Batch) -> dict[str, Scored]:
+        """Scores one of `labelled`'s batches."""
+        part = self.scores(batch), batch.labels, batch.sample_weights
+        return by_label([part], self.labels, self._targets.regression)
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -172,14 +189,42 @@ class Scorer:
         targets: Targets,
         keep: Sequence[str],
     ) -> Iterator[tuple[Cells, Batch]]:
+        joined = {name: self.reader_of(name) for name in self._joined(source, keep)}
+        keep = [name for name in keep if name not in joined]
         pairs, rows = with_columns(source, plan.spec, keep, None, self._matching(plan), targets), 0
         with contextlib.closing(pairs):
             for cells, batch in pairs:
                 rows += len(batch)
-                yield {name: as_text(cells[name]) for name in keep}, plan.fill(batch, stores)
+                whole, own = plan.fill(batch, stores), {n: as_text(cells[n]) for n in keep}
+                yield own | {name: read(whole) for name, read in joined.items()}, whole
         self._warn_of_unknown_keys(stores)
         if not rows:
             raise InvalidValueError(f"{source} has no rows; there is nothing to evaluate")
+
+    def _joined(self, source: Source, columns: Iterable[str]) -> list[str]:
+        """Those of some columns that the rows lack, and that a side table supplies."""
+        supplied = {name for join in self.context.joins for name in join.columns}
+        return [name for name in columns if name in supplied and not source.find(name)]
+
+    def reader_of(
+        self, column: str, spec: FeatureSpec | None = None
+    ) -> Callable[[Batch], pa.Array]:
+        """Makes what tells a joined column's values from the model's batches, or `spec`'s."""
+        spec = spec or self.spec
+        texts: Texts = {}
+        if (name := features_by_column(spec).get(column)) is None:
+            raise InvalidValueError(
+                f"the model does not keep the values of the joined column {column!r}; add that "
+                "column to the data"
+            )
+        if isinstance(feature := spec.features[name], Id | IdList):
+            with contextlib.suppress(LongtailError, OSError):  # The file may have changed.
+                texts = texts_in(self._side_chunks(column), name, feature)
+        return partial(as_cells, spec, name, texts=texts)
+
+    def _side_chunks(self, column: str) -> Iterable[Chunk]:
+        """Reads a joined column as it was written, if its file is at hand."""
+        return ()
 
     def predict(
         self,
@@ -225,13 +270,6 @@ class Scorer:
         for kept, batch in with_columns(Source(data, self.reading), spec, [user]):
             yield kept.column(0), batch
 
-    def _rank(self, source: Source, ks: Sequence[int], group_by: str | None) -> Evaluation:
-        """Measures how high each row's item ranks, after all that its user had seen before."""
-        if group_by:
-            raise InvalidValueError("--group-by gives an AUC, and a next-item model has none")
-        events = (some for _, some in self._events(source))
-        return ranking.measure(self.retriever.ranker, self._item, events, ks)
-
     @property
     def _item(self) -> str:
         assert self.context.history
@@ -243,6 +281,8 @@ class Scorer:
         assert history
         source.require([history.user, history.item, history.time])
         own = events_in(source, self.context, Targets())
+        joined = {name: self._reader_of_events(name) for name in self._joined(source, keep)}
+        keep = [name for name in keep if name not in joined]
         spec = FeatureSpec(features={history.user: Id(), history.item: Id()})
         for cells, batch in with_columns(source, spec, keep, labels=history.clock):
             assert batch.times is not None
@@ -255,9 +295,20 @@ class Scorer:
                 rows = batch.take(some := having[start : start + _QUERIES])
                 users, count = rows.bag(0)[:2], count + len(rows)
                 events = Events.of(*retriever.seen(*users, rows.times, own), rows.bag(1)[0], users)
-                yield {name: as_text(cells[name]).take(some) for name in keep}, events
+                kept = {name: as_text(cells[name]).take(some) for name in keep}
+                yield kept | {name: read(events) for name, read in joined.items()}, events
         if not count:
             raise InvalidValueError(f"{source} has no rows; there is nothing to evaluate")
+
+    def _reader_of_events(self, column: str) -> Callable[[Events], pa.Array]:
+        """Makes what tells a column that is joined to the events' users or to their items."""
+        assert self.context.history
+        of_users = features_of(self.context.history.user, self.spec, self.context.joins)
+        described = Described(self.spec, self.context, of_users)
+        read = self.reader_of(column, described.spec)
+        if features_by_column(described.spec)[column] in of_users:
+            return lambda some: read(described(some.following[:0], self._stores, some.users))
+        return lambda some: read(described(some.following, self._stores))
 
     def close(self) -> None:
         """Frees the model's rows now."""

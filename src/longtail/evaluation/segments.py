@@ -16,19 +16,29 @@ from longtail.data.features.encoder import Encoder
 from longtail.evaluation.auc import group_aucs
 from longtail.evaluation.scored import Scored
 from longtail.evaluation.scorer import Scorer
+from longtail.run.results import Evaluation
 
 _MOST_NUMBERS, _RANGES = 20, 10
 
 
-def segments(
-    scorer: Scorer, data: Sequence[Any], by: str, *, skip_bad_rows: bool = False
+def evaluate_by(
+    scorer: Scorer, data: Sequence[Any], by: str | None, **options: Any
+) -> tuple[Evaluation, list[dict[str, Any]]]:
+    """Does what `scorer.evaluate` does, and in the same pass measures any segments."""
+    if not by:
+        return scorer.evaluate(data, **options), []
+    scored, kept, evaluation = scorer.row_by_row(data, [by], **options)
+    return evaluation, _segments(scorer, scored, by, kept[by])
+
+
+def _segments(
+    scorer: Scorer, scored: dict[str, Scored], by: str, cells: pa.Array
 ) -> list[dict[str, Any]]:
     """Gives each segment's value, rows and metrics, the largest first. No value is None.
 
     A column that the model reads as a quantity is cut into ranges, which come in order.
     """
-    scored, kept = scorer.row_by_row(data, [by], skip_bad_rows=skip_bad_rows)
-    cells, features = kept[by], scorer.spec.features.items()
+    features = scorer.spec.features.items()
     read = (one for name, one in features if scorer.spec.columns_of(name) == [by])
     is_quantity = any(isinstance(one, Number) and not one.codes for one in read)
     numbers = _numbers(cells, scorer.reading.mark) if is_quantity else None

@@ -88,6 +88,7 @@ class TrainerState(BaseModel):
         held_back: how many versions the gate has held back.
         objection: why it held back the last one, if it did.
         context: online, the version of the side tables and histories that goes with it.
+        findings: what the report says of the best model, measured before it learned those rows.
         final: whether it has had its last touches, so that only the result is left to write.
     """
 
@@ -107,6 +108,7 @@ class TrainerState(BaseModel):
     held_back: int = 0
     objection: str | None = None
     context: int | None = None
+    findings: dict[str, Any] = Field(default_factory=dict)
     final: bool = False
 
     @property

@@ -13,7 +13,7 @@ from longtail.data.context.spec import SideTable
 from longtail.errors import InvalidTypeError
 from longtail.evaluation.importance import explained
 from longtail.evaluation.runs import TrainedRun
-from longtail.evaluation.segments import segments
+from longtail.evaluation.segments import evaluate_by
 from longtail.files import PathLike
 from longtail.run.fingerprints import Frames
 from longtail.serving.retrieval.retriever import Recommendations
@@ -51,8 +51,8 @@ class Run:
         """Measures the model as `longtail evaluate --json` does. `data` is as for `train`."""
         _check_names("group_by", [] if group_by is None else [group_by])
         _check_names("by", [] if by is None else [by])
-        parts = {"by": by, "segments": segments(self._trained, _listed(data), by)} if by else {}
-        return self._trained.evaluate(_listed(data), group_by=group_by).summary() | parts
+        result, parts = evaluate_by(self._trained, _listed(data), by, group_by=group_by)
+        return result.summary() | ({"by": by, "segments": parts} if by else {})
 
     def explain(self, data: Any, *, row: int | None = None) -> dict[str, Any]:
         """Tells which columns matter, or what moved a row's score, as `explain --json` does."""

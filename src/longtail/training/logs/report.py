@@ -12,11 +12,11 @@ from longtail.config.run import ResolvedConfig
 from longtail.run.results import Evaluation, shown, title
 from longtail.run.state import TrainerState
 from longtail.table.info import Stats
+from longtail.training.logs.baselines import beside_baseline
+from longtail.training.logs.findings import Recommended
 from longtail.training.logs.metrics_log import Curves, Point
-from longtail.training.logs.progress import describe_leaks
 from longtail.wording import printable
 
-_COUNTS = ("groups", "candidates")
 _CURVES = ("auc", "group_auc", "logloss", "rmse", "recall@10", "ndcg@10", "hit_rate@10", "coverage")
 _GROWTH_STYLES = {"evicted": "third", "admitted": "second", "rows": "first"}
 
@@ -27,21 +27,33 @@ def render(
     curves: Curves,
     tables: Mapping[str, Stats],
     status: str,
+    samples: Sequence[Recommended] = (),
 ) -> str:
     """Return the page as HTML. `status` says in a word how the run stands."""
     measured, settings = state.best.valid if state.best else None, config.written()
+    rows = measured.rows if measured else 0
     return TEMPLATES.get_template("report.html").render(
         name=printable(f"{config.model.name} for {', '.join(_predicted(config))}"),
-        summary=[_standing(config, state, status), *describe_leaks(state.suspects)],
-        cards=_cards(config, state, measured, tables),
+        standing=_standing(config, state, status),
+        which_rows=_which_rows(config, state),
+        suspects=state.suspects,
+        results={
+            label: beside_baseline(metrics, rows, retrieval=config.is_retrieval)
+            for label, metrics in (measured.metrics if measured else {}).items()
+        },
+        regression=config.data.regression,
+        findings=state.findings,
+        events=config.data.is_events,
+        samples=samples,
         online=config.is_online,
-        learning=_learning(config, state, curves),
-        calibration=_calibration(measured) if measured else None,
+        learning=list(_learning(config, state, curves)),
+        calibration=list(_calibration(measured)) if measured else [],
         tables=[
             (printable(name), stats, _growth(curves, name, stats, state.step))
             for name, stats in sorted(tables.items(), key=lambda item: -item[1].bytes)
         ],
         phases=state.phases,
+        speed=round(state.samples / (state.seconds or 1)),
         features=settings.pop("features"),
         settings=settings,
     )
@@ -110,39 +122,23 @@ def _ticks(values: Sequence[float]) -> list[float]:
 
 
 def _standing(config: ResolvedConfig, state: TrainerState, status: str) -> str:
+    where = "online" if config.is_online else f"in epoch {state.position.epoch}"
+    return f"{status} at step {state.step:,}, {where}, after {state.samples:,} samples."
+
+
+def _which_rows(config: ResolvedConfig, state: TrainerState) -> str:
+    if state.best is None or not state.best.valid.metrics:
+        return "No rows have been measured yet."
+    rows = state.best.valid.rows
     if config.is_online:
-        rows = state.best.valid.rows if state.best else 0
-        measures = f"The figures are of the last {rows:,} rows." if rows else ""
-        return f"{status} at step {state.step:,}, online. {measures}"
-    where = f"{status} at step {state.step:,}, in epoch {state.position.epoch}."
-    if state.best is None:
-        return f"{where} There has been no validation yet."
-    best = f"the best model, from step {state.best.step:,}"
-    which = f"{state.best.valid.rows:,} {printable(state.validated_on)}"
+        which = f"{rows:,} of the last rows" if config.data.is_events else f"the last {rows:,} rows"
+        return f"Measured on {which}, each before it was learned."
+    span = f" ({state.findings['span']})" if "span" in state.findings else ""
     since = " After that, it learned from the held-out rows too." * bool(state.held_out_learned)
-    return f"{where} The figures are of {best}, on {which}.{since}"
-
-
-def _cards(
-    config: ResolvedConfig,
-    state: TrainerState,
-    measured: Evaluation | None,
-    tables: Mapping[str, Stats],
-) -> dict[str, str]:
-    figures = {
-        _caption(config, label, name): shown(value)
-        for label, metrics in (measured.metrics if measured else {}).items()
-        for name, value in metrics.figures().items()
-        if name not in _COUNTS
-    }
-    popular = (measured.summary().get("popularity") if measured else None) or {}
-    figures |= {f"{title(name)} by popularity": shown(value) for name, value in popular.items()}
-    return figures | {
-        "samples": f"{state.samples:,}",
-        "samples/s": f"{state.samples / (state.seconds or 1):,.0f}",
-        "rows in tables": f"{sum(stats.rows for stats in tables.values()):,}",
-        "table memory": filesize.decimal(sum(stats.bytes for stats in tables.values())),
-    }
+    return (
+        f"Measured on {rows:,} {printable(state.validated_on)}{span}, with the best model, from "
+        f"step {state.best.step:,}.{since}"
+    )
 
 
 def _learning(config: ResolvedConfig, state: TrainerState, curves: Curves) -> Iterator[LineChart]:
@@ -201,4 +197,5 @@ TEMPLATES = jinja2.Environment(
     auto_reload=False,
 )
 TEMPLATES.filters |= {"filesize": filesize.decimal, "shown": shown, "toml": _toml}
+TEMPLATES.filters["text"] = lambda value: printable(str(value))
 TEMPLATES.globals["zip"] = zip

@@ -18,7 +18,7 @@ from longtail.signals import Interrupted, StopRequest
 from longtail.table.ranks import Ranks
 from longtail.training.inputs import TrainingData
 from longtail.training.launcher import Launch
-from longtail.training.logs import report
+from longtail.training.logs import findings, report
 from longtail.training.logs.metrics_log import MetricsLog, NoMetricsLog
 from longtail.training.loops.checkpoints import CheckpointManager
 from longtail.training.publishing.ranking import Objection
@@ -84,6 +84,7 @@ class Loop(Generic[D, B]):
     ) -> None:
         self.data, self.config, self.backend = job.data, job.data.config, backend
         self.folder, self.progress = job.launch.folder, job.launch.progress
+        self.frames = job.launch.frames
         self.ranks, self.stopwatch, self.publishing = backend.ranks, backend.stopwatch, publishing
         self.checkpoints = CheckpointManager(self.folder, self.config, backend, *others)
         self.state = state = job.first or self.checkpoints.resume()
@@ -186,9 +187,23 @@ class Loop(Generic[D, B]):
         """Write `report.html`."""
         stats = self.backend.table_stats()
         if (curves := self.log.curves) is not None:
-            self.folder.write_report(report.render(self.config, self.state, curves, stats, status))
+            samples = []
+            if status == "Finished" or (status == "Stopped" and self.config.is_online):
+                with self.sparing_the_run():
+                    samples = findings.recommendations(self.data, self.backend.model)
+            with self.sparing_the_run():
+                page = report.render(self.config, self.state, curves, stats, status, samples)
+                self.folder.write_report(page)
         self.stopwatch.lap("logging")
         self._reported = time.monotonic()
+
+    @contextmanager
+    def sparing_the_run(self) -> Iterator[None]:
+        """Lets work for the report fail. It gives no warning, which might be raised as an error."""
+        try:
+            yield
+        except Exception as error:
+            self.progress.say(f"report.html is incomplete: {type(error).__name__}: {error}")
 
     def _note_verdict(self, objection: Objection | None) -> None:
         state, now = self.state, time.monotonic()

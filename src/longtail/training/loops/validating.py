@@ -12,6 +12,7 @@ from longtail.run.folder import RunResult
 from longtail.run.results import Evaluation
 from longtail.run.state import Best, Position, Verdict
 from longtail.training.inputs.dataset import Dataset
+from longtail.training.logs import findings
 from longtail.training.loops.base import B, Loop, TrainingJob, table_rows
 from longtail.training.loops.calibration import calibrate, temper
 from longtail.training.loops.checkpoints import CheckpointManager
@@ -163,6 +164,9 @@ class ValidatingLoop(Loop[D, B]):
             batches = backend.ready_to_score(data.validation())
             valid = evaluate(model, batches, queries=_RECALL_QUERIES)
             self.stopwatch.lap("validation")
+        with self.sparing_the_run():
+            state.findings = findings.measure(data, backend, state.samples, self.frames.join)
+        self.stopwatch.lap("logging")
         if self._gate:
             self._gate.before_learning(model)
         rate = _HELD_OUT_RATE * self.config.optimizer.schedule.factor(best.step)
