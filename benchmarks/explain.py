@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 
 import longtail as lt
 from benchmarks.harness import print_table
+from longtail.training.api import Run
 
 ROWS, COLUMNS = (5000, 10_000, 20_000, 40_000, 400_000), (8, 16, 32, 64, 128)
 USUAL_ROWS, USUAL_COLUMNS = 10_000, 16
@@ -26,7 +27,7 @@ def draw(rows: int, columns: int) -> pa.Table:
     return pa.table(ids | {"click": random.random(rows) < 0.2 + 0.3 * (ids["c0_id"] % 2)})
 
 
-def measure(run: lt.Run, rows: int, columns: int, folder: Path) -> list[object]:
+def measure(run: Run, rows: int, columns: int, folder: Path) -> list[object]:
     pq.write_table(draw(rows, columns), path := folder / "rows.parquet")
     start = time.perf_counter()
     used = run.explain(path)["rows"]

@@ -14,6 +14,7 @@ from longtail.evaluation.values import features_by_column, first_keys, number_te
 
 _FEWEST_ROWS, _LEAST_SHARE, _FEWEST_OF_A_CLASS = 100, 0.02, 20
 _RANGES = 5
+_RARE = "rare ids"  # Those that occur once in the rows.
 
 Value = int | str | None
 """An id's key, some words, or None for the rows that have no value."""
@@ -58,7 +59,7 @@ def _by_id(keys: Ints, fewest: float) -> _Cut:
     distinct, which, counts = np.unique(keys, return_inverse=True, return_counts=True)
     common = distinct[is_common := counts >= fewest].tolist()
     places = np.where(is_common, is_common.cumsum() - 1, len(common) + (counts > 1))
-    return _Cut([*(None if k == NO_GROUP else k for k in common), "rare ids"], places[which])
+    return _Cut([*(None if k == NO_GROUP else k for k in common), _RARE], places[which])
 
 
 def _by_range(numbers: Doubles) -> _Cut:
@@ -80,9 +81,9 @@ def _weak(rows: Scored, cuts: Mapping[str, _Cut], fewest: float) -> Iterator[Wea
     for column, (values, which) in cuts.items():
         sizes, figures = _figures(rows, which := which[order], len(values) + 1)
         weights = sizes * np.isfinite(figures)
-        terms = weights * np.nan_to_num(figures)
-        others = (terms.sum() - terms) / np.maximum(weights.sum() - weights, 1)
-        gaps = np.minimum(worse * (figures - others), worse * (figures - overall.value))
+        singles = weights * [*(value != _RARE for value in values), False]  # Not mixtures of ids.
+        references = overall.value, _others(figures, weights), _others(figures, singles)
+        gaps = np.fmin.reduce([worse * (figures - one) for one in references])
         fit = (weights >= fewest) & (weights < weights.sum()) & (gaps > 0)
         if not fit[:-1].any():
             continue
@@ -91,6 +92,13 @@ def _weak(rows: Scored, cuts: Mapping[str, _Cut], fewest: float) -> Iterator[Wea
         error = own.error / np.sqrt(1 - weights[n] / weights.sum())  # The others have noise too.
         if gaps[n] > deviations * error:
             yield Weak(column, values[n], int(sizes[n]), own.value, overall.value)
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def _others(figures: Doubles, weights: Ints) -> Doubles:
+    """Gives each segment that has a weight the mean figure of the others, or NaN."""
+    terms = weights * np.nan_to_num(figures)
+    return np.where(weights, (terms.sum() - terms) / (weights.sum() - weights), np.nan)
 
 
 @np.errstate(divide="ignore", invalid="ignore")
