@@ -17,7 +17,7 @@ Texts = Mapping[int, str]
 
 _BOOLEANS = dict(zip(keys(["true", "false"]).tolist(), ("true", "false"), strict=True))
 _ROUNDING = 1e-5  # Of a scaled number in float32. Anything less was a zero.
-_LARGEST_PLAIN = 2**53  # An integer is its own key. Only one text in 1,024 hashes below this.
+_LARGEST_PLAIN = 10**13  # An integer is its own key. One text in a million hashes to less.
 
 
 def features_by_column(spec: FeatureSpec) -> dict[str, str]:
