@@ -89,7 +89,9 @@ def is_running(pid):
 def test_ctrl_c_saves_a_local_run_and_leaves_no_process(logs, tmp_path):
     """A terminal signals the whole process group, and so Ray's processes too."""
     run, said = tmp_path / "run", tmp_path / "said"
-    line = command(logs, run, "--ray=local", "--workers=1", "--epochs=30")
+    line = command(
+        logs, run, "--ray=local", "--workers=1", "--epochs=30", "--set=train.patience=30"
+    )
     hears = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with (
         open(said, "w") as file,
