@@ -61,6 +61,10 @@ class Follower:
             raise StateError(f"the predictor of {self.bundle} is closed")
         return self._current
 
+    @property
+    def is_closed(self) -> bool:
+        return self._current is None
+
     def pin(self) -> Version:
         """Returns the current version, and keeps it loaded until `unpin`."""
         with self._pinning:
@@ -77,21 +81,38 @@ class Follower:
 
     def refresh(self) -> bool:
         """Moves to the newest whole version, and tells whether that is another one."""
-        with self._refreshing:
-            old = self.current
-            if self.pinned is None:
-                new = self._newest(old)
-            else:
-                new = self._loader.load(old.number, None) if old.view.failed else None
-            if changed := new is not None and new is not old:
-                with self._pinning:
-                    self._current = new
-                self._retired.append(old)
-        self.release_retired()
-        return changed
+        try:
+            with self._refreshing:
+                old = self.current
+                if self.pinned is None:
+                    new = self._newest(old)
+                else:
+                    new = self._loader.load(old.number, None) if old.view.failed else None
+                if new is None or new is old:
+                    return False
+                self.move_to(new)
+                return True
+        finally:
+            self.release_retired()
 
-    def release_retired(self) -> None:
-        """Lets go of the old versions that no request uses any more."""
+    def load(self, number: int) -> Version:
+        """Loads a version beside the current one. It must be moved to, or retired."""
+        self._loader.broken.clear()
+        return self._loader.load(number, self.current)
+
+    def move_to(self, version: Version) -> None:
+        """Serves a loaded version, and retires the one before it."""
+        with self._pinning:
+            old, self._current = self._current, version
+        self.retire(old)
+
+    def retire(self, version: Version | None) -> None:
+        """Marks a version to be let go of, unless it is the current one."""
+        if version and version is not self._current:
+            self._retired.append(version)
+
+    def release_retired(self) -> bool:
+        """Lets go of the old versions that no request uses any more. Tells whether that is all."""
         with self._refreshing:
             with self._pinning:
                 drained = [version for version in self._retired if not self._users[version]]
@@ -100,6 +121,7 @@ class Follower:
             for version in drained:
                 self._retired.remove(version)
                 version.view.release()
+            return not self._retired
 
     def close(self) -> None:
         with self._refreshing, self._pinning:

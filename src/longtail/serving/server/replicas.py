@@ -55,8 +55,11 @@ class _InStep(Follower):
         return super().current
 
     def _settle(self) -> None:
-        with self._pinning:
-            self._current, self._offer = self.current, None
+        """Keeps the offered version if its turn has come, and otherwise retires it."""
+        if offer := self._offer:
+            super().move_to(self.current)
+            self.retire(offer.version)
+            self._offer = None
 
 
 class Leader(_InStep):
@@ -65,27 +68,18 @@ class Leader(_InStep):
         self._lent: Sequence[Layer] = ()  # Kept, since the others may be reading them.
         self._depth = 0
         super().__init__(path, **options)
-        self._share(self.current)
+        self.move_to(self.current)
 
-    def release_retired(self) -> None:
+    def release_retired(self) -> bool:
         """Also tells the others of merged deltas, so that they stop looking through those."""
-        super().release_retired()
-        if self._current and len(layers := _layers_of(self._current)) < self._depth:
+        released = super().release_retired()
+        if not self.is_closed and len(layers := _layers_of(self.current)) < self._depth:
             self._depth = len(layers)
             for line in self._lines:
                 line.tell(layers=[layer.address() for layer in layers])
+        return released
 
-    def _newest(self, current: Version | None) -> Version | None:
-        new = super()._newest(current)
-        if current and new and new is not current:
-            try:
-                self._share(new)
-            except StorageError:
-                new.view.release()
-                raise
-        return new
-
-    def _share(self, version: Version) -> None:
+    def move_to(self, version: Version) -> None:
         """Moves every process to the version, or none."""
         self._offer = offer = _Offer(int(self._turn) + 1, version)
         layers, stamp = _layers_of(version), version.manifest
@@ -137,20 +131,15 @@ class Replica(_InStep):
 
     def prepare(self, turn: int, number: int, id: str) -> None:
         """Loads a version, to be served if its turn comes."""
-        self._loader.broken.clear()
-        self._offer = _Offer(turn, version := self._loader.load(number, self.current))
+        self._offer = _Offer(turn, version := self.load(number))
         if version.manifest.id != id:
             raise StorageError("it was replaced while it was being read")
 
     def finish(self) -> None:
         """Keeps the offered version or the old one, and waits until nothing reads the other."""
-        held = [self._current, self._offer and self._offer.version]
         self._settle()
-        self._retired += [one for one in held if one and one is not self._current]
-        self.release_retired()
-        while self._retired:
+        while not self.release_retired():
             time.sleep(_DRAIN_SECONDS)
-            self.release_retired()
 
     def restack(self, layers: list[Layer]) -> None:
         cast(_Borrowed, self.current.view).stack = layers
