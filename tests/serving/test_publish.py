@@ -34,8 +34,8 @@ ROWS = logs.draw(200, seed=99, ids=70)
 
 
 class Training:
-    def __init__(self, folder, model, tables, quantize=None):
-        layers = {"tables": {"features": tables}}, {"features": FEATURES}
+    def __init__(self, folder, model, tables, quantize=None, **publish):
+        layers = {"tables": {"features": tables}}, {"features": FEATURES, "publish": publish}
         self.config = Dataset(logs.configure(logs.write(folder), model, *layers)).config
         self.backend, self.steps = LocalBackend(self.config), 0
         self.model, self.path = self.backend.model, folder / "bundle"
@@ -149,7 +149,8 @@ def test_weights_that_are_not_finite_never_reach_the_bundle(training):
 
 
 def test_deltas_are_quantized_too_and_stop_when_another_run_takes_over(tmp_path):
-    training = Training(tmp_path, {"name": "wdl", "hidden": [8]}, {}, quantize="float16")
+    publish = {"bundle": str(tmp_path / "bundle"), "dense": "bfloat16"}
+    training = Training(tmp_path, {"name": "wdl", "hidden": [8]}, {}, "float16", **publish)
     with training.publisher as publisher:
         training.step()
         publisher.publish()
@@ -159,6 +160,7 @@ def test_deltas_are_quantized_too_and_stop_when_another_run_takes_over(tmp_path)
         assert training.newest().parent
         live.refresh()
         assert {shape.encoding for shape in live._follower.current.layout.tables} == {"float16"}
+        assert live._follower.current.layout.dense == "bfloat16"
         training.check(live, tolerance=2e-3)
         Handmade(training.path).publish()
         with pytest.warns(LongtailWarning, match="another run has published version 3"):

@@ -92,6 +92,7 @@ class PublishOptions(Settings):
     """Where to publish the model while it trains, how often, and in what form.
 
     Attributes:
+        dense: what the network's large layers multiply in, as for `export --dense`.
         anyway: publish even a version that the gate would hold back.
         from_last_good: an online run whose model is held back resumes with its last good one.
     """
@@ -99,6 +100,7 @@ class PublishOptions(Settings):
     bundle: Place | None = None
     every: _Time | None = None
     quantize: Literal["int8", "float16"] | None = None
+    dense: Literal["float32", "bfloat16", "int8"] = "float32"
     anyway: bool = False
     from_last_good: bool = False
 
@@ -106,6 +108,8 @@ class PublishOptions(Settings):
     def _has_a_place(self) -> Self:
         if self.bundle is None and (self.every is not None or self.quantize):
             raise ValueError("--publish-every and --quantize need --publish BUNDLE")
+        if self.bundle is None and self.dense != "float32":
+            raise ValueError("publish.dense needs --publish BUNDLE")
         if self.bundle is None and (self.anyway or self.from_last_good):
             raise ValueError("--publish-anyway and --from-last-good need --publish BUNDLE")
         return self

@@ -44,7 +44,7 @@ class Publisher:
         self.last: str | None = None
         self._exporter = self._ranks.run_on_all(
             lambda: (
-                exporter_for(config, model, bundle, quantize, records=records)
+                exporter_for(config, model, bundle, quantize, None, records, config.publish.dense)
                 if self._ranks.leads
                 else None
             )
