@@ -63,6 +63,7 @@ std::vector<uint32_t> Layer::place(size_t table, std::span<const int64_t> keys) 
       rows.free.pop_back();
     }
     if (overlay_) rows.keys[numbers[i]] = keys[i];
+    rows.digest += digest_of(keys[i], numbers[i]);
     new_keys.push_back(keys[i]);
     new_numbers.push_back(numbers[i]);
   }
@@ -77,6 +78,9 @@ void Layer::erase(size_t table, std::span<const int64_t> keys) {
   Rows& rows = tables_[table];
   std::vector<uint32_t> numbers(keys.size());
   rows.index.erase(keys, numbers.data());
+  for (size_t i = 0; i < keys.size(); ++i) {
+    if (numbers[i] != kNoRow) rows.digest -= digest_of(keys[i], numbers[i]);
+  }
   std::copy_if(numbers.begin(), numbers.end(), std::back_inserter(rows.free),
                [](uint32_t number) { return number != kNoRow; });
 }
@@ -112,13 +116,11 @@ void Layer::absorb(const Layer& overlay) {
   }
 }
 
-void Layer::find(size_t table, std::span<const int64_t> keys, uint32_t* numbers,
-                 const uint8_t** found) const {
+void Layer::point(size_t table, std::span<const uint32_t> numbers, const uint8_t** found) const {
   const Rows& rows = tables_[table];
-  if (rows.index.find(keys, numbers) == keys.size()) return;
   const size_t width = shapes_[table].row_bytes();
   const uint8_t* data = rows.data.as<uint8_t>();
-  for (size_t i = 0; i < keys.size(); ++i) {
+  for (size_t i = 0; i < numbers.size(); ++i) {
     // Whether a key is known is hard to predict, so the common path has no branch on it.
     const bool known = numbers[i] != kNoRow;
     const uintptr_t mask = -uintptr_t{known};

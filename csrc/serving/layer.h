@@ -48,7 +48,20 @@ class Layer {
   // Points found[i] at the row of keys[i], or at null if it was removed. Leaves it as it is where
   // this layer knows nothing of the key. `numbers` is scratch of the keys' size.
   void find(size_t table, std::span<const int64_t> keys, uint32_t* numbers,
-            const uint8_t** found) const;
+            const uint8_t** found) const {
+    if (number(table, keys, numbers)) point(table, {numbers, keys.size()}, found);
+  }
+  // Its two halves. The first says whether any key has a row number.
+  bool number(size_t table, std::span<const int64_t> keys, uint32_t* numbers) const {
+    return tables_[table].index.find(keys, numbers) < keys.size();
+  }
+  void point(size_t table, std::span<const uint32_t> numbers, const uint8_t** found) const;
+
+  // Whether two tables have the same keys at the same row numbers, as a feature's vectors and its
+  // first-order weights tend to. It is wrong with a chance of 2^-64, whatever the keys.
+  bool are_twins(size_t table, size_t other) const {
+    return tables_[table].digest == tables_[other].digest;
+  }
   void prefetch(size_t table, int64_t key) const { tables_[table].index.prefetch(key); }
 
   mutable SharedMutex mutex;
@@ -58,17 +71,22 @@ class Layer {
     Index index;
     Region data;
     size_t used = 0;              // Row numbers that have been handed out.
+    uint64_t digest = 0;          // The sum of `digest_of` each key and its row number.
     std::vector<uint32_t> free;   // In a base: those that were given back.
     std::vector<int64_t> keys;    // In an overlay: by row number.
     arena::Vector<bool> removed;  // Likewise.
   };
 
+  uint64_t digest_of(int64_t key, uint32_t number) const {
+    return mix64(mix64(salt_ ^ key) + number);
+  }
   std::vector<uint32_t> place(size_t table, std::span<const int64_t> keys);
   void erase(size_t table, std::span<const int64_t> keys);
 
   arena::Vector<Shape> shapes_;
   arena::Vector<Rows> tables_;
   bool overlay_;
+  uint64_t salt_ = random_salt();
 };
 
 }  // namespace longtail::serving

@@ -11,7 +11,7 @@ namespace longtail::serving {
 namespace {
 
 constexpr size_t kLargest = size_t{1} << 30;  // So that no product of two sizes overflows.
-constexpr size_t kKeysAtOnce = 768, kKeysAhead = 16;
+constexpr size_t kKeysAtOnce = 2048, kKeysAhead = 128;
 
 void require(bool condition, const char* what) {
   if (!condition) throw std::invalid_argument(what);
@@ -100,10 +100,15 @@ void fill(const Lookup& lookup, const Feature& feature, size_t bags, Reader& rea
 size_t find_some(std::span<const Lookup> lookups, const Bags& bags,
                  std::span<const Layer* const> layers, Reader& reader) {
   size_t count = 0;
-  for (size_t keys = 0; count < lookups.size() && keys < kKeysAtOnce; ++count) {
+  for (size_t keys = 0; count < lookups.size(); ++count) {
     const Feature feature(bags, lookups[count]);
     const Source& source = lookups[count].sources[0];
-    for (size_t t = 0; t < std::min(feature.keys.size(), kKeysAhead) && !layers.empty(); ++t) {
+    const Lookup* last = count > 0 ? &lookups[count - 1] : nullptr;
+    const bool again = last && last->feature == lookups[count].feature;
+    if (keys >= kKeysAtOnce && !again) break;
+    if (layers.empty() || (again && layers.back()->are_twins(source.table, last->sources[0].table)))
+      continue;
+    for (size_t t = 0; t < std::min(feature.keys.size(), kKeysAhead); ++t) {
       layers.back()->prefetch(source.table, source.sharing.row_key(feature.keys[t]));
     }
     keys += feature.keys.size();
@@ -128,6 +133,7 @@ void count(const Lookup& lookup, const Feature& feature, size_t first_bag, size_
 
 Plan::Plan(std::vector<Shape> shapes, std::vector<Lookup> lookups)
     : shapes_(std::move(shapes)), lookups_(std::move(lookups)) {
+  std::ranges::stable_sort(lookups_, {}, &Lookup::feature);  // So that twins are neighbours.
   for (const Lookup& lookup : lookups_) {
     require(!lookup.sources.empty(), "a lookup has no table");
     require(std::max({lookup.feature, lookup.column, lookup.step}) < kLargest,

@@ -9,7 +9,7 @@ void Reader::find(const Lookup& lookup, std::span<const int64_t> keys) {
   if (used_ == found_.size()) found_.clear(), used_ = 0;
   const size_t first = found_.size(), count = keys.size();
   found_.resize(first + count * lookup.sources.size() + 1);
-  numbers_.resize(count);
+  numbers_.resize(count * layers_.size());
   for (size_t s = 0; s < lookup.sources.size(); ++s) {
     const Source& source = lookup.sources[s];
     std::span<const int64_t> wanted = keys;
@@ -19,9 +19,17 @@ void Reader::find(const Lookup& lookup, std::span<const int64_t> keys) {
                              [&](auto key) { return source.sharing.row_key(key); });
       wanted = row_keys_;
     }
-    for (size_t layer = layers_.size(); layer-- > 0;) {
-      layers_[layer]->find(source.table, wanted, numbers_.data(), &found_[first + s * count]);
+    const bool again = wanted.data() == searched_.data() && count == searched_.size();
+    for (size_t i = layers_.size(); i-- > 0 && count > 0;) {
+      const Layer& layer = *layers_[i];
+      uint32_t* numbers = &numbers_[i * count];
+      if (!again || !layer.are_twins(source.table, table_)) {
+        any_[i] = layer.number(source.table, wanted, numbers);
+      }
+      if (any_[i]) layer.point(source.table, {numbers, count}, &found_[first + s * count]);
     }
+    searched_ = wanted.data() == keys.data() ? keys : std::span<const int64_t>();
+    table_ = source.table;
   }
 }
 

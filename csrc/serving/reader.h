@@ -13,10 +13,11 @@ namespace longtail::serving {
 class Reader {
  public:
   Reader(std::span<const Shape> shapes, std::span<const Layer* const> layers)
-      : shapes_(shapes), layers_(layers) {}
+      : shapes_(shapes), layers_(layers), any_(layers.size()) {}
 
   // Finds the rows of a lookup's keys, and asks for their cache lines. Several lookups may be found
-  // before the first is read, so that they wait for memory together.
+  // before the first is read, so that they wait for memory together. If one has the same keys as
+  // the last, a twin table is not searched again.
   void find(const Lookup& lookup, std::span<const int64_t> keys);
 
   // Moves on to the next lookup that was found. The other calls name its keys by position.
@@ -60,7 +61,11 @@ class Reader {
   size_t used_ = 0;
   const uint8_t* const* rows_ = nullptr;  // This lookup's.
   std::vector<int64_t> row_keys_;
+  // The last search: of which keys, in which table, and by layer what it gave.
+  std::span<const int64_t> searched_;
+  size_t table_ = 0;
   std::vector<uint32_t> numbers_;
+  std::vector<bool> any_;
   std::vector<float> other_;
   std::vector<uint8_t> zeros_;
 };

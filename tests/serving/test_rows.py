@@ -134,3 +134,32 @@ def test_bags_of_one_key_or_none_are_copied_to_their_columns(dim):
     plan.run([layer], keys[sizes > 0], offsets, None, 100, [out], None)
     assert np.array_equal(out[:, 2:-1], vectors[keys % 50] * (sizes * (keys < 50))[:, None])
     assert (out[:, [0, 1, -1]] == 7).all()
+
+
+@settings(max_examples=60)
+@given(st.lists(st.tuples(_changes, st.none() | _changes, st.booleans()), min_size=1, max_size=4))
+def test_a_features_tables_give_their_own_rows_whether_or_not_their_keys_agree(script):
+    """A second change of None is the same as the first, so that one search serves both tables."""
+    shapes, keys = [shape_for("t", 1, None)] * 2, np.array(KEYS)
+    lookups = [
+        _core.serving.Lookup(0, [source], CONCAT, Mode.sum, True, 0, None, 0, column, 0, None)
+        for column, source in enumerate([(0, False, 1, 0), (1, False, 1, 0), (1, False, 1, 5)] * 2)
+    ]
+    plan, plain = _core.serving.Plan(core_shapes(shapes), lookups), [{}, {}]
+    view = MemoryStore().load(None, shapes, [])
+    for first, second, merges in script:
+        delta = []
+        for table, (removed, written) in enumerate([first, second or first]):
+            written = {key: value + 100 * table for key, value in written.items()}
+            delta += [Rows(table, np.array(list(removed), np.int64), None)]
+            delta += [rows_of(shapes[0], written)._replace(table=table)]
+            plain[table] = {k: v for k, v in plain[table].items() if k not in removed} | written
+        old, view = view, view.apply(None, delta)
+        if merges:
+            old.release()
+        out = np.empty((len(keys), 6), np.float32)
+        plan.run(view.layers(None), keys, np.arange(len(keys) + 1), None, len(keys), [out], None)
+        assert out.tolist() == [
+            2 * [plain[0].get(key, 0), plain[1].get(key, 0), plain[1].get(key % 2**64 % 5, 0)]
+            for key in KEYS
+        ]
