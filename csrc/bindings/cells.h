@@ -13,6 +13,7 @@ namespace longtail::bindings {
 struct Cells {
   features::Column column;
   std::shared_ptr<void> owner;
+  std::vector<bool> given;  // By row, whether it has the key. Empty if all have.
 };
 
 // Keeps alive whatever its columns point into. Needs the GIL, but the columns do not.

@@ -3,6 +3,7 @@
 
 #include "bindings/cells.h"
 #include "features/escapes.h"
+#include "features/tensors.h"
 
 namespace longtail::bindings {
 namespace {
@@ -52,24 +53,37 @@ size_t longest(const Cells& cells) {
   return most;
 }
 
-// The rest of the JSON, the columns, the rows, and for each partly given column who gave it.
+// The rest of the JSON, the columns, and the count of rows.
 template <class Read>
 nb::object parsed(const nb::bytes& body, const Read& read) {
   std::optional<Request> request = body.size() > kQuick ? outside(read) : read();
   if (!request) return nb::none();
   const auto owner = std::make_shared<std::pair<nb::bytes, std::deque<std::string>>>(
       body, std::move(request->unescaped));
-  nb::dict columns, partly;
+  nb::dict columns;
   for (auto& [text, column, given] : request->columns) {
     const nb::str name(text.data(), text.size());
-    columns[name] = Cells{std::move(column), owner};
-    if (given.empty()) continue;
-    Buffer<bool> marks(given.size());
-    std::ranges::copy(given, marks.begin());
-    partly[name] = to_numpy(std::move(marks));
+    columns[name] = Cells{std::move(column), owner, std::move(given)};
   }
   const nb::bytes rest(request->rest.data(), request->rest.size());
-  return nb::make_tuple(rest, columns, request->rows, partly);
+  return nb::make_tuple(rest, columns, request->rows);
+}
+
+template <auto kRead>
+std::optional<Cells> tensor(const std::string& datatype, size_t rows, size_t width,
+                            nb::bytes contents) {
+  const auto read = [&, bytes = view_of(contents)] { return kRead(datatype, rows, width, bytes); };
+  std::optional<Column> column = contents.size() > kQuick ? outside(read) : read();
+  if (!column) return {};
+  return Cells{std::move(*column), std::make_shared<nb::bytes>(contents), {}};
+}
+
+// Marks the rows that lack the column's key, if any do.
+nb::object absent(const Cells& cells) {
+  if (cells.given.empty()) return nb::none();
+  Buffer<bool> marks(cells.given.size());
+  std::ranges::transform(cells.given, marks.begin(), std::logical_not());
+  return to_numpy(std::move(marks));
 }
 
 // A vector as a list, or a matrix as a list of its rows.
@@ -98,7 +112,8 @@ void bind_requests(nb::module_& module) {
              if (row >= cells.column.size) throw nb::index_error();
              return to_python(cells.column.at(row));
            })
-      .def("longest", longest);
+      .def("longest", longest)
+      .def_prop_ro("absent", absent);
   module.def("json_floats", json_floats);
   module.def("read_rows", [](nb::bytes body, size_t max_rows) {
     return parsed(body, [text = view_of(body), max_rows] { return read_rows(text, max_rows); });
@@ -109,11 +124,8 @@ void bind_requests(nb::module_& module) {
       return read_inputs(text.substr(0, end_of_json), text.substr(end_of_json), max_rows);
     });
   });
-  module.def("read_texts", [](nb::bytes raw, size_t rows, size_t width) -> std::optional<Cells> {
-    std::optional<Column> column = read_tensor("BYTES", rows, width, view_of(raw));
-    if (!column) return {};
-    return Cells{std::move(*column), std::make_shared<nb::bytes>(raw)};
-  });
+  module.def("read_tensor", tensor<read_tensor>);
+  module.def("read_contents", tensor<read_contents>);
 }
 
 }  // namespace longtail::bindings

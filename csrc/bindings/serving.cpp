@@ -93,13 +93,14 @@ void run(const Plan& plan, const std::vector<const Layer*>& layers, Keys keys, K
   plan.run(layers, input, outputs, tallies, counters && counters->ndim() == 3);
 }
 
-// Adds the sums of the rows' last columns to the counters at these places, atomically.
-void add_counts(Array<const float, 2> rows, const std::vector<size_t>& places,
+// Adds the sums of the rows' columns from `first` on to the counters at these places, atomically.
+void add_counts(Array<const float, 2> rows, size_t first, const std::vector<size_t>& places,
                 Array<int64_t, 2> counters) {
-  require(places.size() <= rows.shape(1), "an array has the wrong size");
+  require(first <= rows.shape(1) && places.size() <= rows.shape(1) - first,
+          "an array has the wrong size");
   std::vector<int64_t> sums(places.size());
-  for (size_t row = 1; row <= rows.shape(0); ++row) {
-    const float* counts = rows.data() + row * rows.shape(1) - places.size();
+  for (size_t row = 0; row < rows.shape(0); ++row) {
+    const float* counts = rows.data() + row * rows.shape(1) + first;
     for (size_t i = 0; i < sums.size(); ++i) sums[i] += static_cast<int32_t>(counts[i]);
   }
   for (size_t i = 0; i < sums.size(); ++i) {
@@ -187,7 +188,7 @@ void bind_serving(nb::module_ module) {
   module.def("read_rows", read_rows, arg(), arg(), arg(), out_arg("found"), out_arg("out"));
   module.def("search", search, arg(), arg(), arg(), arg(), arg(), out_arg("places"),
              out_arg("scores"));
-  module.def("add_counts", add_counts, arg(), arg(), out_arg("counters"));
+  module.def("add_counts", add_counts, arg(), arg(), arg(), out_arg("counters"));
   module.def("all_finite", all_finite);
   module.def("share_layers", arena::open);
   nb::class_<Layer>(module, "Layer")

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <charconv>
 #include <unordered_map>
+#include <utility>
 
 #include "features/scanner.h"
+#include "features/tensors.h"
 
 namespace longtail::features {
 namespace {
@@ -12,19 +14,6 @@ namespace {
 // Rows that lack keys may leave this many cells empty, and this many more for each that they fill.
 constexpr size_t kSpareCells = 1 << 16, kSpareForEach = 3;
 constexpr size_t kMostColumns = 4096;  // Each takes more memory than the server's budget counts.
-
-struct Datatype {
-  std::string_view name;
-  Column::Layout layout;
-  size_t bytes;
-};
-
-constexpr Datatype kDatatypes[] = {
-    {"FP32", Column::kFloat, 4},    {"INT64", Column::kInt64, 8},   {"FP64", Column::kDouble, 8},
-    {"INT32", Column::kInt32, 4},   {"INT16", Column::kInt16, 2},   {"INT8", Column::kInt8, 1},
-    {"UINT64", Column::kUint64, 8}, {"UINT32", Column::kUint32, 4}, {"UINT16", Column::kUint16, 2},
-    {"UINT8", Column::kUint8, 1},   {"BOOL", Column::kBools, 1},
-};
 
 // Reads the wanted members of the one object in `json`, once each, and notes the rest.
 template <class Read>
@@ -117,50 +106,60 @@ bool read_size(Scanner& scanner, size_t& size) {
   return cell.real >= 0 && cell.real <= INT32_MAX;
 }
 
-// Reads one input's description, and takes its contents off the front of `tensors`.
+// An input's `data`: values, or a list of them for each row.
+class Data {
+ public:
+  bool read(Scanner& scanner) {
+    return scanner.array([&] {
+      if (!scanner.sees('[')) return rows_ == 0 && values_.read(scanner);
+      const size_t before = values_.size();
+      if (!scanner.array([&] { return values_.read(scanner); })) return false;
+      if (rows_++ == 0) width_ = values_.size() - before;
+      return values_.size() == rows_ * width_;
+    });
+  }
+
+  std::optional<Column> column(std::string_view datatype, size_t rows, size_t width) {
+    if (rows_ > 0 && (rows_ != rows || width_ != width)) return {};
+    return values_.tensor(datatype, rows, width);
+  }
+
+ private:
+  Values values_;
+  size_t rows_ = 0, width_ = 0;
+};
+
+// Reads one input. Binary contents come off the front of `tensors`.
 bool read_input(Scanner& scanner, std::string_view& tensors, size_t max_rows, NamedColumn& out) {
   std::string_view datatype;
-  size_t shape[2] = {0, 1}, dims = 0, size = SIZE_MAX, members = 0;
+  size_t shape[2] = {0, 1}, dims = 0;
+  std::optional<size_t> size;
+  std::optional<Data> data;
+  bool has_parameters = false;
   const bool whole = scanner.object([&](std::string_view key) {
-    ++members;
     if (key == "name") return scanner.text(out.name);
     if (key == "datatype") return scanner.text(datatype);
-    if (key == "shape")
-      return scanner.array([&] { return dims < 2 && read_size(scanner, shape[dims++]); });
-    return key == "parameters" && scanner.object([&](std::string_view parameter) {
-      return parameter == "binary_data_size" && read_size(scanner, size);
+    if (key == "data") return data.emplace().read(scanner);
+    if (key == "shape") {
+      return dims == 0 &&
+             scanner.array([&] { return dims < 2 && read_size(scanner, shape[dims++]); }) &&
+             dims > 0;
+    }
+    if (key != "parameters" || std::exchange(has_parameters, true)) return false;
+    return scanner.object([&](std::string_view parameter) {
+      Cell ignored;
+      return parameter == "binary_data_size" ? read_size(scanner, size.emplace())
+                                             : scanner.scalar(ignored);
     });
   });
-  if (!whole || members != 4 || out.name.empty() || dims == 0) return false;
-  if (shape[0] > max_rows || size > tensors.size()) return false;
-  std::optional<Column> column = read_tensor(datatype, shape[0], shape[1], tensors.substr(0, size));
-  tensors.remove_prefix(size);
+  if (!whole || out.name.empty() || dims == 0 || shape[0] > max_rows) return false;
+  if (size.has_value() == data.has_value() || size > tensors.size()) return false;
+  std::optional<Column> column =
+      data ? data->column(datatype, shape[0], shape[1])
+           : read_tensor(datatype, shape[0], shape[1], tensors.substr(0, *size));
+  tensors.remove_prefix(size.value_or(0));
   if (column) out.column = std::move(*column);
   return column.has_value();
-}
-
-// Each element of a BYTES tensor follows its 4-byte length.
-bool read_texts(std::string_view raw, Column& flat) {
-  uint32_t size;
-  if (flat.size > raw.size() / sizeof size) return false;
-  flat.layout = Column::kCells;
-  flat.cells.reserve(flat.size);
-  for (size_t i = 0; i < flat.size; ++i) {
-    if (raw.size() < sizeof size) return false;
-    std::memcpy(&size, raw.data(), sizeof size);
-    if (size > raw.size() - sizeof size) return false;
-    flat.cells.push_back(Cell::of_text(raw.data() + sizeof size, size));
-    raw.remove_prefix(sizeof size + size);
-  }
-  return raw.empty();
-}
-
-bool read_numbers(std::string_view datatype, std::string_view raw, Column& flat) {
-  const Datatype* type = std::ranges::find(kDatatypes, datatype, &Datatype::name);
-  if (type == std::end(kDatatypes)) return false;
-  flat.layout = type->layout;
-  flat.values = raw.data();
-  return flat.size <= raw.size() && flat.size * type->bytes == raw.size();
 }
 
 }  // namespace
@@ -193,14 +192,6 @@ std::optional<Request> read_inputs(std::string_view json, std::string_view tenso
   };
   if (!read_members(json, {"inputs"}, request, read) || !tensors.empty()) return {};
   return are_distinct(request.columns) ? std::optional(std::move(request)) : std::nullopt;
-}
-
-std::optional<Column> read_tensor(std::string_view datatype, size_t rows, size_t width,
-                                  std::string_view raw) {
-  Column flat;
-  if (__builtin_mul_overflow(rows, width, &flat.size)) return {};
-  if (!(datatype == "BYTES" ? read_texts(raw, flat) : read_numbers(datatype, raw, flat))) return {};
-  return width == 1 ? std::move(flat) : Column::lists_of(std::move(flat), rows, width);
 }
 
 void write_json(std::span<const float> values, std::string& out) {

@@ -32,13 +32,9 @@ struct Request {
 // scalar or a list of them. A shared one becomes a column of one cell.
 std::optional<Request> read_rows(std::string_view body, size_t max_rows);
 
-// The Open Inference Protocol's `{"inputs": [...]}`, all of whose contents are in `tensors`.
+// The Open Inference Protocol's `{"inputs": [...]}`. Each has `data`, or its part of `tensors`.
 std::optional<Request> read_inputs(std::string_view json, std::string_view tensors,
                                    size_t max_rows);
-
-// A tensor of shape [rows, width]. Unless `width` is 1, each cell is a list.
-std::optional<Column> read_tensor(std::string_view datatype, size_t rows, size_t width,
-                                  std::string_view raw);
 
 // Appends a list of finite numbers, each of which reads back as a double of the same value.
 void write_json(std::span<const float> values, std::string& out);

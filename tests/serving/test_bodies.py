@@ -1,5 +1,6 @@
 """The core reads a body as the plain way does, or else leaves it to that."""
 
+import itertools
 import json
 import math
 import struct
@@ -16,7 +17,10 @@ import longtail as lt
 from longtail._core.features import Cells
 from longtail.data.features import IdList
 from longtail.data.features.encoder import Encoder
-from longtail.serving.server import bodies
+from longtail.serving.columns import absences
+from longtail.serving.server import bodies, tensors
+from longtail.serving.server.rpc import message
+from longtail.serving.server.service import Query
 from longtail.serving.server.workers import Scores
 
 NAMES = ["a", "b", "long enough to be read by words", '猫"']
@@ -52,7 +56,7 @@ def outcome(parse):
     columns = {}
     for name, cells in query.columns.items():
         keys, offsets, *_, bad = KEYS({"x": cells})
-        absent = getattr(cells, "absent", np.empty(0)).tolist() if name == "b" else None
+        absent = plain(getattr(cells, "absent", None)) if name == "b" else None
         columns[name] = list(map(plain, cells)), keys.tolist(), offsets.tolist(), bad, absent
     return columns, set(query.given), query.outputs, query.rows
 
@@ -144,3 +148,96 @@ def test_every_datatype_is_read_in_place(shape):
         np.array(texts, object).reshape(shape if shape[1:] != [1] else -1)
     )
     agree(infer(inputs), "read_inputs")
+
+
+_KINDS = {"BOOL": "bool", "FP32": "fp32", "FP64": "fp64", "FP16": "fp32", "BYTES": "bytes"}
+_KINDS |= {f"INT{n}": "int" for n in (8, 16, 32)} | {"INT64": "int64", "UINT64": "uint64"}
+_KINDS |= {f"UINT{n}": "uint" for n in (8, 16, 32)}
+_SHAPES = [[3], [3, 1], [1, 3], [3, 2], [0, 2], [2, 0]]
+
+
+def values_for(kind, count):
+    """Some of them are at the ends of the datatype's range."""
+    if "INT" in kind:
+        limits = np.iinfo(kind.lower())
+        return ([int(limits.max), int(limits.min), 7] * count)[:count]
+    some = {"BOOL": [True, False], "BYTES": ["猫", "", "12"]}.get(kind, [0.5, -3.0, math.nan])
+    return (some * count)[:count]
+
+
+def infer_json(tensor, edits=()):
+    body = edited(json.dumps({"inputs": [{"name": "a", **tensor}]}).encode(), edits)
+    return bodies.InferCall(body, None, 3).parse
+
+
+@pytest.mark.parametrize("shape", _SHAPES)
+def test_the_core_reads_json_data_of_every_datatype(shape):
+    for kind in _KINDS:
+        flat, width = values_for(kind, math.prod(shape)), math.prod(shape[1:])
+        nested = [flat[row * width : (row + 1) * width] for row in range(shape[0])]
+        for data in (flat, nested, [None] * len(flat)):
+            given = {"data": data, "parameters": {"content_type": "np"}}
+            parse = infer_json(given | {"shape": shape, "datatype": kind})
+            assert type(parse(VERSION).columns["a"]) is Cells
+            agree(parse, "read_inputs")
+
+
+_near_limits = st.sampled_from(
+    [sign * 2**n + by for n in (0, 7, 8, 32, 63, 64) for sign in (1, -1) for by in (-1, 0)]
+)
+_data = st.lists(_near_limits, max_size=2) | st.lists(_scalars, max_size=2)
+
+
+@settings(max_examples=300)
+@given(
+    st.sampled_from(list(_KINDS)),
+    st.sampled_from([[1], [2], [1, 2], [2, 1]]),
+    _data | st.lists(_data | _scalars, max_size=2),
+    _edits,
+)
+def test_json_data(kind, shape, data, edits):
+    tensor = {"datatype": kind, "shape": shape, "data": data}
+    agree(infer_json(tensor), "read_inputs")
+    agree(infer_json(tensor, edits), "read_inputs")
+
+
+def test_json_data_that_its_datatype_cannot_hold_is_left_to_be_refused():
+    edges = [
+        n * sign + by for n in (0, 128, 256, 2**63, 2**64) for sign in (1, -1) for by in (-1, 0)
+    ]
+    for kind, value in itertools.product(_KINDS, [*edges, "", math.nan, 1.0, True, [1, [2]]]):
+        agree(infer_json({"datatype": kind, "shape": [1], "data": [value]}), "read_inputs")
+
+
+def typed(kind, shape, **fields):
+    contents = message("Tensor")(contents=fields).contents
+
+    def parse(_):
+        return Query({"a": tensors.typed_cells_of("a", kind, shape, contents, 3)}, "a", [])
+
+    quick = outcome(parse)
+    with mock.patch.object(tensors, "read_contents", return_value=None):
+        assert quick == outcome(parse)
+    return parse
+
+
+@pytest.mark.parametrize("shape", _SHAPES)
+def test_the_core_reads_typed_contents_and_leaves_those_that_do_not_fit(shape):
+    for kind, field in _KINDS.items():
+        values = values_for(kind, math.prod(shape))
+        fields = {f"{field}_contents": [v.encode() if type(v) is str else v for v in values]}
+        cells = typed(kind, shape, **fields)(VERSION).columns["a"]
+        assert type(cells) is Cells or kind == "FP16"  # It has no field of its own.
+        for other in _KINDS:
+            typed(other, shape, **fields)
+        typed(kind, [2], **fields)
+        typed(kind, shape, **{"bool_contents": [True], "bytes_contents": [b"a"]} | fields)
+
+
+def test_a_column_that_only_some_rows_have_stays_in_the_core():
+    body = json.dumps({"rows": [{"a": 1}, {"a": 2, "b": None}, {"a": 3, "b": 4}]}).encode()
+    columns = bodies.parse_rows(body, 3, VERSION).columns
+    assert type(columns["b"]) is Cells
+    assert {n: marks.tolist() for n, marks in absences(columns, "ab").items()} == {
+        "b": [True, False, False]
+    }

@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from operator import itemgetter
+from itertools import repeat
+from operator import contains, itemgetter, methodcaller
 from typing import Any, cast
 
 import numpy as np
@@ -43,9 +44,15 @@ def from_records(
 
 
 def _column(records: Sequence[Any], name: str) -> list[Any]:
-    cells = [record.get(name) for record in records]
-    absent = [name not in record for record in records]
-    return PartlyGiven(cells, np.array(absent)) if any(absent) else cells
+    cells = map(methodcaller("get", name), records)
+    given = np.fromiter(map(contains, records, repeat(name)), np.bool_, len(records))
+    return list(cells) if given.all() else PartlyGiven(cells, ~given)
+
+
+def absences(columns: Columns, names: Iterable[str]) -> dict[str, NDArray[np.bool_]]:
+    """For each of these columns that only some rows have, marks the rows that lack it."""
+    marks = ((name, getattr(columns[name], "absent", None)) for name in names)
+    return {name: absent for name, absent in marks if absent is not None}
 
 
 def as_columns(rows: Any, wanted: Collection[str]) -> Columns:

@@ -12,6 +12,7 @@ from longtail.data.features import Cross, FeatureSpec, Id, IdList, column_of
 from longtail.data.features.encoder import Encoder
 from longtail.errors import InvalidValueError
 from longtail.serving.feeding import Columns, id_features
+from longtail.serving.items import ItemRows
 from longtail.serving.scopes import Sharing, is_divisible
 from longtail.serving.splits import Split
 from longtail.wording import suggest
@@ -126,6 +127,7 @@ class Routes:
         columns: All that may be read.
         keys: For each join, the keys that were looked up, and those with no record.
         counters: (len(counted), 2): each feature's ids that were looked up, and those with no row.
+        items: Where the versions of this layout keep their items' rows.
     """
 
     def __init__(self, layout: Layout) -> None:
@@ -138,6 +140,7 @@ class Routes:
         self.keys = KeyCounts(len(layout.context.joins))
         self.counted = id_features(layout)
         self.counters = np.zeros((len(self.counted), 2), np.int64)
+        self.items = ItemRows()
         self.to = lru_cache(_CACHED)(partial(Route, layout))
 
 

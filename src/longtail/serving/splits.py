@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -112,7 +113,7 @@ class _Known(KeyCounts):
 class Items:
     """Gives what a network makes of each row's item, from a cache where it can.
 
-    A cached row ends with what its lookups would add to the counts of keys and of ids.
+    A cached row goes on with what its lookups would add to the counts of keys and of ids.
 
     Args:
         counted: The joins whose keys are counted elsewhere.
@@ -155,17 +156,17 @@ class Items:
             every = width + len(self._joins) + len(self._places)
             rows = cache.rows((sharing, self._key, *self._joins), keys, every, compute)
         else:  # A missing item has no key to be kept by.
-            rows = compute(np.arange(len(batch)))
+            rows = cache.stamped(compute(np.arange(len(batch))))
         if stores.counts:
             for column, join in enumerate(self._joins, width):
                 stores.counts.add(join, rows[:, column] != 0)
         if counters is not None:
-            _core.serving.add_counts(rows, self._places, counters)
+            _core.serving.add_counts(rows, width + len(self._joins), self._places, counters)
         return rows
 
     def _compute(
         self, batch: Batch, network: Bound, view: View, stores: Stores, some: NDArray[np.intp]
-    ) -> NDArray[np.float32]:
+    ) -> list[NDArray[Any]]:
         known, rows = _Known(), len(some)
         batch = self._plan.fill(batch.take(some), stores._replace(counts=known))
         tensors = {name: make(rows, 1) for name, make in self._tensors.items()}
@@ -173,5 +174,4 @@ class Items:
         self._feeder.fill(batch, view, tensors, counts)
         made = [one.reshape(rows, -1) for one in (network.items(tensors) if network.items else ())]
         made += [known.rows[join][:, None] for join in self._joins]
-        made.append(counts.reshape(rows, -1)[:, self._places])
-        return np.concatenate(made, axis=1, dtype=np.float32)
+        return [*made, counts.reshape(rows, -1)[:, self._places]]

@@ -15,7 +15,7 @@ from longtail.data.context.catalogue import as_column
 from longtail.data.context.completion import Stores
 from longtail.data.context.spec import HISTORY
 from longtail.errors import InvalidValueError
-from longtail.serving.columns import PartlyGiven
+from longtail.serving.columns import absences
 from longtail.serving.dense.networks import Networks
 from longtail.serving.dense.program import Run
 from longtail.serving.dense.sharing import ITEMS
@@ -45,7 +45,7 @@ class RequestScorer:
 
     def __init__(self, routes: Routes, view: View, networks: Networks) -> None:
         self.routes, self.layout, self.view, self.networks = routes, routes.layout, view, networks
-        self.stores, self.items = stores_of(routes, view), ItemCache()
+        self.stores, self.items = stores_of(routes, view), ItemCache(routes.items)
 
     def score(self, columns: Columns, outputs: Sequence[str] = ()) -> Tensors:
         job = self.prepare(columns, outputs)
@@ -73,10 +73,7 @@ class RequestScorer:
         """Encodes and looks up, or raises with the column and the value that are wrong."""
         routes, wanted, absent = self.routes, tuple(outputs) or self.routes.defaults, {}
         if carried := routes.optional and routes.optional.intersection(_names(columns)):
-            stored = (
-                (name, columns[name]) for name in carried.intersection(self.layout.context.columns)
-            )
-            absent = {name: one.absent for name, one in stored if isinstance(one, PartlyGiven)}
+            absent = absences(columns, carried.intersection(self.layout.context.columns))
             route = routes.to(wanted, carried, frozenset(absent))
         else:
             route = routes.to(wanted)

@@ -10,7 +10,7 @@ from pydantic_core import from_json, to_json
 
 from longtail._core.features import json_floats, read_inputs, read_rows
 from longtail.errors import InvalidValueError
-from longtail.serving.columns import PartlyGiven, from_records
+from longtail.serving.columns import from_records
 from longtail.serving.refusals import shown
 from longtail.serving.server.budget import json_cost
 from longtail.serving.server.service import Query
@@ -117,9 +117,7 @@ def parse_rows(body: bytes, max_rows: int, version: Version) -> Query:
     if not all(type(name) is str for name in outputs):
         raise InvalidValueError(f"`outputs` must be a list of names, not {shown(outputs)}")
     if read:
-        _, columns, count, given_by = read
-        for name in version.routes.optional.intersection(given_by):
-            columns[name] = PartlyGiven(columns[name], ~given_by[name])
+        _, columns, count = read
         return Query(columns, columns, outputs, count)
     columns, given = from_records(rows, version.routes.columns)
     if both := given.intersection(shared):

@@ -9,7 +9,6 @@ from importlib import resources
 from typing import Any
 
 import grpc
-import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
@@ -18,7 +17,7 @@ from longtail.serving.refusals import Refusal, RefusedError, refusal_for, shown
 from longtail.serving.server.arrivals import MessageGate
 from longtail.serving.server.budget import MemoryClaim, message_cost
 from longtail.serving.server.service import SERVER, Query, Service
-from longtail.serving.server.tensors import cells_of, describe
+from longtail.serving.server.tensors import cells_of, describe, typed_cells_of
 from longtail.serving.server.workers import Scores
 from longtail.serving.version import Version
 
@@ -29,6 +28,7 @@ DESCRIPTORS = descriptor_pb2.FileDescriptorSet.FromString(
 
 # A pool of their own, since clients' libraries put the same names in the default one.
 _CLASSES = message_factory.GetMessages(DESCRIPTORS.file, descriptor_pool.DescriptorPool())
+_CONTENTS, _FP32_TAG = _CLASSES["inference.Tensor"].Contents, 6 << 3 | 2
 _SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = 1, 2, 3
 _READINESS, _LIVENESS = ("", "readiness", SERVICE), "liveness"
 _LOOK_SECONDS = 0.25
@@ -224,18 +224,10 @@ def _query(request: Any, max_rows: int, version: Version) -> Query:
     for number, tensor in enumerate(inputs):
         if (name := tensor.name) in columns:
             raise InvalidValueError(f"the input {shown(name)} is given twice")
-        contents = raws[number] if raws else _typed(tensor)
-        columns[name] = cells_of(name, tensor.datatype, tensor.shape[:], contents, max_rows)
+        read, contents = (cells_of, raws[number]) if raws else (typed_cells_of, tensor.contents)
+        columns[name] = read(name, tensor.datatype, tensor.shape[:], contents, max_rows)
     outputs = [output.name for output in request.outputs] or list(version.layout.outputs)
     return Query(columns, columns, outputs)
-
-
-def _typed(tensor: Any) -> Any:
-    """Returns a tensor's typed contents. FP32 stays FP32, so that a rounded id is refused."""
-    contents = tensor.contents
-    if tensor.datatype == "FP32":
-        return np.array(contents.fp32_contents, "<f4").tobytes()
-    return [value for _, values in contents.ListFields() for value in values]
 
 
 def _outputs(scores: Scores, raw: bool) -> dict[str, Any]:
@@ -247,5 +239,11 @@ def _outputs(scores: Scores, raw: bool) -> dict[str, Any]:
     if raw:
         return {"outputs": outputs, "raw_output_contents": [a.tobytes() for a in arrays.values()]}
     for output, array in zip(outputs, arrays.values(), strict=True):
-        output["contents"] = {"fp32_contents": array.ravel().tolist()}
+        output["contents"] = _typed_floats(array.tobytes())
     return {"outputs": outputs}
+
+
+def _typed_floats(raw: bytes) -> Any:
+    """Makes `fp32_contents` from its wire form: a tag, a length, and the raw floats."""
+    length = [len(raw) >> shift & 127 | 128 * (shift < 28) for shift in range(0, 35, 7)]
+    return _CONTENTS.FromString(bytes([_FP32_TAG, *length]) + raw)

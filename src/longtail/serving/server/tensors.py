@@ -1,11 +1,12 @@
 """Reads the Open Inference Protocol's tensors as raw columns, and describes a model's."""
 
+from contextlib import suppress
 from types import NoneType
 from typing import Any
 
 import numpy as np
 
-from longtail._core.features import read_texts
+from longtail._core.features import read_contents, read_tensor
 from longtail.bundle.layout import Integers
 from longtail.data.features import Number, Vector
 from longtail.errors import InvalidValueError
@@ -44,6 +45,19 @@ def cells_of(name: str, datatype: Any, shape: Any, contents: Any, max_rows: int)
     return flat if width == 1 else [flat[row * width : (row + 1) * width] for row in range(rows)]
 
 
+def typed_cells_of(name: str, datatype: Any, shape: Any, contents: Any, max_rows: int) -> Any:
+    """As `cells_of`, for gRPC's `InferTensorContents`. What the core leaves is read plainly."""
+    with suppress(ValueError):
+        sizes = _checked(datatype, shape, max_rows)
+        if (cells := read_contents(datatype, *sizes, contents.SerializeToString())) is not None:
+            return cells
+    if datatype == "FP32":  # It stays FP32, so that a rounded id is refused.
+        raw = np.array(contents.fp32_contents, "<f4").tobytes()
+        return cells_of(name, datatype, shape, raw, max_rows)
+    values = [value for _, some in contents.ListFields() for value in some]
+    return cells_of(name, datatype, shape, values, max_rows)
+
+
 def _checked(datatype: Any, shape: Any, max_rows: int) -> tuple[int, int]:
     if type(datatype) is not str or datatype not in _DATATYPES:
         choices = ", ".join([*_NUMERIC, "BYTES"])
@@ -60,7 +74,7 @@ def _checked(datatype: Any, shape: Any, max_rows: int) -> tuple[int, int]:
 def _from_bytes(datatype: str, rows: int, width: int, raw: bytes) -> Any:
     count = rows * width
     if datatype == "BYTES":
-        if (texts := read_texts(raw, rows, width)) is None:
+        if (texts := read_tensor(datatype, rows, width, raw)) is None:
             raise ValueError(
                 f"must hold the {count:,} elements of its shape, each after its 4-byte length"
             )
