@@ -7,14 +7,16 @@ namespace longtail::bindings {
 namespace {
 
 using dense::Precision;
+using serving::Function;
 using serving::Step;
 using serving::Steps;
 using Inputs = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
 
 void new_step(Step* step, size_t input, std::optional<size_t> start, Maybe<const float> bias,
               Maybe<const float, 2> weights, Precision precision, bool transposed, bool relu,
-              size_t width, size_t dim, size_t first, size_t count, bool squared) {
-  Step made = {input, start, {}, relu, width, {}, dim, first, count, squared};
+              size_t width, size_t dim, size_t first, size_t count, bool squared,
+              std::optional<Function> function, bool swapped) {
+  Step made = {input, start, {}, relu, width, {}, dim, first, count, squared, function, swapped};
   if (bias) made.bias.assign(bias->data(), bias->data() + bias->size());
   if (weights) {
     const size_t k = weights->shape(transposed), n = weights->shape(!transposed);
@@ -56,12 +58,20 @@ void bind_network(nb::module_& module) {
       .value("float32", Precision::kFloat32)
       .value("bfloat16", Precision::kBfloat16)
       .value("int8", Precision::kInt8);
+  nb::enum_<Function>(module, "Function")
+      .value("Add", Function::kAdd)
+      .value("Sub", Function::kSub)
+      .value("Mul", Function::kMul)
+      .value("Div", Function::kDiv)
+      .value("Pow", Function::kPow)
+      .value("Relu", Function::kRelu)
+      .value("Sigmoid", Function::kSigmoid);
   module.def("has_products", dense::has_products);
   nb::class_<Step>(module, "Step")
       .def("__init__", new_step, arg("input"), arg("start").none(), arg("bias").none(),
            arg("weights").none(), arg("precision"), arg("transposed") = false, arg("relu") = false,
-           arg("width"), arg("dim") = 0, arg("first") = 0, arg("count") = 1,
-           arg("squared") = false);
+           arg("width"), arg("dim") = 0, arg("first") = 0, arg("count") = 1, arg("squared") = false,
+           arg("function") = nb::none(), arg("swapped") = false);
   nb::class_<Steps>(module, "Steps")
       .def(nb::init<size_t, std::vector<Step>, std::vector<size_t>>())
       .def("run", run);

@@ -1,4 +1,4 @@
-// A network's products and sums, run one after another in a single call.
+// A network's products, sums and simple functions, run one after another in a single call.
 #pragma once
 
 #include <memory>
@@ -11,10 +11,15 @@
 
 namespace longtail::serving {
 
+enum class Function { kAdd, kSub, kMul, kDiv, kPow, kRelu, kSigmoid };
+
 // Makes rows of `width` floats: a term, plus any start, and then perhaps a ReLU.
 //
 // With `weights`, the term is their product with the input, read as rows of their height.
 // Otherwise it is the sum of `count` vectors in each row of the input, or of their squares.
+//
+// With a `function`, it makes just that of each number of the input, and of the start or the bias.
+// Either operand may have one row or one column, which then stands for all.
 struct Step {
   size_t input;                 // Values are numbered: the call's inputs, and then steps' results.
   std::optional<size_t> start;  // It has one row, or as many as the result.
@@ -25,6 +30,8 @@ struct Step {
   size_t dim = 0;  // If not 0, a row is vectors of this size, which other rows may repeat.
   size_t first = 0, count = 1;
   bool squared = false;
+  std::optional<Function> function;
+  bool swapped = false;  // Whether the input is the function's second operand.
 };
 
 struct Rows {

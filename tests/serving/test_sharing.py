@@ -28,6 +28,9 @@ from longtail.serving.sessions import OnnxSession
 
 DIM, ROWS = 32, 7
 FLAT = "f = Flatten(e)  x = Concat <axis = 1> (f, n)"
+FUNCTIONS = """h = Gemm <transB = 1> (x, w, b)  a = Abs(b)
+    g = BatchNormalization <epsilon = 0.5> (h, b, b, b, a)  r = Sigmoid(g)  p = Pow(r, b)
+    q = Sub(b, p)  t = ReduceSum(r, last)  j = Div(q, t)  z = MatMul(j, o)  y = Mul(t, z)"""
 WEIGHTS = {
     "w": (70, 3 * DIM + 2),
     "b": (70,),
@@ -36,6 +39,7 @@ WEIGHTS = {
     "k": (3 * DIM + 2,),
     "d": (DIM,),
     "u": (80, 2 * DIM),
+    "o": (70, 2),
 }
 INTEGERS = {"zero": [0], "one": [1], "two": [2], "last": [-1], "picks": [2, 0, 0], "s0": 0, "s1": 1}
 # Where `own` is true, the first number of a row of `y` depends on the feature `a` alone.
@@ -43,6 +47,7 @@ GRAPHS = {
     "a layer": (False, f"{FLAT}  h = Gemm <transB = 1> (x, w, b)  y = Relu(h)"),
     "a small layer": (False, f"{FLAT}  y = Gemm <transB = 1> (x, v)"),
     "a scaled layer": (False, f"{FLAT}  y = Gemm <transB = 1, alpha = 0.5> (x, w, b)"),
+    "functions after a layer": (False, f"{FLAT}  {FUNCTIONS}"),
     "a layer that is read twice": (
         False,
         f"{FLAT}  t = Transpose(w)  h = MatMul(x, t)  r = Relu(h)  y = Add(h, r)",
@@ -215,6 +220,14 @@ def test_a_layer_multiplies_shared_columns_once(tmp_path):
     (products, _) = version.networks._programs(job.sharing).request.stages
     shapes = [job.tensors[node.input[0]].shape for node in products.nodes]
     assert shapes == [(1, 2 * DIM), (1, 2), (ROWS, DIM)]
+
+
+def test_simple_nodes_after_a_layer_stay_in_the_core(tmp_path):
+    write(Writer(tmp_path), network(GRAPHS["functions after a layer"][1]))
+    version = lt.Predictor(tmp_path)._follower.current
+    job = version.prepare(request("acpq")[0])
+    (_, rest) = version.networks._programs(job.sharing).request.stages
+    assert {node.op_type for node in rest.nodes} == {"Constant", "Flatten", "Slice"}
 
 
 def test_a_delta_brings_its_own_weights_and_may_bring_another_graph(tmp_path):

@@ -1,10 +1,12 @@
 """The core's products and sums, beside NumPy's."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
 
-from longtail._core.serving import Precision, Step, Steps, has_products
+from longtail._core.serving import Function, Precision, Step, Steps, has_products
 
 FLOAT32 = Precision.float32
 
@@ -87,10 +89,38 @@ def test_sums_read_their_columns_and_leave_a_start_that_is_read_again(width, isa
     )
 
 
+def applied(name, x, other=None, bias=None, **more):
+    inputs = [x] if other is None else [x, other]
+    start, function = None if other is None else 1, Function[name]
+    step = Step(0, start, bias, None, FLOAT32, function=function, **more)
+    return Steps(len(inputs), [step], [len(inputs)]).run(inputs, 1)[0]
+
+
+@pytest.mark.parametrize("width", [1, 15, 17])
+def test_functions_broadcast_as_numpy_does(width, isa):
+    x = abs(normal(5, width)) + 0.1
+    parts = [x, x[:1] * 2, x[:, :1] * 3, np.float32([[2]])]
+    binary = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
+    for (name, plain), part in itertools.product((binary | {"Pow": np.power}).items(), parts):
+        cases = [(x, {"other": part}, (x, part)), (part, {"other": x}, (part, x))]
+        if len(part) == 1:
+            cases += [(x, {"bias": part[0]}, (x, part))]
+            cases += [(x, {"bias": part[0], "swapped": True}, (part, x))]
+        for first, given, operands in cases:
+            found = applied(name, first, width=width, **given)
+            np.testing.assert_allclose(found, plain(*operands), rtol=1e-6)
+    x = normal(5, width) * 10
+    np.testing.assert_array_equal(applied("Relu", x, width=width), x.clip(0))
+    np.testing.assert_allclose(applied("Sigmoid", x, width=width), 1 / (1 + np.exp(-x)), rtol=1e-6)
+
+
 def test_sizes_that_do_not_fit_are_refused():
     a, b = normal(3, 4), normal(4, 5)
     for wrong in (
         lambda: multiplied(normal(3, 5), b),
+        lambda: applied("Add", a, normal(2, 4), width=4),
+        lambda: applied("Add", a, normal(3, 2), width=4),
+        lambda: applied("Relu", a, width=5),
         lambda: multiplied(a, b, start=normal(2, 5)),
         lambda: multiplied(a, b, bias=normal(4)),
         lambda: Steps(1, [Step(1, None, None, b, FLOAT32, width=5)], [1]),

@@ -52,7 +52,7 @@ class Products:
 
     def layer(self, node: Node) -> bool:
         """For `Gemm` and `MatMul` with constant weights."""
-        if not self._is_layer(node):
+        if not is_layer(self._built, node):
             return False
         built, (x, weights, *bias), (output,) = self._built, node.input, node.output
         dims, transposed = built.facts[weights].dims, nodes.attributes(node).get("transB", 0)
@@ -145,19 +145,6 @@ class Products:
     def _step(self, inputs: list[str], scope: Scope, width: int, relu: bool, **given: int) -> str:
         return self._built.emit(STEP, inputs, scope, [width], width=width, relu=relu, **given)
 
-    def _is_layer(self, node: Node) -> bool:
-        built, (x, weights, *bias), given = self._built, node.input, nodes.attributes(node)
-        facts, dims = built.facts, built.facts[weights].dims
-        usual = {"alpha": 1, "beta": 1, "transA": 0}
-        return (
-            facts[x].is_float
-            and built.constants.issuperset([weights, *bias])
-            and len(dims) == 2
-            and 0 not in dims
-            and all(facts[name].dims == (dims[not given.get("transB")],) for name in bias)
-            and all(given.get(name, value) == value for name, value in usual.items())
-        )
-
     def _terms(self, cells: Cells) -> Iterator[tuple[Scope, Cells]]:
         """Yields the inputs of each of a layer's terms, from the narrowest scope on."""
         for scope, chosen in groups(self._built.scopes_of(cells)):
@@ -207,3 +194,18 @@ class Products:
         for one in added:
             built.keep(one, built.scopes[x])
         return True
+
+
+def is_layer(built: Builder, node: Node) -> bool:
+    """Whether a `Gemm` or a `MatMul` is a plain linear layer, with constant weights."""
+    (x, weights, *bias), given = node.input, nodes.attributes(node)
+    facts, dims = built.facts, built.facts[weights].dims
+    usual = {"alpha": 1, "beta": 1, "transA": 0}
+    return (
+        facts[x].is_float
+        and built.constants.issuperset([weights, *bias])
+        and len(dims) == 2
+        and 0 not in dims
+        and all(facts[name].dims == (dims[not given.get("transB")],) for name in bias)
+        and all(given.get(name, value) == value for name, value in usual.items())
+    )

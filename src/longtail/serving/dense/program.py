@@ -1,4 +1,4 @@
-"""Runs a graph in stages: products, sums and polynomials in the core, the rest on ONNX Runtime."""
+"""Runs a graph in stages: steps and polynomials in the core, the rest on ONNX Runtime."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -21,6 +21,7 @@ ROWS, ONE_ROW = "longtail.rows", "longtail.one"
 """Inputs of every program: the count of its rows, and that of a shared value's."""
 
 Run = Callable[[Tensors], list[Any]]
+_FLAGS = frozenset(["transposed", "relu", "squared", "swapped"])
 _SMALL = 1024  # Elements of a weight that gains little from being packed.
 _Kind = Literal["steps", "polynomials", "onnx"]
 _KINDS: dict[str, _Kind] = {STEP: "steps", POLYNOMIALS: "polynomials"}
@@ -177,8 +178,10 @@ def _in_core(stage: Stage, factors: Tensors, options: Options) -> Run:
     for node in stage.nodes:
         (x, weights, start), given = node.input, nodes.attributes(node)
         precision = core.Precision[options.precision if given.pop("rounds", 0) else "float32"]
-        flags = {name: bool(given.pop(name, 0)) for name in ("transposed", "relu", "squared")}
-        given |= flags | {"bias": factors.get(start), "weights": factors.get(weights)}
+        given |= {name: bool(given[name]) for name in _FLAGS.intersection(given)}
+        given["function"] = core.Function(given["function"]) if "function" in given else None
+        given["bias"] = np.ravel(factors[start]) if start in factors else None
+        given["weights"] = factors.get(weights)
         steps.append(core.Step(numbers[x], numbers.get(start), precision=precision, **given))
     run = core.Steps(len(inputs), steps, [numbers[name] for name in stage.outputs]).run
     return lambda values: run([values[name] for name in inputs], threads)

@@ -16,6 +16,7 @@ import numpy as np
 from longtail.serving.dense import nodes
 from longtail.serving.dense.cells import CACHED, ELEMENTWISE, Builder, Cells, fact_of_piece, groups
 from longtail.serving.dense.facts import TRIED_ROWS, Fact
+from longtail.serving.dense.lowering import lowered
 from longtail.serving.dense.nodes import Node
 from longtail.serving.dense.products import Products
 from longtail.serving.dense.program import POLYNOMIALS, STEP, Graph, Program
@@ -68,14 +69,14 @@ def share(
     once = {n for n in outputs if shares and built.scopes[n] <= Scope.SHARED and facts[n].axis == 0}
     results = [built.at(name, Scope.SHARED if name in once else Scope.ROW) for name in outputs]
     inputs = {part.name: graph.inputs[name] for name, some in parts.items() for part in some}
-    graph = graph._replace(nodes=built.nodes, inputs=inputs | {ITEMS: nodes.FLOATS})
-    marks = [node for node in nodes.needed(built.nodes, results) if node.op_type == CACHED]
+    graph = graph._replace(nodes=list(lowered(built)), inputs=inputs | {ITEMS: nodes.FLOATS})
+    marks = [node for node in nodes.needed(graph.nodes, results) if node.op_type == CACHED]
     if not marks:
         return Programs(Program(graph, results))
     widths = [math.prod(built.row(mark.output[0])) for mark in marks]
     items = Program(graph, [mark.input[0] for mark in marks])
     starts = dict(zip((mark.output[0] for mark in marks), accumulate([0, *widths]), strict=False))
-    reading = [one for node in built.nodes for one in _reading_items(node, starts, built)]
+    reading = [one for node in graph.nodes for one in _reading_items(node, starts, built)]
     return Programs(Program(graph._replace(nodes=reading), results), items, sum(widths))
 
 
