@@ -18,7 +18,9 @@ void new_step(Step* step, size_t input, std::optional<size_t> start, Maybe<const
               std::optional<Function> function, bool swapped) {
   Step made = {input, start, {}, relu, width, {}, dim, first, count, squared, function, swapped};
   if (bias) made.bias.assign(bias->data(), bias->data() + bias->size());
-  if (weights) {
+  if (weights && weights->shape(!transposed) == 1 && weights->size() > 0) {
+    made.column.assign(weights->data(), weights->data() + weights->size());
+  } else if (weights) {
     const size_t k = weights->shape(transposed), n = weights->shape(!transposed);
     require(k > 0 && n > 0, "the weights are empty");
     const dense::View view = {weights->data(), transposed ? 1 : n, transposed ? k : 1};

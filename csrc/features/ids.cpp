@@ -28,9 +28,12 @@ struct Id : Feature {
   void encode(const Input& input, Output& out) const override {
     const Column& column = input.columns[columns[0]];
     const bool commas = input.decimal == Decimal::kComma;
-    const bool quick = column.text_offsets() && !out.keeps_text && !fallback && !commas &&
-                       !fold_booleans && !usual;
-    for (size_t row = quick ? hash_text(column, input.rows, out) : 0; row < input.rows; ++row) {
+    size_t row = 0;
+    if (!out.keeps_text && !fallback && !commas && !fold_booleans && !usual) {
+      if (column.text_offsets()) row = hash_text(column, input.rows, out);
+      if (column.layout == Column::kCells && column.size > 1) row = hash_cells(column.cells, out);
+    }
+    for (; row < input.rows; ++row) {
       Cell cell = commas ? without_zero_fraction(column.at(row)) : column.at(row);
       if (fold_booleans) cell = folded_boolean(cell);
       int64_t key;
@@ -58,6 +61,21 @@ struct Id : Feature {
       if (end > begin) keys[n++] = text_key({bytes + begin, bytes + end});
       ends[row] = n;
     }
+    out.all.keys.resize(n);
+    return row;
+  }
+
+  // Likewise for a request's text, integers and nulls. Which are null is hard to predict, so those
+  // are left out first, with no branch.
+  static size_t hash_cells(std::span<const Cell> cells, Output& out) {
+    int64_t *keys = out.keys_with_room(cells.size()), *ends = out.ends;
+    const size_t first = out.all.keys.size();
+    size_t row = 0, n = first;
+    for (; row < cells.size() && cells[row].kind <= Cell::kInteger; ++row) {
+      keys[n] = row;
+      ends[row] = n += cells[row].kind != Cell::kMissing;
+    }
+    for (size_t i = first; i < n; ++i) to_key(cells[keys[i]], keys[i]);
     out.all.keys.resize(n);
     return row;
   }

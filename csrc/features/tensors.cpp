@@ -144,15 +144,19 @@ std::optional<Column> read_contents(std::string_view datatype, size_t rows, size
   const Datatype* type = datatype_of(datatype);
   if (!type) return {};
   const Field field = type->field;
+  std::string_view bytes;
+  if (field == kFp32 || field == kFp64) {
+    if (!message.empty() && !(take_field(message, field, bytes) && message.empty())) return {};
+    return read_tensor(datatype, rows, width, bytes);
+  }
   Values values;
-  for (std::string_view bytes; !message.empty();) {
-    if (!take_field(message, field, bytes)) return {};
-    if (field == kFp32 || field == kFp64) {
-      return message.empty() ? read_tensor(datatype, rows, width, bytes) : std::nullopt;
-    }
+  const size_t count = std::min(rows * width, message.size());
+  values.reserve(count);  // To grow would take more memory than the server's budget counts.
+  while (!message.empty()) {
+    if (values.size() == count || !take_field(message, field, bytes)) return {};
     if (field == kBytes) values.add_text(std::exchange(bytes, {}));
     for (uint64_t word; !bytes.empty();) {
-      if (!take_varint(bytes, word)) return {};
+      if (values.size() == count || !take_varint(bytes, word)) return {};
       const __int128_t value = field >= kUint ? __int128_t{word} : static_cast<int64_t>(word);
       field == kBool ? values.add_bool(word) : values.add_integer(value);
     }

@@ -24,6 +24,7 @@ std::optional<Column> read_contents(std::string_view datatype, size_t rows, size
 class Values {
  public:
   size_t size() const { return flat_.cells.size(); }
+  void reserve(size_t count) { flat_.cells.reserve(count); }
   bool read(Scanner& scanner);  // One JSON scalar. Null suits any datatype.
   void add_integer(__int128_t value);
   void add_bool(bool value) { bools_ = true, flat_.cells.push_back(Cell::of_bool(value)); }

@@ -13,7 +13,8 @@ using dense::kStrip;
 using dense::Product;
 
 constexpr size_t kFewestRows = 32, kMostRows = dense::kMostDistinct, kLeastDim = 8;
-constexpr size_t kCachedFloats = 64 * 1024;  // Of the distinct vectors' products, in the L2 cache.
+// Of the distinct vectors' products. The weights need the rest of the L2 cache.
+constexpr size_t kCachedFloats = 16 * 1024;
 
 struct Field {
   size_t top;          // Its first row of the weights.
@@ -22,7 +23,7 @@ struct Field {
 
 void multiply_block(const dense::Weights& weights, const Product& p, size_t dim) {
   const dense::Kernels& loops = *kernels().dense;
-  const size_t most = p.m / 2;  // With more, adding up the products takes longer than it saves.
+  const size_t most = p.m * 2 / 3;  // With more, adding up the products takes longer than it saves.
   const Buffer<float> vectors(p.k * (most + kStrip));
   const Buffer<uint32_t> slots(p.k / dim * p.m);
   std::vector<Field> repeated;

@@ -17,6 +17,11 @@ void require(bool condition, const char* what) {
 
 size_t rows_of(const Step& step, Rows input, Rows start) {
   if (step.function) return input.count == 1 && step.start ? start.count : input.count;
+  if (!step.column.empty()) {
+    require(input.count * input.width % step.column.size() == 0,
+            "an input does not fit its weights");
+    return input.count * input.width / step.column.size();
+  }
   if (!step.weights) {
     require(step.first + step.count * step.width <= input.width, "an input is too narrow");
     return input.count;
@@ -28,6 +33,14 @@ size_t rows_of(const Step& step, Rows input, Rows start) {
 // `start` may be `out` itself.
 void compute(const Step& step, Rows input, Rows start, size_t rows, float* out) {
   const size_t n = step.width, stride = start.count == 1 ? 0 : n;
+  if (const size_t k = step.column.size()) {
+    for (size_t row = 0; row < rows; ++row) {
+      const float first = start.data ? start.data[row * stride] : 0;
+      const float sum = first + kernels().dot(input.data + row * k, step.column.data(), k);
+      out[row] = step.relu && sum < 0 ? 0 : sum;
+    }
+    return;
+  }
   if (!step.weights) {
     return kernels().dense->sum_vectors({input.data + step.first, input.width}, rows, step.count, n,
                                         step.squared, {start.data, stride}, step.relu, out);
@@ -80,7 +93,8 @@ Steps::Steps(size_t inputs, std::vector<Step> steps, std::vector<size_t> outputs
     require(std::max(step.input, step.start.value_or(0)) < uses_.size(), "a value comes too late");
     require(step.width > 0 && std::max({step.width, step.first, step.count}) >> 30 == 0 &&
                 (step.bias.size() <= step.function.has_value() || step.bias.size() == step.width) &&
-                (!step.weights || step.weights->n == step.width),
+                (!step.weights || step.weights->n == step.width) &&
+                (step.column.empty() || step.width == 1),
             "a step's sizes do not fit");
     weights_ += step.weights ? step.weights->k * step.width : 0;
     ++uses_[step.input];

@@ -31,7 +31,8 @@ struct Step {
   size_t first = 0, count = 1;
   bool squared = false;
   std::optional<Function> function;
-  bool swapped = false;  // Whether the input is the function's second operand.
+  bool swapped = false;            // Whether the input is the function's second operand.
+  std::vector<float> column = {};  // In place of `weights`, if the width is 1.
 };
 
 struct Rows {

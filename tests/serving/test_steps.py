@@ -114,6 +114,17 @@ def test_functions_broadcast_as_numpy_does(width, isa):
     np.testing.assert_allclose(applied("Sigmoid", x, width=width), 1 / (1 + np.exp(-x)), rtol=1e-6)
 
 
+@pytest.mark.parametrize("k", [1, 15, 17, 130])
+def test_a_product_with_one_column(k, isa):
+    a, b, start = normal(7, k), normal(k, 1), normal(7, 1)
+    for given in ({}, {"bias": start[0]}, {"start": start}, {"start": start[:1]}):
+        expected = a @ b + next(iter(given.values()), 0)
+        np.testing.assert_allclose(
+            multiplied(a, b, relu=True, **given), expected.clip(0), atol=1e-5
+        )
+    np.testing.assert_allclose(multiplied(a, b.T, transposed=True), a @ b, atol=1e-5)
+
+
 def test_sizes_that_do_not_fit_are_refused():
     a, b = normal(3, 4), normal(4, 5)
     for wrong in (

@@ -28,7 +28,7 @@ DESCRIPTORS = descriptor_pb2.FileDescriptorSet.FromString(
 
 # A pool of their own, since clients' libraries put the same names in the default one.
 _CLASSES = message_factory.GetMessages(DESCRIPTORS.file, descriptor_pool.DescriptorPool())
-_CONTENTS, _FP32_TAG = _CLASSES["inference.Tensor"].Contents, 6 << 3 | 2
+_FP32_TAG = 6 << 3 | 2  # The field's number, and that a length follows.
 _SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = 1, 2, 3
 _READINESS, _LIVENESS = ("", "readiness", SERVICE), "liveness"
 _LOOK_SECONDS = 0.25
@@ -246,4 +246,4 @@ def _outputs(scores: Scores, raw: bool) -> dict[str, Any]:
 def _typed_floats(raw: bytes) -> Any:
     """Makes `fp32_contents` from its wire form: a tag, a length, and the raw floats."""
     length = [len(raw) >> shift & 127 | 128 * (shift < 28) for shift in range(0, 35, 7)]
-    return _CONTENTS.FromString(bytes([_FP32_TAG, *length]) + raw)
+    return message("Tensor").Contents.FromString(bytes([_FP32_TAG, *length]) + raw)
