@@ -200,6 +200,11 @@ def test_seeds_tie_and_a_side_table_gains(home, runs):
         "worse",
         "tie",
     ]
+    exported = json.loads(
+        said("compare", home / "bundle", home / "b", "--data", home / "test.csv", "--json")
+    )
+    figure = exported["models"][1]["metrics"]["click"]["auc"]
+    assert figure == pytest.approx(found[1]["metrics"]["click"]["auc"], abs=1e-5)
     r2 = runs["b"].evaluate(home / "test.csv")["metrics"]["spent"]["r2"]
     assert found[1]["metrics"]["spent"]["r2"]["value"] == pytest.approx(r2, abs=1e-6)
     assert found[1]["metrics"]["spent"]["r2"]["verdict"] == "tie"

@@ -42,6 +42,7 @@ class Origin(BaseModel):
         same_as: for the last two, the version whose model it is.
         auc: by label, the model's on rows that it had not learned.
         ndcg: by the item's column, a next-item model's NDCG@10 on such events.
+        rows: about how many different rows the model has learned, if that is known.
         interim: whether a run with epochs published it on the way to its final model.
     """
 
@@ -50,6 +51,7 @@ class Origin(BaseModel):
     step: int | None = None
     auc: dict[str, float] = {}
     ndcg: dict[str, float] = {}
+    rows: int | None = None
     interim: bool = False
 
 

@@ -43,6 +43,7 @@ class BundleScorer(Scorer):
         self._at_once = cores() // threads
         self._follower = Follower(path, version=version, storage=storage, threads=threads)
         self._path, self._version = path, self._follower.current
+        self.trained_rows = self._version.manifest.origin.rows
         layout = self._version.layout
         read = layout.spec, layout.reading, layout.targets, layout.summaries
         super().__init__(*read, layout.context, self._version.stores)

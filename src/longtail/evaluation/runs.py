@@ -59,7 +59,8 @@ class TrainedRun(Scorer):
         metrics = best.valid.metrics if best else {}
         auc = {label: round(each.auc, 4) for label, each in metrics.items() if each.auc is not None}
         ndcg = {item: round(each.score(), 4) for item, each in metrics.items() if each.ranking}
-        self.origin = Origin(step=best.step if best else None, auc=auc, ndcg=ndcg)
+        step = best.step if best else None
+        self.origin = Origin(step=step, auc=auc, ndcg=ndcg, rows=self.trained_rows)
 
     @functools.cached_property
     def retriever(self) -> Retriever:

@@ -6,6 +6,7 @@ import torch
 
 from longtail.config.resume import differences
 from longtail.config.run import ResolvedConfig, RunConfig
+from longtail.config.sections import PublishOptions
 from longtail.cpus import cores
 from longtail.distributed.exchange import TorchExchange
 from longtail.evaluation.runs import TrainedRun
@@ -137,16 +138,17 @@ def _finished(config: ResolvedConfig, launch: Launch) -> RunResult:
     launch.progress.say(f"{folder.path} has finished this run already, and is left as it is")
     result = folder.read_result()
     if (bundle := options.bundle) and options.anyway and result.objection:
-        launch.ranks.run_on_leader(lambda: _publish_best(folder, bundle, options.quantize))
+        launch.ranks.run_on_leader(lambda: _publish_best(folder, bundle, options))
         return result.model_copy(update={"objection": None})
     if bundle:
         launch.progress.say("Nothing is published again; `longtail export` does that")
     return result
 
 
-def _publish_best(folder: RunFolder, bundle: str, quantize: str | None) -> None:
+def _publish_best(folder: RunFolder, bundle: str, options: PublishOptions) -> None:
     from longtail.training.publishing.publisher import Publisher  # Loads onnx.
 
     run = TrainedRun(folder.path)
-    with Publisher(bundle, run.config, run.model, quantize, run.store.tables) as publisher:
+    config = run.config.model_copy(update={"publish": options})
+    with Publisher(bundle, config, run.model, options.quantize, run.store.tables) as publisher:
         publisher.publish(run.origin.model_copy(update={"by": "train"}))
