@@ -179,6 +179,21 @@ def test_joined_columns_are_segmented_and_shown_as_if_the_data_had_them(tmp_path
     assert all(one["value"].startswith("#") for one in hashed)
 
 
+def test_joined_numbers_are_segmented_alike_with_a_decimal_comma(tmp_path):
+    items = ITEMS[["item_id"]].assign(grams=np.random.default_rng(0).integers(8, 240, 3000) / 8)
+    rows = log(1000, 0)[["item_id", "weight", "click"]].eval("weight = weight / 4")
+    for name, frame in {
+        "items": items,
+        "log": rows,
+        "whole": rows.merge(items, how="left"),
+    }.items():
+        frame.to_csv(tmp_path / f"{name}.csv", sep=";", decimal=",", index=False)
+    options = {"label": "click", "join": tmp_path / "items.csv", "model": "lr", "epochs": 1}
+    run = lt.train(tmp_path / "log.csv", out=tmp_path / "run", **options)
+    joined, given = (run.evaluate(tmp_path / f"{n}.csv", by="grams") for n in ("log", "whole"))
+    assert joined["segments"] == given["segments"]
+
+
 def test_segments_take_no_second_reading(runs, monkeypatch):
     rows, readings, jobs = log(300, 1), [], Source.jobs
     monkeypatch.setattr(Source, "jobs", lambda *given: readings.append(1) or jobs(*given))

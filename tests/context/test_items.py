@@ -79,6 +79,14 @@ def test_kept_items_are_counted_as_if_they_were_looked_up(trained, monkeypatch):
     assert kept == counts()
 
 
+def test_a_linear_model_keeps_its_items_too(files):
+    files.run(model="lr", settings={"train.tensorboard": False}).export(files.folder / "bundle")
+    predictor = lt.Predictor(files.folder / "bundle")
+    for _ in range(2):
+        check(predictor, USER | {"item_id": ITEMS})
+    assert predictor._follower.current.items.nbytes
+
+
 def test_the_cache_stays_within_its_bound(trained, monkeypatch):
     monkeypatch.setattr(items, "MOST_BYTES", 100_000)
     predictor, sizes = lt.Predictor(trained.bundle), []

@@ -18,6 +18,7 @@ from training.conftest import configure, logs  # noqa: F401
 import longtail as lt
 from longtail.distributed.link import Link
 from longtail.errors import LongtailWarning, NonFiniteGradientError
+from longtail.models.recommender import Recommender
 from longtail.training import trainer
 from longtail.training.step import device as training_device
 
@@ -198,6 +199,7 @@ def run_on_one_device(rank, size, device, config, out):
     os.environ["LOCAL_RANK"] = "0"
     with joined(device) as trades, pytest.MonkeyPatch.context() as patch:
         if device.type == "cpu":
+            patch.setattr(Recommender, "fuses", False)  # As on a GPU.
             patch.setattr(
                 training_device, "move", lambda model, *_: (put(model, device), device)[1]
             )

@@ -8,11 +8,13 @@ import pandas as pd
 import pytest
 from plain.films import ROLES, SMALL, film, viewings
 from plain.ranks import on_ranks
+from plain.runs import signal_in_step
 
 import longtail as lt
 from longtail.bundle.directory import Bundle
 from longtail.errors import LongtailWarning
 from longtail.evaluation.bundles import BundleScorer
+from longtail.signals import Interrupted
 from longtail.training.api import Run
 
 ONLINE = {"online.stop_when_idle": 0, "train.tensorboard": False, "train.validate_every": 4}
@@ -72,6 +74,7 @@ def test_each_version_has_its_ndcg_and_only_a_runs_last_is_final(cinema, tmp_pat
     *earlier, last, exported = (one.origin for one in Bundle(flags["publish"]).manifests().values())
     assert {one.interim for one in earlier} == {True}
     assert (last.interim, exported.interim) == (False, False)
+    assert len(cinema.train) <= exported.rows <= len(cinema.train) + len(cinema.valid)
     assert last.ndcg == pytest.approx(exported.ndcg, abs=1e-3)
     assert exported.ndcg == pytest.approx({"film": run.metrics["film"]["ndcg@10"]}, abs=1e-4)
 
@@ -187,3 +190,16 @@ def test_ranks_publish_and_go_on_online(cinema, tmp_path):
             assert found.scores == pytest.approx(run.recommend(user, k=100).scores, abs=1e-4)
             assert {"premiere", film(65)} <= set(map(str, found.items))
     assert logged(online["out"], "online")[-1]["metrics"]["film"]["ndcg@10"] > 0.5
+
+
+def stopped_on_a_rank(rank, size, flags):
+    with signal_in_step(3), pytest.raises(Interrupted):
+        lt.train(**flags)
+
+
+@pytest.mark.slow
+def test_ranks_that_are_stopped_online_report_recommendations(cinema, tmp_path):
+    flags = {"data": in_time(strangers(100, 1), tmp_path / "stream"), "out": tmp_path / "run"}
+    flags |= {"follow": True, "warm_start": cinema.run.path, "batch_size": 128, "settings": ONLINE}
+    on_ranks(2, stopped_on_a_rank, flags)
+    assert "Sample recommendations" in (tmp_path / "run/report.html").read_text()

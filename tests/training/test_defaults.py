@@ -46,6 +46,7 @@ def test_the_sweep_replaces_fading(fit):
 def test_only_a_long_epoch_must_gain_enough_to_earn_another(fit):
     gains = [fit(rows).train.min_gain for rows in (200_000, 2_000_000, 10**9)]
     assert gains == [0, 0.0003, 0]  # The last has one epoch, which nothing should cut short.
+    assert fit(10**9, "train.epochs=9").train.min_gain == 0.0005
 
 
 def test_what_is_set_stays(fit):

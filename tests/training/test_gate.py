@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from plain.ranks import on_ranks
+from plain.runs import signal_in_step
 from plain.shop import Shop, coin, visits
 from serving.handmade import Client, serving, until
 from sklearn.metrics import roc_auc_score
@@ -21,6 +22,7 @@ from longtail.bundle.directory import Bundle
 from longtail.bundle.rollback import release, roll_back
 from longtail.errors import LongtailWarning
 from longtail.run.folder import RunFolder
+from longtail.signals import Interrupted
 from longtail.training.publishing import schedule
 from longtail.training.publishing.ranking import Ranking
 
@@ -286,6 +288,20 @@ def test_a_rollback_holds_against_a_restarted_trainer_until_it_is_released(live)
     assert live.served() == good  # The gate has its say again.
     live.follow(publish_anyway=True)
     assert live.served() < 0.5
+
+
+def test_a_rollback_goes_to_the_last_finished_run_even_of_as_many_steps(tmp_path):
+    live = Live(tmp_path)
+    log, flags = live.save(visits(3000)), {"epochs": 1, "publish_anyway": True}
+    live.publish(log, **flags)
+    other = {"optimizer.tables.lr": 0.5}
+    with signal_in_step(3), pytest.raises(Interrupted):
+        live.publish(log, other, out=tmp_path / "second", **flags)
+    live.publish(log, other, out=tmp_path / "second", **flags)
+    first, stopped, last = (one.origin for one in live.bundle.manifests().values())
+    assert first.step == last.step
+    assert first.run != stopped.run == last.run
+    assert roll_back(tmp_path / "bundle").origin.same_as == 1
 
 
 def test_a_running_trainer_and_server_go_through_a_fault_a_rollback_and_its_release(live):

@@ -40,6 +40,7 @@ class Origin(BaseModel):
     Attributes:
         by: `export`, `train`, `rollback` or `release`.
         same_as: for the last two, the version whose model it is.
+        run: for `train`, a name for the run.
         auc: by label, the model's on rows that it had not learned.
         ndcg: by the item's column, a next-item model's NDCG@10 on such events.
         rows: about how many different rows the model has learned, if that is known.
@@ -48,6 +49,7 @@ class Origin(BaseModel):
 
     by: str = "export"
     same_as: int | None = None
+    run: str | None = None
     step: int | None = None
     auc: dict[str, float] = {}
     ndcg: dict[str, float] = {}

@@ -41,11 +41,11 @@ def _previous(bundle: Bundle) -> BundleManifest:
     """Finds the model before the served one. A run's interim versions are the last resort."""
     newest = bundle.newest()
     served = (newest.origin.same_as or newest.version) if newest else 0
-    step = newest.origin.step if newest else None
+    place = (newest.origin.run, newest.origin.step) if newest else None
     earlier = [(n, one.origin) for n, one in bundle.manifests().items() if n < served]
     for number, origin in sorted(earlier, key=lambda pair: (pair[1].interim, -pair[0])):
         # A trainer that is restarted publishes the same step again.
-        if not origin.same_as and not (origin.by == "train" and origin.step == step):
+        if not origin.same_as and not (origin.by == "train" and (origin.run, origin.step) == place):
             with suppress(BadVersionError):
                 return _whole(bundle, number)
     raise InvalidValueError(f"{bundle} has no earlier version to go back to")

@@ -26,7 +26,7 @@ _LARGEST_BATCH, _FEWEST_LARGE_STEPS = 4096, 900
 _STEPS_OF_PATIENCE, _MOST_PATIENCE = 250, 4
 _LITTLE_EVIDENCE = 2000  # With less, noise often passes for a plateau while epochs still gain.
 # What an epoch must add to the score to be worth the next, for each row past a small job's.
-_GAIN_PER_ROW, _SMALL_JOB = 2e-10, 500_000
+_GAIN_PER_ROW, _SMALL_JOB, _LARGE_JOB = 2e-10, 500_000, 3_000_000
 _EVENTS_PER_STEP, _MOST_EVENTS, _MOST_EVENT_EPOCHS = 2048, 60_000_000, 100
 _SPARSE = 50  # Events for each item.
 _FEWEST_ROWS_TO_HALVE = 1_000_000  # A smaller job has little time to gain.
@@ -157,7 +157,8 @@ def _fitted(config: RunConfig, rows: int, relearns: bool, evidence: float) -> Re
     usual = _within(share, _FEWEST_STEPS_PER_CHECK, _MOST_STEPS_PER_CHECK)
     # Within an epoch that relearns, the model is not yet whole.
     every = given.validate_every or (steps if relearns and epochs > 1 else usual)
-    gain = _GAIN_PER_ROW * max(rows - _SMALL_JOB, 0) * (epochs > 1 and every == steps)
+    gain = _GAIN_PER_ROW * (_within(rows, _SMALL_JOB, _LARGE_JOB) - _SMALL_JOB)
+    gain *= epochs > 1 and every == steps
     fitted = {
         "epochs": epochs,
         "min_gain": round(gain, 5) if given.min_gain is None else given.min_gain,

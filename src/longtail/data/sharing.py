@@ -15,6 +15,7 @@ from longtail.data.batch import Batch
 from longtail.data.chunk import BadRows
 from longtail.data.packing import Packed, Shape
 from longtail.data.prefetch import in_parallel
+from longtail.data.shuffle import cache_folder
 from longtail.table.ranks import Ranks
 
 J = TypeVar("J")
@@ -68,7 +69,7 @@ def _exchange_turns(own: Iterator[bytes], ranks: Ranks) -> Generator[Any, None, 
                 kept.append((spool.tell(), spool.write(message)))
         return heard[ranks.rank] if heard and heard[ranks.rank] in ends else next(own, _NO_TURN)
 
-    with tempfile.SpooledTemporaryFile(_MOST_BYTES_IN_MEMORY) as spool:
+    with tempfile.SpooledTemporaryFile(_MOST_BYTES_IN_MEMORY, dir=cache_folder()) as spool:
         while not heard or any(message not in ends for message in heard):
             heard = ranks.all_to_all([ranks.run_on_all(next_message)] * ranks.size)
         for start, size in itertools.chain(*places):

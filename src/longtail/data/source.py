@@ -35,7 +35,7 @@ Data: TypeAlias = Any
 
 _CHECKED_FILES = 64  # Of more files than this, the rest are first opened when their turn comes.
 _HEAD_BYTES = 128 << 10
-_MOST_BYTES_A_TURN = 256 << 20  # Every rank keeps all ranks' turns on disk until they are over.
+_MOST_BYTES_A_ROUND = 2 << 30  # Every rank keeps all ranks' turns on disk until they are over.
 
 
 def open_file(path: PathLike, reading: Reading) -> Reader:
@@ -232,7 +232,7 @@ class Source:
 
         self.require(columns)
         ranks = self.ranks.size
-        most = min(2 * self.estimate_bytes() / ranks, _MOST_BYTES_A_TURN) if ranks > 1 else 0
+        most = min(2 * self.estimate_bytes(), _MOST_BYTES_A_ROUND) / ranks if ranks > 1 else 0
         for number, each in enumerate(self._inputs):
             reader = self._reader(each, columns)
             size = math.inf

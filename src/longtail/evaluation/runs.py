@@ -54,7 +54,9 @@ class TrainedRun(Scorer):
         if isinstance(self.model, NextItemModel):
             self.model.store = self.store
         best = (state := TrainerState.of(report.extra, report.version)).best
-        if not self.config.warm_start:  # Whose rows are not counted.
+        if self.store.catalogue:  # Its samples are whole sequences.
+            self.trained_rows = int(self.store.catalogue.arrays[1].sum())
+        elif not self.config.warm_start:  # Whose rows are not counted.
             self.trained_rows = state.samples // state.position.epoch
         metrics = best.valid.metrics if best else {}
         auc = {label: round(each.auc, 4) for label, each in metrics.items() if each.auc is not None}

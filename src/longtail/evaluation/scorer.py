@@ -220,7 +220,7 @@ class Scorer:
         if isinstance(feature := spec.features[name], Id | IdList):
             with contextlib.suppress(LongtailError, OSError):  # The file may have changed.
                 texts = texts_in(self._side_chunks(column), name, feature)
-        return partial(as_cells, spec, name, texts=texts)
+        return partial(as_cells, spec, name, texts=texts, mark=self.reading.mark or ".")
 
     def _side_chunks(self, column: str) -> Iterable[Chunk]:
         """Reads a joined column as it was written, if its file is at hand."""

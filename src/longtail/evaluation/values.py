@@ -68,13 +68,15 @@ def empty_text(feature: Id | IdList | Number, texts: Texts) -> str | None:
     return f"{id_text(feature.usual, texts) or 'usual'} or missing"
 
 
-def as_cells(spec: FeatureSpec, name: str, batch: Batch, texts: Texts) -> pa.Array:
+def as_cells(spec: FeatureSpec, name: str, batch: Batch, texts: Texts, mark: str = ".") -> pa.Array:
     """Gives a feature's values as text. An id whose text is unknown is `#` and its hash."""
     feature = spec.features[name]
     assert isinstance(feature, Id | IdList | Number)
     if isinstance(feature, Number):
         distinct, which = np.unique(quantities(spec, name, batch), return_inverse=True)
-        words = [None if np.isnan(value) else number_text(value) for value in distinct]
+        words = [
+            None if np.isnan(value) else number_text(value).replace(".", mark) for value in distinct
+        ]
         return pa.array(words, pa.large_string()).take(which)
     own, offsets, _ = batch.bag(spec.keyed.index(name))
     distinct, which = np.unique(own, return_inverse=True)

@@ -1,5 +1,7 @@
 """Records how a run started, which a resumed run is checked against."""
 
+import hashlib
+import json
 import warnings
 from typing import Literal
 
@@ -61,6 +63,11 @@ class RunStart(Settings):
     @classmethod
     def _redact(cls, files: dict[str, Fingerprint]) -> dict[str, Fingerprint]:
         return {name: files[path] for name, path in redacted_names(files).items()}
+
+    def digest(self) -> str:
+        """Makes a short name for the run, which is the same each time that it resumes."""
+        facts = json.dumps(self.model_dump(mode="json"), sort_keys=True)
+        return hashlib.sha256(facts.encode()).hexdigest()[:16]
 
     def changed_data(self, config: RunConfig, frames: Frames) -> list[str]:
         """Lists the files and frames that have changed since the run started, a line each."""

@@ -76,4 +76,4 @@ class ItemCache:
 
     def stamped(self, blocks: list[NDArray[Any]]) -> NDArray[np.float32]:
         stamps = np.full((len(blocks[0]), 1), self._stamp, np.int32).view(np.float32)
-        return np.concatenate([*blocks, stamps], axis=1, dtype=np.float32)
+        return np.ascontiguousarray(np.concatenate([*blocks, stamps], axis=1, dtype=np.float32))

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from longtail.bundle.directory import Origin
 from longtail.data.batch import Batch
 from longtail.errors import InvalidValueError, LongtailWarning
 from longtail.run.folder import RunResult
@@ -84,7 +85,7 @@ class Loop(Generic[D, B]):
     ) -> None:
         self.data, self.config, self.backend = job.data, job.data.config, backend
         self.folder, self.progress = job.launch.folder, job.launch.progress
-        self.frames = job.launch.frames
+        self.frames, self._digest = job.launch.frames, job.start.digest()
         self.ranks, self.stopwatch, self.publishing = backend.ranks, backend.stopwatch, publishing
         self.checkpoints = CheckpointManager(self.folder, self.config, backend, *others)
         self.state = state = job.first or self.checkpoints.resume()
@@ -139,7 +140,9 @@ class Loop(Generic[D, B]):
     def publish(self, *, last: bool) -> None:
         """Publishes the model if it has changed."""
         if self._is_presentable():
-            self.publishing.publish(self._note_verdict, self._refresh, last=last)
+            interim = not (self.state.final or self.config.is_online)
+            origin = Origin(by="train", run=self._digest, interim=interim)
+            self.publishing.publish(origin, self._note_verdict, self._refresh, last=last)
 
     def _is_presentable(self) -> bool:
         """Whether the model as it is now may be published."""
@@ -194,6 +197,7 @@ class Loop(Generic[D, B]):
             with self.sparing_the_run():
                 page = report.render(self.config, self.state, curves, stats, status, samples)
                 self.folder.write_report(page)
+        self.ranks.all_reduce_or(0)  # The other ranks stay, to answer the leader's lookups.
         self.stopwatch.lap("logging")
         self._reported = time.monotonic()
 

@@ -70,13 +70,16 @@ class PublishSchedule:
         """Whether the model has changed, and the interval has passed since the last try began."""
         return self.is_stale and time.monotonic() >= self._time + self._every
 
-    def publish(self, on_verdict: OnVerdict, refresh: Callable[[], object], *, last: bool) -> None:
+    def publish(
+        self, origin: Origin, on_verdict: OnVerdict, refresh: Callable[[], object], *, last: bool
+    ) -> None:
         """Publishes the model if it has changed and the gate lets it through.
 
         A failure is a warning, and is tried again later. The `last` time, an outage is waited out
         and any other failure raises.
 
         Args:
+            origin: of the run. The step and the gate's figures are added.
             refresh: brings the model up to date, if it is only a copy.
         """
         if not self.is_stale or self._publisher is None:
@@ -86,7 +89,7 @@ class PublishSchedule:
         try:
             if self._publisher.may_publish():
                 refresh()
-                self._judge_and_publish(self._publisher, on_verdict, last)
+                self._judge_and_publish(self._publisher, origin, on_verdict)
             self.is_stale, self._trouble = False, ""
         except RolledBackError as error:
             self._warn_once("rollback", str(error))
@@ -99,7 +102,9 @@ class PublishSchedule:
             end = time.monotonic()
             self._time = max(start, end + (end - start) - self._every)
 
-    def _judge_and_publish(self, publisher: "Publisher", on_verdict: OnVerdict, last: bool) -> None:
+    def _judge_and_publish(
+        self, publisher: "Publisher", origin: Origin, on_verdict: OnVerdict
+    ) -> None:
         gate, objection = self._gate, None
         if gate:
             gate.meet(publisher.last, waits=publisher.waits)
@@ -107,10 +112,8 @@ class PublishSchedule:
         if objection and not self._config.publish.anyway:
             on_verdict(objection)
             return
-        auc, ndcg = (gate.auc, gate.ndcg) if gate else ({}, {})
-        interim = not (last or self._config.is_online)
-        origin = Origin(by="train", step=self._step, auc=auc, ndcg=ndcg, interim=interim)
-        if publisher.publish(origin):
+        figures = {"auc": gate.auc, "ndcg": gate.ndcg} if gate else {}
+        if publisher.publish(origin.model_copy(update={"step": self._step, **figures})):
             if gate:
                 gate.overruled() if objection else gate.passed()
             on_verdict(None)
