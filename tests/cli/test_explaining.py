@@ -195,8 +195,8 @@ def test_joined_numbers_are_segmented_alike_with_a_decimal_comma(tmp_path):
 
 
 def test_segments_take_no_second_reading(runs, monkeypatch):
-    rows, readings, jobs = log(300, 1), [], Source.jobs
-    monkeypatch.setattr(Source, "jobs", lambda *given: readings.append(1) or jobs(*given))
+    rows, readings, jobs = log(300, 1), [], Source.turns
+    monkeypatch.setattr(Source, "turns", lambda *given: readings.append(1) or jobs(*given))
     plain, once = runs["a"].evaluate(rows), len(readings)
     assert runs["a"].evaluate(rows, by="country")["metrics"] == plain["metrics"]
     assert len(readings) == 2 * once > 0

@@ -128,7 +128,7 @@ def test_runs_and_bundles_may_be_behind_a_secret(longtail, logs, tmp_path, form)
         longtail(f"{train} --out {run}", 143)
     assert "Resuming vault://" in longtail(f"{train} --out {run}")
     shown = longtail(f"{train} --out {warm} --warm-start {run} --publish {bundle}")
-    assert "table user_id (" in shown
+    assert "loaded   everything" in shown
     assert "its rows now come from" not in shown
     longtail(f"export {warm} --out {bundle}")
     longtail(f"predict {bundle} {logs}/valid.csv --out {form.format(tmp_path / 'scores.csv')}")

@@ -131,8 +131,8 @@ def test_each_sample_counts_once(configure, interrupt, tmp_path, holdout):
 
 
 def test_resuming_reads_neither_earlier_epochs_nor_the_held_out_rows(small, stopped, monkeypatch):
-    passes, jobs = [], Source.jobs
-    monkeypatch.setattr(Source, "jobs", lambda *args: passes.append(1) or jobs(*args))
+    passes, jobs = [], Source.turns
+    monkeypatch.setattr(Source, "turns", lambda *args: passes.append(1) or jobs(*args))
     monkeypatch.setattr(epochs.EpochLoop, "_train_until", lambda *_: None)
     train(small(), stopped)
     assert len(passes) == 1
