@@ -1,8 +1,8 @@
 """`Predictor` on one user's candidates, beside any other release; and what `--dense` costs in AUC.
 
-    python -m benchmarks.candidates [deepfm] [din] [items] [auc] [--beside COMMAND] [--keep FOLDER]
+    python -m benchmarks.candidates [deepfm] [din] [items] [auc] [--keep FOLDER]
 
-COMMAND is another release's `longtail`, which trains its own default model on the same rows.
+LONGTAIL_BENCH_BEFORE names another release's `longtail`, which trains on the same rows.
 With --keep, the logs, runs and bundles are made only if FOLDER does not have them yet.
 """
 
@@ -21,7 +21,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks import public
-from benchmarks.harness import print_table
+from benchmarks.harness import BEFORE, print_table
 from benchmarks.input import some_rows
 from longtail.data.formats.options import CRITEO_IDS, CRITEO_NUMBERS
 
@@ -186,13 +186,12 @@ def main() -> None:
     parts = {part.__name__: part for part in (deepfm, din, items, auc)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--beside", type=Path)
     parser.add_argument("--keep", type=Path)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         (folder := (arguments.keep or Path(scratch)).resolve()).mkdir(parents=True, exist_ok=True)
         for name in arguments.parts:
-            parts[name](folder, arguments.beside)
+            parts[name](folder, Path(BEFORE) if BEFORE else None)
 
 
 if __name__ == "__main__":

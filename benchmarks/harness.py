@@ -1,10 +1,14 @@
 """Timing that survives a noisy machine: contenders take turns, and only ratios are compared."""
 
+import os
 import platform
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+
+# The `longtail` command of another release, to measure beside this one.
+BEFORE = os.environ.get("LONGTAIL_BENCH_BEFORE")
 
 
 def interleave(

@@ -27,7 +27,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from benchmarks import public
-from benchmarks.harness import interleave, print_table
+from benchmarks.harness import BEFORE, interleave, print_table
 from benchmarks.input import TYPES, log_file, some_rows
 from longtail.data.formats.options import CRITEO_IDS, CRITEO_NUMBERS
 from longtail.evaluation.evaluator import BinaryMetrics
@@ -160,8 +160,8 @@ def main(folder: Path, out: Path) -> None:
     test = some_rows(np.random.default_rng(2**32), TEST_ROWS)
     pyarrow.csv.write_csv(test, test_file, BARE)
     builds = {"": str(Path(sys.executable).with_name("longtail"))}
-    if before := os.environ.get("LONGTAIL_BENCH_BEFORE"):
-        builds[", before"] = before
+    if BEFORE:
+        builds[", before"] = BEFORE
     contenders = peers(wanted, log, test_file, test, out)
     for name in (name for name in (*MODELS, *public.SETS) if name in wanted):
         for suffix, command in builds.items() if (found := job(name, log, test_file)) else ():

@@ -1,8 +1,8 @@
 """Next-item quality beside popularity and two peers, and the speed of finding items.
 
 `python -m benchmarks.recommending [search] [index] [http] [quality]`. PEERS_PYTHON names a Python
-with `rectools[torch]`, which brings implicit, and `pyarrow<22`. BASELINE names the command of the
-Longtail that answers `/predict`.
+with `rectools[torch]`, which brings implicit, and `pyarrow<22`. LONGTAIL_BENCH_BEFORE names the
+`longtail` command that answers `/predict`.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ from pyarrow import csv
 
 import longtail as lt
 from benchmarks import public, serving, traffic
-from benchmarks.harness import interleave, print_table
+from benchmarks.harness import BEFORE, interleave, print_table
 from longtail.bundle.rows import TableShape, encode
 from longtail.serving.retrieval.index import SEARCHES
 from longtail.serving.retrieval.rows import SortedRows
@@ -98,7 +98,7 @@ def http() -> None:
     """Beside DeepFM's `/predict` of one user's 100 candidates, with few columns and with many."""
     if not all(map(public.at_hand, (SETS[0], "amazon_beauty", "criteo"))):
         return
-    command = [os.environ["BASELINE"]] if "BASELINE" in os.environ else traffic.LONGTAIL
+    command = [BEFORE] if BEFORE else traffic.LONGTAIL
     names = ["label", *serving.NUMBERS, *serving.IDS]
     options = csv.ReadOptions(column_names=names), csv.ParseOptions(delimiter="\t")
     logs = {

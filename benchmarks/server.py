@@ -1,8 +1,8 @@
 """The server and `predict`, with DeepFM on Criteo's features, beside any other release.
 
-    python -m benchmarks.server [http] [deltas] [file] [--beside COMMAND] [--keep FOLDER]
+    python -m benchmarks.server [http] [deltas] [file] [--keep FOLDER]
 
-COMMAND is another release's `longtail`, which trains its own default DeepFM on the same rows.
+LONGTAIL_BENCH_BEFORE names another release's `longtail`, which trains on the same rows.
 With --keep, the logs, runs and bundles are made only if FOLDER does not have them yet.
 """
 
@@ -26,7 +26,7 @@ import pyarrow.parquet as pq
 
 import longtail as lt
 from benchmarks import serving, traffic
-from benchmarks.harness import print_table
+from benchmarks.harness import BEFORE, print_table
 from benchmarks.serving import IDS, USER
 from benchmarks.workloads import BATCH
 
@@ -240,14 +240,13 @@ def main() -> None:
     parts = {"http": over_http, "deltas": deltas, "file": over_file}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--beside", type=str.split, default=[])
     parser.add_argument("--keep", type=Path)
-    arguments = parser.parse_args()
+    arguments, beside = parser.parse_args(), [BEFORE] if BEFORE else []
     with tempfile.TemporaryDirectory() as scratch:
         (folder := (arguments.keep or Path(scratch)).absolute()).mkdir(parents=True, exist_ok=True)
-        prepare(folder, arguments.beside)
+        prepare(folder, beside)
         for name in arguments.parts:
-            parts[name](folder, arguments.beside)
+            parts[name](folder, beside)
 
 
 if __name__ == "__main__":
