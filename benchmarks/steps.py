@@ -14,9 +14,9 @@ from longtail.training.step.local import LocalBackend
 
 ROWS, ROUNDS, HIDDEN = 16_384, 3, [400, 400]
 VARIANTS = {
-    "whole": {},
-    "4 micro-batches": {"micro_batches": 4},
-    "16 micro-batches": {"micro_batches": 16},
+    "whole": {"precision": "float32"},
+    "4 micro-batches": {"precision": "float32", "micro_batches": 4},
+    "16 micro-batches": {"precision": "float32", "micro_batches": 16},
     "bfloat16": {"precision": "bfloat16"},
 }
 _M_MMAP_THRESHOLD = -3
