@@ -120,7 +120,8 @@ def train(path: Path) -> None:
     start = time.perf_counter()
     (data := Dataset(build_config(layer, {"train": {"epochs": 1}}))).check_validation()
     preparing = time.perf_counter() - start
-    steps, turn = data.split.rows // data.config.train.batch_size, 256  # A window each.
+    size = data.config.train.batch_size
+    steps, turn = data.split.rows // size, OPTIONS.shuffle_rows // size  # A window a turn.
     rounds, backend = 4, LocalBackend(data.config)
     held = list(itertools.islice(data.epoch(1, skip=steps // 2), rounds * turn))
     with contextlib.closing(data.epoch(1)) as live:

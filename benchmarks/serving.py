@@ -146,7 +146,7 @@ class Feed:
     def __init__(self, fresh: pa.Table, inbox: Path, port: int) -> None:
         self.delays: list[float] = []
         self.versions: set[int] = set()
-        self._ask, self._inbox, self._files = traffic.Connection(port), inbox, []
+        self._port, self._inbox, self._files = port, inbox, []
         self._row = fresh[:1].drop_columns("label").to_pydict()
         for number in range(1, LIVE_ROUNDS * LIVE_SECONDS + 1):
             rows = fresh[number * BATCH : (number + 1) * BATCH]
@@ -156,7 +156,7 @@ class Feed:
             self._files.append(file)
 
     def run(self, files: int) -> None:
-        start, waiting, sent = time.perf_counter(), {}, 0
+        ask, start, waiting, sent = traffic.Connection(self._port), time.perf_counter(), {}, 0
         while sent < files or waiting:
             if sent < files and time.perf_counter() >= start + sent:
                 file, sent = self._files.pop(0), sent + 1
@@ -165,7 +165,7 @@ class Feed:
             time.sleep(0.05)
             if waiting:
                 answer = json.loads(
-                    self._ask(traffic.rows_request(self._row | {"C3": ["never", *waiting]}))
+                    ask(traffic.rows_request(self._row | {"C3": ["never", *waiting]}))
                 )
                 unknown, *scores = answer["outputs"]["label"]
                 self.versions.add(answer["version"])
