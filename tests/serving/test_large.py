@@ -53,7 +53,8 @@ def test_int8_loses_under_a_thousandth_of_auc_on_frappe(tmp_path):
     run, test = TrainedRun(tmp_path / "run"), [FRAPPE / "test.csv.gz"]
     exporter = exporter_for(run.config, run.model, tmp_path / "bundle", "int8")
     exporter.write()
-    assert {(t.dim, t.row_bytes) for t in exporter.layout.tables} == {(16, 20), (1, 4)}
+    sizes = {(t.name.partition(".")[2], t.dim, t.row_bytes) for t in exporter.layout.tables}
+    assert sizes == {("", 16, 20), ("wide", 1, 4), ("statistics", 2, 8)}
     exact = run.evaluate(test).metrics["label"].auc
     assert exact > 0.95
     assert BundleScorer(tmp_path / "bundle").evaluate(test).metrics["label"].auc > exact - 0.001
