@@ -22,11 +22,11 @@ import numpy as np
 import longtail as lt
 from benchmarks import public
 from benchmarks.harness import print_table
-from longtail.distributed.servers import updates
 from longtail.distributed.servers.actors import Actor
 from longtail.distributed.servers.client import Client
 from longtail.distributed.servers.cluster import connected
 from longtail.distributed.servers.server import ParameterServer
+from longtail.distributed.servers.updates import Deltas, _read
 from longtail.evaluation.runs import TrainedRun
 from longtail.run.folder import RunFolder
 from longtail.table.shard import WHOLE
@@ -44,14 +44,14 @@ def _counting() -> tuple[lt.nn.Embedding, lt.optim.SGD]:
     return lt.nn.Embedding(table), lt.optim.SGD([table], lr=1)
 
 
-class _WriteBack(updates.Deltas):
+class _WriteBack(Deltas):
     """The baseline: a worker sends its new rows, and the last to arrive stand."""
 
     def take(self) -> Any:
-        return [updates._read(self._tables[0], read[0].keys) for read in self._read]
+        return [_read(self._tables[0], read[0].keys) for read in self._read]
 
-    def give(self, taken: Any) -> None:
-        self._tables[0].upsert(taken.keys, taken.values)
+    def give(self, taken: Any, repeated: int) -> None:
+        self._tables[0].synced().upsert(taken.keys, taken.values, None, None)
 
 
 class CountingServer(ParameterServer):
@@ -60,12 +60,13 @@ class CountingServer(ParameterServer):
 
     def begin(self, way: str) -> None:
         model, optimizer = _counting()
+        self._table = model.table
         super().__init__(model, [optimizer], WHOLE, "gradient" if way == "gradient" else "delta")
         if way == "write-back":
             self._protocol = _WriteBack(self._tables, 1)
 
     def applied(self) -> int:
-        return -round(self._tables[0].lookup(np.arange(IDS)).sum(dtype=np.float64))
+        return -round(self._table.lookup(np.arange(IDS)).sum(dtype=np.float64))
 
 
 class CountingWorker:
@@ -74,7 +75,7 @@ class CountingWorker:
         (model, optimizer), made = _counting(), 0
         client = Client(model, [server], TIMEOUT, "gradient" if way == "gradient" else "delta")
         if way == "write-back":
-            client._protocol = _WriteBack([model.table], 1)
+            client._protocol = _WriteBack(client._tables, 1)
         weights, rng = 1 / np.arange(1, IDS + 1), np.random.default_rng(number)
         for step in range(steps):
             keys = np.unique(rng.choice(IDS, IDS_PER_STEP, p=weights / weights.sum()))
