@@ -1,8 +1,8 @@
 """Next-item quality beside popularity and two peers, and the speed of finding items.
 
-`python -m benchmarks.recommending [search] [index] [http] [quality]`. PEERS_PYTHON names a Python
-with `rectools[torch]`, which brings implicit, and `pyarrow<22`. LONGTAIL_BENCH_BEFORE names the
-`longtail` command that answers `/predict`.
+`python -m benchmarks.recommending [search] [index] [http] [live] [quality]`. PEERS_PYTHON names a
+Python with `rectools[torch]`, which brings implicit, and `pyarrow<22`. LONGTAIL_BENCH_BEFORE names
+the `longtail` command that answers `/predict`.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 from pyarrow import csv
@@ -138,6 +139,42 @@ def http() -> None:
     print_table("One connection", ["", "median ms"], [[n, f"{ms:.2f}"] for n, ms in times.items()])
 
 
+def live() -> None:
+    """Seconds from a file with a user's event on a new item until the server knows both."""
+    if not public.at_hand(SETS[0]):
+        return
+    events, delays = pq.read_table(public.files(SETS[0])["valid"]), []
+    roles = [word for role, column in ROLES.items() for word in (f"--{role}", column)]
+    with tempfile.TemporaryDirectory() as out:
+        fit(SETS[0], f"{out}/run", epochs=1)
+        (inbox := Path(out, "inbox")).mkdir()
+        pq.write_table(events[:100], inbox / "first.parquet")
+        flags = ["--follow", "--warm-start", f"{out}/run", "--publish", bundle := Path(out, "b")]
+        with traffic.running("train", inbox, *roles, *flags, "--out", f"{out}/online") as trainer:
+            while not list(bundle.glob("*/manifest.json")):
+                assert trainer.poll() is None, "the trainer has failed"
+                time.sleep(0.1)
+            with traffic.serving(bundle) as server:
+                ask = traffic.Connection(server.port)
+
+                def items(**request: object) -> list[object]:
+                    body = json.dumps(request).encode()
+                    return json.loads(ask(traffic.post("/recommend", body)))["items"]
+
+                for number, event in enumerate(events[100:110].to_pylist()):
+                    user, item = event["user_id"], 10**9 + number
+                    event |= {"item_id": item, "position": event["position"] + 1}
+                    pq.write_table(pa.Table.from_pylist([event]), file := Path(out, "event"))
+                    before, start = items(user=user), time.perf_counter()
+                    file.rename(inbox / f"{number}.parquet")
+                    while items(user=user) == before or not items(candidates=[item]):
+                        assert time.perf_counter() < start + 60, "the event was never served"
+                        time.sleep(0.01)
+                    delays.append(time.perf_counter() - start)
+                    time.sleep(1)
+    print(f"\nAn event is served after {np.median(delays):.2f} s, at most {max(delays):.2f} s")
+
+
 def fit(name: str, out: str, **flags):
     paths = public.files(name)
     return lt.train(paths["train"], valid=paths["valid"], out=out, **ROLES, **flags)
@@ -186,6 +223,6 @@ def quality() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"search": search, "index": index, "http": http, "quality": quality}
+    parts = {"search": search, "index": index, "http": http, "live": live, "quality": quality}
     for part in sys.argv[1:] or parts:
         parts[part]()
