@@ -63,6 +63,11 @@ def backward(output: torch.Tensor, grad: torch.Tensor) -> None:
     )
 
 
+def is_exporting() -> bool:
+    """Whether `torch.export` is at work. torch 2.11's own says so under `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
+
+
 def advance_twister(draw: Callable[[NDArray[np.uint32], int], int]) -> None:
     """Lets `draw` move the CPU's generator on, given its state and how many words of it are used.
 

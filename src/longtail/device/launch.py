@@ -14,19 +14,20 @@ Jobs: TypeAlias = NDArray[np.int64]
 
 # No result depends on these.
 TILES: dict[str, dict[str, int]] = {
-    "exchange": {"ROWS": 32},
-    "gather": {"ROWS": 32},
-    "deal": {"ROWS": 32},
-    "pool": {"ROWS": 16, "UNROLL": 4},
-    "pool_max": {"ROWS": 16},
-    "carry": {"ROWS": 32},
-    "reduce": {"ROWS": 8, "UNROLL": 16},
-    "dots": {"ROWS": 16},
-    "update": {"ROWS": 16},
-    "shrink": {"ROWS": 16},
+    "exchange": {"ROWS": 8},
+    "gather": {"ROWS": 8},
+    "deal": {"ROWS": 8},
+    "pool": {"ROWS": 4, "UNROLL": 4},
+    "pool_max": {"ROWS": 4},
+    "carry": {"ROWS": 8},
+    "reduce": {"ROWS": 2, "UNROLL": 32},
+    "dots": {"ROWS": 4},
+    "update": {"ROWS": 8},
+    "shrink": {"ROWS": 8},
 }
 _WHOLE_ROWS = {"exchange", "dots", "update"}  # These loop over the columns.
-OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "num_warps": 1}
+_COMPILED: dict[tuple[Any, ...], Any] = {}
 
 
 def column(jobs: Jobs, field: str) -> NDArray[np.int64]:
@@ -38,11 +39,20 @@ def any_has(jobs: Jobs, field: str) -> bool:
 
 
 def _run(kernel: Any, jobs: Jobs, field: str, *arguments: Any, **constants: Any) -> None:
-    """A job's tiles cover as many rows as its `field` says."""
+    """A job's tiles cover as many rows as its `field` says.
+
+    Triton takes three times as long to choose a compiled kernel as to launch it, so its choice is
+    kept. No kernel may be specialised on an argument's value, or on an alignment that can vary.
+    """
     name = kernel.fn.__name__
     tile, columns = TILES[name], 0 if name in _WHOLE_ROWS else job.COLUMNS.value
-    if most := most_tiles(jobs, FIELDS[field], tile["ROWS"], columns):
-        kernel.run(*arguments, grid=(most, len(jobs)), warmup=False, **constants, **tile, **OPTIONS)
+    if not (most := most_tiles(jobs, FIELDS[field], tile["ROWS"], columns)):
+        return
+    grid, fixed = (most, len(jobs), 1), (*constants.values(), *tile.values())
+    if compiled := _COMPILED.get(key := (name, arguments[0].get_device(), fixed)):
+        compiled[grid](*arguments, *fixed)
+    else:
+        _COMPILED[key] = kernel[grid](*arguments, **constants, **tile, **OPTIONS)
 
 
 def exchange(jobs: Jobs, arena: Tensor) -> None:

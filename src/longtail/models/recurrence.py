@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from longtail.torch_internals import never_compiled, scan
+from longtail.torch_internals import is_exporting, never_compiled, scan
 
 
 class GRU(nn.Module):
@@ -21,7 +21,7 @@ class GRU(nn.Module):
 
     def forward(self, x: Tensor, a: Tensor, real: Tensor) -> Tensor:
         """Maps (B, L, E) inputs and (B, L) scales to (B, L, E) states, zero where not `real`."""
-        if torch.compiler.is_exporting():
+        if is_exporting():
             return self._scanned(x, a) * real.unsqueeze(2)
         states: Tensor = self._packed(x, a, real)
         return states

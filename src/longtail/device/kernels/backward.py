@@ -32,7 +32,7 @@ def carry(jobs, sums, ROWS: tl.constexpr):
     _flag(sums, value)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["grads"])
 def reduce(
     jobs,
     arena,
@@ -72,7 +72,7 @@ def reduce(
             weights = (arena + scales + begin).to(tl.pointer_type(tl.float32))
             terms = (sources, weights, J.provided(live, scales), size, keys, c, c < dim)
             longest = tl.max(size)
-            whole = longest // UNROLL * UNROLL
+            whole = (longest + UNROLL * 7 // 8) // UNROLL * UNROLL  # But for a few, round up.
             total = _add(total, grads, winners, terms, 0, whole, UNROLL, MAX)
             total = _add(total, grads, winners, terms, whole, longest, 1, MAX)
         tl.store(target, total, mask)
@@ -100,7 +100,7 @@ def _add(total, grads, winners, terms, start, stop, STEP: tl.constexpr, MAX: tl.
     return total
 
 
-@triton.jit(do_not_specialize=["skip", "width"])
+@triton.jit(do_not_specialize=["skip", "width"], do_not_specialize_on_alignment=["grads"])
 def dots(arena, copies, grads, out, skip: tl.int32, width: tl.int64, ROWS: tl.constexpr):
     """The product of each term's vector with its bag's gradient."""
     job, _ = J.own(arena + skip)

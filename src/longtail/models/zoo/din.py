@@ -15,6 +15,7 @@ from longtail.models.history import (
 )
 from longtail.models.layers import Dice
 from longtail.models.schema import Schema
+from longtail.torch_internals import is_exporting
 
 
 class DINOptions(HistoryOptions):
@@ -54,7 +55,7 @@ class LocalActivation(HistoryEncoder):
     def interest(self, history: Behaviours) -> Tensor:
         """Returns v. Padding is most of a batch, so only an export, of fixed shapes, has it."""
         _, real, target = history
-        if torch.compiler.is_exporting():
+        if is_exporting():
             events = history.events()
             weights = self._weights(self._score_apart(events, target), real)
             return (weights.unsqueeze(1) @ events).squeeze(1)

@@ -13,7 +13,7 @@ from longtail.nn.tabulated.curve import Net
 from longtail.nn.tabulated.fitting import Errors, fit
 from longtail.nn.tabulated.passes import Pieces
 from longtail.table import checks
-from longtail.torch_internals import never_compiled
+from longtail.torch_internals import is_exporting, never_compiled
 
 _evaluate = never_compiled(passes.evaluate)
 
@@ -102,7 +102,7 @@ class Tabulated(nn.Module):
         points = _points(x).to(pieces.origins.dtype)
         if x.device != pieces.origins.device:
             raise InvalidValueError(f"x is on {x.device}, and the table on {pieces.origins.device}")
-        in_core = x.is_cpu and not torch.compiler.is_exporting()
+        in_core = x.is_cpu and not is_exporting()
         out: Tensor = _evaluate(pieces, points) if in_core else pieces.traceable(points)
         if x.ndim not in (1, 2):
             out = out.view(*x.shape[:-1], self.width)

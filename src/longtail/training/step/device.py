@@ -3,18 +3,19 @@
 import platform
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
 import longtail
 from longtail import _core
-from longtail.config.run import ResolvedConfig
+from longtail.config.run import ResolvedConfig, RunConfig
 from longtail.cpus import cpu_flags
 from longtail.device import limit_of, require
 from longtail.distributed.link import launched_ranks
 from longtail.errors import InvalidValueError, LongtailWarning
+from longtail.models.custom import CustomOptions
 from longtail.table.discovery import tables
 
 _FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}  # On x86 and on ARM.
@@ -48,15 +49,30 @@ def name(setting: str) -> str:
 
 
 @contextmanager
-def seeded(setting: str, seed: int) -> Iterator[None]:
-    """Seeds the generators that the run draws from, and puts them back afterwards."""
-    device = _found(setting)
+def reproducible(config: RunConfig) -> Iterator[None]:
+    """Seeds the run's generators and fixes the order of a GPU's sums, until the block ends."""
+    device = _found(config.train.device)
     gpus = [device.index] if device.type == "cuda" else []
-    with torch.random.fork_rng(devices=gpus):
-        torch.default_generator.manual_seed(seed)
+    with torch.random.fork_rng(devices=gpus), ExitStack() as stack:
+        torch.default_generator.manual_seed(config.seed)
         for index in gpus:
-            torch.cuda.default_generators[index].manual_seed(seed)
+            torch.cuda.default_generators[index].manual_seed(config.seed)
+            stack.enter_context(_deterministic(strict=not isinstance(config.model, CustomOptions)))
         yield
+
+
+@contextmanager
+def _deterministic(*, strict: bool) -> Iterator[None]:
+    """Unless `strict`, an operator that has no deterministic form only gives a warning."""
+    memory: Any = torch.utils.deterministic
+    mode, fills = torch.get_deterministic_debug_mode(), memory.fill_uninitialized_memory
+    torch.set_deterministic_debug_mode(max(mode, 1 + strict))
+    memory.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        memory.fill_uninitialized_memory = fills
 
 
 def move(model: torch.nn.Module, dense: torch.optim.Optimizer, setting: str) -> torch.device:
