@@ -110,10 +110,11 @@ void run_tasks(size_t n, const std::function<void(size_t)>& task) {
 void run_jobs(std::span<const size_t> costs, const std::function<void(size_t)>& job) {
   const size_t total = std::accumulate(costs.begin(), costs.end(), size_t{0});
   const bool serial = budget == 1 || total < 2 * kTaskCost;
+  const size_t speed_up = std::min<size_t>(budget, 4);  // Of a job alone: part of each is serial.
   std::vector<size_t> shared;
   shared.reserve(costs.size());
   for (size_t i = 0; i < costs.size(); ++i) {
-    const bool too_large = costs[i] >= 4 * kTaskCost && 4 * costs[i] * budget > 5 * total;
+    const bool too_large = costs[i] >= 4 * kTaskCost && 4 * costs[i] * speed_up > 5 * total;
     if (serial || too_large) {
       job(i);
     } else {

@@ -12,8 +12,7 @@ constexpr uint64_t kNoEpoch = UINT64_MAX;  // Rows of this epoch are found anew.
 Backward::Backward(const Batch& batch, const Mirrors& mirrors, const std::vector<bool>& trainable) {
   const TableLock refuses_closed(tables_of(mirrors), TableLock::kRead);
   const size_t n = batch.parts().size();
-  Layout arena = Layout::with_jobs(n), buffer(n);
-  host_floats_ = buffer.size();
+  Layout arena = Layout::with_jobs(n), buffer(0);
   bool merges = false;
   for (const Batch::Part& seen : batch.parts()) {
     const size_t i = seen.members[0];

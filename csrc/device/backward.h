@@ -5,8 +5,8 @@
 
 namespace longtail::device {
 
-// The sums of all the batch's tables go to one new buffer, which starts with a word for each table.
-// Where none has a gradient pending, the batch's own Jobs describe that. Otherwise new ones do.
+// The sums of all the batch's tables go to one new buffer. Where none has a gradient pending, the
+// batch's own Jobs describe that. Otherwise new ones do.
 class Backward {
  public:
   // For each feature: its table's mirror now, and whether it takes a gradient. Changes nothing.

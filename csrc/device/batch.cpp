@@ -105,7 +105,7 @@ void Batch::locate(Part& part) {
 }
 
 void Batch::lay_out() {
-  Layout arena = Layout::with_jobs(parts_.size() + jobs_.size()), vectors(parts_.size());
+  Layout arena = Layout::with_jobs(parts_.size() + jobs_.size()), vectors(0);
   terms_ = 0;
   for (Part& part : parts_) {
     Job& job = part.job;

@@ -14,6 +14,7 @@ from longtail.device import launch
 from longtail.device.kernels import backward, forward, step
 
 TYPES = {"arena": "*i32", "jobs": "*i32", "winners": "*i32", "skip": "i32", "width": "i64"}
+TYPES |= {"alarm": "*i64", "number": "i64"}
 
 
 def variants(name, kernel):

@@ -144,7 +144,7 @@ def same_as_the_host(rank, size, device):
                 pair.backward(count)
             pair.step()
         assert len(trades) == 4 + 3
-        assert 0 < max(downloads) <= 32  # Only flags have come to a host: no row, and no sum.
+        assert not downloads  # No row and no sum has come to a host.
         pair.check()
 
         pair.backward(5, np.nan if rank == 1 else 1.0)

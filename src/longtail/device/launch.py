@@ -8,6 +8,7 @@ from torch import Tensor
 
 from longtail._core.device import FIELDS, JOB_SIZE, RULES, most_tiles
 from longtail.device.kernels import backward, forward, job, step
+from longtail.device.mirror import Sums
 
 Jobs: TypeAlias = NDArray[np.int64]
 """The host's copy of some jobs, a row each."""
@@ -86,15 +87,16 @@ def reduce(
     arena: Tensor,
     grads: Tensor,
     winners: Tensor | None,
-    sums: Tensor,
+    sums: Sums,
     summed: bool = False,
 ) -> None:
     """`own` has the jobs of a pass that merges; those of any other are in the forward's arena."""
+    targets = sums.tensor, sums.link.alarm, sums.number
     if own is not None:
-        _run(backward.carry, jobs, "total", own, sums)
+        _run(backward.carry, jobs, "total", own, *targets)
     arrays = (arena if own is None else own, arena, grads, arena if winners is None else winners)
     flags = {"MERGES": own is not None, "SUMMED": summed, "MAX": winners is not None}
-    _run(backward.reduce, jobs, "groups", *arrays, sums, **flags)
+    _run(backward.reduce, jobs, "groups", *arrays, *targets, **flags)
 
 
 def dots(jobs: Jobs, skip: int, arena: Tensor, copies: Tensor, grads: Tensor, out: Tensor) -> None:

@@ -1,6 +1,7 @@
 """The way to one device and back: pinned buffers, and a stream of their own for large copies."""
 
 import functools
+import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -14,6 +15,7 @@ from longtail.errors import StateError
 from longtail.torch_internals import current_cuda_stream
 
 _LARGE = 1 << 18  # Words. A smaller copy is over sooner than a change of stream.
+_NOTHING = torch.empty(0, dtype=torch.float32, device="cpu")
 
 
 class Download:
@@ -30,11 +32,17 @@ class Download:
 
 
 class DeviceLink:
-    """Triton's interpreter has the CPU for its device. Then all copies are plain ones."""
+    """Triton's interpreter has the CPU for its device. Then all copies are plain ones.
+
+    Attributes:
+        alarm: on the host, where kernels write it directly. It has the number, from `passes`, of
+            the last backward pass whose sums were too large, or no numbers.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device, self._is_cuda, self._process = device, device.type == "cuda", os.getpid()
         self.has_many_streams = False
+        self.alarm, self.passes = self.pinned(1, torch.int64).zero_(), itertools.count(1)
         if self._is_cuda:
             self._stream = torch.cuda.current_stream(device)
             self._copies = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
@@ -103,6 +111,10 @@ class DeviceLink:
         with torch.cuda.stream(stream) if stream is self._copies else nullcontext():
             target.copy_(source, non_blocking=True)
         return Download(target, stream.record_event())
+
+    def mark(self) -> Download:
+        """A download of nothing, which is over when the kernels that are queued are."""
+        return Download(_NOTHING, self._stream.record_event() if self._is_cuda else None)
 
     def _is_aside(self, words: int) -> bool:
         return self._is_cuda and words >= _LARGE

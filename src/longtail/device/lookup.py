@@ -55,16 +55,16 @@ class StagedBatch:
 
     def backward(self, grads: Tensor, trainable: Sequence[bool], threads: int) -> None:
         """Adds to the tables' pending gradients, and may be repeated."""
-        link, tables = self._link, self._batch.tables
+        link = self._link
         with LOCK.mutex, link.using():
             mirrors = mirrors_of(self._tables, link)
             if link.has_many_streams:
                 make_ready(mirrors, link)
             plan = _core.device.backward(self._batch, [one.core for one in mirrors], trainable)
-            sums = Sums(link, plan.floats, tables)
-            self._reduce(*self._jobs_of(plan), grads.contiguous(), sums.tensor)
-            # While a gradient builds up over several passes, only its flags go ahead.
-            sums.start_fetching(tables if plan.words else plan.host_floats)
+            sums = Sums(link, plan.floats)
+            self._reduce(*self._jobs_of(plan), grads.contiguous(), sums)
+            # While a gradient builds up over several passes, none of it goes ahead.
+            sums.start_fetching(0 if plan.words else plan.host_floats)
             plan.commit(sums.tensor.data_ptr())
             for mirror, takes in zip(mirrors, trainable, strict=True):
                 if takes:
@@ -79,7 +79,7 @@ class StagedBatch:
         merged.send()
         return merged.jobs, merged.device
 
-    def _reduce(self, jobs: launch.Jobs, own: Tensor | None, grads: Tensor, sums: Tensor) -> None:
+    def _reduce(self, jobs: launch.Jobs, own: Tensor | None, grads: Tensor, sums: Sums) -> None:
         launch.reduce(jobs, own, self._arena, grads, None, sums)
 
 
@@ -122,16 +122,16 @@ class DeviceLookup(StagedBatch):
         source = None if self._max_norm is None else self._copies
         launch.pool(self._jobs, self._batch.tables, self._arena, source, out, self._winners)
 
-    def _reduce(self, jobs: launch.Jobs, own: Tensor | None, grads: Tensor, sums: Tensor) -> None:
+    def _reduce(self, jobs: launch.Jobs, own: Tensor | None, grads: Tensor, sums: Sums) -> None:
         if self._max_norm is None:
             launch.reduce(jobs, own, self._arena, grads, self._winners, sums)
             return
-        through = self._link.empty(self._batch.floats)
+        through = Sums(self._link, self._batch.floats)
         launch.reduce(self._table_jobs, None, self._arena, grads, self._winners, through)
-        parts = self._by_table(through), self._by_table(self._copies), self._shrinks
+        parts = self._by_table(through.tensor), self._by_table(self._copies), self._shrinks
         for grad, clipped, shrinks in zip(*parts, strict=True):
             _unclip(grad, clipped, shrinks, self._max_norm)
-        launch.reduce(jobs, own, self._arena, through, None, sums, summed=True)
+        launch.reduce(jobs, own, self._arena, through.tensor, None, sums, summed=True)
 
     def weight_backward(self, grads: Tensor, out: NDArray[np.float32], threads: int) -> None:
         """Writes each input weight's gradient to `out`."""

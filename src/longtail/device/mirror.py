@@ -36,31 +36,32 @@ os.register_at_fork(after_in_child=lambda: setattr(LOCK, "mutex", threading.RLoc
 
 
 class Sums:
-    """One backward pass's buffer: a flag for each of its tables, then all their keys' sums."""
+    """One backward pass's buffer, with the sums of all its tables' keys."""
 
-    def __init__(self, link: DeviceLink, floats: int, tables: int) -> None:
-        self._link, self._tables = link, tables
-        self.tensor = link.empty(floats)
-        self.tensor[:tables].zero_()
-        self._download: Download | None = None
-        self._fetched = 0
+    _download: Download
+
+    def __init__(self, link: DeviceLink, floats: int) -> None:
+        self.link, self.tensor, self.number = link, link.empty(floats), next(link.passes)
 
     def start_fetching(self, floats: int) -> None:
-        if floats > self._fetched:
-            self._download = self._link.download(self.tensor[:floats], self._link.pinned(floats))
-            self._fetched = floats
+        """Call it once the pass's kernels are launched, even for no floats."""
+        link, self._fetched = self.link, floats
+        if floats:
+            self._download = link.download(self.tensor[:floats], link.pinned(floats))
+        else:
+            self._download = link.mark()
 
     def on_host(self, floats: int) -> NDArray[np.float32]:
         """At least the first `floats`."""
         if floats > self._fetched:
-            with self._link.using():
+            with self.link.using():
                 self.start_fetching(floats)
-        assert self._download
         return self._download.result().numpy()
 
     def is_safe(self) -> bool:
-        """Whether any rule can take every sum. It waits for the backward pass to get this far."""
-        return not self.on_host(self._tables)[: self._tables].any()
+        """Whether any rule can take every sum, here and in later passes. It waits for this one."""
+        self._download.result()
+        return int(self.link.alarm) < self.number
 
 
 class Transit:

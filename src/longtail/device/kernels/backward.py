@@ -11,14 +11,13 @@ _SAFE = tl.constexpr(LARGEST_TO_SQUARE)
 
 
 @triton.jit
-def _flag(sums, values):
-    """Sets the job's word at the start of `sums` if a value is too large, or no number."""
-    words = sums + tl.program_id(1) + tl.full(values.shape, 0, tl.int32)
-    tl.store(words, 1.0, ~(tl.abs(values) <= _SAFE))
+def _flag(alarm, number, values):
+    """Writes the pass's number to the host's `alarm` if a value is too large, or no number."""
+    tl.store(alarm + tl.full(values.shape, 0, tl.int32), number, ~(tl.abs(values) <= _SAFE))
 
 
-@triton.jit
-def carry(jobs, sums, ROWS: tl.constexpr):
+@triton.jit(do_not_specialize=["number"])
+def carry(jobs, sums, alarm, number: tl.int64, ROWS: tl.constexpr):
     """Starts a table's sums from its pending ones, and those of new keys from zero."""
     job, reals = J.own(jobs)
     dim, _first, keys, c = J.tile(job, ROWS)
@@ -29,16 +28,18 @@ def carry(jobs, sums, ROWS: tl.constexpr):
     tl.store(
         sums + tl.load(job + J.TARGET) + at, value, (keys < tl.load(job + J.TOTAL)) & (c < dim)
     )
-    _flag(sums, value)
+    _flag(alarm, number, value)
 
 
-@triton.jit(do_not_specialize_on_alignment=["grads"])
+@triton.jit(do_not_specialize=["number"], do_not_specialize_on_alignment=["grads"])
 def reduce(
     jobs,
     arena,
     grads,
     winners,
     sums,
+    alarm,
+    number: tl.int64,
     MERGES: tl.constexpr,
     SUMMED: tl.constexpr,
     MAX: tl.constexpr,
@@ -76,7 +77,7 @@ def reduce(
             total = _add(total, grads, winners, terms, 0, whole, UNROLL, MAX)
             total = _add(total, grads, winners, terms, whole, longest, 1, MAX)
         tl.store(target, total, mask)
-        _flag(sums, total)
+        _flag(alarm, number, total)
 
 
 @triton.jit
