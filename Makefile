@@ -70,7 +70,8 @@ bench: install .venv/peers.stamp
 	$(BIN)/python -m benchmarks $(ONLY)
 
 gpu-check: install
-	$(BIN)/python -m pytest -n auto --maxprocesses 10 -m cuda --require-cuda tests/device tests/models
+	OMP_WAIT_POLICY=passive OMP_NUM_THREADS=2 \
+		$(BIN)/python -m pytest -n auto --maxprocesses 14 -m cuda --require-cuda tests/device tests/models
 	$(BIN)/python -m benchmarks.gpu
 
 clean:

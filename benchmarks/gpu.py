@@ -1,10 +1,13 @@
-"""Both workloads and DLRM on a GPU, beside torch.nn.EmbeddingBag with every row on the device.
+"""Tables on a GPU beside torch.nn.EmbeddingBag, and whole commands beside the same on the CPU.
 
-Longtail gets 64-bit keys on the host. torch gets dense indices that are on the GPU already.
+`python -m benchmarks.gpu [one-hot] [multi-hot] [jobs]`. Longtail gets 64-bit keys on the host.
+torch gets dense indices that are on the GPU already, and keeps every row there.
 """
 
 import sys
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -12,11 +15,13 @@ from numpy.typing import NDArray
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 import longtail as lt
-from benchmarks import contenders
+from benchmarks import contenders, jobs, public
 from benchmarks.contenders import Contender
 from benchmarks.harness import interleave, machine, print_table
+from benchmarks.input import log_file
 from benchmarks.networks import DLRM, NUMBERS
 from benchmarks.workloads import BATCH, LR, MULTI_HOT, ONE_HOT, Workload
+from longtail.run.folder import RunFolder
 
 BATCHES, ROUNDS, TURN = 300, 12, 10
 SMALL_TIER = 50_000  # Rows of each table.
@@ -123,6 +128,34 @@ def report(title: str, rivals: dict[str, Contender], steps: dict[str, Step]) -> 
     print_table(title, ["", "ms a step", "vs torch", "vs joined", "lowest hit rate"], rows)
 
 
+def commands(folder: Path) -> None:
+    """One epoch, from the file to the finished run."""
+    clicks = [log_file(folder, jobs.ROWS), "--format=criteo", "--label=label"]
+    flags = {"deepfm": clicks, "dcnv2": clicks}
+    if public.at_hand("ml1m_events"):
+        events = public.files("ml1m_events")
+        roles = "--user=user_id", "--item=item_id", "--time=position"
+        flags["sasrec"] = [events["train"], "--valid", events["valid"], *roles]
+    rows = [on_both(model, given, folder / model) for model, given in flags.items()]
+    header = ["", "CPU, s", "GPU, s", "speed", "CPU's AUC or NDCG", "GPU's"]
+    print_table("Whole commands", header, rows)
+
+
+def on_both(model: str, flags: list[object], out: Path) -> list[str]:
+    command = sys.executable, "-m", "longtail", "train", *flags, "--model", model, "--epochs=1"
+
+    def train(device: str) -> Step:
+        return lambda n: jobs.run(*command, "--device", device, "--out", out / f"{device}{n}")
+
+    def score(device: str) -> str:
+        [metrics] = RunFolder(out / f"{device}0").read_result().valid.metrics.values()
+        return f"{metrics.score():.4f}"
+
+    ms = interleave({device: train(device) for device in ("cpu", "cuda")}, 2, 1)
+    seconds = (f"{one / 1000:.1f}" for one in ms.values())
+    return [model, *seconds, f"{ms['cpu'] / ms['cuda']:.2f}x", *map(score, ms)]
+
+
 def main() -> None:
     if not torch.cuda.is_available():
         sys.exit(f"torch {torch.__version__} finds no CUDA GPU")
@@ -139,6 +172,9 @@ def main() -> None:
             report("DLRM under lt.compile", rivals, steps)
             del steps
         del rivals
+    if "jobs" in (sys.argv[1:] or ["jobs"]):
+        with tempfile.TemporaryDirectory() as folder:
+            commands(Path(folder))
 
 
 if __name__ == "__main__":

@@ -114,7 +114,8 @@ class Dice(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         p: Tensor = self.norm(x).sigmoid()
-        return x * (self.alpha + p * (1 - self.alpha))
+        # torch 2.11 cannot export a number minus a parameter.
+        return x * (self.alpha + p * (-self.alpha + 1))
 
 
 class PairProducts(nn.Module):

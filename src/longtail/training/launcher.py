@@ -55,7 +55,7 @@ def launched(config: RunConfig, out: PathLike, frames: Frames) -> Iterator[Launc
                 "shared file system, or at a URL"
             )
         progress = stack.enter_context(Progress(quiet=not ranks.leads))
-        stack.enter_context(device.reproducible(config))
+        stack.enter_context(device.prepared(config))
         stack.enter_context(torch.enable_grad())
         yield Launch(folder, ranks, progress, frames, earlier, stack)
 

@@ -1,6 +1,7 @@
 """The backend that holds a model and its optimizers in this process."""
 
 import functools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -77,10 +78,10 @@ class LocalBackend:
         self._number = number
         self._rates.scale(rate)
         share = self._prepare(len(batch))
-        loss = self._gradients(batch, share)
-        if not loss.isfinite():
+        loss = self._gradients(batch, share).item()
+        if not math.isfinite(loss):
             raise InvalidValueError(
-                f"training diverged (the loss is {loss.item()}); "
+                f"training diverged (the loss is {loss}); "
                 "lower optimizer.dense.lr or optimizer.tables.lr"
             )
         if limit := self._config.optimizer.max_grad_norm:
@@ -89,7 +90,7 @@ class LocalBackend:
         self.average.add()
         self.storage.enforce_budget()
         self.stopwatch.lap("optimizers")
-        return loss.item() / share
+        return loss / share
 
     def settle(self) -> None:
         self.average.settle()
