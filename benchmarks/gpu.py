@@ -23,7 +23,8 @@ from benchmarks.networks import DLRM, NUMBERS
 from benchmarks.workloads import BATCH, LR, MULTI_HOT, ONE_HOT, Workload
 from longtail.run.folder import RunFolder
 
-BATCHES, ROUNDS, TURN = 300, 12, 10
+# Turns are long, since cores that slept through a rival's turn are slow for the first few steps.
+BATCHES, ROUNDS, TURN = 300, 6, 50
 SMALL_TIER = 50_000  # Rows of each table.
 Step = Callable[[int], object]
 
@@ -122,7 +123,7 @@ def report(title: str, rivals: dict[str, Contender], steps: dict[str, Step]) -> 
     ms = measure(steps)
     apart, joined = min(ms["torch, sparse"], ms["torch, dense"]), ms["torch, sparse, tables joined"]
     rows = [
-        [name, f"{t:.2f}", f"{apart / t:.1f}x", f"{joined / t:.1f}x", hit_rate(rivals[name])]
+        [name, f"{t:.2f}", f"{apart / t:.1f}x", f"{joined / t:.2f}x", hit_rate(rivals[name])]
         for name, t in ms.items()
     ]
     print_table(title, ["", "ms a step", "vs torch", "vs joined", "lowest hit rate"], rows)

@@ -10,7 +10,9 @@ from torch import Tensor
 from longtail.models.base import Network
 from longtail.models.schema import Inputs
 
-_GROWTH = 3  # Sequences are padded together if none is this many times as long as another.
+# Sequences are padded together if none is this many times as long as another. On a GPU, padding
+# costs less than the launches for another group.
+_GROWTH = {"cpu": 3, "cuda": 16}
 
 Mix = Callable[[Tensor], Tensor]
 
@@ -49,7 +51,8 @@ class Packed:
         counts = torch.tensor(lengths)
         starts = (counts.cumsum(0) - counts).repeat_interleave(counts)
         self.places = (torch.arange(len(starts)) - starts).to(device)
-        alike = itertools.groupby(lengths, lambda length: int(math.log(length, _GROWTH)))
+        growth = _GROWTH[device.type]
+        alike = itertools.groupby(lengths, lambda length: int(math.log(length, growth)))
         groups = [[*group] for _, group in alike]
         self._masks = [torch.arange(one[-1]) < torch.tensor(one)[:, None] for one in groups]
         self._spots = [mask.flatten().nonzero().squeeze(1).to(device) for mask in self._masks]
