@@ -6,7 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+import torch
+
 import longtail
+from longtail.models.recurrence import GRU
 
 PRIVATE = re.compile(r"torch(\.\w+)*\._[^_]|torch\.fx\.experimental")
 
@@ -24,6 +28,14 @@ def test_no_other_file_names_them():
     files = Path(longtail.__file__).parent.rglob("*.py")
     users = {path.name for path in files if any(map(PRIVATE.match, dotted_names(path)))}
     assert users == {"torch_internals.py"}
+
+
+@pytest.mark.compiles
+def test_a_compiled_gru_learns_though_torch_says_that_it_is_being_exported(monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_exporting", lambda: True)  # As torch 2.11 does.
+    gru, real = GRU(2), torch.ones(3, 4, dtype=torch.bool)
+    torch.compile(gru, backend="eager")(torch.randn(3, 4, 2), real.float(), real).sum().backward()
+    assert all(weight.grad.any() for weight in gru.parameters())
 
 
 def test_a_whole_run_never_loads_dynamo(tmp_path):

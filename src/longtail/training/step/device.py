@@ -58,7 +58,7 @@ def prepared(config: RunConfig) -> Iterator[None]:
         for index in gpus:
             torch.cuda.default_generators[index].manual_seed(config.seed)
             stack.enter_context(_deterministic(strict=not isinstance(config.model, CustomOptions)))
-            # Handing each backward pass to the GPU's own thread takes a fifth of a small step.
+            # Handing each backward pass to the GPU's own thread slows a small step.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         yield
 
