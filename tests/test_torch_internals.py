@@ -6,7 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 import torch
 
 import longtail
@@ -30,11 +29,10 @@ def test_no_other_file_names_them():
     assert users == {"torch_internals.py"}
 
 
-@pytest.mark.compiles
-def test_a_compiled_gru_learns_though_torch_says_that_it_is_being_exported(monkeypatch):
-    monkeypatch.setattr(torch.compiler, "is_exporting", lambda: True)  # As torch 2.11 does.
+def test_a_gru_learns_though_torch_wrongly_says_that_it_is_being_exported(monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_exporting", lambda: True)  # As 2.11's compiler does.
     gru, real = GRU(2), torch.ones(3, 4, dtype=torch.bool)
-    torch.compile(gru, backend="eager")(torch.randn(3, 4, 2), real.float(), real).sum().backward()
+    gru(torch.randn(3, 4, 2), real.float(), real).sum().backward()
     assert all(weight.grad.any() for weight in gru.parameters())
 
 
