@@ -42,8 +42,8 @@ def any_has(jobs: Jobs, field: str) -> bool:
 def _run(kernel: Any, jobs: Jobs, field: str, *arguments: Any, **constants: Any) -> None:
     """A job's tiles cover as many rows as its `field` says.
 
-    Triton takes three times as long to choose a compiled kernel as to launch it, so its choice is
-    kept. No kernel may be specialised on an argument's value, or on an alignment that can vary.
+    Triton takes about as long to choose a compiled kernel as to launch it, so its choice is kept.
+    No kernel may be specialised on an argument's value, or on an alignment that can vary.
     """
     name = kernel.fn.__name__
     tile, columns = TILES[name], 0 if name in _WHOLE_ROWS else job.COLUMNS.value
