@@ -158,6 +158,7 @@ def test_features_compose(seed, tmp_path):
         "checkpoint_every": rng.randint(1, 4),
         "publish": tmp_path / "bundle",
         "publish_every": 0,
+        "publish_anyway": True,  # The clock picks the steps that the gate compares, on 60 rows.
         "quantize": quantize,
     }
     stop = rng.randint(2, 15)

@@ -21,10 +21,11 @@ import longtail as lt
 from longtail.bundle.directory import Bundle
 from longtail.bundle.rollback import release, roll_back
 from longtail.errors import LongtailWarning
+from longtail.models.schema import Task
 from longtail.run.folder import RunFolder
 from longtail.signals import Interrupted
 from longtail.training.publishing import schedule
-from longtail.training.publishing.ranking import Ranking
+from longtail.training.publishing.ranking import Ranking, moved
 
 pytestmark = pytest.mark.filterwarnings("ignore:the model of step .* is held back")
 
@@ -98,6 +99,21 @@ def test_the_lift_is_the_auc_less_a_half():
     scores = rng.normal(size=500).round(1)
     labels = coin(rng, scores - 1)
     assert Ranking(scores, labels).lift + 0.5 == pytest.approx(roc_auc_score(labels, scores))
+
+
+@pytest.mark.parametrize(
+    ("now", "served", "held"),
+    [
+        ([0.2, 0.5], [0.5, 0.5], "click"),
+        ([0.5, 0.9], [0.5, 0.2], "buy"),
+        ([0.2, 0.5], [0.001, 0.5], None),  # It is still off, but less so.
+        ([0.3, 0.5], [0.35, 0.01], None),  # One label is off, and the other has moved to its rate.
+    ],
+)
+def test_a_mean_score_may_move_towards_the_labels_rate(now, served, held):
+    now, served, labels = np.float32([now] * 2), np.float32([served] * 2), np.eye(2)
+    objection = moved([Task("click"), Task("buy")], now, served, "rows", labels)
+    assert (objection and objection.figures["label"]) == held
 
 
 @pytest.mark.parametrize("fault", FAULTS)

@@ -194,8 +194,7 @@ class EpochGate(Gate):
             return None
         pair = self._now, self._best[1], "validation rows"
         labels = self._rows.labels
-        is_off = moved(self._tasks, self._now, labels, "")  # Or else it has moved to the truth.
-        return fell(self._tasks, labels, *pair) or (is_off and moved(self._tasks, *pair))
+        return fell(self._tasks, labels, *pair) or moved(self._tasks, *pair, labels)
 
     def passed(self) -> None:
         """Makes the published model the reference if it is the best so far."""

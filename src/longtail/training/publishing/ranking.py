@@ -62,22 +62,32 @@ def rankings(scores: Floats, labels: Floats) -> list[Ranking]:
     return [Ranking(*pair) for pair in zip(scores.T, labels.T, strict=True)]
 
 
-def are_far_apart(task: Task, one: float, other: float) -> bool:
-    """Whether two means of a label, or of its scores, differ by twice the odds."""
+def _distance(task: Task, one: float, other: float) -> float:
+    """Between two means of a label, or of its scores, in the unit of `_FAR`."""
     if task.regression:
-        return abs(one - other) > _FAR * task.std
+        return abs(one - other) / task.std
     odds = [max(mean, 1e-9) / max(1 - mean, 1e-9) for mean in (one, other)]
-    return abs(math.log(odds[0] / odds[1])) > _FAR
+    return abs(math.log(odds[0] / odds[1]))
 
 
-def moved(tasks: Sequence[Task], now: Floats, served: Floats, rows: str) -> Objection | None:
-    """Objects if a label's mean score is far from what it was."""
-    for task, ours, theirs in zip(tasks, now.mean(axis=0), served.mean(axis=0), strict=True):
-        if are_far_apart(task, float(ours), float(theirs)):
+def moved(
+    tasks: Sequence[Task], now: Floats, served: Floats, rows: str, labels: Floats | None = None
+) -> Objection | None:
+    """Objects if a label's mean score is far from what it was.
+
+    Given `labels` that can be trusted, it must be far from their mean too, and further than it was.
+    """
+    for place, task in enumerate(tasks):
+        ours, theirs = float(now[:, place].mean()), float(served[:, place].mean())
+        if labels is not None:
+            rate = float(labels[:, place].mean())
+            if _distance(task, ours, rate) <= max(_FAR, _distance(task, theirs, rate)):
+                continue
+        if _distance(task, ours, theirs) > _FAR:
             return Objection(
                 f"its mean score for {task.name!r} on {len(now):,} {rows} is {ours:.3g}, where "
                 f"the served model's is {theirs:.3g}",
-                {"label": task.name, "mean": float(ours), "served_mean": float(theirs)},
+                {"label": task.name, "mean": ours, "served_mean": theirs},
             )
     return None
 
