@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import random
 import warnings
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from serving import logs
 import longtail as lt
 from longtail.evaluation.runs import TrainedRun
 from longtail.graph import Compiled
+from longtail.training.publishing import schedule
 
 RULES = [
     "sgd",
@@ -55,6 +57,7 @@ STACKS = [
 ]
 TOLERANCES = {None: 1e-5, "float16": 5e-3, "int8": 5e-2}
 QUICK = (0, 1)
+STUMBLES = 5  # This seed's early steps make its model clearly worse, so the gate holds them back.
 
 
 class Way(NamedTuple):
@@ -128,6 +131,8 @@ def train(rank, size, data, arguments, stop=None):
 
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(), signal_in_step(stop):
         patch.setattr(Compiled, "forward", watched_forward)
+        # Or else the machine's speed would pick the steps that the gate compares.
+        patch.setattr(schedule, "time", SimpleNamespace(monotonic=itertools.count().__next__))
         warnings.filterwarnings("ignore", "no bfloat16 instructions")
         with pytest.raises(KeyboardInterrupt) if stop else contextlib.nullcontext():
             lt.train(data, **arguments)
@@ -136,7 +141,8 @@ def train(rank, size, data, arguments, stop=None):
 
 def marks(seed):
     compiles = [pytest.mark.compiles] if DEAR.get(seed, CHEAP).compile else []
-    return [] if seed in QUICK else [pytest.mark.slow, *compiles]
+    held = [pytest.mark.filterwarnings("ignore:the model of step .* is held back")]
+    return [] if seed in QUICK else [pytest.mark.slow, *compiles, *held * (seed == STUMBLES)]
 
 
 @pytest.mark.parametrize("seed", [pytest.param(n, marks=marks(n)) for n in [*range(30), *DEAR]])
@@ -158,7 +164,6 @@ def test_features_compose(seed, tmp_path):
         "checkpoint_every": rng.randint(1, 4),
         "publish": tmp_path / "bundle",
         "publish_every": 0,
-        "publish_anyway": True,  # The clock picks the steps that the gate compares, on 60 rows.
         "quantize": quantize,
     }
     stop = rng.randint(2, 15)
